@@ -1,0 +1,35 @@
+cmake_minimum_required(VERSION 3.20)
+project(headrace LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+find_package(Threads REQUIRED)
+
+# The compiler may not fuse a multiply and an add by itself: it could choose differently for two tile shapes, and
+# results would then depend on the batch.
+add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno -fno-strict-aliasing)
+
+add_library(headrace SHARED native/library.cpp native/pool.cpp)
+target_link_libraries(headrace PRIVATE Threads::Threads)
+set_target_properties(headrace PROPERTIES SUFFIX .so)
+
+function(add_instruction_set name family)
+  add_library(${name} OBJECT native/kernels.cpp)
+  target_compile_definitions(${name} PRIVATE ISA_${family} KERNEL_TABLE=${name}_kernels)
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_link_libraries(headrace PRIVATE ${name})
+endfunction()
+
+add_instruction_set(portable PORTABLE)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx512_flags -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  add_instruction_set(avx2 AVX2 -mavx2 -mfma)
+  add_instruction_set(avx512 AVX512 ${avx512_flags})
+  add_instruction_set(avx512_bf16 AVX512 ${avx512_flags} -mavx512bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_instruction_set(neon NEON -march=armv8.2-a+dotprod)
+endif()
+
+install(TARGETS headrace LIBRARY DESTINATION headrace/ops/native)

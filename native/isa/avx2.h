@@ -1,0 +1,31 @@
+// AVX2 with FMA.
+
+constexpr int LANES = 8;
+// 10 accumulators leave 6 of the 16 registers for the operands of dot_int8.
+constexpr int TILE_ROWS = 5, TILE_STRIPS = 1;
+constexpr int INT8_SHIFT = 0;
+
+#include "vectors.h"
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+// maddubs wants one unsigned operand and saturates at 16 bits. Moving the activations' signs onto the weights
+// keeps both within 127, so a pair of products always fits.
+INLINE Ints dot_int8(Ints sum, Ints weights, int32_t activations) {
+  const __m256i x = _mm256_set1_epi32(activations);
+  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(x), _mm256_sign_epi8(__m256i(weights), x));
+  return sum + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+
+INLINE Words load_halves(const void* from) { return Words(_mm256_cvtepu16_epi32(load<__m128i>(from))); }
+
+INLINE void store_halves(void* to, Words values) {
+  const __m256i v = __m256i(values);
+  store(to, _mm_packus_epi32(_mm256_castsi256_si128(v), _mm256_extracti128_si256(v, 1)));
+}
+
+INLINE void store_bytes(void* to, Ints values) {
+  const __m256i v = __m256i(values);
+  const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128(v), _mm256_extracti128_si256(v, 1));
+  store(to, _mm_cvtsi128_si64(_mm_packs_epi16(halves, halves)));
+}

@@ -1,0 +1,29 @@
+// AVX-512 with VNNI, and the BF16 dot product where the build enables it.
+
+constexpr int LANES = 16;
+// 6 rows by 4 strips is 24 accumulators fed by 10 loads: both multipliers stay busy within 32 registers.
+constexpr int TILE_ROWS = 6, TILE_STRIPS = 4;
+// VNNI multiplies unsigned by signed bytes, so activations are shifted up and the shift is taken out afterwards.
+constexpr int INT8_SHIFT = 128;
+
+#include "vectors.h"
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+INLINE Ints dot_int8(Ints sum, Ints weights, int32_t activations) {
+  // As an intrinsic, GCC copies each accumulator to another register and back on every step.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(_mm512_set1_epi32(activations)), "v"(weights));
+  return sum;
+}
+
+#ifdef __AVX512BF16__
+#define HAS_BF16_DOT
+INLINE Floats dot_bf16(Floats sum, Ints weights, int32_t activations) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(_mm512_set1_epi32(activations)), "v"(weights));
+  return sum;
+}
+#endif
+
+INLINE Words load_halves(const void* from) { return Words(_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(from))); }
+INLINE void store_halves(void* to, Words values) { store(to, _mm512_maskz_cvtepi32_epi16(0xffff, __m512i(values))); }
+INLINE void store_bytes(void* to, Ints values) { store(to, _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(values))); }

@@ -1,0 +1,24 @@
+// Arm NEON with the dot product extension.
+
+constexpr int LANES = 4;
+// 24 accumulators, a strip's 4 vectors and the broadcast fit in 32 registers.
+constexpr int TILE_ROWS = 6, TILE_STRIPS = 1;
+constexpr int INT8_SHIFT = 0;
+
+#include "vectors.h"
+
+INLINE Floats fma(Floats a, Floats b, Floats c) {
+  return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+}
+
+INLINE Ints dot_int8(Ints sum, Ints weights, int32_t activations) {
+  return Ints(vdotq_s32(int32x4_t(sum), int8x16_t(weights), int8x16_t(vdupq_n_s32(activations))));
+}
+
+INLINE Words load_halves(const void* from) { return Words(vmovl_u16(load<uint16x4_t>(from))); }
+INLINE void store_halves(void* to, Words values) { store(to, vmovn_u32(uint32x4_t(values))); }
+
+INLINE void store_bytes(void* to, Ints values) {
+  const int16x4_t halves = vmovn_s32(int32x4_t(values));
+  store(to, vget_lane_s32(int32x2_t(vmovn_s16(vcombine_s16(halves, halves))), 0));
+}

@@ -1,0 +1,26 @@
+// Any little-endian CPU: the compiler maps 128-bit vectors to what it has.
+
+constexpr int LANES = 4;
+constexpr int TILE_ROWS = 2, TILE_STRIPS = 1;
+constexpr int INT8_SHIFT = 0;
+
+#include "vectors.h"
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+
+// Multiplies in 16 bits, which every vector unit can: with both operands within 127, a pair of products fits.
+INLINE Ints dot_int8(Ints sum, Ints weights, int32_t activations) {
+  using Shorts = int16_t __attribute__((vector_size(16)));
+  const auto even = [](Ints bytes) { return Shorts(Words(bytes) << 8) >> 8; };
+  const auto odd = [](Ints bytes) { return Shorts(bytes) >> 8; };
+  const Ints x = Ints{} + activations;
+  const Ints pairs = Ints(even(weights) * even(x) + odd(weights) * odd(x));
+  return sum + (Ints(Words(pairs) << 16) >> 16) + (pairs >> 16);
+}
+
+using Halves = uint16_t __attribute__((vector_size(8)));
+using Bytes = int8_t __attribute__((vector_size(4)));
+
+INLINE Words load_halves(const void* from) { return __builtin_convertvector(load<Halves>(from), Words); }
+INLINE void store_halves(void* to, Words values) { store(to, __builtin_convertvector(values, Halves)); }
+INLINE void store_bytes(void* to, Ints values) { store(to, __builtin_convertvector(values, Bytes)); }

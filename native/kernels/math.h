@@ -1,0 +1,109 @@
+// Vector arithmetic that is written once for every instruction set. Every width is a multiple of 16.
+
+constexpr float INF = __builtin_inff();
+
+template <class T>
+INLINE T min(T a, T b) { return a < b ? a : b; }
+template <class T>
+INLINE T max(T a, T b) { return a > b ? a : b; }
+
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+INLINE Floats abs(Floats x) { return Floats(Words(x) & 0x7fffffff); }
+
+template <int... LANE>
+INLINE Ints numbered(std::integer_sequence<int, LANE...>) { return Ints{LANE...}; }
+INLINE Ints lane_numbers() { return numbered(std::make_integer_sequence<int, LANES>()); }
+
+// Lane i takes lane i ^ DISTANCE.
+template <int DISTANCE, int... LANE>
+INLINE Floats exchange(Floats x, std::integer_sequence<int, LANE...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(x, x, (LANE ^ DISTANCE)...);
+#else
+  return __builtin_shuffle(x, Ints{(LANE ^ DISTANCE)...});
+#endif
+}
+template <int DISTANCE>
+INLINE Floats exchange(Floats x) { return exchange<DISTANCE>(x, std::make_integer_sequence<int, LANES>()); }
+
+template <int DISTANCE = LANES / 2>
+INLINE float lane_sum(Floats x) {
+  if constexpr (DISTANCE == 0) return x[0];
+  else return lane_sum<DISTANCE / 2>(x + exchange<DISTANCE>(x));
+}
+
+template <int DISTANCE = LANES / 2>
+INLINE float lane_max(Floats x) {
+  if constexpr (DISTANCE == 0) return x[0];
+  else return lane_max<DISTANCE / 2>(max(x, exchange<DISTANCE>(x)));
+}
+
+// Adding 1.5 * 2^23 pushes the fraction out of the mantissa, which rounds to the nearest even integer.
+constexpr float ROUNDER = 12582912.0f;
+INLINE Ints nearest_int(Floats x) { return Ints(x + ROUNDER) - Ints(splat(ROUNDER)); }
+
+// Within 2 units in the last place. Exactly 1 at 0 and exactly 0 below -87, which masked attention relies on.
+INLINE Floats exp(Floats x) {
+  const Floats bounded = min(splat(88.0f), max(splat(-88.0f), x));  // in this order a NaN passes through
+  const Floats shifted = fma(bounded, splat(1.44269504f), splat(ROUNDER)), n = shifted - ROUNDER;
+  // r = x - n ln 2, with ln 2 in two parts so that the first product is exact.
+  const Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));
+  Floats series = splat(1.0f / 5040);
+  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = fma(series, r, splat(term));
+  const Floats power = Floats((Words(shifted) + 127) << 23);
+  return x < -87.0f ? Floats{} : series * power;
+}
+
+INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
+INLINE Floats silu(Floats x) { return x / (1.0f + exp(-x)); }
+INLINE float exp(float x) { return exp(splat(x))[0]; }
+INLINE float sigmoid(float x) { return sigmoid(splat(x))[0]; }
+
+// The nearest BF16 value, ties to even, in the high half of each word.
+INLINE Words round_bf16(Floats x) {
+  const Words bits = Words(x);
+  return (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
+}
+
+INLINE float sum_of_squares(const float* x, int64_t width) {
+  Floats sum{};
+  for (int64_t i = 0; i < width; i += LANES) sum = fma(load(x + i), load(x + i), sum);
+  return lane_sum(sum);
+}
+
+INLINE float inverse_rms(const float* x, int64_t width, float eps) {
+  return 1.0f / __builtin_sqrtf(sum_of_squares(x, width) / float(width) + eps);
+}
+
+INLINE void normalize(const float* x, const float* weight, int64_t width, float eps, float* out) {
+  const float factor = inverse_rms(x, width, eps);
+  for (int64_t i = 0; i < width; i += LANES) store(out + i, load(weight + i) * (load(x + i) * factor));
+}
+
+// The largest t for which the values of at least t weigh `needed` or more together; weigh(x) gives each value's
+// weight. Bisects the 32 bits of t: every pass is a plain vector sum, and nothing is sorted or moved.
+template <class Weigh>
+float threshold(const float* values, int64_t width, float needed, Weigh weigh) {
+  const auto value_of = [](uint32_t rank) {  // floats in increasing order
+    const uint32_t bits = rank >> 31 ? rank & 0x7fffffff : ~rank;
+    return load<float>(&bits);
+  };
+  uint32_t rank = 0;
+  for (uint32_t bit = 1u << 31; bit; bit >>= 1) {
+    const float candidate = value_of(rank | bit);
+    Floats total{};
+    for (int64_t i = 0; i < width; i += LANES) {
+      const Floats x = load(values + i);
+      total += x >= candidate ? weigh(x) : Floats{};
+    }
+    if (lane_sum(total) >= needed) rank |= bit;
+  }
+  return rank ? value_of(rank) : -INF;
+}
+
+INLINE float kth_largest(const float* values, int64_t width, int64_t k) {
+  return threshold(values, width, float(k), [](Floats) { return splat(1.0f); });
+}

@@ -1,0 +1,31 @@
+// How kernels hand work to the pool. No result may depend on how it is divided.
+
+// Runs body(index, scratch) as `count` tasks.
+template <class Body>
+void run_tasks(Pool& pool, int64_t count, const Body& body) {
+  const Pool::Task call = [](const void* closure, int64_t index, char* scratch) {
+    (*static_cast<const Body*>(closure))(index, scratch);
+  };
+  pool.run(count, call, &body);
+}
+
+// Passing a task to another core costs about as much as touching this many values.
+constexpr int64_t VALUES_PER_TASK = 8192;
+
+// Runs body(index, scratch) for items that each touch about `values` values, several to a task if they are small.
+template <class Body>
+void for_each(Pool& pool, int64_t count, int64_t values, const Body& body) {
+  const int64_t grain = ceil_div(VALUES_PER_TASK, values);
+  run_tasks(pool, ceil_div(count, grain), [&](int64_t task, char* scratch) {
+    for (int64_t index = task * grain; index < min(count, (task + 1) * grain); ++index) body(index, scratch);
+  });
+}
+
+// Runs body(row, part) over a grid of items that each touch about `values` values.
+template <class Body>
+void for_each_part(Pool& pool, int64_t rows, int64_t parts, int64_t values, const Body& body) {
+  for_each(pool, rows * parts, values, [&](int64_t index, char*) { body(index / parts, index % parts); });
+}
+
+// Enough tasks that the last to finish does not leave the other threads idle for long.
+INLINE int64_t tasks_wanted(const Pool& pool) { return pool.threads == 1 ? 1 : 4 * pool.threads; }

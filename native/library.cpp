@@ -1,0 +1,83 @@
+// Chooses an instruction set and runs programs. Built for the baseline CPU, unlike the kernels.
+#include "library.h"
+
+#include <cstring>
+
+#include "registry.h"
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+#endif
+
+namespace headrace {
+namespace {
+
+struct InstructionSet {
+  const char* name;
+  const Kernel* kernels;
+};
+
+std::vector<InstructionSet> detect() {
+  std::vector<InstructionSet> sets;
+#if defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+  if (avx512 && __builtin_cpu_supports("avx512bf16")) sets.push_back({"avx512_bf16", avx512_bf16_kernels});
+  if (avx512) sets.push_back({"avx512", avx512_kernels});
+  if (avx2) sets.push_back({"avx2", avx2_kernels});
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back({"neon", neon_kernels});
+#elif defined(__aarch64__) && defined(__APPLE__)
+  sets.push_back({"neon", neon_kernels});
+#endif
+  sets.push_back({"portable", portable_kernels});
+  return sets;
+}
+
+}  // namespace
+
+struct Runtime {
+  Runtime(const Kernel* kernels, int threads) : kernels(kernels), pool(threads) {}
+
+  const Kernel* kernels;
+  Pool pool;
+  std::mutex running;
+};
+
+}  // namespace headrace
+
+using namespace headrace;
+
+const char* headrace_instruction_set(int index) {
+  const std::vector<InstructionSet> sets = detect();
+  return size_t(index) < sets.size() ? sets[index].name : nullptr;
+}
+
+const char* headrace_kernel(int opcode, int64_t* words) {
+  *words = portable_kernels[opcode].words;
+  return portable_kernels[opcode].name;
+}
+
+Runtime* headrace_open(const char* instruction_set, int threads) {
+  try {
+    for (const InstructionSet& set : detect())
+      if (std::strcmp(set.name, instruction_set) == 0) return new Runtime(set.kernels, threads);
+  } catch (const std::exception&) {
+    // Reported as null: an exception cannot cross into Python.
+  }
+  return nullptr;
+}
+
+void headrace_close(Runtime* runtime) { delete runtime; }
+
+void headrace_run(Runtime* runtime, const int64_t* program, int64_t words) {
+  std::lock_guard<std::mutex> lock(runtime->running);
+  FlushDenormals flush;
+  for (const int64_t* end = program + words; program < end;) {
+    const Kernel& kernel = runtime->kernels[*program++];
+    kernel.run(runtime->pool, program);
+    program += kernel.words;
+  }
+}
