@@ -1,0 +1,24 @@
+"""Headrace: an inference service for GLM-5.3-Flash and other hybrid linear-attention models.
+
+The names in `__all__` are the whole public Python interface. Submodules may change in any release.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from headrace.core.errors import EngineError, HeadraceError, LoadError, RequestError
+from headrace.core.plan import TokenLogprobs
+from headrace.core.sampling import SamplingParams
+
+if TYPE_CHECKING:
+    from headrace.service.llm import LLM
+    from headrace.text.reply import Output
+
+__all__ = ["LLM", "EngineError", "HeadraceError", "LoadError", "Output", "RequestError", "SamplingParams", "TokenLogprobs"]
+
+
+def __getattr__(name: str) -> Any:
+    # Torch takes seconds to import, which `headrace --help` should not wait for.
+    if name in ("LLM", "Output"):
+        return getattr(import_module("headrace.service.llm"), name)
+    raise AttributeError(f"module 'headrace' has no attribute {name!r}")

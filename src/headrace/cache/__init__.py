@@ -1,0 +1,1 @@
+"""Who owns which blocks of the state pool."""

@@ -1,0 +1,1 @@
+"""The commands. Only this package reads flags and the environment."""

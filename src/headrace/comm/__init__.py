@@ -1,0 +1,1 @@
+"""Collectives between the ranks that share a model."""

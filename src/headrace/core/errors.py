@@ -1,0 +1,34 @@
+"""The errors that name a cause for the user. Anything else is a bug."""
+
+from pydantic import ValidationError
+
+
+class HeadraceError(Exception):
+    """The base of every error that Headrace raises on purpose."""
+
+
+class LoadError(HeadraceError):
+    """The model cannot be started or packed as asked."""
+
+
+class RequestError(HeadraceError, ValueError):
+    """The request cannot be served as it stands; nothing else is affected."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+class EngineError(HeadraceError):
+    """A well-formed request failed while it ran."""
+
+
+def describe(error: ValidationError, most: int = 3) -> str:
+    """The first few faults as `field: what is wrong`, without the input, which may be large or private."""
+    faults = []
+    for fault in error.errors(include_input=False, include_url=False)[:most]:
+        place = ".".join(map(str, fault["loc"]))
+        message = fault["msg"].removeprefix("Value error, ")
+        faults.append(f"{place}: {message}" if place else message)
+    return "; ".join(faults)

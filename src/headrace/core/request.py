@@ -1,0 +1,34 @@
+"""A request as the engine sees it, and what the engine says about it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from headrace.core.plan import TokenLogprobs
+from headrace.core.sampling import SamplingParams
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """At most one token. A request's last update, and no other, has a finish reason."""
+
+    token: int | None = None
+    logprobs: TokenLogprobs | None = None
+    prompt_logprobs: tuple[TokenLogprobs, ...] = ()  # on the first update: every prompt token but the first
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """Already checked against the model: the tokens are in its vocabulary, and prompt plus reply fit alone."""
+
+    prompt: tuple[int, ...]
+    params: SamplingParams
+    max_tokens: int
+    seed: int
+    stop_tokens: frozenset[int]
+    # Called on the engine's thread, so it must be quick. Returning True ends the request there, as a stop.
+    listener: Callable[[Update], bool | None]

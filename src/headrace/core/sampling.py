@@ -1,0 +1,75 @@
+"""How a request wants its tokens chosen."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from headrace.core.errors import RequestError
+
+MAX_LOGPROBS = 20
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """A field left at None takes the model's own default from generation_config.json, or else has no effect.
+
+    Logits are edited (bias and penalties) and divided by the temperature; then min-p, top-k and top-p cut in that
+    order, each keeping all the tokens tied at its edge. Log-probabilities are the model's, from before all that.
+    """
+
+    max_tokens: int | None = None  # None is all the room that is left
+    min_tokens: int = 0
+    temperature: float | None = None  # 0 is greedy
+    top_k: int | None = None  # 0 and -1 are off
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None  # on tokens of the prompt and the reply
+    presence_penalty: float = 0.0  # this and the next: on tokens of the reply
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None  # how many alternatives to list beside each token; None is no log-probabilities
+    prompt_logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not low <= value <= high:
+                bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+                raise RequestError(f"{name} must be {bounds}, not {value}", name)
+        for name in _WHOLE_NUMBERS:
+            if not isinstance(getattr(self, name), int | None):
+                raise RequestError(f"{name} must be a whole number", name)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError("min_tokens must not exceed max_tokens", "min_tokens")
+        if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
+            raise RequestError("logit_bias values must be between -100 and 100", "logit_bias")
+        stops = self.stop_strings
+        if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
+            limit = f"at most {MAX_STOP_STRINGS} strings of at most {MAX_STOP_LENGTH} characters"
+            raise RequestError(f"stop takes {limit}", "stop")
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
+
+
+_WHOLE_NUMBERS = ("max_tokens", "min_tokens", "top_k", "seed", "logprobs", "prompt_logprobs")
+_RANGES: dict[str, tuple[float, float]] = {
+    "max_tokens": (0, math.inf),
+    "min_tokens": (0, math.inf),
+    "temperature": (0, 100),
+    "top_k": (-1, math.inf),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "logprobs": (0, MAX_LOGPROBS),
+    "prompt_logprobs": (0, MAX_LOGPROBS),
+}

@@ -1,0 +1,54 @@
+"""What this process may really use: a container often sees far more cores and memory than it is allowed."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+
+def usable_threads(root: Path = Path("/")) -> int:
+    """One for each physical core in the affinity mask, within the CPU quota."""
+    if not hasattr(os, "sched_getaffinity"):
+        return psutil.cpu_count(logical=False) or 1
+    # Two hardware threads share one core's multipliers and memory path, so the second only adds waiting.
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    threads = len({_read(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+    for group in _control_groups(root, "cpu"):
+        limit = _read(group / "cpu.max") or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+        quota, _, period = limit.partition(" ")
+        if quota.isdigit() and period.isdigit():
+            threads = min(threads, max(1, int(quota) // int(period)))
+    return threads
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """The bytes that could still be taken without swapping or passing a container's limit."""
+    available = psutil.virtual_memory().available
+    for group in _control_groups(root, "memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdigit():
+            # Cached files count against the limit too, but the kernel gives them up when asked.
+            usage = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+            available = min(available, int(limit) - int(usage.get("anon") or usage.get("total_rss") or 0))
+    return available
+
+
+def resident_memory() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's group and those above it, in cgroups version 1 or 2. Any of them may set the limit."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / level for level in (group, *group.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

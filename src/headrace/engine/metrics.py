@@ -1,0 +1,70 @@
+"""Prometheus metrics. Those that vLLM also has keep its names, so that dashboards and routers work unchanged."""
+
+import time
+from dataclasses import dataclass, field
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from headrace.core.request import FinishReason, Request
+from headrace.scheduler.scheduler import Scheduler
+
+SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)
+
+
+@dataclass
+class Timing:
+    arrived: float = field(default_factory=time.monotonic)
+    last_token: float | None = None
+
+
+class Metrics:
+    def __init__(self, model_name: str, scheduler: Scheduler) -> None:
+        self.registry = CollectorRegistry()
+        self._model_name, self._scheduler, cache = model_name, scheduler, scheduler.cache
+        for name, text, read in (
+            ("vllm:num_requests_running", "Requests that hold memory", lambda: len(scheduler.running)),
+            ("vllm:num_requests_waiting", "Requests that wait for memory", lambda: len(scheduler.waiting)),
+            ("vllm:kv_cache_usage_perc", "Share of the state pool in use, from 0 to 1", lambda: cache.used / cache.blocks),
+        ):
+            Gauge(name, text, ["model_name"], registry=self.registry).labels(model_name).set_function(read)
+        self._prompt_tokens = self._counter("vllm:prompt_tokens", "Prompt tokens of requests that reached a reply")
+        self._generated = self._counter("vllm:generation_tokens", "Tokens generated")
+        self._preemptions = self._counter("vllm:num_preemptions", "Requests that gave up their memory to start again")
+        self._first_token = self._histogram("vllm:time_to_first_token_seconds", "From arrival to the first token")
+        self._gap = self._histogram("vllm:inter_token_latency_seconds", "From one token to the next")
+        self._latency = self._histogram("vllm:e2e_request_latency_seconds", "From arrival to the end")
+        labels = ["model_name", "finished_reason"]
+        self._ended = Counter("vllm:request_success", "Requests ended", labels, registry=self.registry)
+        labels = ["model_name", "rank"]
+        self._weight_bytes = Gauge("headrace:weight_bytes", "Packed weights held", labels, registry=self.registry)
+        self._token_bytes = Gauge("headrace:cache_bytes_per_token", "Page bytes a token", labels, registry=self.registry)
+        self._preemptions_seen = 0
+
+    def describe_rank(self, rank: int, weight_bytes: int, cache_bytes_per_token: float) -> None:
+        self._weight_bytes.labels(self._model_name, rank).set(weight_bytes)
+        self._token_bytes.labels(self._model_name, rank).set(cache_bytes_per_token)
+
+    def scheduled(self) -> None:
+        if (preemptions := self._scheduler.preemptions) > self._preemptions_seen:
+            self._preemptions.inc(preemptions - self._preemptions_seen)
+            self._preemptions_seen = preemptions
+
+    def token(self, request: Request, timing: Timing) -> None:
+        now = time.monotonic()
+        if timing.last_token is None:
+            self._prompt_tokens.inc(len(request.prompt))
+            self._first_token.observe(now - timing.arrived)
+        else:
+            self._gap.observe(now - timing.last_token)
+        self._generated.inc()
+        timing.last_token = now
+
+    def ended(self, reason: FinishReason, timing: Timing) -> None:
+        self._ended.labels(self._model_name, reason).inc()
+        self._latency.observe(time.monotonic() - timing.arrived)
+
+    def _counter(self, name: str, text: str) -> Counter:
+        return Counter(name, text, ["model_name"], registry=self.registry).labels(self._model_name)
+
+    def _histogram(self, name: str, text: str) -> Histogram:
+        return Histogram(name, text, ["model_name"], registry=self.registry, buckets=SECONDS).labels(self._model_name)

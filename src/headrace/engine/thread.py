@@ -1,0 +1,67 @@
+"""Runs an engine on its own thread, for callers on any other."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+
+from headrace.core.errors import EngineError
+from headrace.core.request import Request
+from headrace.engine.engine import Engine
+from headrace.engine.metrics import Timing
+
+log = logging.getLogger(__name__)
+
+
+class EngineThread:
+    """Takes orders between steps. Every request that it accepts gets a last update, whatever happens."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None stops the loop
+        self._accepting = threading.Lock()
+        self.alive = True
+        self._thread = threading.Thread(target=self._run, name="headrace-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        timings = [Timing() for _ in requests]
+
+        def add() -> None:
+            for request, timing in zip(requests, timings, strict=True):
+                self._engine.add(request, timing)
+
+        with self._accepting:
+            if not self.alive:
+                raise EngineError("the engine has stopped")
+            self._orders.put(add)
+
+    def cancel(self, requests: Sequence[Request]) -> None:
+        def abort() -> None:
+            for request in requests:
+                self._engine.abort(request)
+
+        self._orders.put(abort)
+
+    def close(self) -> None:
+        self._orders.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while True:
+                if self._engine.busy and self._orders.empty():
+                    self._engine.step()
+                elif order := self._orders.get():
+                    order()
+                else:
+                    break
+        except Exception:
+            log.exception("The engine failed")
+        with self._accepting:
+            self.alive = False
+        while not self._orders.empty():
+            if order := self._orders.get():
+                order()
+        self._engine.fail_all("the engine has stopped")

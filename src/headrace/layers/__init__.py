@@ -1,0 +1,1 @@
+"""The parts that model families are assembled from."""

@@ -1,0 +1,52 @@
+"""Gated MLPs, dense and as routed experts. Ranks split both by width."""
+
+import math
+
+from torch import Tensor
+
+from headrace.layers.kit import Kit, channels
+from headrace.ops.batch import Batch
+from headrace.ops.matrix import STRIP
+from headrace.ops.types import Router
+from headrace.weights.weights import Part
+
+
+class Mlp:
+    def __init__(self, kit: Kit, limit: float = math.inf) -> None:
+        self.ops, self.mesh, self.limit = kit.ops, kit.mesh, limit
+        gate, up, down = _parts("", _own_width(kit, kit.weights.shape("gate_proj.weight")[0]))
+        self.gate_up = kit.weights.matrix("gate_up", gate, up, gated=True)
+        self.down = kit.weights.matrix("down", down)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.mesh.sum(self.ops.linear(self.ops.swiglu(x, self.gate_up, self.limit), self.down))
+
+
+class Experts:
+    """The shared MLP is cut into experts of the routed width that every token takes, so one op runs them all."""
+
+    def __init__(self, kit: Kit, *, chosen: int, shared: int, normalized: bool, scale: float, limit: float) -> None:
+        self.ops, self.mesh, self.limit, weights = kit.ops, kit.mesh, limit, kit.weights
+        self.gate = weights.matrix("gate", "gate.weight", exact=True)
+        self.router = Router(weights.floats("gate.e_score_correction_bias"), chosen, shared, normalized, scale)
+        width = weights.shape("experts.0.gate_proj.weight")[0]
+        own = _own_width(kit, width)
+        experts = [_parts(f"experts.{index}.", own) for index in range(len(self.router.bias))]
+        for start in range(0, shared * width, width):
+            experts.append(_parts("shared_experts.", range(start + own.start, start + own.stop)))
+        self.gate_up = weights.grouped("gate_up", [(gate, up) for gate, up, _ in experts], gated=True)
+        self.down = weights.grouped("down", [(down,) for _, _, down in experts])
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        routing = self.ops.route(self.ops.linear(x, self.gate), self.router)
+        return self.mesh.sum(self.ops.experts(x, routing, self.gate_up, self.down, self.limit))
+
+
+def _own_width(kit: Kit, width: int) -> range:
+    unit = math.gcd(width, STRIP)
+    return channels(kit.mesh.share(width // unit), unit)
+
+
+def _parts(prefix: str, width: range) -> tuple[Part, Part, Part]:
+    gate, up = (Part(f"{prefix}{name}_proj.weight", rows=width) for name in ("gate", "up"))
+    return gate, up, Part(f"{prefix}down_proj.weight", columns=width)

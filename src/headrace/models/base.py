@@ -1,0 +1,45 @@
+"""What every model family provides."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+from pydantic import BaseModel, ConfigDict, PositiveInt
+from torch import Tensor
+
+from headrace.layers.kit import Kit
+from headrace.ops.batch import Batch
+from headrace.ops.matrix import Matrix
+from headrace.weights.schema import Schema
+
+
+MAX_LAYERS = 1024
+
+
+class TextConfig(BaseModel):
+    """A field that the model would ignore is typed as the one value that it implements, so others are refused."""
+
+    model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
+
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    max_position_embeddings: PositiveInt
+    eos_token_id: int | list[int] | None = None
+    tie_word_embeddings: bool = False
+
+
+class Model(Protocol):
+    head: Matrix
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """Advances every span's state, and returns what the head reads: [rows, hidden]."""
+
+
+Config = TypeVar("Config", bound=TextConfig)
+
+
+@dataclass(frozen=True)
+class Family(Generic[Config]):
+    parse: Callable[[dict[str, Any]], Config]  # from config.json
+    schema: Callable[[Config], Schema]
+    build: Callable[[Config, Kit], Model]

@@ -1,0 +1,108 @@
+"""The fields of config.json that decide the forward pass."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from headrace.core.state import PAGE_TOKENS
+from headrace.models.base import MAX_LAYERS, TextConfig
+
+MAX_EXPERTS = 4096
+# The release, and two generations of transformers, each have their own word for the sparse layers.
+LayerType = Literal["linear_attention", "deepseek_sparse_attention", "indexed_attention", "full_attention"]
+_LINEAR_FIELDS = {
+    "num_heads": "linear_num_heads",
+    "head_dim": "linear_head_dim",
+    "short_conv_kernel_size": "linear_conv_kernel_dim",
+    "gate_lower_bound": "linear_lower_bound",
+}
+
+
+class VisionConfig(BaseModel):
+    """Only for the shapes of the tower's tensors: pictures are not served."""
+
+    depth: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
+    hidden_size: PositiveInt
+    num_heads: PositiveInt
+    intermediate_size: PositiveInt
+    projection_intermediate_size: PositiveInt
+    out_hidden_size: PositiveInt
+    in_channels: PositiveInt = 3
+    patch_size: PositiveInt = 14
+    temporal_patch_size: PositiveInt = 2
+    spatial_merge_size: PositiveInt = 2
+    attention_bias: bool = True
+
+
+class GlmConfig(TextConfig):
+    """Sizes have no defaults here: those of transformers' class differ from the release's."""
+
+    num_hidden_layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
+    num_nextn_predict_layers: Literal[0, 1] = 1
+    layer_types: list[LayerType]
+    mlp_layer_types: list[Literal["dense", "sparse"]]
+    indexer_types: list[Literal["full", "shared"]]
+    rms_norm_eps: PositiveFloat
+    hidden_act: Literal["silu"] = "silu"
+    tie_word_embeddings: Literal[False] = False
+
+    hc_mult: Literal[4] = 4
+    hc_eps: PositiveFloat
+    hc_sinkhorn_iters: Annotated[int, Field(gt=0, le=1000)]
+
+    linear_num_heads: PositiveInt
+    linear_head_dim: PositiveInt
+    linear_conv_kernel_dim: Annotated[int, Field(ge=2)]
+    linear_lower_bound: Annotated[float, Field(lt=0)]
+
+    num_attention_heads: PositiveInt
+    q_lora_rank: PositiveInt
+    kv_lora_rank: PositiveInt
+    qk_nope_head_dim: PositiveInt
+    qk_rope_head_dim: Literal[0] = 0
+    v_head_dim: PositiveInt
+    attention_bias: Literal[False] = False
+
+    index_n_heads: PositiveInt
+    index_head_dim: PositiveInt
+    index_topk: PositiveInt
+    index_kpool: PositiveInt
+    index_kpool_always_select_tail: Literal[True] = True
+
+    intermediate_size: PositiveInt
+    moe_intermediate_size: PositiveInt
+    n_routed_experts: Annotated[int, Field(gt=0, le=MAX_EXPERTS)]
+    n_shared_experts: Annotated[NonNegativeInt, Field(le=MAX_EXPERTS)]
+    num_experts_per_tok: PositiveInt
+    n_group: Literal[1] = 1
+    scoring_func: Literal["sigmoid"] = "sigmoid"
+    norm_topk_prob: bool
+    routed_scaling_factor: PositiveFloat
+    swiglu_limit: PositiveFloat
+
+    vision: VisionConfig | None = None
+
+    @staticmethod
+    def parse(fields: dict[str, Any]) -> "GlmConfig":
+        text = fields.get("text_config")
+        text = dict(text) if isinstance(text, dict) else {}
+        if isinstance(linear := text.get("linear_attn_config"), dict):
+            text |= {flat: linear[nested] for nested, flat in _LINEAR_FIELDS.items() if nested in linear}
+        return GlmConfig.model_validate(text | {"vision": fields.get("vision_config")})
+
+    def is_linear(self, layer: int) -> bool:
+        return self.layer_types[layer] == "linear_attention"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name in ("layer_types", "mlp_layer_types", "indexer_types"):
+            if len(getattr(self, name)) != self.num_hidden_layers:
+                raise ValueError(f"{name} must have an entry for each of the {self.num_hidden_layers} layers")
+        sparse = [layer for layer in range(self.num_hidden_layers) if not self.is_linear(layer)]
+        if not sparse or self.indexer_types[sparse[0]] != "full":
+            raise ValueError("there must be a sparse attention layer, and the first must have its own indexer")
+        if PAGE_TOKENS % self.index_kpool or self.index_topk % self.index_kpool:
+            raise ValueError(f"index_kpool must divide {PAGE_TOKENS} and index_topk")
+        if self.num_experts_per_tok > self.n_routed_experts:
+            raise ValueError("num_experts_per_tok must not exceed n_routed_experts")
+        return self

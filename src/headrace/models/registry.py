@@ -1,0 +1,45 @@
+"""From a config.json to its family."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from headrace.core.errors import LoadError, describe
+from headrace.core.files import read_json
+from headrace.layers.kit import Kit
+from headrace.models import llama
+from headrace.models.base import Family, Model, TextConfig
+from headrace.models.glm5_next import model as glm5_next
+from headrace.weights.checkpoint import fp8_block
+from headrace.weights.schema import Schema
+
+FAMILIES: dict[str, Family[Any]] = {"glm5_next": glm5_next.FAMILY, "llama": llama.FAMILY}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """All that is known of a model without its weights."""
+
+    family: Family[Any]
+    config: TextConfig
+    schema: Schema
+    fp8_block: tuple[int, int] | None
+
+    @staticmethod
+    def read(folder: Path) -> "Architecture":
+        path = folder / "config.json"
+        fields = read_json(path)
+        kind = fields.get("model_type")
+        if not isinstance(kind, str) or kind not in FAMILIES:
+            raise LoadError(f"{path} has the model_type {kind!r}; Headrace runs {' and '.join(FAMILIES)}")
+        family = FAMILIES[kind]
+        try:
+            config = family.parse(fields)
+        except ValidationError as error:
+            raise LoadError(f"{path} is not a {kind} that Headrace runs: {describe(error)}") from error
+        return Architecture(family, config, family.schema(config), fp8_block(fields))
+
+    def build(self, kit: Kit) -> Model:
+        return self.family.build(self.config, kit)

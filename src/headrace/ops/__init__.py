@@ -1,0 +1,1 @@
+"""The ops that models are written in, and the back ends that run them."""

@@ -1,0 +1,25 @@
+"""Choosing a back end."""
+
+import torch
+
+from headrace.core.errors import LoadError
+from headrace.core.options import Options
+from headrace.core.system import usable_threads
+from headrace.ops.native.ops import NativeOps
+from headrace.ops.reference import Ops
+
+
+def open_backend(options: Options) -> Ops:
+    """`auto` is the native back end on a CPU, and torch on any other device."""
+    try:
+        device = torch.device(options.device)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise LoadError(f"cannot use the device {options.device!r}: {str(error).splitlines()[0]}") from error
+    if device.type == "cpu" and options.backend != "torch":
+        return NativeOps(options.threads or usable_threads())
+    if options.backend == "native":
+        raise LoadError(f"the native back end runs on the CPU, not on {device}")
+    if options.threads:
+        torch.set_num_threads(options.threads)
+    return Ops(device)

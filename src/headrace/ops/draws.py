@@ -1,0 +1,38 @@
+"""Draws as arrays, in the form that every back end samples from."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.core.plan import Draw
+
+# These mirror `Draw` and `Edit` in native/kernels/sampling.h.
+DRAW = np.dtype(
+    [("key", "u8")]
+    + [(name, "i4") for name in ("row", "top_k", "first_edit", "edits")]
+    + [(name, "f4") for name in ("temperature", "top_p", "min_p", "padding")]
+)
+EDIT = np.dtype([("token", "i4"), ("penalty", "f4"), ("offset", "f4")])
+
+GOLDEN_GAMMA = 0x9E3779B97F4A7C15
+MIX_STEPS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))  # SplitMix64: shift, then multiplier
+_WORD = (1 << 64) - 1
+
+
+def tabulate(draws: Sequence[tuple[int, Draw]]) -> tuple[NDArray[np.void], NDArray[np.void]]:
+    """Tables of DRAW and EDIT, from draws paired with their rows of the logits."""
+    records = []
+    edits: list[tuple[int, float, float]] = []
+    for row, draw in draws:
+        key = _mix(_mix(draw.seed & _WORD) + (draw.position + 1) * GOLDEN_GAMMA & _WORD)
+        top_k = min(draw.top_k, 2**31 - 1)
+        records.append((key, row, top_k, len(edits), len(draw.edits), draw.temperature, draw.top_p, draw.min_p, 0))
+        edits += draw.edits
+    return np.array(records, DRAW), np.array(edits, EDIT)
+
+
+def _mix(word: int) -> int:
+    for shift, multiplier in MIX_STEPS:
+        word = (word ^ word >> shift) * multiplier & _WORD
+    return word

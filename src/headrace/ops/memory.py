@@ -1,0 +1,27 @@
+"""Number formats as torch types, and large host buffers."""
+
+import contextlib
+import mmap
+
+import torch
+from torch import Tensor
+
+from headrace.core.sizes import round_up
+from headrace.core.state import Format
+
+DTYPES = {Format.FLOAT32: torch.float32, Format.BFLOAT16: torch.bfloat16, Format.INT8: torch.int8}
+FORMATS = {dtype: format for format, dtype in DTYPES.items()}
+HUGE_PAGE = 2 << 20
+
+
+def reserve(size: int) -> Tensor:
+    """Zeroed bytes that take no memory until they are written, in huge pages where the system has them."""
+    region = mmap.mmap(-1, round_up(size, HUGE_PAGE) + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    prefer_huge_pages(region)
+    memory = torch.frombuffer(region, dtype=torch.uint8)
+    return memory[-memory.data_ptr() % HUGE_PAGE :][:size]
+
+
+def prefer_huge_pages(region: mmap.mmap) -> None:
+    with contextlib.suppress(AttributeError, OSError):
+        region.madvise(mmap.MADV_HUGEPAGE)

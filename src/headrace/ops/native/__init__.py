@@ -1,0 +1,1 @@
+"""The native CPU back end: the Python side of the C++ kernels in native/."""

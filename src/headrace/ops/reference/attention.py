@@ -1,0 +1,90 @@
+"""Reference paged attention, and the indexer that makes it sparse."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from headrace.core.plan import Span
+from headrace.core.state import PerToken, PerWindow
+from headrace.ops.batch import Batch
+from headrace.ops.reference.stores import read_entries, slide_window, write_entries
+from headrace.ops.types import Norm, Selection
+
+# Queries go a few at a time, so that a whole chunk's scores against a long context are never held at once.
+QUERY_BLOCK = 16
+
+
+class AttentionOps:
+    device: torch.device
+
+    def store_entries(self, x: Tensor, cache: PerToken, batch: Batch) -> None:
+        """Writes each row to the cache at its position."""
+        for span, rows in batch:
+            write_entries(batch.pool, cache, span, span.start, x[rows])
+
+    def attention(
+        self, q: Tensor, keys: PerToken, values: PerToken, scale: float, selection: Selection | None, batch: Batch
+    ) -> Tensor:
+        """Causal attention over entries that are already stored, this step's included.
+
+        Consecutive heads of `q` share a part of the cache. For latent attention, keys and values are one state.
+        """
+        queries = q.unflatten(1, (keys.parts, -1, keys.width)) * scale  # [rows, key heads, sharing heads, width]
+        out = []
+        for span, rows in batch:
+            for first in range(rows.start, rows.stop, QUERY_BLOCK):
+                block = slice(first, min(first + QUERY_BLOCK, rows.stop))
+                start = span.start + first - rows.start
+                seen, visible = self._keys_seen(start, block, selection)
+                k, v = (read_entries(batch.pool, cache, span, seen) for cache in (keys, values))
+                scores = torch.einsum("tphd,tjpd->tphj", queries[block], k)
+                weights = scores.masked_fill(~visible[:, None, None], -torch.inf).softmax(-1)
+                out.append(torch.einsum("tphj,tjpd->tphd", weights, v).flatten(1))
+        return torch.cat(out)
+
+    def _keys_seen(self, start: int, rows: slice, selection: Selection | None) -> tuple[Tensor, Tensor]:
+        """Key positions, [rows or 1, keys], and which of them each row may see, [rows, keys]."""
+        end = start + rows.stop - rows.start
+        positions = torch.arange(start, end, device=self.device)[:, None]
+        if selection is None or end // selection.pool_size <= selection.pools.shape[1]:
+            seen = torch.arange(end, device=self.device)[None]
+            return seen, seen <= positions
+        size, budget = selection.pool_size, selection.pools.shape[1]
+        complete = (positions + 1) // size
+        chosen = torch.cat([selection.pools[rows], complete], 1)
+        pools = torch.where(complete > budget, chosen, torch.arange(budget + 1, device=self.device))
+        seen = (pools[..., None] * size + torch.arange(size, device=self.device)).flatten(1)
+        return seen.minimum(positions), seen <= positions
+
+    def pool_keys(
+        self, x: Tensor, norm: Norm, norm_bias: Tensor, gate_bias: Tensor, window: PerWindow, pooled: PerToken,
+        batch: Batch,
+    ) -> None:  # fmt: skip
+        """Stores a key for each pool that this step completes. `x` is [rows, key then gate].
+
+        A pool's key is its tokens' layer-normed keys, weighed in each channel by a softmax of gate + `gate_bias`.
+        """
+        size = pooled.tokens_per_entry
+        for span, rows in batch:
+            tokens = slide_window(batch.pool, window, span, x[rows], span.start % size)
+            keys, gates = tokens[: len(tokens) // size * size].unflatten(0, (-1, size)).chunk(2, -1)
+            keys = F.layer_norm(keys, (pooled.width,), norm.weight, norm_bias, norm.eps)
+            write_entries(batch.pool, pooled, span, span.start // size, ((gates + gate_bias).softmax(1) * keys).sum(1))
+
+    def select_pools(self, q: Tensor, head_weights: Tensor, pooled: PerToken, budget: int, batch: Batch) -> Selection:
+        """Each row's best `budget` complete pools by sum(head weight * ReLU(q . key)). The earliest wins a tie."""
+        chosen = torch.zeros(len(q), budget, dtype=torch.int32, device=self.device)
+        for span, rows in batch:
+            if span.end // pooled.tokens_per_entry > budget:
+                self._select_for_span(q[rows], head_weights[rows], pooled, span, batch, chosen[rows])
+        return Selection(chosen, pooled.tokens_per_entry)
+
+    def _select_for_span(
+        self, q: Tensor, head_weights: Tensor, pooled: PerToken, span: Span, batch: Batch, chosen: Tensor
+    ) -> None:
+        size, budget = pooled.tokens_per_entry, chosen.shape[1]
+        keys = read_entries(batch.pool, pooled, span, torch.arange(span.end // size, device=self.device))[:, 0]
+        for row, position in enumerate(range(span.start, span.end)):
+            if (complete := (position + 1) // size) > budget:
+                scores = head_weights[row] @ (q[row].view(-1, pooled.width) @ keys[:complete].T).relu()
+                chosen[row] = scores.argsort(descending=True, stable=True)[:budget].sort().values

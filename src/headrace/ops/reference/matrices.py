@@ -1,0 +1,97 @@
+"""Reference matrix products and experts."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from headrace.core.state import Format
+from headrace.ops.matrix import STRIP, Matrix
+from headrace.ops.memory import DTYPES
+from headrace.ops.types import Router, Routing
+
+
+class MatrixOps:
+    device: torch.device
+
+    def allocate(self, size: int) -> Tensor:
+        """Zeroed host bytes to pack weights into."""
+        return torch.zeros(size, dtype=torch.uint8)
+
+    def pack_rows(self, matrix: Matrix, group: int, channels: Tensor, rows: Tensor) -> None:
+        """Stores float32 or BF16 `rows` as these channels. Every back end must produce the same bytes."""
+        if matrix.scales is not None and matrix.sums is not None:
+            rows, scales = quantize(rows.float(), matrix.shape.rotation)
+            # Both sides of the product are rotated, which multiplies it by the block's width.
+            matrix.scales[group, channels] = scales[:, 0] / matrix.shape.rotation
+            matrix.sums[group, channels] = rows.sum(1).int()
+        words = rows.to(matrix.data.dtype).unflatten(1, (-1, matrix.data.shape[-1]))
+        matrix.data[group, channels // STRIP, :, channels % STRIP] = words
+
+    def place(self, matrix: Matrix) -> Matrix:
+        """A packed matrix on this back end's device and in its layout: here [groups, channels, columns]."""
+        shape = matrix.shape
+        data = matrix.data.to(self.device).transpose(2, 3).reshape(shape.groups, shape.channels, shape.columns)
+        scales = None if matrix.scales is None else matrix.scales.to(self.device, copy=True)
+        return Matrix(shape, data, scales, None)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """[rows, groups * columns] -> [rows, groups * channels]; one group's padding is cut off."""
+        shape = matrix.shape
+        out = torch.cat([multiply(piece, matrix, g) for g, piece in enumerate(x.split(shape.columns, 1))], 1)
+        return out[:, : shape.rows] if shape.groups == 1 else out
+
+    def swiglu(self, x: Tensor, gate_up: Matrix, limit: float) -> Tensor:
+        """SiLU(min(gate x, limit)) * clip(up x, -limit, limit)."""
+        return activate(multiply(x, gate_up, 0), limit)
+
+    def route(self, logits: Tensor, router: Router) -> Routing:
+        """Of equal scores the earliest expert wins."""
+        scores = logits.sigmoid()
+        experts = (scores + router.bias).argsort(dim=1, descending=True, stable=True)[:, : router.chosen]
+        weights = scores.gather(1, experts)
+        if router.normalized:
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        shared = (logits.shape[1] + torch.arange(router.shared, device=self.device)).expand(len(logits), -1)
+        weights = F.pad(weights * router.scale, (0, router.shared), value=1.0)
+        return Routing(torch.cat([experts, shared], 1).int(), weights)
+
+    def experts(self, x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix, limit: float) -> Tensor:
+        """The weighted sum of each row's experts."""
+        out = x.new_zeros(len(x), down.shape.rows)
+        for expert in routing.experts.unique().tolist():
+            rows, places = torch.where(routing.experts == expert)
+            hidden = activate(multiply(x[rows], gate_up, expert), limit)
+            out[rows] += routing.weights[rows, places, None] * multiply(hidden, down, expert)
+        return out
+
+
+def multiply(x: Tensor, matrix: Matrix, group: int) -> Tensor:
+    weight, precision = matrix.data[group], matrix.shape.precision
+    if precision is Format.INT8 and matrix.scales is not None:
+        integers, scales = quantize(x, matrix.shape.rotation)
+        return F.linear(integers, weight.float()) * scales * matrix.scales[group]
+    return F.linear(x.to(DTYPES[precision]), weight.to(DTYPES[precision])).float()
+
+
+def activate(strips: Tensor, limit: float) -> Tensor:
+    gate, up = strips.unflatten(1, (-1, 2, STRIP)).unbind(2)
+    return (F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)).flatten(1)
+
+
+def quantize(x: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    """Rotates rows and rounds them to whole numbers within 127. Returns those, and a scale a row."""
+    rotated = hadamard(x, block)
+    peak = rotated.abs().amax(1, keepdim=True).clamp(min=1e-30)
+    # Dividing by a Python number, or dividing one, may become a product with a reciprocal, which rounds twice.
+    limit = torch.full_like(peak, 127.0)
+    return (rotated * (limit / peak)).round(), peak / limit
+
+
+def hadamard(x: Tensor, block: int) -> Tensor:
+    """Multiplies each `block` columns by the unnormalised Hadamard matrix of that size."""
+    distance = 1
+    while distance < block:
+        low, high = x.unflatten(1, (-1, 2, distance)).unbind(2)
+        x = torch.stack([low + high, low - high], 2).flatten(1)
+        distance *= 2
+    return x

@@ -1,0 +1,74 @@
+"""Reference ops that treat each row alone: embedding, norms, rotary positions and residual streams."""
+
+import torch
+from torch import Tensor
+
+from headrace.ops.batch import Batch
+from headrace.ops.types import STREAM_GATES, STREAMS, Norm, StreamGates
+
+
+class RowOps:
+    device: torch.device
+
+    def embed(self, table: Tensor, batch: Batch, copies: int = 1) -> Tensor:
+        """Each token's row of the table, `copies` times side by side."""
+        return table[batch.tables.tokens[: batch.rows].to(self.device)].float().repeat(1, copies)
+
+    def take_rows(self, x: Tensor, rows: list[int]) -> Tensor:
+        return x[rows]
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return normalize(x, norm)
+
+    def add_rms_norm(self, residual: Tensor, update: Tensor, norm: Norm) -> Tensor:
+        """Adds to the residual in place, and returns its norm."""
+        return normalize(residual.add_(update), norm)
+
+    def gated_norm(self, x: Tensor, gate: Tensor, norm: Norm) -> Tensor:
+        """The norm of each head, times sigmoid(gate)."""
+        return normalize(x.unflatten(1, (-1, len(norm.weight))), norm).flatten(1) * gate.sigmoid()
+
+    def rotary_angles(self, frequencies: Tensor, batch: Batch) -> Tensor:
+        """[rows, cosines then sines]."""
+        positions = torch.cat([torch.arange(span.start, span.end, device=self.device) for span in batch.spans])
+        angles = positions[:, None].float() * frequencies
+        return torch.cat([angles.cos(), angles.sin()], 1)
+
+    def rotate(self, x: Tensor, angles: Tensor) -> None:
+        """Turns the pairs (i, i + half) of every head, in place."""
+        cos, sin = angles[:, None].chunk(2, -1)
+        a, b = x.unflatten(1, (-1, angles.shape[1])).chunk(2, -1)
+        x.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], -1).flatten(1))
+
+    def read_streams(self, streams: Tensor, partials: Tensor, gates: StreamGates, norm: Norm) -> tuple[Tensor, Tensor]:
+        """A sublayer's normed input, and the `mix` that `write_streams` needs afterwards.
+
+        `partials` is the gates' projection of the streams in pieces that still have to be added: [rows, pieces * 32].
+        """
+        z = sum(piece[:, :STREAM_GATES] for piece in partials.split(32, 1)) * inverse_rms(streams, norm.eps)
+        sizes = [STREAMS, STREAMS, STREAMS**2]
+        terms = zip(z.split(sizes, 1), gates.scale, gates.base.split(sizes), strict=True)
+        pre, post, mixing = (part * scale + base for part, scale, base in terms)
+        mixing = mixing.unflatten(1, (STREAMS, STREAMS)).softmax(2) + gates.eps
+        for step in range(2 * gates.iterations - 1):  # columns, rows, ..., columns
+            mixing = mixing / (mixing.sum(1 + step % 2, keepdim=True) + gates.eps)
+        x = ((pre.sigmoid() + gates.eps)[..., None] * streams.unflatten(1, (STREAMS, -1))).sum(1)
+        return normalize(x, norm), torch.cat([2 * post.sigmoid(), mixing.flatten(1)], 1)
+
+    def write_streams(self, streams: Tensor, update: Tensor, mix: Tensor) -> None:
+        """Mixes the streams and adds a sublayer's output to each, in place."""
+        post, mixing = mix[:, :STREAMS], mix[:, STREAMS:].unflatten(1, (STREAMS, STREAMS))
+        mixed = post[..., None] * update[:, None] + mixing.mT @ streams.unflatten(1, (STREAMS, -1))
+        streams.copy_(mixed.flatten(1))
+
+    def merge_streams(self, streams: Tensor, norm: Norm) -> Tensor:
+        """The norm of their mean."""
+        return normalize(streams.unflatten(1, (STREAMS, -1)).mean(1), norm)
+
+
+def inverse_rms(x: Tensor, eps: float) -> Tensor:
+    return (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+
+
+def normalize(x: Tensor, norm: Norm) -> Tensor:
+    return norm.weight * (x * inverse_rms(x, norm.eps))

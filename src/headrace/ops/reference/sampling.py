@@ -1,0 +1,54 @@
+"""Reference sampling."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from headrace.core.plan import Draw
+from headrace.ops.draws import GOLDEN_GAMMA, MIX_STEPS, tabulate
+
+
+class SamplingOps:
+    def sample(self, logits: Tensor, draws: Sequence[tuple[int, Draw]]) -> list[int]:
+        """A token for each (row, draw), or -1 where the row holds a NaN or has no finite peak."""
+        records, edits = tabulate(draws)
+        tokens = []
+        for draw in records:
+            x = logits[int(draw["row"])].cpu().numpy().copy()
+            own = edits[draw["first_edit"] :][: draw["edits"]]
+            edited = x[own["token"]]
+            x[own["token"]] = np.where(edited > 0, edited / own["penalty"], edited * own["penalty"]) + own["offset"]
+            tokens.append(choose(x, draw) if np.isfinite(x.max()) else -1)
+        return tokens
+
+    def log_probabilities(self, logits: Tensor, rows: list[int], tokens: list[int], top: int) -> tuple[Tensor, Tensor]:
+        """Tokens and their log-probabilities, [len(rows), 1 + top]: the given token, then the likeliest."""
+        x = logits[rows]
+        likeliest = x.argsort(dim=1, descending=True, stable=True)[:, :top] if top else x[:, :0].long()
+        listed = torch.cat([torch.tensor(tokens, device=x.device)[:, None], likeliest], 1)
+        return listed.int(), x.log_softmax(1).gather(1, listed)
+
+
+def choose(x: NDArray[np.float32], draw: np.void) -> int:
+    if draw["temperature"] == 0:
+        return int(x.argmax())
+    with np.errstate(over="ignore"):
+        weights = np.exp((x - x.max()) / draw["temperature"]).astype(np.float64)
+    weights[weights < draw["min_p"]] = 0
+    ranked = np.sort(weights)[::-1]
+    if 0 < draw["top_k"] < len(x):
+        weights[weights < ranked[draw["top_k"] - 1]] = 0
+    if draw["top_p"] < 1:
+        weights[weights < ranked[np.searchsorted(ranked.cumsum(), draw["top_p"] * weights.sum())]] = 0
+    # An exponential race, with noise that belongs to the token.
+    return int((weights / -np.log1p(-uniforms(draw["key"], len(x)))).argmax())
+
+
+def uniforms(key: np.uint64, count: int) -> NDArray[np.float64]:
+    words = key + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(GOLDEN_GAMMA)
+    for shift, multiplier in MIX_STEPS:
+        words = (words ^ words >> np.uint64(shift)) * np.uint64(multiplier)
+    return ((words >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52

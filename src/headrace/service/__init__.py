@@ -1,0 +1,1 @@
+"""Puts a model, an engine and a tokenizer together."""

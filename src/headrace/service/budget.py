@@ -1,0 +1,60 @@
+"""One memory figure, divided between weights, scratch and the state pool."""
+
+import torch
+
+from headrace.core.errors import LoadError
+from headrace.core.options import Options
+from headrace.core.plan import MAX_SEQUENCES
+from headrace.core.sizes import format_size
+from headrace.core.state import StateLayout
+from headrace.core.system import available_memory
+
+# Without --memory, this much of what is free. The pool's pages are not touched until requests need them.
+DEFAULT_SHARE = 0.9
+
+
+class Budget:
+    def __init__(self, options: Options, device: torch.device, context: int, runtime_bytes: int) -> None:
+        if options.max_model_len and options.max_model_len > context:
+            raise LoadError(f"--max-model-len {options.max_model_len:,} is more than the model's {context:,} tokens")
+        self._required_length, self.longest = options.max_model_len, options.max_model_len or context
+        on_host = device.type == "cpu"
+        self._runtime = runtime_bytes if on_host else 0
+        free = available_memory() if on_host else _free_on(device, options)
+        self._source = "--memory gives" if options.memory else "this machine has room for"
+        self.total = options.memory or int(DEFAULT_SHARE * free) + self._runtime
+        if self.total > free + self._runtime:
+            raise LoadError(f"--memory is {format_size(self.total)}, but only {format_size(free + self._runtime)} is free")
+
+    def divide(self, weights: int, scratch: int, layout: StateLayout) -> tuple[int, int]:
+        """The pool's blocks, and the longest sequence allowed."""
+        spare = self.total - self._runtime - weights - scratch
+        blocks = min(spare // layout.block_bytes, MAX_SEQUENCES * layout.blocks_for(self.longest))
+        length = self._required_length or 1
+        if blocks < layout.blocks_for(length):
+            state = layout.blocks_for(length) * layout.block_bytes
+            one_request = f"a request of {length:,} tokens" if self._required_length else "one short request"
+            raise LoadError(
+                f"the model does not fit: it needs at least {format_size(self.total - spare + state)} "
+                f"({self._shares(weights, scratch)}, {format_size(state)} for {one_request}), "
+                f"and {self._source} {format_size(self.total)}"
+            )
+        return blocks, min(self.longest, layout.tokens_in(blocks))
+
+    def describe(self, weights: int, scratch: int, layout: StateLayout) -> str:
+        blocks, length = self.divide(weights, scratch, layout)
+        pool = f"up to {format_size(blocks * layout.block_bytes)} of state"
+        cut = f", cut from {self.longest:,} by memory" if length < self.longest else ""
+        return f"{self._shares(weights, scratch)}, {pool}; context of {length:,} tokens{cut}"
+
+    def _shares(self, weights: int, scratch: int) -> str:
+        shares = {"weights": weights, "scratch": scratch, "Python and libraries": self._runtime}
+        return ", ".join(f"{format_size(size)} of {name}" for name, size in shares.items() if size)
+
+
+def _free_on(device: torch.device, options: Options) -> int:
+    if report := getattr(torch.get_device_module(device), "mem_get_info", None):
+        return int(report(device)[0])
+    if options.memory is None:
+        raise LoadError(f"{device} does not report its free memory: give --memory")
+    return options.memory

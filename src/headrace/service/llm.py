@@ -1,0 +1,101 @@
+"""The Python interface: generate and stream without a server."""
+
+import weakref
+from collections.abc import Generator, Mapping, Sequence
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, Self
+
+from pydantic import ValidationError
+
+from headrace.core.errors import EngineError, LoadError, describe
+from headrace.core.options import Options
+from headrace.core.sampling import SamplingParams
+from headrace.service.service import Job, Service
+from headrace.text.chat import Message
+from headrace.text.reply import Output
+
+Prompt = str | Sequence[int]
+
+
+class LLM:
+    """A model in this process. Calls from several threads are batched together.
+
+    `model` is a hub name or a folder. The keywords are the flags of `headrace serve` that concern the model:
+    max_model_len, memory, threads, quantization, dtype, kv_cache_dtype, prefix_cache, speculate, backend and device.
+    """
+
+    def __init__(self, model: str | Path, **options: Any) -> None:
+        try:
+            self._service = Service(model, Options(**options))
+        except ValidationError as error:
+            raise LoadError(describe(error)) from error
+        self._close = weakref.finalize(self, self._service.close)
+
+    @property
+    def max_model_len(self) -> int:
+        return self._service.max_model_len
+
+    def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Output:
+        """Continues a text or a list of token ids."""
+        return self.generate_batch([prompt], params)[0]
+
+    def generate_batch(
+        self, prompts: Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+    ) -> list[Output]:
+        """Continues several prompts at once, with one set of parameters or a set for each."""
+        if isinstance(prompts, str):
+            raise TypeError("generate_batch takes a list of prompts; use generate for one")
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        return self._gather([self._completion(prompt, own) for prompt, own in zip(prompts, each, strict=True)])
+
+    def chat(
+        self, messages: Sequence[Message], params: SamplingParams | None = None, **template_variables: Any
+    ) -> Output:
+        """The assistant's next turn. Messages are dictionaries, as in OpenAI's API."""
+        return self._gather([self._turn(messages, params, template_variables)])[0]
+
+    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Generator[Output, None, None]:
+        """As `generate`, in pieces. Closing the iterator, or dropping it, cancels the request."""
+        return (piece for _, piece in self._pieces([self._completion(prompt, params)]))
+
+    def stream_chat(
+        self, messages: Sequence[Message], params: SamplingParams | None = None, **template_variables: Any
+    ) -> Generator[Output, None, None]:
+        """As `chat`, in pieces."""
+        return (piece for _, piece in self._pieces([self._turn(messages, params, template_variables)]))
+
+    def close(self) -> None:
+        """Stops the engine. Requests that are still running raise EngineError."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _completion(self, prompt: Prompt, params: SamplingParams | None) -> Job:
+        return Job(self._service.encode(prompt), params or SamplingParams())
+
+    def _turn(self, messages: Sequence[Message], params: SamplingParams | None, variables: Mapping[str, Any]) -> Job:
+        return Job(self._service.encode_chat(messages, variables), params or SamplingParams(), chat=True)
+
+    def _gather(self, jobs: list[Job]) -> list[Output]:
+        outputs = [Output() for _ in jobs]
+        for index, piece in self._pieces(jobs):
+            outputs[index].extend(piece)
+        return outputs
+
+    def _pieces(self, jobs: list[Job]) -> Generator[tuple[int, Output], None, None]:
+        arrived: SimpleQueue[tuple[int, Output | EngineError]] = SimpleQueue()
+        cancel, unfinished = self._service.start(jobs, lambda index, piece: arrived.put((index, piece))), len(jobs)
+        try:
+            while unfinished:
+                index, piece = arrived.get()
+                if isinstance(piece, EngineError):
+                    raise piece
+                unfinished -= piece.finish_reason is not None
+                yield index, piece
+        finally:
+            cancel()

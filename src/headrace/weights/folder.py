@@ -1,0 +1,62 @@
+"""Finding a model's files, in a folder or on the Hugging Face hub."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+
+from headrace.core.errors import LoadError
+from headrace.weights.shards import INDEX_FILE, shard_names
+
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+]
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    """A hub model's small files are fetched first, so that one that cannot run is refused before its weights are."""
+
+    path: Path
+    hub_name: str | None = None
+
+    @staticmethod
+    def find(model: str | Path) -> "ModelFolder":
+        path = Path(model).expanduser()
+        if path.is_dir():
+            return ModelFolder(path)
+        if path.exists():
+            raise LoadError(f"{model} is a file; give the folder that holds config.json and the safetensors files")
+        if isinstance(model, Path) or model.startswith((".", "/", "~")):
+            raise LoadError(f"there is no folder {model}")
+        with disable_progress_bars():
+            return ModelFolder(_download(model, [*SMALL_FILES, INDEX_FILE]), model)
+
+    def shards(self) -> list[Path]:
+        """The weight files, downloaded if they have to be."""
+        names = shard_names(self.path)
+        if self.hub_name and not all((self.path / name).exists() for name in names):
+            # A snapshot's folder is named for its commit.
+            _download(self.hub_name, names, revision=self.path.name)
+        return [self.path / name for name in names]
+
+
+def _download(name: str, files: list[str], revision: str | None = None) -> Path:
+    try:
+        return Path(snapshot_download(name, allow_patterns=files, revision=revision))
+    except GatedRepoError as error:
+        raise LoadError(f"{name} is gated: accept its terms on the hub, then run `hf auth login`") from error
+    except (HFValidationError, RepositoryNotFoundError) as error:
+        raise LoadError(f"{name} is neither a folder nor a model on the Hugging Face hub") from error
+    except Exception as error:  # the hub's client lets its HTTP library's errors through
+        raise LoadError(f"{name} is not a folder, and fetching it from the hub failed: {error}") from error

@@ -1,0 +1,41 @@
+"""Which tensors a configuration calls for."""
+
+import math
+from dataclasses import dataclass, field
+
+from headrace.core.sizes import ceil_div
+from headrace.weights.shards import DTYPES
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: tuple[int, ...]
+    dtype: str = "BF16"  # as its makers released it; a checkpoint may choose otherwise
+    extra: str | None = None  # the part of the model that it belongs to, if a checkpoint may leave that part out
+
+
+@dataclass(frozen=True)
+class Alias:
+    """Another spelling: one stored tensor that holds these, one after another."""
+
+    parts: tuple[str, ...]
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Schema:
+    tensors: dict[str, TensorSpec]
+    aliases: dict[str, Alias] = field(default_factory=dict)
+    ignored: tuple[str, ...] = ()  # endings of names that old checkpoints carry and nothing needs
+
+    def stored_size(self, fp8_block: tuple[int, int] | None) -> tuple[int, int]:
+        """The tensors and bytes of a complete checkpoint, with block FP8 where the release has it, or else BF16."""
+        tensors = size = 0
+        for spec in self.tensors.values():
+            dtype = "BF16" if spec.dtype == "F8_E4M3" and not fp8_block else spec.dtype
+            tensors += 1
+            size += math.prod(spec.shape) * DTYPES[dtype].itemsize
+            if dtype == "F8_E4M3" and fp8_block:
+                tensors += 1
+                size += 4 * math.prod(map(ceil_div, spec.shape, fp8_block))
+        return tensors, size

@@ -1,0 +1,117 @@
+"""Safetensors files, read a few rows at a time.
+
+The safetensors library either maps a whole shard or reads a whole tensor. Both would add gigabytes to the peak
+memory of loading, so this reads byte ranges itself.
+"""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+from torch import Tensor
+
+from headrace.core.errors import LoadError
+from headrace.core.files import read_json
+
+INDEX_FILE, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+COPY_BYTES = 16 << 20
+DTYPES = {
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I8": torch.int8,
+}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    size: int
+
+    def read(self, first: int = 0, count: int | None = None) -> Tensor:
+        """Elements in storage order, as a flat tensor."""
+        out = torch.empty(math.prod(self.shape) - first if count is None else count, dtype=DTYPES[self.dtype])
+        self.read_into(out.view(torch.uint8).numpy().data, first * out.itemsize)
+        return out
+
+    def read_into(self, buffer: memoryview, start: int) -> None:
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset + start)
+                if file.readinto(buffer) != len(buffer):
+                    raise LoadError(f"{self.path} was cut short while it was being read")
+        except OSError as error:
+            raise LoadError(f"cannot read {self.path}: {error.strerror}") from error
+
+
+def shard_names(folder: Path) -> list[str]:
+    if not (folder / INDEX_FILE).exists():
+        return [SINGLE_FILE]
+    places = read_json(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(n, str) and Path(n).name == n for n in places.values()):
+        raise LoadError(f"{folder / INDEX_FILE} must have a weight_map from tensors to files in the same folder")
+    return sorted(set(places.values()))
+
+
+def list_tensors(paths: list[Path]) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for path in paths:
+        for name, tensor in _read_header(path).items():
+            if name in tensors:
+                raise LoadError(f"{name} is in both {tensors[name].path.name} and {path.name}")
+            tensors[name] = tensor
+    return tensors
+
+
+def copy_tensors(tensors: dict[str, StoredTensor], file: BinaryIO) -> None:
+    """Writes them as one safetensors file."""
+    header, end = {}, 0
+    for name, tensor in tensors.items():
+        header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [end, end + tensor.size]}
+        end += tensor.size
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(len(text).to_bytes(8, "little") + text)
+    buffer = memoryview(bytearray(COPY_BYTES))
+    for tensor in tensors.values():
+        for start in range(0, tensor.size, COPY_BYTES):
+            piece = buffer[: tensor.size - start]
+            tensor.read_into(piece, start)
+            file.write(piece)
+
+
+def _read_header(path: Path) -> dict[str, StoredTensor]:
+    try:
+        file_size = path.stat().st_size
+        with path.open("rb") as file:
+            lead = file.read(8)
+            if lead == b"version ":
+                raise LoadError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull`")
+            if (length := int.from_bytes(lead, "little")) > min(MAX_HEADER_BYTES, file_size - 8):
+                raise ValueError("its header is longer than the file")
+            header = json.loads(file.read(length))
+        header.pop("__metadata__", None)
+        tensors = {}
+        for name, entry in header.items():
+            (start, end), shape = map(int, entry["data_offsets"]), tuple(map(int, entry["shape"]))
+            dtype = DTYPES.get(entry["dtype"])
+            if not 0 <= start <= end or (dtype and end - start != math.prod(shape) * dtype.itemsize):
+                raise ValueError(f"the size of {name} does not match its shape")
+            if 8 + length + end > file_size:
+                raise LoadError(f"{path} is cut short: {name} ends past its {file_size:,} bytes; download it again")
+            tensors[name] = StoredTensor(path, entry["dtype"], shape, 8 + length + start, end - start)
+    except FileNotFoundError as error:
+        raise LoadError(f"{path} is missing; Headrace reads weights in the safetensors format") from error
+    except OSError as error:
+        raise LoadError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise LoadError(f"{path} is not a valid safetensors file: {error}") from error
+    return tensors

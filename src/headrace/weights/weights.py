@@ -1,0 +1,133 @@
+"""How layers ask for their weights."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from headrace.core.errors import LoadError
+from headrace.core.state import Format
+from headrace.ops.matrix import STRIP, Matrix, MatrixShape
+from headrace.ops.memory import DTYPES
+from headrace.ops.reference import Ops
+from headrace.weights.checkpoint import Checkpoint
+from headrace.weights.schema import Schema
+from headrace.weights.stores import Store
+
+# Checkpoints are read this many values at a time, which bounds the memory that loading adds to the packed size.
+READ_VALUES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some rows and columns of a stored matrix; None is all of them."""
+
+    name: str
+    rows: range | None = None
+    columns: range | None = None
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class _Block:
+    """A part under its full name, with its extent settled."""
+
+    name: str
+    rows: range
+    columns: range
+    transposed: bool
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (len(self.columns), len(self.rows)) if self.transposed else (len(self.rows), len(self.columns))
+
+    def read(self, checkpoint: Checkpoint, stored_columns: int) -> Iterator[Tensor]:
+        for rows in [self.rows] if self.transposed else _pieces(self.rows, stored_columns):
+            values = checkpoint.read(self.name, rows)[:, self.columns.start : self.columns.stop]
+            yield values.T if self.transposed else values
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Tensors are named relative to `prefix`. A label is the result's key in a packed copy, and must not change."""
+
+    schema: Schema
+    store: Store
+    ops: Ops
+    precision: Format  # of ordinary matrices
+    dtype: Format  # of what is not quantised
+    prefix: str = ""
+
+    def at(self, prefix: str) -> "Weights":
+        return replace(self, prefix=f"{self.prefix}{prefix}.")
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self.schema.tensors[self.prefix + name].shape
+
+    def floats(self, name: str) -> Tensor:
+        """A small tensor, in float32."""
+        return self._plain(name, Format.FLOAT32)
+
+    def table(self, name: str) -> Tensor:
+        """An embedding table, in BF16 unless that would lose what `dtype` keeps."""
+        key = self.prefix + name
+        wide = self.dtype is Format.FLOAT32 and not self.store.fits_bfloat16(key, [key])
+        return self._plain(name, Format.FLOAT32 if wide else Format.BFLOAT16)
+
+    def matrix(self, label: str, *parts: str | Part, exact: bool = False, gated: bool = False) -> Matrix:
+        """The parts' rows, one after another. An `exact` matrix is multiplied in float32, whatever the options."""
+        return self.grouped(label, [parts], exact=exact, gated=gated)
+
+    def grouped(
+        self, label: str, groups: Sequence[Sequence[str | Part]], *, exact: bool = False, gated: bool = False
+    ) -> Matrix:
+        """Matrices of one shape that are multiplied together: experts, or heads."""
+        key, blocks = self.prefix + label, [[self._settle(part) for part in group] for group in groups]
+        storage = precision = Format.FLOAT32 if exact else self.precision
+        if precision is Format.FLOAT32 and self.store.fits_bfloat16(key, [b.name for group in blocks for b in group]):
+            storage = Format.BFLOAT16
+        rows, columns = sum(block.shape[0] for block in blocks[0]), blocks[0][0].shape[1]
+        if uneven := columns % STRIP or (gated and rows // 2 % STRIP):
+            raise LoadError(f"{key} is {rows} x {columns}: a width leaves {uneven} over, and must be a multiple of 16")
+        shape = MatrixShape(len(groups), rows, columns, storage, precision, gated)
+
+        def fill(blob: Tensor, checkpoint: Checkpoint) -> None:
+            matrix = Matrix.over(blob, shape)
+            for index, group in enumerate(blocks):
+                row = 0
+                for block in group:
+                    for values in block.read(checkpoint, self.schema.tensors[block.name].shape[1]):
+                        self.ops.pack_rows(matrix, index, shape.channels_of(range(row, row + len(values))), values)
+                        row += len(values)
+
+        blob = self.store.blob(key, shape.bytes, fill)
+        return Matrix(shape, torch.empty(0), None, None) if blob is None else self.ops.place(Matrix.over(blob, shape))
+
+    def _plain(self, name: str, format: Format) -> Tensor:
+        key, shape, dtype = self.prefix + name, self.shape(name), DTYPES[format]
+
+        def fill(blob: Tensor, checkpoint: Checkpoint) -> None:
+            for rows in _pieces(range(shape[0]), math.prod(shape[1:])):
+                blob.view(dtype).view(shape)[rows.start : rows.stop] = checkpoint.read(key, rows)
+
+        blob = self.store.blob(key, math.prod(shape) * format.bytes, fill)
+        if blob is None:
+            return torch.zeros((), dtype=dtype).expand(shape)
+        return blob.view(dtype).view(shape).to(self.ops.device)
+
+    def _settle(self, part: str | Part) -> _Block:
+        part = Part(part) if isinstance(part, str) else part
+        rows, columns = map(range, self.shape(part.name))
+        return _Block(
+            self.prefix + part.name,
+            rows if part.rows is None else part.rows,
+            columns if part.columns is None else part.columns,
+            part.transposed,
+        )
+
+
+def _pieces(rows: range, width: int) -> Iterator[range]:
+    step = max(STRIP, READ_VALUES // width // STRIP * STRIP)
+    return (rows[first : first + step] for first in range(0, len(rows), step))
