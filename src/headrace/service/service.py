@@ -61,11 +61,11 @@ class Service:
     def alive(self) -> bool:
         return self._thread.alive
 
-    def encode(self, prompt: str | Sequence[int]) -> Sequence[int]:
+    def encode(self, prompt: str | Sequence[int], framed: bool = True) -> Sequence[int]:
         """A raw prompt is tokenised as written, markers included."""
         if not isinstance(prompt, str):
             return prompt
-        return self.tokenizer.encode(self._not_hopeless(prompt), framed=True)
+        return self.tokenizer.encode(self._not_hopeless(prompt), framed=framed)
 
     def encode_chat(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> Sequence[int]:
         return self.tokenizer.encode(self._not_hopeless(self.template.render(messages, variables)))

@@ -46,7 +46,7 @@ class ReplyParser:
         self._tokenizer, self._prompt, self._keep_special = tokenizer, prompt, keep_special
         self._scanner = StopScanner(stops)
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
-        self._open, self._close = (tokenizer.token_id(marker) if chat else None for marker in ("<think>", "</think>"))
+        self._open, self._close = tokenizer.thought_markers if chat else (None, None)
         self._thinking = self._open is not None and tokenizer.decode(tuple(prompt[-4:])).rstrip().endswith("<think>")
         self._first = True
         self._drop_space = chat and tokenizer.adds_leading_space

@@ -33,6 +33,7 @@ class Tokenizer:
         self._byte_level = '"ByteLevel"' in decoder
         # SentencePiece puts a space before the first word, which is not part of the text.
         self.adds_leading_space = self.decode(self.encode("a")) == " a"
+        self.thought_markers = self.token_id("<think>"), self.token_id("</think>")
         self.longest_token = max(map(len, self.backend.get_vocab()))
 
     def encode(self, text: str, *, framed: bool = False) -> list[int]:

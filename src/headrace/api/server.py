@@ -1,0 +1,55 @@
+"""Listening."""
+
+import ipaddress
+import logging
+import socket
+
+import uvicorn
+
+from headrace.api.app import create_app
+from headrace.core.errors import LoadError
+from headrace.service.service import Service
+
+log = logging.getLogger(__name__)
+
+SHUTDOWN_SECONDS = 5
+# Longer than clients keep an idle connection, so that the server never closes one just as it is used again.
+IDLE_CONNECTION_SECONDS = 120
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Done before the model loads, so that a taken port is known at once. Connections are refused until `serve`."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise LoadError(f"cannot listen on {host} port {port}: {error}") from error
+    return listener
+
+
+def create_server(service: Service) -> uvicorn.Server:
+    config = uvicorn.Config(
+        create_app(service),
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        timeout_keep_alive=IDLE_CONNECTION_SECONDS,
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+    )
+    return uvicorn.Server(config)
+
+
+def serve(service: Service, listener: socket.socket) -> None:
+    """Until SIGINT or SIGTERM."""
+    host, port = listener.getsockname()[:2]
+    if not ipaddress.ip_address(host).is_loopback:
+        log.warning("Listening beyond this machine, and anyone who can reach the port can use the model")
+    server = create_server(service)
+    try:
+        listener.listen()
+    except OSError as error:  # another server that was also still loading got there first
+        raise LoadError(f"cannot listen on {host} port {port}: {error}") from error
+    log.info("Serving %s at http://%s:%d/v1", service.name, f"[{host}]" if ":" in host else host, port)
+    server.run([listener])

@@ -1,0 +1,88 @@
+"""The `headrace` command. Each command imports what it needs, so that --help and bad flags answer at once."""
+
+import gc
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from headrace.cli.flags import Model, with_options
+from headrace.core.errors import HeadraceError
+from headrace.core.options import Options
+from headrace.core.sampling import SamplingParams
+from headrace.core.sizes import format_size
+
+app = typer.Typer(
+    help="An inference service for GLM-5.3-Flash and other hybrid linear-attention models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command()
+@with_options()
+def serve(
+    model: Model,
+    options: Options,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    served_model_name: Annotated[str | None, typer.Option(help="The model's name in the API. Default: MODEL.")] = None,
+) -> None:
+    """Serve a model over an OpenAI-compatible API."""
+    from headrace.api import server
+    from headrace.service.service import Service
+
+    with server.bind(host, port) as listener:
+        service = Service(model, options, served_model_name, owns_process=True)
+        gc.freeze()  # or each full collection would stall the streams while it walks torch's objects
+        try:
+            server.serve(service, listener)
+        finally:
+            service.close()
+
+
+@app.command()
+@with_options()
+def chat(
+    model: Model,
+    options: Options,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's own.")] = None,
+) -> None:
+    """Chat with a model in the terminal."""
+    from headrace.cli.chat import converse
+    from headrace.service.llm import LLM
+
+    params = SamplingParams(temperature=temperature)
+    with LLM(model, **options.model_dump()) as llm:
+        converse(llm, system, params)
+
+
+@app.command()
+@with_options("quantization", "dtype", "threads")
+def quantize(
+    model: Model,
+    options: Options,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="A folder to serve from. Default: a cache where `serve MODEL` finds it."),
+    ] = None,
+) -> None:
+    """Store a packed copy of a model, which starts in seconds."""
+    from headrace.service.loading import Loader
+
+    folder = Loader(model, options).store_packed(output)
+    logging.getLogger(__name__).info("Packed into %s", format_size(sum(p.stat().st_size for p in folder.iterdir())))
+    print(folder)
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s", level=logging.WARNING)
+    logging.getLogger("headrace").setLevel(logging.INFO)
+    try:
+        app()
+    except HeadraceError as error:
+        sys.exit(f"error: {error}")
