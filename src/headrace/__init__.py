@@ -14,7 +14,16 @@ if TYPE_CHECKING:
     from headrace.service.llm import LLM
     from headrace.text.reply import Output
 
-__all__ = ["LLM", "EngineError", "HeadraceError", "LoadError", "Output", "RequestError", "SamplingParams", "TokenLogprobs"]
+__all__ = [
+    "LLM",
+    "EngineError",
+    "HeadraceError",
+    "LoadError",
+    "Output",
+    "RequestError",
+    "SamplingParams",
+    "TokenLogprobs",
+]
 
 
 def __getattr__(name: str) -> Any:

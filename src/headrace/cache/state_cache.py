@@ -30,7 +30,7 @@ class StateCache:
         return self._untouched - len(self._freed)
 
     def grow(self, holding: Holding, tokens: int, spare: int = 0) -> bool:
-        """Makes room for a sequence of this length and leaves `spare` blocks free, or changes nothing and returns False."""
+        """Makes room for this many tokens and leaves `spare` blocks free, or changes nothing and returns False."""
         lacking = self.layout.blocks_for(tokens) - len(holding)
         if lacking <= 0:
             return True

@@ -52,6 +52,6 @@ def with_options(*names: str) -> Callable[[Command], Command]:
 
 def _parameter(name: str) -> inspect.Parameter:
     kind, text = _FLAGS[name]
-    annotation = Annotated[kind, typer.Option(help=text, rich_help_panel="Model")]
+    annotation = Annotated[kind, typer.Option(help=text, rich_help_panel="Model")]  # type: ignore[valid-type]
     default = Options.model_fields[name].default
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

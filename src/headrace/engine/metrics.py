@@ -24,7 +24,11 @@ class Metrics:
         for name, text, read in (
             ("vllm:num_requests_running", "Requests that hold memory", lambda: len(scheduler.running)),
             ("vllm:num_requests_waiting", "Requests that wait for memory", lambda: len(scheduler.waiting)),
-            ("vllm:kv_cache_usage_perc", "Share of the state pool in use, from 0 to 1", lambda: cache.used / cache.blocks),
+            (
+                "vllm:kv_cache_usage_perc",
+                "Share of the state pool in use, from 0 to 1",
+                lambda: cache.used / cache.blocks,
+            ),
         ):
             Gauge(name, text, ["model_name"], registry=self.registry).labels(model_name).set_function(read)
         self._prompt_tokens = self._counter("vllm:prompt_tokens", "Prompt tokens of requests that reached a reply")
@@ -37,7 +41,9 @@ class Metrics:
         self._ended = Counter("vllm:request_success", "Requests ended", labels, registry=self.registry)
         labels = ["model_name", "rank"]
         self._weight_bytes = Gauge("headrace:weight_bytes", "Packed weights held", labels, registry=self.registry)
-        self._token_bytes = Gauge("headrace:cache_bytes_per_token", "Page bytes a token", labels, registry=self.registry)
+        self._token_bytes = Gauge(
+            "headrace:cache_bytes_per_token", "Page bytes a token", labels, registry=self.registry
+        )
         self._preemptions_seen = 0
 
     def describe_rank(self, rank: int, weight_bytes: int, cache_bytes_per_token: float) -> None:

@@ -54,7 +54,9 @@ class LatentAttention:
         self.widths = [len(self.query_norm.weight), len(self.latent_norm.weight)]
         self.queries = weights.matrix("queries", Part("q_b_proj.weight", channels(own, key_dim)))
         rows = [channels(range(head, head + 1), key_dim + value_dim) for head in own]  # key rows, then value rows
-        self.absorb = weights.grouped("absorb", [[Part("kv_b_proj.weight", r[:key_dim], transposed=True)] for r in rows])
+        self.absorb = weights.grouped(
+            "absorb", [[Part("kv_b_proj.weight", r[:key_dim], transposed=True)] for r in rows]
+        )
         self.expand = weights.grouped("expand", [[Part("kv_b_proj.weight", r[key_dim:])] for r in rows])
         self.out = weights.matrix("out", Part("o_proj.weight", columns=channels(own, value_dim)))
         self.latents = kit.remember(PerToken("latents", 1, self.widths[1], kit.cache_format))

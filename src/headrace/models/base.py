@@ -12,7 +12,6 @@ from headrace.ops.batch import Batch
 from headrace.ops.matrix import Matrix
 from headrace.weights.schema import Schema
 
-
 MAX_LAYERS = 1024
 
 

@@ -16,7 +16,9 @@ from headrace.weights.schema import Schema, TensorSpec
 
 
 class Rope(BaseModel):
-    rope_type: Literal["default", "linear", "llama3"] = Field("default", validation_alias=AliasChoices("rope_type", "type"))
+    rope_type: Literal["default", "linear", "llama3"] = Field(
+        "default", validation_alias=AliasChoices("rope_type", "type")
+    )
     rope_theta: PositiveFloat | None = None
     factor: PositiveFloat = 1.0
     low_freq_factor: PositiveFloat = 1.0
@@ -101,8 +103,12 @@ class Llama:
         self.embedding = kit.weights.table("model.embed_tokens.weight")
         self.layers = [Layer(c, kit.at(f"model.layers.{index}")) for index in range(c.num_hidden_layers)]
         # Adding a sublayer's output is fused with the norm that follows it.
-        self.norms_after = [layer.attention_norm for layer in self.layers[1:]] + [kit.norm("model.norm", c.rms_norm_eps)]
-        self.head = kit.weights.matrix("head", "model.embed_tokens.weight" if c.tie_word_embeddings else "lm_head.weight")
+        self.norms_after = [layer.attention_norm for layer in self.layers[1:]] + [
+            kit.norm("model.norm", c.rms_norm_eps)
+        ]
+        self.head = kit.weights.matrix(
+            "head", "model.embed_tokens.weight" if c.tie_word_embeddings else "lm_head.weight"
+        )
 
     def __call__(self, batch: Batch) -> Tensor:
         angles = self.ops.rotary_angles(self.frequencies, batch)

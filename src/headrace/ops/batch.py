@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ class StatePool:
     def pages(self, spec: PerToken) -> Tensor:
         """A view of every block as a page of this state: [blocks, parts, entries, width]."""
         raw = self.memory.narrow(1, self.layout.offsets[spec], spec.parts * part_bytes(spec))
-        return raw.view(DTYPES[spec.format]).unflatten(1, (spec.parts, spec.entries, spec.width))
+        return raw.view(DTYPES[spec.format]).view(-1, spec.parts, spec.entries, spec.width)
 
     def parts(self, spec: PerSequence, slot: Sequence[int]) -> list[Tensor]:
         """Views of one slot's parts of this state: [entries, width] each."""
@@ -44,10 +45,6 @@ class StepTables:
         self.blocks = torch.empty(MAX_SEQUENCES * most_blocks, dtype=torch.int32)
         self._arrays = [table.numpy() for table in (self.tokens, self.span_of, self.spans, self.blocks)]
 
-    @property
-    def bytes(self) -> int:
-        return sum(array.nbytes for array in self._arrays)
-
     def fill(self, spans: Sequence[Span], pool: StatePool) -> "Batch":
         tokens: list[int] = []
         span_of: list[int] = []
@@ -59,7 +56,8 @@ class StepTables:
             span_of += [index] * len(span.tokens)
             blocks += span.slot
             blocks += span.pages
-        for array, values in zip(self._arrays, (tokens, span_of, headers, blocks), strict=True):
+        contents: list[list[Any]] = [tokens, span_of, headers, blocks]
+        for array, values in zip(self._arrays, contents, strict=True):
             array[: len(values)] = np.array(values, dtype=np.int32)
         return Batch(len(tokens), spans, self, pool)
 

@@ -24,7 +24,9 @@ class Budget:
         self._source = "--memory gives" if options.memory else "this machine has room for"
         self.total = options.memory or int(DEFAULT_SHARE * free) + self._runtime
         if self.total > free + self._runtime:
-            raise LoadError(f"--memory is {format_size(self.total)}, but only {format_size(free + self._runtime)} is free")
+            raise LoadError(
+                f"--memory is {format_size(self.total)}, but only {format_size(free + self._runtime)} is free"
+            )
 
     def divide(self, weights: int, scratch: int, layout: StateLayout) -> tuple[int, int]:
         """The pool's blocks, and the longest sequence allowed."""

@@ -87,7 +87,9 @@ class Loader:
         scratch_bytes = Runner(model, self.ops, layout, 1, budget.longest).scratch_bytes
         blocks, max_model_len = budget.divide(weight_bytes, scratch_bytes, layout)
         log.info("%s; %s", self.ops.describe(), budget.describe(weight_bytes, scratch_bytes, layout))
-        return Loaded(Runner(model, self.ops, layout, blocks, max_model_len), layout, blocks, max_model_len, weight_bytes)
+        return Loaded(
+            Runner(model, self.ops, layout, blocks, max_model_len), layout, blocks, max_model_len, weight_bytes
+        )
 
     def store_packed(self, out: Path | None) -> Path:
         """Writes a packed copy: at `out`, or else where `load` will find it."""

@@ -36,7 +36,9 @@ class Job:
 
 
 class Service:
-    def __init__(self, model: str | Path, options: Options, name: str | None = None, owns_process: bool = False) -> None:
+    def __init__(
+        self, model: str | Path, options: Options, name: str | None = None, owns_process: bool = False
+    ) -> None:
         """With `owns_process`, the memory that the process already holds counts against `options.memory`."""
         self.name = name or str(model)
         loader = Loader(model, options)
@@ -46,8 +48,12 @@ class Service:
         self._defaults = GenerationDefaults.read(folder)
         self._vocabulary = range(config.vocab_size)
         end_of_turn = self.tokenizer.token_id(self.template.special_tokens.get("eos_token", ""))
-        endings = (ids if isinstance(ids, list) else [ids] for ids in (config.eos_token_id, self._defaults.eos_token_id))
-        self._end_tokens = {t for ids in (*endings, [end_of_turn]) for t in ids if t is not None and t in self._vocabulary}
+        endings = (
+            ids if isinstance(ids, list) else [ids] for ids in (config.eos_token_id, self._defaults.eos_token_id)
+        )
+        self._end_tokens = {
+            t for ids in (*endings, [end_of_turn]) for t in ids if t is not None and t in self._vocabulary
+        }
 
         loaded = loader.load(resident_memory() if owns_process else 0)
         self.max_model_len = loaded.max_model_len
@@ -86,7 +92,11 @@ class Service:
         room = self.max_model_len - len(prompt)
         if room < (params.max_tokens != 0):
             raise self._too_long(f"{len(prompt)} tokens and leaves no room for a reply")
-        for field, tokens in (("prompt", prompt), ("logit_bias", params.logit_bias), ("stop_token_ids", params.stop_token_ids)):
+        for field, tokens in (
+            ("prompt", prompt),
+            ("logit_bias", params.logit_bias),
+            ("stop_token_ids", params.stop_token_ids),
+        ):
             self._check_tokens(field, tokens)
         parser = ReplyParser(self.tokenizer, prompt, params.stop_strings, chat=job.chat, keep_special=job.keep_special)
 

@@ -74,7 +74,9 @@ class ChatTemplate:
 def _find_template(folder: Path, settings: dict[str, Any]) -> str:
     if (path := folder / "chat_template.jinja").exists():
         return read_text(path)
-    template = read_json(folder / "chat_template.json", optional=True).get("chat_template") or settings.get("chat_template")
+    template = read_json(folder / "chat_template.json", optional=True).get("chat_template") or settings.get(
+        "chat_template"
+    )
     if isinstance(template, list):  # of named templates
         template = {entry.get("name"): entry.get("template") for entry in template}.get("default")
     return template if isinstance(template, str) else ""

@@ -41,7 +41,13 @@ class ReplyParser:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str], *, chat: bool, keep_special: bool = False
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        stops: Sequence[str],
+        *,
+        chat: bool,
+        keep_special: bool = False,
     ) -> None:
         self._tokenizer, self._prompt, self._keep_special = tokenizer, prompt, keep_special
         self._scanner = StopScanner(stops)

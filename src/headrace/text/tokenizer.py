@@ -28,7 +28,9 @@ class Tokenizer:
         self._special = frozenset(index for index, token in self._added.items() if token.special)
         # Vocabularies also add runs of whitespace and rare words, which are text like any other.
         markers = [t.content for t in self._added.values() if t.special or re.fullmatch(r"[<\[].*[>\]]", t.content)]
-        self._marker_starts = re.compile("|".join(f"{re.escape(m[0])}(?={re.escape(m[1:])})" for m in markers) or "(?!)")
+        self._marker_starts = re.compile(
+            "|".join(f"{re.escape(m[0])}(?={re.escape(m[1:])})" for m in markers) or "(?!)"
+        )
         decoder = json.dumps(json.loads(self.backend.decoder.__getstate__()) if self.backend.decoder else None)
         self._byte_level = '"ByteLevel"' in decoder
         # SentencePiece puts a space before the first word, which is not part of the text.

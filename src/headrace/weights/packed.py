@@ -101,7 +101,9 @@ class PackedCopy:
 class PackedWriter:
     """A store that writes each blob to disk as it is made, so a model larger than memory can be packed."""
 
-    def __init__(self, checkpoint: Checkpoint, manifest: Manifest, file: BinaryIO, advance: Callable[[int], None]) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, manifest: Manifest, file: BinaryIO, advance: Callable[[int], None]
+    ) -> None:
         self._packer, self._manifest, self._file = Packer(checkpoint, reserve, advance), manifest, file
 
     def blob(self, key: str, size: int, fill: Fill) -> None:

@@ -35,7 +35,9 @@ class Tally:
 class Packer:
     """Packs a checkpoint into memory."""
 
-    def __init__(self, checkpoint: Checkpoint, allocate: Callable[[int], Tensor], advance: Callable[[int], None]) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, allocate: Callable[[int], Tensor], advance: Callable[[int], None]
+    ) -> None:
         self._checkpoint, self._allocate, self._advance = checkpoint, allocate, advance
 
     def blob(self, key: str, size: int, fill: Fill) -> Tensor:

@@ -75,7 +75,9 @@ def _readings(batch: Batch, results: StepResult) -> list[_Reading]:
     for (span, rows), result in zip(batch, results, strict=True):
         if scoring := span.scoring:
             first = rows.start + scoring.first_row
-            readings += [_Reading(row, result, scoring.logprobs, token=t) for row, t in enumerate(scoring.tokens, first)]
+            readings += [
+                _Reading(row, result, scoring.logprobs, token=t) for row, t in enumerate(scoring.tokens, first)
+            ]
         if span.draw:
             readings.append(_Reading(rows.stop - 1, result, span.draw.logprobs, span.draw))
     return readings

@@ -108,7 +108,8 @@ class ChatBody(Generation):
 def _prompt_form(prompt: Any) -> str:
     if not isinstance(prompt, list):
         return "text"
-    return {str: "texts", list: "lists"}.get(type(prompt[0]) if prompt else int, "ids")
+    first = prompt[0] if prompt else 0
+    return "texts" if isinstance(first, str) else "lists" if isinstance(first, list) else "ids"
 
 
 class CompletionBody(Generation):

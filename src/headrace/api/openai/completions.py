@@ -19,7 +19,9 @@ class Completion(Exchange[CompletionBody]):
         choices = body.choices(logprobs=body.logprobs, prompt_logprobs=max(wanted, default=None))
         prompts = [self.service.encode(prompt, framed=body.add_special_tokens) for prompt in body.prompts]
         self._characters = [0] * len(prompts) * body.n  # in each choice so far
-        return [Job(prompt, params, keep_special=not body.skip_special_tokens) for prompt in prompts for params in choices]
+        return [
+            Job(prompt, params, keep_special=not body.skip_special_tokens) for prompt in prompts for params in choices
+        ]
 
     def choice(self, index: int, piece: Output) -> Json:
         text, tokens = piece.text, piece.token_ids

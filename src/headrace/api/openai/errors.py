@@ -15,7 +15,12 @@ def status_and_body(error: Exception) -> tuple[int, dict[str, Any]]:
     """A caller's mistake must be a 4xx: the SDKs retry anything else."""
     param = code = None
     if isinstance(error, RequestError):
-        status, message, param, code = 404 if isinstance(error, UnknownModelError) else 400, str(error), error.param, error.code
+        status, message, param, code = (
+            404 if isinstance(error, UnknownModelError) else 400,
+            str(error),
+            error.param,
+            error.code,
+        )
     elif isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
     else:

@@ -5,7 +5,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from fastapi import Request, Response
 
@@ -32,11 +32,18 @@ class Exchange(ABC, Generic[BodyT]):
         self.service, self.tokenizer = service, service.tokenizer
         self.body = body = parse(self.body_type, raw_body)
         if body.model not in (None, "", service.name):
-            raise UnknownModelError(f"this server has no such model; it serves {service.name}", "model", "model_not_found")
+            raise UnknownModelError(
+                f"this server has no such model; it serves {service.name}", "model", "model_not_found"
+            )
         body.refuse_unsupported()
         self.jobs = self.make_jobs()
         kind = self.chunk_object if body.stream else self.whole_object
-        self._head = {"id": self.id_prefix + uuid.uuid4().hex, "object": kind, "created": int(time.time()), "model": service.name}
+        self._head = {
+            "id": self.id_prefix + uuid.uuid4().hex,
+            "object": kind,
+            "created": int(time.time()),
+            "model": service.name,
+        }
         self._generated = self._reasoning = 0
 
     @abstractmethod
@@ -54,7 +61,7 @@ class Exchange(ABC, Generic[BodyT]):
     @classmethod
     async def handle(cls, service: Service, request: Request) -> Response:
         # Rendering and tokenising a long prompt must not stop the other streams.
-        exchange: Self = await asyncio.to_thread(cls, service, await read_body(request))
+        exchange = await asyncio.to_thread(cls, service, await read_body(request))
         run = Run(service, exchange.jobs, request, exchange.body.stream)
         if exchange.body.stream:
             return event_stream(exchange._events(run))

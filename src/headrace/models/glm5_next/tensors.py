@@ -136,7 +136,9 @@ def _in_memory_spellings(c: GlmConfig, layer: Tensors) -> dict[str, Alias]:
     gate = ("f_a_proj.weight", "f_b_proj.weight", "dt_bias", "A_log")
     renamed = {f"self_attn.forget_gate.{name}": f"self_attn.{name}" for name in gate}
     renamed |= {f"{site}_hc.{x}": f"hc_{site}_{x}" for site in ("attn", "ffn") for x in ("fn", "base", "scale")}
-    aliases = {name: Alias((released,), layer[released].shape) for name, released in renamed.items() if released in layer}
+    aliases = {
+        name: Alias((released,), layer[released].shape) for name, released in renamed.items() if released in layer
+    }
     count, hidden, width = c.n_routed_experts, c.hidden_size, c.moe_intermediate_size
     fused = {
         "self_attn.conv1d.weight": Alias(

@@ -4,6 +4,7 @@ import ctypes
 import weakref
 from importlib import resources
 from itertools import count, takewhile
+from typing import Any
 
 from headrace.core.errors import LoadError
 
@@ -16,13 +17,14 @@ def _load() -> ctypes.CDLL:
     except OSError as error:
         raise LoadError(f"the native kernels did not load ({error}); reinstall, or use --backend torch") from error
     text, pointer, number, size = ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_int64
-    for function, result, arguments in (
+    signatures: list[tuple[Any, Any, list[Any]]] = [
         (library.headrace_instruction_set, text, [number]),
         (library.headrace_kernel, text, [number, ctypes.POINTER(size)]),
         (library.headrace_open, pointer, [text, number]),
         (library.headrace_close, None, [pointer]),
         (library.headrace_run, None, [pointer, pointer, size]),
-    ):
+    ]
+    for function, result, arguments in signatures:
         function.restype, function.argtypes = result, arguments
     return library
 

@@ -74,7 +74,7 @@ def multiply(x: Tensor, matrix: Matrix, group: int) -> Tensor:
 
 
 def activate(strips: Tensor, limit: float) -> Tensor:
-    gate, up = strips.unflatten(1, (-1, 2, STRIP)).unbind(2)
+    gate, up = strips.view(len(strips), -1, 2, STRIP).unbind(2)
     return (F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)).flatten(1)
 
 

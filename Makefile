@@ -1,0 +1,41 @@
+# `make serve` and `make test` set up everything that they need in .venv.
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PYTHON ?= python3
+ARGS ?=
+
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+KERNELS := CMakeLists.txt $(wildcard native/*.* native/*/*.*)
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: serve chat test lint benchmark
+
+serve chat: .venv/built
+	$(BIN)/headrace $@ "$(MODEL)" $(ARGS)
+
+test: .venv/dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: .venv/dev
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+.venv/tools: constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Headrace needs Python 3.11 or later: set PYTHON=")'
+	$(PYTHON) -m venv .venv
+	$(INSTALL) scikit-build-core cmake ninja
+	@touch $@
+
+.venv/built: .venv/tools pyproject.toml $(KERNELS)
+	@echo "Installing the dependencies and compiling the kernels; the first time, this takes a few minutes."
+	$(INSTALL) --no-build-isolation --editable .
+	@touch $@
+
+.venv/dev: .venv/built
+	$(INSTALL) --no-build-isolation --editable '.[dev]'
+	@touch $@

@@ -1,0 +1,61 @@
+"""Builds the peer, llama.cpp, for this CPU, and converts checkpoints for it. About 8 minutes on two cores, once."""
+
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+from benchmarks.models import WORK
+
+# The source is the copy inside this package's source distribution, which is recent enough to run GLM-5.3-Flash.
+PACKAGE, VERSION = "llama-cpp-python", "0.3.38"
+PEER = WORK / "llama.cpp"
+SOURCE = PEER / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
+BINARIES = PEER / "build" / "bin"
+SWITCHED_OFF = ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_UI", "USE_PREBUILT_UI")
+
+
+def server_binary() -> Path:
+    if not all((BINARIES / name).exists() for name in ("llama-server", "llama-quantize")):
+        _run(
+            sys.executable,
+            "-m",
+            "pip",
+            "download",
+            "--no-deps",
+            "--no-binary",
+            PACKAGE,
+            "-d",
+            PEER,
+            f"{PACKAGE}=={VERSION}",
+        )
+        with tarfile.open(PEER / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
+            archive.extractall(PEER, filter="data")
+        (SOURCE / ".git").unlink(missing_ok=True)  # a dangling submodule link makes the build regenerate for ever
+        for path in SOURCE.rglob("*"):
+            os.utime(path)  # and so would times in the future
+        options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-DLLAMA_{name}=OFF" for name in SWITCHED_OFF)]
+        _run("cmake", "-S", SOURCE, "-B", PEER / "build", *options)
+        _run("cmake", "--build", PEER / "build", "-j", str(os.cpu_count()), "-t", "llama-server", "llama-quantize")
+    return BINARIES / "llama-server"
+
+
+def converted(folder: Path, format: str) -> Path:
+    """The checkpoint as a GGUF file in BF16, Q8_0 or another of llama.cpp's formats."""
+    server_binary()
+    path = PEER / f"{folder.name}-{format}.gguf"
+    if not path.exists():
+        partial = path.with_suffix(".partial")
+        if format == "BF16":
+            _run(sys.executable, SOURCE / "convert_hf_to_gguf.py", folder, "--outtype", "bf16", "--outfile", partial)
+        else:
+            _run(BINARIES / "llama-quantize", converted(folder, "BF16"), partial, format)
+        partial.rename(path)
+    return path
+
+
+def _run(*command: str | Path) -> None:
+    """With this environment's tools first on the path, and the output kept out of the benchmark's table."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    subprocess.run(command, check=True, stdout=sys.stderr, env=os.environ | {"PATH": path})

@@ -1,0 +1,90 @@
+"""How far a choice of number formats takes a model from transformers in float32, on prose and on code."""
+
+import argparse
+import inspect
+import math
+import smtplib
+import zipfile
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from benchmarks.models import SMOLLM2, model_folder
+from headrace.cache.state_cache import Holding, StateCache
+from headrace.core.options import Options
+from headrace.core.plan import MAX_STEP_TOKENS, Span
+from headrace.ops.batch import StatePool, StepTables
+from headrace.service.loading import Loader
+from headrace.text.tokenizer import Tokenizer
+from headrace.weights.stores import Packer
+
+# Python's own reference manual and library, which every machine that runs this has.
+TEXTS = {
+    "prose": [topics[name] for name in ("specialnames", "types", "compound")],
+    "code": [inspect.getsource(module) for module in (argparse, smtplib, zipfile)],
+}
+
+
+class Logits:
+    """Whole rows of logits from Headrace's model, which the API never returns."""
+
+    def __init__(self, folder: Path, options: Options) -> None:
+        loader = Loader(folder, options)
+        self._ops = loader.ops
+        self._model, self._layout = loader.build(Packer(loader.checkpoint(), loader.ops.allocate, lambda size: None))
+
+    def __call__(self, tokens: list[int]) -> Tensor:
+        blocks, holding = self._layout.blocks_for(len(tokens)), Holding()
+        StateCache(self._layout, blocks).grow(holding, len(tokens))
+        pool, tables, rows = StatePool(self._layout, blocks, self._ops.device), StepTables(blocks), []
+        for start in range(0, len(tokens), MAX_STEP_TOKENS):
+            span = Span(start, tuple(tokens[start : start + MAX_STEP_TOKENS]), holding.slot, holding.pages)
+            rows.append(self._ops.linear(self._model(tables.fill([span], pool)), self._model.head))
+        return torch.cat(rows)
+
+
+@torch.no_grad()
+def compare(
+    folder: Path, options: Options, length: int, texts: dict[str, list[str]] = TEXTS
+) -> dict[str, dict[str, float]]:
+    """Over the first `length` tokens of each text, by kind and in all."""
+    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    ours, tokenizer = Logits(folder, options), Tokenizer(folder)
+    by_kind = {}
+    for kind, documents in texts.items():
+        rows = []
+        for document in documents:
+            tokens = torch.tensor(tokenizer.encode(document)[: length + 1])
+            exact = oracle(tokens[None, :-1]).logits[0].log_softmax(1)
+            got = ours(tokens[:-1].tolist()).log_softmax(1)
+            loss = (exact - got).gather(1, tokens[1:, None])[:, 0]
+            rows.append(torch.stack([(exact.exp() * (exact - got)).sum(1), loss, exact.argmax(1) == got.argmax(1)], 1))
+        by_kind[kind] = torch.cat(rows)
+    by_kind["all"] = torch.cat(list(by_kind.values()))
+    return {kind: _summary(rows) for kind, rows in by_kind.items()}
+
+
+def _summary(rows: Tensor) -> dict[str, float]:
+    kl, loss, agreement = rows.mean(0).tolist()
+    return {"tokens": len(rows), "kl": kl, "perplexity": math.exp(loss), "agreement": agreement}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default=SMOLLM2)
+    parser.add_argument("--length", type=int, default=2048, help="tokens of each of the six texts")
+    for flag in ("quantization", "dtype", "kv-cache-dtype"):
+        parser.add_argument(f"--{flag}", default=argparse.SUPPRESS, help="as for headrace serve")
+    arguments: dict[str, Any] = vars(parser.parse_args())
+    folder, length = model_folder(arguments.pop("model")), arguments.pop("length")
+    print("| Text | Tokens | Mean KL | Perplexity | Same top token |\n|---|---|---|---|---|")
+    for kind, s in compare(folder, Options(**arguments), length).items():
+        print(f"| {kind} | {s['tokens']:,} | {s['kl']:.4f} | {s['perplexity'] - 1:+.2%} | {s['agreement']:.1%} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""Starts servers on loopback and sends them completions."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from benchmarks import peer
+from benchmarks.models import WORK
+
+START_SECONDS = 900
+
+
+@dataclass
+class Server:
+    name: str
+    pid: int
+    client: httpx.Client
+
+    def complete(self, prompt: list[int], tokens: int, **fields: Any) -> dict[str, Any]:
+        """A greedy reply of exactly this many tokens."""
+        body = dict(prompt=prompt, max_tokens=tokens, temperature=0, ignore_eos=True, **fields)
+        reply: dict[str, Any] = self.client.post("/v1/completions", json=body).raise_for_status().json()
+        if (usage := reply["usage"])["completion_tokens"] != tokens or usage["prompt_tokens"] != len(prompt):
+            raise RuntimeError(f"{self.name} did other work than {len(prompt)} tokens in and {tokens} out: {usage}")
+        return reply
+
+    def seconds_for(self, prompts: list[list[int]], tokens: int) -> float:
+        """The wall time of all these requests at once."""
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            started = time.perf_counter()
+            list(pool.map(lambda prompt: self.complete(prompt, tokens), prompts))
+            return time.perf_counter() - started
+
+
+def headrace(folder: Path, threads: int, *flags: str) -> contextlib.AbstractContextManager[Server]:
+    command = [Path(sys.executable).with_name("headrace"), "serve", folder, "--threads", str(threads), *flags]
+    return _running(" ".join(["Headrace", *flags]), command)
+
+
+def llama_cpp(folder: Path, threads: int, format: str, *flags: str) -> contextlib.AbstractContextManager[Server]:
+    command = [peer.server_binary(), "-m", peer.converted(folder, format), "-t", str(threads), *flags]
+    return _running(" ".join(["llama.cpp", format, *flags]), command)
+
+
+@contextlib.contextmanager
+def _running(name: str, command: list[str | Path]) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    WORK.mkdir(parents=True, exist_ok=True)
+    log = WORK / f"server-{port}.log"
+    with (
+        log.open("w") as output,
+        subprocess.Popen(
+            [*command, "--host", "127.0.0.1", "--port", str(port)], stdout=output, stderr=output
+        ) as process,
+        httpx.Client(
+            base_url=f"http://127.0.0.1:{port}", timeout=3600, trust_env=False, headers={"Connection": "close"}
+        ) as client,
+    ):
+        try:
+            deadline = time.monotonic() + START_SECONDS
+            while not _is_healthy(client):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"{name} did not start; see {log}")
+                time.sleep(0.02)
+            yield Server(name, process.pid, client)
+        finally:
+            process.terminate()
+    log.unlink()
+
+
+def _is_healthy(client: httpx.Client) -> bool:
+    try:
+        return client.get("/health").is_success
+    except httpx.TransportError:
+        return False

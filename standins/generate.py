@@ -1,0 +1,100 @@
+"""Write a checkpoint of GLM-5.3-Flash's architecture with random weights, under the released tensor names.
+
+The weights are drawn so that every mechanism matters to the logits: norms are not 1, the stream mixers are not
+uniform, and the linear-attention gates keep some channels alive for thousands of tokens. Transformers' own
+initialisation makes norms 1 and several terms zero, which hides mistakes.
+"""
+
+import argparse
+import json
+import math
+import re
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+from huggingface_hub import hf_hub_download
+from safetensors.torch import save_file
+from tokenizers import Tokenizer
+
+from headrace.models.registry import Architecture
+from headrace.weights.schema import TensorSpec
+from headrace.weights.shards import INDEX_FILE
+from standins.files import write_small_files
+from standins.release import Json
+
+# "mini" and "slice" keep the release's head sizes and top-k budgets.
+SIZES: dict[str, Json] = {
+    "tiny": dict(
+        layers=8, dense=1, heads=4, linear_head_dim=32,
+        text=dict(hidden_size=128, intermediate_size=256, moe_intermediate_size=64, n_routed_experts=8,
+                  num_experts_per_tok=2, q_lora_rank=64, kv_lora_rank=64, qk_nope_head_dim=32, v_head_dim=32,
+                  index_n_heads=32, index_head_dim=32, index_topk=32),
+        vision=dict(depth=2, hidden_size=64, num_heads=2, intermediate_size=128, projection_intermediate_size=128),
+    ),
+    "mini": dict(
+        layers=12, dense=1, heads=16,
+        text=dict(hidden_size=1024, intermediate_size=3072, moe_intermediate_size=512, n_routed_experts=64,
+                  q_lora_rank=384, index_n_heads=8),
+        vision=dict(depth=6, hidden_size=512, num_heads=8, intermediate_size=2048, projection_intermediate_size=2560),
+    ),
+    "slice": dict(layers=4, dense=1, text=dict(n_routed_experts=24), vision=dict(depth=2)),
+}  # fmt: skip
+
+# A gain of 4 takes about 1% of the MLPs' activations past the clamp at 10.
+GAINS = {"gate_proj": 4.0, "up_proj": 4.0, "down_proj": 0.01, "o_proj": 0.3, "lm_head": 3.0}
+DEVIATIONS = {
+    "A_log": 0.2,
+    "_base": 0.5,
+    "correction_bias": 0.02,
+    "_ape": 1.0,
+    "embed_tokens.weight": 1.0,
+    ".bias": 0.1,
+}
+UNIFORM = {"dt_bias": (-11.0, 2.0), "_scale": (0.3, 1.0)}
+
+
+def draw(name: str, spec: TensorSpec, generator: torch.Generator) -> torch.Tensor:
+    values = torch.empty(spec.shape)
+    if ending := next(filter(name.endswith, UNIFORM), None):
+        values.uniform_(*UNIFORM[ending], generator=generator)
+    elif ending := next(filter(name.endswith, DEVIATIONS), None):
+        values.normal_(0, DEVIATIONS[ending], generator=generator)
+    elif len(spec.shape) == 1:
+        values.normal_(1, 0.1, generator=generator)
+    else:
+        gain = 1.0 if spec.extra == "vision tower" else GAINS.get(name.split(".")[-2], 1.0)
+        values.normal_(0, gain / math.prod(spec.shape[1:]) ** 0.5, generator=generator)
+    return values if spec.dtype == "F32" else values.bfloat16()
+
+
+def generate(size: Json, out: Path, seed: int = 0, tokenizer_file: Path | None = None) -> Path:
+    """One shard for each layer and one for the rest. The index is written last, so it marks a whole checkpoint."""
+    tokenizer_file = tokenizer_file or Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json"))
+    write_small_files(size, Tokenizer.from_file(str(tokenizer_file)), out)
+    shards: dict[str | None, dict[str, TensorSpec]] = defaultdict(dict)
+    for name, spec in Architecture.read(out).schema.tensors.items():
+        layer = re.search(r"\.layers\.(\d+)\.", name)
+        shards[layer and layer[1]][name] = spec
+    generator, places, total = torch.Generator().manual_seed(seed), {}, 0
+    for number, specs in enumerate(shards.values(), 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        tensors = {name: draw(name, spec, generator) for name, spec in specs.items()}
+        save_file(tensors, out / file, metadata={"format": "pt"})
+        places |= dict.fromkeys(tensors, file)
+        total += sum(tensor.nbytes for tensor in tensors.values())
+    (out / INDEX_FILE).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}))
+    return out
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("size", choices=SIZES)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    print(generate(SIZES[arguments.size], arguments.out, arguments.seed))
+
+
+if __name__ == "__main__":
+    main()

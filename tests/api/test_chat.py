@@ -1,0 +1,83 @@
+"""Chat through the official SDK."""
+
+import pytest
+
+
+def ask(client, text, **fields):
+    messages = [{"role": "user", "content": text}]
+    return client.chat.completions.create(model="toy", messages=messages, **({"temperature": 0} | fields))
+
+
+def test_reasoning_comes_apart_from_the_answer(client):
+    reply = ask(client, "Hello", extra_body={"return_token_ids": True, "unheard_of": 1, "top_k": None})
+    choice, usage = reply.choices[0], reply.usage
+    assert (choice.message.role, choice.finish_reason) == ("assistant", "stop")
+    assert (choice.message.reasoning_content, choice.message.content) == ("A greeting.", "Hello! 🙂 你好")
+    assert (usage.prompt_tokens, usage.completion_tokens) == (len(reply.prompt_token_ids), len(choice.token_ids))
+    assert usage.completion_tokens_details.reasoning_tokens == 4
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"stop": [" 4 5", "count"]},
+        {"stop": "12 and"},
+        {"max_completion_tokens": 3},
+        {"n": 3, "temperature": 2, "seed": 5},
+    ],
+    ids=str,
+)
+def test_the_stream_joins_into_the_whole_reply(client, fields):
+    fields = {"max_tokens": 60, "logprobs": True, "top_logprobs": 2} | fields
+    whole = ask(client, "Count to 12.", **fields)
+    *chunks, last = ask(client, "Count to 12.", stream=True, stream_options={"include_usage": True}, **fields)
+    assert (last.choices, last.usage) == ([], whole.usage)
+    assert len({chunk.id for chunk in chunks}) == 1
+    for wanted in whole.choices:
+        pieces = [choice for chunk in chunks for choice in chunk.choices if choice.index == wanted.index]
+        assert pieces[0].delta.role == "assistant" and pieces[0].logprobs.content  # nothing before the first token
+        assert "".join(piece.delta.content or "" for piece in pieces) == wanted.message.content
+        reasoning = "".join(getattr(piece.delta, "reasoning_content", "") for piece in pieces)
+        assert reasoning == getattr(wanted.message, "reasoning_content", "")
+        assert [entry for piece in pieces for entry in piece.logprobs.content] == wanted.logprobs.content
+        assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + [wanted.finish_reason]
+
+
+def test_a_stop_string_ends_the_answer_and_not_the_reasoning(client):
+    choice = ask(client, "Count to 12.", stop=[" 4 5", "count"]).choices[0]
+    assert (choice.message.reasoning_content, choice.message.content, choice.finish_reason) == (
+        "I will count.",
+        "1 2 3",
+        "stop",
+    )
+
+
+def test_the_bytes_of_split_characters_join_into_the_text(client):
+    entries = ask(client, "Hello", logprobs=True, top_logprobs=3).choices[0].logprobs.content
+    assert b"".join(bytes(entry.bytes) for entry in entries).decode() == "A greeting.Hello! 🙂 你好"
+    assert all(len(entry.top_logprobs) == 3 and entry.top_logprobs[0].logprob == entry.logprob for entry in entries)
+
+
+def test_seeds_repeat_and_choices_differ(client):
+    def sample(**fields):
+        reply = ask(
+            client,
+            "the cat",
+            temperature=5,
+            top_p=1,
+            max_tokens=12,
+            n=2,
+            extra_body={"return_token_ids": True},
+            **fields,
+        )
+        return [choice.token_ids for choice in reply.choices]
+
+    first, second = sample(seed=1)
+    assert [first, second] == sample(seed=1) and first != second
+    assert sample() != sample()
+
+
+def test_the_effort_reaches_the_template(client, service):
+    reply = ask(client, "Hello", reasoning_effort="low", extra_body={"return_token_ids": True})
+    assert "Reasoning Effort: Low" in service.tokenizer.decode(reply.prompt_token_ids)

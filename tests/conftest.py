@@ -1,0 +1,55 @@
+import shutil
+
+import pytest
+import torch
+from hypothesis import settings
+
+from benchmarks.models import model_folder
+from headrace import LLM
+from standins import TOY
+from standins.generate import SIZES, generate
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-emulators", action="store_true", help="fail, not skip, without QEMU or its compiler")
+    parser.addoption("--sanitize", action="store_true", help="also run the kernels under the sanitizers")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_packed_copies(tmp_path_factory):
+    """The user's own packed copies are neither used nor added to."""
+    folder = str(tmp_path_factory.mktemp("assets"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_ASSETS_CACHE", folder)
+        patch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", folder)
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return generate(SIZES["tiny"], tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return model_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def toy_llm():
+    with LLM(TOY) as llm:
+        yield llm
+
+
+@pytest.fixture
+def toy_copy(tmp_path):
+    """A toy that the test may damage."""
+    return shutil.copytree(TOY, tmp_path / "toy")

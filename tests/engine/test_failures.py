@@ -1,0 +1,55 @@
+"""One request's trouble ends that request, and every request hears of its end."""
+
+from dataclasses import replace
+from queue import SimpleQueue
+
+import pytest
+
+from headrace import EngineError
+from headrace.engine.thread import EngineThread
+from tests.engine.support import Client, HashWorker, drain, make_engine
+
+POISON = 666
+
+
+class Raising(HashWorker):
+    def run(self, plan):
+        if any(POISON in span.tokens for span in plan.spans):
+            raise MemoryError
+        return super().run(plan)
+
+
+class NotFinite(HashWorker):
+    def _advance(self, span):
+        return replace(super()._advance(span), failed=POISON in span.tokens)
+
+
+@pytest.mark.parametrize(("worker", "sequences"), [(Raising, 1), (NotFinite, 2)])
+def test_a_failure_spares_other_requests(worker, sequences):
+    engine, bad, good = make_engine(worker=worker(), sequences=sequences), Client([POISON], 5), Client([1], 5)
+    engine.add(bad.request)
+    engine.add(good.request)
+    drain(engine)
+    assert (bad.finish_reason, bad.tokens) == ("error", [])
+    assert good.tokens == good.expected()
+    assert engine.scheduler.cache.used == 0
+
+
+@pytest.mark.parametrize("listener", [lambda update: 1 / 0, lambda update: True])
+def test_a_listener_that_fails_or_has_had_enough_ends_its_request(listener):
+    engine = make_engine()
+    engine.add(replace(Client([1], 50).request, listener=listener))
+    engine.step()
+    assert not engine.busy
+    assert engine.scheduler.cache.used == 0
+
+
+def test_a_dead_engine_fails_its_requests_and_refuses_more(monkeypatch):
+    engine, heard = make_engine(), SimpleQueue()
+    monkeypatch.setattr(engine.scheduler, "schedule", lambda: 1 / 0)
+    thread, request = EngineThread(engine), replace(Client([1], 5).request, listener=heard.put)
+    thread.submit([request])
+    assert heard.get(timeout=60).error == "the engine has stopped"
+    assert not thread.alive
+    with pytest.raises(EngineError):
+        thread.submit([request])

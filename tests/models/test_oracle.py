@@ -1,0 +1,103 @@
+"""Log-probabilities against transformers, in prefill and in decode."""
+
+import functools
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, LlamaConfig, LlamaForCausalLM
+
+from benchmarks import quality
+from headrace import LLM
+from headrace.core.options import Options
+from standins import TOY
+from standins.generate import SIZES, generate
+from tests.support import FLOAT32, random_tokens, scored
+
+TOLERANCE = 2e-3
+BACKENDS = pytest.mark.parametrize("backend", ["native", "torch"])
+
+
+@functools.cache
+def oracle(folder):
+    is_glm = json.loads((folder / "config.json").read_text())["model_type"] == "glm5_next"
+    return (AutoModelForImageTextToText if is_glm else AutoModelForCausalLM).from_pretrained(
+        folder, dtype=torch.float32
+    )
+
+
+@torch.no_grad()
+def errors(folder, prompt, decoded, **options):
+    """For each position, the largest error over its token and the five likeliest."""
+    with LLM(folder, **options) as llm:
+        output = llm.generate(prompt, scored(max_tokens=decoded, temperature=1, seed=0, logprobs=5, prompt_logprobs=5))
+    tokens = output.prompt_token_ids + output.token_ids
+    exact = oracle(folder)(torch.tensor([tokens[:-1]])).logits[0].log_softmax(1)
+    entries = output.prompt_logprobs + output.logprobs
+    assert [entry.token for entry in entries] == tokens[1:]
+    assert len(output.logprobs) == decoded
+    listed = torch.tensor([[(entry.token, entry.logprob), *entry.top] for entry in entries])
+    own = (exact.gather(1, listed[..., 0].long()) - listed[..., 1]).abs().amax(1)
+    return own.maximum((exact.topk(5).values - listed[:, 1:, 1]).abs().amax(1))
+
+
+@BACKENDS
+def test_tiny_far_past_its_top_k_budget(tiny, backend):
+    # The budget is 32 tokens, and the prompt takes two steps.
+    assert errors(tiny, random_tokens(600, vocabulary=49000), 60, backend=backend, **FLOAT32).max() < TOLERANCE
+
+
+@BACKENDS
+def test_smollm2(smollm, backend):
+    prompt = quality.TEXTS["prose"][0][:2400]
+    assert errors(smollm, prompt, 24, backend=backend, **FLOAT32).max() < TOLERANCE
+
+
+@BACKENDS
+@pytest.mark.parametrize("quantization", ["none", "w8a8"])
+def test_reduced_precision_stays_near(tiny, backend, quantization):
+    # A flipped expert or pool moves single positions a long way, so this bounds the typical one.
+    assert 1e-4 < errors(tiny, random_tokens(100), 10, backend=backend, quantization=quantization).median() < 0.2
+
+
+@BACKENDS
+def test_configurations_that_the_release_does_not_use(tmp_path, backend):
+    """A reused selection, two shared experts, unnormalised routing, and pools of 8."""
+    changes = dict(
+        layer_types=["linear_attention", "deepseek_sparse_attention", "deepseek_sparse_attention", "linear_attention"],
+        indexer_types=["full", "full", "shared", "full"],
+        n_shared_experts=2,
+        norm_topk_prob=False,
+        index_kpool=8,
+    )
+    size = SIZES["tiny"] | dict(layers=4, text=SIZES["tiny"]["text"] | changes)
+    folder = generate(size, tmp_path, tokenizer_file=TOY / "tokenizer.json")
+    assert errors(folder, random_tokens(120), 20, backend=backend, **FLOAT32).max() < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        dict(rope_type="linear", factor=4.0),
+        dict(
+            rope_type="llama3",
+            factor=8.0,
+            low_freq_factor=1.0,
+            high_freq_factor=4.0,
+            original_max_position_embeddings=64,
+        ),
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_llama_with_scaled_positions_an_odd_vocabulary_and_its_own_head(tmp_path, rope):
+    sizes = dict(vocab_size=515, hidden_size=96, intermediate_size=160, num_hidden_layers=2, head_dim=32)
+    heads = dict(num_attention_heads=4, num_key_value_heads=2, rope_parameters=rope | dict(rope_theta=500.0))
+    LlamaForCausalLM(LlamaConfig(**sizes, **heads, initializer_range=0.2)).half().save_pretrained(tmp_path)
+    (tmp_path / "tokenizer.json").write_bytes((TOY / "tokenizer.json").read_bytes())
+    assert errors(tmp_path, random_tokens(150), 10, **FLOAT32).max() < TOLERANCE
+
+
+def test_w8a8_keeps_a_real_model_close_to_float32(smollm):
+    # A short check on the small model. benchmarks/quality.py makes the full measurement.
+    texts = {kind: documents[:1] for kind, documents in quality.TEXTS.items()}
+    assert 0 < quality.compare(smollm, Options(), 600, texts)["all"]["kl"] < 0.012

@@ -1,0 +1,73 @@
+"""The promise: bit-identical log-probabilities however a request is batched, chunked, threaded or preempted."""
+
+import pytest
+
+from headrace import LLM
+from headrace.cache.state_cache import StateCache
+from headrace.scheduler.scheduler import Limits
+from tests.support import FLOAT32, random_tokens, scored
+
+PROMPTS = [random_tokens(length, seed=length) for length in (190, 1, 63, 126, 7)]
+PARAMS = [
+    scored(max_tokens=70, temperature=0.9, top_p=0.9, seed=1),
+    scored(max_tokens=9),
+    scored(max_tokens=70, temperature=1.2, top_k=30, seed=2, repetition_penalty=1.2, frequency_penalty=0.5),
+    scored(max_tokens=12, prompt_logprobs=None),
+    scored(max_tokens=5, temperature=1, seed=3, logprobs=7),
+]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[("tiny", {}), ("tiny", dict(quantization="none")), ("tiny", FLOAT32), ("smollm", {})],
+    ids=["tiny-w8a8", "tiny-bf16", "tiny-float32", "smollm-w8a8"],
+)
+def setup(request):
+    model, options = request.param
+    return request.getfixturevalue(model), options
+
+
+@pytest.fixture(scope="module")
+def llm(setup):
+    folder, options = setup
+    with LLM(folder, threads=2, **options) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def alone(llm):
+    return [llm.generate(prompt, params) for prompt, params in zip(PROMPTS, PARAMS, strict=True)]
+
+
+def test_in_a_crowd(llm, alone):
+    crowd = llm.generate_batch(PROMPTS * 2, PARAMS * 2)
+    assert crowd == alone * 2
+
+
+@pytest.mark.parametrize("chunk", [1, 5, 67])
+def test_in_any_chunks(llm, alone, chunk, monkeypatch):
+    monkeypatch.setattr(llm._service.engine.scheduler, "limits", Limits(step_tokens=chunk))
+    assert llm.generate_batch(PROMPTS, PARAMS) == alone
+
+
+@pytest.mark.parametrize("threads", [1, 7])
+def test_on_any_number_of_threads(setup, alone, threads):
+    folder, options = setup
+    with LLM(folder, threads=threads, **options) as llm:
+        assert llm.generate_batch(PROMPTS, PARAMS) == alone
+
+
+def test_after_preemption(llm, alone, monkeypatch):
+    scheduler = llm._service.engine.scheduler
+    layout, before = scheduler.cache.layout, scheduler.preemptions
+    # Both prompts are admitted, and their replies then outgrow the pool.
+    monkeypatch.setattr(scheduler, "cache", StateCache(layout, layout.blocks_for(190) + layout.blocks_for(63) + 1))
+    assert llm.generate_batch([PROMPTS[0], PROMPTS[2]], [PARAMS[0], PARAMS[2]]) == [alone[0], alone[2]]
+    assert scheduler.preemptions > before
+    assert scheduler.cache.used == 0
+
+
+def test_decoding_a_reply_equals_reading_it_as_a_prompt(llm, alone):
+    reply = alone[0]
+    read = llm.generate(reply.prompt_token_ids + reply.token_ids, scored(max_tokens=0))
+    assert read.prompt_logprobs == reply.prompt_logprobs + reply.logprobs

@@ -1,0 +1,51 @@
+import platform
+import shutil
+
+import pytest
+
+from headrace.ops.native.library import instruction_sets
+from headrace.ops.native.ops import NativeOps
+from tests.ops import emulator
+
+ARM_COMPILER = "aarch64-linux-gnu-g++"
+SANITIZERS = ("address,undefined", "thread")
+
+
+def pytest_generate_tests(metafunc):
+    if "native" in metafunc.fixturenames:
+        targets = instruction_sets() + (["qemu-neon"] if platform.machine() == "x86_64" else [])
+        targets += SANITIZERS if metafunc.config.getoption("--sanitize") else []
+        metafunc.parametrize("native", targets, indirect=True, scope="session")
+
+
+@pytest.fixture(scope="session")
+def need(request):
+    def check(*programs):
+        if missing := [program for program in programs if not shutil.which(program)]:
+            give_up = pytest.fail if request.config.getoption("--require-emulators") else pytest.skip
+            give_up(f"needs {' and '.join(missing)}: see docs/development.md")
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def arm_emulator(need):
+    need("qemu-aarch64", ARM_COMPILER, "cmake")
+    program = emulator.build("aarch64", ARM_COMPILER, ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"])
+    return lambda cpu: ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", cpu, program]
+
+
+@pytest.fixture(scope="session")
+def native(request):
+    """One instruction set's kernels, on an odd number of threads so that no work divides evenly."""
+    if request.param in instruction_sets():
+        yield NativeOps(3, request.param)
+        return
+    if request.param == "qemu-neon":
+        ops = emulator.EmulatedOps(request.getfixturevalue("arm_emulator")("neoverse-n1"), "neon", 3)
+    else:
+        flags = ["-g", f"-fsanitize={request.param}", "-fno-sanitize-recover=all"]
+        program = emulator.build(request.param.replace(",", "-"), "c++", flags=flags)
+        ops = emulator.EmulatedOps([program], instruction_sets()[0], 3)
+    yield ops
+    ops.close()

@@ -1,0 +1,107 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from headrace.core.state import Format, PerToken, PerWindow
+from headrace.ops.native.ops import NativeOps
+from headrace.ops.types import Norm, Selection
+from tests.ops.support import REFERENCE, in_steps, matches_reference
+
+# 270 tokens are three blocks of keys and five pages.
+WHOLE, RAGGED = [(270, 10)], [(1, 0), (130, 3), (1, 1), (135, 5), (2, 0), (1, 1)]
+POSITIONS = torch.cat([torch.arange(270), torch.arange(10)])
+# With a BF16 cache, a CPU that has a BF16 product rounds the queries and the weights too.
+FORMATS = pytest.mark.parametrize(("format", "tolerance"), [(Format.FLOAT32, 1e-5), (Format.BFLOAT16, 2**-7)])
+
+
+def grouped_attention(format, heads, key_heads, dim):
+    keys, values = (PerToken(name, key_heads, dim, format) for name in "kv")
+    q, k, v = torch.randn(280, heads * dim), *torch.randn(2, 280, key_heads * dim)
+
+    def step(ops, batch, q, k, v):
+        ops.store_entries(k, keys, batch)
+        ops.store_entries(v, values, batch)
+        return ops.attention(q, keys, values, dim**-0.5, None, batch)
+
+    def run(ops, steps):
+        return in_steps([keys, values], steps, lambda *arguments: step(ops, *arguments), q, k, v)
+
+    return run, (q, k, v)
+
+
+def sparse_attention(format, heads, budget):
+    latents, q, latent = PerToken("latents", 1, 80, format), torch.randn(280, heads * 80), torch.randn(280, 80)
+    # Any of each row's complete pools, in order.
+    ranks = torch.rand(280, 68).masked_fill(torch.arange(68) >= (POSITIONS[:, None] + 1) // 4, 2)
+    pools = ranks.argsort(1)[:, :budget].sort(1).values.int()
+
+    def step(ops, batch, q, latent, pools):
+        ops.store_entries(latent, latents, batch)
+        return ops.attention(q, latents, latents, 0.1, Selection(pools, 4), batch)
+
+    return lambda ops, steps: in_steps([latents], steps, lambda *arguments: step(ops, *arguments), q, latent, pools)
+
+
+def test_the_reference_is_causal_attention():
+    run, inputs = grouped_attention(Format.FLOAT32, heads=4, key_heads=2, dim=16)
+    q, k, v = (x[:270].unflatten(1, (-1, 16)).transpose(0, 1) for x in inputs)
+    wanted = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(0, 1).flatten(1)
+    torch.testing.assert_close(run(REFERENCE, RAGGED)[:270], wanted)
+
+
+@FORMATS
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda format: grouped_attention(format, heads=6, key_heads=2, dim=32)[0],
+        lambda format: grouped_attention(format, heads=70, key_heads=1, dim=16)[0],
+        lambda format: sparse_attention(format, heads=2, budget=5),
+        lambda format: sparse_attention(format, heads=17, budget=32),  # up to 131 keys: one block and a bit
+    ],
+    ids=["grouped", "more-heads-than-a-panel", "sparse", "sparse-past-a-block"],
+)
+def test_attention_matches_the_reference_and_has_the_same_bits_in_any_chunks(native, format, tolerance, make):
+    run = make(format)
+    matches_reference(native, lambda ops: run(ops, RAGGED), tolerance)
+    assert torch.equal(run(native, RAGGED), run(native, WHOLE))
+
+
+@FORMATS
+def test_spreading_heads_and_keys_over_many_threads_changes_no_bit(format, tolerance):
+    run = sparse_attention(format, heads=40, budget=64)
+    assert torch.equal(run(NativeOps(64), RAGGED), run(NativeOps(1), RAGGED))
+
+
+def indexer(format, heads, size=4, weights=torch.randn):
+    window, pooled = PerWindow("window", 2, size - 1, 32, format), PerToken("pooled", 1, 32, format, size)
+    norm, bias, gate_bias = Norm(torch.randn(32), 0.01), torch.randn(32), torch.randn(size, 32)
+    inputs = torch.randn(280, 64), torch.randn(280, heads * 32), weights(280, heads)
+
+    def step(ops, batch, x, q, head_weights):
+        ops.pool_keys(x, norm, bias, gate_bias, window, pooled, batch)
+        return ops.select_pools(q, head_weights, pooled, 8, batch).pools
+
+    def run(ops, steps):
+        chosen = in_steps([window, pooled], steps, lambda *arguments: step(ops, *arguments), *inputs)
+        return chosen[(POSITIONS + 1) // size > 8]
+
+    return run
+
+
+@pytest.mark.parametrize("format", [Format.FLOAT32, Format.BFLOAT16])
+@pytest.mark.parametrize(("heads", "size"), [(1, 4), (8, 2), (33, 16)])  # one head ties half its scores at zero
+def test_the_indexer_chooses_the_reference_pools_in_any_chunks(native, format, heads, size):
+    run = indexer(format, heads, size)
+    assert torch.equal(run(native, RAGGED), run(REFERENCE, RAGGED))
+    assert torch.equal(run(native, RAGGED), run(native, WHOLE))
+
+
+def test_equal_scores_choose_the_earliest_pools(native):
+    chosen = indexer(Format.FLOAT32, heads=4, weights=torch.zeros)(native, WHOLE)
+    assert chosen.unique(dim=0).tolist() == [list(range(8))]
+
+
+def test_scoring_in_waves_chooses_the_same_pools():
+    run, cramped = indexer(Format.FLOAT32, heads=4, size=2), NativeOps(2)
+    cramped._partials_bytes = 0  # leaves room for about one row of scores
+    assert torch.equal(run(cramped, WHOLE), run(REFERENCE, WHOLE))

@@ -1,0 +1,133 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from headrace.core.state import Format
+from headrace.ops.native.ops import NativeOps
+from headrace.ops.types import Router, Routing
+from tests.ops.support import REFERENCE, matches_reference, pack
+
+INT8, BF16, F32 = Format.INT8, Format.BFLOAT16, Format.FLOAT32
+# Storage, precision, and the tolerance: torch rounds a BF16 product's result to BF16, and we do not.
+FORMATS = pytest.mark.parametrize(
+    ("storage", "precision", "tolerance"),
+    [(INT8, INT8, 1e-6), (BF16, BF16, 2**-7), (BF16, F32, 1e-5), (F32, F32, 1e-5)],
+    ids=["int8", "bf16", "widened", "float32"],
+)
+
+
+@FORMATS
+@pytest.mark.parametrize("source", [torch.float32, torch.bfloat16])
+def test_every_back_end_packs_the_same_bytes(native, storage, precision, tolerance, source):
+    weights = torch.randn(2, 96, 192).to(source)
+    weights[0, 5] = 0
+    blobs = [pack(ops, weights, storage, precision, gated=True)[0] for ops in (native, REFERENCE)]
+    assert torch.equal(*blobs)
+
+
+@FORMATS
+@pytest.mark.parametrize(
+    ("count", "groups", "rows", "columns"), [(1, 1, 24, 16), (7, 1, 203, 96), (16, 3, 40, 64), (61, 1, 80, 320)]
+)
+def test_linear(native, storage, precision, tolerance, count, groups, rows, columns):
+    weights, x = torch.randn(groups, rows, columns), torch.randn(count, groups * columns + 16)[:, 16:]
+    matches_reference(native, lambda ops: ops.linear(x, pack(ops, weights, storage, precision)[1]), tolerance)
+
+
+@pytest.mark.parametrize(("format", "error"), [(INT8, 0.02), (BF16, 0.005), (F32, 1e-6)])
+def test_the_reference_product_is_close_to_the_exact_one(format, error):
+    weights, x = torch.randn(1, 64, 256), torch.randn(32, 256)
+    exact = F.linear(x.double(), weights[0].double())
+    assert (REFERENCE.linear(x, pack(REFERENCE, weights, format, format)[1]) - exact).norm() < error * exact.norm()
+
+
+def test_rotation_keeps_an_outlier_from_wiping_out_the_other_activations(native):
+    weights, x = torch.randn(1, 64, 1024), torch.randn(8, 1024)
+    x[:, 7], weights[..., 7] = 200, 0
+    exact = F.linear(x, weights[0])
+    # One scale for the unrotated row would give steps of 1.6, and an error of about 45%.
+    assert (native.linear(x, pack(native, weights, INT8, INT8)[1]) - exact).norm() < 0.15 * exact.norm()
+
+
+def test_int8_sums_do_not_saturate_at_full_scale(native):
+    # These rotate to +-127 in every column.
+    weights, x = torch.zeros(1, 16, 4096), torch.zeros(2, 4096)
+    weights[..., ::64], x[0, ::64], x[1, ::64] = 1, 1, -1
+    out = native.linear(x, pack(native, weights, INT8, INT8)[1])
+    torch.testing.assert_close(out, torch.tensor([[64.0], [-64.0]]).expand(2, 16))
+
+
+def test_a_nan_survives_quantisation_and_stays_in_its_row(native):
+    x = torch.randn(3, 64)
+    x[1, 9] = math.nan
+    out = native.linear(x, pack(native, torch.randn(1, 16, 64), INT8, INT8)[1])
+    assert out.isnan().all(1).tolist() == out.isnan().any(1).tolist() == [False, True, False]
+
+
+@FORMATS
+def test_a_row_has_the_same_bits_in_any_batch(native, storage, precision, tolerance):
+    matrix, x = pack(native, torch.randn(1, 112, 128), storage, precision)[1], torch.randn(53, 128)
+    pieces = [native.linear(rows, matrix) for rows in x.split([1, 2, 3, 4, 5, 7, 31])]
+    assert torch.equal(torch.cat(pieces), native.linear(x, matrix))
+
+
+@FORMATS
+@pytest.mark.parametrize("limit", [10.0, math.inf])
+def test_swiglu(native, storage, precision, tolerance, limit):
+    weights, x = torch.randn(1, 2 * 48, 64), torch.randn(9, 64)  # a fifth of the products pass 10
+
+    def run(ops):
+        return ops.swiglu(x, pack(ops, weights, storage, precision, gated=True)[1], limit)
+
+    matches_reference(native, run, 2 * tolerance)
+
+
+@pytest.mark.parametrize(("shared", "normalized"), [(0, False), (2, True)])
+def test_route(native, shared, normalized):
+    logits, router = torch.randn(20, 21), Router(0.1 * torch.randn(21), 4, shared, normalized, 2.5)
+
+    def run(ops):
+        routing = ops.route(logits, router)
+        return routing.experts, routing.weights
+
+    matches_reference(native, run)
+
+
+def test_routing_ties_go_to_the_earliest_and_nans_choose_no_expert_twice(native):
+    logits = torch.tensor([[0.0, 1, 1, 1, 1], [math.nan] * 5])
+    routing = native.route(logits, Router(torch.zeros(5), 3, 0, True, 1.0))
+    assert routing.experts.tolist() == [[1, 2, 3], [0, 1, 2]]
+
+
+def some_experts(count):
+    gate_up, down = torch.randn(6, 2 * 48, 80), torch.randn(6, 80, 48)
+    routing = Routing(torch.rand(count, 5).argsort(1)[:, :3].int().contiguous(), torch.rand(count, 3))
+    return gate_up, down, routing, torch.randn(count, 80)
+
+
+@FORMATS
+@pytest.mark.parametrize("count", [1, 29])
+def test_experts(native, storage, precision, tolerance, count):
+    gate_up, down, routing, x = some_experts(count)
+
+    def run(ops):
+        matrices = pack(ops, gate_up, storage, precision, gated=True)[1], pack(ops, down, storage, precision)[1]
+        return ops.experts(x, routing, *matrices, 10.0)
+
+    # Between the two INT8 products, a last-place difference can move a value by one step in 127.
+    matches_reference(native, run, 2e-3 if storage is INT8 else 2 * tolerance)
+
+
+@pytest.mark.parametrize("threads", [2, 64])
+def test_products_have_the_same_bits_on_any_number_of_threads(threads):
+    gate_up, down, routing, x = some_experts(100)
+
+    def run(ops):
+        first, second = pack(ops, gate_up, INT8, INT8, gated=True)[1], pack(ops, down, BF16, F32)[1]
+        single = pack(ops, gate_up[:1], F32, F32, gated=True)[1]
+        results = ops.experts(x, routing, first, second, 10.0), ops.swiglu(x, single, 10.0), ops.linear(x, single)
+        return torch.cat(results, 1)
+
+    assert torch.equal(run(NativeOps(threads)), run(NativeOps(1)))

@@ -1,0 +1,61 @@
+import pytest
+import torch
+
+from headrace.core.plan import Span
+from headrace.core.state import Format, PerToken, StateLayout
+from headrace.ops.batch import StatePool, StepTables
+from headrace.ops.types import Norm, StreamGates
+from tests.ops.support import CPU, matches_reference
+
+# Large enough that leaving it out, or using another one, shows.
+EPS = 0.01
+
+
+def batch_of(*spans):
+    layout = StateLayout([PerToken("unused", 1, 16, Format.FLOAT32)])
+    return StepTables(1).fill([Span(start, tokens, (), ()) for start, tokens in spans], StatePool(layout, 1, CPU))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_embed_and_take_rows(native, dtype):
+    table, x, batch = torch.randn(50, 48).to(dtype), torch.randn(9, 64)[:, :48], batch_of((0, (3, 49)), (7, (0,)))
+    matches_reference(native, lambda ops: (ops.embed(table, batch, 4), ops.take_rows(x, [8, 2])), tolerance=0)
+
+
+def test_norms(native):
+    x, other = torch.randn(2, 300, 96)
+    norm, head_norm = Norm(torch.randn(96), EPS), Norm(torch.randn(32), EPS)
+
+    def run(ops):
+        residual = x.clone()
+        normed = ops.add_rms_norm(residual, other, norm)
+        return residual, normed, ops.rms_norm(x, norm), ops.gated_norm(x, 30 * other, head_norm)
+
+    matches_reference(native, run)
+
+
+@pytest.mark.parametrize("dim", [16, 64, 80])
+def test_rotary_positions(native, dim):
+    frequencies, x = 1e4 ** -torch.linspace(0, 1, dim // 2), torch.randn(5, 4 * dim)
+    batch = batch_of((0, (0, 0, 0)), (100_000, (0, 0)))
+
+    def run(ops):
+        turned = x.clone()
+        ops.rotate(turned[:, dim:], angles := ops.rotary_angles(frequencies, batch))
+        return angles, turned
+
+    matches_reference(native, run)
+
+
+@pytest.mark.parametrize("iterations", [1, 20])
+def test_streams(native, iterations):
+    streams, update, partials = torch.randn(70, 4 * 48), torch.randn(70, 48), 2 * torch.randn(70, 3 * 32)
+    gates, norm = StreamGates(torch.rand(3), torch.randn(24), iterations, 1e-3), Norm(torch.randn(48), EPS)
+
+    def run(ops):
+        written = streams.clone()
+        x, mix = ops.read_streams(streams, partials, gates, norm)
+        ops.write_streams(written, update, mix)
+        return x, mix, written, ops.merge_streams(written, norm)
+
+    matches_reference(native, run)

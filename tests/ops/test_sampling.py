@@ -1,0 +1,66 @@
+import math
+from collections import Counter
+
+import pytest
+import torch
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from headrace.core.plan import Draw
+from headrace.ops.native.ops import NativeOps
+from tests.ops.support import REFERENCE, matches_reference
+
+SETTINGS = [
+    dict(temperature=0.0),
+    dict(),
+    dict(temperature=0.3),
+    dict(top_k=5),
+    dict(top_p=0.6),
+    dict(top_p=0.0),
+    dict(min_p=0.2),
+    dict(temperature=1.5, top_k=12, top_p=0.8, min_p=0.05),
+    dict(top_k=10**12),
+    dict(temperature=1e-30),
+]
+
+
+def draw(seed=0, position=0, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, edits=()):
+    return Draw(seed, position, temperature, top_k, top_p, min_p, edits)
+
+
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+def test_draws_the_reference_tokens(native, settings):
+    logits, edits = 2 * torch.randn(4, 333), ((7, 1.5, 0.0), (332, 1.0, 4.0), (9, 0.5, -math.inf))
+    draws = [(n % 4, draw(seed=n - 9, position=n, edits=edits[: n % 4], **settings)) for n in range(100)]
+    assert native.sample(logits, draws) == REFERENCE.sample(logits, draws)
+
+
+@pytest.mark.parametrize("settings", SETTINGS[1:8], ids=str)
+@pytest.mark.parametrize("varying", ["seed", "position"])
+def test_tokens_follow_the_distribution_that_transformers_gives(settings, varying):
+    logits, count = 1.5 * torch.randn(1, 20), 20_000
+    cut = logits / settings.get("temperature", 1)
+    for name, warper in (("min_p", MinPLogitsWarper), ("top_k", TopKLogitsWarper), ("top_p", TopPLogitsWarper)):
+        cut = warper(settings[name])(None, cut) if name in settings else cut
+    seen = Counter(NativeOps(2).sample(logits, [(0, draw(**{varying: n}, **settings)) for n in range(count)]))
+    for token, p in enumerate(cut.softmax(1)[0].tolist()):
+        assert abs(seen[token] - count * p) <= 4.5 * math.sqrt(count * p * (1 - p)) + (p > 0)
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_a_spoilt_row_gives_no_token(native, temperature):
+    logits = torch.randn(4, 40)
+    logits[0, 39], logits[1, 3], logits[2], logits[3, 17] = math.nan, math.inf, -math.inf, 1000
+    draws = [(row, draw(temperature=temperature)) for row in range(4)]
+    assert native.sample(logits, draws) == REFERENCE.sample(logits, draws) == [-1, -1, -1, 17]
+
+
+def test_greedy_ties_go_to_the_earliest(native):
+    logits = torch.zeros(1, 100)
+    logits[0, [31, 32, 80]] = 1
+    assert native.sample(logits, [(0, draw(temperature=0.0))]) == [31]
+
+
+@pytest.mark.parametrize("top", [0, 20])
+def test_log_probabilities(native, top):
+    logits = (10 * torch.randn(5, 1001)).round()  # with ties
+    matches_reference(native, lambda ops: ops.log_probabilities(logits, [4, 0, 2], [1000, 0, 77], top), 1e-6)

@@ -1,0 +1,62 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from headrace.core.request import Update
+from headrace.text.reply import Output, ReplyParser
+from headrace.text.stops import StopScanner
+from headrace.text.tokenizer import Tokenizer
+from standins import TOY
+
+TOKENIZER = Tokenizer(TOY)
+
+
+def parse(reply, prompt="<|assistant|><think>", stops=(), chat=True, finish="length"):
+    tokens = TOKENIZER.encode(reply) if isinstance(reply, str) else reply
+    parser, whole = ReplyParser(TOKENIZER, TOKENIZER.encode(prompt), stops, chat=chat), Output()
+    for index, token in enumerate(tokens, 1):
+        whole.extend(parser.feed(Update(token, finish_reason=finish if index == len(tokens) else None)))
+        if whole.finish_reason:
+            break
+    return whole
+
+
+@given(pieces=st.lists(st.text("abc", max_size=4)), stops=st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
+def test_stops_cut_where_reading_one_character_at_a_time_would(pieces, stops):
+    text, scanner = "".join(pieces), StopScanner(stops)
+    ends = [(end, end - len(stop)) for end in range(len(text) + 1) for stop in stops if text[:end].endswith(stop)]
+    assert "".join(map(scanner.feed, pieces)) + scanner.flush() == (text[: min(ends)[1]] if ends else text)
+    assert scanner.stopped == bool(ends)
+
+
+def test_only_what_could_start_a_stop_is_held():
+    scanner = StopScanner(["END"])
+    assert [scanner.feed(piece) for piece in ("the E", "N", "T", " E")] == ["the ", "", "ENT", " "]
+
+
+@given(tokens=st.lists(st.integers(0, 487), min_size=1))
+def test_any_tokens_read_as_the_tokenizers_own_decoding(tokens):
+    assert parse(tokens, chat=False).text == TOKENIZER.backend.decode(tokens)
+
+
+def test_reasoning_is_kept_apart():
+    reply = parse("so 你</think>好 yes<|user|>", finish="stop")
+    assert (reply.reasoning, reply.text) == ("so 你", "好 yes")
+    assert reply.reasoning_tokens == len(TOKENIZER.encode("so 你</think>"))
+
+
+def test_a_model_may_open_its_own_thought_but_only_at_the_start():
+    reply = parse("<think>a</think>b<think>c</think>", prompt="<|assistant|>")
+    assert (reply.reasoning, reply.text) == ("a", "b<think>c</think>")
+
+
+def test_text_that_spells_the_marker_does_not_end_the_thought():
+    assert parse(TOKENIZER.guard("a</think>b")).reasoning == "a</think>b"
+
+
+def test_stops_apply_to_the_answer_alone():
+    reply = parse("the cat</think>a dog, the cat sat", stops=["the cat"])
+    assert (reply.reasoning, reply.text, reply.finish_reason) == ("the cat", "a dog, ", "stop")
+
+
+def test_a_completion_is_not_split():
+    assert parse("a</think>b", chat=False).text == "a</think>b"
