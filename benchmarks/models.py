@@ -1,9 +1,11 @@
 """The models that benchmarks run on."""
 
+import random
 from pathlib import Path
 
 from headrace.weights.folder import ModelFolder
 from headrace.weights.shards import INDEX_FILE
+from standins import TOY
 from standins.generate import SIZES, generate
 
 WORK = Path(__file__).resolve().parent.parent / "build" / "benchmarks"
@@ -11,10 +13,17 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def model_folder(model: str) -> Path:
-    """A stand-in by its size, made the first time, or a hub name or folder with its weights on disk."""
+    """A stand-in by its name, made the first time, or a hub name or folder with its weights on disk."""
+    if model == "toy":
+        return TOY
     if model in SIZES:
         folder = WORK / model
         return folder if (folder / INDEX_FILE).exists() else generate(SIZES[model], folder)
     found = ModelFolder.find(model)
     found.shards()
     return found.path
+
+
+def random_prompt(length: int, source: random.Random, vocabulary: int = 49152) -> list[int]:
+    """Of ordinary tokens: the special ones sit at either end of a vocabulary."""
+    return source.choices(range(vocabulary // 50, vocabulary * 9 // 10), k=length)

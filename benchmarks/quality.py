@@ -5,6 +5,7 @@ import inspect
 import math
 import smtplib
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -14,13 +15,12 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from benchmarks.models import SMOLLM2, model_folder
-from headrace.cache.state_cache import Holding, StateCache
+from benchmarks.report import print_table
 from headrace.core.options import Options
-from headrace.core.plan import MAX_STEP_TOKENS, Span
-from headrace.ops.batch import StatePool, StepTables
+from headrace.core.plan import MAX_STEP_TOKENS
+from headrace.ops.batch import one_span
 from headrace.service.loading import Loader
 from headrace.text.tokenizer import Tokenizer
-from headrace.weights.stores import Packer
 
 # Python's own reference manual and library, which every machine that runs this has.
 TEXTS = {
@@ -35,15 +35,15 @@ class Logits:
     def __init__(self, folder: Path, options: Options) -> None:
         loader = Loader(folder, options)
         self._ops = loader.ops
-        self._model, self._layout = loader.build(Packer(loader.checkpoint(), loader.ops.allocate, lambda size: None))
+        if options.kv_cache_dtype == "mixed":
+            loader.choose_formats()
+        self._model, self._layout = loader.build()
 
     def __call__(self, tokens: list[int]) -> Tensor:
-        blocks, holding = self._layout.blocks_for(len(tokens)), Holding()
-        StateCache(self._layout, blocks).grow(holding, len(tokens))
-        pool, tables, rows = StatePool(self._layout, blocks, self._ops.device), StepTables(blocks), []
+        whole, rows = one_span(self._layout, (0,), self._ops.device, room=len(tokens)), []
         for start in range(0, len(tokens), MAX_STEP_TOKENS):
-            span = Span(start, tuple(tokens[start : start + MAX_STEP_TOKENS]), holding.slot, holding.pages)
-            rows.append(self._ops.linear(self._model(tables.fill([span], pool)), self._model.head))
+            span = replace(whole.spans[0], start=start, tokens=tuple(tokens[start : start + MAX_STEP_TOKENS]))
+            rows.append(self._ops.linear(self._model(whole.tables.fill([span], whole.pool)), self._model.head))
         return torch.cat(rows)
 
 
@@ -81,9 +81,11 @@ def main() -> None:
         parser.add_argument(f"--{flag}", default=argparse.SUPPRESS, help="as for headrace serve")
     arguments: dict[str, Any] = vars(parser.parse_args())
     folder, length = model_folder(arguments.pop("model")), arguments.pop("length")
-    print("| Text | Tokens | Mean KL | Perplexity | Same top token |\n|---|---|---|---|---|")
-    for kind, s in compare(folder, Options(**arguments), length).items():
-        print(f"| {kind} | {s['tokens']:,} | {s['kl']:.4f} | {s['perplexity'] - 1:+.2%} | {s['agreement']:.1%} |")
+    rows = [
+        [kind, f"{s['tokens']:,}", f"{s['kl']:.4f}", f"{s['perplexity'] - 1:+.2%}", f"{s['agreement']:.1%}"]
+        for kind, s in compare(folder, Options(**arguments), length).items()
+    ]
+    print_table(["Text", "Tokens", "Mean KL", "Perplexity", "Same top token"], rows)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from benchmarks import servers
-from benchmarks.models import SMOLLM2, model_folder
+from benchmarks.models import SMOLLM2, model_folder, random_prompt
+from benchmarks.report import print_table
 from headrace.core.system import usable_threads
 from headrace.models.registry import Architecture
 
@@ -45,7 +46,6 @@ def compare(model: str, threads: int, rounds: int) -> dict[str, list[float]]:
     """Tokens a second on each measure, for each server; ours is first."""
     folder = model_folder(model)
     vocabulary, tokens = Architecture.read(folder).config.vocab_size, random.Random(0)
-    ordinary = range(vocabulary // 50, vocabulary * 9 // 10)  # special tokens sit at either end
     with contextlib.ExitStack() as stack:
         ours = servers.headrace(folder, threads, "--speculate", "off", "--no-prefix-cache")
         running = [stack.enter_context(ours)]
@@ -61,22 +61,19 @@ def compare(model: str, threads: int, rounds: int) -> dict[str, list[float]]:
                 for server in running:
                     time.sleep(PAUSE_SECONDS)
                     for length in measure.reply_lengths:
-                        prompts = [tokens.choices(ordinary, k=measure.prompt) for _ in range(measure.streams)]
+                        prompts = [random_prompt(measure.prompt, tokens, vocabulary) for _ in range(measure.streams)]
                         seconds, times = server.seconds_for(prompts, length), best[server.name, measure]
                         times[length] = min(seconds, times.get(length, seconds))
     return {server.name: [measure.rate(best[server.name, measure]) for measure in MEASURES] for server in running}
 
 
-def print_table(model: str, rates: dict[str, list[float]]) -> None:
+def print_rates(model: str, rates: dict[str, list[float]]) -> None:
     ours, *theirs = rates.values()
     ratios = [f"**{mine / max(others):.2f}x**" for mine, *others in zip(ours, *theirs, strict=True)]
-    rows = [[model, *(measure.name for measure in MEASURES)], ["---"] * (1 + len(MEASURES))]
-    rows += [
+    rows = [
         [name.removesuffix(" ".join(PEER_FLAGS)).strip(), *(f"{r:,.0f}" for r in own)] for name, own in rates.items()
     ]
-    for row in [*rows, ["Headrace over llama.cpp's best", *ratios]]:
-        print("| " + " | ".join(row) + " |")
-    print(flush=True)
+    print_table([model, *(measure.name for measure in MEASURES)], [*rows, ["Headrace over llama.cpp's best", *ratios]])
 
 
 def main() -> None:
@@ -91,7 +88,7 @@ def main() -> None:
         if arguments.json:
             print(json.dumps({"model": model, "measures": [measure.name for measure in MEASURES], "rates": rates}))
         else:
-            print_table(model, rates)
+            print_rates(model, rates)
 
 
 if __name__ == "__main__":

@@ -97,8 +97,8 @@ void Pool::run(int64_t count, Task task, const void* closure) {
 // The job is read only after a task of it has been claimed. It cannot end before that task is counted, so a
 // thread that arrives late either finds nothing or joins the next job, and never sees half of each.
 void Pool::drain(int thread) {
-  int64_t finished = 0;
-  for (int offset = 0; offset < threads; ++offset) {
+  for (int offset = 0; offset < threads && unfinished_.load(std::memory_order_relaxed) > 0; ++offset) {
+    int64_t finished = 0;
     std::atomic<uint64_t>& lane = lanes_[(thread + offset) % threads].range;
     uint64_t range = lane.load(std::memory_order_relaxed);
     while (uint32_t(range) < range >> 32) {
@@ -110,8 +110,8 @@ void Pool::drain(int thread) {
       ++finished;
       range = lane.load(std::memory_order_relaxed);
     }
+    if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
   }
-  if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
 }
 
 void Pool::await_job(uint64_t seen) {

@@ -4,6 +4,7 @@ import json
 import random
 
 from headrace import LLM, SamplingParams
+from headrace.cache.state_cache import StateCache
 
 FLOAT32 = dict(quantization="none", dtype="float32", kv_cache_dtype="float32")
 
@@ -22,6 +23,19 @@ def fingerprint(folder, **options):
     """An output that changes with any weight."""
     with LLM(folder, **options) as llm:
         return llm.generate(random_tokens(40), scored())
+
+
+def counter(registry, name, **labels):
+    samples = (sample for family in registry.collect() for sample in family.samples)
+    return sum(sample.value for sample in samples if sample.name == name and labels.items() <= sample.labels.items())
+
+
+def limit_pool(llm, tokens, slots=1):
+    """Leaves an idle model's cache only enough blocks for this many slots and tokens."""
+    scheduler = llm._service.engine.scheduler
+    old, layout = scheduler.cache, scheduler.cache.layout
+    blocks = layout.blocks_for(tokens) + (slots - 1) * layout.slot_blocks
+    scheduler.cache = StateCache(layout, blocks, old._contents, old.reuse, old._disk)
 
 
 def edit_json(path, change):

@@ -18,6 +18,7 @@ INLINE Ints dot_int8(Ints sum, Ints weights, int32_t activations) {
 }
 
 INLINE Words load_halves(const void* from) { return Words(_mm256_cvtepu16_epi32(load<__m128i>(from))); }
+INLINE Ints load_bytes(const void* from) { return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)))); }
 
 INLINE void store_halves(void* to, Words values) {
   const __m256i v = __m256i(values);

@@ -25,5 +25,6 @@ INLINE Floats dot_bf16(Floats sum, Ints weights, int32_t activations) {
 #endif
 
 INLINE Words load_halves(const void* from) { return Words(_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(from))); }
+INLINE Ints load_bytes(const void* from) { return Ints(_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from))); }
 INLINE void store_halves(void* to, Words values) { store(to, _mm512_maskz_cvtepi32_epi16(0xffff, __m512i(values))); }
 INLINE void store_bytes(void* to, Ints values) { store(to, _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(values))); }

@@ -18,6 +18,10 @@ INLINE Ints dot_int8(Ints sum, Ints weights, int32_t activations) {
 INLINE Words load_halves(const void* from) { return Words(vmovl_u16(load<uint16x4_t>(from))); }
 INLINE void store_halves(void* to, Words values) { store(to, vmovn_u32(uint32x4_t(values))); }
 
+INLINE Ints load_bytes(const void* from) {
+  return Ints(vmovl_s16(vget_low_s16(vmovl_s8(int8x8_t(vdup_n_s32(load<int32_t>(from)))))));
+}
+
 INLINE void store_bytes(void* to, Ints values) {
   const int16x4_t halves = vmovn_s32(int32x4_t(values));
   store(to, vget_lane_s32(int32x2_t(vmovn_s16(vcombine_s16(halves, halves))), 0));

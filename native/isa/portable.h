@@ -22,5 +22,6 @@ using Halves = uint16_t __attribute__((vector_size(8)));
 using Bytes = int8_t __attribute__((vector_size(4)));
 
 INLINE Words load_halves(const void* from) { return __builtin_convertvector(load<Halves>(from), Words); }
+INLINE Ints load_bytes(const void* from) { return __builtin_convertvector(load<Bytes>(from), Ints); }
 INLINE void store_halves(void* to, Words values) { store(to, __builtin_convertvector(values, Halves)); }
 INLINE void store_bytes(void* to, Ints values) { store(to, __builtin_convertvector(values, Bytes)); }

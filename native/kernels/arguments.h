@@ -1,21 +1,5 @@
 // The arguments of kernels. Every field is one 8-byte word, in the order that ops/native/arguments.py writes.
 
-enum Format : int64_t { FLOAT32, BFLOAT16, INT8 };
-
-INLINE int64_t bytes_of(Format format) { return format == FLOAT32 ? 4 : format == BFLOAT16 ? 2 : 1; }
-
-INLINE Floats load_as(Format format, const char* row, int64_t i) {
-  return format == FLOAT32 ? load(row + 4 * i) : Floats(load_halves(row + 2 * i) << 16);
-}
-
-INLINE void store_as(Format format, char* row, int64_t i, Floats x) {
-  if (format == FLOAT32) store(row + 4 * i, x);
-  else store_halves(row + 2 * i, round_bf16(x) >> 16);
-}
-
-// What x would read as after being stored.
-INLINE Floats rounded_as(Format format, Floats x) { return format == FLOAT32 ? x : Floats(round_bf16(x)); }
-
 template <class T>
 struct RowsOf {
   T* data;
@@ -51,7 +35,6 @@ struct Matrix {
   int32_t* sums;  // likewise: each channel's sum of weights
   int64_t groups, strips, columns;
   Format storage, precision;  // of the weights, and of the activations that meet them
-  int64_t rotation;           // the width of the Hadamard blocks, for INT8
 
   int64_t lines() const { return columns * bytes_of(storage) / 4; }
   char* strip(int64_t group, int64_t index) const { return data + (group * strips + index) * lines() * LINE; }
@@ -59,31 +42,44 @@ struct Matrix {
 };
 
 struct Span {
-  int32_t first_row, rows, start, table;  // `start` is a position; `table` indexes Batch::blocks
+  int32_t first_row, rows, start;  // `start` is a position
+  int32_t table;                   // where in Batch::blocks its slot and then its pages are listed
+  int32_t pending, unsettled;      // tokens that wait in the delta rule's ring, before the step and after it
+  int32_t saves, save_table;       // checkpoints to write on the way; each is a position and then its blocks
+
+  int64_t end() const { return start + rows; }
 };
 
 struct Batch {
   const int32_t* span_of;  // [rows]
   const Span* spans;
-  const int32_t* blocks;  // for each span: its slot's blocks, then its pages
+  const int32_t* blocks;
   char* memory;
-  int64_t rows, block_bytes, slot_blocks;
+  int64_t rows, block_bytes, slot_blocks, checkpoint_blocks;
 
   int64_t span_count() const { return span_of[rows - 1] + 1; }
   const Span& span(int64_t row) const { return spans[span_of[row]]; }
   int64_t position(int64_t row) const { return span(row).start + row - span(row).first_row; }
   char* block(const Span& span, int64_t index) const { return memory + blocks[span.table + index] * block_bytes; }
+
+  // A save, as the span that would end at its position and have its blocks for a slot.
+  Span save(Span span, int64_t index) const {
+    span.table = int32_t(span.save_table + index * (1 + checkpoint_blocks) + 1);
+    span.rows = blocks[span.table - 1] - span.start;
+    return span;
+  }
 };
 
-// State that grows with the sequence. Within a page: [parts][entries][width].
+// State that grows with the sequence. Within a page: [parts][entries][one entry].
 struct Paged {
   int64_t offset, parts, width;
-  int64_t page_shift;  // a page holds 1 << page_shift entries
+  int64_t page_bits;  // a page holds 1 << page_bits entries
+  int64_t lag;        // the sequence that it describes starts this many tokens late, and is stored as many entries on
   Format format;
 
   char* entry(const Batch& batch, const Span& span, int64_t part, int64_t index) const {
-    const int64_t within = (part << page_shift) + (index & ((1 << page_shift) - 1));
-    return batch.block(span, batch.slot_blocks + (index >> page_shift)) + offset + within * width * bytes_of(format);
+    const int64_t stored = index + lag, within = (part << page_bits) + (stored & ((1 << page_bits) - 1));
+    return batch.block(span, batch.slot_blocks + (stored >> page_bits)) + offset + within * entry_bytes(format, width);
   }
 };
 

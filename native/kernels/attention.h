@@ -5,11 +5,50 @@
 // the blocks are spread over threads (decode), the arithmetic is the same.
 
 void store_entries(Pool& pool, Rows x, Paged cache, Batch batch) {
-  for_each_part(pool, x.count, cache.parts, cache.width, [&](int64_t row, int64_t part) {
-    char* entry = cache.entry(batch, batch.span(row), part, batch.position(row));
-    for (int64_t i = 0; i < cache.width; i += LANES) store_as(cache.format, entry, i, load(x[row] + part * cache.width + i));
+  for_each(pool, x.count * cache.parts, cache.width, [&](int64_t index, char* scratch) {
+    const int64_t row = index / cache.parts, part = index % cache.parts;
+    char* entry = cache.entry(batch, batch.span(row), part, batch.position(row) - cache.lag);
+    encode_entry(cache.format, x[row] + part * cache.width, cache.width, reinterpret_cast<float*>(scratch), entry);
   });
 }
+
+constexpr int KEY_BLOCK = 128;
+
+// Up to PANEL queries as strips. They play the part of weights, one to a lane, and the keys that of activations.
+// So keys are read by pointer from wherever their pages are, and a softmax over them never has to cross lanes.
+// PAIRS multiplies in BF16.
+template <bool PAIRS>
+struct Queries {
+  using Dot = std::conditional_t<PAIRS, Bf16Dot, FloatDot>;
+  static constexpr Format OPERAND = PAIRS ? BFLOAT16 : FLOAT32;
+  const Format key_format;
+  const int64_t width, lines, strips;
+  char* const packed;
+  float* const staging;
+
+  Queries(int64_t count, const Paged& keys, Workspace& space)
+      : key_format(keys.format), width(keys.width), lines(width * bytes_of(OPERAND) / 4), strips(ceil_div(count, STRIP)),
+        packed(space.take<char>(strips * lines * LINE)), staging(space.take<float>(TILE_ROWS * width)) {
+    if (count % STRIP) __builtin_memset(packed + (strips - 1) * lines * LINE, 0, lines * LINE);
+  }
+
+  void set(int64_t index, const float* query, float scale) {
+    char *row = reinterpret_cast<char*>(staging + width), *word = packed + index / STRIP * lines * LINE + index % STRIP * 4;
+    change_basis(key_format, query, width, scale, staging);
+    for (int64_t i = 0, end = width; i < end; i += LANES) store_as(OPERAND, row, i, load(staging + i));
+    for (int64_t line = 0, end = lines; line < end; ++line) store(word + line * LINE, load<int32_t>(row + 4 * line));
+  }
+
+  // scores is [key_count][PANEL].
+  void score(const char* const* keys, int64_t key_count, float* scores) const {
+    for_each_tile(key_count, [&](int64_t first, int64_t height) {
+      const char* rows[TILE_ROWS];
+      for (int64_t r = 0; r < height; ++r)
+        rows[r] = entry_as<OPERAND>(key_format, keys[first + r], width, reinterpret_cast<char*>(staging + r * width));
+      multiply_panel<Dot>({rows, 4, packed, lines * LINE, lines, scores + first * PANEL, nullptr, 0}, height, strips);
+    });
+  }
+};
 
 // The pools that each row attends to, in position order. Without data, every row attends to all its past.
 struct Selection {
@@ -36,6 +75,8 @@ struct Attention {
   double scale;
   Batch batch;
   Rows out;
+
+  int64_t position(int64_t row) const { return batch.position(row) - keys.lag; }
 };
 
 // Queries that share their keys: some heads of one key head, for consecutive rows of one span.
@@ -83,11 +124,9 @@ struct Softmax {
     for (int64_t q = 0; q < queries; ++q) fold_values(values + q * width, block.values + q * width, width, keep[q], add[q]);
   }
 
-  void write(const QueryGroup& group, const Rows& out) const {
-    for (int64_t q = 0; q < queries; ++q) {
-      float *to = out[group.row(q)] + group.head(q) * width, factor = 1.0f / total[q];
-      for (int64_t i = 0; i < width; i += LANES) store(to + i, load(values + q * width + i) * factor);
-    }
+  void write(const QueryGroup& group, const Attention& call) const {
+    for (int64_t q = 0; q < queries; ++q)
+      change_basis(call.values.format, values + q * width, width, 1.0f / total[q], call.out[group.row(q)] + group.head(q) * width);
   }
 
   // Finite, so that a block in which a query sees no key folds in as exactly nothing.
@@ -99,11 +138,11 @@ template <bool PAIRS>
 class BlockAttention {
  public:
   BlockAttention(const Attention& call, const QueryGroup& group, Workspace space)
-      : call_(call), group_(group), queries_(group.count(), call.keys.width, space),
+      : call_(call), group_(group), queries_(group.count(), call.keys, space),
         weights_(space.take<float>(KEY_BLOCK * PANEL)), staged_(space.take<char>(PANEL_STRIPS * KEY_BLOCK * LINE)) {
     for (int64_t q = 0; q < group.count(); ++q) {
       queries_.set(q, call.queries[group.row(q)] + group.head(q) * call.keys.width, call.scale);
-      visible_[q] = int32_t(call.selection.key_count(call.batch.position(group.row(q))));
+      visible_[q] = int32_t(call.selection.key_count(call.position(group.row(q))));
     }
   }
 
@@ -111,7 +150,7 @@ class BlockAttention {
     const int64_t first = block * KEY_BLOCK, count = min<int64_t>(KEY_BLOCK, visible_[group_.count() - 1] - first);
     float peak[PANEL], total[PANEL], keep[PANEL], add[PANEL];
     locate(first, count);
-    queries_.score(keys_, count, call_.keys.format, weights_);
+    queries_.score(keys_, count, weights_);
     exponentiate(first, count, peak, total);
     softmax.fold_totals(peak, total, keep, add);
     const int64_t lines = ceil_div(count, KEYS_PER_WORD);
@@ -137,7 +176,7 @@ class BlockAttention {
   void locate(int64_t first, int64_t count) {
     const Attention call = call_;
     const Span& span = call.batch.span(group_.first_row);
-    const int64_t position = call.batch.position(group_.first_row);
+    const int64_t position = call.position(group_.first_row);
     const bool sparse = call.selection.is_sparse(position);
     for (int64_t j = 0; j < count; ++j) {
       const int64_t at = sparse ? call.selection.key_position(group_.first_row, position, first + j) : first + j;
@@ -174,17 +213,19 @@ class BlockAttention {
 
   // Copies some columns of the block's values into strips.
   void stage_values(int64_t count, int64_t column, int64_t width) {
-    const Format format = call_.values.format;
-    for (int64_t j = 0; j < count; j += KEYS_PER_WORD) {
-      // An odd last key is paired with itself, at weight zero.
-      const char *value = values_[j], *partner = values_[min(j + 1, count - 1)];
-      char* line = staged_ + j / KEYS_PER_WORD * LINE;
-      for (int64_t i = 0; i < width; i += LANES) {
-        char* to = line + i / STRIP * STAGED_STRIP_BYTES + i % STRIP * 4;
-        if constexpr (PAIRS) store(to, load_halves(value + 2 * (column + i)) | load_halves(partner + 2 * (column + i)) << 16);
-        else store(to, load_as(format, value, column + i));
+    char* const staged = staged_;
+    with_format(call_.values.format, [&, whole = call_.values.width](auto format) {
+      for (int64_t j = 0; j < count; j += KEYS_PER_WORD) {
+        // An odd last key is paired with itself, at weight zero.
+        const Entry<format> value(values_[j], whole), partner(values_[min(j + 1, count - 1)], whole);
+        char* line = staged + j / KEYS_PER_WORD * LINE;
+        for (uint64_t i = 0; i < uint64_t(width); i += LANES) {
+          char* to = line + i / STRIP * STAGED_STRIP_BYTES + i % STRIP * 4;
+          if constexpr (PAIRS) store(to, value.halves(column + i) | partner.halves(column + i) << 16);
+          else store(to, value[column + i]);
+        }
       }
-    }
+    });
   }
 
   const Attention& call_;
@@ -202,7 +243,7 @@ void attend_blocks(const Attention& call, const QueryGroup& group, int64_t first
     for (int64_t block = first; block < end; ++block) attention.fold_into(softmax, block);
   };
   softmax.clear();
-  if (BF16_DOT && call.keys.format == BFLOAT16 && call.values.format == BFLOAT16) run(BlockAttention<BF16_DOT>(call, group, space));
+  if (BF16_DOT && call.keys.format != FLOAT32 && call.values.format != FLOAT32) run(BlockAttention<BF16_DOT>(call, group, space));
   else run(BlockAttention<false>(call, group, space));
 }
 
@@ -216,7 +257,7 @@ void attention(Pool& pool, Attention call, Workspace workspace) {
   int32_t* starts = workspace.take<int32_t>(batch.rows + 1);
   int64_t runs = 0, longest_run = 0, most_keys = 0;
   for (int64_t row = 0; row < batch.rows; ++row) {
-    const int64_t position = batch.position(row);
+    const int64_t position = call.position(row);
     if (row == batch.span(row).first_row || call.selection.is_sparse(position) || row - starts[runs - 1] == PANEL / heads)
       starts[runs++] = int32_t(row);
     longest_run = max(longest_run, row + 1 - starts[runs - 1]);
@@ -231,7 +272,7 @@ void attention(Pool& pool, Attention call, Workspace workspace) {
                       min(heads, sharing - first_head)};
   };
   const auto blocks_of = [&](const QueryGroup& group) {
-    return ceil_div(call.selection.key_count(batch.position(group.first_row + group.rows - 1)), KEY_BLOCK);
+    return ceil_div(call.selection.key_count(call.position(group.first_row + group.rows - 1)), KEY_BLOCK);
   };
 
   const int64_t blocks = ceil_div(most_keys, KEY_BLOCK), floats = Softmax::floats(longest_run * heads, width);
@@ -241,7 +282,7 @@ void attention(Pool& pool, Attention call, Workspace workspace) {
       const QueryGroup group = group_at(index);
       const Softmax softmax(space.take<float>(floats), group.count(), width);
       attend_blocks(call, group, 0, blocks_of(group), softmax, space);
-      softmax.write(group, call.out);
+      softmax.write(group, call);
     });
     return;
   }
@@ -257,6 +298,6 @@ void attention(Pool& pool, Attention call, Workspace workspace) {
     const QueryGroup group = group_at(index);
     const Softmax softmax(partials + index * blocks * floats, group.count(), width);
     for (int64_t block = 1; block < blocks_of(group); ++block) softmax.fold({softmax.peak + block * floats, group.count(), width});
-    softmax.write(group, call.out);
+    softmax.write(group, call);
   });
 }

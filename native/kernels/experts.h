@@ -78,7 +78,7 @@ void experts(Pool& pool, Rows x, RowsOf<int32_t> chosen, Rows weights, Matrix ga
 
   // A task owns some output columns and visits the experts in order, so each row's sum has one order in any batch.
   const Activations activations = prepare(pool, hidden, down, workspace);
-  const int64_t strips = panel_strips(pool, down.strips, 1);
+  const int64_t strips = panel_strips(pool, down.strips / 4, 1);  // tasks are long, so each thread gets several
   run_tasks(pool, ceil_div(down.strips, strips), [&](int64_t task, char*) {
     const int64_t first_strip = task * strips, width = min(strips, down.strips - first_strip) * STRIP;
     for (int64_t row = 0; row < out.count; ++row) __builtin_memset(out[row] + first_strip * STRIP, 0, width * 4);

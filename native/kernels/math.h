@@ -11,23 +11,51 @@ INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 INLINE Floats splat(float value) { return value - Floats{}; }
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats abs(Floats x) { return Floats(Words(x) & 0x7fffffff); }
 
 template <int... LANE>
 INLINE Ints numbered(std::integer_sequence<int, LANE...>) { return Ints{LANE...}; }
 INLINE Ints lane_numbers() { return numbered(std::make_integer_sequence<int, LANES>()); }
 
-// Lane i takes lane i ^ DISTANCE.
-template <int DISTANCE, int... LANE>
-INLINE Floats exchange(Floats x, std::integer_sequence<int, LANE...>) {
+// Lane i takes lane Pattern::source(i) of a and then b.
+template <class Pattern, int... LANE>
+INLINE Floats shuffle(Floats a, Floats b, std::integer_sequence<int, LANE...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(x, x, (LANE ^ DISTANCE)...);
+  return __builtin_shufflevector(a, b, Pattern::source(LANE)...);
 #else
-  return __builtin_shuffle(x, Ints{(LANE ^ DISTANCE)...});
+  return __builtin_shuffle(a, b, Ints{Pattern::source(LANE)...});
 #endif
 }
+template <class Pattern>
+INLINE Floats shuffle(Floats a, Floats b) { return shuffle<Pattern>(a, b, std::make_integer_sequence<int, LANES>()); }
+
 template <int DISTANCE>
-INLINE Floats exchange(Floats x) { return exchange<DISTANCE>(x, std::make_integer_sequence<int, LANES>()); }
+struct Exchange {
+  static constexpr int source(int lane) { return lane ^ DISTANCE; }
+};
+template <int DISTANCE>
+INLINE Floats exchange(Floats x) { return shuffle<Exchange<DISTANCE>>(x, x); }
+
+template <int HALF>
+struct Interleave {
+  static constexpr int source(int lane) { return lane % 2 * LANES + HALF * LANES / 2 + lane / 2; }
+};
+
+// Each perfect shuffle moves one bit of the row number into the lane number.
+INLINE void transpose(Floats (&rows)[LANES]) {
+#pragma GCC unroll 4
+  for (int bit = 1; bit < LANES; bit *= 2) {
+    Floats next[LANES];
+#pragma GCC unroll 16
+    for (int r = 0; r < LANES; ++r) {
+      const Floats a = rows[r / 2], b = rows[r / 2 + LANES / 2];
+      next[r] = r % 2 ? shuffle<Interleave<1>>(a, b) : shuffle<Interleave<0>>(a, b);
+    }
+#pragma GCC unroll 16
+    for (int r = 0; r < LANES; ++r) rows[r] = next[r];
+  }
+}
 
 template <int DISTANCE = LANES / 2>
 INLINE float lane_sum(Floats x) {
@@ -61,12 +89,6 @@ INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
 INLINE Floats silu(Floats x) { return x / (1.0f + exp(-x)); }
 INLINE float exp(float x) { return exp(splat(x))[0]; }
 INLINE float sigmoid(float x) { return sigmoid(splat(x))[0]; }
-
-// The nearest BF16 value, ties to even, in the high half of each word.
-INLINE Words round_bf16(Floats x) {
-  const Words bits = Words(x);
-  return (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
-}
 
 INLINE float sum_of_squares(const float* x, int64_t width) {
   Floats sum{};

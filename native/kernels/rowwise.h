@@ -1,4 +1,4 @@
-// Embedding, norms and rotary positions: kernels that treat each row alone.
+// Copies, embedding, norms and rotary positions: kernels that treat each row alone.
 
 // out holds as many copies of each looked-up row as fit its width.
 void take_rows(Pool& pool, RowsOf<char> table, Format format, const int32_t* indices, Rows out) {
@@ -6,6 +6,10 @@ void take_rows(Pool& pool, RowsOf<char> table, Format format, const int32_t* ind
   for_each_part(pool, out.count, out.width / width, width, [&](int64_t row, int64_t copy) {
     for (int64_t i = 0; i < width; i += LANES) store(out[row] + copy * width + i, load_as(format, table[indices[row]], i));
   });
+}
+
+void copy_blocks(Pool& pool, RowsOf<char> memory, const int32_t* source, const int32_t* target, int64_t count) {
+  run_tasks(pool, count, [&](int64_t i, char*) { __builtin_memcpy(memory[target[i]], memory[source[i]], memory.width); });
 }
 
 void rms_norm(Pool& pool, Rows x, const float* weight, double eps, Rows out) {
@@ -40,15 +44,22 @@ void rotary_angles(Pool& pool, const float* frequencies, Batch batch, Rows out) 
   });
 }
 
+template <class T>
+INLINE void turn(float* x, const float* angle, int64_t half) {
+  const T a = load<T>(x), b = load<T>(x + half), cos = load<T>(angle), sin = load<T>(angle + half);
+  store(x, a * cos - b * sin);
+  store(x + half, b * cos + a * sin);
+}
+
 // Turns the pair (i, i + half) of every head, in place.
 void rotate(Pool& pool, Rows x, Rows angles) {
   const int64_t half = angles.width / 2;
   for_each(pool, x.count, x.width, [&](int64_t row, char*) {
-    const float *__restrict cos = angles[row], *__restrict sin = cos + half;
-    for (float* head = x[row]; head < x[row] + x.width; head += angles.width)
-      for (int64_t i = 0; i < half; ++i) {
-        const float a = head[i], b = head[half + i];
-        head[i] = a * cos[i] - b * sin[i], head[half + i] = b * cos[i] + a * sin[i];
-      }
+    const float* angle = angles[row];
+    for (float *head = x[row], *end = head + x.width; head < end; head += 2 * half) {
+      int64_t i = 0;
+      for (; i + LANES <= half; i += LANES) turn<Floats>(head + i, angle + i, half);
+      for (; i < half; ++i) turn<float>(head + i, angle + i, half);
+    }
   });
 }

@@ -36,7 +36,7 @@ struct Peak {
       spoilt |= v != v;
     }
     value = lane_max(peaks);
-    if (!__builtin_isfinite(value) || lane_sum(__builtin_convertvector(spoilt, Floats)) != 0) return;
+    if (!__builtin_isfinite(value) || lane_sum(to_floats(spoilt)) != 0) return;
     for (int lane = 0; lane < LANES; ++lane)
       if (peaks[lane] == value && (index < 0 || places[lane] < index)) index = places[lane];
   }

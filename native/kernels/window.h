@@ -1,32 +1,45 @@
 // Windows: the last few rows of a sequence, in a ring indexed by position. And the convolution that reads one.
 
-// One part of an earlier row, in the window's format whether it comes from this step or from the ring.
+// One part of the row at some position, in the window's format whether it comes from this step or from the ring.
 struct Recent {
   const char* data;
   Format source, format;
 
   Recent() = default;
-  Recent(const Rows& x, const Slotted& window, const Batch& batch, int64_t row, int64_t back, int64_t part)
-      : format(window.format) {
-    const Span& span = batch.span(row);
-    const bool in_step = row - back >= span.first_row;
-    source = in_step ? FLOAT32 : format;
-    data = in_step ? reinterpret_cast<const char*>(x[row - back] + part * window.width)
-                   : window.entry(batch, span, part, (batch.position(row) - back) % window.entries);
+  INLINE Recent(const Rows& x, const Slotted& window, const Batch& batch, const Span& span, int64_t position, int64_t part)
+      : source(position >= span.start ? FLOAT32 : window.format), format(window.format) {
+    data = position >= span.start ? reinterpret_cast<const char*>(x[span.first_row + position - span.start] + part * window.width)
+                                  : window.entry(batch, span, part, position % window.entries);
   }
 
-  Floats operator[](int64_t i) const { return source == FLOAT32 ? rounded_as(format, load(data + 4 * i)) : load_as(source, data, i); }
+  INLINE Floats operator[](int64_t i) const {
+    return source == FLOAT32 ? rounded_as(format, load(data + 4 * i)) : load_as(source, data, i);
+  }
 };
 
-// Moves each span's last rows into its ring, once nothing in the step needs the older ones.
-void remember(Pool& pool, const Rows& x, const Slotted& window, const Batch& batch) {
+// Moves each span's last rows into its ring, and into its checkpoints the rows before each of them.
+void remember(Pool& pool, Rows x, Slotted window, Batch batch) {
   for_each_part(pool, batch.span_count(), window.parts, window.width, [&](int64_t index, int64_t part) {
     const Span& span = batch.spans[index];
-    for (int64_t t = max<int64_t>(0, span.rows - window.entries); t < span.rows; ++t) {
-      char* entry = window.entry(batch, span, part, (span.start + t) % window.entries);
-      const float* from = x[span.first_row + t] + part * window.width;
-      for (int64_t i = 0; i < window.width; i += LANES) store_as(window.format, entry, i, load(from + i));
-    }
+    const auto write = [&](const Span& target, int64_t earliest) {
+      for (int64_t position = max(earliest, target.end() - window.entries); position < target.end(); ++position) {
+        const Recent row(x, window, batch, span, position, part);
+        char* entry = window.entry(batch, target, part, position % window.entries);
+        for (int64_t i = 0; i < window.width; i += LANES) store_as(window.format, entry, i, row[i]);
+      }
+    };
+    for (int64_t save = 0; save < span.saves; ++save) write(batch.save(span, save), 0);
+    write(span, span.start);
+  });
+}
+
+// The row before each, and zero before the first.
+void previous_rows(Pool& pool, Rows x, Slotted window, Batch batch, Rows out) {
+  for_each_part(pool, out.count, window.parts, window.width, [&](int64_t row, int64_t part) {
+    float* to = out[row] + part * window.width;
+    if (batch.position(row) == 0) return void(__builtin_memset(to, 0, window.width * 4));
+    const Recent previous(x, window, batch, batch.span(row), batch.position(row) - 1, part);
+    for (int64_t i = 0; i < window.width; i += LANES) store(to + i, previous[i]);
   });
 }
 
@@ -36,9 +49,9 @@ constexpr int MAX_TAPS = 16;
 void short_conv(Pool& pool, Rows x, Rows taps, Slotted window, Batch batch, Rows out) {
   const int64_t width = window.width;
   for_each_part(pool, x.count, window.parts, taps.count * width, [&](int64_t row, int64_t part) {
-    const int64_t reach = min(taps.count, batch.position(row) + 1);
+    const int64_t position = batch.position(row), reach = min(taps.count, position + 1);
     Recent inputs[MAX_TAPS];
-    for (int64_t back = 0; back < reach; ++back) inputs[back] = Recent(x, window, batch, row, back, part);
+    for (int64_t back = 0; back < reach; ++back) inputs[back] = Recent(x, window, batch, batch.span(row), position - back, part);
     const float* newest_tap = taps[taps.count - 1] + part * width;
     float* to = out[row] + part * width;
     for (int64_t i = 0, stride = taps.stride; i < width; i += LANES) {

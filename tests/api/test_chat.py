@@ -32,7 +32,11 @@ def test_the_stream_joins_into_the_whole_reply(client, fields):
     fields = {"max_tokens": 60, "logprobs": True, "top_logprobs": 2} | fields
     whole = ask(client, "Count to 12.", **fields)
     *chunks, last = ask(client, "Count to 12.", stream=True, stream_options={"include_usage": True}, **fields)
-    assert (last.choices, last.usage) == ([], whole.usage)
+    assert last.choices == []
+    assert (last.usage.total_tokens, last.usage.completion_tokens_details) == (
+        whole.usage.total_tokens,
+        whole.usage.completion_tokens_details,
+    )
     assert len({chunk.id for chunk in chunks}) == 1
     for wanted in whole.choices:
         pieces = [choice for chunk in chunks for choice in chunk.choices if choice.index == wanted.index]
@@ -81,3 +85,26 @@ def test_seeds_repeat_and_choices_differ(client):
 def test_the_effort_reaches_the_template(client, service):
     reply = ask(client, "Hello", reasoning_effort="low", extra_body={"return_token_ids": True})
     assert "Reasoning Effort: Low" in service.tokenizer.decode(reply.prompt_token_ids)
+
+
+def test_the_next_turn_hits_the_cache_under_its_own_salt(client):
+    def turn(messages, salt):
+        reply = client.chat.completions.create(
+            model="toy", messages=messages, temperature=0, extra_body={"cache_salt": salt}
+        )
+        return reply.choices[0].message, reply.usage, reply.usage.prompt_tokens_details.cached_tokens
+
+    opening, question = (
+        {"role": "user", "content": "The code is 48213. the cat"},
+        {"role": "user", "content": "What is the code?"},
+    )
+    answer, usage, cached = turn([opening], "tenant")
+    assert cached == 0
+    answer_again, _, cached = turn([opening, answer, question], "tenant")
+    assert (answer_again.content, cached) == ("It is 48213.", usage.total_tokens - 1)
+    # A client that drops the reasoning still reuses all of the first message.
+    assert (
+        turn([opening, {"role": "assistant", "content": answer.content}, question], "tenant")[2]
+        == usage.prompt_tokens - 1
+    )
+    assert turn([opening, answer, question], "stranger")[2] == 0

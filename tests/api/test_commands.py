@@ -1,13 +1,16 @@
 """The command line and the Python interface, as a user runs them."""
 
+import contextlib
 import re
 import signal
 import socket
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import openai
 import pytest
 
@@ -23,23 +26,43 @@ def run(*arguments, text=""):
     return subprocess.run([HEADRACE, *arguments], input=text, capture_output=True, text=True, timeout=300)
 
 
-def test_serving_a_real_model_by_its_hub_name():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    command = [HEADRACE, "serve", name, "--port", "0", "--memory", "2GB", "--speculate", "off", "--no-prefix-cache"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+@contextlib.contextmanager
+def serving(*arguments):
+    """A client for a server, which is stopped as Ctrl-C would, and must leave quietly."""
+    with subprocess.Popen([HEADRACE, "serve", *arguments, "--port", "0"], stderr=subprocess.PIPE, text=True) as process:
         try:
             url = next(found[0] for line in process.stderr if (found := re.search(r"http://127\.0\.0\.1:\d+/v1", line)))
-            client = openai.OpenAI(base_url=url, api_key="unused", max_retries=0)
-            asked = dict(
-                model=name, messages=[{"role": "user", "content": "What is the capital of France?"}], temperature=0
-            )
-            answer = client.chat.completions.create(**asked).choices[0].message.content
-            assert "Paris" in answer
-            chunks = client.chat.completions.create(**asked, stream=True)
-            assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == answer
+            yield openai.OpenAI(base_url=url, api_key="unused", max_retries=0)
         finally:
             process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.stderr.read()
+
+
+def test_serving_a_real_model_by_its_hub_name():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    with serving(name, "--memory", "2GB", "--speculate", "off", "--no-prefix-cache") as client:
+        asked = dict(
+            model=name, messages=[{"role": "user", "content": "What is the capital of France?"}], temperature=0
+        )
+        answer = client.chat.completions.create(**asked).choices[0].message.content
+        assert "Paris" in answer
+        chunks = client.chat.completions.create(**asked, stream=True)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == answer
+
+
+def test_stopping_ends_streams_with_an_error_and_a_restart_resumes_from_disk(tmp_path):
+    flags, asked = (TOY, "--cache-dir", tmp_path), dict(model=str(TOY), prompt=random_tokens(500))
+    with ThreadPoolExecutor(1) as pool:
+        with serving(*flags) as client:
+            stream = client.completions.create(
+                **asked, max_tokens=900_000, stream=True, extra_body={"ignore_eos": True}
+            )
+            next(stream)
+            rest = pool.submit(list, stream)
+        with pytest.raises(openai.APIError, match="the engine has stopped"):
+            rest.result()
+    with serving(*flags) as client:
+        assert client.completions.create(**asked).usage.prompt_tokens_details.cached_tokens >= 492
 
 
 def test_quantize_and_then_chat_with_the_copy(tmp_path):
@@ -89,6 +112,22 @@ def test_closing_the_model_fails_its_streams():
         next(stream)
     with pytest.raises(EngineError, match="stopped"):
         list(stream)
+
+
+def test_python_callers_own_spellings(toy_llm):
+    loose = scored(
+        min_tokens=None, presence_penalty=None, frequency_penalty=1, stop=None, logit_bias=None, seed=np.int64(1)
+    )
+    assert toy_llm.generate(np.array([1, 2]), loose) == toy_llm.generate([1, 2], scored(frequency_penalty=1, seed=1))
+    with pytest.raises(TypeError, match="pass SamplingParams"):
+        toy_llm.chat([{"role": "user", "content": "Hello"}], max_tokens=2)
+
+
+def test_closing_the_model_frees_it():
+    with LLM(TOY) as llm:
+        llm.generate([1], scored())
+        worker = weakref.ref(llm._service.engine.worker)
+    assert worker() is None
 
 
 def test_a_reply_is_clamped_to_the_room_left_and_a_prompt_is_never_cut():

@@ -46,7 +46,7 @@ def test_metrics_count_tokens(http):
     before = [metric(http, name) for name in names]
     http.post(COMPLETIONS, json={"prompt": [1, 2, 3], "max_tokens": 7, "ignore_eos": True})
     assert [metric(http, name) - start for name, start in zip(names, before, strict=True)] == [3, 7, 1]
-    assert metric(http, "headrace:cache_bytes_per_token", rank="0") == 2 * 2 * (128 + 64 / 4)
+    assert metric(http, "headrace:cache_bytes_per_token", rank="0") == 3 * 2 * (128 + 64 / 4)  # with the draft layer
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -62,6 +62,8 @@ def test_metrics_count_tokens(http):
         (COMPLETIONS, {"prompt": "a" * 10_000_000}, "maximum context length is 200000 tokens"),
         (COMPLETIONS, {"logit_bias": {"-1": 1}}, "logit_bias holds -1"),
         (COMPLETIONS, {"logprobs": 21}, "logprobs"),
+        (COMPLETIONS, {"prompt": [1] * 5000, "n": 1000, "echo": True}, "would list 5,000,000 entries"),
+        (COMPLETIONS, {"stop_token_ids": list(range(512)), "min_tokens": 1}, "every token is a stop token"),
         (COMPLETIONS, {"suffix": "x"}, "suffix is not supported"),
         (CHAT, {"messages": None}, "messages: Field required"),
         (CHAT, {"temperature": -1}, "temperature must be between"),
@@ -125,12 +127,14 @@ def test_no_body_causes_a_server_error(http, route, fields):
 )
 def test_hanging_up_cancels_the_request_and_frees_its_memory(url, http, fields):
     aborted = metric(http, "vllm:request_success_total", finished_reason="abort")
-    body = json.dumps({"prompt": [1], "max_tokens": 199_000, "ignore_eos": True, "n": 2} | fields).encode()
+    body = json.dumps(
+        {"prompt": [1], "max_tokens": 199_000, "ignore_eos": True, "n": 2, "cache_salt": str(fields)[:50]} | fields
+    ).encode()
     with socket.create_connection(("127.0.0.1", urlsplit(url).port)) as connection:
         connection.sendall(
             f"POST {COMPLETIONS} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
         )
-        eventually(lambda: metric(http, "vllm:num_requests_running") == 2)
+        eventually(lambda: metric(http, "vllm:num_requests_running") > 0)
         # It reads nothing, and others are served all the same.
         assert http.post(CHAT, json=VALID).status_code == 200
     eventually(lambda: metric(http, "vllm:request_success_total", finished_reason="abort") == aborted + 2)

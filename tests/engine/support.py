@@ -1,70 +1,136 @@
-"""The real engine, scheduler and cache around a worker without tensors."""
+"""The real engine, scheduler, cache and speculator around a worker without tensors."""
 
+from array import array
+
+import numpy as np
+
+from headrace.cache.disk import DiskTier
+from headrace.cache.files import Files
 from headrace.cache.state_cache import StateCache
 from headrace.core.plan import SpanResult, TokenLogprobs
 from headrace.core.request import Request
 from headrace.core.sampling import SamplingParams
-from headrace.core.state import PAGE_TOKENS, Format, PerSequence, PerToken, StateLayout
+from headrace.core.state import PAGE_TOKENS, RING_TOKENS, Format, PerSequence, PerToken, Ring, StateLayout
 from headrace.engine.engine import Engine
 from headrace.engine.metrics import Metrics
 from headrace.scheduler.scheduler import Limits, Scheduler
+from headrace.speculation.mtp import Mtp
+from headrace.speculation.speculator import Speculator
 
-# A slot is two blocks.
-LAYOUT = StateLayout([PerToken("keys", 1, 16, Format.INT8), PerSequence("state", 2, 64, 16, Format.INT8)])
+# A block is 64 words of 8 bytes. A hybrid slot is two blocks of state and one for the ring.
+PAGES, STATE = PerToken("pages", 1, 2, Format.FLOAT32), PerSequence("state", 2, 64, 2, Format.FLOAT32)
+HYBRID = StateLayout([PAGES, STATE, Ring("ring", 1, RING_TOKENS, 2, Format.FLOAT32, STATE)])
+ATTENTION_ONLY = StateLayout([PAGES])
 
 
 def fold(state, tokens):
     for token in tokens:
-        state = hash((state, token))
+        state = hash((int(state), int(token)))
     return state
 
 
 def next_token(state):
-    return state % 50
+    return state % 3  # so few that lookup often guesses right, and often wrong
 
 
 class HashWorker:
-    """A slot holds a hash of the tokens that it consumed and pages hold the tokens, so any mix-up is caught."""
+    """Every kind of state is a hash of the tokens consumed, and each is checked against the others before use."""
 
-    def __init__(self):
-        self.blocks, self.plans = {}, []
+    def __init__(self, layout, blocks):
+        self.layout, self.memory, self.plans = layout, np.zeros((blocks, PAGE_TOKENS), np.int64), []
+        self.blocks, self.wrong_drafts = self, 3  # one in so many
 
     def run(self, plan):
+        if plan.drafting:
+            return [self._draft(span) for span in plan.spans]
         self.plans.append(plan)
-        held = [block for span in plan.spans for block in span.slot + span.pages]
-        assert len(held) == len(set(held))
+        written = [b for span in plan.spans for b in span.slot + span.pages[span.start // PAGE_TOKENS :]]
+        written += [block for span in plan.spans for save in span.saves for block in save.blocks]
+        assert len(written) == len(set(written))
+        assert not set(written) & {b for span in plan.spans for b in span.pages[: span.start // PAGE_TOKENS]}
         return [self._advance(span) for span in plan.spans]
 
+    def copy(self, source, target):
+        self.memory[list(target)] = self.memory[list(source)]
+
+    def settle(self, slot, position, pending):
+        if slot:
+            self.memory[list(slot[:2])] = self._replayed(slot, position, pending)
+
+    def read(self, block, offset, size):
+        return self.memory[block].view(np.uint8)[offset : offset + size].data
+
+    def write(self, block, offset, data):
+        self.read(block, offset, len(data))[:] = data
+
+    def _entry(self, span, position):
+        return span.pages[position // PAGE_TOKENS], position % PAGE_TOKENS
+
+    def _replayed(self, slot, position, pending):
+        assert self.memory[slot[0], 0] == self.memory[slot[1], -1]
+        waiting = [self.memory[slot[2], at % RING_TOKENS] for at in range(position - pending, position)]
+        return fold(int(self.memory[slot[0], 0]), waiting)
+
+    def _before(self, span):
+        return int(self.memory[self._entry(span, span.start - 1)]) if span.start else 0
+
+    def _draft(self, span):
+        self.memory[self._entry(span, span.start)] = state = fold(self._before(span), span.tokens)
+        return SpanResult([next_token(state + (state // 7 % self.wrong_drafts == 0))])
+
     def _advance(self, span):
-        state = fold(0, (self.blocks[span.pages[at // PAGE_TOKENS]][at] for at in range(span.start)))
-        assert span.start == 0 or all(self.blocks[block] == {"state": state} for block in span.slot)
-        states = []
+        state, settled, states = self._before(span), span.end - span.unsettled, []
+        assert span.unsettled <= RING_TOKENS or not span.slot
+        assert settled > span.start or settled == span.start - span.pending
+        if span.slot and span.start:
+            assert self._replayed(span.slot, span.start, span.pending) == state
         for at, token in enumerate(span.tokens, span.start):
-            if at % PAGE_TOKENS == 0:
-                self.blocks[span.pages[at // PAGE_TOKENS]] = {}
-            self.blocks[span.pages[at // PAGE_TOKENS]][at] = token
-            states.append(state := fold(state, [token]))
-        self.blocks |= {block: {"state": state} for block in span.slot}
-        result = SpanResult(next_token(state) if span.draw else None)
+            self.memory[self._entry(span, at)] = state = fold(state, [token])
+            states.append(state)
+            if span.slot and at >= settled:
+                self.memory[span.slot[2], at % RING_TOKENS] = token
+        for position, blocks in [(settled, span.slot[:2]), *((save.position, save.blocks) for save in span.saves)]:
+            if position > span.start:
+                self.memory[list(blocks)] = states[position - span.start - 1]
+        result = SpanResult([next_token(state) for state in states[len(states) - len(span.draws) :]])
         if scoring := span.scoring:
             rows = enumerate(scoring.tokens, scoring.first_row)
-            result.scored = tuple(TokenLogprobs(token, states[row], ()) for row, token in rows)
+            result.scored = [TokenLogprobs(token, states[row], ()) for row, token in rows]
+        if span.draws:  # the last page vouches for no other, so sum them all
+            checksum = self.memory[list(span.pages)].ravel()[: span.end - len(span.drafts)].sum()
+            result.logprobs = [TokenLogprobs(0, int(checksum), ())] + [None] * len(span.drafts)
         return result
 
 
-def make_engine(blocks=100, worker=None, **limits):
-    scheduler = Scheduler(StateCache(LAYOUT, blocks), Limits(**limits))
-    return Engine(scheduler, worker or HashWorker(), Metrics("fake", scheduler))
+def make_engine(blocks=100, layout=HYBRID, worker=HashWorker, reuse=False, disk=None, speculate=None, **limits):
+    """`disk` is a folder and a size."""
+    worker = worker(layout, blocks)
+    tier = DiskTier(Files(*disk), b"fake", layout, worker) if disk else None
+    scheduler = Scheduler(StateCache(layout, blocks, worker, reuse, tier), Limits(**limits))
+    mtp = Mtp(worker) if speculate in ("mtp", "auto") else None
+    speculator = speculate and Speculator(mtp, lookup=speculate != "mtp", least=0 if speculate == "auto" else 3)
+    return Engine(scheduler, worker, Metrics("fake", scheduler), speculator)
+
+
+def metric(engine, name):
+    return engine.metrics.registry.get_sample_value(name, {"model_name": "fake"})
 
 
 class Client:
     """A request, what it has heard, and what it should hear."""
 
-    def __init__(self, prompt, max_tokens, stop_tokens=(), **params):
+    def __init__(self, prompt, max_tokens, stop_tokens=(), salt=b"", boundaries=(), **params):
         self.updates = []
-        self.request = Request(
-            tuple(prompt), SamplingParams(**params), max_tokens, 0, frozenset(stop_tokens), self.updates.append
+        settings = (
+            SamplingParams(**params),
+            max_tokens,
+            0,
+            frozenset(stop_tokens),
+            self.updates.append,
+            salt,
+            boundaries,
         )
+        self.request = Request(array("i", prompt), *settings)
 
     @property
     def tokens(self):
@@ -74,12 +140,26 @@ class Client:
     def finish_reason(self):
         return self.updates[-1].finish_reason if self.updates else None
 
-    def expected(self):
-        tokens, state = [], fold(0, self.request.prompt)
-        while len(tokens) < self.request.max_tokens and not self.request.stop_tokens.intersection(tokens):
-            tokens.append(next_token(state))
-            state = fold(state, tokens[-1:])
-        return tokens
+    @property
+    def cached_tokens(self):
+        return self.updates[0].cached_tokens
+
+    def check(self):
+        """What it heard is right as far as it goes, and it goes as far as it should."""
+        request, states = self.request, [0]
+        for token in request.prompt:
+            states.append(fold(states[-1], [token]))
+        if self.finish_reason != "abort":
+            assert (len(self.tokens) == request.max_tokens) or self.tokens[-1] in request.stop_tokens
+            scored = [(entry.token, entry.logprob) for update in self.updates for entry in update.prompt_logprobs]
+            wanted = zip(request.prompt[1:], states[1:], strict=False)
+            assert scored == ([] if request.params.prompt_logprobs is None else list(wanted))
+        for update in self.updates[: len(self.tokens)]:
+            assert update.token == next_token(states[-1])
+            assert update.logprobs is None or update.logprobs.logprob == np.array(states).sum()
+            states.append(fold(states[-1], [update.token]))
+        assert len(self.tokens) <= request.max_tokens and not request.stop_tokens.intersection(self.tokens[:-1])
+        assert [update.finish_reason is None for update in self.updates] == [True] * (len(self.updates) - 1) + [False]
 
 
 def drain(engine, most_steps=100_000):
@@ -88,3 +168,33 @@ def drain(engine, most_steps=100_000):
             return
         engine.step()
     raise AssertionError("the engine made no progress")
+
+
+def serve(engine, *clients):
+    """Runs them together, checks them, and returns the last."""
+    for client in clients:
+        engine.add(client.request)
+    drain(engine)
+    for client in clients:
+        client.check()
+    return clients[-1]
+
+
+def count_every_block(engine):
+    """Each is free, or the tree's, or one running sequence's own: exactly one of those."""
+    cache, owned, idle = engine.scheduler.cache, [], 0
+    holdings = [sequence.holding for sequence in engine.scheduler.running]
+    paths = [node for holding in holdings for node in holding.tip.path()]
+    nodes = list(cache.prefixes._roots.values())
+    for node in nodes:
+        nodes += node.children.values()
+        assert node.users == paths.count(node)
+        assert node.users or node.children or node.checkpoint is not None
+        if node.parent:
+            owned += [node.page, *(node.checkpoint or ())]
+            idle += (node.users == 0) + len(node.checkpoint or ())
+    owned += [block for holding in holdings for block in holding.slot + holding.own_pages]
+    allocator = cache._allocator
+    assert sorted(owned + allocator._freed) == list(range(allocator._untouched))
+    assert idle == cache.prefixes.idle_blocks
+    assert cache.used == len(owned) - idle <= cache.blocks

@@ -6,6 +6,7 @@ from queue import SimpleQueue
 import pytest
 
 from headrace import EngineError
+from headrace.core.plan import NOT_FINITE
 from headrace.engine.thread import EngineThread
 from tests.engine.support import Client, HashWorker, drain, make_engine
 
@@ -21,17 +22,18 @@ class Raising(HashWorker):
 
 class NotFinite(HashWorker):
     def _advance(self, span):
-        return replace(super()._advance(span), failed=POISON in span.tokens)
+        result = super()._advance(span)
+        return replace(result, tokens=[NOT_FINITE]) if POISON in span.tokens else result
 
 
 @pytest.mark.parametrize(("worker", "sequences"), [(Raising, 1), (NotFinite, 2)])
 def test_a_failure_spares_other_requests(worker, sequences):
-    engine, bad, good = make_engine(worker=worker(), sequences=sequences), Client([POISON], 5), Client([1], 5)
+    engine, bad, good = make_engine(worker=worker, reuse=True, sequences=sequences), Client([POISON], 5), Client([1], 5)
     engine.add(bad.request)
     engine.add(good.request)
     drain(engine)
     assert (bad.finish_reason, bad.tokens) == ("error", [])
-    assert good.tokens == good.expected()
+    good.check()
     assert engine.scheduler.cache.used == 0
 
 
@@ -46,7 +48,7 @@ def test_a_listener_that_fails_or_has_had_enough_ends_its_request(listener):
 
 def test_a_dead_engine_fails_its_requests_and_refuses_more(monkeypatch):
     engine, heard = make_engine(), SimpleQueue()
-    monkeypatch.setattr(engine.scheduler, "schedule", lambda: 1 / 0)
+    monkeypatch.setattr(engine.scheduler, "schedule", lambda propose: 1 / 0)
     thread, request = EngineThread(engine), replace(Client([1], 5).request, listener=heard.put)
     thread.submit([request])
     assert heard.get(timeout=60).error == "the engine has stopped"

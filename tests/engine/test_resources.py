@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.core.sizes import parse_size
-from headrace.core.state import Format, PerSequence, PerToken, StateLayout, part_bytes
+from headrace.core.state import Format, PerSequence, PerToken, StateLayout
 from headrace.core.system import available_memory, usable_threads
 
 NAMES, COUNTS, FORMATS = st.uuids().map(str), st.integers(1, 40), st.sampled_from(Format)
@@ -19,8 +19,8 @@ FIXED = st.builds(PerSequence, NAMES, COUNTS, COUNTS, COUNTS, FORMATS)
 @given(paged=st.lists(PAGED, min_size=1, max_size=4), fixed=st.lists(FIXED, max_size=5))
 def test_no_state_overlaps_another_or_leaves_its_block(paged, fixed):
     layout = StateLayout(paged + fixed)
-    regions = [(-1, layout.offsets[spec], spec.parts * part_bytes(spec)) for spec in paged]
-    regions += [(block, offset, part_bytes(spec)) for spec in fixed for block, offset in layout.places[spec]]
+    regions = [(-1, layout.offsets[spec], spec.parts * spec.part_bytes) for spec in paged]
+    regions += [(block, offset, spec.part_bytes) for spec in fixed for block, offset in layout.places[spec]]
     assert len(regions) == len(paged) + sum(spec.parts for spec in fixed)
     assert all(b < layout.slot_blocks and at % 64 == 0 and at + size <= layout.block_bytes for b, at, size in regions)
     assert all(a[0] != b[0] or a[1] + a[2] <= b[1] for a, b in pairwise(sorted(regions)))

@@ -3,9 +3,8 @@
 import pytest
 
 from headrace import LLM
-from headrace.cache.state_cache import StateCache
 from headrace.scheduler.scheduler import Limits
-from tests.support import FLOAT32, random_tokens, scored
+from tests.support import FLOAT32, limit_pool, random_tokens, scored
 
 PROMPTS = [random_tokens(length, seed=length) for length in (190, 1, 63, 126, 7)]
 PARAMS = [
@@ -30,7 +29,7 @@ def setup(request):
 @pytest.fixture(scope="module")
 def llm(setup):
     folder, options = setup
-    with LLM(folder, threads=2, **options) as llm:
+    with LLM(folder, threads=2, prefix_cache=False, speculate="off", **options) as llm:
         yield llm
 
 
@@ -57,14 +56,14 @@ def test_on_any_number_of_threads(setup, alone, threads):
         assert llm.generate_batch(PROMPTS, PARAMS) == alone
 
 
-def test_after_preemption(llm, alone, monkeypatch):
-    scheduler = llm._service.engine.scheduler
-    layout, before = scheduler.cache.layout, scheduler.preemptions
-    # Both prompts are admitted, and their replies then outgrow the pool.
-    monkeypatch.setattr(scheduler, "cache", StateCache(layout, layout.blocks_for(190) + layout.blocks_for(63) + 1))
-    assert llm.generate_batch([PROMPTS[0], PROMPTS[2]], [PARAMS[0], PARAMS[2]]) == [alone[0], alone[2]]
-    assert scheduler.preemptions > before
-    assert scheduler.cache.used == 0
+@pytest.mark.parametrize("prefix_cache", [False, True])
+def test_after_preemption(setup, alone, prefix_cache):
+    folder, options = setup
+    with LLM(folder, prefix_cache=prefix_cache, **options) as llm:
+        limit_pool(llm, tokens=5 * 64, slots=2)  # both prompts are admitted, and their replies then outgrow the pool
+        assert llm.generate_batch([PROMPTS[0], PROMPTS[2]], [PARAMS[0], PARAMS[2]]) == [alone[0], alone[2]]
+        scheduler = llm._service.engine.scheduler
+        assert scheduler.preemptions > 0 == scheduler.cache.used
 
 
 def test_decoding_a_reply_equals_reading_it_as_a_prompt(llm, alone):

@@ -1,30 +1,34 @@
 """The seams around a model: its recorded program, its mesh and its device."""
 
+import json
+import math
+import mmap
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pytest
 import torch
 
 from headrace.comm.mesh import Mesh
 from headrace.core.options import Options
-from headrace.core.plan import MAX_STEP_TOKENS, Span
-from headrace.ops.batch import StatePool, StepTables
+from headrace.core.plan import MAX_STEP_TOKENS, Draw, Span, StepPlan
+from headrace.ops.batch import one_span
 from headrace.service.loading import Loader
-from headrace.weights.stores import Packer
+from headrace.weights.stores import Tally
+from headrace.worker.runner import Runner
+from standins.release import configuration
 from tests.support import FLOAT32, random_tokens
 
 
 def build(folder, mesh=None, **options):
     loader = Loader(folder, Options(**options))
-    model, layout = loader.build(Packer(loader.checkpoint(), loader.ops.allocate, lambda size: None), mesh)
-    blocks = tuple(range(layout.blocks_for(MAX_STEP_TOKENS)))
-    pool, tables = StatePool(layout, len(blocks), loader.ops.device), StepTables(len(blocks))
+    model, layout = loader.build(mesh=mesh)
+    longest = one_span(layout, (0,) * MAX_STEP_TOKENS, loader.ops.device)
 
     def batch(rows):
-        slot, pages = blocks[: layout.slot_blocks], blocks[layout.slot_blocks :]
-        return tables.fill([Span(0, tuple(random_tokens(rows)), slot, pages)], pool)
+        return longest.tables.fill([replace(longest.spans[0], tokens=tuple(random_tokens(rows)))], longest.pool)
 
     return loader.ops, model, batch
 
@@ -35,6 +39,28 @@ def test_a_replayed_program_equals_its_ops_run_one_by_one(request, name):
     staged = ops.stage(model, batch(1))
     for rows in (MAX_STEP_TOKENS, 1, 37):
         assert torch.equal(staged.run(batch(rows)), model(batch(rows)))
+
+
+class Zeros(Tally):
+    """Weights that take no memory: every page of a read-only mapping is the system's one page of zeros."""
+
+    def blob(self, key, size, fill):
+        with warnings.catch_warnings(action="ignore"):
+            region = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, mmap.PROT_READ)
+            return torch.frombuffer(region, dtype=torch.uint8)
+
+
+def test_the_released_shapes_fit_the_kernels_at_the_end_of_the_context(tmp_path):
+    """A check of sizes and bounds, on 96 threads. The weights are zero, so it says nothing about values."""
+    (tmp_path / "config.json").write_text(json.dumps(configuration(layers=4)))
+    loader, context = Loader(tmp_path, Options(threads=96)), 1 << 20
+    model, layout = loader.build(Zeros(None))
+    runner = Runner(model, loader.ops, layout, layout.slot_blocks + 1, context)
+    slot, pages = tuple(range(layout.slot_blocks)), (layout.slot_blocks,) * (context // 64)
+    for start, rows, drafting in ((0, 3, False), (2040, 40, False), (context - 2, 1, False), (context - 1, 1, True)):
+        span = Span(start, (1,) * rows, slot, pages, (Draw(0, 0, 1.0, 0, 0.9, 0.0, logprobs=0),))
+        (result,) = runner.run(StepPlan((span,), drafting))
+        assert result.logprobs[0].logprob == pytest.approx(-math.log(154880))
 
 
 @dataclass(frozen=True)

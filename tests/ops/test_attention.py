@@ -1,17 +1,24 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from headrace.core.state import Format, PerToken, PerWindow
 from headrace.ops.native.ops import NativeOps
+from headrace.ops.reference.stores import read_entries
 from headrace.ops.types import Norm, Selection
 from tests.ops.support import REFERENCE, in_steps, matches_reference
 
 # 270 tokens are three blocks of keys and five pages.
 WHOLE, RAGGED = [(270, 10)], [(1, 0), (130, 3), (1, 1), (135, 5), (2, 0), (1, 1)]
 POSITIONS = torch.cat([torch.arange(270), torch.arange(10)])
-# With a BF16 cache, a CPU that has a BF16 product rounds the queries and the weights too.
-FORMATS = pytest.mark.parametrize(("format", "tolerance"), [(Format.FLOAT32, 1e-5), (Format.BFLOAT16, 2**-7)])
+# Unless the cache is float32, a CPU that has a BF16 product rounds all of attention's operands to BF16.
+FORMATS = pytest.mark.parametrize(
+    ("format", "tolerance"),
+    [(Format.FLOAT32, 1e-5), (Format.BFLOAT16, 2**-7), (Format.INT8, 2**-7), (Format.FP8, 2**-7)],
+    ids=str,
+)
 
 
 def grouped_attention(format, heads, key_heads, dim):
@@ -24,7 +31,7 @@ def grouped_attention(format, heads, key_heads, dim):
         return ops.attention(q, keys, values, dim**-0.5, None, batch)
 
     def run(ops, steps):
-        return in_steps([keys, values], steps, lambda *arguments: step(ops, *arguments), q, k, v)
+        return in_steps([keys, values], steps, partial(step, ops), q, k, v)
 
     return run, (q, k, v)
 
@@ -39,14 +46,26 @@ def sparse_attention(format, heads, budget):
         ops.store_entries(latent, latents, batch)
         return ops.attention(q, latents, latents, 0.1, Selection(pools, 4), batch)
 
-    return lambda ops, steps: in_steps([latents], steps, lambda *arguments: step(ops, *arguments), q, latent, pools)
+    return lambda ops, steps: in_steps([latents], steps, partial(step, ops), q, latent, pools)
 
 
-def test_the_reference_is_causal_attention():
-    run, inputs = grouped_attention(Format.FLOAT32, heads=4, key_heads=2, dim=16)
+@pytest.mark.parametrize(("format", "error"), [(Format.FLOAT32, 1e-6), (Format.INT8, 0.01), (Format.FP8, 0.05)])
+def test_the_reference_is_causal_attention(format, error):
+    run, inputs = grouped_attention(format, heads=4, key_heads=2, dim=16)
     q, k, v = (x[:270].unflatten(1, (-1, 16)).transpose(0, 1) for x in inputs)
     wanted = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(0, 1).flatten(1)
-    torch.testing.assert_close(run(REFERENCE, RAGGED)[:270], wanted)
+    assert (run(REFERENCE, RAGGED)[:270] - wanted).norm() < error * wanted.norm()
+
+
+@pytest.mark.parametrize("format", Format)
+def test_every_back_end_stores_the_same_bytes(native, format):
+    cache, x = PerToken("keys", 2, 48, format), torch.randn(280, 96) * torch.logspace(-6, 0, 96)  # with FP8 denormals
+
+    def step(ops, batch, x):
+        ops.store_entries(x, cache, batch)
+        return torch.cat([read_entries(batch.pool, cache, span, torch.arange(span.end)) for span in batch.spans])
+
+    assert torch.equal(*(in_steps([cache], WHOLE, partial(step, ops), x) for ops in (native, REFERENCE)))
 
 
 @FORMATS
@@ -72,26 +91,31 @@ def test_spreading_heads_and_keys_over_many_threads_changes_no_bit(format, toler
     assert torch.equal(run(NativeOps(64), RAGGED), run(NativeOps(1), RAGGED))
 
 
-def indexer(format, heads, size=4, weights=torch.randn):
-    window, pooled = PerWindow("window", 2, size - 1, 32, format), PerToken("pooled", 1, 32, format, size)
-    norm, bias, gate_bias = Norm(torch.randn(32), 0.01), torch.randn(32), torch.randn(size, 32)
-    inputs = torch.randn(280, 64), torch.randn(280, heads * 32), weights(280, heads)
+def indexer(format, heads, size=4, lag=0, weights=torch.randn):
+    window, pooled = (
+        PerWindow("window", 2, size - 1, 48, format.for_windows),
+        PerToken("pooled", 1, 48, format, size, lag),
+    )
+    norm, bias, gate_bias = Norm(torch.randn(48), 0.01), torch.randn(48), torch.randn(size, 48)
+    inputs = torch.randn(280, 96), torch.randn(280, heads * 48), weights(280, heads)
 
     def step(ops, batch, x, q, head_weights):
         ops.pool_keys(x, norm, bias, gate_bias, window, pooled, batch)
         return ops.select_pools(q, head_weights, pooled, 8, batch).pools
 
     def run(ops, steps):
-        chosen = in_steps([window, pooled], steps, lambda *arguments: step(ops, *arguments), *inputs)
-        return chosen[(POSITIONS + 1) // size > 8]
+        chosen = in_steps([window, pooled], steps, partial(step, ops), *inputs)
+        return chosen[(POSITIONS + 1 - lag) // size > 8]
 
     return run
 
 
-@pytest.mark.parametrize("format", [Format.FLOAT32, Format.BFLOAT16])
-@pytest.mark.parametrize(("heads", "size"), [(1, 4), (8, 2), (33, 16)])  # one head ties half its scores at zero
-def test_the_indexer_chooses_the_reference_pools_in_any_chunks(native, format, heads, size):
-    run = indexer(format, heads, size)
+@pytest.mark.parametrize("format", Format)
+@pytest.mark.parametrize(
+    ("heads", "size", "lag"), [(1, 4, 0), (8, 2, 1), (33, 16, 0)]
+)  # one head ties half its scores at zero
+def test_the_indexer_chooses_the_reference_pools_in_any_chunks(native, format, heads, size, lag):
+    run = indexer(format, heads, size, lag)
     assert torch.equal(run(native, RAGGED), run(REFERENCE, RAGGED))
     assert torch.equal(run(native, RAGGED), run(native, WHOLE))
 
@@ -101,7 +125,6 @@ def test_equal_scores_choose_the_earliest_pools(native):
     assert chosen.unique(dim=0).tolist() == [list(range(8))]
 
 
-def test_scoring_in_waves_chooses_the_same_pools():
-    run, cramped = indexer(Format.FLOAT32, heads=4, size=2), NativeOps(2)
-    cramped._partials_bytes = 0  # leaves room for about one row of scores
-    assert torch.equal(run(cramped, WHOLE), run(REFERENCE, WHOLE))
+def test_spreading_pools_over_many_threads_chooses_the_same():
+    run = indexer(Format.FLOAT32, heads=1, size=2)
+    assert torch.equal(run(NativeOps(64), RAGGED), run(REFERENCE, RAGGED))

@@ -1,10 +1,13 @@
 import pytest
 import torch
 
-from headrace.core.state import Format, PerSequence, PerWindow
+from headrace.core.plan import Save, Span
+from headrace.core.state import Format, PerToken, PerWindow, StateLayout
+from headrace.layers.kit import delta_state
+from headrace.ops.batch import StatePool, StepTables
 from headrace.ops.native.ops import NativeOps
 from headrace.ops.types import Decay
-from tests.ops.support import in_steps, matches_reference
+from tests.ops.support import CPU, in_steps, matches_reference
 
 WHOLE, RAGGED = [(45, 5)], [(1, 0), (2, 1), (37, 1), (1, 1), (4, 2)]
 
@@ -15,12 +18,23 @@ def convolution(format):
 
 
 def delta_rule(heads, dim):
-    state = PerSequence("state", heads * dim // 16, dim, 16, Format.FLOAT32)
+    ring = delta_state("state", heads, dim)
     decay = Decay(0.2 * torch.randn(heads), torch.empty(heads * dim).uniform_(-11, 2), -5.0)
     inputs = torch.randn(50, 3 * heads * dim), torch.randn(50, heads * dim), torch.randn(50, heads)
     return lambda ops, steps: in_steps(
-        [state], steps, lambda batch, *x: ops.delta_rule(*x, decay, state, batch), *inputs
+        [ring.state, ring], steps, lambda batch, *x: ops.delta_rule(*x, decay, ring, batch), *inputs
     )
+
+
+def shifted_rows():
+    x, window = torch.randn(50, 64), PerWindow("window", 2, 6, 32, Format.BFLOAT16)
+
+    def step(ops, batch, x):
+        previous = ops.previous_rows(None if batch.rows == len(batch.spans) else x, window, batch)
+        ops.remember(x, window, batch)
+        return previous
+
+    return lambda ops, steps: in_steps([window], steps, lambda batch, x: step(ops, batch, x), x)
 
 
 @pytest.mark.parametrize(
@@ -28,11 +42,12 @@ def delta_rule(heads, dim):
     [
         lambda: convolution(Format.FLOAT32),
         lambda: convolution(Format.BFLOAT16),
+        shifted_rows,
         lambda: delta_rule(heads=3, dim=32),
         lambda: delta_rule(heads=2, dim=80),
         lambda: delta_rule(heads=1, dim=128),
     ],
-    ids=["conv-float32", "conv-bf16", "delta-32", "delta-80", "delta-128"],
+    ids=["conv-float32", "conv-bf16", "previous-rows", "delta-32", "delta-80", "delta-128"],
 )
 def test_matches_the_reference_and_has_the_same_bits_in_any_chunks(native, make):
     run = make()
@@ -43,3 +58,55 @@ def test_matches_the_reference_and_has_the_same_bits_in_any_chunks(native, make)
 def test_splitting_heads_over_many_threads_changes_no_bit():
     run = delta_rule(heads=2, dim=128)
     assert torch.equal(run(NativeOps(64), RAGGED), run(NativeOps(1), RAGGED))
+
+
+class Journey:
+    """A convolution and a delta rule over 60 tokens, by any route. Rows from 60 on are wrong guesses."""
+
+    def __init__(self):
+        self.ring, self.window = delta_state("state", 2, 128), PerWindow("window", 6, 8, 128, Format.BFLOAT16)
+        self.layout = StateLayout([PerToken("page", 1, 256, Format.FLOAT32), self.window, self.ring.state, self.ring])
+        self.inputs, self.taps = (torch.randn(70, 768), torch.randn(70, 256), torch.randn(70, 2)), torch.randn(4, 768)
+        self.decay = Decay(torch.zeros(2), torch.empty(256).uniform_(-11, 2), -5.0)
+
+    def start(self, ops):
+        self.ops, self.out, size = ops, torch.zeros(60, 256), self.layout.slot_blocks
+        self.pool, self.tables = StatePool(self.layout, 3 * size, CPU), StepTables(self.layout, 1)
+        self.pool.memory = torch.full_like(self.pool.memory, 0xFF)
+        self.slots = [tuple(range(n * size, (n + 1) * size)) for n in range(3)]
+
+    def step(self, start, right, wrong=0, slot=0, **fields):
+        rows = [*range(start, start + right), *range(60, 60 + wrong)]
+        batch = self.tables.fill([Span(start, (0,) * len(rows), self.slots[slot], (), **fields)], self.pool)
+        x, forget, beta = (values[rows] for values in self.inputs)
+        qkv = self.ops.short_conv(x, self.taps, self.window, batch)
+        self.out[start : start + right] = self.ops.delta_rule(qkv, forget, beta, self.decay, self.ring, batch)[:right]
+
+    def whole(self, ops):
+        self.start(ops)
+        self.step(0, 60)
+        return self.out
+
+    def winding(self, ops):
+        self.start(ops)
+        kept = [slot[: self.layout.checkpoint_blocks] for slot in self.slots]
+        self.step(0, 20)
+        self.step(20, 20, saves=(Save(21, kept[1]), Save(37, kept[2])))
+        self.step(21, 16, slot=1)  # from a checkpoint whose window lies mostly before its span
+        ops.copy_blocks(self.pool, kept[2], kept[0])
+        self.step(37, 1, unsettled=1)
+        self.step(38, 2, wrong=2, pending=1, unsettled=5)  # all in the ring, and two taken back
+        self.step(40, 1, wrong=5, pending=3, unsettled=5)  # settles, and wraps around the ring
+        self.step(41, 6, unsettled=6)
+        self.step(47, 1, pending=6)
+        self.step(48, 3, wrong=1, unsettled=4)
+        ops.settle(self.ring, self.tables.fill([Span(51, (0,), self.slots[0], (), pending=3)], self.pool))
+        self.step(51, 9)
+        return self.out
+
+
+def test_checkpoints_replays_and_rejected_drafts_leave_no_trace(native):
+    journey = Journey()
+    matches_reference(native, journey.winding)
+    assert torch.equal(journey.winding(native), journey.whole(native))
+    assert torch.equal(journey.winding(NativeOps(64)), journey.whole(NativeOps(1)))

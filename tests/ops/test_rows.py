@@ -13,7 +13,9 @@ EPS = 0.01
 
 def batch_of(*spans):
     layout = StateLayout([PerToken("unused", 1, 16, Format.FLOAT32)])
-    return StepTables(1).fill([Span(start, tokens, (), ()) for start, tokens in spans], StatePool(layout, 1, CPU))
+    return StepTables(layout, 1).fill(
+        [Span(start, tokens, (), ()) for start, tokens in spans], StatePool(layout, 1, CPU)
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

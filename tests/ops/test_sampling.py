@@ -1,4 +1,5 @@
 import math
+from array import array
 from collections import Counter
 
 import pytest
@@ -23,14 +24,16 @@ SETTINGS = [
 ]
 
 
-def draw(seed=0, position=0, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, edits=()):
-    return Draw(seed, position, temperature, top_k, top_p, min_p, edits)
+def draw(seed=0, position=0, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, penalised=(), offsets=()):
+    return Draw(seed, position, temperature, top_k, top_p, min_p, 1.5, array("i", penalised).tobytes(), offsets)
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_draws_the_reference_tokens(native, settings):
-    logits, edits = 2 * torch.randn(4, 333), ((7, 1.5, 0.0), (332, 1.0, 4.0), (9, 0.5, -math.inf))
-    draws = [(n % 4, draw(seed=n - 9, position=n, edits=edits[: n % 4], **settings)) for n in range(100)]
+    logits, offsets = 2 * torch.randn(4, 333), ((7, 5.0), (332, 4.0), (9, -math.inf))
+    draws = [
+        (n % 4, draw(n - 9, n, penalised=range(n % 3 * 150), offsets=offsets[: n % 5], **settings)) for n in range(100)
+    ]
     assert native.sample(logits, draws) == REFERENCE.sample(logits, draws)
 
 

@@ -1,6 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from headrace import SamplingParams
 from headrace.core.request import Update
 from headrace.text.reply import Output, ReplyParser
 from headrace.text.stops import StopScanner
@@ -10,9 +11,9 @@ from standins import TOY
 TOKENIZER = Tokenizer(TOY)
 
 
-def parse(reply, prompt="<|assistant|><think>", stops=(), chat=True, finish="length"):
+def parse(reply, prompt="<|assistant|><think>", chat=True, finish="length", **params):
     tokens = TOKENIZER.encode(reply) if isinstance(reply, str) else reply
-    parser, whole = ReplyParser(TOKENIZER, TOKENIZER.encode(prompt), stops, chat=chat), Output()
+    parser, whole = ReplyParser(TOKENIZER, TOKENIZER.encode(prompt), SamplingParams(**params), chat=chat), Output()
     for index, token in enumerate(tokens, 1):
         whole.extend(parser.feed(Update(token, finish_reason=finish if index == len(tokens) else None)))
         if whole.finish_reason:
@@ -54,8 +55,12 @@ def test_text_that_spells_the_marker_does_not_end_the_thought():
 
 
 def test_stops_apply_to_the_answer_alone():
-    reply = parse("the cat</think>a dog, the cat sat", stops=["the cat"])
+    reply = parse("the cat</think>a dog, the cat sat", stop=["the cat"])
     assert (reply.reasoning, reply.text, reply.finish_reason) == ("the cat", "a dog, ", "stop")
+
+
+def test_stops_wait_for_min_tokens():
+    assert parse("1,2,3,4,5", chat=False, stop=",", min_tokens=4).text == "1,2,3"
 
 
 def test_a_completion_is_not_split():

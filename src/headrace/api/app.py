@@ -38,7 +38,7 @@ def create_app(service: Service) -> FastAPI:
             raise HTTPException(404, f"this server has no such model; it serves {service.name}")
         return json_response(model)
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         return json_response({"status": "ok"}) if service.alive else json_response({"status": "stopped"}, 503)
 

@@ -1,5 +1,6 @@
 """Listening."""
 
+import asyncio
 import ipaddress
 import logging
 import socket
@@ -12,7 +13,7 @@ from headrace.service.service import Service
 
 log = logging.getLogger(__name__)
 
-SHUTDOWN_SECONDS = 5
+SHUTDOWN_SECONDS = 5  # for running requests to finish
 # Longer than clients keep an idle connection, so that the server never closes one just as it is used again.
 IDLE_CONNECTION_SECONDS = 120
 
@@ -29,6 +30,20 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+        super().__init__(config)
+        self._service = service
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Stops the engine before uvicorn would cut connections, so that every client gets a proper error."""
+        log.info("Stopping")
+        closing = asyncio.create_task(super().shutdown(sockets))
+        await asyncio.wait([closing], timeout=SHUTDOWN_SECONDS)
+        await asyncio.to_thread(self._service.close)
+        await closing
+
+
 def create_server(service: Service) -> uvicorn.Server:
     config = uvicorn.Config(
         create_app(service),
@@ -36,9 +51,9 @@ def create_server(service: Service) -> uvicorn.Server:
         access_log=False,
         lifespan="off",
         timeout_keep_alive=IDLE_CONNECTION_SECONDS,
-        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+        timeout_graceful_shutdown=2 * SHUTDOWN_SECONDS,
     )
-    return uvicorn.Server(config)
+    return _Server(config, service)
 
 
 def serve(service: Service, listener: socket.socket) -> None:

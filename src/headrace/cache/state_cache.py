@@ -1,53 +1,176 @@
-"""Hands out the pool's blocks, as pages and as slots."""
+"""Hands the pool's blocks to sequences, starting each from the deepest state that is already known."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from headrace.core.state import StateLayout
+from headrace.cache import policy
+from headrace.cache.allocator import Allocator
+from headrace.cache.disk import DiskTier
+from headrace.cache.prefixes import Prefixes
+from headrace.cache.tree import Match, Node, find, page_key
+from headrace.core.plan import Blocks
+from headrace.core.state import PAGE_TOKENS, StateLayout
+from headrace.core.tokens import Tokens
 
 
 @dataclass
 class Holding:
-    """One sequence's blocks."""
+    """One sequence's blocks. The pages up to `tip` are the tree's and are never written again; the rest are its own."""
 
-    slot: tuple[int, ...] = ()
-    pages: tuple[int, ...] = ()
+    tip: Node
+    slot: tuple[int, ...]
+    pages: tuple[int, ...]
 
-    def __len__(self) -> int:
-        return len(self.slot) + len(self.pages)
+    @property
+    def own_pages(self) -> tuple[int, ...]:
+        return self.pages[self.tip.end // PAGE_TOKENS :]
 
 
-@dataclass
 class StateCache:
-    """Freed blocks are used again first, so memory that was never needed is never touched."""
-
-    layout: StateLayout
-    blocks: int
-    _untouched: int = 0  # this block and all above it have never been handed out
-    _freed: list[int] = field(default_factory=list)
+    def __init__(
+        self, layout: StateLayout, blocks: int, contents: Blocks, reuse: bool = True, disk: DiskTier | None = None
+    ) -> None:
+        self.layout, self.blocks, self.reuse = layout, blocks, reuse
+        self._contents, self._disk = contents, disk
+        self._allocator = Allocator(blocks)
+        self.prefixes = Prefixes(layout, self._allocator, disk)
 
     @property
     def used(self) -> int:
-        return self._untouched - len(self._freed)
+        """The blocks that running sequences hold. All others are free or can be freed."""
+        return self.blocks - self._allocator.free - self.prefixes.idle_blocks
 
-    def grow(self, holding: Holding, tokens: int, spare: int = 0) -> bool:
-        """Makes room for this many tokens and leaves `spare` blocks free, or changes nothing and returns False."""
-        lacking = self.layout.blocks_for(tokens) - len(holding)
-        if lacking <= 0:
-            return True
-        if lacking + spare > self.blocks - self.used:
-            return False
-        taken = tuple(self._take() for _ in range(lacking))
-        for_slot = self.layout.slot_blocks - len(holding.slot)
-        holding.slot += taken[:for_slot]
-        holding.pages += taken[for_slot:]
+    def find(self, tokens: Tokens, limit: int, salt: bytes) -> Match:
+        """The deepest state for at most `limit` tokens, fetched from disk if need be. Valid until the cache changes."""
+        while True:
+            match = find(self.prefixes.root(salt), tokens, limit, bool(self.layout.checkpoint_blocks))
+            stored = self._disk.deepest(salt, tokens, limit) if self._disk else 0
+            if stored <= match.position or self.layout.blocks_for(len(tokens)) > self.blocks - self.used:
+                return match
+            self._fetch(tokens, stored, salt)  # succeeds, or else the disk tier forgets the file at fault
+
+    def acquire(self, match: Match, tokens: int, spare: int = 0) -> Holding | None:
+        """Blocks for a sequence of this length that holds the matched state, if `spare` more would still fit."""
+        source = match.node
+        tip = source.parent if match.position % PAGE_TOKENS and source.parent else source
+        path = tip.path()
+        lacking = self.layout.blocks_for(tokens) - (len(path) - 1)
+        if lacking + spare + sum(not node.users for node in path[1:]) > self.blocks - self.used:
+            return None
+        for node in path:
+            self.prefixes.pin(node)
+        self.prefixes.now += 1
+        checkpoint = source.checkpoint if match.position == source.end else None
+        if checkpoint is not None:
+            policy.note_hit(source)
+            self.prefixes.touch(source)
+
+        # Making room may evict the very state that is wanted. Its blocks are then taken over instead of copied.
+        self.prefixes.make_room(lacking)
+        state = checkpoint or ()
+        last_page: tuple[int, ...] = () if source is tip else (source.page,)
+        moved = {*(state if source.checkpoint is None else ()), *(() if source.key in tip.children else last_page)}
+        self._allocator.take_back(tuple(moved))
+        fresh = list(self._allocator.take(lacking - len(moved)))
+        state, last_page = (self._own_copy(blocks, moved, fresh) for blocks in (state, last_page))
+        for_slot = self.layout.slot_blocks - len(state)
+        return Holding(
+            tip, (*state, *fresh[:for_slot]), (*(node.page for node in path[1:]), *last_page, *fresh[for_slot:])
+        )
+
+    def grow(self, holding: Holding, tokens: int) -> bool:
+        """Makes room for this many tokens, or changes nothing and returns False."""
+        lacking = self.layout.blocks_for(tokens) - len(holding.slot) - len(holding.pages)
+        if lacking > 0:
+            if not self.prefixes.make_room(lacking):
+                return False
+            holding.pages += self._allocator.take(lacking)
         return True
 
-    def release(self, holding: Holding) -> None:
-        self._freed += reversed(holding.slot + holding.pages)
-        holding.slot = holding.pages = ()
+    def reserve_checkpoint(self, position: int, chance: float) -> tuple[int, ...] | None:
+        """Blocks for a step to save a checkpoint into, unless all that could make way for it is worth more."""
+        blocks = self.layout.checkpoint_blocks
+        saved = min(position, policy.LEAST_INTERVAL) if chance <= policy.ASIDE else position
+        fits = self.prefixes.make_room(blocks + 1, chance * saved / (blocks + 1))
+        return self._allocator.take(blocks + 1) if fits else None  # the last is for a copy of an unfinished page
 
-    def _take(self) -> int:
-        if self._freed:
-            return self._freed.pop()
-        self._untouched += 1
-        return self._untouched - 1
+    def add_checkpoint(
+        self, holding: Holding, tokens: Tokens, position: int, reserved: tuple[int, ...], chance: float
+    ) -> None:
+        """Once a step has saved it. A sequence adds its checkpoints in order, and before it shares later pages."""
+        self.share_pages(holding, tokens, position)
+        if position % PAGE_TOKENS:
+            self._contents.copy(holding.own_pages[:1], reserved[-1:])
+        self._keep(holding.tip, page_key(tokens, holding.tip.end, position), reserved[-1], reserved[:-1], chance)
+
+    def cancel_checkpoint(self, reserved: tuple[int, ...]) -> None:
+        self._allocator.give(reserved)
+
+    def share_pages(self, holding: Holding, tokens: Tokens, computed: int) -> None:
+        """Gives the tree the pages that are now full. Where it has one already, the sequence uses that instead."""
+        while self.reuse and holding.tip.end + PAGE_TOKENS <= computed:
+            index, key = holding.tip.end // PAGE_TOKENS, page_key(tokens, holding.tip.end, computed)
+            holding.tip = self._child(holding.tip, key, holding.pages[index])
+            self.prefixes.pin(holding.tip)
+            if holding.tip.page != holding.pages[index]:
+                holding.pages = (*holding.pages[:index], holding.tip.page, *holding.pages[index + 1 :])
+
+    def release(self, holding: Holding, tokens: Tokens, computed: int, pending: int) -> None:
+        """Ends a sequence. What it `computed` is kept: its own blocks become the checkpoint, so nothing is copied."""
+        if not self.reuse or not computed:
+            self._allocator.give(holding.slot + holding.own_pages)
+        else:
+            self._contents.settle(holding.slot, computed, pending)
+            self.share_pages(holding, tokens, computed)
+            state, own, key = (
+                self.layout.checkpoint_blocks,
+                holding.own_pages,
+                page_key(tokens, holding.tip.end, computed),
+            )
+            self._allocator.give(holding.slot[state:] + own[1:])
+            self._keep(holding.tip, key, own[0] if own else None, holding.slot[:state], policy.END)
+        self.prefixes.unpin_path(holding.tip)
+
+    def _keep(self, tip: Node, key: bytes, page: int | None, state: tuple[int, ...], chance: float) -> None:
+        """Takes a checkpoint that lies `key` past `tip`, and the page that holds those tokens, if there are any."""
+        if page is not None and key:
+            tip = self._child(tip, key, page)
+        elif page is not None:
+            self._allocator.give([page])
+        self.prefixes.add_checkpoint(tip, state, chance)
+
+    def _child(self, parent: Node, key: bytes, page: int) -> Node:
+        if known := parent.children.get(key):
+            self._allocator.give([page])
+        return known or self.prefixes.add_page(parent, key, page)
+
+    def _own_copy(self, blocks: tuple[int, ...], moved: set[int], fresh: list[int]) -> tuple[int, ...]:
+        if moved.issuperset(blocks):
+            return blocks
+        copy = tuple(fresh.pop() for _ in blocks)
+        self._contents.copy(blocks, copy)
+        return copy
+
+    def _fetch(self, tokens: Tokens, position: int, salt: bytes) -> None:
+        """Reads a snapshot into the tree, apart from the pages that are there already."""
+        assert self._disk
+        tip, snapshot = self.prefixes.root(salt), self._disk.open(salt, tokens, position)
+        self.prefixes.pin(tip)
+        while tip.end < position:
+            key = page_key(tokens, tip.end, position)
+            if key not in tip.children:
+                self.prefixes.make_room(1)
+                page = self._allocator.take(1)
+                if not snapshot.read_page(tip.end // PAGE_TOKENS, page):
+                    self._allocator.give(page)
+                    break
+                self.prefixes.add_page(tip, key, page[0])
+            self.prefixes.pin(tip := tip.children[key])
+        else:
+            self.prefixes.make_room(self.layout.checkpoint_blocks)
+            state = self._allocator.take(self.layout.checkpoint_blocks)
+            if snapshot.read_checkpoint(state):
+                tip.on_disk = True
+                self.prefixes.add_checkpoint(tip, state, policy.TAIL)
+            else:
+                self._allocator.give(state)
+        self.prefixes.unpin_path(tip)

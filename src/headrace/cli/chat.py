@@ -1,6 +1,7 @@
 """A conversation in the terminal."""
 
 import contextlib
+import io
 import re
 import sys
 import time
@@ -19,6 +20,8 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def converse(llm: LLM, system: str | None, params: SamplingParams) -> None:
     """Answers go to standard output and all else to standard error, so the command also works in a pipe."""
     aside = Console(stderr=True, style="dim", markup=False, highlight=False, emoji=False, soft_wrap=True)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     opening = [{"role": "system", "content": system}] if system else []
     messages = list(opening)
     if interactive := sys.stdin.isatty():
@@ -28,8 +31,13 @@ def converse(llm: LLM, system: str | None, params: SamplingParams) -> None:
     while True:
         try:
             line = input("> " if interactive else "").removeprefix("\ufeff").strip()
-        except (EOFError, KeyboardInterrupt):
+        except EOFError:
             return
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+            print()
+            continue
         if line == "/clear":
             messages = list(opening)
         elif line:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -16,13 +17,18 @@ Command = Callable[..., None]
 
 _FLAGS: dict[str, tuple[Any, str]] = {
     "max_model_len": (int | None, "The most tokens of prompt and reply together. Default: the model's, or what fits."),
-    "memory": (str | None, "All the memory to use, such as 8GB. Default: 90% of what is free."),
+    "memory": (
+        str | None,
+        "All the memory to use, such as 8GB. Default: the model, and about half of what is then free.",
+    ),
     "threads": (int | None, "Default: the physical cores that this process may use."),
     "quantization": (Quantization, "w8a8 is INT8 weights and activations, made while loading."),
     "dtype": (Dtype, "The format of what is not quantised."),
     "kv_cache_dtype": (CacheDtype, "The format of cached keys, values and latents. auto follows --dtype."),
-    "prefix_cache": (bool, "Allow reuse of earlier prompts' state. There is no prefix cache yet."),
-    "speculate": (Speculation, "Allow speculative decoding. There is no drafter yet."),
+    "prefix_cache": (bool, "Reuse the state of earlier prompts."),
+    "cache_dir": (Path | None, "A folder for cached state that leaves memory. It survives a restart."),
+    "cache_dir_size": (str, "The most to keep in --cache-dir."),
+    "speculate": (Speculation, "Guess tokens with the draft layer or by lookup; auto uses whichever pays."),
     "backend": (Backend, "auto is native on a CPU and torch on any other device."),
     "device": (str, "A torch device."),
 }

@@ -1,16 +1,17 @@
 """How a model is run. The command line's flags and `LLM`'s keywords both end up here."""
 
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
 
 from headrace.core.sizes import parse_size
 
 Quantization = Literal["w8a8", "none"]
 Dtype = Literal["bfloat16", "float32"]
-CacheDtype = Literal["auto", "float32", "bfloat16"]
+CacheDtype = Literal["auto", "float32", "bfloat16", "fp8", "int8", "mixed"]
 Backend = Literal["auto", "native", "torch"]
-Speculation = Literal["auto", "off"]
+Speculation = Literal["auto", "off", "mtp", "lookup"]
 Size = Annotated[PositiveInt, BeforeValidator(lambda size: parse_size(size) if isinstance(size, str) else size)]
 
 
@@ -26,6 +27,14 @@ class Options(BaseModel):
     dtype: Dtype = "bfloat16"
     kv_cache_dtype: CacheDtype = "auto"
     prefix_cache: bool = True
+    cache_dir: Path | None = None
+    cache_dir_size: Size = Field("20GB", validate_default=True)
     speculate: Speculation = "auto"
     backend: Backend = "auto"
     device: str = "cpu"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.cache_dir and not self.prefix_cache:
+            raise ValueError("cache_dir needs the prefix cache, which is switched off")
+        return self

@@ -1,11 +1,12 @@
 """A request as the engine sees it, and what the engine says about it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from headrace.core.plan import TokenLogprobs
 from headrace.core.sampling import SamplingParams
+from headrace.core.tokens import Tokens
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -17,6 +18,7 @@ class Update:
     token: int | None = None
     logprobs: TokenLogprobs | None = None
     prompt_logprobs: tuple[TokenLogprobs, ...] = ()  # on the first update: every prompt token but the first
+    cached_tokens: int = 0  # likewise: how many prompt tokens were not computed
     finish_reason: FinishReason | None = None
     error: str | None = None
 
@@ -25,10 +27,12 @@ class Update:
 class Request:
     """Already checked against the model: the tokens are in its vocabulary, and prompt plus reply fit alone."""
 
-    prompt: tuple[int, ...]
+    prompt: Tokens  # never changed, so requests may share it
     params: SamplingParams
     max_tokens: int
     seed: int
     stop_tokens: frozenset[int]
     # Called on the engine's thread, so it must be quick. Returning True ends the request there, as a stop.
     listener: Callable[[Update], bool | None]
+    salt: bytes = b""  # only requests with the same one share cached state
+    boundaries: Sequence[int] = ()  # positions in the prompt where a message ends, in order

@@ -1,8 +1,10 @@
 """How a request wants its tokens chosen."""
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any
 
 from headrace.core.errors import RequestError
 
@@ -13,7 +15,7 @@ MAX_STOP_LENGTH = 1024
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """A field left at None takes the model's own default from generation_config.json, or else has no effect.
+    """None is a field's default: for the sampling filters, the model's own from generation_config.json, if any.
 
     Logits are edited (bias and penalties) and divided by the temperature; then min-p, top-k and top-p cut in that
     order, each keeping all the tokens tied at its edge. Log-probabilities are the model's, from before all that.
@@ -35,16 +37,26 @@ class SamplingParams:
     ignore_eos: bool = False
     logprobs: int | None = None  # how many alternatives to list beside each token; None is no log-probabilities
     prompt_logprobs: int | None = None
+    cache_salt: str = ""  # only requests with the same one share cached state
 
     def __post_init__(self) -> None:
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if value is None:
+                object.__setattr__(self, each.name, {} if each.default is MISSING else each.default)
+            elif each.name in _WHOLE_NUMBERS:
+                object.__setattr__(self, each.name, whole_number(value, each.name))
         for name, (low, high) in _RANGES.items():
             value = getattr(self, name)
             if value is not None and not low <= value <= high:
                 bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
                 raise RequestError(f"{name} must be {bounds}, not {value}", name)
-        for name in _WHOLE_NUMBERS:
-            if not isinstance(getattr(self, name), int | None):
-                raise RequestError(f"{name} must be a whole number", name)
+        # Copies, so that the caller cannot change them under a running request.
+        bias = {whole_number(token, "logit_bias"): float(bias) for token, bias in self.logit_bias.items()}
+        object.__setattr__(self, "logit_bias", bias)
+        object.__setattr__(
+            self, "stop_token_ids", tuple(whole_number(t, "stop_token_ids") for t in self.stop_token_ids)
+        )
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError("min_tokens must not exceed max_tokens", "min_tokens")
         if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
@@ -57,6 +69,14 @@ class SamplingParams:
     @property
     def stop_strings(self) -> list[str]:
         return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
+
+
+def whole_number(value: Any, name: str) -> int:
+    """Takes NumPy's and torch's integers too."""
+    try:
+        return operator.index(value)
+    except TypeError as error:
+        raise RequestError(f"{name} takes whole numbers, not {value!r}", name) from error
 
 
 _WHOLE_NUMBERS = ("max_tokens", "min_tokens", "top_k", "seed", "logprobs", "prompt_logprobs")

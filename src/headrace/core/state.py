@@ -13,33 +13,52 @@ from headrace.core.sizes import ceil_div, round_up
 
 PAGE_TOKENS = 64
 CACHE_LINE = 64
+# Tokens that a step may advance a slot by and then take back. Every window is longer by this many.
+TENTATIVE_TOKENS = 5
+RING_TOKENS = 6
 
 
 class Format(IntEnum):
-    """A number format. The values are those of `Format` in native/kernels/arguments.h."""
+    """A number format. The values are those of `Format` in native/kernels/formats.h."""
 
     FLOAT32 = 0
     BFLOAT16 = 1
     INT8 = 2
+    FP8 = 3
 
     @property
     def bytes(self) -> int:
-        return (4, 2, 1)[self]
+        return (4, 2, 1, 1)[self]
+
+    @property
+    def for_windows(self) -> "Format":
+        """Beside pages in this format. Windows are small, and too close to the output to be worth 8 bits."""
+        return self if self is Format.FLOAT32 else Format.BFLOAT16
 
 
 @dataclass(frozen=True)
 class PerToken:
-    """State that grows: an entry of [parts, width] for every `tokens_per_entry` tokens. Written once."""
+    """State that grows: an entry of [parts, width] for every `tokens_per_entry` tokens. Written once.
+
+    With a `lag` of 1, it describes a sequence that starts at position 1, and entry i is stored as entry i + 1. So a
+    page always depends on the tokens up to its own end and on no later one, which is what lets it be shared.
+    """
 
     name: str
     parts: int
     width: int
     format: Format
     tokens_per_entry: int = 1
+    lag: int = 0
 
     @property
     def entries(self) -> int:
         return PAGE_TOKENS // self.tokens_per_entry
+
+    @property
+    def part_bytes(self) -> int:
+        """In a page. An 8-bit entry ends in its float32 scale."""
+        return self.entries * (self.width * self.format.bytes + (4 if self.format.bytes == 1 else 0))
 
 
 @dataclass(frozen=True)
@@ -52,47 +71,53 @@ class PerSequence:
     width: int
     format: Format
 
+    @property
+    def part_bytes(self) -> int:
+        return self.entries * self.width * self.format.bytes
+
 
 @dataclass(frozen=True)
 class PerWindow(PerSequence):
     """The last `entries` tokens' rows, each at its position modulo `entries`."""
 
 
+@dataclass(frozen=True)
+class Ring(PerSequence):
+    """The updates of the last few tokens, which wait to be settled into `state`. No checkpoint holds a ring."""
+
+    state: PerSequence
+
+
 StateSpec = PerToken | PerSequence
-
-
-def part_bytes(spec: StateSpec) -> int:
-    return spec.entries * spec.width * spec.format.bytes
+Run = tuple[int, int, int]  # bytes within a list of blocks: the block's index in it, an offset and a size
 
 
 class StateLayout:
-    """Places a model's state in blocks. No part straddles two, so a kernel sees each as plain memory."""
+    """Places a model's state in blocks. No part straddles two, so a kernel sees each as plain memory.
+
+    A slot's first `checkpoint_blocks` blocks are what a checkpoint keeps; the rest hold its rings.
+    """
 
     def __init__(self, specs: Iterable[StateSpec]) -> None:
-        specs = list(specs)
+        self.specs = list(specs)
         self.offsets: dict[PerToken, int] = {}  # in a page
         self.page_bytes = 0
-        for spec in specs:
+        for spec in self.specs:
             if isinstance(spec, PerToken):
                 self.offsets[spec] = self.page_bytes
-                self.page_bytes += round_up(spec.parts * part_bytes(spec), CACHE_LINE)
+                self.page_bytes += round_up(spec.parts * spec.part_bytes, CACHE_LINE)
 
-        # Large parts go first, so that small ones fill the end of each block.
-        fixed = sorted((spec for spec in specs if isinstance(spec, PerSequence)), key=part_bytes, reverse=True)
-        sizes = [round_up(part_bytes(spec), CACHE_LINE) for spec in fixed]
-        self.block_bytes = max([self.page_bytes, *sizes])
+        fixed = [spec for spec in self.specs if isinstance(spec, PerSequence)]
+        self.rings = [spec for spec in fixed if isinstance(spec, Ring)]
+        kept = [spec for spec in fixed if not isinstance(spec, Ring)]
+        self.block_bytes = max([self.page_bytes, *(round_up(spec.part_bytes, CACHE_LINE) for spec in fixed)])
         self.places: dict[PerSequence, list[tuple[int, int]]] = {}  # for each part: block of the slot, offset in it
-        used: list[int] = []
-        for spec, size in zip(fixed, sizes, strict=True):
-            self.places[spec], block = [], 0
-            for _ in range(spec.parts):
-                while block < len(used) and used[block] + size > self.block_bytes:
-                    block += 1
-                if block == len(used):
-                    used.append(0)
-                self.places[spec].append((block, used[block]))
-                used[block] += size
-        self.slot_blocks = len(used)
+        self.checkpoint_blocks = self._place(kept, 0)
+        self.slot_blocks = self._place(self.rings, self.checkpoint_blocks)
+
+        # A snapshot's bytes: state after state as declared, part after part, however they were placed.
+        self.page_runs: list[Run] = [(0, at, spec.parts * spec.part_bytes) for spec, at in self.offsets.items()]
+        self.checkpoint_runs: list[Run] = [(*place, spec.part_bytes) for spec in kept for place in self.places[spec]]
 
     def blocks_for(self, tokens: int) -> int:
         """What one sequence of this length holds."""
@@ -101,3 +126,17 @@ class StateLayout:
     def tokens_in(self, blocks: int) -> int:
         """The longest single sequence that this many blocks hold."""
         return max(0, blocks - self.slot_blocks) * PAGE_TOKENS
+
+    def _place(self, specs: Iterable[PerSequence], first_block: int) -> int:
+        """Large parts go first, so that small ones fill the end of each block. Returns the next unused block."""
+        used: list[int] = []
+        for spec in sorted(specs, key=lambda spec: -spec.part_bytes):
+            self.places[spec], block, size = [], 0, round_up(spec.part_bytes, CACHE_LINE)
+            for _ in range(spec.parts):
+                while block < len(used) and used[block] + size > self.block_bytes:
+                    block += 1
+                if block == len(used):
+                    used.append(0)
+                self.places[spec].append((first_block + block, used[block]))
+                used[block] += size
+        return first_block + len(used)

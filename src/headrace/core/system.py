@@ -1,6 +1,7 @@
 """What this process may really use: a container often sees far more cores and memory than it is allowed."""
 
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,6 +26,8 @@ def usable_threads(root: Path = Path("/")) -> int:
 def available_memory(root: Path = Path("/")) -> int:
     """The bytes that could still be taken without swapping or passing a container's limit."""
     available = psutil.virtual_memory().available
+    if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        available = min(available, address_space - psutil.Process().memory_info().vms)
     for group in _control_groups(root, "memory"):
         limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
         if limit.isdigit():

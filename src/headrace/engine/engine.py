@@ -1,12 +1,15 @@
 """The one loop: schedule, run, report."""
 
 import logging
+import time
+from collections.abc import Mapping
 
 from headrace.core.plan import StepPlan, Worker
 from headrace.core.request import FinishReason, Request, Update
 from headrace.engine.metrics import Metrics, Timing
 from headrace.scheduler.scheduler import Scheduler
 from headrace.scheduler.sequence import Sequence
+from headrace.speculation.speculator import Speculator, accepted
 
 log = logging.getLogger(__name__)
 
@@ -14,8 +17,10 @@ log = logging.getLogger(__name__)
 class Engine:
     """Not thread-safe: EngineThread owns it while a service runs."""
 
-    def __init__(self, scheduler: Scheduler, worker: Worker, metrics: Metrics) -> None:
-        self.scheduler, self.worker, self.metrics = scheduler, worker, metrics
+    def __init__(
+        self, scheduler: Scheduler, worker: Worker, metrics: Metrics, speculator: Speculator | None = None
+    ) -> None:
+        self.scheduler, self.worker, self.metrics, self.speculator = scheduler, worker, metrics, speculator
         self._live: dict[Request, tuple[Sequence, Timing]] = {}
 
     @property
@@ -32,40 +37,61 @@ class Engine:
         if request in self._live:
             self._report(request, Update(finish_reason="abort"))
 
-    def fail_all(self, error: str) -> None:
+    def stop(self, error: str, keep_work: bool) -> None:
+        """Fails every request."""
         for request in list(self._live):
-            self._report(request, Update(finish_reason="error", error=error))
+            self._report(request, Update(finish_reason="error", error=error), keep_work)
+
+    def tidy(self) -> bool:
+        """Does one piece of the work that can wait until there is no other. False if there was none."""
+        return self.scheduler.cache.prefixes.store_one()
 
     def step(self) -> None:
-        work = self.scheduler.schedule()
+        work = self.scheduler.schedule(self._propose if self.speculator else None)
         self.metrics.scheduled()
+        started = time.perf_counter()
         try:
             results = self.worker.run(StepPlan(tuple(span for _, span in work)))
         except Exception as error:
-            # Their state may be half advanced. Requests outside the step are unharmed.
+            # Their state may be half advanced. Requests outside the step, and the cache, are unharmed.
             log.exception("A step failed")
             for sequence, _ in work:
                 self._report(sequence.request, Update(finish_reason="error", error=f"the step failed: {error!r}"))
             return
+        if self.speculator:
+            self.speculator.observe(work, results, time.perf_counter() - started)
         for (sequence, span), result in zip(work, results, strict=True):
-            if update := sequence.advance(span, result):
+            self.scheduler.commit(sequence, span)
+            if span.drafts:
+                self.metrics.verified(len(span.drafts), accepted(span, result))
+            for update in sequence.advance(span, result):
                 self._report(sequence.request, update)
+                if sequence.request not in self._live:
+                    break
 
-    def _report(self, request: Request, update: Update) -> None:
+    def _propose(self, room: Mapping[Sequence, int]) -> Mapping[Sequence, tuple[int, ...]]:
+        try:
+            return self.speculator.propose(room) if self.speculator else {}
+        except Exception:
+            log.exception("Drafting failed, and is switched off")  # it writes only what the step overwrites
+            self.speculator = None
+            return {}
+
+    def _report(self, request: Request, update: Update, keep_work: bool = False) -> None:
         if update.token is not None:
-            self.metrics.token(request, self._live[request][1])
+            self.metrics.token(request, update, self._live[request][1])
         # Memory is freed before the last update goes out, so whoever hears of the end also sees it free.
         if update.finish_reason:
-            self._end(request, update.finish_reason)
+            self._end(request, update.finish_reason, keep_work or not update.error)
         try:
             reason: FinishReason | None = "stop" if request.listener(update) else None
         except Exception:
             log.exception("A request's listener failed")
             reason = "error"
         if reason and request in self._live:
-            self._end(request, reason)
+            self._end(request, reason, keep_work=True)
 
-    def _end(self, request: Request, reason: FinishReason) -> None:
+    def _end(self, request: Request, reason: FinishReason, keep_work: bool) -> None:
         sequence, timing = self._live.pop(request)
-        self.scheduler.remove(sequence)
+        self.scheduler.remove(sequence, keep_work)
         self.metrics.ended(reason, timing)

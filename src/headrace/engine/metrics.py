@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from headrace.core.request import FinishReason, Request
+from headrace.core.request import FinishReason, Request, Update
 from headrace.scheduler.scheduler import Scheduler
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)
@@ -34,6 +34,15 @@ class Metrics:
         self._prompt_tokens = self._counter("vllm:prompt_tokens", "Prompt tokens of requests that reached a reply")
         self._generated = self._counter("vllm:generation_tokens", "Tokens generated")
         self._preemptions = self._counter("vllm:num_preemptions", "Requests that gave up their memory to start again")
+        self._queries = self._counter("vllm:prefix_cache_queries", "Prompt tokens looked for in the prefix cache")
+        self._hits = self._counter("vllm:prefix_cache_hits", "Prompt tokens found there")
+        self._drafts = self._counter("vllm:spec_decode_num_drafts", "Runs of drafts verified")
+        self._drafted = self._counter("vllm:spec_decode_num_draft_tokens", "Draft tokens verified")
+        self._accepted = self._counter("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted")
+        name, labels = "vllm:spec_decode_num_accepted_tokens_per_pos", ["model_name", "position"]
+        self._accepted_at = Counter(
+            name, "Draft tokens accepted, by place in their run", labels, registry=self.registry
+        )
         self._first_token = self._histogram("vllm:time_to_first_token_seconds", "From arrival to the first token")
         self._gap = self._histogram("vllm:inter_token_latency_seconds", "From one token to the next")
         self._latency = self._histogram("vllm:e2e_request_latency_seconds", "From arrival to the end")
@@ -55,15 +64,24 @@ class Metrics:
             self._preemptions.inc(preemptions - self._preemptions_seen)
             self._preemptions_seen = preemptions
 
-    def token(self, request: Request, timing: Timing) -> None:
+    def token(self, request: Request, update: Update, timing: Timing) -> None:
         now = time.monotonic()
         if timing.last_token is None:
             self._prompt_tokens.inc(len(request.prompt))
+            self._queries.inc(len(request.prompt) * self._scheduler.cache.reuse)
+            self._hits.inc(update.cached_tokens)
             self._first_token.observe(now - timing.arrived)
         else:
             self._gap.observe(now - timing.last_token)
         self._generated.inc()
         timing.last_token = now
+
+    def verified(self, drafts: int, accepted: int) -> None:
+        self._drafts.inc()
+        self._drafted.inc(drafts)
+        self._accepted.inc(accepted)
+        for position in range(accepted):
+            self._accepted_at.labels(self._model_name, position).inc()
 
     def ended(self, reason: FinishReason, timing: Timing) -> None:
         self._ended.labels(self._model_name, reason).inc()

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from headrace.core.errors import EngineError
 from headrace.core.request import Request
@@ -11,6 +11,8 @@ from headrace.engine.engine import Engine
 from headrace.engine.metrics import Timing
 
 log = logging.getLogger(__name__)
+
+IDLE_SECONDS = 1.0
 
 
 class EngineThread:
@@ -49,14 +51,10 @@ class EngineThread:
             self._thread.join()
 
     def _run(self) -> None:
+        healthy = False
         try:
-            while True:
-                if self._engine.busy and self._orders.empty():
-                    self._engine.step()
-                elif order := self._orders.get():
-                    order()
-                else:
-                    break
+            self._serve()
+            healthy = True
         except Exception:
             log.exception("The engine failed")
         with self._accepting:
@@ -64,4 +62,22 @@ class EngineThread:
         while not self._orders.empty():
             if order := self._orders.get():
                 order()
-        self._engine.fail_all("the engine has stopped")
+        self._engine.stop("the engine has stopped", keep_work=healthy)
+        while healthy and self._engine.tidy():
+            pass
+
+    def _serve(self) -> None:
+        patience: float | None = None  # how long to wait for an order before tidying; None if all is tidy
+        while True:
+            if self._engine.busy and self._orders.empty():
+                self._engine.step()
+                continue
+            try:
+                order = self._orders.get(timeout=patience)
+            except Empty:
+                patience = 0 if self._engine.tidy() else None
+                continue
+            if order is None:
+                return
+            order()
+            patience = IDLE_SECONDS

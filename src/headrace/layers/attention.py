@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from headrace.core.state import PerToken
 from headrace.layers.kit import Kit, channels
 from headrace.ops.batch import Batch
 from headrace.weights.weights import Part
@@ -17,8 +16,8 @@ class Attention:
         parts = Part("q_proj.weight", q), Part("k_proj.weight", kv), Part("v_proj.weight", kv)
         self.qkv = kit.weights.matrix("qkv", *parts)
         self.out = kit.weights.matrix("out", Part("o_proj.weight", columns=q))
-        self.keys = kit.remember(PerToken("keys", len(own), dim, kit.cache_format))
-        self.values = kit.remember(PerToken("values", len(own), dim, kit.cache_format))
+        self.keys = kit.paged("keys", len(own), dim)
+        self.values = kit.paged("values", len(own), dim)
 
     def __call__(self, x: Tensor, angles: Tensor, batch: Batch) -> Tensor:
         q, k, v = self.ops.linear(x, self.qkv).split(self.widths, 1)

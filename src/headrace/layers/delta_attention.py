@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor
 
-from headrace.core.state import Format, PerSequence, PerWindow
 from headrace.layers.kit import Kit, channels
 from headrace.ops.batch import Batch
-from headrace.ops.matrix import STRIP
 from headrace.ops.types import Decay
 from headrace.weights.weights import Part
 
@@ -30,8 +28,8 @@ class DeltaAttention:
         self.norm = kit.norm("o_norm", eps)
         self.out = weights.matrix("out", Part("o_proj.weight", columns=wide))
 
-        self.window = kit.remember(PerWindow("window", 3 * len(own), len(self.taps) - 1, dim, kit.cache_format))
-        self.state = kit.remember(PerSequence("state", len(wide) // STRIP, dim, STRIP, Format.FLOAT32))
+        self.window = kit.window("window", 3 * len(own), dim, reach=len(self.taps) - 1)
+        self.state = kit.recurrent("state", len(own), dim)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         low_rank, beta = self.ops.linear(x, self.gates_down).split(self.gate_widths, 1)

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
-from headrace.core.state import PerToken, PerWindow
 from headrace.layers.kit import Kit, channels
 from headrace.ops.batch import Batch
 from headrace.ops.types import Selection
@@ -18,7 +18,7 @@ Select = Callable[[Tensor, Tensor, Batch], Selection]
 class Indexer:
     """Keeps one key for each pool of tokens, and gives every query its best pools."""
 
-    def __init__(self, kit: Kit, *, tokens: int) -> None:
+    def __init__(self, kit: Kit, *, tokens: int, lag: int = 0) -> None:
         self.ops, weights = kit.ops, kit.weights
         self.gate_bias = weights.floats("index_kpool_compress_ape")
         pool_size, dim = self.gate_bias.shape
@@ -27,12 +27,17 @@ class Indexer:
         self.widths = [2 * dim, self.keys.shape.rows - 2 * dim]
         self.queries = weights.matrix("queries", "wq_b.weight")
         self.norm, self.norm_bias = kit.norm("k_norm", INDEXER_NORM_EPS), weights.floats("k_norm.bias")
-        self.window = kit.remember(PerWindow("window", 2, max(1, pool_size - 1), dim, kit.cache_format))
-        self.pooled = kit.remember(PerToken("pooled", 1, dim, kit.cache_format, tokens_per_entry=pool_size))
+        self.window = kit.window("window", 2, dim, reach=pool_size - 1)
+        self.pooled = kit.paged("pooled", 1, dim, pool_size, lag)
+
+    def store(self, x: Tensor, batch: Batch) -> Tensor:
+        """Caches the rows' keys. Returns their heads' weights, which the same product gives."""
+        key_and_gate, head_weights = torch.split(self.ops.linear(x, self.keys), self.widths, 1)
+        self.ops.pool_keys(key_and_gate, self.norm, self.norm_bias, self.gate_bias, self.window, self.pooled, batch)
+        return head_weights
 
     def __call__(self, x: Tensor, query_latent: Tensor, batch: Batch) -> Selection:
-        key_and_gate, head_weights = self.ops.linear(x, self.keys).split(self.widths, 1)
-        self.ops.pool_keys(key_and_gate, self.norm, self.norm_bias, self.gate_bias, self.window, self.pooled, batch)
+        head_weights = self.store(x, batch)
         # The architecture also scales the scores by positive constants, which cannot change their order.
         q = self.ops.linear(query_latent, self.queries)
         self._selection = self.ops.select_pools(q, head_weights, self.pooled, self.budget, batch)
@@ -46,7 +51,9 @@ class Indexer:
 class LatentAttention:
     """In absorbed form: queries are taken into the latent's space and outputs out of it, so only it is cached."""
 
-    def __init__(self, kit: Kit, select: Select, *, heads: int, key_dim: int, value_dim: int, eps: float) -> None:
+    def __init__(
+        self, kit: Kit, select: Select, *, heads: int, key_dim: int, value_dim: int, eps: float, lag: int = 0
+    ) -> None:
         self.ops, self.mesh, self.select, self.scale, weights = kit.ops, kit.mesh, select, key_dim**-0.5, kit.weights
         own = kit.mesh.share(heads)
         self.down = weights.matrix("down", "q_a_proj.weight", "kv_a_proj_with_mqa.weight")
@@ -59,12 +66,16 @@ class LatentAttention:
         )
         self.expand = weights.grouped("expand", [[Part("kv_b_proj.weight", r[key_dim:])] for r in rows])
         self.out = weights.matrix("out", Part("o_proj.weight", columns=channels(own, value_dim)))
-        self.latents = kit.remember(PerToken("latents", 1, self.widths[1], kit.cache_format))
+        self.latents = kit.paged("latents", 1, self.widths[1], lag=lag)
+
+    def store(self, x: Tensor, batch: Batch) -> Tensor:
+        """Caches the rows' latents. Returns those of their queries, which the same product gives."""
+        query_latent, latent = torch.split(self.ops.linear(x, self.down), self.widths, 1)
+        self.ops.store_entries(self.ops.rms_norm(latent, self.latent_norm), self.latents, batch)
+        return query_latent
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        query_latent, latent = self.ops.linear(x, self.down).split(self.widths, 1)
-        query_latent = self.ops.rms_norm(query_latent, self.query_norm)
-        self.ops.store_entries(self.ops.rms_norm(latent, self.latent_norm), self.latents, batch)
+        query_latent = self.ops.rms_norm(self.store(x, batch), self.query_norm)
         selection = self.select(x, query_latent, batch)
         q = self.ops.linear(self.ops.linear(query_latent, self.queries), self.absorb)  # [rows, heads * latent]
         y = self.ops.attention(q, self.latents, self.latents, self.scale, selection, batch)

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Annotated, Any, Generic, Protocol, TypeVar
 
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 from torch import Tensor
 
 from headrace.layers.kit import Kit
@@ -22,13 +22,17 @@ class TextConfig(BaseModel):
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
-    max_position_embeddings: PositiveInt
+    max_position_embeddings: Annotated[int, Field(gt=0, lt=2**31)]
     eos_token_id: int | list[int] | None = None
     tie_word_embeddings: bool = False
 
 
 class Model(Protocol):
     head: Matrix
+
+    @property
+    def draft(self) -> Callable[[Batch], Tensor] | None:
+        """A cheap guess at the same output, for spans of one token that the model has yet to consume."""
 
     def __call__(self, batch: Batch) -> Tensor:
         """Advances every span's state, and returns what the head reads: [rows, hidden]."""

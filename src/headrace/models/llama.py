@@ -97,6 +97,8 @@ class Layer:
 
 
 class Llama:
+    draft = None
+
     def __init__(self, c: LlamaConfig, kit: Kit) -> None:
         self.ops = kit.ops
         self.frequencies = c.frequencies().to(kit.ops.device)

@@ -16,10 +16,11 @@ def open_backend(options: Options) -> Ops:
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise LoadError(f"cannot use the device {options.device!r}: {str(error).splitlines()[0]}") from error
+    threads = options.threads or usable_threads()
+    # Torch's own pool decodes checkpoints, and knows nothing of a container's quota.
+    torch.set_num_threads(min(threads, torch.get_num_threads()) if options.backend != "torch" else threads)
     if device.type == "cpu" and options.backend != "torch":
-        return NativeOps(options.threads or usable_threads())
+        return NativeOps(threads)
     if options.backend == "native":
         raise LoadError(f"the native back end runs on the CPU, not on {device}")
-    if options.threads:
-        torch.set_num_threads(options.threads)
     return Ops(device)

@@ -4,12 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.core.plan import MAX_SEQUENCES, MAX_STEP_TOKENS, Span
-from headrace.core.state import PerSequence, PerToken, StateLayout, part_bytes
+from headrace.core.plan import MAX_SAVES, MAX_SEQUENCES, MAX_STEP_TOKENS, Span
+from headrace.core.state import PerSequence, PerToken, StateLayout
 from headrace.ops.memory import DTYPES, reserve
 
 
@@ -24,42 +23,56 @@ class StatePool:
         self.places = {spec: torch.tensor(places, dtype=torch.int32) for spec, places in layout.places.items()}
 
     def pages(self, spec: PerToken) -> Tensor:
-        """A view of every block as a page of this state: [blocks, parts, entries, width]."""
-        raw = self.memory.narrow(1, self.layout.offsets[spec], spec.parts * part_bytes(spec))
-        return raw.view(DTYPES[spec.format]).view(-1, spec.parts, spec.entries, spec.width)
+        """A view of every block as a page of this state: [blocks, parts, entries, an entry's bytes]."""
+        raw = self.memory.narrow(1, self.layout.offsets[spec], spec.parts * spec.part_bytes)
+        return raw.view(len(raw), spec.parts, spec.entries, -1)
 
     def parts(self, spec: PerSequence, slot: Sequence[int]) -> list[Tensor]:
         """Views of one slot's parts of this state: [entries, width] each."""
-        raw = (self.memory[slot[block]].narrow(0, at, part_bytes(spec)) for block, at in self.layout.places[spec])
+        raw = (self.memory[slot[block]].narrow(0, at, spec.part_bytes) for block, at in self.layout.places[spec])
         return [part.view(DTYPES[spec.format]).view(spec.entries, spec.width) for part in raw]
 
 
 class StepTables:
     """A step's spans as arrays at fixed addresses, which a recorded program reads anew each time it runs."""
 
-    def __init__(self, most_blocks: int) -> None:
-        self.most_blocks = most_blocks  # of one sequence
+    def __init__(self, layout: StateLayout, max_tokens: int) -> None:
         self.tokens = torch.zeros(MAX_STEP_TOKENS, dtype=torch.int32)
         self.span_of = torch.zeros(MAX_STEP_TOKENS, dtype=torch.int32)
-        self.spans = torch.zeros(MAX_SEQUENCES, 4, dtype=torch.int32)  # first row, rows, start, index into blocks
-        self.blocks = torch.empty(MAX_SEQUENCES * most_blocks, dtype=torch.int32)
-        self._arrays = [table.numpy() for table in (self.tokens, self.span_of, self.spans, self.blocks)]
+        self.spans = torch.zeros(MAX_SEQUENCES, 8, dtype=torch.int32)  # `Span` in native/kernels/arguments.h
+        # Each span has its own stretch of `blocks`: its slot, its pages, and at the end its saves.
+        self._saves_at = layout.blocks_for(max_tokens)
+        self._stretch = self._saves_at + MAX_SAVES * (1 + layout.checkpoint_blocks)
+        self.blocks = reserve(4 * MAX_SEQUENCES * self._stretch, huge=False).view(torch.int32)
+        self._arrays = [table.numpy() for table in (self.tokens, self.span_of, self.spans)]
+        self._blocks = self.blocks.numpy()
+        self._listed: dict[int, tuple[tuple[int, ...], tuple[int, ...]]] = {}
 
     def fill(self, spans: Sequence[Span], pool: StatePool) -> "Batch":
         tokens: list[int] = []
         span_of: list[int] = []
         headers = []
-        blocks: list[int] = []
         for index, span in enumerate(spans):
-            headers.append((len(tokens), len(span.tokens), span.start, len(blocks)))
+            table, saves = index * self._stretch, index * self._stretch + self._saves_at
+            headers.append(
+                (len(tokens), len(span.tokens), span.start, table, span.pending, span.unsettled, len(span.saves), saves)
+            )
             tokens += span.tokens
             span_of += [index] * len(span.tokens)
-            blocks += span.slot
-            blocks += span.pages
-        contents: list[list[Any]] = [tokens, span_of, headers, blocks]
+            # From step to step, a span's lists are nearly always the very same objects, and they can be long.
+            slot, pages = self._listed.get(index, (None, None))
+            if slot is not span.slot or pages is not span.pages:
+                self._listed[index] = span.slot, span.pages
+                self._list(table, span.slot + span.pages)
+            if span.saves:
+                self._list(saves, [word for save in span.saves for word in (save.position, *save.blocks)])
+        contents: list[list[Any]] = [tokens, span_of, headers]
         for array, values in zip(self._arrays, contents, strict=True):
-            array[: len(values)] = np.array(values, dtype=np.int32)
+            array[: len(values)] = values
         return Batch(len(tokens), spans, self, pool)
+
+    def _list(self, at: int, words: Sequence[int]) -> None:
+        self._blocks[at : at + len(words)] = words
 
 
 @dataclass(frozen=True)
@@ -77,3 +90,11 @@ class Batch:
         for span in self.spans:
             yield span, slice(first, first + len(span.tokens))
             first += len(span.tokens)
+
+
+def one_span(layout: StateLayout, tokens: tuple[int, ...], device: torch.device, room: int = 0) -> Batch:
+    """The start of a sequence as a step of its own, in a pool of its own with pages for `room` tokens or more."""
+    room = max(room, len(tokens))
+    blocks = tuple(range(layout.blocks_for(room)))
+    span = Span(0, tokens, blocks[: layout.slot_blocks], blocks[layout.slot_blocks :])
+    return StepTables(layout, room).fill([span], StatePool(layout, len(blocks), device))

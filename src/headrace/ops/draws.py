@@ -14,6 +14,7 @@ DRAW = np.dtype(
     + [(name, "f4") for name in ("temperature", "top_p", "min_p", "padding")]
 )
 EDIT = np.dtype([("token", "i4"), ("penalty", "f4"), ("offset", "f4")])
+_NO_EDITS = np.zeros(0, EDIT)
 
 GOLDEN_GAMMA = 0x9E3779B97F4A7C15
 MIX_STEPS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))  # SplitMix64: shift, then multiplier
@@ -21,15 +22,18 @@ _WORD = (1 << 64) - 1
 
 
 def tabulate(draws: Sequence[tuple[int, Draw]]) -> tuple[NDArray[np.void], NDArray[np.void]]:
-    """Tables of DRAW and EDIT, from draws paired with their rows of the logits."""
-    records = []
-    edits: list[tuple[int, float, float]] = []
+    """Tables of DRAW and EDIT, from draws paired with their rows of the logits. Edits apply in order."""
+    records, edits, first_edit = [], [_NO_EDITS], 0
     for row, draw in draws:
         key = _mix(_mix(draw.seed & _WORD) + (draw.position + 1) * GOLDEN_GAMMA & _WORD)
-        top_k = min(draw.top_k, 2**31 - 1)
-        records.append((key, row, top_k, len(edits), len(draw.edits), draw.temperature, draw.top_p, draw.min_p, 0))
-        edits += draw.edits
-    return np.array(records, DRAW), np.array(edits, EDIT)
+        top_k, count = min(draw.top_k, 2**31 - 1), len(draw.penalised) // 4 + len(draw.offsets)
+        records.append((key, row, top_k, first_edit, count, draw.temperature, draw.top_p, draw.min_p, 0))
+        if count:
+            penalties = np.zeros(len(draw.penalised) // 4, EDIT)
+            penalties["token"], penalties["penalty"] = np.frombuffer(draw.penalised, np.int32), draw.penalty
+            edits += penalties, np.array([(token, 1.0, offset) for token, offset in draw.offsets], EDIT)
+            first_edit += count
+    return np.array(records, DRAW), np.concatenate(edits) if first_edit else _NO_EDITS
 
 
 def _mix(word: int) -> int:

@@ -10,7 +10,11 @@ from headrace.core.state import Format
 from headrace.ops.memory import DTYPES
 
 STRIP = 16
-WIDEST_ROTATION = 64
+
+
+def rotation_of(width: int) -> int:
+    """The size of the Hadamard blocks that a row of this width is rotated by, before it is rounded to INT8."""
+    return min(64, width & -width)
 
 
 @dataclass(frozen=True)
@@ -32,11 +36,6 @@ class MatrixShape:
     def channels(self) -> int:
         """The rows, padded with zeros to whole strips."""
         return self.strips * STRIP
-
-    @property
-    def rotation(self) -> int:
-        """The width of the Hadamard blocks that INT8 weights and their activations are rotated by."""
-        return min(WIDEST_ROTATION, self.columns & -self.columns)
 
     @property
     def data_bytes(self) -> int:

@@ -6,18 +6,28 @@ import mmap
 import torch
 from torch import Tensor
 
-from headrace.core.sizes import round_up
+from headrace.core.errors import LoadError
+from headrace.core.sizes import format_size, round_up
 from headrace.core.state import Format
 
-DTYPES = {Format.FLOAT32: torch.float32, Format.BFLOAT16: torch.bfloat16, Format.INT8: torch.int8}
+DTYPES = {
+    Format.FLOAT32: torch.float32,
+    Format.BFLOAT16: torch.bfloat16,
+    Format.INT8: torch.int8,
+    Format.FP8: torch.float8_e4m3fn,
+}
 FORMATS = {dtype: format for format, dtype in DTYPES.items()}
 HUGE_PAGE = 2 << 20
 
 
-def reserve(size: int) -> Tensor:
-    """Zeroed bytes that take no memory until they are written, in huge pages where the system has them."""
-    region = mmap.mmap(-1, round_up(size, HUGE_PAGE) + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    prefer_huge_pages(region)
+def reserve(size: int, huge: bool = True) -> Tensor:
+    """Zeroed bytes that take no memory until they are written, in `huge` pages where the system has them."""
+    try:
+        region = mmap.mmap(-1, round_up(size, HUGE_PAGE) + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise LoadError(f"the system refused {format_size(size)} of address space; try a smaller --memory") from error
+    if huge:
+        prefer_huge_pages(region)
     memory = torch.frombuffer(region, dtype=torch.uint8)
     return memory[-memory.data_ptr() % HUGE_PAGE :][:size]
 

@@ -1,11 +1,24 @@
 """Admission, preemption and the step's token budget."""
 
-from collections import deque
+from bisect import insort
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 
+from headrace.cache import policy
 from headrace.cache.state_cache import StateCache
-from headrace.core.plan import MAX_SEQUENCES, MAX_STEP_TOKENS, Span
+from headrace.cache.tree import Match
+from headrace.core.plan import MAX_SAVES, MAX_SEQUENCES, MAX_STEP_TOKENS, Save, Span
+from headrace.core.state import RING_TOKENS, TENTATIVE_TOKENS
+from headrace.core.tokens import common_length
 from headrace.scheduler.sequence import Sequence
+
+# Given how many drafts each stream has room for, returns the drafts to verify.
+Propose = Callable[[Mapping[Sequence, int]], Mapping[Sequence, tuple[int, ...]]]
+
+MOST_DRAFTS = 15  # for a model with only pages; slots can take back TENTATIVE_TOKENS
+# Waiting requests looked at in one step. Each may search the cache and copy a state, and streams wait meanwhile.
+MOST_CONSIDERED = 32
 
 
 @dataclass(frozen=True)
@@ -14,6 +27,8 @@ class Limits:
     # Prompt tokens in a step that also decodes. This bounds the gap between a stream's tokens.
     prefill_beside_streams: int = 128
     sequences: int = MAX_SEQUENCES
+    # Decoded tokens that may wait in the rings before the state is written. 0 writes it every step.
+    replay_tokens: int = RING_TOKENS
 
 
 class Scheduler:
@@ -21,60 +36,142 @@ class Scheduler:
 
     def __init__(self, cache: StateCache, limits: Limits) -> None:
         self.cache, self.limits = cache, limits
-        self.running: list[Sequence] = []  # oldest first
-        self.waiting: deque[Sequence] = deque()  # all younger than those running
-        self.preemptions = 0
+        self.running: list[Sequence] = []  # oldest first, as is the next
+        self.waiting: list[Sequence] = []
+        self.preemptions = self._arrivals = 0
+        self._blocked: Sequence | None = None  # found no room, and none has been freed since
 
     def add(self, sequence: Sequence) -> None:
+        sequence.arrival = self._arrivals = self._arrivals + 1
         self.waiting.append(sequence)
 
-    def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence.holding else self.waiting).remove(sequence)
-        self.cache.release(sequence.holding)
+    def remove(self, sequence: Sequence, keep_work: bool = True) -> None:
+        """Unless its state is in doubt, what it computed stays in the cache."""
+        if not (holding := sequence.holding):
+            self.waiting.remove(sequence)
+            return
+        self.running.remove(sequence)
+        for reserved in sequence.reserved.values():
+            self.cache.cancel_checkpoint(reserved)
+        self.cache.release(
+            holding, sequence.tokens, sequence.computed * keep_work, sequence.computed - sequence.settled
+        )
+        sequence.holding, sequence.reserved, self._blocked = None, {}, None
 
-    def schedule(self) -> list[tuple[Sequence, Span]]:
+    def schedule(self, propose: Propose | None = None) -> list[tuple[Sequence, Span]]:
         self._make_room()
         self._admit()
-        streams = [sequence for sequence in self.running if sequence.pending == 1 and sequence.generated]
-        prompts = [sequence for sequence in self.running if sequence.pending > 1 or not sequence.generated]
-        budget = self.limits.step_tokens - len(streams)
+        streams = [sequence for sequence in self.running if sequence.is_streaming]
+        drafts = propose({stream: self._room_for_drafts(stream, len(streams)) for stream in streams}) if propose else {}
+        work = [(stream, stream.stream_span(drafts.get(stream, ()), self.limits.replay_tokens)) for stream in streams]
+        budget = self.limits.step_tokens - sum(len(span.tokens) for _, span in work)
         if streams:
             budget = min(budget, self.limits.prefill_beside_streams)
-        counts = dict.fromkeys(streams, 1) | _share_out(prompts, budget)
-        return [(sequence, sequence.next_span(count)) for sequence, count in counts.items() if count]
+        counts = _share_out([sequence for sequence in self.running if not sequence.is_streaming], budget)
+        return work + [(seq, seq.prompt_span(count, self._saves(seq, count))) for seq, count in counts.items() if count]
+
+    def commit(self, sequence: Sequence, span: Span) -> None:
+        """Gives the cache the checkpoints that a span saved, and the pages that were full before its drafts."""
+        assert sequence.holding
+        for position, reserved in sequence.reserved.items():
+            self.cache.add_checkpoint(sequence.holding, sequence.tokens, position, reserved, sequence.marks[position])
+        sequence.reserved = {}
+        self.cache.share_pages(sequence.holding, sequence.tokens, min(span.end, len(sequence.tokens)))
 
     def _make_room(self) -> None:
-        """Gives each running sequence room for all its tokens, at the cost of the youngest, which starts again."""
+        """Gives each running sequence room for all its tokens, at the cost of the youngest."""
         index = 0
         while index < len(self.running):
-            if self.cache.grow(self.running[index].holding, len(self.running[index].tokens)):
+            sequence = self.running[index]
+            if sequence.holding and self.cache.grow(sequence.holding, len(sequence.tokens)):
                 index += 1
                 continue
-            youngest = self.running.pop()
-            self.cache.release(youngest.holding)
-            youngest.computed = 0
-            self.waiting.appendleft(youngest)
+            self.remove(youngest := self.running[-1])
+            insort(self.waiting, youngest, key=attrgetter("arrival"))
             self.preemptions += 1
 
     def _admit(self) -> None:
         """A prompt takes all its pages at once, so that two long ones cannot starve each other half-way."""
-        most = min(self.limits.sequences, self.limits.step_tokens)
-        while self.waiting and len(self.running) < most:
-            sequence = self.waiting[0]
-            # A spare page for each running sequence keeps the newcomer from being preempted as soon as it starts.
-            if not self.cache.grow(sequence.holding, len(sequence.tokens), spare=len(self.running)):
+        for sequence in self.waiting[:MOST_CONSIDERED]:
+            if sequence is self._blocked or len(self.running) >= min(self.limits.sequences, self.limits.step_tokens):
                 break
-            self.running.append(self.waiting.popleft())
+            if _still_waits(sequence):
+                continue
+            match = self.cache.find(sequence.tokens, sequence.restorable, sequence.request.salt)
+            if self.cache.reuse and self._follows_another(sequence, match.position):
+                continue
+            # A spare page for each running sequence keeps the newcomer from being preempted as soon as it starts.
+            sequence.holding = self.cache.acquire(match, len(sequence.tokens), spare=len(self.running))
+            if not sequence.holding:
+                self._blocked = sequence
+                break
+            self._start(sequence, match)
+
+    def _start(self, sequence: Sequence, match: Match) -> None:
+        self.waiting.remove(sequence)
+        insort(self.running, sequence, key=attrgetter("arrival"))
+        request, sequence.computed, sequence.settled = sequence.request, match.position, match.position
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = match.position
+        if self.cache.reuse:
+            sequence.marks = policy.marks(
+                len(request.prompt), request.boundaries, match.position, match.shared, self.cache.layout
+            )
+            if match.position in sequence.marks and match.node.checkpoint is not None:
+                self.cache.prefixes.touch(match.node, sequence.marks[match.position])
+
+    def _follows_another(self, sequence: Sequence, restored: int) -> bool:
+        """Whether a running prompt is about to compute more of its opening. That one then saves where they part."""
+        probe, sequence.awaited = slice(restored, restored + policy.LEAST_GAIN), None
+        for other in self.running:
+            if (
+                other.is_streaming
+                or other.request.salt != sequence.request.salt
+                or other.tokens[probe] != sequence.tokens[probe]
+            ):
+                continue
+            fork = min(common_length(sequence.tokens.tobytes(), other.tokens.tobytes()), sequence.restorable)
+            if fork > other.computed and fork >= probe.stop and (not sequence.awaited or fork > sequence.awaited[1]):
+                sequence.awaited = other, fork
+        if sequence.awaited:
+            leader, fork = sequence.awaited
+            leader.marks[fork] = max(policy.FORK, leader.marks.get(fork, 0))
+        return sequence.awaited is not None
+
+    def _room_for_drafts(self, stream: Sequence, streams: int) -> int:
+        """Drafts never preempt anyone, never outrun the reply, and leave half the step to others."""
+        most = TENTATIVE_TOKENS if self.cache.layout.slot_blocks else MOST_DRAFTS
+        count = min(
+            most, stream.request.max_tokens - stream.generated - 1, self.limits.step_tokens // (2 * streams) - 1
+        )
+        return (
+            count if count > 0 and stream.holding and self.cache.grow(stream.holding, len(stream.tokens) + count) else 0
+        )
+
+    def _saves(self, sequence: Sequence, count: int) -> tuple[Save, ...]:
+        due = [position for position in sequence.marks if 0 < position - sequence.computed <= count]
+        for position in sorted(due, key=lambda position: -sequence.marks[position])[:MAX_SAVES]:
+            if reserved := self.cache.reserve_checkpoint(position, sequence.marks[position]):
+                sequence.reserved[position] = reserved
+        sequence.reserved = dict(sorted(sequence.reserved.items()))
+        return tuple(Save(position, reserved[:-1]) for position, reserved in sequence.reserved.items())
+
+
+def _still_waits(sequence: Sequence) -> bool:
+    if not sequence.awaited:
+        return False
+    leader, fork = sequence.awaited
+    return leader.holding is not None and leader.computed < fork and fork in leader.marks
 
 
 def _share_out(prompts: list[Sequence], budget: int) -> dict[Sequence, int]:
     """The oldest gets at least half, so it cannot starve. The rest goes to the shortest, so they do not wait for it."""
     counts = dict.fromkeys(prompts, 0)
     if prompts:
-        counts[prompts[0]] = min(prompts[0].pending, (budget + 1) // 2)
+        counts[prompts[0]] = min(prompts[0].remaining, (budget + 1) // 2)
         budget -= counts[prompts[0]]
-    for sequence in sorted(prompts, key=lambda sequence: sequence.pending):
-        more = min(sequence.pending - counts[sequence], budget)
+    for sequence in sorted(prompts, key=attrgetter("remaining")):
+        more = min(sequence.remaining - counts[sequence], budget)
         counts[sequence] += more
         budget -= more
     return counts

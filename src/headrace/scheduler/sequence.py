@@ -1,88 +1,103 @@
 """One request's progress."""
 
 import math
-from collections import Counter
+from collections.abc import Iterator
 from functools import cached_property
 
 from headrace.cache.state_cache import Holding
-from headrace.core.plan import Draw, Scoring, Span, SpanResult, TokenLogprobs
+from headrace.core.plan import NOT_FINITE, Save, Scoring, Span, SpanResult, TokenLogprobs
 from headrace.core.request import FinishReason, Request, Update
+from headrace.scheduler.draws import Drawer
+
+_SPOILT = Update(finish_reason="error", error="the model's logits were not finite")
 
 
 class Sequence:
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.tokens = list(request.prompt)
+        self.tokens = request.prompt  # shared with other requests until the reply's first token
+        self.arrival = 0
+        self.holding: Holding | None = None
         self.computed = 0  # how many of the tokens the state has consumed
-        self.holding = Holding()
-        self._replied: Counter[int] = Counter()
+        self.settled = 0  # how many of those are in the stored state; the others wait in its rings
+        self.cached_tokens: int | None = None  # what it was first admitted with
+        self.marks: dict[int, float] = {}  # positions ahead that should get a checkpoint, with its chance
+        self.reserved: dict[int, tuple[int, ...]] = {}  # blocks for those that this step saves
+        self.awaited: tuple[Sequence, int] | None = None  # who is computing its opening, and up to where
         self._scored: list[TokenLogprobs] = []
 
+    @cached_property
+    def drawer(self) -> Drawer:
+        return Drawer(self.request)
+
     @property
-    def pending(self) -> int:
+    def remaining(self) -> int:
         return len(self.tokens) - self.computed
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
-    def next_span(self, count: int) -> Span:
-        start, end = self.computed, self.computed + count
-        draw = self._draw() if end == len(self.tokens) and self.request.max_tokens else None
-        tokens = tuple(self.tokens[start:end])
-        return Span(start, tokens, self.holding.slot, self.holding.pages, draw, self._scoring(start, end))
+    @property
+    def is_streaming(self) -> bool:
+        return self.remaining == 1 and self.generated > 0
 
-    def advance(self, span: Span, result: SpanResult) -> Update | None:
-        """Takes in what the span gave. There is an update once every token has been consumed."""
-        if result.failed:
-            return Update(finish_reason="error", error="the model's logits were not finite")
-        self.computed = span.end
+    @property
+    def restorable(self) -> int:
+        """The most tokens that may come from a cache. The last must be computed, and any still to be scored."""
+        is_scoring = self.request.params.prompt_logprobs is not None and not self.generated
+        return len(self._scored) if is_scoring else len(self.tokens) - 1
+
+    def prompt_span(self, count: int, saves: tuple[Save, ...]) -> Span:
+        assert self.holding
+        start, end = self.computed, self.computed + count
+        draws = (self.drawer.draw(),) if end == len(self.tokens) and self.request.max_tokens else ()
+        tokens, scoring = tuple(self.tokens[start:end]), self._scoring(start, end)
+        return Span(start, tokens, self.holding.slot, self.holding.pages, draws, scoring, saves=saves)
+
+    def stream_span(self, drafts: tuple[int, ...], replay_tokens: int) -> Span:
+        """The last token and its drafts. They all wait in the rings if no more than `replay_tokens` then do."""
+        assert self.holding
+        tokens, pending = (self.tokens[-1], *drafts), self.computed - self.settled
+        draws = tuple(self.drawer.draw(drafts[:count]) for count in range(len(tokens)))
+        unsettled = pending + len(tokens) if pending + len(tokens) <= replay_tokens else len(drafts)
+        return Span(self.computed, tokens, self.holding.slot, self.holding.pages, draws, None, pending, unsettled)
+
+    def advance(self, span: Span, result: SpanResult) -> Iterator[Update]:
+        """Takes in what the span gave, one token at a time: whoever stops early keeps only the tokens that it heard of.
+
+        A draft is accepted when it equals the token drawn at its position, so drafts cannot change the reply.
+        """
+        drafts = span.drafts
+        self.computed, self.settled = span.end - len(drafts), span.end - span.unsettled
         self._scored += result.scored
-        if self.pending:
-            return None
-        scored = () if self.generated else tuple(self._scored)
-        if result.token is not None:
-            self.tokens.append(result.token)
-            self._replied[result.token] += 1
+        if not all(math.isfinite(entry.logprob) for entry in result.scored):
+            yield _SPOILT
+        elif not self.remaining and not span.draws:
+            yield self._update(None, None)
+        for index, token in enumerate(result.tokens):
+            logprobs = result.logprobs[index] if result.logprobs else None
+            yield _SPOILT if token == NOT_FINITE else self._update(token, logprobs)
+            if drafts[index : index + 1] != (token,):
+                return
+            self.computed += 1
+
+    def _update(self, token: int | None, logprobs: TokenLogprobs | None) -> Update:
+        scored, cached = ((), 0) if self.generated else (tuple(self._scored), self.cached_tokens or 0)
+        if token is not None:
+            self.tokens = self.tokens if self.generated else self.tokens[:]
+            self.tokens.append(token)
+            self.drawer.note(token)
         finish: FinishReason | None = None
-        if result.token in self.request.stop_tokens:
+        if token in self.request.stop_tokens:
             finish = "stop"
         elif self.generated >= self.request.max_tokens:
             finish = "length"
-        return Update(result.token, result.logprobs, scored, finish)
+        return Update(token, logprobs, scored, cached, finish)
 
     def _scoring(self, start: int, end: int) -> Scoring | None:
         """Position p predicts prompt token p + 1. What was scored before a preemption is not scored again."""
         logprobs, first = self.request.params.prompt_logprobs, max(start, len(self._scored))
         if logprobs is None or not (tokens := self.request.prompt[first + 1 : end + 1]):
             return None
-        return Scoring(first - start, tokens, logprobs)
-
-    def _draw(self) -> Draw:
-        params = self.request.params
-        return Draw(
-            seed=self.request.seed,
-            position=len(self.tokens),
-            temperature=1.0 if params.temperature is None else params.temperature,
-            top_k=params.top_k or 0,
-            top_p=1.0 if params.top_p is None else params.top_p,
-            min_p=params.min_p or 0.0,
-            edits=self._edits(),
-            logprobs=params.logprobs,
-        )
-
-    def _edits(self) -> tuple[tuple[int, float, float], ...]:
-        params = self.request.params
-        offsets = dict(params.logit_bias)
-        if params.presence_penalty or params.frequency_penalty:
-            for token, count in self._replied.items():
-                offsets[token] = offsets.get(token, 0.0) - params.presence_penalty - params.frequency_penalty * count
-        if self.generated < params.min_tokens:
-            offsets |= dict.fromkeys(self.request.stop_tokens, -math.inf)
-        penalty = params.repetition_penalty or 1.0
-        seen = self._prompt_tokens | self._replied.keys() if penalty != 1 else set()
-        return tuple((token, penalty if token in seen else 1.0, offsets.get(token, 0.0)) for token in {*seen, *offsets})
-
-    @cached_property
-    def _prompt_tokens(self) -> set[int]:
-        return set(self.request.prompt)
+        return Scoring(first - start, tuple(tokens), logprobs)

@@ -9,8 +9,9 @@ from headrace.core.sizes import format_size
 from headrace.core.state import StateLayout
 from headrace.core.system import available_memory
 
-# Without --memory, this much of what is free. The pool's pages are not touched until requests need them.
+# Without --memory, at most this much of what is free.
 DEFAULT_SHARE = 0.9
+BLOCK_BOOKKEEPING_BYTES = 1024  # a node of the prefix tree, and its places in lists
 
 
 class Budget:
@@ -21,7 +22,7 @@ class Budget:
         on_host = device.type == "cpu"
         self._runtime = runtime_bytes if on_host else 0
         free = available_memory() if on_host else _free_on(device, options)
-        self._source = "--memory gives" if options.memory else "this machine has room for"
+        self._is_given = options.memory is not None
         self.total = options.memory or int(DEFAULT_SHARE * free) + self._runtime
         if self.total > free + self._runtime:
             raise LoadError(
@@ -31,15 +32,19 @@ class Budget:
     def divide(self, weights: int, scratch: int, layout: StateLayout) -> tuple[int, int]:
         """The pool's blocks, and the longest sequence allowed."""
         spare = self.total - self._runtime - weights - scratch
-        blocks = min(spare // layout.block_bytes, MAX_SEQUENCES * layout.blocks_for(self.longest))
+        fitting, one_context = spare // (layout.block_bytes + BLOCK_BOOKKEEPING_BYTES), layout.blocks_for(self.longest)
+        if not self._is_given:  # the prefix cache fills whatever it gets, so leave the machine half of what is spare
+            fitting = min(fitting, max(fitting // 2, one_context))
+        blocks = min(fitting, MAX_SEQUENCES * one_context)
         length = self._required_length or 1
         if blocks < layout.blocks_for(length):
-            state = layout.blocks_for(length) * layout.block_bytes
+            state = layout.blocks_for(length) * (layout.block_bytes + BLOCK_BOOKKEEPING_BYTES)
             one_request = f"a request of {length:,} tokens" if self._required_length else "one short request"
+            source = "--memory gives" if self._is_given else "this machine has room for"
             raise LoadError(
                 f"the model does not fit: it needs at least {format_size(self.total - spare + state)} "
                 f"({self._shares(weights, scratch)}, {format_size(state)} for {one_request}), "
-                f"and {self._source} {format_size(self.total)}"
+                f"and {source} {format_size(self.total)}"
             )
         return blocks, min(self.longest, layout.tokens_in(blocks))
 

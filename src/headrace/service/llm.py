@@ -1,5 +1,6 @@
 """The Python interface: generate and stream without a server."""
 
+import gc
 import weakref
 from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
@@ -21,20 +22,23 @@ Prompt = str | Sequence[int]
 class LLM:
     """A model in this process. Calls from several threads are batched together.
 
-    `model` is a hub name or a folder. The keywords are the flags of `headrace serve` that concern the model:
-    max_model_len, memory, threads, quantization, dtype, kv_cache_dtype, prefix_cache, speculate, backend and device.
+    `model` is a hub name or a folder. The keywords are the flags of `headrace serve` that concern the model,
+    with underscores; docs/usage.md lists them.
     """
 
     def __init__(self, model: str | Path, **options: Any) -> None:
         try:
-            self._service = Service(model, Options(**options))
+            self._running: Service | None = Service(model, Options(**options))
         except ValidationError as error:
             raise LoadError(describe(error)) from error
         self._close = weakref.finalize(self, self._service.close)
+        self.max_model_len = self._service.max_model_len
 
     @property
-    def max_model_len(self) -> int:
-        return self._service.max_model_len
+    def _service(self) -> Service:
+        if not self._running:
+            raise EngineError("the model has been closed")
+        return self._running
 
     def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Output:
         """Continues a text or a list of token ids."""
@@ -66,8 +70,10 @@ class LLM:
         return (piece for _, piece in self._pieces([self._turn(messages, params, template_variables)]))
 
     def close(self) -> None:
-        """Stops the engine. Requests that are still running raise EngineError."""
+        """Stops the engine and frees its memory. Requests that are still running raise EngineError."""
         self._close()
+        self._running = None
+        gc.collect()  # the prefix tree's nodes point both ways
 
     def __enter__(self) -> Self:
         return self
@@ -76,10 +82,12 @@ class LLM:
         self.close()
 
     def _completion(self, prompt: Prompt, params: SamplingParams | None) -> Job:
-        return Job(self._service.encode(prompt), params or SamplingParams())
+        return Job(self._service.prompts.raw(prompt), params or SamplingParams())
 
     def _turn(self, messages: Sequence[Message], params: SamplingParams | None, variables: Mapping[str, Any]) -> Job:
-        return Job(self._service.encode_chat(messages, variables), params or SamplingParams(), chat=True)
+        if misplaced := variables.keys() & SamplingParams.__dataclass_fields__.keys():
+            raise TypeError(f"{min(misplaced)} is not a template variable: pass SamplingParams({min(misplaced)}=...)")
+        return Job(self._service.prompts.chat(messages, variables), params or SamplingParams())
 
     def _gather(self, jobs: list[Job]) -> list[Output]:
         outputs = [Output() for _ in jobs]
@@ -90,11 +98,15 @@ class LLM:
     def _pieces(self, jobs: list[Job]) -> Generator[tuple[int, Output], None, None]:
         arrived: SimpleQueue[tuple[int, Output | EngineError]] = SimpleQueue()
         cancel, unfinished = self._service.start(jobs, lambda index, piece: arrived.put((index, piece))), len(jobs)
+        begun: set[int] = set()
         try:
             while unfinished:
                 index, piece = arrived.get()
                 if isinstance(piece, EngineError):
                     raise piece
+                if index not in begun:
+                    begun.add(index)
+                    piece.prompt_token_ids = jobs[index].prompt.tokens.tolist()
                 unfinished -= piece.finish_reason is not None
                 yield index, piece
         finally:

@@ -1,36 +1,34 @@
 """From a model's name to a runner that keeps within its memory."""
 
-import contextlib
+import hashlib
+import json
 import logging
-import time
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
 from headrace.comm.mesh import Mesh
 from headrace.core.errors import LoadError
+from headrace.core.files import read_json
 from headrace.core.options import Options
 from headrace.core.state import Format, StateLayout
-from headrace.layers.kit import Kit
+from headrace.layers.kit import CacheFormats, Kit
 from headrace.models.base import Model
 from headrace.models.registry import Architecture
 from headrace.ops.backends import open_backend
 from headrace.ops.reference import Ops
+from headrace.service import formats
 from headrace.service.budget import Budget
+from headrace.service.progress import progress
 from headrace.weights import packed
 from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.folder import ModelFolder
 from headrace.weights.shards import list_tensors
-from headrace.weights.stores import Packer, Store, Tally
+from headrace.weights.stores import Packer, Store, Tally, Watched
 from headrace.weights.weights import Weights
 from headrace.worker.runner import Runner
 
 log = logging.getLogger(__name__)
-
-SECONDS_BETWEEN_LOG_LINES = 10  # of progress, where there is no terminal to draw a bar on
 
 
 @dataclass(frozen=True)
@@ -40,6 +38,7 @@ class Loaded:
     blocks: int
     max_model_len: int
     weight_bytes: int
+    identity: bytes  # of all that decides the bits of its state; the weights count only with a cache_dir
 
 
 class Loader:
@@ -49,66 +48,86 @@ class Loader:
         self.folder, self.options = ModelFolder.find(model), options
         self.architecture = Architecture.read(self.folder.path)
         self.ops: Ops = open_backend(options)
+        # Under `mixed`, a state that calibration never reads is a draft layer's, whose error cannot change a token.
+        pages = {"auto": options.dtype, "mixed": "int8"}.get(options.kv_cache_dtype, options.kv_cache_dtype)
+        self.formats = CacheFormats(Format[pages.upper()])
+        self._drafts = options.speculate in ("auto", "mtp")
 
-    def build(self, store: Store, mesh: Mesh | None = None) -> tuple[Model, StateLayout]:
-        options = self.options
-        dtype = Format[options.dtype.upper()]
-        precision = Format.INT8 if options.quantization == "w8a8" else dtype
-        cache_format = dtype if options.kv_cache_dtype == "auto" else Format[options.kv_cache_dtype.upper()]
-        kit = Kit(Weights(self.architecture.schema, store, self.ops, precision, dtype), mesh or Mesh(), cache_format)
-        return self.architecture.build(kit), StateLayout(kit.states)
-
-    def measure(self, checkpoint: Checkpoint | None = None) -> tuple[int, StateLayout]:
-        """The packed weights' bytes and the state's layout, without reading a weight."""
-        tally = Tally(checkpoint)
-        _, layout = self.build(tally)
-        return tally.bytes, layout
-
-    def checkpoint(self) -> Checkpoint:
-        return Checkpoint(list_tensors(self.folder.shards()), self.architecture.schema, self.architecture.fp8_block)
+    def build(self, store: Store | None = None, mesh: Mesh | None = None) -> tuple[Model, StateLayout]:
+        return self._build(store or self._source(), self.ops, self.formats, self._drafts, mesh)
 
     def load(self, runtime_bytes: int = 0) -> Loaded:
         """`runtime_bytes` is memory that the process already holds and that counts against the budget."""
         budget = Budget(self.options, self.ops.device, self.architecture.config.max_position_embeddings, runtime_bytes)
-        weight_bytes, layout = self.measure()
-        budget.divide(weight_bytes, 0, layout)
-        if copy := self._packed_copy():
-            weight_bytes = copy.manifest.size
-            model, layout = self.build(copy)
-            with _progress("Mapping", weight_bytes) as advance:
-                copy.fault_in(advance)
-        else:
-            checkpoint = self.checkpoint()
-            weight_bytes, _ = self.measure(checkpoint)
-            budget.divide(weight_bytes, 0, layout)
-            with _progress("Loading", weight_bytes) as advance:
-                model, layout = self.build(Packer(checkpoint, self.ops.allocate, advance))
+        # Before any download, the least that it could need: a checkpoint may lack its draft layer.
+        _, layout = self._build(least := Tally(None), self.ops, self.formats, drafts=False)
+        budget.divide(least.bytes, 0, layout)
+        model, layout = self.build(exact := Tally(self._source()))
+        budget.divide(exact.bytes, 0, layout)
+        if self.options.speculate == "mtp" and not model.draft:
+            raise LoadError("--speculate mtp needs a draft layer, and this checkpoint has none")
+        if self.options.kv_cache_dtype == "mixed":
+            self.choose_formats()
+        with progress("Loading", exact.bytes) as advance:
+            model, layout = self.build(store := Watched(self._source(), advance, hashed=bool(self.options.cache_dir)))
         # Staging the model is the one way to learn its scratch, and a pool of one block is enough for that.
-        scratch_bytes = Runner(model, self.ops, layout, 1, budget.longest).scratch_bytes
-        blocks, max_model_len = budget.divide(weight_bytes, scratch_bytes, layout)
-        log.info("%s; %s", self.ops.describe(), budget.describe(weight_bytes, scratch_bytes, layout))
-        return Loaded(
-            Runner(model, self.ops, layout, blocks, max_model_len), layout, blocks, max_model_len, weight_bytes
+        scratch_bytes = Runner(model, self.ops, layout, 1, 1).scratch_bytes
+        blocks, max_model_len = budget.divide(exact.bytes, scratch_bytes, layout)
+        log.info("%s; %s", self.ops.describe(), budget.describe(exact.bytes, scratch_bytes, layout))
+        runner = Runner(model, self.ops, layout, blocks, max_model_len)
+        return Loaded(runner, layout, blocks, max_model_len, exact.bytes, self._identity(store, layout))
+
+    def choose_formats(self) -> None:
+        def build(ops: Ops) -> tuple[Model, StateLayout]:
+            return self._build(self._source(), ops, CacheFormats(Format.BFLOAT16), drafts=False)
+
+        place = self._asset("formats")
+        chosen = formats.mixed_formats(
+            place.with_name(f"{place.name}.json"), lambda: formats.measure(build, self.ops, self.folder.path)
         )
+        self.formats = CacheFormats(Format.INT8, chosen)
 
     def store_packed(self, out: Path | None) -> Path:
         """Writes a packed copy: at `out`, or else where `load` will find it."""
         if packed.is_packed(self.folder.path):
             raise LoadError(f"{self.folder.path} is already a packed copy")
-        out = out.expanduser().resolve() if out else self._default_place()
-        checkpoint = self.checkpoint()
-        size, _ = self.measure(checkpoint)
+        out = out.expanduser().resolve() if out else self._asset("packed")
+        self._build(tally := Tally(Packer(self._checkpoint, self.ops.allocate)), self.ops, self.formats, drafts=True)
         manifest = packed.Manifest(quantization=self.options.quantization, dtype=self.options.dtype)
         with (
-            _progress("Packing", size) as advance,
-            packed.write_copy(self.folder.path, checkpoint, manifest, out, size, advance) as store,
+            progress("Packing", tally.bytes) as advance,
+            packed.write_copy(self.folder.path, self._checkpoint, manifest, out, tally.bytes) as writer,
         ):
-            self.build(store)
+            self._build(Watched(writer, advance), self.ops, self.formats, drafts=True)
         return out
 
-    def _default_place(self) -> Path:
-        return packed.default_place(self.folder, self.options.quantization, self.options.dtype)
+    def _build(
+        self, store: Store, ops: Ops, formats: CacheFormats, drafts: bool, mesh: Mesh | None = None
+    ) -> tuple[Model, StateLayout]:
+        dtype = Format[self.options.dtype.upper()]
+        precision = Format.INT8 if self.options.quantization == "w8a8" else dtype
+        kit = Kit(Weights(self.architecture.schema, store, ops, precision, dtype), mesh or Mesh(), formats, drafts)
+        return self.architecture.build(kit), StateLayout(kit.states)
 
+    def _source(self) -> Store:
+        return self._packed_copy or Packer(self._checkpoint, self.ops.allocate)
+
+    def _asset(self, kind: str) -> Path:
+        return self.folder.asset(kind, f"{self.options.quantization} {self.options.dtype}")
+
+    def _identity(self, store: Watched, layout: StateLayout) -> bytes:
+        """Disk caches are filed under this, so a change to how it is made orphans those that users have."""
+        options, weights = self.options, store.digest.hexdigest() if store.digest else ""
+        fields = read_json(self.folder.path / "config.json")
+        states = [(spec.name, spec.parts, spec.entries, spec.width, spec.format.name) for spec in layout.specs]
+        facts = [weights, fields, options.quantization, options.dtype, self.ops.arithmetic, states]
+        return hashlib.blake2b(json.dumps(facts, sort_keys=True).encode(), digest_size=32).digest()
+
+    @cached_property
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(list_tensors(self.folder.shards()), self.architecture.schema, self.architecture.fp8_block)
+
+    @cached_property
     def _packed_copy(self) -> packed.PackedCopy | None:
         if packed.is_packed(self.folder.path):
             copy = packed.PackedCopy(self.folder.path)
@@ -116,7 +135,7 @@ class Loader:
             if made != (self.options.quantization, self.options.dtype):
                 raise LoadError(f"{self.folder.path} was packed with --quantization {made[0]} --dtype {made[1]}")
             return copy
-        if packed.is_packed(place := self._default_place()):
+        if packed.is_packed(place := self._asset("packed")):
             try:
                 copy = packed.PackedCopy(place)
                 log.info("Using the packed copy in %s", place)
@@ -124,20 +143,3 @@ class Loader:
             except LoadError as error:
                 log.warning("Loading the checkpoint itself: %s", error)
         return None
-
-
-@contextlib.contextmanager
-def _progress(verb: str, total: int) -> Iterator[Callable[[int], None]]:
-    console = Console(stderr=True)
-    columns = TextColumn(verb), BarColumn(), DownloadColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task, reported = bar.add_task(verb, total=total), time.monotonic()
-
-        def advance(size: int) -> None:
-            nonlocal reported
-            bar.advance(task, size)
-            if bar.disable and time.monotonic() - reported > SECONDS_BETWEEN_LOG_LINES:
-                reported = time.monotonic()
-                log.info("%s: %.0f%%", verb, bar.tasks[0].percentage)
-
-        yield advance

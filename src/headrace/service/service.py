@@ -1,11 +1,12 @@
 """A running model. The HTTP server and `LLM` are both thin layers over this."""
 
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from headrace.cache.disk import DiskTier
+from headrace.cache.files import Files
 from headrace.cache.state_cache import StateCache
 from headrace.core.errors import EngineError, RequestError
 from headrace.core.options import Options
@@ -18,10 +19,11 @@ from headrace.engine.metrics import Metrics
 from headrace.engine.thread import EngineThread
 from headrace.scheduler.scheduler import Limits, Scheduler
 from headrace.service.defaults import GenerationDefaults
-from headrace.service.loading import Loader
-from headrace.text.chat import ChatTemplate, Message
+from headrace.service.loading import Loaded, Loader
+from headrace.service.prompts import Prompt, Prompts
+from headrace.speculation.mtp import Mtp
+from headrace.speculation.speculator import Speculator
 from headrace.text.reply import Output, ReplyParser
-from headrace.text.tokenizer import Tokenizer
 
 # Receives a job's index and its next piece, on the engine's thread.
 Deliver = Callable[[int, Output | EngineError], None]
@@ -29,9 +31,8 @@ Deliver = Callable[[int, Output | EngineError], None]
 
 @dataclass(frozen=True)
 class Job:
-    prompt: Sequence[int]
+    prompt: Prompt
     params: SamplingParams
-    chat: bool = False
     keep_special: bool = False  # whether special tokens appear in the text
 
 
@@ -43,38 +44,22 @@ class Service:
         self.name = name or str(model)
         loader = Loader(model, options)
         folder, config = loader.folder.path, loader.architecture.config
-        self.tokenizer = Tokenizer(folder)
-        self.template = ChatTemplate(folder, self.tokenizer)
-        self._defaults = GenerationDefaults.read(folder)
-        self._vocabulary = range(config.vocab_size)
-        end_of_turn = self.tokenizer.token_id(self.template.special_tokens.get("eos_token", ""))
-        endings = (
-            ids if isinstance(ids, list) else [ids] for ids in (config.eos_token_id, self._defaults.eos_token_id)
-        )
-        self._end_tokens = {
-            t for ids in (*endings, [end_of_turn]) for t in ids if t is not None and t in self._vocabulary
-        }
+        self.prompts = Prompts(folder, config.vocab_size, config.max_position_embeddings)
+        self.tokenizer, self._defaults = self.prompts.tokenizer, GenerationDefaults.read(folder)
+        end_of_turn = self.tokenizer.token_id(self.prompts.template.special_tokens.get("eos_token", ""))
+        endings = (config.eos_token_id, self._defaults.eos_token_id, end_of_turn)
+        listed = [token for ids in endings if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
+        self._end_tokens = {token for token in listed if 0 <= token < config.vocab_size}
+        files = Files(options.cache_dir.expanduser(), options.cache_dir_size) if options.cache_dir else None
 
         loaded = loader.load(resident_memory() if owns_process else 0)
-        self.max_model_len = loaded.max_model_len
-        scheduler = Scheduler(StateCache(loaded.layout, loaded.blocks), Limits())
-        self.metrics = Metrics(self.name, scheduler)
-        self.metrics.describe_rank(0, loaded.weight_bytes, loaded.layout.page_bytes / PAGE_TOKENS)
-        self.engine = Engine(scheduler, loaded.runner, self.metrics)
-        self._thread = EngineThread(self.engine)
+        self.max_model_len = self.prompts.max_model_len = loaded.max_model_len
+        self.engine = _assemble(self.name, loaded, options, files)
+        self.metrics, self._thread = self.engine.metrics, EngineThread(self.engine)
 
     @property
     def alive(self) -> bool:
         return self._thread.alive
-
-    def encode(self, prompt: str | Sequence[int], framed: bool = True) -> Sequence[int]:
-        """A raw prompt is tokenised as written, markers included."""
-        if not isinstance(prompt, str):
-            return prompt
-        return self.tokenizer.encode(self._not_hopeless(prompt), framed=framed)
-
-    def encode_chat(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> Sequence[int]:
-        return self.tokenizer.encode(self._not_hopeless(self.template.render(messages, variables)))
 
     def start(self, jobs: Sequence[Job], deliver: Deliver) -> Callable[[], None]:
         """Starts all of the jobs, or none if one is at fault. Returns a function that cancels what is left of them."""
@@ -83,22 +68,20 @@ class Service:
         return lambda: self._thread.cancel(requests)
 
     def close(self) -> None:
+        """Fails the requests that are still running, and writes what the disk tier lacks."""
         self._thread.close()
 
     def _request(self, job: Job, index: int, deliver: Deliver) -> Request:
-        prompt, params = tuple(job.prompt), self._defaults.fill(job.params)
-        if not prompt:
-            raise RequestError("the prompt must not be empty", "prompt")
-        room = self.max_model_len - len(prompt)
-        if room < (params.max_tokens != 0):
-            raise self._too_long(f"{len(prompt)} tokens and leaves no room for a reply")
-        for field, tokens in (
-            ("prompt", prompt),
-            ("logit_bias", params.logit_bias),
-            ("stop_token_ids", params.stop_token_ids),
-        ):
-            self._check_tokens(field, tokens)
-        parser = ReplyParser(self.tokenizer, prompt, params.stop_strings, chat=job.chat, keep_special=job.keep_special)
+        prompt, params = job.prompt, self._defaults.fill(job.params)
+        room = self.max_model_len - len(prompt.tokens)
+        if room == 0 and params.max_tokens != 0:
+            raise self.prompts.too_long(f"{len(prompt.tokens)} tokens and leaves no room for a reply")
+        self.prompts.token_ids(params.logit_bias, "logit_bias")
+        stop_tokens = {*self.prompts.token_ids(params.stop_token_ids, "stop_token_ids")}
+        stop_tokens |= set() if params.ignore_eos else self._end_tokens
+        if params.min_tokens and len(stop_tokens) == self.prompts.vocab_size:
+            raise RequestError("min_tokens cannot be met when every token is a stop token", "min_tokens")
+        parser = ReplyParser(self.tokenizer, prompt.tokens, params, chat=prompt.is_chat, keep_special=job.keep_special)
 
         def listen(update: Update) -> bool:
             if update.error:
@@ -108,25 +91,24 @@ class Service:
             return piece.finish_reason is not None
 
         return Request(
-            prompt,
+            prompt.tokens,
             params,
             max_tokens=room if params.max_tokens is None else min(room, params.max_tokens),
             seed=secrets.randbits(64) if params.seed is None else params.seed,
-            stop_tokens=frozenset((*params.stop_token_ids, *(() if params.ignore_eos else self._end_tokens))),
+            stop_tokens=frozenset(stop_tokens),
             listener=listen,
+            salt=params.cache_salt.encode(errors="surrogatepass"),
+            boundaries=prompt.boundaries,
         )
 
-    def _check_tokens(self, field: str, tokens: Iterable[int]) -> None:
-        for token in set(tokens):
-            if not isinstance(token, int) or token not in self._vocabulary:
-                raise RequestError(f"{field} holds {token!r}; token ids run from 0 to {self._vocabulary[-1]}", field)
 
-    def _not_hopeless(self, text: str) -> str:
-        """Refuses, without the seconds that tokenising it would take, a text that cannot possibly fit."""
-        if len(text) > self.max_model_len * self.tokenizer.longest_token:
-            raise self._too_long(f"{len(text)} characters")
-        return text
-
-    def _too_long(self, size: str) -> RequestError:
-        message = f"This model's maximum context length is {self.max_model_len} tokens, but the prompt has {size}"
-        return RequestError(message, "prompt", "context_length_exceeded")
+def _assemble(name: str, loaded: Loaded, options: Options, files: Files | None) -> Engine:
+    runner, layout = loaded.runner, loaded.layout
+    disk = DiskTier(files, loaded.identity, layout, runner.blocks) if files else None
+    scheduler = Scheduler(StateCache(layout, loaded.blocks, runner.blocks, options.prefix_cache, disk), Limits())
+    metrics = Metrics(name, scheduler)
+    metrics.describe_rank(0, loaded.weight_bytes, layout.page_bytes / PAGE_TOKENS)
+    if options.speculate == "off":
+        return Engine(scheduler, runner, metrics)
+    mtp, chosen = Mtp(runner) if runner.can_draft else None, options.speculate != "auto"
+    return Engine(scheduler, runner, metrics, Speculator(mtp, lookup=options.speculate != "mtp", least=int(chosen)))

@@ -28,7 +28,10 @@ class ChatTemplate:
         settings = read_json(folder / "special_tokens_map.json", optional=True)
         settings |= read_json(folder / "tokenizer_config.json", optional=True)
         named = {name: settings.get(name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
-        self.special_tokens = {name: t["content"] if isinstance(t, dict) else t for name, t in named.items() if t}
+        spelt = {name: t.get("content", t) if isinstance(t, dict) else t for name, t in named.items() if t}
+        if wrong := [name for name, token in spelt.items() if not isinstance(token, str)]:
+            raise LoadError(f"{wrong[0]} in {folder / 'tokenizer_config.json'} must be the token's text")
+        self.special_tokens: dict[str, Any] = spelt
         self._source = _find_template(folder, settings)
         try:
             self._render([{"role": "user", "content": ""}], {})

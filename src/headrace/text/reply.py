@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from headrace.core.plan import TokenLogprobs
 from headrace.core.request import FinishReason, Update
+from headrace.core.sampling import SamplingParams
 from headrace.text.stops import StopScanner
 from headrace.text.tokenizer import Tokenizer
 
@@ -19,8 +20,9 @@ class Output:
     token_ids: list[int] = field(default_factory=list)  # every token generated: reasoning and the closing one too
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # one for each of them, if asked for
     reasoning_tokens: int = 0  # how many of them, from the first, are the reasoning and its markers
-    prompt_token_ids: list[int] = field(default_factory=list)  # this and the next: in a stream's first piece
+    prompt_token_ids: list[int] = field(default_factory=list)  # this and the next two: in a stream's first piece
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # for every prompt token but the first
+    cached_tokens: int = field(default=0, compare=False)  # prompt tokens that came from the prefix cache
     finish_reason: FinishReason | None = None
 
     def extend(self, piece: "Output") -> None:
@@ -31,41 +33,43 @@ class Output:
         self.reasoning_tokens += piece.reasoning_tokens
         self.prompt_token_ids += piece.prompt_token_ids
         self.prompt_logprobs += piece.prompt_logprobs
+        self.cached_tokens += piece.cached_tokens
         self.finish_reason = piece.finish_reason
 
 
 class ReplyParser:
     """In a chat, a reply that starts inside <think>, or opens with it, is reasoning until </think>.
 
-    Only the marker tokens count, never text that spells them. Stop strings apply to the answer alone.
+    Only the marker tokens count, never text that spells them. Stop strings apply to the answer alone,
+    and not to the first `min_tokens`.
     """
 
     def __init__(
         self,
         tokenizer: Tokenizer,
         prompt: Sequence[int],
-        stops: Sequence[str],
+        params: SamplingParams,
         *,
         chat: bool,
         keep_special: bool = False,
     ) -> None:
-        self._tokenizer, self._prompt, self._keep_special = tokenizer, prompt, keep_special
-        self._scanner = StopScanner(stops)
+        self._tokenizer, self._keep_special = tokenizer, keep_special
+        self._scanner, self._unstoppable = StopScanner(params.stop_strings), params.min_tokens
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._open, self._close = tokenizer.thought_markers if chat else (None, None)
-        self._thinking = self._open is not None and tokenizer.decode(tuple(prompt[-4:])).rstrip().endswith("<think>")
+        self._thinking = self._open is not None and tokenizer.decode(prompt[-4:]).rstrip().endswith("<think>")
         self._first = True
         self._drop_space = chat and tokenizer.adds_leading_space
 
     def feed(self, update: Update) -> Output:
         piece = Output(finish_reason=update.finish_reason)
         if self._first:
-            piece.prompt_token_ids, piece.prompt_logprobs = list(self._prompt), list(update.prompt_logprobs)
+            piece.prompt_logprobs, piece.cached_tokens = list(update.prompt_logprobs), update.cached_tokens
         if (token := update.token) is not None:
             piece.token_ids = [token]
             piece.logprobs = [update.logprobs] if update.logprobs else []
             self._take(token, piece, ends_reply=update.finish_reason == "stop")
-        self._first = False
+        self._first, self._unstoppable = False, self._unstoppable - 1
         if update.finish_reason:
             self._write(b"", piece, final=True)
             piece.text += self._scanner.flush()
@@ -89,4 +93,4 @@ class ReplyParser:
         if self._thinking:
             piece.reasoning += text
         else:
-            piece.text += self._scanner.feed(text)
+            piece.text += text if self._unstoppable > 0 else self._scanner.feed(text)

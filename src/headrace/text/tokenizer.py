@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -25,18 +26,20 @@ class Tokenizer:
         except Exception as error:  # the library raises nothing narrower
             raise LoadError(f"{path} is not a valid tokenizer: {error}") from error
         self._added = self.backend.get_added_tokens_decoder()
-        self._special = frozenset(index for index, token in self._added.items() if token.special)
+        self.special_tokens = frozenset(index for index, token in self._added.items() if token.special)
         # Vocabularies also add runs of whitespace and rare words, which are text like any other.
         markers = [t.content for t in self._added.values() if t.special or re.fullmatch(r"[<\[].*[>\]]", t.content)]
         self._marker_starts = re.compile(
             "|".join(f"{re.escape(m[0])}(?={re.escape(m[1:])})" for m in markers) or "(?!)"
         )
+        self._bytes: dict[int, bytes] = {}
         decoder = json.dumps(json.loads(self.backend.decoder.__getstate__()) if self.backend.decoder else None)
         self._byte_level = '"ByteLevel"' in decoder
         # SentencePiece puts a space before the first word, which is not part of the text.
         self.adds_leading_space = self.decode(self.encode("a")) == " a"
         self.thought_markers = self.token_id("<think>"), self.token_id("</think>")
-        self.longest_token = max(map(len, self.backend.get_vocab()))
+        vocabulary = self.backend.get_vocab()
+        self.size, self.longest_token = max(vocabulary.values()) + 1, max(map(len, vocabulary))
 
     def encode(self, text: str, *, framed: bool = False) -> list[int]:
         """Markers become their tokens, unless `guard` has been over them. `framed` adds the model's BOS and such."""
@@ -57,10 +60,15 @@ class Tokenizer:
         return index
 
     def is_special(self, token: int) -> bool:
-        return token in self._special
+        return token in self.special_tokens
 
     def token_bytes(self, token: int) -> bytes:
         """May be part of a character. A model's vocabulary is padded past the tokenizer's with empty tokens."""
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token)
+        return self._bytes[token]
+
+    def _spell(self, token: int) -> bytes:
         piece: str = self.backend.id_to_token(token) or ""
         if token in self._added:
             return piece.encode()
@@ -70,7 +78,7 @@ class Tokenizer:
             return bytes.fromhex(byte[1])
         return piece.replace("\u2581", " ").encode()
 
-    def decode(self, tokens: list[int] | tuple[int, ...]) -> str:
+    def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
 
     @cached_property

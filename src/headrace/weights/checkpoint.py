@@ -23,7 +23,9 @@ COMPRESSED_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "de
 def fp8_block(config: dict[str, Any]) -> tuple[int, int] | None:
     """The block that one FP8 scale covers, if there is one. Refuses a quantisation that cannot be read."""
     settings = config.get("quantization_config") or {}
-    method = settings.get("quant_method") if isinstance(settings, dict) else settings
+    if not isinstance(settings, dict):
+        raise LoadError(f"quantization_config must be an object, not {settings!r}")
+    method = settings.get("quant_method")
     if method == "compressed-tensors":
         if (stored := settings.get("format")) not in COMPRESSED_FORMATS:
             raise LoadError(f"the compressed-tensors format {stored!r} is not supported, only 8-bit weights are")

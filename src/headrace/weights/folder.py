@@ -1,9 +1,11 @@
 """Finding a model's files, in a folder or on the Hugging Face hub."""
 
+import contextlib
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
@@ -41,6 +43,17 @@ class ModelFolder:
             raise LoadError(f"there is no folder {model}")
         with disable_progress_bars():
             return ModelFolder(_download(model, [*SMALL_FILES, INDEX_FILE]), model)
+
+    def asset(self, kind: str, settings: str) -> Path:
+        """A place, beside the hub's cache, for something made from exactly these files with these settings."""
+        digest = hashlib.sha256(f"{settings} {self.path.resolve()}".encode())
+        # A hub snapshot's path names its commit, and its weights need not be on this disk.
+        for path in [] if self.hub_name else sorted(self.path.iterdir()):
+            if path.name in SMALL_FILES or path.suffix in (".safetensors", ".bin"):
+                with contextlib.suppress(OSError):
+                    digest.update(f"{path.name} {path.stat().st_size} {path.stat().st_mtime_ns}".encode())
+        name = Path(self.hub_name or self.path.resolve()).name
+        return Path(constants.HF_ASSETS_CACHE) / "headrace" / kind / f"{name}-{digest.hexdigest()[:16]}"
 
     def shards(self) -> list[Path]:
         """The weight files, downloaded if they have to be."""

@@ -2,17 +2,15 @@
 
 import contextlib
 import fcntl
-import hashlib
 import mmap
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, Literal
 
 import torch
-from huggingface_hub import constants as hub
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 from torch import Tensor
 
@@ -23,8 +21,8 @@ from headrace.core.sizes import format_size
 from headrace.core.state import CACHE_LINE
 from headrace.ops.memory import prefer_huge_pages, reserve
 from headrace.weights.checkpoint import Checkpoint
-from headrace.weights.folder import SMALL_FILES, ModelFolder
-from headrace.weights.shards import copy_tensors, shard_names
+from headrace.weights.folder import SMALL_FILES
+from headrace.weights.shards import copy_tensors
 from headrace.weights.stores import Fill, Packer
 
 VERSION = 1
@@ -43,18 +41,6 @@ class Manifest(BaseModel):
 
 def is_packed(folder: Path) -> bool:
     return (folder / MANIFEST_FILE).exists()
-
-
-def default_place(source: ModelFolder, quantization: Quantization, dtype: Dtype) -> Path:
-    """Where a copy of exactly these files is kept, beside the hub's cache. Changing any of them changes the place."""
-    digest = hashlib.sha256(f"{quantization} {dtype} {source.path.resolve()}".encode())
-    # A hub snapshot's path names its commit, and its weights need not be on this disk.
-    for name in [] if source.hub_name else [*SMALL_FILES, *shard_names(source.path)]:
-        with contextlib.suppress(OSError):
-            status = (source.path / name).stat()
-            digest.update(f"{name} {status.st_size} {status.st_mtime_ns}".encode())
-    name = Path(source.hub_name or source.path.resolve()).name
-    return Path(hub.HF_ASSETS_CACHE) / "headrace" / "packed" / f"{name}-{digest.hexdigest()[:16]}"
 
 
 class PackedCopy:
@@ -83,16 +69,15 @@ class PackedCopy:
         offset, stored = self.manifest.blobs.get(key, (0, None))
         if stored != size or offset % CACHE_LINE or offset + size > self.manifest.size:
             raise self._damaged(f"{key} is not what its config.json calls for")
-        return self._bytes[offset : offset + size]
+        blob = self._bytes[offset : offset + size]
+        blob.numpy()[:: mmap.PAGESIZE].max()  # touches every page, so that the first requests do not wait for the disk
+        return blob
+
+    def holds(self, name: str) -> bool:
+        return name in self.manifest.blobs
 
     def fits_bfloat16(self, key: str, names: Sequence[str]) -> bool:
         return key not in self.manifest.float32
-
-    def fault_in(self, advance: Callable[[int], None]) -> None:
-        """Touches every page, so that the first requests do not wait for the disk."""
-        for piece in self._bytes.split(64 << 20):
-            piece[:: mmap.PAGESIZE].numpy().max()
-            advance(len(piece))
 
     def _damaged(self, cause: str) -> LoadError:
         return LoadError(f"the packed copy {self._folder} is damaged ({cause}); run `headrace quantize` again")
@@ -101,16 +86,17 @@ class PackedCopy:
 class PackedWriter:
     """A store that writes each blob to disk as it is made, so a model larger than memory can be packed."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, manifest: Manifest, file: BinaryIO, advance: Callable[[int], None]
-    ) -> None:
-        self._packer, self._manifest, self._file = Packer(checkpoint, reserve, advance), manifest, file
+    def __init__(self, checkpoint: Checkpoint, manifest: Manifest, file: BinaryIO) -> None:
+        self._packer, self._manifest, self._file = Packer(checkpoint, reserve), manifest, file
 
     def blob(self, key: str, size: int, fill: Fill) -> None:
         self._file.write(bytes(-self._file.tell() % CACHE_LINE))
         self._manifest.blobs[key] = self._file.tell(), size
         self._file.write(self._packer.blob(key, size, fill).numpy().data)
         self._manifest.size = self._file.tell()
+
+    def holds(self, name: str) -> bool:
+        return self._packer.holds(name)
 
     def fits_bfloat16(self, key: str, names: Sequence[str]) -> bool:
         if not (fits := self._packer.fits_bfloat16(key, names)):
@@ -120,7 +106,7 @@ class PackedWriter:
 
 @contextlib.contextmanager
 def write_copy(
-    source: Path, checkpoint: Checkpoint, manifest: Manifest, out: Path, size: int, advance: Callable[[int], None]
+    source: Path, checkpoint: Checkpoint, manifest: Manifest, out: Path, size: int
 ) -> Iterator[PackedWriter]:
     """Gives the store to build the model with. `out` appears, by one rename, only once all of it is on disk."""
     try:
@@ -131,7 +117,7 @@ def write_copy(
             if (free := shutil.disk_usage(staging).free) < size:
                 raise LoadError(f"the packed copy needs {format_size(size)}, and {out.parent} has {format_size(free)}")
             with _durable(staging / BLOBS_FILE) as file:
-                yield PackedWriter(checkpoint, manifest, file, advance)
+                yield PackedWriter(checkpoint, manifest, file)
             with _durable(staging / UNPACKED_FILE) as file:
                 copy_tensors(checkpoint.unread(), file)
             contents = {name: (source / name).read_bytes() for name in SMALL_FILES if (source / name).exists()}
@@ -163,6 +149,8 @@ def _staging(out: Path) -> Iterator[Path]:
             (work / "new").rename(out)
             _sync(out.parent)
         finally:
+            if not out.exists() and (work / "old").exists():  # interrupted between the two renames
+                (work / "old").rename(out)
             shutil.rmtree(work, ignore_errors=True)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+import xxhash
 from torch import Tensor
 
 from headrace.weights.checkpoint import Checkpoint
@@ -14,37 +15,59 @@ class Store(Protocol):
     def blob(self, key: str, size: int, fill: Fill) -> Tensor | None:
         """The bytes that `fill` makes from zeros, or None if the model will not be run."""
 
+    def holds(self, name: str) -> bool: ...
+
     def fits_bfloat16(self, key: str, names: Sequence[str]) -> bool:
         """Whether BF16 holds these tensors without loss."""
 
 
 class Tally:
-    """Counts the bytes and reads nothing. Without a checkpoint, it takes every tensor for BF16."""
+    """Counts the bytes and reads nothing. Without a store to ask, it supposes that every tensor is there, in BF16."""
 
-    def __init__(self, checkpoint: Checkpoint | None) -> None:
-        self._checkpoint = checkpoint
+    def __init__(self, store: Store | None) -> None:
+        self._store = store
         self.bytes = 0
 
-    def blob(self, key: str, size: int, fill: Fill) -> None:
+    def blob(self, key: str, size: int, fill: Fill) -> Tensor | None:
         self.bytes += size
+        return None
+
+    def holds(self, name: str) -> bool:
+        return self._store is None or self._store.holds(name)
 
     def fits_bfloat16(self, key: str, names: Sequence[str]) -> bool:
-        return self._checkpoint is None or all(map(self._checkpoint.is_bfloat16, names))
+        return self._store is None or self._store.fits_bfloat16(key, names)
+
+
+class Watched(Tally):
+    """Another store's blobs, with each one's size reported as it comes, and on request a hash of them all."""
+
+    def __init__(self, store: Store, advance: Callable[[int], None], hashed: bool = False) -> None:
+        super().__init__(store)
+        self._blob, self._advance = store.blob, advance
+        self.digest = xxhash.xxh3_128() if hashed else None
+
+    def blob(self, key: str, size: int, fill: Fill) -> Tensor | None:
+        blob = self._blob(key, size, fill)
+        if self.digest and blob is not None:
+            self.digest.update(blob.numpy().data)
+        self._advance(size)
+        return blob
 
 
 class Packer:
     """Packs a checkpoint into memory."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, allocate: Callable[[int], Tensor], advance: Callable[[int], None]
-    ) -> None:
-        self._checkpoint, self._allocate, self._advance = checkpoint, allocate, advance
+    def __init__(self, checkpoint: Checkpoint, allocate: Callable[[int], Tensor]) -> None:
+        self._checkpoint, self._allocate = checkpoint, allocate
 
     def blob(self, key: str, size: int, fill: Fill) -> Tensor:
         blob = self._allocate(size)
         fill(blob, self._checkpoint)
-        self._advance(size)
         return blob
+
+    def holds(self, name: str) -> bool:
+        return name in self._checkpoint
 
     def fits_bfloat16(self, key: str, names: Sequence[str]) -> bool:
         return all(map(self._checkpoint.is_bfloat16, names))

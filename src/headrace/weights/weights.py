@@ -66,6 +66,10 @@ class Weights:
     def shape(self, name: str) -> tuple[int, ...]:
         return self.schema.tensors[self.prefix + name].shape
 
+    def holds(self, name: str) -> bool:
+        """Whether the checkpoint has this small tensor, of a part that it may leave out."""
+        return self.prefix + name in self.schema.tensors and self.store.holds(self.prefix + name)
+
     def floats(self, name: str) -> Tensor:
         """A small tensor, in float32."""
         return self._plain(name, Format.FLOAT32)

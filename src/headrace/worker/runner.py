@@ -1,6 +1,5 @@
 """Runs plans on a model in this process."""
 
-import math
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -10,6 +9,7 @@ from headrace.core.state import StateLayout
 from headrace.models.base import Model
 from headrace.ops.batch import Batch, StatePool, StepTables
 from headrace.ops.reference import Ops
+from headrace.worker.blocks import PoolBlocks
 
 # The head runs on this many rows at a time, so that scoring a prompt never holds a whole chunk's logits.
 HEAD_ROWS = 32
@@ -29,15 +29,22 @@ class _Reading:
 class Runner:
     def __init__(self, model: Model, ops: Ops, layout: StateLayout, blocks: int, max_tokens: int) -> None:
         self._model, self._ops = model, ops
-        self._pool = StatePool(layout, blocks, ops.device)
-        self._tables = StepTables(layout.blocks_for(max_tokens))
-        self._forward = ops.stage(model, self._tables.fill([Span(0, (0,), (), ())], self._pool))
+        self._pool, self._tables = StatePool(layout, blocks, ops.device), StepTables(layout, max_tokens)
+        self.blocks = PoolBlocks(ops, self._pool, self._tables)
+        probe = self._tables.fill([Span(0, (0,), (), ())], self._pool)
+        self._forward = ops.stage(model, probe)
+        self._draft = ops.stage(model.draft, probe) if model.draft else None
         head = model.head.shape
         self.scratch_bytes = self._forward.scratch_bytes + 4 * HEAD_ROWS * (head.channels + 2 * head.columns)
+        self.scratch_bytes += self._draft.scratch_bytes if self._draft else 0
+
+    @property
+    def can_draft(self) -> bool:
+        return self._draft is not None
 
     def run(self, plan: StepPlan) -> StepResult:
         batch = self._tables.fill(plan.spans, self._pool)
-        hidden = self._forward.run(batch)
+        hidden = (self._draft if plan.drafting and self._draft else self._forward).run(batch)
         results = [SpanResult() for _ in plan.spans]
         readings = _readings(batch, results)
         for first in range(0, len(readings), HEAD_ROWS):
@@ -52,21 +59,16 @@ class Runner:
 
         if draws := [(index, reading.draw) for index, reading in enumerate(readings) if reading.draw]:
             for (index, _), token in zip(draws, self._ops.sample(logits, draws), strict=True):
-                reading = readings[index]
-                reading.token = reading.result.token = max(token, 0)
-                reading.result.failed |= token < 0
+                readings[index].result.tokens.append(token)
+                readings[index].token = max(token, 0)
 
         if scored := {index: reading for index, reading in enumerate(readings) if reading.logprobs is not None}:
             top = min(max(reading.logprobs or 0 for reading in scored.values()), logits.shape[1])
             tables = self._ops.log_probabilities(logits, list(scored), [r.token for r in scored.values()], top)
             for reading, tokens, values in zip(scored.values(), *(table.tolist() for table in tables), strict=True):
                 alternatives = tuple(zip(tokens[1:], values[1:], strict=True))[: reading.logprobs]
-                entry = TokenLogprobs(reading.token, values[0], alternatives)
-                reading.result.failed |= not math.isfinite(entry.logprob)
-                if reading.draw:
-                    reading.result.logprobs = entry
-                else:
-                    reading.result.scored += (entry,)
+                entries = reading.result.logprobs if reading.draw else reading.result.scored
+                entries.append(TokenLogprobs(reading.token, values[0], alternatives))
 
 
 def _readings(batch: Batch, results: StepResult) -> list[_Reading]:
@@ -74,10 +76,8 @@ def _readings(batch: Batch, results: StepResult) -> list[_Reading]:
     readings = []
     for (span, rows), result in zip(batch, results, strict=True):
         if scoring := span.scoring:
-            first = rows.start + scoring.first_row
-            readings += [
-                _Reading(row, result, scoring.logprobs, token=t) for row, t in enumerate(scoring.tokens, first)
-            ]
-        if span.draw:
-            readings.append(_Reading(rows.stop - 1, result, span.draw.logprobs, span.draw))
+            known = enumerate(scoring.tokens, rows.start + scoring.first_row)
+            readings += [_Reading(row, result, scoring.logprobs, token=token) for row, token in known]
+        drawn = enumerate(span.draws, rows.stop - len(span.draws))
+        readings += [_Reading(row, result, draw.logprobs, draw) for row, draw in drawn]
     return readings

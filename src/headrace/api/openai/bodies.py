@@ -9,11 +9,15 @@ from headrace.core.errors import RequestError
 from headrace.core.sampling import MAX_LOGPROBS, SamplingParams
 
 MAX_CHOICES = 1024  # prompts times n
+MAX_SALT_LENGTH = 1024
 
 # For each, the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "functions": ([],),
+    "function_call": ("none", "auto"),
+    "web_search_options": (),
+    "length_penalty": (1,),
     "tool_choice": ("none", "auto"),
     "response_format": ({"type": "text"},),
     "structured_outputs": ({},),
@@ -76,6 +80,7 @@ class Generation(Body):
     stop_token_ids: TokenIds = []
     ignore_eos: bool = False
     prompt_logprobs: Alternatives | None = None
+    cache_salt: Annotated[str, Field(max_length=MAX_SALT_LENGTH)] = ""
 
     def refuse_unsupported(self) -> None:
         extra = self.model_extra or {}

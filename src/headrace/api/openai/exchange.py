@@ -13,10 +13,12 @@ from headrace.api.http import KEEP_ALIVE, event, event_stream, json_response, pa
 from headrace.api.openai.bodies import Generation
 from headrace.api.openai.errors import UnknownModelError, status_and_body
 from headrace.api.run import Run
-from headrace.core.errors import EngineError
+from headrace.core.errors import EngineError, RequestError
 from headrace.core.plan import TokenLogprobs
 from headrace.service.service import Job, Service
 from headrace.text.reply import Output
+
+MAX_PROMPT_ENTRIES = 4_000_000  # over all choices: token ids, and log-probabilities with their alternatives
 
 Json = dict[str, Any]
 BodyT = TypeVar("BodyT", bound=Generation)
@@ -27,6 +29,7 @@ class Exchange(ABC, Generic[BodyT]):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    has_one_prompt: ClassVar[bool]  # vLLM then puts its fields about the prompt on the response, not on each choice
 
     def __init__(self, service: Service, raw_body: bytes) -> None:
         self.service, self.tokenizer = service, service.tokenizer
@@ -44,19 +47,25 @@ class Exchange(ABC, Generic[BodyT]):
             "created": int(time.time()),
             "model": service.name,
         }
-        self._generated = self._reasoning = 0
+        self._generated = self._reasoning = self._cached = 0
+        self._begun: set[int] = set()
+        listed = sum(len(job.prompt.tokens) * self.entries_a_prompt_token(job) for job in self.jobs)
+        if listed > MAX_PROMPT_ENTRIES:
+            raise RequestError(
+                f"the response would list {listed:,} entries about prompts; the most is {MAX_PROMPT_ENTRIES:,}"
+            )
 
     @abstractmethod
     def make_jobs(self) -> list[Job]:
         """n for each prompt, in the order of the choices."""
 
     @abstractmethod
-    def choice(self, index: int, piece: Output) -> Json:
+    def choice(self, index: int, piece: Output, is_first: bool) -> Json:
         """The dialect's own fields of a choice, for a whole reply or for its next piece."""
 
-    def about_prompt(self, piece: Output) -> tuple[Json, Json]:
-        """vLLM's fields about the prompt: those that go on the response, and those on the choice."""
-        return {}, self.prompt_fields(piece)
+    def entries_a_prompt_token(self, job: Job) -> int:
+        alternatives = job.params.prompt_logprobs
+        return int(self.body.return_token_ids) if alternatives is None else 1 + alternatives
 
     @classmethod
     async def handle(cls, service: Service, request: Request) -> Response:
@@ -65,47 +74,61 @@ class Exchange(ABC, Generic[BodyT]):
         run = Run(service, exchange.jobs, request, exchange.body.stream)
         if exchange.body.stream:
             return event_stream(exchange._events(run))
-        return json_response(exchange._message(dict(enumerate(await run.outputs()))) | {"usage": exchange._usage()})
+        return await asyncio.to_thread(exchange._whole, await run.outputs())
 
-    def prompt_fields(self, piece: Output) -> Json:
-        fields: Json = {}
-        if piece.prompt_token_ids and self.body.return_token_ids:
-            fields["prompt_token_ids"] = piece.prompt_token_ids
-        if piece.prompt_token_ids and self.body.prompt_logprobs is not None:
-            fields["prompt_logprobs"] = [None, *map(self._by_token_id, piece.prompt_logprobs)]
-        return fields
+    def is_hidden(self, token: int) -> bool:
+        return self.body.skip_special_tokens and self.tokenizer.is_special(token)
 
     def token_text(self, token: int) -> str:
         """Half a character is written as escapes, so that different tokens never read the same."""
         return self.tokenizer.token_bytes(token).decode(errors="backslashreplace")
 
+    def _whole(self, outputs: list[Output]) -> Response:
+        return json_response(self._message(dict(enumerate(outputs))) | {"usage": self._usage()})
+
     async def _events(self, run: Run) -> AsyncIterator[bytes]:
         try:
             async for arrived in run.pieces():
-                yield b"".join(event(self._message({index: piece})) for index, piece in arrived.items()) or KEEP_ALIVE
+                is_large = any(piece.prompt_logprobs for piece in arrived.values())
+                yield await asyncio.to_thread(self._chunks, arrived) if is_large else self._chunks(arrived)
             if self.body.stream_options.include_usage:
                 yield event(self._head | {"choices": [], "usage": self._usage()})
         except EngineError as error:
             yield event(status_and_body(error)[1])
         yield b"data: [DONE]\n\n"
 
+    def _chunks(self, arrived: dict[int, Output]) -> bytes:
+        return b"".join(event(self._message({index: piece})) for index, piece in arrived.items()) or KEEP_ALIVE
+
     def _message(self, pieces: dict[int, Output]) -> Json:
         message: Json = self._head | {"choices": []}
         for index, piece in pieces.items():
             self._generated += len(piece.token_ids)
             self._reasoning += piece.reasoning_tokens
-            on_message, on_choice = self.about_prompt(piece)
-            choice = {"index": index, **self.choice(index, piece), "finish_reason": piece.finish_reason, **on_choice}
+            self._cached += piece.cached_tokens * (index % self.body.n == 0)  # a prompt counts once, whatever n is
+            is_first = index not in self._begun
+            self._begun.add(index)
+            choice = {"index": index, **self.choice(index, piece, is_first), "finish_reason": piece.finish_reason}
+            if is_first:
+                (message if self.has_one_prompt else choice).update(self._about_prompt(index, piece))
             message["choices"].append(choice | ({"token_ids": piece.token_ids} if self.body.return_token_ids else {}))
-            message |= on_message
         return message
 
+    def _about_prompt(self, index: int, piece: Output) -> Json:
+        fields: Json = (
+            {"prompt_token_ids": self.jobs[index].prompt.tokens.tolist()} if self.body.return_token_ids else {}
+        )
+        if self.body.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = [None, *map(self._by_token_id, piece.prompt_logprobs)]
+        return fields
+
     def _usage(self) -> Json:
-        prompt = sum(len(job.prompt) for job in self.jobs[:: self.body.n])
+        prompt = sum(len(job.prompt.tokens) for job in self.jobs[:: self.body.n])
         return {
             "prompt_tokens": prompt,
             "completion_tokens": self._generated,
             "total_tokens": prompt + self._generated,
+            "prompt_tokens_details": {"cached_tokens": self._cached},
             "completion_tokens_details": {"reasoning_tokens": self._reasoning},
         }
 

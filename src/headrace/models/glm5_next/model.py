@@ -2,13 +2,14 @@
 
 from torch import Tensor
 
-from headrace.layers.delta_attention import DeltaAttention
 from headrace.layers.kit import Kit
-from headrace.layers.latent_attention import Indexer, LatentAttention, Select
-from headrace.layers.mlp import Experts, Mlp
+from headrace.layers.latent_attention import Indexer
+from headrace.layers.mlp import Mlp
 from headrace.layers.streams import HyperConnection, Sublayer
 from headrace.models.base import Family
 from headrace.models.glm5_next.config import GlmConfig
+from headrace.models.glm5_next.draft import DraftLayer
+from headrace.models.glm5_next.sublayers import connection, delta_attention, experts, latent_attention
 from headrace.models.glm5_next.tensors import TEXT, schema
 from headrace.ops.batch import Batch
 from headrace.ops.types import STREAMS
@@ -35,37 +36,19 @@ class Glm:
             self.sublayers.append((connection(c, layer, "hc_ffn", "post_attention_layernorm"), mlp))
         self.norm = text.norm("norm", c.rms_norm_eps)
         self.head = kit.weights.matrix("head", "lm_head.weight")
+        draft = text.at(f"layers.{c.num_hidden_layers}")
+        self.draft = (
+            DraftLayer(c, draft, self.embedding) if kit.drafts and draft.weights.holds("enorm.weight") else None
+        )
 
     def __call__(self, batch: Batch) -> Tensor:
         streams = self.ops.embed(self.embedding, batch, STREAMS)
         for connect, sublayer in self.sublayers:
             connect(streams, sublayer, batch)
-        return self.ops.merge_streams(streams, self.norm)
-
-
-def connection(c: GlmConfig, kit: Kit, site: str, norm: str) -> HyperConnection:
-    return HyperConnection(kit, site, kit.norm(norm, c.rms_norm_eps), iterations=c.hc_sinkhorn_iters, eps=c.hc_eps)
-
-
-def delta_attention(c: GlmConfig, kit: Kit) -> DeltaAttention:
-    heads, dim = c.linear_num_heads, c.linear_head_dim
-    return DeltaAttention(kit, heads=heads, dim=dim, lower_bound=c.linear_lower_bound, eps=c.rms_norm_eps)
-
-
-def latent_attention(c: GlmConfig, kit: Kit, select: Select) -> LatentAttention:
-    heads, key_dim = c.num_attention_heads, c.qk_nope_head_dim
-    return LatentAttention(kit, select, heads=heads, key_dim=key_dim, value_dim=c.v_head_dim, eps=c.rms_norm_eps)
-
-
-def experts(c: GlmConfig, kit: Kit) -> Experts:
-    return Experts(
-        kit,
-        chosen=c.num_experts_per_tok,
-        shared=c.n_shared_experts,
-        normalized=c.norm_topk_prob,
-        scale=c.routed_scaling_factor,
-        limit=c.swiglu_limit,
-    )
+        hidden = self.ops.merge_streams(streams, self.norm)
+        if self.draft:
+            self.draft.follow(hidden, batch)
+        return hidden
 
 
 FAMILY = Family(GlmConfig.parse, schema, Glm)

@@ -25,6 +25,7 @@ class Workspace:
 # A tensor stands for its address, and a float for the bits of a double.
 Word = int | float | Tensor | Workspace
 Words = tuple[Word, ...]
+NO_ROWS: Words = (0, 0, 0, 0)
 
 
 def rows(x: Tensor) -> Words:
@@ -44,17 +45,17 @@ def matrix(m: Matrix) -> Words:
     shape = m.shape
     scales, sums = (0 if tensor is None else tensor for tensor in (m.scales, m.sums))
     sizes = shape.groups, shape.strips, shape.columns
-    return m.data, scales, sums, *sizes, shape.storage, shape.precision, shape.rotation
+    return m.data, scales, sums, *sizes, shape.storage, shape.precision
 
 
 def batch(b: Batch) -> Words:
     tables, layout = b.tables, b.pool.layout
-    sizes = RowCount(b.rows), layout.block_bytes, layout.slot_blocks
+    sizes = RowCount(b.rows), layout.block_bytes, layout.slot_blocks, layout.checkpoint_blocks
     return tables.span_of, tables.spans, tables.blocks, b.pool.memory, *sizes
 
 
 def paged(spec: PerToken, b: Batch) -> Words:
-    return b.pool.layout.offsets[spec], spec.parts, spec.width, spec.entries.bit_length() - 1, spec.format
+    return b.pool.layout.offsets[spec], spec.parts, spec.width, spec.entries.bit_length() - 1, spec.lag, spec.format
 
 
 def slotted(spec: PerSequence, b: Batch) -> Words:
@@ -62,4 +63,4 @@ def slotted(spec: PerSequence, b: Batch) -> Words:
 
 
 def selection(chosen: Selection | None) -> Words:
-    return (0, 0, 0, 0, 1) if chosen is None else (*rows(chosen.pools), chosen.pool_size)
+    return (*NO_ROWS, 1) if chosen is None else (*rows(chosen.pools), chosen.pool_size)

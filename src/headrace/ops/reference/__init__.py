@@ -24,10 +24,9 @@ class Ops(MatrixOps, RowOps, RecurrentOps, AttentionOps, SamplingOps):
     do nothing else to them: a back end may record the calls once and replay them with any number of rows.
     """
 
-    name = "torch"
-
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.arithmetic = f"torch {device.type}"  # back ends that differ in this may differ in their results' bits
 
     def describe(self) -> str:
         """Which op runs where."""

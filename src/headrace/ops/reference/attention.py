@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.core.plan import Span
-from headrace.core.state import PerToken, PerWindow
+from headrace.core.state import Format, PerToken, PerWindow
 from headrace.ops.batch import Batch
-from headrace.ops.reference.stores import read_entries, slide_window, write_entries
+from headrace.ops.reference.stores import change_basis, read_entries, recent_rows, remember_rows, write_entries
 from headrace.ops.types import Norm, Selection
 
 # Queries go a few at a time, so that a whole chunk's scores against a long context are never held at once.
@@ -20,7 +20,7 @@ class AttentionOps:
     def store_entries(self, x: Tensor, cache: PerToken, batch: Batch) -> None:
         """Writes each row to the cache at its position."""
         for span, rows in batch:
-            write_entries(batch.pool, cache, span, span.start, x[rows])
+            write_entries(batch.pool, cache, span, span.start - cache.lag, x[rows])
 
     def attention(
         self, q: Tensor, keys: PerToken, values: PerToken, scale: float, selection: Selection | None, batch: Batch
@@ -29,18 +29,19 @@ class AttentionOps:
 
         Consecutive heads of `q` share a part of the cache. For latent attention, keys and values are one state.
         """
-        queries = q.unflatten(1, (keys.parts, -1, keys.width)) * scale  # [rows, key heads, sharing heads, width]
+        # [rows, key heads, sharing heads, width]
+        queries = change_basis(q, keys).unflatten(1, (keys.parts, -1, keys.width)) * scale
         out = []
         for span, rows in batch:
             for first in range(rows.start, rows.stop, QUERY_BLOCK):
                 block = slice(first, min(first + QUERY_BLOCK, rows.stop))
-                start = span.start + first - rows.start
+                start = span.start - keys.lag + first - rows.start
                 seen, visible = self._keys_seen(start, block, selection)
                 k, v = (read_entries(batch.pool, cache, span, seen) for cache in (keys, values))
                 scores = torch.einsum("tphd,tjpd->tphj", queries[block], k)
                 weights = scores.masked_fill(~visible[:, None, None], -torch.inf).softmax(-1)
                 out.append(torch.einsum("tphj,tjpd->tphd", weights, v).flatten(1))
-        return torch.cat(out)
+        return change_basis(torch.cat(out), values)
 
     def _keys_seen(self, start: int, rows: slice, selection: Selection | None) -> tuple[Tensor, Tensor]:
         """Key positions, [rows or 1, keys], and which of them each row may see, [rows, keys]."""
@@ -66,13 +67,19 @@ class AttentionOps:
         """
         size = pooled.tokens_per_entry
         for span, rows in batch:
-            tokens = slide_window(batch.pool, window, span, x[rows], span.start % size)
+            start = span.start - pooled.lag
+            tokens = recent_rows(batch.pool, window, span, x[rows], max(start, 0) % size)[max(-start, 0) :]
+            remember_rows(batch.pool, window, span, x[rows])
             keys, gates = tokens[: len(tokens) // size * size].unflatten(0, (-1, size)).chunk(2, -1)
             keys = F.layer_norm(keys, (pooled.width,), norm.weight, norm_bias, norm.eps)
-            write_entries(batch.pool, pooled, span, span.start // size, ((gates + gate_bias).softmax(1) * keys).sum(1))
+            pools = ((gates + gate_bias).softmax(1) * keys).sum(1)
+            write_entries(batch.pool, pooled, span, max(start, 0) // size, pools)
 
     def select_pools(self, q: Tensor, head_weights: Tensor, pooled: PerToken, budget: int, batch: Batch) -> Selection:
-        """Each row's best `budget` complete pools by sum(head weight * ReLU(q . key)). The earliest wins a tie."""
+        """Each row's best `budget` complete pools by sum(head weight * ReLU(q . key)). The earliest wins a tie.
+
+        Unless the cache is float32, q and the keys are rounded to BF16.
+        """
         chosen = torch.zeros(len(q), budget, dtype=torch.int32, device=self.device)
         for span, rows in batch:
             if span.end // pooled.tokens_per_entry > budget:
@@ -83,8 +90,11 @@ class AttentionOps:
         self, q: Tensor, head_weights: Tensor, pooled: PerToken, span: Span, batch: Batch, chosen: Tensor
     ) -> None:
         size, budget = pooled.tokens_per_entry, chosen.shape[1]
-        keys = read_entries(batch.pool, pooled, span, torch.arange(span.end // size, device=self.device))[:, 0]
+        indices = torch.arange((span.end - pooled.lag) // size, device=self.device)
+        q, keys = change_basis(q, pooled), read_entries(batch.pool, pooled, span, indices)[:, 0]
+        if pooled.format is not Format.FLOAT32:
+            q, keys = q.bfloat16().float(), keys.bfloat16().float()
         for row, position in enumerate(range(span.start, span.end)):
-            if (complete := (position + 1) // size) > budget:
+            if (complete := (position + 1 - pooled.lag) // size) > budget:
                 scores = head_weights[row] @ (q[row].view(-1, pooled.width) @ keys[:complete].T).relu()
                 chosen[row] = scores.argsort(descending=True, stable=True)[:budget].sort().values

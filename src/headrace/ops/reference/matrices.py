@@ -5,9 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.core.state import Format
-from headrace.ops.matrix import STRIP, Matrix
+from headrace.ops.matrix import STRIP, Matrix, rotation_of
 from headrace.ops.memory import DTYPES
 from headrace.ops.types import Router, Routing
+
+WIDENED_VALUES = 1 << 24  # INT8 weights are turned into floats this many at a time
 
 
 class MatrixOps:
@@ -20,9 +22,9 @@ class MatrixOps:
     def pack_rows(self, matrix: Matrix, group: int, channels: Tensor, rows: Tensor) -> None:
         """Stores float32 or BF16 `rows` as these channels. Every back end must produce the same bytes."""
         if matrix.scales is not None and matrix.sums is not None:
-            rows, scales = quantize(rows.float(), matrix.shape.rotation)
+            rows, scales = quantize(rows.float())
             # Both sides of the product are rotated, which multiplies it by the block's width.
-            matrix.scales[group, channels] = scales[:, 0] / matrix.shape.rotation
+            matrix.scales[group, channels] = scales[:, 0] / rotation_of(matrix.shape.columns)
             matrix.sums[group, channels] = rows.sum(1).int()
         words = rows.to(matrix.data.dtype).unflatten(1, (-1, matrix.data.shape[-1]))
         matrix.data[group, channels // STRIP, :, channels % STRIP] = words
@@ -68,8 +70,9 @@ class MatrixOps:
 def multiply(x: Tensor, matrix: Matrix, group: int) -> Tensor:
     weight, precision = matrix.data[group], matrix.shape.precision
     if precision is Format.INT8 and matrix.scales is not None:
-        integers, scales = quantize(x, matrix.shape.rotation)
-        return F.linear(integers, weight.float()) * scales * matrix.scales[group]
+        integers, scales = quantize(x)
+        pieces = weight.split(max(1, WIDENED_VALUES // weight.shape[1]))
+        return torch.cat([F.linear(integers, piece.float()) for piece in pieces], 1) * scales * matrix.scales[group]
     return F.linear(x.to(DTYPES[precision]), weight.to(DTYPES[precision])).float()
 
 
@@ -78,9 +81,9 @@ def activate(strips: Tensor, limit: float) -> Tensor:
     return (F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)).flatten(1)
 
 
-def quantize(x: Tensor, block: int) -> tuple[Tensor, Tensor]:
+def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     """Rotates rows and rounds them to whole numbers within 127. Returns those, and a scale a row."""
-    rotated = hadamard(x, block)
+    rotated = hadamard(x, rotation_of(x.shape[1]))
     peak = rotated.abs().amax(1, keepdim=True).clamp(min=1e-30)
     # Dividing by a Python number, or dividing one, may become a product with a reciprocal, which rounds twice.
     limit = torch.full_like(peak, 127.0)

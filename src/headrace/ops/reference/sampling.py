@@ -7,21 +7,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from headrace.core.plan import Draw
+from headrace.core.plan import NOT_FINITE, Draw
 from headrace.ops.draws import GOLDEN_GAMMA, MIX_STEPS, tabulate
 
 
 class SamplingOps:
     def sample(self, logits: Tensor, draws: Sequence[tuple[int, Draw]]) -> list[int]:
-        """A token for each (row, draw), or -1 where the row holds a NaN or has no finite peak."""
-        records, edits = tabulate(draws)
+        """A token for each (row, draw), or NOT_FINITE where the row holds a NaN or has no finite peak."""
         tokens = []
-        for draw in records:
-            x = logits[int(draw["row"])].cpu().numpy().copy()
-            own = edits[draw["first_edit"] :][: draw["edits"]]
-            edited = x[own["token"]]
-            x[own["token"]] = np.where(edited > 0, edited / own["penalty"], edited * own["penalty"]) + own["offset"]
-            tokens.append(choose(x, draw) if np.isfinite(x.max()) else -1)
+        for (row, draw), record in zip(draws, tabulate(draws)[0], strict=True):
+            x, seen = logits[row].cpu().numpy().copy(), np.frombuffer(draw.penalised, np.int32)
+            x[seen] = np.where(x[seen] > 0, x[seen] / draw.penalty, x[seen] * draw.penalty)
+            for token, offset in draw.offsets:
+                x[token] += offset
+            tokens.append(choose(x, record) if np.isfinite(x.max()) else NOT_FINITE)
         return tokens
 
     def log_probabilities(self, logits: Tensor, rows: list[int], tokens: list[int], top: int) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,35 @@
+"""Comparing noisy timings, and printing them."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+Key = TypeVar("Key")
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def interleave(variants: Mapping[Key, Callable[[], float]], rounds: int) -> dict[Key, list[float]]:
+    """Each variant's measurement in every round, taken in alternating order, after one round that warms up."""
+    results: dict[Key, list[float]] = {key: [] for key in variants}
+    for number in range(rounds + 1):
+        for key in list(variants)[:: 1 if number % 2 else -1]:
+            results[key].append(variants[key]())
+    return {key: values[1:] for key, values in results.items()}
+
+
+def ratio(values: Sequence[float], baseline: Sequence[float]) -> str:
+    """The median of the rounds' ratios, and their quartiles."""
+    low, middle, high = statistics.quantiles((a / b for a, b in zip(values, baseline, strict=True)), n=4)
+    return f"{middle:.2f} ({low:.2f}-{high:.2f})"
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+    print(flush=True)

@@ -1,0 +1,104 @@
+"""What single steps cost: ReplaySSM against plain state updates, and verifying drafts against decoding."""
+
+import argparse
+import random
+import statistics
+from array import array
+from functools import partial
+
+from benchmarks.models import model_folder, random_prompt
+from benchmarks.report import interleave, print_table, ratio, seconds_of
+from headrace.cache.state_cache import StateCache
+from headrace.core.options import Options
+from headrace.core.plan import Span, StepPlan
+from headrace.core.request import Request
+from headrace.core.sampling import SamplingParams
+from headrace.core.sizes import format_size
+from headrace.core.state import RING_TOKENS, StateLayout
+from headrace.scheduler.scheduler import Limits, Scheduler
+from headrace.scheduler.sequence import Sequence
+from headrace.service.loading import Loaded, Loader
+
+CYCLE = RING_TOKENS + 1  # steps from one write of the state to the next
+
+
+class Streams:
+    """Running sequences, whose steps are timed."""
+
+    def __init__(self, loaded: Loaded, count: int) -> None:
+        self._loaded, self._source = loaded, random.Random(0)
+        self._scheduler = Scheduler(
+            StateCache(loaded.layout, loaded.blocks, loaded.runner.blocks, reuse=False), Limits()
+        )
+        for seed in range(count):
+            prompt = array("i", random_prompt(16, self._source))
+            self._scheduler.add(
+                Sequence(Request(prompt, SamplingParams(), 10**6, seed, frozenset(), lambda update: None))
+            )
+        self.state_bytes: dict[int, list[int]] = {}  # by replay_tokens, for each span
+        while self._scheduler.waiting or not all(sequence.is_streaming for sequence in self._scheduler.running):
+            self.step(0)
+
+    def step(self, replay_tokens: int, drafts: int = 0) -> float:
+        self._scheduler.limits = Limits(replay_tokens=replay_tokens)
+        work = self._scheduler.schedule(lambda room: {seq: tuple(random_prompt(drafts, self._source)) for seq in room})
+        results: list = []
+        seconds = seconds_of(lambda: results.extend(self._loaded.runner.run(StepPlan(tuple(span for _, span in work)))))
+        for (sequence, span), result in zip(work, results, strict=True):
+            list(sequence.advance(span, result))
+            self.state_bytes.setdefault(replay_tokens, []).append(bytes_moved(self._loaded.layout, span))
+        return seconds
+
+    def cycle(self, replay_tokens: int) -> float:
+        return sum(self.step(replay_tokens) for _ in range(CYCLE)) / CYCLE
+
+
+def bytes_moved(layout: StateLayout, span: Span) -> int:
+    """Counted from the plan: the state is read, and written if the span settles; so are the rings' entries."""
+    settles, entries = span.unsettled < len(span.tokens), span.pending + min(span.unsettled, len(span.tokens))
+    return sum(
+        (1 + settles) * ring.state.parts * ring.state.part_bytes
+        + entries * ring.parts * ring.part_bytes // ring.entries
+        for ring in layout.rings
+    )
+
+
+def compare_replay(loaded: Loaded, rounds: int) -> None:
+    rows = []
+    for count in (1, 16, 64):
+        streams = Streams(loaded, count)
+        times = interleave(
+            {ring: partial(streams.cycle, ring) for ring in (0, RING_TOKENS)}, rounds * (4 if count == 1 else 1)
+        )
+        plain, replayed = (statistics.mean(streams.state_bytes[ring]) for ring in times)
+        milliseconds = [f"{1000 * statistics.median(values):.1f}" for values in times.values()]
+        rows.append([count, *milliseconds, ratio(times[RING_TOKENS], times[0]), f"{replayed / plain - 1:+.1%}"])
+    print_table(["Streams", "Plain, ms", "ReplaySSM, ms", "Time ratio", "State bytes moved"], rows)
+    layout = loaded.layout
+    state = sum(ring.state.parts * ring.state.part_bytes for ring in layout.rings)
+    slot = layout.slot_blocks * layout.block_bytes
+    print(
+        f"With four drafts, a request's slot is {format_size(slot)}; five states would be {format_size(5 * state)}.\n"
+    )
+
+
+def compare_verifying(loaded: Loaded, rounds: int) -> None:
+    streams = Streams(loaded, 1)
+    times = interleave({rows: partial(streams.step, RING_TOKENS, rows - 1) for rows in (1, 2, 4, 6)}, 8 * rounds)
+    print_table(
+        ["Tokens verified", "Time against one step"], [[rows, ratio(times[rows], times[1])] for rows in (2, 4, 6)]
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="mini")
+    parser.add_argument("--rounds", type=int, default=12)
+    arguments = parser.parse_args()
+    loaded = Loader(model_folder(arguments.model), Options(speculate="off")).load()
+    compare_replay(loaded, arguments.rounds)
+    compare_verifying(loaded, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+"""Which of the pool's blocks are free."""
+
+from collections.abc import Sequence
+
+
+class Allocator:
+    """Freed blocks are used again first, so memory that was never needed is never touched."""
+
+    def __init__(self, blocks: int) -> None:
+        self._blocks = blocks
+        self._untouched = 0  # this block and all above it have never been handed out
+        self._freed: list[int] = []
+
+    @property
+    def free(self) -> int:
+        return self._blocks - self._untouched + len(self._freed)
+
+    def take(self, count: int) -> tuple[int, ...]:
+        assert count <= self.free
+        reused = [self._freed.pop() for _ in range(min(count, len(self._freed)))]
+        first, self._untouched = self._untouched, self._untouched + count - len(reused)
+        return (*reused, *range(first, self._untouched))
+
+    def give(self, blocks: Sequence[int]) -> None:
+        self._freed += reversed(blocks)
+
+    def take_back(self, blocks: tuple[int, ...]) -> tuple[int, ...]:
+        """These very blocks, which were given and have not been taken since, so they still hold what they held."""
+        wanted = set(blocks)
+        self._freed = [block for block in self._freed if block not in wanted]
+        return blocks

@@ -1,0 +1,107 @@
+"""The disk tier. A snapshot is a file for each page and one for the checkpoint; docs/caching.md has the format."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from headrace.cache.files import Files, Name
+from headrace.cache.tree import Node, page_key
+from headrace.core.plan import Blocks
+from headrace.core.state import PAGE_TOKENS, Run, StateLayout
+from headrace.core.tokens import TOKEN_BYTES, Tokens
+
+
+class DiskTier:
+    """A page's key hashes the model's identity, the salt and every token up to its end, so snapshots share pages."""
+
+    def __init__(self, files: Files, identity: bytes, layout: StateLayout, contents: Blocks) -> None:
+        self.files, self._identity, self._layout, self._contents = files, identity, layout, contents
+
+    def store(self, node: Node) -> bool:
+        """Writes what the disk lacks of the snapshot that ends at this node."""
+        root, *nodes = node.path()
+        names = self._names(root.key, (node.key for node in nodes))
+        parts: list[tuple[Name, Sequence[Run], Sequence[int]]] = [
+            (name, self._layout.page_runs, [node.page]) for name, node in zip(names, nodes, strict=True)
+        ]
+        if node.checkpoint:
+            parts.append((_state_of(names[-1]), self._layout.checkpoint_runs, node.checkpoint))
+        if sum(Files.size_of(_size(runs)) for _, runs, _ in parts) > self.files.limit:
+            return False
+        self._touch(names)  # so that making room for the rest cannot remove them
+        for name, runs, blocks in parts:
+            pieces = (self._contents.read(blocks[index], offset, size) for index, offset, size in runs)
+            if name not in self.files and not self.files.write(name, _size(runs), pieces):
+                return False
+        self._touch(names)
+        return True
+
+    def deepest(self, salt: bytes, tokens: Tokens, limit: int) -> int:
+        """The length of the longest snapshot of at most `limit` of these tokens."""
+        parent, best = _key(self._identity, salt), 0
+        for start in range(0, limit, PAGE_TOKENS):
+            key = page_key(tokens, start, limit)
+            for length in self.files.lengths_under(parent):
+                name = _name(parent, key[: length * TOKEN_BYTES])
+                if name in self.files and (not self._layout.checkpoint_blocks or _state_of(name) in self.files):
+                    best = max(best, start + name.tokens)
+            if (whole := _name(parent, key)) not in self.files:
+                break
+            parent = whole.key
+        return best
+
+    def open(self, salt: bytes, tokens: Tokens, length: int) -> "Snapshot":
+        names = self._names(salt, (page_key(tokens, start, length) for start in range(0, length, PAGE_TOKENS)))
+        self._touch(names)
+        return Snapshot(self.files, names, self._layout, self._contents)
+
+    def _names(self, salt: bytes, keys: Iterable[bytes]) -> list[Name]:
+        names, parent = [], _key(self._identity, salt)
+        for key in keys:
+            names.append(_name(parent, key))
+            parent = names[-1].key
+        return names
+
+    def _touch(self, names: list[Name]) -> None:
+        """From the end backwards, so that a file is always dropped before those that it needs."""
+        for name in (_state_of(names[-1]), *reversed(names)):
+            self.files.touch(name)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A stored snapshot. A read that returns False has left rubbish in its blocks."""
+
+    files: Files
+    names: list[Name]
+    layout: StateLayout
+    contents: Blocks
+
+    def read_page(self, index: int, blocks: Sequence[int]) -> bool:
+        return self._read(self.names[index], self.layout.page_runs, blocks)
+
+    def read_checkpoint(self, blocks: Sequence[int]) -> bool:
+        return not blocks or self._read(_state_of(self.names[-1]), self.layout.checkpoint_runs, blocks)
+
+    def _read(self, name: Name, runs: Sequence[Run], blocks: Sequence[int]) -> bool:
+        def take(index: int, data: memoryview) -> None:
+            block, offset, _ = runs[index]
+            self.contents.write(blocks[block], offset, data)
+
+        return self.files.read(name, (size for _, _, size in runs), take)
+
+
+def _key(parent: bytes, data: bytes) -> str:
+    return hashlib.blake2b(parent + data, digest_size=16).hexdigest()
+
+
+def _name(parent: str, tokens: bytes) -> Name:
+    return Name(parent, len(tokens) // TOKEN_BYTES, _key(bytes.fromhex(parent), tokens), "page")
+
+
+def _state_of(name: Name) -> Name:
+    return name._replace(kind="state")
+
+
+def _size(runs: Sequence[Run]) -> int:
+    return sum(size for _, _, size in runs)

@@ -1,0 +1,156 @@
+"""A folder of checksummed files under a size limit, of which the least recently used go first."""
+
+import contextlib
+import logging
+import os
+import re
+import struct
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from headrace.core.errors import LoadError
+from headrace.core.sizes import round_up
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+HEADER = struct.Struct("<8sI16s")  # magic, version, the key that the file was written under
+MAGIC = b"HEADRACE"
+CHECKSUM_BYTES = 16  # ends the file: XXH3-128 of all before it
+DISK_BLOCK = 4096
+RETRY_SECONDS = 30  # after a write has failed
+ABANDONED_SECONDS = 600  # a temporary file this old has no live writer
+_NAME = re.compile(r"([0-9a-f]{32})-(\d+)-([0-9a-f]{32})\.(page|state)(\.\d+\.tmp)?")
+
+
+class Name(NamedTuple):
+    parent: str  # the key of the page before
+    tokens: int
+    key: str
+    kind: str
+
+    def __str__(self) -> str:
+        return f"{self.parent}-{self.tokens}-{self.key}.{self.kind}"
+
+
+class Files:
+    """No failure here is an error: a file that cannot be written or trusted is only a miss.
+
+    Files appear by rename and are not synced. One that a crash tears fails its checksum.
+    """
+
+    def __init__(self, folder: Path, limit: int) -> None:
+        self._folder, self.limit = folder, limit
+        self._sizes: dict[Name, int] = {}  # least recently used first
+        self._under: dict[str, set[Name]] = defaultdict(set)
+        self.bytes, self._retry_at = 0, 0.0
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._scan()
+        except OSError as error:
+            raise LoadError(f"cannot use {folder} as --cache-dir: {error.strerror}") from error
+        self._shrink(limit)
+
+    def __contains__(self, name: Name) -> bool:
+        return name in self._sizes
+
+    def lengths_under(self, parent: str) -> set[int]:
+        return {name.tokens for name in self._under.get(parent, ())}
+
+    @staticmethod
+    def size_of(payload: int) -> int:
+        return round_up(HEADER.size + payload + CHECKSUM_BYTES, DISK_BLOCK)
+
+    def touch(self, name: Name) -> None:
+        if name in self._sizes:
+            self._sizes[name] = self._sizes.pop(name)
+            with contextlib.suppress(OSError):
+                os.utime(self._folder / str(name))  # the order survives a restart
+
+    def write(self, name: Name, payload: int, pieces: Iterable[memoryview]) -> bool:
+        if time.monotonic() < self._retry_at:
+            return False
+        self._shrink(self.limit - self.size_of(payload))
+        path, checksum = self._folder / str(name), xxhash.xxh3_128()
+        temporary = path.with_name(f"{name}.{os.getpid()}.tmp")
+        try:
+            with open(temporary, "wb", opener=lambda file, flags: os.open(file, flags, 0o600)) as file:
+                for piece in chain([memoryview(_header(name))], pieces):
+                    file.write(piece)
+                    checksum.update(piece)
+                file.write(checksum.digest())
+            temporary.rename(path)
+        except OSError as error:
+            log.warning("Cannot write to the disk cache (%s); trying again in %d s", error.strerror, RETRY_SECONDS)
+            self._retry_at = time.monotonic() + RETRY_SECONDS
+            with contextlib.suppress(OSError):
+                temporary.unlink()
+            return False
+        self._add(name, self.size_of(payload))
+        return True
+
+    def read(self, name: Name, sizes: Iterable[int], take: Callable[[int, memoryview], None]) -> bool:
+        """Hands over each piece with its index. On False, whatever was handed over must be thrown away."""
+        checksum = xxhash.xxh3_128(_header(name))
+        try:
+            with (self._folder / str(name)).open("rb") as file:
+                if file.read(HEADER.size) != _header(name):
+                    raise ValueError("it was not written under this name by this version")
+                for index, size in enumerate(sizes):
+                    if file.readinto(piece := bytearray(size)) != size:
+                        raise ValueError("it is cut short")
+                    checksum.update(piece)
+                    take(index, memoryview(piece))
+                if file.read(CHECKSUM_BYTES + 1) != checksum.digest():
+                    raise ValueError("its checksum is wrong")
+        except (OSError, ValueError) as error:
+            log.warning("Dropping %s from the disk cache: %s", name, getattr(error, "strerror", error))
+            self._remove(name)
+            return False
+        return True
+
+    def _scan(self) -> None:
+        found, strangers = [], 0
+        for entry in os.scandir(self._folder):
+            with contextlib.suppress(FileNotFoundError):  # another server may share the folder
+                parts, status = _NAME.fullmatch(entry.name), entry.stat()
+                if not parts:
+                    strangers += 1
+                elif not parts[5]:
+                    found.append(
+                        (status.st_mtime_ns, Name(parts[1], int(parts[2]), parts[3], parts[4]), status.st_size)
+                    )
+                elif status.st_mtime < time.time() - ABANDONED_SECONDS:
+                    Path(entry.path).unlink()
+        if strangers:
+            log.warning("%s holds %d files that are not the cache's; they are left alone", self._folder, strangers)
+        for _, name, size in sorted(found):
+            self._add(name, round_up(size, DISK_BLOCK))
+
+    def _add(self, name: Name, size: int) -> None:
+        self._sizes[name] = size
+        self._under[name.parent].add(name)
+        self.bytes += size
+
+    def _remove(self, name: Name) -> None:
+        if name in self._sizes:
+            self.bytes -= self._sizes.pop(name)
+            self._under[name.parent].remove(name)
+            if not self._under[name.parent]:
+                del self._under[name.parent]
+        with contextlib.suppress(OSError):
+            (self._folder / str(name)).unlink()
+
+    def _shrink(self, size: int) -> None:
+        while self._sizes and self.bytes > size:
+            self._remove(next(iter(self._sizes)))
+
+
+def _header(name: Name) -> bytes:
+    return HEADER.pack(MAGIC, VERSION, bytes.fromhex(name.key))

@@ -1,0 +1,107 @@
+"""Finished work that is kept for later prompts, and given up when running requests need its blocks."""
+
+import math
+from itertools import islice
+
+from headrace.cache import policy
+from headrace.cache.allocator import Allocator
+from headrace.cache.disk import DiskTier
+from headrace.cache.tree import Node
+from headrace.core.state import StateLayout
+
+# Eviction weighs only this many of the least recently used checkpoints, so its cost does not grow with the cache.
+CANDIDATES = 32
+
+
+class Prefixes:
+    """A page stays for as long as a running sequence uses it, or a checkpoint at or below it stays."""
+
+    def __init__(self, layout: StateLayout, allocator: Allocator, disk: DiskTier | None) -> None:
+        self._layout, self._allocator, self._disk = layout, allocator, disk
+        self._roots: dict[bytes, Node] = {}
+        self._checkpoints: dict[Node, None] = {}  # least recently used first
+        self._unstored: dict[Node, None] = {}  # those that the disk should get and has not
+        self.idle_blocks = 0  # that only this holds
+        self.now = 0  # in requests admitted
+
+    def root(self, salt: bytes) -> Node:
+        return self._roots.get(salt) or Node(None, salt, 0)
+
+    def pin(self, node: Node) -> None:
+        if node.parent is None:
+            self._roots[node.key] = node
+        elif node.users == 0:
+            self.idle_blocks -= 1
+        node.users += 1
+
+    def unpin_path(self, tip: Node) -> None:
+        for node in tip.path():
+            node.users -= 1
+            self.idle_blocks += node.users == 0 and node.parent is not None
+        self._prune(tip)
+
+    def add_page(self, parent: Node, key: bytes, page: int) -> Node:
+        """The caller pins it or gives it a checkpoint before anything else happens."""
+        self.idle_blocks += 1
+        return parent.add_child(key, page)
+
+    def add_checkpoint(self, node: Node, blocks: tuple[int, ...], chance: float) -> None:
+        """If the node has one already, the blocks are freed."""
+        if node.checkpoint is None:
+            node.checkpoint, node.chance, node.hits = blocks, chance, 0
+            self.idle_blocks += len(blocks)
+        else:
+            self._allocator.give(blocks)
+        self.touch(node, chance)
+
+    def touch(self, node: Node, chance: float = 0.0) -> None:
+        node.chance, node.used_at = max(node.chance, chance), self.now
+        self._checkpoints.pop(node, None)
+        self._checkpoints[node] = None
+        if self._disk and node.chance > policy.ASIDE and not node.on_disk:
+            self._unstored[node] = None
+
+    def make_room(self, blocks: int, worth: float = math.inf) -> bool:
+        """Evicts until this many blocks are free, but nothing that is worth more than `worth`."""
+        if blocks > self._allocator.free + self.idle_blocks:
+            return False
+        while blocks > self._allocator.free:
+            worths = {
+                node: policy.worth(node, self.now, self._layout) for node in islice(self._checkpoints, CANDIDATES)
+            }
+            victim = min(worths, key=worths.__getitem__)
+            if worths[victim] > worth:
+                return False
+            self._store(victim)
+            self._drop(victim)
+        return True
+
+    def store_one(self) -> bool:
+        """Writes a checkpoint to the disk tier ahead of its eviction. False if none is left to write."""
+        if not self._unstored:
+            return False
+        self._store(next(iter(self._unstored)))
+        return True
+
+    def _store(self, node: Node) -> None:
+        self._unstored.pop(node, None)
+        if self._disk and node.chance > policy.ASIDE:
+            node.on_disk = self._disk.store(node)
+
+    def _drop(self, node: Node) -> None:
+        assert node.checkpoint is not None
+        del self._checkpoints[node]
+        self._allocator.give(node.checkpoint)
+        self.idle_blocks -= len(node.checkpoint)
+        node.checkpoint = None
+        self._prune(node)
+
+    def _prune(self, node: Node) -> None:
+        while not node.users and not node.children and node.checkpoint is None:
+            if node.parent is None:
+                del self._roots[node.key]
+                return
+            del node.parent.children[node.key]
+            self._allocator.give([node.page])
+            self.idle_blocks -= 1
+            node = node.parent

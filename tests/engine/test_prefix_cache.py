@@ -1,0 +1,201 @@
+"""What the cache hits. Every reply is also checked to be right."""
+
+import logging
+
+import pytest
+
+from headrace.cache import files
+from tests.engine.support import ATTENTION_ONLY, HYBRID, Client, drain, make_engine, metric, serve
+from tests.support import random_tokens
+
+LAYOUTS = pytest.mark.parametrize("layout", [HYBRID, ATTENTION_ONLY], ids=["hybrid", "attention-only"])
+PROMPT = random_tokens(1000)
+
+
+def computed_tokens(engine):
+    return sum(len(span.tokens) for plan in engine.worker.plans for span in plan.spans)
+
+
+def other(length, seed):
+    return [500 + seed, *random_tokens(length - 1, seed)]
+
+
+@LAYOUTS
+def test_cached_tokens_are_exactly_those_not_computed(layout):
+    engine = make_engine(layout=layout, reuse=True)
+    first = serve(engine, Client(PROMPT, 20))
+    for prompt, least in (
+        (PROMPT + first.tokens + other(50, 1), 1019),  # the conversation goes on: all but the reply's last token
+        (PROMPT, 992),  # asked again
+        (PROMPT[:995] + other(50, 2), 992),  # the template rewrote the tail
+        (PROMPT[:970] + other(50, 3), 968),
+        (PROMPT[:700] + other(50, 4), 448),  # an edit further back
+    ):
+        before = computed_tokens(engine)
+        client = serve(engine, Client(prompt, 1))
+        assert least <= client.cached_tokens == len(prompt) - (computed_tokens(engine) - before)
+    assert metric(engine, "vllm:prefix_cache_hits_total") == metric(engine, "vllm:prompt_tokens_total") - (
+        computed_tokens(engine) - 19
+    )
+
+
+def test_message_ends_get_checkpoints():
+    engine = make_engine(reuse=True)
+    serve(engine, Client(PROMPT, 5, boundaries=[1, 301, 460, 997]))
+    assert [serve(engine, Client(PROMPT[:end] + other(40, 1), 1)).cached_tokens for end in (998, 465, 305)] == [
+        997,
+        460,
+        301,
+    ]
+
+
+@LAYOUTS
+def test_a_shared_opening_is_reused_by_the_third_request(layout):
+    engine = make_engine(layout=layout, reuse=True)
+    assert [serve(engine, Client(PROMPT[:480] + other(100, n), 3)).cached_tokens for n in range(3)][2] == 480
+
+
+@LAYOUTS
+def test_requests_that_arrive_together_compute_their_opening_once(layout):
+    engine, clients = make_engine(200, layout, reuse=True), [Client(PROMPT[:700] + other(30, n), 1) for n in range(5)]
+    serve(engine, *clients)
+    assert [client.cached_tokens for client in clients] == [0, 700, 700, 700, 700]
+    assert computed_tokens(engine) == 700 + 5 * 30
+
+
+def test_a_follower_goes_on_when_its_leader_is_cancelled():
+    engine, leader, follower = make_engine(reuse=True), Client(PROMPT, 1), Client(PROMPT, 1)
+    engine.add(leader.request)
+    engine.add(follower.request)
+    engine.step()
+    engine.abort(leader.request)
+    drain(engine)
+    follower.check()
+    assert (follower.cached_tokens, computed_tokens(engine)) == (512, 1000)
+
+
+@LAYOUTS
+def test_a_cancelled_prefill_keeps_its_work(layout):
+    engine, cancelled = make_engine(layout=layout, reuse=True, step_tokens=100), Client(PROMPT, 1)
+    engine.add(cancelled.request)
+    for _ in range(3):
+        engine.step()
+    engine.abort(cancelled.request)
+    assert serve(engine, Client(PROMPT, 1)).cached_tokens == 300
+
+
+@LAYOUTS
+def test_salts_share_nothing_in_memory_on_disk_or_on_arrival(layout, tmp_path):
+    engine = make_engine(200, layout, reuse=True, disk=(tmp_path, 10**9))
+    together = [Client(PROMPT, 1, salt=salt) for salt in (b"a", b"b")]
+    serve(engine, *together)
+    while engine.tidy():
+        pass
+    later = [serve(engine, Client(PROMPT, 1, salt=salt)) for salt in (b"", b"a")]
+    assert [client.cached_tokens > 0 for client in together + later] == [False, False, False, True]
+
+
+def test_a_prompt_that_is_scored_is_computed_even_when_warm():
+    engine = make_engine(reuse=True)
+    serve(engine, Client(PROMPT, 1))
+    assert serve(engine, Client(PROMPT, 1, prompt_logprobs=0)).cached_tokens == 0
+
+
+def test_a_pool_with_room_for_one_sequence_still_continues_it():
+    engine, history = make_engine(HYBRID.blocks_for(1100), reuse=True), list(PROMPT)
+    for turn in range(3):
+        client = serve(engine, Client(history, 10))
+        assert client.cached_tokens == (len(history) - 21 if turn else 0)
+        history += client.tokens + other(20, turn)
+
+
+def test_live_conversations_outlast_their_own_old_checkpoints():
+    engine, histories = make_engine(3 * HYBRID.blocks_for(1400) + 12, reuse=True), [other(1000, n) for n in range(3)]
+    for turn in range(8):
+        for history in histories:
+            cached = serve(engine, Client(history, 5)).cached_tokens
+            assert turn == 0 or cached >= len(history) - 40 - 32
+            history[-2:] = other(42, turn)
+
+
+def stored(folder, layout=HYBRID, limit=10**9):
+    """A new engine on a folder where another has left PROMPT."""
+    engine = make_engine(layout=layout, reuse=True, disk=(folder, limit))
+    serve(engine, Client(PROMPT, 5))
+    while engine.tidy():
+        pass
+    return make_engine(layout=layout, reuse=True, disk=(folder, limit))
+
+
+@LAYOUTS
+def test_the_disk_survives_a_restart(layout, tmp_path):
+    assert serve(stored(tmp_path, layout), Client(PROMPT, 5)).cached_tokens >= 960
+
+
+@LAYOUTS
+def test_the_disk_takes_what_memory_evicts(layout, tmp_path):
+    hits = []
+    for disk in (None, (tmp_path, 10**9)):
+        engine = make_engine(30, layout, reuse=True, disk=disk)
+        for prompt in (PROMPT, other(1700, 1), other(1700, 2)):
+            serve(engine, Client(prompt, 5))
+        hits.append(serve(engine, Client(PROMPT, 5)).cached_tokens)
+    assert hits[0] < 500 and hits[1] >= 960
+
+
+def flip_a_bit(path, others):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("kind", ["page", "state"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        flip_a_bit,
+        lambda path, others: path.write_bytes(path.read_bytes()[:100]),
+        lambda path, others: path.write_bytes(path.read_bytes() + b"more"),
+        lambda path, others: path.write_bytes(next(data for name, data in others.items() if name != path)),
+        lambda path, others: path.unlink(),
+    ],
+    ids=["corrupt", "torn", "too-long", "another-valid-file", "deleted"],
+)
+def test_a_bad_file_is_a_miss_and_a_warning(tmp_path, caplog, kind, damage):
+    engine, contents = stored(tmp_path), {path: path.read_bytes() for path in tmp_path.glob(f"*.{kind}")}
+    for path in contents:
+        damage(path, contents)
+    assert serve(engine, Client(PROMPT, 5)).cached_tokens == 0
+    assert "from the disk cache" in caplog.text
+    assert engine.scheduler.cache.used == 0
+
+
+def test_a_full_disk_costs_only_the_caching(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(files, "open", lambda *arguments, **options: open("/dev/full", "wb"), raising=False)  # noqa: PTH123, SIM115
+    engine = stored(tmp_path)
+    assert [record.levelno for record in caplog.records] == [logging.WARNING]
+    assert "No space left" in caplog.text and list(tmp_path.iterdir()) == []
+    assert [serve(engine, Client(PROMPT, 5)).cached_tokens for _ in range(2)] == [0, 992]
+
+
+def test_the_size_limit_drops_the_oldest_and_leaves_other_files_alone(tmp_path, caplog):
+    (tmp_path / "notes.txt").write_text("mine")
+    limit = 30 * files.DISK_BLOCK
+    engine = stored(tmp_path, limit=limit)
+    serve(engine, Client(other(1000, 1), 5))
+    while engine.tidy():
+        pass
+    assert len(list(tmp_path.iterdir())) <= 30 + 1
+    assert (tmp_path / "notes.txt").read_text() == "mine" and "1 files that are not the cache's" in caplog.text
+    engine = make_engine(reuse=True, disk=(tmp_path, limit))
+    assert [serve(engine, Client(prompt, 1)).cached_tokens for prompt in (other(1000, 1), PROMPT)] == [992, 0]
+
+
+def test_version_1_of_the_files_has_not_changed(tmp_path):
+    """Users' caches must keep opening. If this fails, raise files.VERSION and keep a reader for version 1."""
+    folder = files.Files(tmp_path, 10**6)
+    folder.write(name := files.Name("0" * 32, 5, "ab" * 16, "page"), 3, [memoryview(b"xyz")])
+    checksum = bytes.fromhex("47030ac18c78ce9d54a7ca1e0240dc9c")
+    assert (tmp_path / str(name)).read_bytes() == b"HEADRACE\1\0\0\0" + b"\xab" * 16 + b"xyz" + checksum
+    stored(tmp_path / "tier")
+    assert (tmp_path / "tier" / "19efd05dbd9645f1b73a14035c69720f-64-39ec8304d74b33b8e8245dbf63d93c86.page").exists()

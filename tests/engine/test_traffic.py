@@ -1,0 +1,77 @@
+"""Any traffic, with every feature, under memory pressure."""
+
+import tempfile
+from pathlib import Path
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.engine.support import ATTENTION_ONLY, HYBRID, Client, count_every_block, make_engine
+from tests.support import random_tokens
+
+ARRIVALS = st.lists(
+    st.fixed_dictionaries(
+        dict(
+            # It begins as some earlier conversation did, less a few or many tokens, and goes on with new ones.
+            parent=st.integers(0, 20),
+            dropped=st.sampled_from([0, 0, 1, 2, 9, 40, 100, 1000]),
+            added=st.sampled_from([0, 1, 5, 63, 64, 150, 300]),
+            reply=st.integers(0, 90),
+            steps_before=st.sampled_from([0, 0, 1, 3, 10, 200]),
+            abort=st.none() | st.none() | st.integers(0, 20),  # of some earlier request
+            stops=st.sampled_from([(), (), (0,)]),
+            salt=st.sampled_from([b"", b"", b"", b"other"]),
+            prompt_logprobs=st.sampled_from([None, None, None, 0]),
+        )
+    ),
+    min_size=2,
+    max_size=12,
+)
+ENGINES = st.fixed_dictionaries(
+    dict(
+        blocks=st.sampled_from([11, 13, 18, 30, 200]),
+        layout=st.sampled_from([HYBRID, HYBRID, ATTENTION_ONLY]),
+        reuse=st.sampled_from([True, True, True, False]),
+        speculate=st.sampled_from([None, "lookup", "mtp", "auto"]),
+        step_tokens=st.integers(8, 200),
+        sequences=st.integers(1, 6),
+        replay_tokens=st.sampled_from([0, 2, 6]),
+    )
+)
+
+
+@settings(max_examples=400)
+@given(arrivals=ARRIVALS, setup=ENGINES, disk_bytes=st.sampled_from([0, 0, 40_000, 10**9]))
+def test_every_request_gets_its_own_tokens_and_every_block_is_accounted_for(arrivals, setup, disk_bytes):
+    with tempfile.TemporaryDirectory() as folder:
+        disk = (Path(folder), disk_bytes) if disk_bytes and setup["reuse"] else None
+        engine, clients = make_engine(disk=disk, **setup), []
+
+        def run(steps):
+            for _ in range(steps):
+                if not engine.busy:
+                    engine.tidy()
+                    break
+                engine.step()
+                count_every_block(engine)
+
+        for seed, arrival in enumerate(arrivals):
+            run(arrival["steps_before"])
+            parent = clients and clients[arrival["parent"] % len(clients)]
+            history = [*parent.request.prompt, *parent.tokens] if parent else []
+            prompt = history[: max(0, len(history) - arrival["dropped"])] + random_tokens(arrival["added"], seed, 3)
+            options = {name: arrival[name] for name in ("salt", "prompt_logprobs")}
+            clients.append(Client(prompt[:420] or [1], arrival["reply"], arrival["stops"], **options))
+            engine.add(clients[-1].request)
+            if arrival["abort"] is not None:
+                engine.abort(clients[arrival["abort"] % len(clients)].request)
+        run(100_000)
+        assert sum(path.stat().st_size for path in Path(folder).iterdir()) <= disk_bytes
+
+    assert not engine.busy and engine.scheduler.cache.used == 0
+    for client in clients:
+        client.check()
+        assert client.finish_reason != "error"
+    for plan in engine.worker.plans:
+        assert 0 < sum(len(span.tokens) for span in plan.spans) <= setup["step_tokens"]
+        assert len(plan.spans) <= setup["sequences"]

@@ -1,0 +1,70 @@
+import json
+import logging
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from headrace import LLM
+from headrace.core.options import Options
+from headrace.core.state import Format
+from headrace.service.loading import Loader
+from headrace.weights.stores import Tally
+from standins import TOY
+from standins.generate import SIZES
+from standins.release import configuration
+from tests.support import fingerprint, random_tokens, scored
+
+
+def test_mixed_measures_once_and_then_keeps_to_its_stored_choice(toy_copy, caplog, monkeypatch):
+    caplog.set_level(logging.INFO)
+    first = fingerprint(toy_copy, kv_cache_dtype="mixed")
+    (path,) = (record.args[0] for record in caplog.records if "Measuring" in record.msg)
+    stored = json.loads(path.read_text())
+    assert stored["version"] == 1 and len(stored["formats"]) == 4
+    monkeypatch.setattr("headrace.service.formats.ERROR_BUDGET", 0)
+    assert fingerprint(toy_copy, kv_cache_dtype="mixed") == first != fingerprint(toy_copy)
+    path.write_text("{")  # measured again, and now nothing is within the budget
+    assert fingerprint(toy_copy, kv_cache_dtype="mixed") == fingerprint(toy_copy)
+    assert "Cannot use" in caplog.text
+
+
+def test_mixed_keeps_bf16_only_for_the_states_that_need_it(toy_copy):
+    tensors = {name: tensor.clone() for name, tensor in load_file(TOY / "model.safetensors").items()}
+    # Larger queries make attention sharper, and so more sensitive to its keys.
+    tensors["model.language_model.layers.3.self_attn.q_b_proj.weight"] *= 200
+    save_file(tensors, toy_copy / "model.safetensors")
+    loader = Loader(toy_copy, Options(kv_cache_dtype="mixed"))
+    loader.choose_formats()
+    wide = [name for name, format in loader.formats.by_name.items() if format is Format.BFLOAT16]
+    assert wide == ["model.language_model.layers.3.self_attn.latents"]
+
+
+@pytest.mark.parametrize("cache", ["int8", "fp8"])
+def test_eight_bits_halve_minis_pages(tmp_path, cache):
+    (tmp_path / "config.json").write_text(json.dumps(configuration(**SIZES["mini"])))
+    small, full = (Loader(tmp_path, Options(kv_cache_dtype=kind)).build(Tally(None))[1] for kind in (cache, "bfloat16"))
+    assert small.page_bytes < 0.51 * full.page_bytes
+
+
+@pytest.mark.parametrize(("cache", "most"), [("bfloat16", 0.02), ("int8", 0.04), ("fp8", 0.15)])
+def test_each_format_stays_near_float32_on_a_real_model(smollm, cache, most):
+    def logprobs(cache):
+        with LLM(smollm, quantization="none", dtype="float32", kv_cache_dtype=cache) as llm:
+            return torch.tensor([entry.logprob for entry in llm.generate(random_tokens(200), scored()).prompt_logprobs])
+
+    assert 0 < (logprobs(cache) - logprobs("float32")).abs().mean() < most
+
+
+def test_a_disk_cache_serves_only_the_same_weights_and_formats(toy_copy, tmp_path):
+    def cached_tokens(folder, **options):
+        with LLM(folder, cache_dir=tmp_path / "cache", **options) as llm:
+            return llm.generate(random_tokens(100), scored(prompt_logprobs=None)).cached_tokens
+
+    assert [cached_tokens(TOY), cached_tokens(toy_copy)] == [0, 92]
+    for options in ({"kv_cache_dtype": "int8"}, {"quantization": "none"}, {"backend": "torch"}):
+        assert cached_tokens(TOY, **options) == 0
+    tensors = {name: tensor.clone() for name, tensor in load_file(TOY / "model.safetensors").items()}
+    tensors["model.language_model.layers.1.mlp.experts.5.up_proj.weight"][9, 9] += 1
+    save_file(tensors, toy_copy / "model.safetensors")
+    assert cached_tokens(toy_copy) == 0
