@@ -1,4 +1,4 @@
-"""Whether a server keeps to `--memory`: under ten times the load that fits, and through a million tokens. Linux only."""
+"""Whether a server keeps to `--memory`: at ten times the load that fits, and at a million tokens. Linux only."""
 
 import argparse
 import json

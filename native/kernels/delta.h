@@ -26,7 +26,7 @@ struct DeltaPass {
 };
 
 // Takes STRIPS strips from `from` to `to`, which may be the same. One sweep applies a token and reads the state
-// for the next. `ahead` are strips to pull into the cache during the first token's sweep, which needs no memory.
+// for the next. `ahead` are strips to pull into the cache meanwhile, spread over the first two sweeps by their work.
 template <int STRIPS>
 void advance_strips(float* const* from, float* const* to, float* const* ahead, int64_t column, const DeltaPass& pass) {
   constexpr int VECTORS = STRIPS * STRIP_VECTORS;
@@ -38,8 +38,10 @@ void advance_strips(float* const* from, float* const* to, float* const* ahead, i
   }
   const bool moves = replays || from != to;
   const float* first_k = count ? pass.tokens[0].decayed_k : pass.replays[0];
+  const int64_t early = ahead ? STRIPS * (2 + 2 * replays) / (6 + 2 * replays) : 0;
   Floats recalled[VECTORS] = {};
   for (int64_t i = 0; i < dim; ++i) {
+    for (int64_t s = 0; s < early; ++s) __builtin_prefetch(ahead[s] + i * STRIP, 0, 2);
     Floats s[VECTORS];
 #pragma GCC unroll 4
     for (int v = 0; v < VECTORS; ++v) s[v] = load(source[v] + i * STRIP);
@@ -67,7 +69,7 @@ void advance_strips(float* const* from, float* const* to, float* const* ahead, i
     for (int64_t i = 0; i < dim; ++i) {
       const Floats q = splat(token.q[i]), k = splat(token.k[i]), decay = splat(token.decay[i]), next = splat(next_k[i]);
       if (ahead)
-        for (int s = 0; s < STRIPS; ++s) __builtin_prefetch(ahead[s] + i * STRIP, 0, 2);
+        for (int64_t s = early; s < STRIPS; ++s) __builtin_prefetch(ahead[s] + i * STRIP, 0, 2);
 #pragma GCC unroll 4
       for (int v = 0; v < VECTORS; ++v) {
         const Floats s = fma(k, update[v], load(state[v] + i * STRIP) * decay);

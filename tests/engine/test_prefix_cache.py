@@ -5,6 +5,7 @@ import logging
 import pytest
 
 from headrace.cache import files
+from headrace.scheduler.scheduler import PATIENCE_STEPS
 from tests.engine.support import ATTENTION_ONLY, HYBRID, Client, drain, make_engine, metric, serve
 from tests.support import random_tokens
 
@@ -116,6 +117,21 @@ def test_live_conversations_outlast_their_own_old_checkpoints():
             cached = serve(engine, Client(history, 5)).cached_tokens
             assert turn == 0 or cached >= len(history) - 40 - 32
             history[-2:] = other(42, turn)
+
+
+@pytest.mark.parametrize(("running_tokens", "kept"), [(100, True), (600, False)])
+def test_a_newcomer_waits_a_while_before_it_evicts_a_live_conversation(running_tokens, kept):
+    engine = make_engine(3 * HYBRID.blocks_for(1000) - 3, reuse=True)
+    for _ in range(3):
+        serve(engine, Client(PROMPT, 1))
+    running, newcomer = Client([1], running_tokens), Client(other(2000, 1), 1)
+    engine.add(running.request)
+    engine.add(newcomer.request)
+    while not newcomer.updates:
+        engine.step()
+    assert len(running.tokens) == 100 if kept else PATIENCE_STEPS < len(running.tokens) < 300
+    drain(engine)
+    assert (serve(engine, Client(PROMPT, 1)).cached_tokens > 900) == kept
 
 
 def stored(folder, layout=HYBRID, limit=10**9):

@@ -1,6 +1,11 @@
 import math
+import random
+import statistics
 from array import array
 
+import pytest
+
+from headrace.scheduler.replay import BLOCK_STEPS, BLOCKS_A_TRIAL, ReplayChoice
 from tests.engine.support import HYBRID, Client, drain, make_engine, metric
 from tests.support import random_tokens
 
@@ -54,3 +59,12 @@ def test_penalties_bias_and_min_tokens_become_edits():
     assert dict(last.offsets) == {token: -0.25 - 0.5 * reply.count(token) for token in reply} | {60: 3.0}
     assert (last.penalty, sorted(array("i", last.penalised))) == (1.5, sorted({70, 71, *reply}))
     assert (99, -math.inf) in before_last.offsets
+
+
+@pytest.mark.parametrize(("replay_seconds", "share"), [(0.9, 7 / 8), (1.0, 1 / 8), (1.1, 1 / 8)])
+def test_replaying_becomes_the_rule_only_where_it_measures_faster(replay_seconds, share):
+    choice, noise, replayed = ReplayChoice(), random.Random(0), []
+    for _ in range(60 * BLOCK_STEPS * BLOCKS_A_TRIAL):
+        replayed.append(choice.tokens(16) > 0)
+        choice.observe(16, (replay_seconds if replayed[-1] else 1.0) * noise.uniform(0.8, 1.2))
+    assert statistics.mean(replayed[len(replayed) // 2 :]) == pytest.approx(share)

@@ -35,7 +35,7 @@ ENGINES = st.fixed_dictionaries(
         speculate=st.sampled_from([None, "lookup", "mtp", "auto"]),
         step_tokens=st.integers(8, 200),
         sequences=st.integers(1, 6),
-        replay_tokens=st.sampled_from([0, 2, 6]),
+        replay_tokens=st.sampled_from([None, 2, 6]),
     )
 )
 

@@ -5,6 +5,7 @@ import contextlib
 import pytest
 
 from headrace import LLM
+from headrace.core.state import RING_TOKENS
 from headrace.scheduler.scheduler import Limits
 from standins import TOY
 from tests.support import counter, limit_pool, random_tokens, scored
@@ -63,6 +64,7 @@ def start(setup):
 
         def start(**options):
             llm = stack.enter_context(LLM(folder, kv_cache_dtype=cache, speculate=drafter, **options))
+            llm._service.engine.scheduler.limits = Limits(replay_tokens=RING_TOKENS)
             registries.append(llm._service.metrics.registry)
             return llm
 

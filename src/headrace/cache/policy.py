@@ -1,7 +1,7 @@
 """Where checkpoints are taken, and which are kept. A hit needs one at that very position."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from headrace.cache.tree import Node
 from headrace.core.state import PAGE_TOKENS, StateLayout
@@ -18,6 +18,7 @@ LEAST_INTERVAL = 512
 LEAST_GAIN = 32  # tokens: a fork that saves fewer is worth neither a checkpoint nor a wait
 HALF_LIFE = 16  # requests
 LOOK_BACK_PAGES = 64
+USEFUL_HIT_RATE = 0.1  # of recent prompts' tokens; below it, no request waits for the cache's sake
 
 
 def marks(length: int, boundaries: Sequence[int], restored: int, shared: int, layout: StateLayout) -> dict[int, float]:
@@ -40,6 +41,14 @@ def marks(length: int, boundaries: Sequence[int], restored: int, shared: int, la
     return {position: chance for position, chance in wanted.items() if position >= max(restored, 1)}
 
 
+def saving(position: int, marks: Mapping[int, float]) -> float:
+    """The tokens that one of a prompt's checkpoints is expected to save, beside its others."""
+    chance = marks[position]
+    return chance * (
+        position - max((other for other in marks if other < position and marks[other] >= chance), default=0)
+    )
+
+
 def note_hit(node: Node) -> None:
     """A checkpoint that is hit once has usually served its conversation's next turn, and is done. Twice is a fork."""
     node.hits += 1
@@ -50,14 +59,23 @@ def note_hit(node: Node) -> None:
         node.chance = FORK
 
 
+def is_live(node: Node, now: int) -> bool:
+    """Whether a long conversation's next turn, which is due any moment, depends on this checkpoint."""
+    return node.chance == TAIL and now - node.used_at <= HALF_LIFE // 2 and _saved(node) >= LEAST_INTERVAL
+
+
 def worth(node: Node, now: int, layout: StateLayout) -> float:
     """The recomputation that a checkpoint is expected to save, for each block that evicting it would free."""
-    fallback = next((n.end for n in node.earlier_checkpoints(LOOK_BACK_PAGES) if n.chance >= node.chance), 0)
-    saved = node.end - fallback
+    saved = _saved(node)
     pages = 1 if node.is_partial else 0
     if node.parent and not node.children and not node.users and len(node.parent.children) == 1:
         pages = max(1, saved // PAGE_TOKENS)  # the pages that only it keeps alive, roughly
     return node.chance * saved / (layout.checkpoint_blocks + pages + 1e-9) / (1 + (now - node.used_at) / HALF_LIFE)
+
+
+def _saved(node: Node) -> int:
+    """The tokens since the last checkpoint that is at least as likely to be kept."""
+    return node.end - next((n.end for n in node.earlier_checkpoints(LOOK_BACK_PAGES) if n.chance >= node.chance), 0)
 
 
 def _last_up_to(boundaries: Sequence[int], position: int) -> int:

@@ -1,7 +1,8 @@
 """Finished work that is kept for later prompts, and given up when running requests need its blocks."""
 
-import math
+from collections.abc import Callable
 from itertools import islice
+from operator import itemgetter
 
 from headrace.cache import policy
 from headrace.cache.allocator import Allocator
@@ -61,16 +62,16 @@ class Prefixes:
         if self._disk and node.chance > policy.ASIDE and not node.on_disk:
             self._unstored[node] = None
 
-    def make_room(self, blocks: int, worth: float = math.inf) -> bool:
-        """Evicts until this many blocks are free, but nothing that is worth more than `worth`."""
+    def make_room(self, blocks: int, spares: Callable[[Node, float], bool] = lambda node, worth: False) -> bool:
+        """Evicts until this many blocks are free, but no checkpoint that `spares` is true of, given its worth."""
         if blocks > self._allocator.free + self.idle_blocks:
             return False
         while blocks > self._allocator.free:
-            worths = {
-                node: policy.worth(node, self.now, self._layout) for node in islice(self._checkpoints, CANDIDATES)
-            }
-            victim = min(worths, key=worths.__getitem__)
-            if worths[victim] > worth:
+            oldest = (
+                (node, policy.worth(node, self.now, self._layout)) for node in islice(self._checkpoints, CANDIDATES)
+            )
+            victim, _ = min((entry for entry in oldest if not spares(*entry)), key=itemgetter(1), default=(None, 0))
+            if victim is None:
                 return False
             self._store(victim)
             self._drop(victim)

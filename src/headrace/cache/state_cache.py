@@ -31,7 +31,7 @@ class StateCache:
     ) -> None:
         self.layout, self.blocks, self.reuse = layout, blocks, reuse
         self._contents, self._disk = contents, disk
-        self._allocator = Allocator(blocks)
+        self._allocator, self._hit_rate = Allocator(blocks), 0.0
         self.prefixes = Prefixes(layout, self._allocator, disk)
 
     @property
@@ -48,8 +48,12 @@ class StateCache:
                 return match
             self._fetch(tokens, stored, salt)  # succeeds, or else the disk tier forgets the file at fault
 
-    def acquire(self, match: Match, tokens: int, spare: int = 0) -> Holding | None:
-        """Blocks for a sequence of this length that holds the matched state, if `spare` more would still fit."""
+    def acquire(self, match: Match, tokens: int, spare: int, prompts: int | None) -> Holding | None:
+        """Blocks for a sequence of this length that holds the matched state, if `spare` more would still fit.
+
+        A sequence that can wait gives `prompts`, the running ones that have yet to take their checkpoints. It is then
+        also refused if it, or they, would have to evict a live conversation.
+        """
         source = match.node
         tip = source.parent if match.position % PAGE_TOKENS and source.parent else source
         path = tip.path()
@@ -58,7 +62,11 @@ class StateCache:
             return None
         for node in path:
             self.prefixes.pin(node)
+        if prompts is not None and not self._fits_beside_conversations(source, lacking + spare, prompts):
+            self.prefixes.unpin_path(tip)
+            return None
         self.prefixes.now += 1
+        self._hit_rate += (match.position / tokens - self._hit_rate) / policy.HALF_LIFE
         checkpoint = source.checkpoint if match.position == source.end else None
         if checkpoint is not None:
             policy.note_hit(source)
@@ -86,11 +94,10 @@ class StateCache:
             holding.pages += self._allocator.take(lacking)
         return True
 
-    def reserve_checkpoint(self, position: int, chance: float) -> tuple[int, ...] | None:
-        """Blocks for a step to save a checkpoint into, unless all that could make way for it is worth more."""
+    def reserve_checkpoint(self, saving: float) -> tuple[int, ...] | None:
+        """Blocks for a step to save a checkpoint into, if the tokens that it should save are worth the room."""
         blocks = self.layout.checkpoint_blocks
-        saved = min(position, policy.LEAST_INTERVAL) if chance <= policy.ASIDE else position
-        fits = self.prefixes.make_room(blocks + 1, chance * saved / (blocks + 1))
+        fits = self.prefixes.make_room(blocks + 1, lambda node, worth: worth > saving / (blocks + 1))
         return self._allocator.take(blocks + 1) if fits else None  # the last is for a copy of an unfinished page
 
     def add_checkpoint(
@@ -129,6 +136,16 @@ class StateCache:
             self._allocator.give(holding.slot[state:] + own[1:])
             self._keep(holding.tip, key, own[0] if own else None, holding.slot[:state], policy.END)
         self.prefixes.unpin_path(holding.tip)
+
+    def _fits_beside_conversations(self, source: Node, blocks: int, prompts: int) -> bool:
+        """Waiting for a running request to end is usually quicker than computing a conversation all over again."""
+        if self._hit_rate < policy.USEFUL_HIT_RATE:
+            return True
+        # Its own checkpoint can take the place of the one that it starts from.
+        blocks += (prompts + 1) * self.layout.checkpoint_blocks - len(source.checkpoint or ())
+        return self.prefixes.make_room(
+            blocks, lambda node, _: node is source or policy.is_live(node, self.prefixes.now)
+        )
 
     def _keep(self, tip: Node, key: bytes, page: int | None, state: tuple[int, ...], chance: float) -> None:
         """Takes a checkpoint that lies `key` past `tip`, and the page that holds those tokens, if there are any."""

@@ -58,8 +58,10 @@ class Engine:
             for sequence, _ in work:
                 self._report(sequence.request, Update(finish_reason="error", error=f"the step failed: {error!r}"))
             return
+        seconds = time.perf_counter() - started
+        self.scheduler.replay.observe(len(work) * all(len(span.tokens) == 1 for _, span in work), seconds)
         if self.speculator:
-            self.speculator.observe(work, results, time.perf_counter() - started)
+            self.speculator.observe(work, results, seconds)
         for (sequence, span), result in zip(work, results, strict=True):
             self.scheduler.commit(sequence, span)
             if span.drafts:

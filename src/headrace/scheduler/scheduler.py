@@ -9,8 +9,9 @@ from headrace.cache import policy
 from headrace.cache.state_cache import StateCache
 from headrace.cache.tree import Match
 from headrace.core.plan import MAX_SAVES, MAX_SEQUENCES, MAX_STEP_TOKENS, Save, Span
-from headrace.core.state import RING_TOKENS, TENTATIVE_TOKENS
+from headrace.core.state import TENTATIVE_TOKENS
 from headrace.core.tokens import common_length
+from headrace.scheduler.replay import ReplayChoice
 from headrace.scheduler.sequence import Sequence
 
 # Given how many drafts each stream has room for, returns the drafts to verify.
@@ -19,6 +20,7 @@ Propose = Callable[[Mapping[Sequence, int]], Mapping[Sequence, tuple[int, ...]]]
 MOST_DRAFTS = 15  # for a model with only pages; slots can take back TENTATIVE_TOKENS
 # Waiting requests looked at in one step. Each may search the cache and copy a state, and streams wait meanwhile.
 MOST_CONSIDERED = 32
+PATIENCE_STEPS = 256  # that a request waits at most, where starting would evict another's live conversation
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,8 @@ class Limits:
     # Prompt tokens in a step that also decodes. This bounds the gap between a stream's tokens.
     prefill_beside_streams: int = 128
     sequences: int = MAX_SEQUENCES
-    # Decoded tokens that may wait in the rings before the state is written. 0 writes it every step.
-    replay_tokens: int = RING_TOKENS
+    # Decoded tokens that may wait in the rings before the state is written. None goes by measurement.
+    replay_tokens: int | None = None
 
 
 class Scheduler:
@@ -39,6 +41,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first, as is the next
         self.waiting: list[Sequence] = []
         self.preemptions = self._arrivals = 0
+        self.replay = ReplayChoice()
         self._blocked: Sequence | None = None  # found no room, and none has been freed since
 
     def add(self, sequence: Sequence) -> None:
@@ -63,7 +66,8 @@ class Scheduler:
         self._admit()
         streams = [sequence for sequence in self.running if sequence.is_streaming]
         drafts = propose({stream: self._room_for_drafts(stream, len(streams)) for stream in streams}) if propose else {}
-        work = [(stream, stream.stream_span(drafts.get(stream, ()), self.limits.replay_tokens)) for stream in streams]
+        replay = self.replay.tokens(len(streams)) if self.limits.replay_tokens is None else self.limits.replay_tokens
+        work = [(stream, stream.stream_span(drafts.get(stream, ()), replay)) for stream in streams]
         budget = self.limits.step_tokens - sum(len(span.tokens) for _, span in work)
         if streams:
             budget = min(budget, self.limits.prefill_beside_streams)
@@ -93,21 +97,30 @@ class Scheduler:
     def _admit(self) -> None:
         """A prompt takes all its pages at once, so that two long ones cannot starve each other half-way."""
         for sequence in self.waiting[:MOST_CONSIDERED]:
-            if sequence is self._blocked or len(self.running) >= min(self.limits.sequences, self.limits.step_tokens):
+            if len(self.running) >= min(self.limits.sequences, self.limits.step_tokens):
                 break
+            if sequence is self._blocked:
+                sequence.steps_blocked += 1
+                if sequence.steps_blocked != PATIENCE_STEPS:
+                    break
             if _still_waits(sequence):
                 continue
             match = self.cache.find(sequence.tokens, sequence.restorable, sequence.request.salt)
             if self.cache.reuse and self._follows_another(sequence, match.position):
                 continue
+            prompts = sum(not other.is_streaming for other in self.running)
+            is_patient = bool(self.running) and sequence.steps_blocked < PATIENCE_STEPS
             # A spare page for each running sequence keeps the newcomer from being preempted as soon as it starts.
-            sequence.holding = self.cache.acquire(match, len(sequence.tokens), spare=len(self.running))
+            sequence.holding = self.cache.acquire(
+                match, len(sequence.tokens), len(self.running), prompts if is_patient else None
+            )
             if not sequence.holding:
                 self._blocked = sequence
                 break
             self._start(sequence, match)
 
     def _start(self, sequence: Sequence, match: Match) -> None:
+        self._blocked = None
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=attrgetter("arrival"))
         request, sequence.computed, sequence.settled = sequence.request, match.position, match.position
@@ -150,8 +163,9 @@ class Scheduler:
 
     def _saves(self, sequence: Sequence, count: int) -> tuple[Save, ...]:
         due = [position for position in sequence.marks if 0 < position - sequence.computed <= count]
-        for position in sorted(due, key=lambda position: -sequence.marks[position])[:MAX_SAVES]:
-            if reserved := self.cache.reserve_checkpoint(position, sequence.marks[position]):
+        savings = {position: policy.saving(position, sequence.marks) for position in due}
+        for position in sorted(due, key=savings.__getitem__, reverse=True)[:MAX_SAVES]:
+            if reserved := self.cache.reserve_checkpoint(savings[position]):
                 sequence.reserved[position] = reserved
         sequence.reserved = dict(sorted(sequence.reserved.items()))
         return tuple(Save(position, reserved[:-1]) for position, reserved in sequence.reserved.items())

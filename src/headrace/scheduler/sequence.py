@@ -16,7 +16,7 @@ class Sequence:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.tokens = request.prompt  # shared with other requests until the reply's first token
-        self.arrival = 0
+        self.arrival = self.steps_blocked = 0
         self.holding: Holding | None = None
         self.computed = 0  # how many of the tokens the state has consumed
         self.settled = 0  # how many of those are in the stored state; the others wait in its rings
