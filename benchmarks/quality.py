@@ -5,10 +5,11 @@ import inspect
 import math
 import smtplib
 import zipfile
+from collections import defaultdict
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,23 +50,23 @@ class Logits:
 
 @torch.no_grad()
 def compare(
-    folder: Path, options: Options, length: int, texts: dict[str, list[str]] = TEXTS
-) -> dict[str, dict[str, float]]:
-    """Over the first `length` tokens of each text, by kind and in all."""
-    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    ours, tokenizer = Logits(folder, options), Tokenizer(folder)
-    by_kind = {}
+    folder: Path, variants: list[Options], length: int, texts: dict[str, list[str]] = TEXTS
+) -> list[dict[str, dict[str, float]]]:
+    """For each variant: over the first `length` tokens of each text, by kind and in all."""
+    oracle, tokenizer = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), Tokenizer(folder)
+    measured = {Logits(folder, options): defaultdict(list) for options in variants}
     for kind, documents in texts.items():
-        rows = []
         for document in documents:
             tokens = torch.tensor(tokenizer.encode(document)[: length + 1])
             exact = oracle(tokens[None, :-1]).logits[0].log_softmax(1)
-            got = ours(tokens[:-1].tolist()).log_softmax(1)
-            loss = (exact - got).gather(1, tokens[1:, None])[:, 0]
-            rows.append(torch.stack([(exact.exp() * (exact - got)).sum(1), loss, exact.argmax(1) == got.argmax(1)], 1))
-        by_kind[kind] = torch.cat(rows)
-    by_kind["all"] = torch.cat(list(by_kind.values()))
-    return {kind: _summary(rows) for kind, rows in by_kind.items()}
+            for ours, by_kind in measured.items():
+                got = ours(tokens[:-1].tolist()).log_softmax(1)
+                kl, loss = (exact.exp() * (exact - got)).sum(1), (exact - got).gather(1, tokens[1:, None])[:, 0]
+                by_kind[kind].append(torch.stack([kl, loss, exact.argmax(1) == got.argmax(1)], 1))
+    return [
+        {kind: _summary(torch.cat(rows)) for kind, rows in (*by_kind.items(), ("all", [*chain(*by_kind.values())]))}
+        for by_kind in measured.values()
+    ]
 
 
 def _summary(rows: Tensor) -> dict[str, float]:
@@ -77,15 +78,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=SMOLLM2)
     parser.add_argument("--length", type=int, default=2048, help="tokens of each of the six texts")
-    for flag in ("quantization", "dtype", "kv-cache-dtype"):
-        parser.add_argument(f"--{flag}", default=argparse.SUPPRESS, help="as for headrace serve")
-    arguments: dict[str, Any] = vars(parser.parse_args())
-    folder, length = model_folder(arguments.pop("model")), arguments.pop("length")
-    rows = [
-        [kind, f"{s['tokens']:,}", f"{s['kl']:.4f}", f"{s['perplexity'] - 1:+.2%}", f"{s['agreement']:.1%}"]
-        for kind, s in compare(folder, Options(**arguments), length).items()
+    parser.add_argument("--quantization", default="w8a8")
+    parser.add_argument("--kv-cache-dtype", nargs="+", default=["auto"])
+    arguments = parser.parse_args()
+    variants = [
+        Options(quantization=arguments.quantization, kv_cache_dtype=cache) for cache in arguments.kv_cache_dtype
     ]
-    print_table(["Text", "Tokens", "Mean KL", "Perplexity", "Same top token"], rows)
+    rows = [
+        [
+            options.kv_cache_dtype,
+            kind,
+            f"{s['tokens']:,}",
+            f"{s['kl']:.4f}",
+            f"{s['perplexity'] - 1:+.2%}",
+            f"{s['agreement']:.1%}",
+        ]
+        for options, result in zip(
+            variants, compare(model_folder(arguments.model), variants, arguments.length), strict=True
+        )
+        for kind, s in result.items()
+    ]
+    print_table(["Cache", "Text", "Tokens", "Mean KL", "Perplexity", "Same top token"], rows)
 
 
 if __name__ == "__main__":

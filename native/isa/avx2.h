@@ -30,3 +30,5 @@ INLINE void store_bytes(void* to, Ints values) {
   const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128(v), _mm256_extracti128_si256(v, 1));
   store(to, _mm_cvtsi128_si64(_mm_packs_epi16(halves, halves)));
 }
+
+INLINE uint64_t lanes_above(Floats x, Floats bound) { return _mm256_movemask_ps(Floats(x > bound)); }

@@ -28,3 +28,5 @@ INLINE Words load_halves(const void* from) { return Words(_mm512_maskz_cvtepu16_
 INLINE Ints load_bytes(const void* from) { return Ints(_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from))); }
 INLINE void store_halves(void* to, Words values) { store(to, _mm512_maskz_cvtepi32_epi16(0xffff, __m512i(values))); }
 INLINE void store_bytes(void* to, Ints values) { store(to, _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(values))); }
+
+INLINE uint64_t lanes_above(Floats x, Floats bound) { return _mm512_cmp_ps_mask(x, bound, _CMP_GT_OQ); }

@@ -26,3 +26,5 @@ INLINE void store_bytes(void* to, Ints values) {
   const int16x4_t halves = vmovn_s32(int32x4_t(values));
   store(to, vget_lane_s32(int32x2_t(vmovn_s16(vcombine_s16(halves, halves))), 0));
 }
+
+INLINE uint64_t lanes_above(Floats x, Floats bound) { return vaddvq_s32(int32x4_t((x > bound) & Ints{1, 2, 4, 8})); }

@@ -25,3 +25,8 @@ INLINE Words load_halves(const void* from) { return __builtin_convertvector(load
 INLINE Ints load_bytes(const void* from) { return __builtin_convertvector(load<Bytes>(from), Ints); }
 INLINE void store_halves(void* to, Words values) { store(to, __builtin_convertvector(values, Halves)); }
 INLINE void store_bytes(void* to, Ints values) { store(to, __builtin_convertvector(values, Bytes)); }
+
+INLINE uint64_t lanes_above(Floats x, Floats bound) {
+  const Ints bits = (x > bound) & Ints{1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
+}

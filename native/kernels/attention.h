@@ -13,6 +13,7 @@ void store_entries(Pool& pool, Rows x, Paged cache, Batch batch) {
 }
 
 constexpr int KEY_BLOCK = 128;
+constexpr int KEYS_AHEAD = 24;  // selected keys lie scattered, where the hardware cannot guess them
 
 // Up to PANEL queries as strips. They play the part of weights, one to a lane, and the keys that of activations.
 // So keys are read by pointer from wherever their pages are, and a softmax over them never has to cross lanes.
@@ -43,6 +44,8 @@ struct Queries {
   void score(const char* const* keys, int64_t key_count, float* scores) const {
     for_each_tile(key_count, [&](int64_t first, int64_t height) {
       const char* rows[TILE_ROWS];
+      for (int64_t j = first + KEYS_AHEAD; j < min(key_count, first + KEYS_AHEAD + height); ++j)
+        prefetch(keys[j], entry_bytes(key_format, width));
       for (int64_t r = 0; r < height; ++r)
         rows[r] = entry_as<OPERAND>(key_format, keys[first + r], width, reinterpret_cast<char*>(staging + r * width));
       multiply_panel<Dot>({rows, 4, packed, lines * LINE, lines, scores + first * PANEL, nullptr, 0}, height, strips);
@@ -53,7 +56,7 @@ struct Queries {
 // The pools that each row attends to, in position order. Without data, every row attends to all its past.
 struct Selection {
   RowsOf<int32_t> pools;
-  int64_t pool_size;
+  int64_t pool_size;  // a power of two
 
   bool is_sparse(int64_t position) const { return pools.data && (position + 1) / pool_size > pools.width; }
 
@@ -63,8 +66,8 @@ struct Selection {
 
   // The position of a sparse row's key: the chosen pools come first, then the unfinished one.
   int64_t key_position(int64_t row, int64_t position, int64_t key) const {
-    const int64_t index = key / pool_size;
-    return (index < pools.width ? pools[row][index] : (position + 1) / pool_size) * pool_size + key % pool_size;
+    const int64_t index = key >> __builtin_ctzll(pool_size);
+    return (index < pools.width ? pools[row][index] : (position + 1) / pool_size) * pool_size + (key & (pool_size - 1));
   }
 };
 
@@ -182,8 +185,8 @@ class BlockAttention {
       const int64_t at = sparse ? call.selection.key_position(group_.first_row, position, first + j) : first + j;
       keys_[j] = call.keys.entry(call.batch, span, group_.key_head, at);
       values_[j] = call.values.entry(call.batch, span, group_.key_head, at);
-      __builtin_prefetch(keys_[j], 0, 2);
-      __builtin_prefetch(values_[j], 0, 2);
+      if (j < KEYS_AHEAD) prefetch(keys_[j], entry_bytes(call.keys.format, call.keys.width));
+      if (values_[j] != keys_[j]) __builtin_prefetch(values_[j], 0, 2);
     }
   }
 

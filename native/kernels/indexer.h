@@ -58,10 +58,10 @@ class BestPools {
 
   // A panel of scores, of which the first `count` are real.
   INLINE void offer_panel(const float* scores, int64_t first_pool, int64_t count) {
-    Floats peaks = load(scores);
-    for (int i = LANES; i < PANEL; i += LANES) peaks = max(load(scores + i), peaks);
-    if (lane_max(peaks) <= cut_) return;
-    for (int64_t j = 0; j < count; ++j) offer(scores[j], first_pool + j);
+    uint64_t passing = 0;
+    for (int i = 0; i < PANEL; i += LANES) passing |= lanes_above(load(scores + i), splat(cut_)) << i;
+    for (; passing; passing &= passing - 1)
+      if (const int j = __builtin_ctzll(passing); j < count) offer(scores[j], first_pool + j);
   }
 
   // Writes `budget` pools, and their scores unless those are null; any that are lacking score -INF.
@@ -128,6 +128,8 @@ void score_pools(const Indexing& call, int64_t first_row, int64_t rows, int64_t 
       for (int lane = 0; lane < LANES; ++lane) {
         char* own = reinterpret_cast<char*>(staging + lane * width);
         const char* entry = call.pooled.entry(call.batch, call.batch.span(first_row), 0, min(first + j + lane, end - 1));
+        if (first + PANEL + j + lane < end)
+          prefetch(call.pooled.entry(call.batch, call.batch.span(first_row), 0, first + PANEL + j + lane), entry_bytes(stored, width));
         keys[lane] = entry_as<OPERAND>(stored, entry, width, own);
         if (keys[lane] != own && lines < padded_lines) keys[lane] = static_cast<char*>(__builtin_memcpy(own, entry, bytes));
       }

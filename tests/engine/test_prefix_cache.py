@@ -124,7 +124,7 @@ def test_a_newcomer_waits_a_while_before_it_evicts_a_live_conversation(running_t
     engine = make_engine(3 * HYBRID.blocks_for(1000) - 3, reuse=True)
     for _ in range(3):
         serve(engine, Client(PROMPT, 1))
-    running, newcomer = Client([1], running_tokens), Client(other(2000, 1), 1)
+    running, newcomer = Client(other(400, 2), running_tokens), Client(other(1400, 1), 1)
     engine.add(running.request)
     engine.add(newcomer.request)
     while not newcomer.updates:

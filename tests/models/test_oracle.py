@@ -100,4 +100,4 @@ def test_llama_with_scaled_positions_an_odd_vocabulary_and_its_own_head(tmp_path
 def test_w8a8_keeps_a_real_model_close_to_float32(smollm):
     # A short check on the small model. benchmarks/quality.py makes the full measurement.
     texts = {kind: documents[:1] for kind, documents in quality.TEXTS.items()}
-    assert 0 < quality.compare(smollm, Options(), 600, texts)["all"]["kl"] < 0.012
+    assert 0 < quality.compare(smollm, [Options()], 600, texts)[0]["all"]["kl"] < 0.012
