@@ -19,6 +19,7 @@ test: .venv/dev
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(filter native/%,$(KERNELS)) tests/ops/emulator.cpp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

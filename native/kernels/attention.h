@@ -28,13 +28,18 @@ struct Queries {
   float* const staging;
 
   Queries(int64_t count, const Paged& keys, Workspace& space)
-      : key_format(keys.format), width(keys.width), lines(width * bytes_of(OPERAND) / 4), strips(ceil_div(count, STRIP)),
-        packed(space.take<char>(strips * lines * LINE)), staging(space.take<float>(TILE_ROWS * width)) {
+      : key_format(keys.format),
+        width(keys.width),
+        lines(width * bytes_of(OPERAND) / 4),
+        strips(ceil_div(count, STRIP)),
+        packed(space.take<char>(strips * lines * LINE)),
+        staging(space.take<float>(TILE_ROWS * width)) {
     if (count % STRIP) __builtin_memset(packed + (strips - 1) * lines * LINE, 0, lines * LINE);
   }
 
   void set(int64_t index, const float* query, float scale) {
-    char *row = reinterpret_cast<char*>(staging + width), *word = packed + index / STRIP * lines * LINE + index % STRIP * 4;
+    char *row = reinterpret_cast<char*>(staging + width),
+         *word = packed + index / STRIP * lines * LINE + index % STRIP * 4;
     change_basis(key_format, query, width, scale, staging);
     for (int64_t i = 0, end = width; i < end; i += LANES) store_as(OPERAND, row, i, load(staging + i));
     for (int64_t line = 0, end = lines; line < end; ++line) store(word + line * LINE, load<int32_t>(row + 4 * line));
@@ -118,18 +123,21 @@ struct Softmax {
   }
 
   static INLINE void fold_values(float* values, const float* block_values, int64_t width, float keep, float add) {
-    for (int64_t i = 0; i < width; i += LANES) store(values + i, fma(load(block_values + i), splat(add), load(values + i) * keep));
+    for (int64_t i = 0; i < width; i += LANES)
+      store(values + i, fma(load(block_values + i), splat(add), load(values + i) * keep));
   }
 
   void fold(const Softmax& block) const {
     float keep[PANEL], add[PANEL];
     fold_totals(block.peak, block.total, keep, add);
-    for (int64_t q = 0; q < queries; ++q) fold_values(values + q * width, block.values + q * width, width, keep[q], add[q]);
+    for (int64_t q = 0; q < queries; ++q)
+      fold_values(values + q * width, block.values + q * width, width, keep[q], add[q]);
   }
 
   void write(const QueryGroup& group, const Attention& call) const {
     for (int64_t q = 0; q < queries; ++q)
-      change_basis(call.values.format, values + q * width, width, 1.0f / total[q], call.out[group.row(q)] + group.head(q) * width);
+      change_basis(call.values.format, values + q * width, width, 1.0f / total[q],
+                   call.out[group.row(q)] + group.head(q) * width);
   }
 
   // Finite, so that a block in which a query sees no key folds in as exactly nothing.
@@ -141,8 +149,11 @@ template <bool PAIRS>
 class BlockAttention {
  public:
   BlockAttention(const Attention& call, const QueryGroup& group, Workspace space)
-      : call_(call), group_(group), queries_(group.count(), call.keys, space),
-        weights_(space.take<float>(KEY_BLOCK * PANEL)), staged_(space.take<char>(PANEL_STRIPS * KEY_BLOCK * LINE)) {
+      : call_(call),
+        group_(group),
+        queries_(group.count(), call.keys, space),
+        weights_(space.take<float>(KEY_BLOCK * PANEL)),
+        staged_(space.take<char>(PANEL_STRIPS * KEY_BLOCK * LINE)) {
     for (int64_t q = 0; q < group.count(); ++q) {
       queries_.set(q, call.queries[group.row(q)] + group.head(q) * call.keys.width, call.scale);
       visible_[q] = int32_t(call.selection.key_count(call.position(group.row(q))));
@@ -246,7 +257,8 @@ void attend_blocks(const Attention& call, const QueryGroup& group, int64_t first
     for (int64_t block = first; block < end; ++block) attention.fold_into(softmax, block);
   };
   softmax.clear();
-  if (BF16_DOT && call.keys.format != FLOAT32 && call.values.format != FLOAT32) run(BlockAttention<BF16_DOT>(call, group, space));
+  if (BF16_DOT && call.keys.format != FLOAT32 && call.values.format != FLOAT32)
+    run(BlockAttention<BF16_DOT>(call, group, space));
   else run(BlockAttention<false>(call, group, space));
 }
 
@@ -261,7 +273,8 @@ void attention(Pool& pool, Attention call, Workspace workspace) {
   int64_t runs = 0, longest_run = 0, most_keys = 0;
   for (int64_t row = 0; row < batch.rows; ++row) {
     const int64_t position = call.position(row);
-    if (row == batch.span(row).first_row || call.selection.is_sparse(position) || row - starts[runs - 1] == PANEL / heads)
+    if (row == batch.span(row).first_row || call.selection.is_sparse(position) ||
+        row - starts[runs - 1] == PANEL / heads)
       starts[runs++] = int32_t(row);
     longest_run = max(longest_run, row + 1 - starts[runs - 1]);
     most_keys = max(most_keys, call.selection.key_count(position));
@@ -270,7 +283,8 @@ void attention(Pool& pool, Attention call, Workspace workspace) {
 
   const int64_t groups = call.keys.parts * head_groups * runs;
   const auto group_at = [&](int64_t index) {
-    const int64_t run = index % runs, first_head = index / runs % head_groups * heads, key_head = index / runs / head_groups;
+    const int64_t run = index % runs, first_head = index / runs % head_groups * heads,
+                  key_head = index / runs / head_groups;
     return QueryGroup{starts[run], starts[run + 1] - starts[run], key_head, key_head * sharing + first_head,
                       min(heads, sharing - first_head)};
   };
@@ -295,12 +309,14 @@ void attention(Pool& pool, Attention call, Workspace workspace) {
     const QueryGroup group = group_at(task / blocks);
     const int64_t block = task % blocks;
     if (block < blocks_of(group))
-      attend_blocks(call, group, block, block + 1, {partials + task * floats, group.count(), width}, thread_scratch(scratch));
+      attend_blocks(call, group, block, block + 1, {partials + task * floats, group.count(), width},
+                    thread_scratch(scratch));
   });
   for_each(pool, groups, blocks * floats, [&](int64_t index, char*) {
     const QueryGroup group = group_at(index);
     const Softmax softmax(partials + index * blocks * floats, group.count(), width);
-    for (int64_t block = 1; block < blocks_of(group); ++block) softmax.fold({softmax.peak + block * floats, group.count(), width});
+    for (int64_t block = 1; block < blocks_of(group); ++block)
+      softmax.fold({softmax.peak + block * floats, group.count(), width});
     softmax.write(group, call);
   });
 }

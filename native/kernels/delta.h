@@ -48,7 +48,8 @@ void advance_strips(float* const* from, float* const* to, float* const* ahead, i
     for (int64_t r = 0; r < replays; ++r) {
       const float* entry = pass.replays[r];
 #pragma GCC unroll 4
-      for (int v = 0; v < VECTORS; ++v) s[v] = fma(splat(entry[i]), load(entry + 2 * dim + column + v * LANES), s[v] * entry[dim + i]);
+      for (int v = 0; v < VECTORS; ++v)
+        s[v] = fma(splat(entry[i]), load(entry + 2 * dim + column + v * LANES), s[v] * entry[dim + i]);
     }
 #pragma GCC unroll 4
     for (int v = 0; v < VECTORS; ++v) {
@@ -86,10 +87,17 @@ void advance_strips(float* const* from, float* const* to, float* const* ahead, i
 // One task's part of a sequence's state: all of a head's strips, or a share of them.
 class HeadState {
  public:
-  HeadState(const Slotted& state, const Slotted& ring, const Batch& batch, const Span& span, int64_t head, int64_t share,
-            int64_t shares, Workspace& space)
-      : state_(state), ring_(ring), batch_(batch), span_(span), head_(head), dim_(state.entries),
-        count_(dim_ / STRIP / shares), first_(share * count_), strips_(space.take<float*>(count_ + DELTA_STRIPS)) {
+  HeadState(const Slotted& state, const Slotted& ring, const Batch& batch, const Span& span, int64_t head,
+            int64_t share, int64_t shares, Workspace& space)
+      : state_(state),
+        ring_(ring),
+        batch_(batch),
+        span_(span),
+        head_(head),
+        dim_(state.entries),
+        count_(dim_ / STRIP / shares),
+        first_(share * count_),
+        strips_(space.take<float*>(count_ + DELTA_STRIPS)) {
     // The list runs on into the next head's strips, which this thread will probably want next.
     for (int64_t s = 0; s < count_ + DELTA_STRIPS; ++s) strips_[s] = strip(span, s);
     for (float*& spare : spares_) spare = space.take<float>(dim_ * STRIP);
@@ -103,7 +111,8 @@ class HeadState {
   DeltaPass pending_replays() const {
     DeltaPass pass;
     pass.dim = dim_;
-    for (int64_t back = span_.pending; back > 0; --back) pass.replays[pass.replay_count++] = ring_entry(span_.start - back);
+    for (int64_t back = span_.pending; back > 0; --back)
+      pass.replays[pass.replay_count++] = ring_entry(span_.start - back);
     return pass;
   }
 
@@ -113,8 +122,8 @@ class HeadState {
       const bool wide = s + DELTA_STRIPS <= count_;
       const int64_t next = s + (wide ? DELTA_STRIPS : 1);
       (wide ? advance_strips<DELTA_STRIPS> : advance_strips<1>)(strips_ + s, settles ? strips_ + s : spares_,
-                                                               span_.rows <= DELTA_TOKENS ? strips_ + next : nullptr,
-                                                               (first_ + s) * STRIP, pass);
+                                                                span_.rows <= DELTA_TOKENS ? strips_ + next : nullptr,
+                                                                (first_ + s) * STRIP, pass);
       s = next;
     }
   }
@@ -125,7 +134,8 @@ class HeadState {
 
  private:
   float* strip(const Span& span, int64_t s) const {
-    return reinterpret_cast<float*>(state_.entry(batch_, span, min(head_ * dim_ / STRIP + first_ + s, state_.parts - 1), 0));
+    return reinterpret_cast<float*>(
+        state_.entry(batch_, span, min(head_ * dim_ / STRIP + first_ + s, state_.parts - 1), 0));
   }
 
   const Slotted &state_, &ring_;
@@ -147,9 +157,11 @@ void settle(Pool& pool, Slotted state, Slotted ring, Batch batch) {
 // Splitting a head repeats the work on its q, k and gates, so it is only for threads that would be idle.
 INLINE int64_t shares_of_a_head(const Pool& pool, const Slotted& state, const Slotted& ring, const Batch& batch) {
   for (const Span* span = batch.spans; span < batch.spans + batch.span_count(); ++span)
-    if (span->unsettled && span->pending + span->rows > ring.entries) return 1;  // one share would overwrite another's replays
+    if (span->unsettled && span->pending + span->rows > ring.entries)
+      return 1;  // one share would overwrite another's replays
   int64_t shares = 1;
-  while (batch.span_count() * ring.parts * shares < pool.threads && state.entries / STRIP % (2 * shares) == 0) shares *= 2;
+  while (batch.span_count() * ring.parts * shares < pool.threads && state.entries / STRIP % (2 * shares) == 0)
+    shares *= 2;
   return shares;
 }
 
@@ -160,8 +172,8 @@ void delta_rule(Pool& pool, Rows qkv, Rows forget, Rows beta, const float* log_r
 
   const auto prepare_token = [&](int64_t row, int64_t head, float* buffer) {
     const float *q = qkv[row] + head * dim, *k = q + heads * dim, *gate = forget[row] + head * dim;
-    const DeltaToken token{buffer, buffer + dim, buffer + 2 * dim, buffer + 3 * dim,
-                           k + heads * dim, out[row] + head * dim, nullptr, sigmoid(beta[row][head])};
+    const DeltaToken token{buffer,          buffer + dim,          buffer + 2 * dim, buffer + 3 * dim,
+                           k + heads * dim, out[row] + head * dim, nullptr,          sigmoid(beta[row][head])};
     const float q_factor = 1.0f / __builtin_sqrtf((sum_of_squares(q, dim) + 1e-6f) * float(dim));
     const float k_factor = 1.0f / __builtin_sqrtf(sum_of_squares(k, dim) + 1e-6f), rate = exp(log_rate[head]);
     for (int64_t i = 0; i < dim; i += LANES) {

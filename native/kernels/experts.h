@@ -24,7 +24,8 @@ void route(Pool& pool, Rows logits, const float* bias, int64_t shared, int64_t n
       total += weights[row][k] = scores[best];
     }
     for (int64_t k = 0; k < routed; ++k) weights[row][k] = weights[row][k] / (normalized ? total : 1.0f) * float(scale);
-    for (int64_t k = 0; k < shared; ++k) chosen[row][routed + k] = int32_t(experts + k), weights[row][routed + k] = 1.0f;
+    for (int64_t k = 0; k < shared; ++k)
+      chosen[row][routed + k] = int32_t(experts + k), weights[row][routed + k] = 1.0f;
   });
 }
 
@@ -71,9 +72,11 @@ void experts(Pool& pool, Rows x, RowsOf<int32_t> chosen, Rows weights, Matrix ga
     const Assignments::Run run = work.runs[task / panels];
     const int64_t first_strip = task % panels * PANEL_STRIPS;
     Panel panel{run.expert, first_strip, min<int64_t>(PANEL_STRIPS, gate_up.strips - first_strip), nullptr};
-    if (task + 1 < tasks) panel.next = gate_up.strip(work.runs[(task + 1) / panels].expert, (task + 1) % panels * PANEL_STRIPS);
-    multiply(inputs, run.count, [&](int64_t i) { return work.rows[run.first + i]; }, gate_up, panel,
-             [&](int64_t i, const float* values) { emit_swiglu(values, panel, limit, hidden[run.first + i]); });
+    if (task + 1 < tasks)
+      panel.next = gate_up.strip(work.runs[(task + 1) / panels].expert, (task + 1) % panels * PANEL_STRIPS);
+    multiply(
+        inputs, run.count, [&](int64_t i) { return work.rows[run.first + i]; }, gate_up, panel,
+        [&](int64_t i, const float* values) { emit_swiglu(values, panel, limit, hidden[run.first + i]); });
   });
 
   // A task owns some output columns and visits the experts in order, so each row's sum has one order in any batch.
@@ -87,11 +90,13 @@ void experts(Pool& pool, Rows x, RowsOf<int32_t> chosen, Rows weights, Matrix ga
       const char* next = r + 1 < work.run_count ? down.strip(work.runs[r + 1].expert, first_strip)
                                                 : down.strip(work.runs[0].expert, first_strip + width / STRIP);
       const Panel panel{run.expert, first_strip, width / STRIP, next};
-      multiply(activations, run.count, [&](int64_t i) { return run.first + i; }, down, panel, [&](int64_t i, const float* values) {
-        float* to = out[work.rows[run.first + i]] + first_strip * STRIP;
-        const Floats weight = splat(work.weights[run.first + i]);
-        for (int64_t c = 0; c < width; c += LANES) store(to + c, fma(load(values + c), weight, load(to + c)));
-      });
+      multiply(
+          activations, run.count, [&](int64_t i) { return run.first + i; }, down, panel,
+          [&](int64_t i, const float* values) {
+            float* to = out[work.rows[run.first + i]] + first_strip * STRIP;
+            const Floats weight = splat(work.weights[run.first + i]);
+            for (int64_t c = 0; c < width; c += LANES) store(to + c, fma(load(values + c), weight, load(to + c)));
+          });
     }
   });
 }

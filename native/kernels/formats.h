@@ -116,7 +116,8 @@ struct Entry {
   const char* data;
   float scale;
 
-  INLINE Entry(const char* data, int64_t width) : data(data), scale(FORMAT >= INT8 ? load<float>(data + width) : 1.0f) {}
+  INLINE Entry(const char* data, int64_t width)
+      : data(data), scale(FORMAT >= INT8 ? load<float>(data + width) : 1.0f) {}
 
   INLINE Floats operator[](int64_t i) const {
     if constexpr (FORMAT == INT8) return to_floats(load_bytes(data + i)) * scale;
@@ -125,7 +126,9 @@ struct Entry {
   }
 
   // As BF16, in the low half of each word.
-  INLINE Words halves(int64_t i) const { return FORMAT == BFLOAT16 ? load_halves(data + 2 * i) : round_bf16((*this)[i]) >> 16; }
+  INLINE Words halves(int64_t i) const {
+    return FORMAT == BFLOAT16 ? load_halves(data + 2 * i) : round_bf16((*this)[i]) >> 16;
+  }
 };
 
 // Calls body with the format as a constant, which takes the choice out of its loops.

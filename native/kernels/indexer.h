@@ -110,35 +110,42 @@ constexpr int INDEXER_ROWS = 32;
 // weight * ReLU(query . key). Unless the cache is float32, both sides are rounded to BF16, on every instruction set.
 // The keys are turned into strips, a pool to a lane, so the sum over heads never crosses lanes.
 template <Format OPERAND>
-void score_pools(const Indexing& call, int64_t first_row, int64_t rows, int64_t first, int64_t end, BestPools* best, Workspace space) {
+void score_pools(const Indexing& call, int64_t first_row, int64_t rows, int64_t first, int64_t end, BestPools* best,
+                 Workspace space) {
   using Dot = std::conditional_t<OPERAND == BFLOAT16, Bf16Dot, FloatDot>;
   const Format stored = call.pooled.format, rounding = stored == FLOAT32 ? FLOAT32 : BFLOAT16;
   const int64_t width = call.pooled.width, heads = call.head_weights.width, bytes = width * bytes_of(OPERAND);
   // Rows are padded to whole vectors, for the transposition.
   const int64_t lines = bytes / 4, padded_lines = round_up(lines, LANES);
-  char *queries = space.take<char>(rows * heads * bytes), *strips = space.take<char>(PANEL_STRIPS * padded_lines * LINE);
+  char *queries = space.take<char>(rows * heads * bytes),
+       *strips = space.take<char>(PANEL_STRIPS * padded_lines * LINE);
   float* staging = space.take<float>(LANES * width);
   for (int64_t q = 0; q < rows * heads; ++q) {
     change_basis(stored, call.queries[first_row + q / heads] + q % heads * width, width, 1.0f, staging);
-    for (int64_t i = 0; i < width; i += LANES) store_as(OPERAND, queries + q * bytes, i, rounded_as(rounding, load(staging + i)));
+    for (int64_t i = 0; i < width; i += LANES)
+      store_as(OPERAND, queries + q * bytes, i, rounded_as(rounding, load(staging + i)));
   }
   for (; first < end; first += PANEL) {
     for (int64_t j = 0; j < PANEL; j += LANES) {
       const char* keys[LANES];
       for (int lane = 0; lane < LANES; ++lane) {
         char* own = reinterpret_cast<char*>(staging + lane * width);
-        const char* entry = call.pooled.entry(call.batch, call.batch.span(first_row), 0, min(first + j + lane, end - 1));
+        const char* entry =
+            call.pooled.entry(call.batch, call.batch.span(first_row), 0, min(first + j + lane, end - 1));
         if (first + PANEL + j + lane < end)
-          prefetch(call.pooled.entry(call.batch, call.batch.span(first_row), 0, first + PANEL + j + lane), entry_bytes(stored, width));
+          prefetch(call.pooled.entry(call.batch, call.batch.span(first_row), 0, first + PANEL + j + lane),
+                   entry_bytes(stored, width));
         keys[lane] = entry_as<OPERAND>(stored, entry, width, own);
-        if (keys[lane] != own && lines < padded_lines) keys[lane] = static_cast<char*>(__builtin_memcpy(own, entry, bytes));
+        if (keys[lane] != own && lines < padded_lines)
+          keys[lane] = static_cast<char*>(__builtin_memcpy(own, entry, bytes));
       }
       for (int64_t line = 0; line < lines; line += LANES) {
         Floats square[LANES];
         for (int lane = 0; lane < LANES; ++lane) square[lane] = load(keys[lane] + 4 * line);
         transpose(square);
         char* to = strips + (j / STRIP * padded_lines + line) * LINE + j % STRIP * 4;
-        for (int l = 0; l < LANES; ++l) store(to + l * LINE, OPERAND == FLOAT32 ? rounded_as(rounding, square[l]) : square[l]);
+        for (int l = 0; l < LANES; ++l)
+          store(to + l * LINE, OPERAND == FLOAT32 ? rounded_as(rounding, square[l]) : square[l]);
       }
     }
     Floats sums[PANEL / LANES] = {};
@@ -147,13 +154,16 @@ void score_pools(const Indexing& call, int64_t first_row, int64_t rows, int64_t 
       alignas(64) float products[TILE_ROWS][PANEL];
       const char* tile_rows[TILE_ROWS];
       for (int64_t r = 0; r < height; ++r) tile_rows[r] = queries + (first_query + r) * bytes;
-      multiply_panel<Dot>({tile_rows, 4, strips, padded_lines * LINE, lines, products[0], nullptr, 0}, height, PANEL_STRIPS);
+      multiply_panel<Dot>({tile_rows, 4, strips, padded_lines * LINE, lines, products[0], nullptr, 0}, height,
+                          PANEL_STRIPS);
       for (int64_t r = 0; r < height; ++r) {
         const Floats weight = splat(call.head_weights[first_row + row][head]);
-        for (int v = 0; v < PANEL / LANES; ++v) sums[v] = fma(max(load(products[r] + v * LANES), Floats{}), weight, sums[v]);
+        for (int v = 0; v < PANEL / LANES; ++v)
+          sums[v] = fma(max(load(products[r] + v * LANES), Floats{}), weight, sums[v]);
         if (++head < heads) continue;
         // A NaN ranks last, so that it cannot leave the selection short.
-        for (int v = 0; v < PANEL / LANES; ++v) store(products[r] + v * LANES, max(sums[v], splat(-1e30f))), sums[v] = Floats{};
+        for (int v = 0; v < PANEL / LANES; ++v)
+          store(products[r] + v * LANES, max(sums[v], splat(-1e30f))), sums[v] = Floats{};
         const int64_t complete = first + PANEL + INDEXER_ROWS < end ? end : min(end, call.pools(first_row + row));
         best[row++].offer_panel(products[r], first, min<int64_t>(PANEL, complete - first));
         head = 0;
@@ -166,7 +176,8 @@ void score_pools(const Indexing& call, int64_t first_row, int64_t rows, int64_t 
 void select_pools(Pool& pool, Indexing call, Workspace workspace) {
   const Batch& batch = call.batch;
   const int64_t budget = call.selection.pools.width;
-  // Runs of rows share the work of turning keys into strips. Their queries and pools fill half a thread's scratch at most.
+  // Runs of rows share the work of turning keys into strips. Their queries and pools fill half a thread's scratch at
+  // most.
   const int64_t row_bytes = 4 * call.queries.width + 8 * BestPools::capacity(budget);
   const int64_t most_rows = max<int64_t>(1, min<int64_t>(INDEXER_ROWS, THREAD_SCRATCH_BYTES / 2 / row_bytes));
   struct Run {
@@ -184,7 +195,8 @@ void select_pools(Pool& pool, Indexing call, Workspace workspace) {
 
   // With few runs, each one's pools are cut into ranges too. The best of all is the best of the ranges' best.
   const int64_t places = run_count * longest_run * budget;
-  const int64_t ranges = max<int64_t>(1, min(min(ceil_div(pool.threads, run_count), most_pools / (2 * budget)), workspace.bytes / (9 * places)));
+  const int64_t ranges = max<int64_t>(
+      1, min(min(ceil_div(pool.threads, run_count), most_pools / (2 * budget)), workspace.bytes / (9 * places)));
   float* scores = ranges > 1 ? workspace.take<float>(ranges * places) : nullptr;
   int32_t* pools = ranges > 1 ? workspace.take<int32_t>(ranges * places) : nullptr;
   run_tasks(pool, run_count * ranges, [&](int64_t task, char* scratch) {
@@ -193,7 +205,8 @@ void select_pools(Pool& pool, Indexing call, Workspace workspace) {
     Workspace space = thread_scratch(scratch);
     BestPools best[INDEXER_ROWS];
     for (int64_t r = 0; r < run.rows; ++r) best[r] = BestPools(budget, space);
-    const auto score = BF16_DOT && call.pooled.format != FLOAT32 ? score_pools<BF16_DOT ? BFLOAT16 : FLOAT32> : score_pools<FLOAT32>;
+    const auto score = BF16_DOT && call.pooled.format != FLOAT32 ? score_pools < BF16_DOT ? BFLOAT16 : FLOAT32 >
+                                                                 : score_pools<FLOAT32>;
     score(call, run.first_row, run.rows, all * range / ranges, all * (range + 1) / ranges, best, space);
     for (int64_t r = 0; r < run.rows; ++r) {
       const int64_t place = ((task / ranges * longest_run + r) * ranges + range) * budget;
@@ -207,7 +220,8 @@ void select_pools(Pool& pool, Indexing call, Workspace workspace) {
     if (task % longest_run >= run.rows) return;
     Workspace space = thread_scratch(scratch);
     BestPools best(budget, space);
-    for (int64_t place = task * ranges * budget; place < (task + 1) * ranges * budget; ++place) best.offer(scores[place], pools[place]);
+    for (int64_t place = task * ranges * budget; place < (task + 1) * ranges * budget; ++place)
+      best.offer(scores[place], pools[place]);
     best.write(call.selection.pools[run.first_row + task % longest_run], nullptr);
   });
 }

@@ -3,9 +3,13 @@
 constexpr float INF = __builtin_inff();
 
 template <class T>
-INLINE T min(T a, T b) { return a < b ? a : b; }
+INLINE T min(T a, T b) {
+  return a < b ? a : b;
+}
 template <class T>
-INLINE T max(T a, T b) { return a > b ? a : b; }
+INLINE T max(T a, T b) {
+  return a > b ? a : b;
+}
 
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -15,7 +19,9 @@ INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats abs(Floats x) { return Floats(Words(x) & 0x7fffffff); }
 
 template <int... LANE>
-INLINE Ints numbered(std::integer_sequence<int, LANE...>) { return Ints{LANE...}; }
+INLINE Ints numbered(std::integer_sequence<int, LANE...>) {
+  return Ints{LANE...};
+}
 INLINE Ints lane_numbers() { return numbered(std::make_integer_sequence<int, LANES>()); }
 
 // Lane i takes lane Pattern::source(i) of a and then b.
@@ -28,14 +34,18 @@ INLINE Floats shuffle(Floats a, Floats b, std::integer_sequence<int, LANE...>) {
 #endif
 }
 template <class Pattern>
-INLINE Floats shuffle(Floats a, Floats b) { return shuffle<Pattern>(a, b, std::make_integer_sequence<int, LANES>()); }
+INLINE Floats shuffle(Floats a, Floats b) {
+  return shuffle<Pattern>(a, b, std::make_integer_sequence<int, LANES>());
+}
 
 template <int DISTANCE>
 struct Exchange {
   static constexpr int source(int lane) { return lane ^ DISTANCE; }
 };
 template <int DISTANCE>
-INLINE Floats exchange(Floats x) { return shuffle<Exchange<DISTANCE>>(x, x); }
+INLINE Floats exchange(Floats x) {
+  return shuffle<Exchange<DISTANCE>>(x, x);
+}
 
 template <int HALF>
 struct Interleave {
@@ -80,7 +90,8 @@ INLINE Floats exp(Floats x) {
   // r = x - n ln 2, with ln 2 in two parts so that the first product is exact.
   const Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));
   Floats series = splat(1.0f / 5040);
-  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = fma(series, r, splat(term));
+  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+    series = fma(series, r, splat(term));
   const Floats power = Floats((Words(shifted) + 127) << 23);
   return x < -87.0f ? Floats{} : series * power;
 }

@@ -4,12 +4,14 @@
 void take_rows(Pool& pool, RowsOf<char> table, Format format, const int32_t* indices, Rows out) {
   const int64_t width = table.width / bytes_of(format);
   for_each_part(pool, out.count, out.width / width, width, [&](int64_t row, int64_t copy) {
-    for (int64_t i = 0; i < width; i += LANES) store(out[row] + copy * width + i, load_as(format, table[indices[row]], i));
+    for (int64_t i = 0; i < width; i += LANES)
+      store(out[row] + copy * width + i, load_as(format, table[indices[row]], i));
   });
 }
 
 void copy_blocks(Pool& pool, RowsOf<char> memory, const int32_t* source, const int32_t* target, int64_t count) {
-  run_tasks(pool, count, [&](int64_t i, char*) { __builtin_memcpy(memory[target[i]], memory[source[i]], memory.width); });
+  run_tasks(pool, count,
+            [&](int64_t i, char*) { __builtin_memcpy(memory[target[i]], memory[source[i]], memory.width); });
 }
 
 void rms_norm(Pool& pool, Rows x, const float* weight, double eps, Rows out) {
@@ -29,7 +31,8 @@ void gated_norm(Pool& pool, Rows x, Rows gate, const float* weight, int64_t widt
   for_each_part(pool, x.count, x.width / width, 2 * width, [&](int64_t row, int64_t head) {
     float* to = out[row] + head * width;
     normalize(x[row] + head * width, weight, width, eps, to);
-    for (int64_t i = 0; i < width; i += LANES) store(to + i, load(to + i) * sigmoid(load(gate[row] + head * width + i)));
+    for (int64_t i = 0; i < width; i += LANES)
+      store(to + i, load(to + i) * sigmoid(load(gate[row] + head * width + i)));
   });
 }
 

@@ -91,7 +91,8 @@ void sample(Pool& pool, Rows logits, const Draw* draws, int64_t count, const Edi
     for (int64_t i = 0; i < padded; i += LANES) store(x + i, exp((load(x + i) - peak.value) / draw.temperature));
     const bool top_k = draw.top_k > 0 && draw.top_k < logits.width;
     const float total = keep_from(x, padded, max(draw.min_p, top_k ? kth_largest(x, padded, draw.top_k) : 0.0f));
-    if (draw.top_p < 1) keep_from(x, padded, min(threshold(x, padded, draw.top_p * total, [](Floats w) { return w; }), 1.0f));
+    if (draw.top_p < 1)
+      keep_from(x, padded, min(threshold(x, padded, draw.top_p * total, [](Floats w) { return w; }), 1.0f));
     tokens[index] = race(x, logits.width, draw.key);
   });
 }

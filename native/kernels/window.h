@@ -6,10 +6,12 @@ struct Recent {
   Format source, format;
 
   Recent() = default;
-  INLINE Recent(const Rows& x, const Slotted& window, const Batch& batch, const Span& span, int64_t position, int64_t part)
+  INLINE Recent(const Rows& x, const Slotted& window, const Batch& batch, const Span& span, int64_t position,
+                int64_t part)
       : source(position >= span.start ? FLOAT32 : window.format), format(window.format) {
-    data = position >= span.start ? reinterpret_cast<const char*>(x[span.first_row + position - span.start] + part * window.width)
-                                  : window.entry(batch, span, part, position % window.entries);
+    data = position >= span.start
+               ? reinterpret_cast<const char*>(x[span.first_row + position - span.start] + part * window.width)
+               : window.entry(batch, span, part, position % window.entries);
   }
 
   INLINE Floats operator[](int64_t i) const {
@@ -51,12 +53,14 @@ void short_conv(Pool& pool, Rows x, Rows taps, Slotted window, Batch batch, Rows
   for_each_part(pool, x.count, window.parts, taps.count * width, [&](int64_t row, int64_t part) {
     const int64_t position = batch.position(row), reach = min(taps.count, position + 1);
     Recent inputs[MAX_TAPS];
-    for (int64_t back = 0; back < reach; ++back) inputs[back] = Recent(x, window, batch, batch.span(row), position - back, part);
+    for (int64_t back = 0; back < reach; ++back)
+      inputs[back] = Recent(x, window, batch, batch.span(row), position - back, part);
     const float* newest_tap = taps[taps.count - 1] + part * width;
     float* to = out[row] + part * width;
     for (int64_t i = 0, stride = taps.stride; i < width; i += LANES) {
       Floats sum{};
-      for (int64_t back = 0; back < reach; ++back) sum = fma(inputs[back][i], load(newest_tap - back * stride + i), sum);
+      for (int64_t back = 0; back < reach; ++back)
+        sum = fma(inputs[back][i], load(newest_tap - back * stride + i), sum);
       store(to + i, silu(sum));
     }
   });
