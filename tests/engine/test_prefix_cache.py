@@ -1,6 +1,7 @@
 """What the cache hits. Every reply is also checked to be right."""
 
 import logging
+import shutil
 
 import pytest
 
@@ -62,6 +63,15 @@ def test_requests_that_arrive_together_compute_their_opening_once(layout):
     serve(engine, *clients)
     assert [client.cached_tokens for client in clients] == [0, 700, 700, 700, 700]
     assert computed_tokens(engine) == 700 + 5 * 30
+
+
+def test_waiting_followers_do_not_hold_up_other_requests():
+    engine, short = make_engine(3000, reuse=True), Client([7], 1)
+    for client in [*(Client(PROMPT * 10, 1) for _ in range(40)), short]:
+        engine.add(client.request)
+    engine.step()
+    engine.step()
+    assert short.finish_reason == "length"
 
 
 def test_a_follower_goes_on_when_its_leader_is_cancelled():
@@ -173,9 +183,8 @@ def flip_a_bit(path, others):
         lambda path, others: path.write_bytes(path.read_bytes()[:100]),
         lambda path, others: path.write_bytes(path.read_bytes() + b"more"),
         lambda path, others: path.write_bytes(next(data for name, data in others.items() if name != path)),
-        lambda path, others: path.unlink(),
     ],
-    ids=["corrupt", "torn", "too-long", "another-valid-file", "deleted"],
+    ids=["corrupt", "torn", "too-long", "another-valid-file"],
 )
 def test_a_bad_file_is_a_miss_and_a_warning(tmp_path, caplog, kind, damage):
     engine, contents = stored(tmp_path), {path: path.read_bytes() for path in tmp_path.glob(f"*.{kind}")}
@@ -184,6 +193,28 @@ def test_a_bad_file_is_a_miss_and_a_warning(tmp_path, caplog, kind, damage):
     assert serve(engine, Client(PROMPT, 5)).cached_tokens == 0
     assert "from the disk cache" in caplog.text
     assert engine.scheduler.cache.used == 0
+
+
+def test_a_folder_that_is_deleted_under_a_running_server_fills_again(tmp_path):
+    engine = make_engine(24, reuse=True, disk=(tmp_path / "cache", 10**9))
+    hits = []
+    for turn in range(4):
+        hits.append(serve(engine, Client(PROMPT, 1)).cached_tokens)
+        serve(engine, Client(other(1300, turn), 1))
+        if turn == 1:
+            shutil.rmtree(tmp_path / "cache")
+    assert [hit > 900 for hit in hits] == [False, True, False, True]
+
+
+def test_a_smaller_limit_after_a_restart_keeps_a_snapshots_beginning(tmp_path):
+    stored(tmp_path, ATTENTION_ONLY)
+    engine = make_engine(layout=ATTENTION_ONLY, reuse=True, disk=(tmp_path, 12 * files.DISK_BLOCK))
+    assert serve(engine, Client(PROMPT, 1)).cached_tokens == 12 * 64
+
+
+def test_reading_a_snapshot_does_not_push_it_off_a_small_disk(tmp_path):
+    engine = make_engine(24, reuse=True, disk=(tmp_path, 25 * files.DISK_BLOCK))
+    assert [serve(engine, Client(prompt, 1)).cached_tokens for prompt in (PROMPT, other(1000, 1), PROMPT)][2] > 900
 
 
 def test_a_full_disk_costs_only_the_caching(tmp_path, caplog, monkeypatch):
@@ -196,13 +227,14 @@ def test_a_full_disk_costs_only_the_caching(tmp_path, caplog, monkeypatch):
 
 def test_the_size_limit_drops_the_oldest_and_leaves_other_files_alone(tmp_path, caplog):
     (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "loop").symlink_to("loop")
     limit = 30 * files.DISK_BLOCK
     engine = stored(tmp_path, limit=limit)
     serve(engine, Client(other(1000, 1), 5))
     while engine.tidy():
         pass
-    assert len(list(tmp_path.iterdir())) <= 30 + 1
-    assert (tmp_path / "notes.txt").read_text() == "mine" and "1 files that are not the cache's" in caplog.text
+    assert len(list(tmp_path.iterdir())) <= 30 + 2
+    assert (tmp_path / "notes.txt").read_text() == "mine" and "2 files that are not the cache's" in caplog.text
     engine = make_engine(reuse=True, disk=(tmp_path, limit))
     assert [serve(engine, Client(prompt, 1)).cached_tokens for prompt in (other(1000, 1), PROMPT)] == [992, 0]
 

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import logging
 
@@ -8,7 +9,9 @@ from safetensors.torch import load_file, save_file
 from headrace import LLM
 from headrace.core.options import Options
 from headrace.core.state import Format
-from headrace.service.loading import Loader
+from headrace.ops.batch import one_span
+from headrace.ops.native.ops import NativeOps
+from headrace.service.loading import STATE_VERSION, Loader
 from headrace.weights.stores import Tally
 from standins import TOY
 from standins.generate import SIZES
@@ -68,3 +71,19 @@ def test_a_disk_cache_serves_only_the_same_weights_and_formats(toy_copy, tmp_pat
     tensors["model.language_model.layers.1.mlp.experts.5.up_proj.weight"][9, 9] += 1
     save_file(tensors, toy_copy / "model.safetensors")
     assert cached_tokens(toy_copy) == 0
+
+
+@pytest.mark.parametrize(
+    ("cache", "digest"), [("bfloat16", "00381ec06ab3"), ("int8", "337711a9993b"), ("fp8", "77ca29c528e9")]
+)
+def test_version_1_of_the_state_has_not_changed(cache, digest):
+    """Users' disk caches hold these bits. If they must change, raise STATE_VERSION, or old files give wrong answers."""
+    loader = Loader(TOY, Options(kv_cache_dtype=cache))
+    loader.ops = NativeOps(2, "portable")  # the one instruction set that every machine has
+    model, layout = loader.build()
+    model(batch := one_span(layout, tuple(random_tokens(64)), loader.ops.device))
+    span, stored = batch.spans[0], hashlib.sha256()
+    for runs, blocks in ((layout.page_runs, span.pages), (layout.checkpoint_runs, span.slot)):
+        for index, offset, size in runs:
+            stored.update(batch.pool.memory[blocks[index], offset : offset + size].numpy())
+    assert (STATE_VERSION, stored.hexdigest()[:12]) == (1, digest)

@@ -24,8 +24,7 @@ class Allocator:
     def give(self, blocks: Sequence[int]) -> None:
         self._freed += reversed(blocks)
 
-    def take_back(self, blocks: tuple[int, ...]) -> tuple[int, ...]:
+    def take_back(self, blocks: set[int]) -> None:
         """These very blocks, which were given and have not been taken since, so they still hold what they held."""
-        wanted = set(blocks)
-        self._freed = [block for block in self._freed if block not in wanted]
-        return blocks
+        if blocks:
+            self._freed = [block for block in self._freed if block not in blocks]

@@ -1,7 +1,8 @@
 """The disk tier. A snapshot is a file for each page and one for the checkpoint; docs/caching.md has the format."""
 
+import contextlib
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from headrace.cache.files import Files, Name
@@ -16,6 +17,7 @@ class DiskTier:
 
     def __init__(self, files: Files, identity: bytes, layout: StateLayout, contents: Blocks) -> None:
         self.files, self._identity, self._layout, self._contents = files, identity, layout, contents
+        self._open_bytes = 0
 
     def store(self, node: Node) -> bool:
         """Writes what the disk lacks of the snapshot that ends at this node."""
@@ -26,12 +28,14 @@ class DiskTier:
         ]
         if node.checkpoint:
             parts.append((_state_of(names[-1]), self._layout.checkpoint_runs, node.checkpoint))
-        if sum(Files.size_of(_size(runs)) for _, runs, _ in parts) > self.files.limit:
+        if self._bytes_of(names) + self._open_bytes > self.files.limit:
             return False
         self._touch(names)  # so that making room for the rest cannot remove them
-        for name, runs, blocks in parts:
+        if not (lacking := [part for part in parts if part[0] not in self.files]):
+            return True
+        for name, runs, blocks in lacking:
             pieces = (self._contents.read(blocks[index], offset, size) for index, offset, size in runs)
-            if name not in self.files and not self.files.write(name, _size(runs), pieces):
+            if not self.files.write(name, _size(runs), pieces):
                 return False
         self._touch(names)
         return True
@@ -50,10 +54,20 @@ class DiskTier:
             parent = whole.key
         return best
 
-    def open(self, salt: bytes, tokens: Tokens, length: int) -> "Snapshot":
+    @contextlib.contextmanager
+    def open(self, salt: bytes, tokens: Tokens, length: int) -> Iterator["Snapshot"]:
+        """While it is open, nothing is stored that would push it out."""
         names = self._names(salt, (page_key(tokens, start, length) for start in range(0, length, PAGE_TOKENS)))
         self._touch(names)
-        return Snapshot(self.files, names, self._layout, self._contents)
+        self._open_bytes = self._bytes_of(names)
+        try:
+            yield Snapshot(self.files, names, self._layout, self._contents)
+        finally:
+            self._open_bytes = 0
+
+    def _bytes_of(self, names: list[Name]) -> int:
+        page, state = (Files.size_of(_size(runs)) for runs in (self._layout.page_runs, self._layout.checkpoint_runs))
+        return len(names) * page + state * bool(self._layout.checkpoint_blocks)
 
     def _names(self, salt: bytes, keys: Iterable[bytes]) -> list[Name]:
         names, parent = [], _key(self._identity, salt)

@@ -49,7 +49,7 @@ class Files:
         self._folder, self.limit = folder, limit
         self._sizes: dict[Name, int] = {}  # least recently used first
         self._under: dict[str, set[Name]] = defaultdict(set)
-        self.bytes, self._retry_at = 0, 0.0
+        self.bytes, self._retry_at, self._touched_at = 0, 0.0, 0
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._scan()
@@ -67,19 +67,32 @@ class Files:
     def size_of(payload: int) -> int:
         return round_up(HEADER.size + payload + CHECKSUM_BYTES, DISK_BLOCK)
 
+    @property
+    def is_resting(self) -> bool:
+        return time.monotonic() < self._retry_at
+
     def touch(self, name: Name) -> None:
-        if name in self._sizes:
-            self._sizes[name] = self._sizes.pop(name)
-            with contextlib.suppress(OSError):
-                os.utime(self._folder / str(name))  # the order survives a restart
+        """Makes a file the most recently used, or forgets it if someone has deleted it."""
+        if name not in self._sizes:
+            return
+        self._sizes[name] = self._sizes.pop(name)
+        # The order survives a restart in the files' times, and the system's own clock for those is too coarse.
+        self._touched_at = max(time.time_ns(), self._touched_at + 1000)
+        try:
+            os.utime(self._folder / str(name), ns=(self._touched_at, self._touched_at))
+        except FileNotFoundError:
+            self._remove(name)
+        except OSError:
+            pass  # a read-only folder can still be read
 
     def write(self, name: Name, payload: int, pieces: Iterable[memoryview]) -> bool:
-        if time.monotonic() < self._retry_at:
+        if self.is_resting:
             return False
         self._shrink(self.limit - self.size_of(payload))
         path, checksum = self._folder / str(name), xxhash.xxh3_128()
         temporary = path.with_name(f"{name}.{os.getpid()}.tmp")
         try:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with open(temporary, "wb", opener=lambda file, flags: os.open(file, flags, 0o600)) as file:
                 for piece in chain([memoryview(_header(name))], pieces):
                     file.write(piece)
@@ -118,14 +131,13 @@ class Files:
     def _scan(self) -> None:
         found, strangers = [], 0
         for entry in os.scandir(self._folder):
-            with contextlib.suppress(FileNotFoundError):  # another server may share the folder
-                parts, status = _NAME.fullmatch(entry.name), entry.stat()
-                if not parts:
-                    strangers += 1
-                elif not parts[5]:
-                    found.append(
-                        (status.st_mtime_ns, Name(parts[1], int(parts[2]), parts[3], parts[4]), status.st_size)
-                    )
+            if not (parts := _NAME.fullmatch(entry.name)) or not entry.is_file(follow_symlinks=False):
+                strangers += 1
+                continue
+            with contextlib.suppress(OSError):
+                name, status = Name(parts[1], int(parts[2]), parts[3], parts[4]), entry.stat()
+                if not parts[5]:
+                    found.append((status.st_mtime_ns, name, status.st_size))
                 elif status.st_mtime < time.time() - ABANDONED_SECONDS:
                     Path(entry.path).unlink()
         if strangers:

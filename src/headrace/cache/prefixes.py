@@ -78,8 +78,8 @@ class Prefixes:
         return True
 
     def store_one(self) -> bool:
-        """Writes a checkpoint to the disk tier ahead of its eviction. False if none is left to write."""
-        if not self._unstored:
+        """Writes a checkpoint to the disk tier ahead of its eviction. False if none is left, or can be, now."""
+        if not self._unstored or (self._disk and self._disk.files.is_resting):
             return False
         self._store(next(iter(self._unstored)))
         return True

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from headrace.cache import policy
 from headrace.cache.allocator import Allocator
-from headrace.cache.disk import DiskTier
+from headrace.cache.disk import DiskTier, Snapshot
 from headrace.cache.prefixes import Prefixes
 from headrace.cache.tree import Match, Node, find, page_key
 from headrace.core.plan import Blocks
@@ -44,9 +44,14 @@ class StateCache:
         while True:
             match = find(self.prefixes.root(salt), tokens, limit, bool(self.layout.checkpoint_blocks))
             stored = self._disk.deepest(salt, tokens, limit) if self._disk else 0
-            if stored <= match.position or self.layout.blocks_for(len(tokens)) > self.blocks - self.used:
+            if (
+                not self._disk
+                or stored <= match.position
+                or self.layout.blocks_for(len(tokens)) > self.blocks - self.used
+            ):
                 return match
-            self._fetch(tokens, stored, salt)  # succeeds, or else the disk tier forgets the file at fault
+            with self._disk.open(salt, tokens, stored) as snapshot:
+                self._fetch(snapshot, tokens, stored, salt)  # succeeds, or else the tier forgets the file at fault
 
     def acquire(self, match: Match, tokens: int, spare: int, prompts: int | None) -> Holding | None:
         """Blocks for a sequence of this length that holds the matched state, if `spare` more would still fit.
@@ -77,7 +82,7 @@ class StateCache:
         state = checkpoint or ()
         last_page: tuple[int, ...] = () if source is tip else (source.page,)
         moved = {*(state if source.checkpoint is None else ()), *(() if source.key in tip.children else last_page)}
-        self._allocator.take_back(tuple(moved))
+        self._allocator.take_back(moved)
         fresh = list(self._allocator.take(lacking - len(moved)))
         state, last_page = (self._own_copy(blocks, moved, fresh) for blocks in (state, last_page))
         for_slot = self.layout.slot_blocks - len(state)
@@ -167,11 +172,9 @@ class StateCache:
         self._contents.copy(blocks, copy)
         return copy
 
-    def _fetch(self, tokens: Tokens, position: int, salt: bytes) -> None:
+    def _fetch(self, snapshot: Snapshot, tokens: Tokens, position: int, salt: bytes) -> None:
         """Reads a snapshot into the tree, apart from the pages that are there already."""
-        assert self._disk
-        tip, snapshot = self.prefixes.root(salt), self._disk.open(salt, tokens, position)
-        self.prefixes.pin(tip)
+        self.prefixes.pin(tip := self.prefixes.root(salt))
         while tip.end < position:
             key = page_key(tokens, tip.end, position)
             if key not in tip.children:

@@ -3,6 +3,7 @@
 from bisect import insort
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from operator import attrgetter
 
 from headrace.cache import policy
@@ -96,15 +97,14 @@ class Scheduler:
 
     def _admit(self) -> None:
         """A prompt takes all its pages at once, so that two long ones cannot starve each other half-way."""
-        for sequence in self.waiting[:MOST_CONSIDERED]:
+        candidates = (sequence for sequence in self.waiting if not _still_waits(sequence))
+        for sequence in list(islice(candidates, MOST_CONSIDERED)):
             if len(self.running) >= min(self.limits.sequences, self.limits.step_tokens):
                 break
             if sequence is self._blocked:
                 sequence.steps_blocked += 1
                 if sequence.steps_blocked != PATIENCE_STEPS:
                     break
-            if _still_waits(sequence):
-                continue
             match = self.cache.find(sequence.tokens, sequence.restorable, sequence.request.salt)
             if self.cache.reuse and self._follows_another(sequence, match.position):
                 continue
@@ -124,8 +124,7 @@ class Scheduler:
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=attrgetter("arrival"))
         request, sequence.computed, sequence.settled = sequence.request, match.position, match.position
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = match.position
+        sequence.cached_tokens = min(sequence.cached_tokens, match.position)
         if self.cache.reuse:
             sequence.marks = policy.marks(
                 len(request.prompt), request.boundaries, match.position, match.shared, self.cache.layout

@@ -20,7 +20,7 @@ class Sequence:
         self.holding: Holding | None = None
         self.computed = 0  # how many of the tokens the state has consumed
         self.settled = 0  # how many of those are in the stored state; the others wait in its rings
-        self.cached_tokens: int | None = None  # what it was first admitted with
+        self.cached_tokens = len(request.prompt)  # the least that it has been admitted with
         self.marks: dict[int, float] = {}  # positions ahead that should get a checkpoint, with its chance
         self.reserved: dict[int, tuple[int, ...]] = {}  # blocks for those that this step saves
         self.awaited: tuple[Sequence, int] | None = None  # who is computing its opening, and up to where
@@ -83,7 +83,7 @@ class Sequence:
             self.computed += 1
 
     def _update(self, token: int | None, logprobs: TokenLogprobs | None) -> Update:
-        scored, cached = ((), 0) if self.generated else (tuple(self._scored), self.cached_tokens or 0)
+        scored, cached = ((), 0) if self.generated else (tuple(self._scored), self.cached_tokens)
         if token is not None:
             self.tokens = self.tokens if self.generated else self.tokens[:]
             self.tokens.append(token)

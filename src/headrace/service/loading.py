@@ -30,6 +30,9 @@ from headrace.worker.runner import Runner
 
 log = logging.getLogger(__name__)
 
+# Of the meaning and the bits of cached state. State of another version would break the promise of the same tokens.
+STATE_VERSION = 1
+
 
 @dataclass(frozen=True)
 class Loaded:
@@ -120,7 +123,7 @@ class Loader:
         options, weights = self.options, store.digest.hexdigest() if store.digest else ""
         fields = read_json(self.folder.path / "config.json")
         states = [(spec.name, spec.parts, spec.entries, spec.width, spec.format.name) for spec in layout.specs]
-        facts = [weights, fields, options.quantization, options.dtype, self.ops.arithmetic, states]
+        facts = [STATE_VERSION, weights, fields, options.quantization, options.dtype, self.ops.arithmetic, states]
         return hashlib.blake2b(json.dumps(facts, sort_keys=True).encode(), digest_size=32).digest()
 
     @cached_property
