@@ -3,7 +3,7 @@
 from bisect import bisect_right
 
 from headrace.core.tokens import TOKEN_BYTES, Tokens
-from headrace.speculation.odds import Odds
+from headrace.speculation.odds import Guess, Odds
 
 # A longer match is likelier to go on. Each of these lengths, and all up to the next, has its own odds.
 MATCH_LENGTHS, BELIEFS = (2, 3, 5, 8, 16), (0.3, 0.45, 0.6, 0.75, 0.9)
@@ -18,8 +18,8 @@ class Lookup:
         self._odds = [Odds(belief, MEMORY) for belief in BELIEFS]
         self._source = self._length = self._seen = 0  # the last match's end and length, and the tokens there were
 
-    def guess(self, tokens: Tokens, count: int) -> list[tuple[int, Odds]]:
-        """Up to `count` tokens, each with the odds that it is right if those before it are."""
+    def guess(self, tokens: Tokens, count: int) -> list[Guess]:
+        """`count` tokens, or none."""
         new = tokens[self._seen :] if self._length else None
         if new and new == tokens[self._source : self._source + len(new)]:
             self._source, self._length = self._source + len(new), self._length + len(new)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from headrace.core.plan import Span, StepPlan, Worker
 from headrace.core.state import TENTATIVE_TOKENS
 from headrace.scheduler.sequence import Sequence
-from headrace.speculation.odds import Odds
+from headrace.speculation.odds import Guess, Odds
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class Mtp:
         self.pass_seconds = 0.0
         self._best, self._collapsed = BELIEF, False
 
-    def guess(self, counts: Mapping[Sequence, int]) -> dict[Sequence, list[tuple[int, Odds]]]:
+    def guess(self, counts: Mapping[Sequence, int]) -> dict[Sequence, list[Guess]]:
         """One pass for each depth. A guess is drawn with the same noise as the real token, so sampling agrees too."""
         drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in counts}
         for depth in range(max(counts.values(), default=0)):

@@ -12,6 +12,9 @@ class Odds:
         self.chance += (right - self.chance) / min(self.count + 3, self._memory)
 
 
+Guess = tuple[int, Odds]  # a token, and the odds that it is right if the guesses before it are
+
+
 class StepCosts:
     """Fits seconds = base + slope * rows to recent steps of about one number of streams."""
 

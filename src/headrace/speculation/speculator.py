@@ -7,11 +7,12 @@ from weakref import WeakKeyDictionary
 from headrace.core.plan import Span, SpanResult
 from headrace.scheduler.sequence import Sequence
 from headrace.speculation.lookup import Lookup
-from headrace.speculation.mtp import MEMORY, Mtp
-from headrace.speculation.odds import Odds, StepCosts
+from headrace.speculation.mtp import Mtp
+from headrace.speculation.odds import Guess, Odds, StepCosts
 
 # Once in this many steps the draft layer guesses one token further than pays, or its odds could never recover.
 PROBE_STEPS = 64
+SETTLED_GUESSES = 12  # until its odds rest on this many, it does so every other step
 
 
 class Speculator:
@@ -25,30 +26,18 @@ class Speculator:
         self._mtp, self._uses_lookup, self._least = mtp, lookup, least
         self._lookups: WeakKeyDictionary[Sequence, Lookup] = WeakKeyDictionary()
         self._costs: dict[int, StepCosts] = {}  # by the bit length of the number of streams
-        self._guesses: dict[
-            Sequence, list[list[tuple[int, Odds]]]
-        ] = {}  # this step's, by each drafter, verified or not
+        self._guesses: dict[Sequence, list[list[Guess]]] = {}  # this step's, by each drafter, verified or not
         self._steps, self._drafting_seconds = 0, 0.0
 
     def propose(self, room: Mapping[Sequence, int]) -> dict[Sequence, tuple[int, ...]]:
-        self._guesses, self._steps, started = {}, self._steps + 1, time.perf_counter()
-        costs, drafts, lengths = self._costs_of(len(room)), {}, {}
-        wanted: dict[Sequence, int] = {}  # of the draft layer: the lengths to verify, and any probe
-        row_cost = costs.tokens_lost(0)
-        for sequence, most in room.items():
-            guesses = (
-                self._lookups.setdefault(sequence, Lookup()).guess(sequence.tokens, most) if self._uses_lookup else []
-            )
-            self._guesses[sequence] = [guesses]
-            count, gain = self._best_length((odds for _, odds in guesses), row_cost)
-            drafts[sequence] = tuple(token for token, _ in guesses[:count])
-            if self._mtp:
-                count, mtp_gain = self._best_length(self._mtp.odds[:most], costs.tokens_lost(self._mtp.pass_seconds))
-                lengths[sequence] = count if mtp_gain > gain or not guesses else 0
-                wanted[sequence] = min(most, lengths[sequence] + self._probes(first=not wanted), len(self._mtp.odds))
-        for sequence, guesses in self._mtp.guess(wanted).items() if self._mtp else ():
-            self._guesses[sequence].append(guesses)
-            drafts[sequence] = tuple(token for token, _ in guesses[: lengths[sequence]]) or drafts[sequence]
+        started, costs = time.perf_counter(), self._costs_of(len(room))
+        self._guesses = {sequence: [self._look_up(sequence, most)] for sequence, most in room.items()}
+        drafts, gains = {}, {}
+        for sequence, (guesses,) in self._guesses.items():
+            count, gains[sequence] = self._best_length((odds for _, odds in guesses), costs.tokens_lost(0))
+            drafts[sequence] = _tokens(guesses[:count])
+        if self._mtp and room:
+            drafts |= self._predict(self._mtp, room, gains, costs.tokens_lost(self._mtp.pass_seconds))
         self._drafting_seconds = time.perf_counter() - started
         return drafts
 
@@ -73,10 +62,29 @@ class Speculator:
     def _costs_of(self, streams: int) -> StepCosts:
         return self._costs.setdefault(streams.bit_length(), StepCosts(max(1, streams)))
 
-    def _probes(self, first: bool) -> bool:
-        """One stream probes, and more often until the odds rest on enough guesses."""
-        assert self._mtp
-        return first and self._steps % (PROBE_STEPS if self._mtp.odds[0].count >= MEMORY // 4 else 2) == 0
+    def _look_up(self, sequence: Sequence, most: int) -> list[Guess]:
+        if self._uses_lookup and sequence not in self._lookups:
+            self._lookups[sequence] = Lookup()
+        return self._lookups[sequence].guess(sequence.tokens, most) if self._uses_lookup else []
+
+    def _predict(
+        self, mtp: Mtp, room: Mapping[Sequence, int], lookup_gains: Mapping[Sequence, float], cost: float
+    ) -> dict[Sequence, tuple[int, ...]]:
+        """The draft layer's drafts, for the streams where they should gain at least what lookup's would."""
+        verified = {}
+        for sequence, most in room.items():
+            count, gain = self._best_length(mtp.odds[:most], cost)
+            verified[sequence] = count if self._least or gain >= lookup_gains[sequence] else 0
+        guessed, prober = dict(verified), next(iter(room))
+        self._steps += 1
+        if self._steps % (PROBE_STEPS if mtp.odds[0].count >= SETTLED_GUESSES else 2) == 0:
+            guessed[prober] = min(verified[prober] + 1, room[prober], len(mtp.odds))
+        drafts = {}
+        for sequence, guesses in mtp.guess(guessed).items():
+            self._guesses[sequence].append(guesses)
+            if verified[sequence]:
+                drafts[sequence] = _tokens(guesses[: verified[sequence]])
+        return drafts
 
     def _best_length(self, odds: Iterable[Odds], cost: float) -> tuple[int, float]:
         """How many guesses to verify, and the tokens that they should gain over their cost."""
@@ -87,6 +95,10 @@ class Speculator:
                 break
             count, gain = count + 1, gain + chance - cost
         return count, gain
+
+
+def _tokens(guesses: list[Guess]) -> tuple[int, ...]:
+    return tuple(token for token, _ in guesses)
 
 
 def accepted(span: Span, result: SpanResult) -> int:
