@@ -21,7 +21,9 @@ class StepCosts:
     MEMORY = 64
     # Until steps have differed in their rows, suppose that a step's fixed cost equals that of this many.
     FIXED_ROWS = 5
-    BELIEF_WEIGHT = 0.05
+    # That belief weighs as much as this variance of rows. Once all steps are alike, it slowly prevails again, so a
+    # verdict against drafting is tried anew every few hundred steps.
+    BELIEF_WEIGHT = 0.002
 
     def __init__(self, streams: int) -> None:
         self._count = 0
