@@ -23,8 +23,10 @@ std::vector<InstructionSet> detect() {
 #if defined(__x86_64__)
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
-  if (avx512 && __builtin_cpu_supports("avx512bf16")) sets.push_back({"avx512_bf16", avx512_bf16_kernels});
+                      __builtin_cpu_supports("avx512vl");
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  if (vnni && __builtin_cpu_supports("avx512bf16")) sets.push_back({"avx512_bf16", avx512_bf16_kernels});
+  if (vnni) sets.push_back({"avx512_vnni", avx512_vnni_kernels});
   if (avx512) sets.push_back({"avx512", avx512_kernels});
   if (avx2) sets.push_back({"avx2", avx2_kernels});
 #elif defined(__aarch64__) && defined(__linux__)

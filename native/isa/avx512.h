@@ -1,20 +1,34 @@
-// AVX-512 with VNNI, and the BF16 dot product where the build enables it.
+// AVX-512, with the VNNI and BF16 dot products where the build enables them.
 
 constexpr int LANES = 16;
 // 6 rows by 4 strips is 24 accumulators fed by 10 loads: both multipliers stay busy within 32 registers.
 constexpr int TILE_ROWS = 6, TILE_STRIPS = 4;
-// VNNI multiplies unsigned by signed bytes, so activations are shifted up and the shift is taken out afterwards.
-constexpr int INT8_SHIFT = 128;
 
 #include "vectors.h"
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+#ifdef __AVX512VNNI__
+// VNNI multiplies unsigned by signed bytes, so activations are shifted up and the shift is taken out afterwards.
+constexpr int INT8_SHIFT = 128;
 
 INLINE Ints dot_int8(Ints sum, Ints weights, int32_t activations) {
   // As an intrinsic, GCC copies each accumulator to another register and back on every step.
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(_mm512_set1_epi32(activations)), "v"(weights));
   return sum;
 }
+#else
+constexpr int INT8_SHIFT = 0;
+
+// As in avx2.h, but AVX-512 has no instruction that copies signs, so a mask negates the weights.
+INLINE Ints dot_int8(Ints sum, Ints weights, int32_t activations) {
+  const __m512i x = _mm512_set1_epi32(activations), w = __m512i(weights);
+  const __m512i signed_weights = _mm512_mask_sub_epi8(w, _mm512_movepi8_mask(x), _mm512_setzero_si512(), w);
+  const __m512i pairs = _mm512_maddubs_epi16(_mm512_maskz_abs_epi8(~0ull, x), signed_weights);
+  asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1))));
+  return sum;
+}
+#endif
 
 #ifdef __AVX512BF16__
 #define HAS_BF16_DOT
