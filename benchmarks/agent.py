@@ -5,10 +5,8 @@ the last has ended. Without a trace, conversations of the same shape are made up
 """
 
 import argparse
-import json
 import random
 from array import array
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,22 +14,18 @@ from benchmarks.models import model_folder, random_prompt
 from benchmarks.report import print_table, seconds_of
 from headrace import LLM, SamplingParams
 from headrace.cache.state_cache import StateCache
-from headrace.core.files import read_text
 from headrace.core.tokens import common_length
+from headrace.feedback.bench.workload import Workload
 
 Turn = tuple[list[int], int]  # a prompt, and the length of its reply
 
 
-def read_trace(path: Path, block: int) -> list[list[Turn]]:
-    """Equal ids stand for equal blocks of tokens; tokens past the last id are the request's own."""
-    sessions, source = defaultdict(list), random.Random(0)
-    blocks: dict[int, list[int]] = defaultdict(lambda: random_prompt(block, source))
-    for line in filter(str.strip, read_text(path).splitlines()):
-        request = json.loads(line)
-        prompt = [token for name in request["hash_ids"] for token in blocks[name]][: request["input_length"]]
-        prompt += random_prompt(request["input_length"] - len(prompt), source)
-        sessions[request["session_id"]].append((prompt, request["output_length"]))
-    return list(sessions.values())
+def read_trace(path: Path) -> list[list[Turn]]:
+    trace = Workload(trace=path).conversations()
+    return [
+        [(trace.prompt(turn, f"{number} {index}", "", 49152), turn.output_length) for index, turn in enumerate(turns)]
+        for number, turns in enumerate(trace.turns)
+    ]
 
 
 def made_up_trace() -> list[list[Turn]]:
@@ -75,10 +69,9 @@ def replay(model: str, sessions: list[list[Turn]], states: int | None) -> tuple[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("trace", nargs="?", type=Path)
-    parser.add_argument("--block", type=int, default=4, help="tokens for each of the trace's hash ids")
     parser.add_argument("--model", default="mini")
     arguments = parser.parse_args()
-    sessions = read_trace(arguments.trace, arguments.block) if arguments.trace else made_up_trace()
+    sessions = read_trace(arguments.trace) if arguments.trace else made_up_trace()
     total = sum(len(prompt) for turns in sessions for prompt, _ in turns)
     rows = [["The most possible", f"{reusable(sessions) / total:.1%}", ""]]
     for name, states in (("Default memory", None), ("A pool the size of twelve recurrent states", 12)):

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
+from headrace.feedback.bench import comparison
+
 Key = TypeVar("Key")
 
 
@@ -15,12 +17,8 @@ def seconds_of(work: Callable[[], object]) -> float:
 
 
 def interleave(variants: Mapping[Key, Callable[[], float]], rounds: int) -> dict[Key, list[float]]:
-    """Each variant's measurement in every round, taken in alternating order, after one round that warms up."""
-    results: dict[Key, list[float]] = {key: [] for key in variants}
-    for number in range(rounds + 1):
-        for key in list(variants)[:: 1 if number % 2 else -1]:
-            results[key].append(variants[key]())
-    return {key: values[1:] for key, values in results.items()}
+    """Each variant's measurement in every round, after one round that warms up."""
+    return {key: values[1:] for key, values in comparison.interleave(variants, rounds + 1).items()}
 
 
 def ratio(values: Sequence[float], baseline: Sequence[float]) -> str:

@@ -74,12 +74,25 @@ Runtime* headrace_open(const char* instruction_set, int threads) {
 
 void headrace_close(Runtime* runtime) { delete runtime; }
 
-void headrace_run(Runtime* runtime, const int64_t* program, int64_t words) {
+void headrace_run(Runtime* runtime, const int64_t* program, int64_t words, int64_t* records) {
   std::lock_guard<std::mutex> lock(runtime->running);
   FlushDenormals flush;
+  Pool& pool = runtime->pool;
+  pool.record = records;
   for (const int64_t* end = program + words; program < end;) {
     const Kernel& kernel = runtime->kernels[*program++];
-    kernel.run(runtime->pool, program);
+    if (records) pool.record[RECORD_START] = now();
+    kernel.run(pool, program);
     program += kernel.words;
+    if (!records) continue;
+    // The calling thread is busy throughout, less the waits that the pool has taken off.
+    pool.record[RECORD_END] = now();
+    pool.record[RECORD_THREADS] += pool.record[RECORD_END] - pool.record[RECORD_START];
+    pool.record += RECORD_THREADS + pool.threads;
   }
+}
+
+int64_t headrace_sleep(int64_t nanoseconds) {
+  std::this_thread::sleep_for(std::chrono::nanoseconds(nanoseconds));
+  return now();
 }

@@ -20,4 +20,9 @@ HEADRACE_EXPORT headrace::Runtime* headrace_open(const char* instruction_set, in
 HEADRACE_EXPORT void headrace_close(headrace::Runtime* runtime);
 
 // Runs a program: an opcode and that kernel's arguments, again and again for `words` words.
-HEADRACE_EXPORT void headrace_run(headrace::Runtime* runtime, const int64_t* program, int64_t words);
+// Unless `records` is null, it is zeros, and gets a record for each kernel: its start and end on CLOCK_MONOTONIC, the
+// work that it reported, and then the time that each thread was busy in it. Times are in nanoseconds.
+HEADRACE_EXPORT void headrace_run(headrace::Runtime* runtime, const int64_t* program, int64_t words, int64_t* records);
+
+// Returns the time at which it woke. A Python caller that reads the clock afterwards learns its wait for the GIL.
+HEADRACE_EXPORT int64_t headrace_sleep(int64_t nanoseconds);

@@ -1,5 +1,7 @@
 #include "pool.h"
 
+#include <time.h>
+
 #include <chrono>
 
 #if defined(__x86_64__)
@@ -47,6 +49,12 @@ bool spin_briefly(Condition met) {
 
 }  // namespace
 
+int64_t now() {
+  timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return int64_t(time.tv_sec) * 1000000000 + time.tv_nsec;
+}
+
 FlushDenormals::FlushDenormals() : saved_(float_mode()) { set_float_mode(saved_ | FLUSH_BITS); }
 FlushDenormals::~FlushDenormals() { set_float_mode(saved_); }
 
@@ -90,15 +98,17 @@ void Pool::run(int64_t count, Task task, const void* closure) {
     wake_.notify_all();
   }
   drain(0);
+  const int64_t waiting_since = record ? now() : 0;
   while (!spin_briefly([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
   }
+  if (record) record[RECORD_THREADS] -= now() - waiting_since;
 }
 
 // The job is read only after a task of it has been claimed. It cannot end before that task is counted, so a
 // thread that arrives late either finds nothing or joins the next job, and never sees half of each.
 void Pool::drain(int thread) {
   for (int offset = 0; offset < threads && unfinished_.load(std::memory_order_relaxed) > 0; ++offset) {
-    int64_t finished = 0;
+    int64_t finished = 0, busy_since = 0;
     std::atomic<uint64_t>& lane = lanes_[(thread + offset) % threads].range;
     uint64_t range = lane.load(std::memory_order_relaxed);
     while (uint32_t(range) < range >> 32) {
@@ -106,10 +116,12 @@ void Pool::drain(int thread) {
       const bool owner = offset == 0;
       const uint64_t rest = owner ? range + 1 : range - (uint64_t(1) << 32);
       if (!lane.compare_exchange_weak(range, rest, std::memory_order_acquire, std::memory_order_relaxed)) continue;
+      if (thread && !finished && record) busy_since = now();
       task_(closure_, owner ? uint32_t(range) : rest >> 32, lanes_[thread].scratch);
       ++finished;
       range = lane.load(std::memory_order_relaxed);
     }
+    if (busy_since) record[RECORD_THREADS + thread] += now() - busy_since;
     if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
   }
 }

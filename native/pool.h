@@ -13,6 +13,11 @@ namespace headrace {
 
 constexpr int64_t THREAD_SCRATCH_BYTES = 2 << 20;
 
+enum RecordField { RECORD_START, RECORD_END, RECORD_WORK, RECORD_THREADS };
+
+// CLOCK_MONOTONIC, in nanoseconds.
+int64_t now();
+
 // Each thread starts on its own contiguous run of tasks, so that it streams through adjacent weights, and then
 // takes what is left of the others'. A job waits for its tasks and never for a thread: one that the system has
 // descheduled holds up nothing but the task it is in.
@@ -28,6 +33,14 @@ class Pool {
   void run(int64_t count, Task task, const void* closure);
 
   const int threads;
+
+  // While a program is timed: the current kernel's record, whose layout is in library.h. Otherwise null.
+  int64_t* record = nullptr;
+
+  // For a kernel whose work depends on its data: how many units it turned out to be.
+  void report_work(int64_t units) {
+    if (record) record[RECORD_WORK] = units;
+  }
 
  private:
   struct alignas(128) Lane {

@@ -35,7 +35,7 @@ def limit_pool(llm, tokens, slots=1):
     scheduler = llm._service.engine.scheduler
     old, layout = scheduler.cache, scheduler.cache.layout
     blocks = layout.blocks_for(tokens) + (slots - 1) * layout.slot_blocks
-    scheduler.cache = StateCache(layout, blocks, old._contents, old.reuse, old._disk)
+    scheduler.cache = StateCache(layout, blocks, old._contents, old.reuse, old.disk)
 
 
 def edit_json(path, change):

@@ -65,6 +65,7 @@ struct Assignments {
 void experts(Pool& pool, Rows x, RowsOf<int32_t> chosen, Rows weights, Matrix gate_up, Matrix down, double limit,
              Rows hidden, Rows out, Workspace workspace) {
   const Assignments work(chosen, weights, gate_up.groups, workspace);
+  pool.report_work(work.run_count);
 
   const Activations inputs = prepare(pool, x, gate_up, workspace);
   const int64_t panels = ceil_div(gate_up.strips, PANEL_STRIPS), tasks = work.run_count * panels;

@@ -5,7 +5,9 @@ import openai
 import pytest
 
 from headrace.api import server
+from headrace.api.app import create_app
 from headrace.core.options import Options
+from headrace.feedback.trace.routes import Traceable
 from headrace.service.service import Service
 from standins import TOY
 
@@ -21,7 +23,7 @@ def service():
 def url(service):
     with server.bind("127.0.0.1", 0) as listener:
         listener.listen()
-        running = server.create_server(service)
+        running = server.create_server(Traceable(create_app(service), service), service)
         thread = threading.Thread(target=running.run, args=([listener],))
         thread.start()
         yield f"http://127.0.0.1:{listener.getsockname()[1]}"

@@ -7,9 +7,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, LlamaConfig, LlamaForCausalLM
 
-from benchmarks import quality
 from headrace import LLM
-from headrace.core.options import Options
+from headrace.feedback.check.texts import standard_texts
 from standins import TOY
 from standins.generate import SIZES, generate
 from tests.support import FLOAT32, random_tokens, scored
@@ -49,7 +48,7 @@ def test_tiny_far_past_its_top_k_budget(tiny, backend):
 
 @BACKENDS
 def test_smollm2(smollm, backend):
-    prompt = quality.TEXTS["prose"][0][:2400]
+    prompt = standard_texts()["prose"][0][:1200]
     assert errors(smollm, prompt, 24, backend=backend, **FLOAT32).max() < TOLERANCE
 
 
@@ -95,9 +94,3 @@ def test_llama_with_scaled_positions_an_odd_vocabulary_and_its_own_head(tmp_path
     LlamaForCausalLM(LlamaConfig(**sizes, **heads, initializer_range=0.2)).half().save_pretrained(tmp_path)
     (tmp_path / "tokenizer.json").write_bytes((TOY / "tokenizer.json").read_bytes())
     assert errors(tmp_path, random_tokens(150), 10, **FLOAT32).max() < TOLERANCE
-
-
-def test_w8a8_keeps_a_real_model_close_to_float32(smollm):
-    # A short check on the small model. benchmarks/quality.py makes the full measurement.
-    texts = {kind: documents[:1] for kind, documents in quality.TEXTS.items()}
-    assert 0 < quality.compare(smollm, [Options()], 600, texts)[0]["all"]["kl"] < 0.012

@@ -33,7 +33,8 @@ int main(int count, char** arguments) {
     for (size_t r = 1; r < regions.size(); ++r) receive(regions[r].data(), sizes[r]);
     for (size_t word = 0; word < program.size(); ++word)
       if (region_of[word] >= 0) program[word] += reinterpret_cast<int64_t>(regions[region_of[word]].data());
-    headrace_run(runtime, program.data(), program.size());
+    std::vector<int64_t> records(3 + std::atoi(arguments[2]));  // so that the sanitizers see the timing too
+    headrace_run(runtime, program.data(), program.size(), records.data());
     for (size_t r = 1; r < regions.size(); ++r)
       if (sizes[r]) std::fwrite(regions[r].data(), 1, sizes[r], stdout);
     std::fflush(stdout);

@@ -66,7 +66,7 @@ class Remote(Immediate):
 class EmulatedOps(NativeOps):
     def __init__(self, command, instruction_set, threads):
         super().__init__(threads, "portable")
-        self._target = Remote(self._runtime, [*command, instruction_set, str(threads)])
+        self._target = Remote(self.runtime, [*command, instruction_set, str(threads)])
 
     def allocate(self, size):
         return torch.zeros(size, dtype=torch.uint8)

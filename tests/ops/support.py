@@ -44,7 +44,7 @@ def in_steps(specs, steps, op, *inputs):
     layout, lengths = StateLayout(specs), [sum(counts) for counts in zip(*steps, strict=True)]
     order = list(range(sum(map(layout.blocks_for, lengths))))
     random.Random(0).shuffle(order)
-    pool, tables = StatePool(layout, len(order), CPU), StepTables(layout, max(lengths))
+    pool, tables = StatePool.zeros(layout, len(order), CPU), StepTables(layout, max(lengths))
     pool.memory = torch.full_like(pool.memory, 0xFF)
     blocks = [tuple(order.pop() for _ in range(layout.blocks_for(length))) for length in lengths]
     done, all_rows, outputs = [0] * len(lengths), [], []

@@ -71,7 +71,7 @@ class Journey:
 
     def start(self, ops):
         self.ops, self.out, size = ops, torch.zeros(60, 256), self.layout.slot_blocks
-        self.pool, self.tables = StatePool(self.layout, 3 * size, CPU), StepTables(self.layout, 1)
+        self.pool, self.tables = StatePool.zeros(self.layout, 3 * size, CPU), StepTables(self.layout, 1)
         self.pool.memory = torch.full_like(self.pool.memory, 0xFF)
         self.slots = [tuple(range(n * size, (n + 1) * size)) for n in range(3)]
 

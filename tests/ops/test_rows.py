@@ -14,7 +14,7 @@ EPS = 0.01
 def batch_of(*spans):
     layout = StateLayout([PerToken("unused", 1, 16, Format.FLOAT32)])
     return StepTables(layout, 1).fill(
-        [Span(start, tokens, (), ()) for start, tokens in spans], StatePool(layout, 1, CPU)
+        [Span(start, tokens, (), ()) for start, tokens in spans], StatePool.zeros(layout, 1, CPU)
     )
 
 

@@ -18,7 +18,7 @@ from headrace.service.service import Service
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None)
     model = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "headrace"}
-    model["max_model_len"] = service.max_model_len
+    model |= {"max_model_len": service.max_model_len, "vocab_size": service.prompts.vocab_size}
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:

@@ -6,8 +6,8 @@ import logging
 import socket
 
 import uvicorn
+from starlette.types import ASGIApp
 
-from headrace.api.app import create_app
 from headrace.core.errors import LoadError
 from headrace.service.service import Service
 
@@ -44,9 +44,9 @@ class _Server(uvicorn.Server):
         await closing
 
 
-def create_server(service: Service) -> uvicorn.Server:
+def create_server(app: ASGIApp, service: Service) -> uvicorn.Server:
     config = uvicorn.Config(
-        create_app(service),
+        app,
         log_config=None,
         access_log=False,
         lifespan="off",
@@ -56,12 +56,12 @@ def create_server(service: Service) -> uvicorn.Server:
     return _Server(config, service)
 
 
-def serve(service: Service, listener: socket.socket) -> None:
+def serve(app: ASGIApp, service: Service, listener: socket.socket) -> None:
     """Until SIGINT or SIGTERM."""
     host, port = listener.getsockname()[:2]
     if not ipaddress.ip_address(host).is_loopback:
         log.warning("Listening beyond this machine, and anyone who can reach the port can use the model")
-    server = create_server(service)
+    server = create_server(app, service)
     try:
         listener.listen()
     except OSError as error:  # another server that was also still loading got there first

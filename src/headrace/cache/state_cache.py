@@ -30,7 +30,7 @@ class StateCache:
         self, layout: StateLayout, blocks: int, contents: Blocks, reuse: bool = True, disk: DiskTier | None = None
     ) -> None:
         self.layout, self.blocks, self.reuse = layout, blocks, reuse
-        self._contents, self._disk = contents, disk
+        self._contents, self.disk = contents, disk
         self._allocator, self._hit_rate = Allocator(blocks), 0.0
         self.prefixes = Prefixes(layout, self._allocator, disk)
 
@@ -43,14 +43,14 @@ class StateCache:
         """The deepest state for at most `limit` tokens, fetched from disk if need be. Valid until the cache changes."""
         while True:
             match = find(self.prefixes.root(salt), tokens, limit, bool(self.layout.checkpoint_blocks))
-            stored = self._disk.deepest(salt, tokens, limit) if self._disk else 0
+            stored = self.disk.deepest(salt, tokens, limit) if self.disk else 0
             if (
-                not self._disk
+                not self.disk
                 or stored <= match.position
                 or self.layout.blocks_for(len(tokens)) > self.blocks - self.used
             ):
                 return match
-            with self._disk.open(salt, tokens, stored) as snapshot:
+            with self.disk.open(salt, tokens, stored) as snapshot:
                 self._fetch(snapshot, tokens, stored, salt)  # succeeds, or else the tier forgets the file at fault
 
     def acquire(self, match: Match, tokens: int, spare: int, prompts: int | None) -> Holding | None:

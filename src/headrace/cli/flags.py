@@ -1,4 +1,4 @@
-"""The flags that say how a model is run, written once for all the commands that take them."""
+"""The flags that say how a model is run and how it is loaded with requests, written once for all the commands that take them."""
 
 import functools
 import inspect
@@ -7,15 +7,18 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from headrace.core.errors import LoadError, describe
 from headrace.core.options import Backend, CacheDtype, Dtype, Options, Quantization, Speculation
+from headrace.feedback.bench.workload import Workload
 
 Model = Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.", show_default=False)]
 Command = Callable[..., None]
 
-_FLAGS: dict[str, tuple[Any, str]] = {
+Flags = dict[str, tuple[Any, str]]  # each one's type and help
+
+_OPTIONS: Flags = {
     "max_model_len": (int | None, "The most tokens of prompt and reply together. Default: the model's, or what fits."),
     "memory": (
         str | None,
@@ -32,32 +35,43 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "backend": (Backend, "auto is native on a CPU and torch on any other device."),
     "device": (str, "A torch device."),
 }
+_WORKLOAD: Flags = {
+    "trace": (Path | None, "Recorded requests in Mooncake's format. Default: requests of one size."),
+    "block_size": (int | None, "The tokens that one of its ids stands for. Default: worked out from the trace."),
+    "requests": (int | None, "Default: the whole trace, or twice the concurrency."),
+    "input_len": (int, "Tokens of each prompt."),
+    "output_len": (int, "Tokens of each reply."),
+    "concurrency": (int | None, "Requests at once. Default: 4, or a trace's own times."),
+    "request_rate": (float | None, "Arrivals a second, at random, whether or not the server keeps up."),
+    "slo_ttft": (float, "Seconds to the first token, for a request to count as goodput."),
+    "slo_tpot": (float, "Seconds a token after that, likewise."),
+}
 
 
 def with_options(*names: str) -> Callable[[Command], Command]:
     """Replaces a command's `options` parameter with these flags, or with all of them."""
-
-    def decorate(command: Command) -> Command:
-        flags = [_parameter(name) for name in names or _FLAGS]
-
-        @functools.wraps(command)
-        def run(**values: Any) -> None:
-            try:
-                options = Options(**{flag.name: values.pop(flag.name) for flag in flags})
-            except ValidationError as error:
-                raise LoadError("--" + describe(error, most=1).replace("_", "-")) from error
-            command(options=options, **values)
-
-        own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "options"]
-        run.__signature__ = inspect.Signature(own + flags)  # type: ignore[attr-defined]
-        run.__annotations__ = {parameter.name: parameter.annotation for parameter in own + flags}
-        return run
-
-    return decorate
+    return functools.partial(_with_flags, "options", Options, {name: _OPTIONS[name] for name in names or _OPTIONS}, "Model")
 
 
-def _parameter(name: str) -> inspect.Parameter:
-    kind, text = _FLAGS[name]
-    annotation = Annotated[kind, typer.Option(help=text, rich_help_panel="Model")]  # type: ignore[valid-type]
-    default = Options.model_fields[name].default
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+def with_workload(command: Command) -> Command:
+    return _with_flags("workload", Workload, _WORKLOAD, "Workload", command)
+
+
+def _with_flags(parameter: str, kind: type[BaseModel], flags: Flags, panel: str, command: Command) -> Command:
+    defaults = {name: kind.model_fields[name].default for name in flags}
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        try:
+            given = kind(**{name: value for name in flags if (value := values.pop(name)) != defaults[name]})
+        except ValidationError as error:
+            raise LoadError("--" + describe(error, most=1).replace("_", "-")) from error
+        command(**{parameter: given}, **values)
+
+    parameters = [each for each in inspect.signature(command).parameters.values() if each.name != parameter]
+    for name, (hint, text) in flags.items():
+        annotation = Annotated[hint, typer.Option(help=text, rich_help_panel=panel)]  # type: ignore[valid-type]
+        parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=defaults[name], annotation=annotation))
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from headrace.cli import instruments
 from headrace.cli.flags import Model, with_options
 from headrace.core.errors import HeadraceError
 from headrace.core.options import Options
@@ -31,9 +32,16 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _main(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+    drill: Annotated[str | None, typer.Option(help="Plant a known fault, to practise finding it.")] = None,
 ) -> None:
-    pass
+    if drill:
+        from headrace.feedback.drills import plant
+
+        context.with_resource(plant(drill))
+        context.obj = drill
+        logging.getLogger(__name__).warning("The fault %s is planted", drill)
 
 
 @app.command()
@@ -47,13 +55,15 @@ def serve(
 ) -> None:
     """Serve a model over an OpenAI-compatible API."""
     from headrace.api import server
+    from headrace.api.app import create_app
+    from headrace.feedback.trace.routes import Traceable
     from headrace.service.service import Service
 
     with server.bind(host, port) as listener:
         service = Service(model, options, served_model_name, owns_process=True)
         gc.freeze()  # or each full collection would stall the streams while it walks torch's objects
         try:
-            server.serve(service, listener)
+            server.serve(Traceable(create_app(service), service), service, listener)
         finally:
             service.close()
 
@@ -91,6 +101,10 @@ def quantize(
     folder = Loader(model, options).store_packed(output)
     logging.getLogger(__name__).info("Packed into %s", format_size(sum(p.stat().st_size for p in folder.iterdir())))
     print(folder)
+
+
+for command in (instruments.check, instruments.trace, instruments.bench, instruments.report):
+    app.command()(command)
 
 
 def main() -> None:

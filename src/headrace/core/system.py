@@ -37,6 +37,16 @@ def available_memory(root: Path = Path("/")) -> int:
     return available
 
 
+def cache_bytes(root: Path = Path("/")) -> int:
+    """The last-level caches of the cores that this process may use, together; a guess where the system hides them."""
+    sizes = {}
+    for cpu in os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ():
+        if levels := sorted((root / f"sys/devices/system/cpu/cpu{cpu}/cache").glob("index*")):
+            kilobytes = _read(levels[-1] / "size").removesuffix("K")
+            sizes[_read(levels[-1] / "shared_cpu_list")] = int(kilobytes) << 10 if kilobytes.isdigit() else 0
+    return max(sum(sizes.values()), 32 << 20)
+
+
 def resident_memory() -> int:
     return psutil.Process().memory_info().rss
 

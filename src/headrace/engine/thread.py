@@ -3,7 +3,9 @@
 import logging
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from queue import Empty, SimpleQueue
+from typing import TypeVar
 
 from headrace.core.errors import EngineError
 from headrace.core.request import Request
@@ -13,6 +15,8 @@ from headrace.engine.metrics import Timing
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 1.0
+
+Result = TypeVar("Result")
 
 
 class EngineThread:
@@ -33,10 +37,20 @@ class EngineThread:
             for request, timing in zip(requests, timings, strict=True):
                 self._engine.add(request, timing)
 
-        with self._accepting:
-            if not self.alive:
-                raise EngineError("the engine has stopped")
-            self._orders.put(add)
+        self._order(add)
+
+    def between_steps(self, work: Callable[[], Result]) -> Future[Result]:
+        """Runs something on the engine's thread. Its failure is the caller's, and does not stop the engine."""
+        future: Future[Result] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(work())
+            except Exception as error:
+                future.set_exception(error)
+
+        self._order(run)
+        return future
 
     def cancel(self, requests: Sequence[Request]) -> None:
         def abort() -> None:
@@ -49,6 +63,12 @@ class EngineThread:
         self._orders.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _order(self, order: Callable[[], None]) -> None:
+        with self._accepting:
+            if not self.alive:
+                raise EngineError("the engine has stopped")
+            self._orders.put(order)
 
     def _run(self) -> None:
         healthy = False

@@ -33,7 +33,7 @@ class Kit:
         return replace(self, weights=self.weights.at(prefix))
 
     def norm(self, name: str, eps: float) -> Norm:
-        return Norm(self.weights.floats(f"{name}.weight"), eps)
+        return Norm(self.weights.floats(f"{name}.weight"), eps, self.weights.prefix + name)
 
     def paged(self, name: str, parts: int, width: int, tokens_per_entry: int = 1, lag: int = 0) -> PerToken:
         name = self.weights.prefix + name

@@ -15,12 +15,15 @@ from headrace.ops.memory import DTYPES, reserve
 class StatePool:
     """The blocks behind every page and slot."""
 
-    def __init__(self, layout: StateLayout, blocks: int, device: torch.device) -> None:
-        self.layout = layout
+    def __init__(self, layout: StateLayout, memory: Tensor) -> None:
+        self.layout, self.memory = layout, memory  # bytes: [blocks, a block's]
+        self.places = {spec: torch.tensor(places, dtype=torch.int32) for spec, places in layout.places.items()}
+
+    @staticmethod
+    def zeros(layout: StateLayout, blocks: int, device: torch.device) -> "StatePool":
         size = blocks * layout.block_bytes
         memory = reserve(size) if device.type == "cpu" else torch.zeros(size, dtype=torch.uint8, device=device)
-        self.memory = memory.view(blocks, layout.block_bytes)
-        self.places = {spec: torch.tensor(places, dtype=torch.int32) for spec, places in layout.places.items()}
+        return StatePool(layout, memory.view(blocks, layout.block_bytes))
 
     def pages(self, spec: PerToken) -> Tensor:
         """A view of every block as a page of this state: [blocks, parts, entries, an entry's bytes]."""
@@ -97,4 +100,4 @@ def one_span(layout: StateLayout, tokens: tuple[int, ...], device: torch.device,
     room = max(room, len(tokens))
     blocks = tuple(range(layout.blocks_for(room)))
     span = Span(0, tokens, blocks[: layout.slot_blocks], blocks[layout.slot_blocks :])
-    return StepTables(layout, room).fill([span], StatePool(layout, len(blocks), device))
+    return StepTables(layout, room).fill([span], StatePool.zeros(layout, len(blocks), device))

@@ -60,6 +60,11 @@ class Matrix:
     data: Tensor  # as packed: [groups, strips, lines, 16, one word of columns]; `Ops.place` may rearrange it
     scales: Tensor | None  # [groups, channels], for INT8
     sums: Tensor | None  # likewise: each channel's sum of weights
+    name: str = ""
+
+    @property
+    def is_packed(self) -> bool:
+        return self.data.dim() == 5
 
     @staticmethod
     def over(blob: Tensor, shape: MatrixShape) -> "Matrix":

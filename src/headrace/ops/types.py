@@ -15,6 +15,7 @@ STREAM_GATES = 2 * STREAMS + STREAMS**2
 class Norm:
     weight: Tensor
     eps: float
+    name: str = ""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +24,7 @@ from headrace.service.progress import progress
 from headrace.weights import packed
 from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.folder import ModelFolder
+from headrace.weights.schema import Schema
 from headrace.weights.shards import list_tensors
 from headrace.weights.stores import Packer, Store, Tally, Watched
 from headrace.weights.weights import Weights
@@ -32,6 +34,8 @@ log = logging.getLogger(__name__)
 
 # Of the meaning and the bits of cached state. State of another version would break the promise of the same tokens.
 STATE_VERSION = 1
+
+Reader = Callable[[Schema, Store, Ops, Format, Format], Weights]
 
 
 @dataclass(frozen=True)
@@ -56,8 +60,10 @@ class Loader:
         self.formats = CacheFormats(Format[pages.upper()])
         self._drafts = options.speculate in ("auto", "mtp")
 
-    def build(self, store: Store | None = None, mesh: Mesh | None = None) -> tuple[Model, StateLayout]:
-        return self._build(store or self._source(), self.ops, self.formats, self._drafts, mesh)
+    def build(
+        self, store: Store | None = None, mesh: Mesh | None = None, reader: Reader = Weights
+    ) -> tuple[Model, StateLayout]:
+        return self._build(store or self.source(), self.ops, self.formats, self._drafts, mesh, reader)
 
     def load(self, runtime_bytes: int = 0) -> Loaded:
         """`runtime_bytes` is memory that the process already holds and that counts against the budget."""
@@ -65,14 +71,14 @@ class Loader:
         # Before any download, the least that it could need: a checkpoint may lack its draft layer.
         _, layout = self._build(least := Tally(None), self.ops, self.formats, drafts=False)
         budget.divide(least.bytes, 0, layout)
-        model, layout = self.build(exact := Tally(self._source()))
+        model, layout = self.build(exact := Tally(self.source()))
         budget.divide(exact.bytes, 0, layout)
         if self.options.speculate == "mtp" and not model.draft:
             raise LoadError("--speculate mtp needs a draft layer, and this checkpoint has none")
         if self.options.kv_cache_dtype == "mixed":
             self.choose_formats()
         with progress("Loading", exact.bytes) as advance:
-            model, layout = self.build(store := Watched(self._source(), advance, hashed=bool(self.options.cache_dir)))
+            model, layout = self.build(store := Watched(self.source(), advance, hashed=bool(self.options.cache_dir)))
         # Staging the model is the one way to learn its scratch, and a pool of one block is enough for that.
         scratch_bytes = Runner(model, self.ops, layout, 1, 1).scratch_bytes
         blocks, max_model_len = budget.divide(exact.bytes, scratch_bytes, layout)
@@ -82,7 +88,7 @@ class Loader:
 
     def choose_formats(self) -> None:
         def build(ops: Ops) -> tuple[Model, StateLayout]:
-            return self._build(self._source(), ops, CacheFormats(Format.BFLOAT16), drafts=False)
+            return self._build(self.source(), ops, CacheFormats(Format.BFLOAT16), drafts=False)
 
         place = self._asset("formats")
         chosen = formats.mixed_formats(
@@ -95,25 +101,26 @@ class Loader:
         if packed.is_packed(self.folder.path):
             raise LoadError(f"{self.folder.path} is already a packed copy")
         out = out.expanduser().resolve() if out else self._asset("packed")
-        self._build(tally := Tally(Packer(self._checkpoint, self.ops.allocate)), self.ops, self.formats, drafts=True)
+        self._build(tally := Tally(Packer(self.checkpoint, self.ops.allocate)), self.ops, self.formats, drafts=True)
         manifest = packed.Manifest(quantization=self.options.quantization, dtype=self.options.dtype)
         with (
             progress("Packing", tally.bytes) as advance,
-            packed.write_copy(self.folder.path, self._checkpoint, manifest, out, tally.bytes) as writer,
+            packed.write_copy(self.folder.path, self.checkpoint, manifest, out, tally.bytes) as writer,
         ):
             self._build(Watched(writer, advance), self.ops, self.formats, drafts=True)
         return out
 
     def _build(
-        self, store: Store, ops: Ops, formats: CacheFormats, drafts: bool, mesh: Mesh | None = None
-    ) -> tuple[Model, StateLayout]:
+        self, store: Store, ops: Ops, formats: CacheFormats, drafts: bool, mesh: Mesh | None = None,
+        reader: Reader = Weights,
+    ) -> tuple[Model, StateLayout]:  # fmt: skip
         dtype = Format[self.options.dtype.upper()]
         precision = Format.INT8 if self.options.quantization == "w8a8" else dtype
-        kit = Kit(Weights(self.architecture.schema, store, ops, precision, dtype), mesh or Mesh(), formats, drafts)
+        kit = Kit(reader(self.architecture.schema, store, ops, precision, dtype), mesh or Mesh(), formats, drafts)
         return self.architecture.build(kit), StateLayout(kit.states)
 
-    def _source(self) -> Store:
-        return self._packed_copy or Packer(self._checkpoint, self.ops.allocate)
+    def source(self) -> Store:
+        return self._packed_copy or Packer(self.checkpoint, self.ops.allocate)
 
     def _asset(self, kind: str) -> Path:
         return self.folder.asset(kind, f"{self.options.quantization} {self.options.dtype}")
@@ -127,7 +134,7 @@ class Loader:
         return hashlib.blake2b(json.dumps(facts, sort_keys=True).encode(), digest_size=32).digest()
 
     @cached_property
-    def _checkpoint(self) -> Checkpoint:
+    def checkpoint(self) -> Checkpoint:
         return Checkpoint(list_tensors(self.folder.shards()), self.architecture.schema, self.architecture.fp8_block)
 
     @cached_property

@@ -54,22 +54,23 @@ class Service:
 
         loaded = loader.load(resident_memory() if owns_process else 0)
         self.max_model_len = self.prompts.max_model_len = loaded.max_model_len
+        self.options, self.runner = options, loaded.runner
         self.engine = _assemble(self.name, loaded, options, files)
-        self.metrics, self._thread = self.engine.metrics, EngineThread(self.engine)
+        self.metrics, self.thread = self.engine.metrics, EngineThread(self.engine)
 
     @property
     def alive(self) -> bool:
-        return self._thread.alive
+        return self.thread.alive
 
     def start(self, jobs: Sequence[Job], deliver: Deliver) -> Callable[[], None]:
         """Starts all of the jobs, or none if one is at fault. Returns a function that cancels what is left of them."""
         requests = [self._request(job, index, deliver) for index, job in enumerate(jobs)]
-        self._thread.submit(requests)
-        return lambda: self._thread.cancel(requests)
+        self.thread.submit(requests)
+        return lambda: self.thread.cancel(requests)
 
     def close(self) -> None:
         """Fails the requests that are still running, and writes what the disk tier lacks."""
-        self._thread.close()
+        self.thread.close()
 
     def _request(self, job: Job, index: int, deliver: Deliver) -> Request:
         prompt, params = job.prompt, self._defaults.fill(job.params)

@@ -31,7 +31,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class _Block:
+class Block:
     """A part under its full name, with its extent settled."""
 
     name: str
@@ -88,7 +88,7 @@ class Weights:
         self, label: str, groups: Sequence[Sequence[str | Part]], *, exact: bool = False, gated: bool = False
     ) -> Matrix:
         """Matrices of one shape that are multiplied together: experts, or heads."""
-        key, blocks = self.prefix + label, [[self._settle(part) for part in group] for group in groups]
+        key, blocks = self.prefix + label, [[self.settle(part) for part in group] for group in groups]
         storage = precision = Format.FLOAT32 if exact else self.precision
         if precision is Format.FLOAT32 and self.store.fits_bfloat16(key, [b.name for group in blocks for b in group]):
             storage = Format.BFLOAT16
@@ -107,7 +107,9 @@ class Weights:
                         row += len(values)
 
         blob = self.store.blob(key, shape.bytes, fill)
-        return Matrix(shape, torch.empty(0), None, None) if blob is None else self.ops.place(Matrix.over(blob, shape))
+        if blob is None:
+            return Matrix(shape, torch.empty(0), None, None, key)
+        return replace(self.ops.place(Matrix.over(blob, shape)), name=key)
 
     def _plain(self, name: str, format: Format) -> Tensor:
         key, shape, dtype = self.prefix + name, self.shape(name), DTYPES[format]
@@ -121,10 +123,10 @@ class Weights:
             return torch.zeros((), dtype=dtype).expand(shape)
         return blob.view(dtype).view(shape).to(self.ops.device)
 
-    def _settle(self, part: str | Part) -> _Block:
+    def settle(self, part: str | Part) -> Block:
         part = Part(part) if isinstance(part, str) else part
         rows, columns = map(range, self.shape(part.name))
-        return _Block(
+        return Block(
             self.prefix + part.name,
             rows if part.rows is None else part.rows,
             columns if part.columns is None else part.columns,

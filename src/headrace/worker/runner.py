@@ -28,10 +28,10 @@ class _Reading:
 
 class Runner:
     def __init__(self, model: Model, ops: Ops, layout: StateLayout, blocks: int, max_tokens: int) -> None:
-        self._model, self._ops = model, ops
-        self._pool, self._tables = StatePool(layout, blocks, ops.device), StepTables(layout, max_tokens)
-        self.blocks = PoolBlocks(ops, self._pool, self._tables)
-        probe = self._tables.fill([Span(0, (0,), (), ())], self._pool)
+        self.model, self.ops = model, ops
+        self.pool, self._tables = StatePool.zeros(layout, blocks, ops.device), StepTables(layout, max_tokens)
+        self.blocks = PoolBlocks(ops, self.pool, self._tables)
+        probe = self.probe()
         self._forward = ops.stage(model, probe)
         self._draft = ops.stage(model.draft, probe) if model.draft else None
         head = model.head.shape
@@ -42,9 +42,16 @@ class Runner:
     def can_draft(self) -> bool:
         return self._draft is not None
 
+    def probe(self) -> Batch:
+        """A batch of one row that may be recorded and not run. Only between steps."""
+        return self._tables.fill([Span(0, (0,), (), ())], self.pool)
+
+    def forward(self, batch: Batch, drafting: bool) -> Tensor:
+        return (self._draft if drafting and self._draft else self._forward).run(batch)
+
     def run(self, plan: StepPlan) -> StepResult:
-        batch = self._tables.fill(plan.spans, self._pool)
-        hidden = (self._draft if plan.drafting and self._draft else self._forward).run(batch)
+        batch = self._tables.fill(plan.spans, self.pool)
+        hidden = self.forward(batch, plan.drafting)
         results = [SpanResult() for _ in plan.spans]
         readings = _readings(batch, results)
         for first in range(0, len(readings), HEAD_ROWS):
@@ -54,17 +61,17 @@ class Runner:
     def _read(self, hidden: Tensor, readings: list[_Reading]) -> None:
         rows = [reading.row for reading in readings]
         if len(rows) < hidden.shape[0]:
-            hidden = self._ops.take_rows(hidden, rows)
-        logits = self._ops.linear(hidden, self._model.head)
+            hidden = self.ops.take_rows(hidden, rows)
+        logits = self.ops.linear(hidden, self.model.head)
 
         if draws := [(index, reading.draw) for index, reading in enumerate(readings) if reading.draw]:
-            for (index, _), token in zip(draws, self._ops.sample(logits, draws), strict=True):
+            for (index, _), token in zip(draws, self.ops.sample(logits, draws), strict=True):
                 readings[index].result.tokens.append(token)
                 readings[index].token = max(token, 0)
 
         if scored := {index: reading for index, reading in enumerate(readings) if reading.logprobs is not None}:
             top = min(max(reading.logprobs or 0 for reading in scored.values()), logits.shape[1])
-            tables = self._ops.log_probabilities(logits, list(scored), [r.token for r in scored.values()], top)
+            tables = self.ops.log_probabilities(logits, list(scored), [r.token for r in scored.values()], top)
             for reading, tokens, values in zip(scored.values(), *(table.tolist() for table in tables), strict=True):
                 alternatives = tuple(zip(tokens[1:], values[1:], strict=True))[: reading.logprobs]
                 entries = reading.result.logprobs if reading.draw else reading.result.scored

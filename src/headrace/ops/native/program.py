@@ -59,7 +59,7 @@ class Immediate:
         if (size := workspace_bytes([(name, arguments)])) > self._workspace.shape[0]:
             self._workspace = torch.empty(size, dtype=torch.uint8)
         words = array("q", encode(self.runtime, (name, arguments), Tensor.data_ptr, self._workspace))
-        self.runtime.run(*words.buffer_info())
+        self.runtime.run(*words.buffer_info(), 1)
 
 
 class Recording:
@@ -106,7 +106,7 @@ class Program:
 
     def __call__(self, batch: Batch) -> Tensor:
         self._words[self._counts] = self._counts_a_row * batch.rows
-        self._runtime.run(self._address, len(self._words))
+        self._runtime.run(self._address, len(self._words), len(self._calls))
         return self._output[: batch.rows]
 
 

@@ -24,6 +24,8 @@ class Ops(MatrixOps, RowOps, RecurrentOps, AttentionOps, SamplingOps):
     do nothing else to them: a back end may record the calls once and replay them with any number of rows.
     """
 
+    same_tokens = False  # whether a row's bits are the same however the work is batched and divided
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.arithmetic = f"torch {device.type}"  # back ends that differ in this may differ in their results' bits

@@ -1,10 +1,11 @@
 """Reference paged attention, and the indexer that makes it sparse."""
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headrace.core.plan import Span
 from headrace.core.state import Format, PerToken, PerWindow
 from headrace.ops.batch import Batch
 from headrace.ops.reference.stores import change_basis, read_entries, recent_rows, remember_rows, write_entries
@@ -81,20 +82,20 @@ class AttentionOps:
         Unless the cache is float32, q and the keys are rounded to BF16.
         """
         chosen = torch.zeros(len(q), budget, dtype=torch.int32, device=self.device)
-        for span, rows in batch:
-            if span.end // pooled.tokens_per_entry > budget:
-                self._select_for_span(q[rows], head_weights[rows], pooled, span, batch, chosen[rows])
+        for row, scores in pool_scores(q, head_weights, pooled, budget, batch):
+            chosen[row] = scores.argsort(descending=True, stable=True)[:budget].sort().values
         return Selection(chosen, pooled.tokens_per_entry)
 
-    def _select_for_span(
-        self, q: Tensor, head_weights: Tensor, pooled: PerToken, span: Span, batch: Batch, chosen: Tensor
-    ) -> None:
-        size, budget = pooled.tokens_per_entry, chosen.shape[1]
-        indices = torch.arange((span.end - pooled.lag) // size, device=self.device)
-        q, keys = change_basis(q, pooled), read_entries(batch.pool, pooled, span, indices)[:, 0]
-        if pooled.format is not Format.FLOAT32:
-            q, keys = q.bfloat16().float(), keys.bfloat16().float()
-        for row, position in enumerate(range(span.start, span.end)):
-            if (complete := (position + 1 - pooled.lag) // size) > budget:
-                scores = head_weights[row] @ (q[row].view(-1, pooled.width) @ keys[:complete].T).relu()
-                chosen[row] = scores.argsort(descending=True, stable=True)[:budget].sort().values
+
+def pool_scores(
+    q: Tensor, head_weights: Tensor, pooled: PerToken, budget: int, batch: Batch
+) -> Iterator[tuple[int, Tensor]]:
+    """Each row that has more complete pools than the budget, with their scores."""
+    size, dtype = pooled.tokens_per_entry, torch.float32 if pooled.format is Format.FLOAT32 else torch.bfloat16
+    queries = change_basis(q, pooled).to(dtype).float()
+    for span, rows in batch:
+        if (pools := (span.end - pooled.lag) // size) > budget:
+            keys = read_entries(batch.pool, pooled, span, torch.arange(pools, device=q.device))[:, 0].to(dtype).float()
+            for row, position in enumerate(range(span.start, span.end), rows.start):
+                if (complete := (position + 1 - pooled.lag) // size) > budget:
+                    yield row, head_weights[row] @ (queries[row].view(-1, pooled.width) @ keys[:complete].T).relu()

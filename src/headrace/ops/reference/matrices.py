@@ -34,7 +34,7 @@ class MatrixOps:
         shape = matrix.shape
         data = matrix.data.to(self.device).transpose(2, 3).reshape(shape.groups, shape.channels, shape.columns)
         scales = None if matrix.scales is None else matrix.scales.to(self.device, copy=True)
-        return Matrix(shape, data, scales, None)
+        return Matrix(shape, data, scales, None, matrix.name)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """[rows, groups * columns] -> [rows, groups * channels]; one group's padding is cut off."""

@@ -1,0 +1,161 @@
+"""The commands that ask questions of a model: check, trace and bench, and report to put their answers on a page."""
+
+import shlex
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from pydantic import ValidationError
+
+from headrace.cli.flags import Model, with_options, with_workload
+from headrace.core.errors import LoadError, describe
+from headrace.core.options import Options
+from headrace.feedback.bench.scenario import Scenario
+from headrace.feedback.bench.workload import Workload
+from headrace.feedback.report import Report
+from headrace.feedback.target import Target
+
+ALARM_STATUS = 3  # 1 is an error, and 2 a wrong flag
+
+ModelOrUrl = Annotated[str, typer.Argument(metavar="MODEL|URL", help="A hub name, a folder, or a running server.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the whole report as JSON.")]
+Html = Annotated[Path | None, typer.Option(dir_okay=False, help="Also write it as a page with plots.")]
+ApiKey = Annotated[str | None, typer.Option(envvar="HEADRACE_API_KEY", help="For a running server that wants one.")]
+
+
+@with_options()
+def check(
+    context: typer.Context,
+    model: Model,
+    options: Options,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(help="A stage: ops, weights, oracle, splits, scratch, quality or layers. May be repeated."),
+    ] = None,
+    op: Annotated[str | None, typer.Option(help="Check this one op against its reference, and nothing else.")] = None,
+    length: Annotated[int | None, typer.Option(min=1, help="Tokens of the long input. Default: from the model.")] = None,
+    text: Annotated[Path | None, typer.Option(help="A text to check on. Default: Python's manual and library.")] = None,
+    text_length: Annotated[int, typer.Option(min=2, help="Tokens of each text that quality is measured on.")] = 96,
+    as_json: Json = False,
+    html: Html = None,
+) -> None:
+    """Is it right? Compare every op, split and weight with a reference. MODEL may also be a saved .case file."""
+    from headrace.feedback.check import run
+
+    stages = [stage for each in only or () for stage in each.split(",")]
+    scope = run.Scope(stages, op, length, text, text_length)
+    _deliver(lambda: run.check(Target(model, options, context.obj), scope), as_json, html)
+
+
+@with_options()
+@with_workload
+def trace(
+    context: typer.Context,
+    model: ModelOrUrl,
+    options: Options,
+    workload: Workload,
+    seconds: Annotated[float, typer.Option(min=0.1, max=60, help="How long to watch a running server.")] = 5,
+    timeline: Annotated[Path, typer.Option(dir_okay=False, help="For Perfetto.")] = Path("headrace-trace.json.gz"),
+    api_key: ApiKey = None,
+    as_json: Json = False,
+    html: Html = None,
+) -> None:
+    """Where does the time go? Record a timeline, and set each op against this machine's roofline."""
+    from headrace.feedback.trace import run
+
+    _deliver(lambda: run.trace(Target(model, options, context.obj, api_key), workload, seconds, timeline), as_json, html)
+
+
+@with_options()
+@with_workload
+def bench(
+    context: typer.Context,
+    model: ModelOrUrl,
+    options: Options,
+    workload: Workload,
+    against: Annotated[
+        list[str] | None,
+        typer.Option(help="Compare with a variant B: a URL, or a change such as speculate=off. May be repeated."),
+    ] = None,
+    op: Annotated[str | None, typer.Option(help="Time ops alone: all, an op, or an op and a layer (linear:qkv).")] = None,
+    scenario: Annotated[Path | None, typer.Option(help="A TOML file with a workload, variants and budgets.")] = None,
+    rounds: Annotated[int | None, typer.Option(help="Default: 6 for a comparison.")] = None,
+    api_key: ApiKey = None,
+    as_json: Json = False,
+    html: Html = None,
+) -> None:
+    """Which way is better, and when? Put a server under load or time single ops, alone or against a variant."""
+    target, stored = Target(model, options, context.obj, api_key), Scenario.read(scenario) if scenario else Scenario()
+    fields = stored.model_dump(exclude_unset=True) | ({"rounds": rounds} if rounds is not None else {})
+    fields["workload"] = fields.get("workload", {}) | workload.model_dump(exclude_unset=True)
+    if against:
+        fields["b"] = (stored.b or {}) | dict(map(_setting, against))
+    try:
+        plan = Scenario.model_validate(fields)
+    except ValidationError as error:
+        raise LoadError(describe(error)) from error
+    if op and plan.budgets:
+        raise LoadError("budgets are judged end to end, so they do not go with --op")
+    if op:
+        from headrace.feedback.bench.ops import bench_ops
+
+        _deliver(lambda: bench_ops(target, plan, op), as_json, html)
+    else:
+        from headrace.feedback.bench.serving import bench_serving
+
+        _deliver(lambda: bench_serving(target, plan, _this_command(api_key)), as_json, html)
+
+
+def report(
+    reports: Annotated[list[Path], typer.Argument(help="What check, trace or bench printed with --json.")],
+    html: Annotated[Path, typer.Option(dir_okay=False, help="The page to write.")] = Path("headrace-report.html"),
+) -> None:
+    """Put saved reports on one page."""
+    _write_page([Report.read(path) for path in reports], html)
+    print(html)
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    if text.startswith(("http://", "https://")):
+        return "url", text
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise LoadError(f"--against takes a URL or a setting such as speculate=off, not {text!r}")
+    return name, value
+
+
+def _this_command(secret: str | None) -> str:
+    """For a report that may be passed on, so without the key."""
+    words = [word.replace(secret, "KEY") if secret else word for word in sys.argv[1:]]
+    return shlex.join(["headrace", *words])
+
+
+def _deliver(measure: Callable[[], Report], as_json: bool, html: Path | None) -> None:
+    from rich.console import Console
+
+    from headrace.feedback.summary import show
+
+    if html and not html.parent.is_dir():
+        raise LoadError(f"there is no folder {html.parent} for the page")
+    result = measure()
+    if html:
+        _write_page([result], html)
+        result.files["a page"] = str(html)
+    if as_json:
+        print(result.model_dump_json(indent=1))
+    else:
+        show(result, Console(highlight=False, width=None if sys.stdout.isatty() else 120))
+    raise typer.Exit(ALARM_STATUS if result.alarms else 0)
+
+
+def _write_page(reports: list[Report], path: Path) -> None:
+    from headrace.feedback.page import render
+
+    try:
+        path.write_text(render(reports), encoding="utf-8")
+    except OSError as error:
+        raise LoadError(f"cannot write {path}: {error.strerror}") from error
+    except (LookupError, TypeError, ValueError, ArithmeticError) as error:
+        raise LoadError(f"a report's tables are not as its command writes them: {error!r}") from error

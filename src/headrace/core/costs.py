@@ -1,0 +1,82 @@
+"""What an op must compute and move in a step, and how long a machine needs for that at the least."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from headrace.core.plan import Span
+from headrace.core.state import Format
+
+
+class Extent(NamedTuple):
+    """All that a span's cost depends on."""
+
+    start: int
+    rows: int
+    settles: bool = True  # whether it writes the recurrent state
+
+    @staticmethod
+    def of(span: Span) -> "Extent":
+        return Extent(span.start, len(span.tokens), span.unsettled < len(span.tokens))
+
+
+class Cost(NamedTuple):
+    format: Format
+    operations: float  # a multiplication and an addition are two
+    memory_bytes: float  # weights and state, which a step meets once and so finds in no cache
+    cache_bytes: float  # activations
+
+
+@dataclass(frozen=True)
+class Formula:
+    """An op's cost at one place in a model, for any step."""
+
+    format: Format = Format.FLOAT32
+    row_operations: int = 0
+    row_bytes: int = 0
+    weight_bytes: int = 0
+    state_bytes: int = 0  # for each span
+    rewrites_state: bool = False
+    # Each row takes `chosen` of the experts.
+    expert_bytes: int = 0
+    experts: int = 0
+    chosen: int = 0
+    # A row reads the entries before it: none unless there are more than the least, and no more than the most.
+    entry_operations: int = 0
+    entry_bytes: int = 0
+    tokens_per_entry: int = 1
+    least_entries: int = 0
+    most_entries: int = 0  # 0 is no limit
+
+    @property
+    def reads_state(self) -> bool:
+        return bool(self.state_bytes or self.entry_bytes)
+
+    def cost(self, rows: int, extents: Sequence[Extent], experts_read: int = 0) -> Cost:
+        """Without `experts_read`, it supposes that every expert is as likely as any other."""
+        operations, memory = float(rows * self.row_operations), float(self.weight_bytes)
+        if self.experts:
+            expected = self.experts * (1 - (1 - self.chosen / self.experts) ** rows)
+            memory += self.expert_bytes * (experts_read or expected)
+        for start, count, settles in extents if self.reads_state else ():
+            memory += self.state_bytes * (1 + (settles and self.rewrites_state))
+            if self.entry_bytes:
+                before = (end // self.tokens_per_entry for end in range(start + 1, start + count + 1))
+                read = sum(min(n, self.most_entries or n) for n in before if n > self.least_entries)
+                operations += read * self.entry_operations
+                memory += min(read, (start + count) // self.tokens_per_entry) * self.entry_bytes
+        return Cost(self.format, operations, memory, rows * self.row_bytes)
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Measured rates, for all threads together."""
+
+    memory_bytes_per_second: float
+    cache_bytes_per_second: float
+    operations_per_second: dict[str, float]  # by the format's name in lower case
+
+    def limits(self, cost: Cost) -> tuple[float, float]:
+        """The seconds that the arithmetic needs, and those that the traffic needs. At best they overlap wholly."""
+        traffic = max(cost.memory_bytes / self.memory_bytes_per_second, cost.cache_bytes / self.cache_bytes_per_second)
+        return cost.operations / self.operations_per_second[cost.format.name.lower()], traffic

@@ -1,0 +1,1 @@
+"""`headrace bench`: which way is better, and when?"""

@@ -1,0 +1,124 @@
+"""Sends a workload to /v1/completions as token ids, and times each stream."""
+
+import asyncio
+import json
+import random
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import httpx
+
+from headrace.core.errors import LoadError
+from headrace.feedback.bench.workload import MOST_AT_ONCE, Conversations, Turn, Workload
+from headrace.feedback.servers import Server
+
+
+@dataclass(frozen=True)
+class Timing:
+    due: float  # a request that had to wait for the client is late, and that counts
+    first: float
+    last: float
+    prompt_tokens: int
+    cached_tokens: int
+    tokens: int
+
+    @property
+    def ttft(self) -> float:
+        return self.first - self.due
+
+    @property
+    def tpot(self) -> float | None:
+        return (self.last - self.first) / (self.tokens - 1) if self.tokens > 1 else None
+
+
+def drive(server: Server, workload: Workload, conversations: Conversations) -> list[Timing]:
+    """The tokens are new each time, so no run finds another's prompts in a cache."""
+    try:
+        return asyncio.run(_drive(server, workload, conversations))
+    except* LoadError as errors:
+        raise errors.exceptions[0] from None
+
+
+def measures(timings: Sequence[Timing], workload: Workload) -> dict[str, float | None]:
+    seconds = max(each.last for each in timings) - min(each.due for each in timings)
+    ttfts, tpots = [each.ttft for each in timings], [each.tpot for each in timings if each.tpot is not None]
+    good = sum(each.ttft <= workload.slo_ttft and (each.tpot or 0) <= workload.slo_tpot for each in timings)
+    return {
+        "ttft_seconds": _quantile(ttfts, 0.5),
+        "ttft_p99_seconds": _quantile(ttfts, 0.99),
+        "tpot_seconds": _quantile(tpots, 0.5),
+        "tpot_p99_seconds": _quantile(tpots, 0.99),
+        "tokens_per_second": sum(each.tokens for each in timings) / seconds,
+        "goodput_per_second": good / seconds,
+        "cached_share": sum(each.cached_tokens for each in timings) / sum(each.prompt_tokens for each in timings),
+        "seconds": seconds,
+    }
+
+
+def _quantile(values: list[float], share: float) -> float | None:
+    if not values:
+        return None
+    ordered, (index, rest) = sorted(values), divmod(share * (len(values) - 1), 1)
+    return ordered[int(index)] * (1 - rest) + ordered[min(int(index) + 1, len(values) - 1)] * rest
+
+
+def _arrivals(workload: Workload, conversations: Conversations) -> list[list[float]]:
+    """The earliest time of each turn. The same in every run, so that two variants meet the same bursts."""
+    if workload.request_rate:
+        source = random.Random(0)
+        starts = accumulate((source.expovariate(workload.request_rate) for _ in conversations.turns), initial=0.0)
+        return [[start] * len(turns) for start, turns in zip(starts, conversations.turns, strict=False)]
+    first = min(turn.timestamp for turns in conversations.turns for turn in turns)
+    pace = 0 if workload.at_once else 1e-3
+    return [[(turn.timestamp - first) * pace for turn in turns] for turns in conversations.turns]
+
+
+async def _drive(server: Server, workload: Workload, conversations: Conversations) -> list[Timing]:
+    salt, timings, places = secrets.token_hex(8), [], asyncio.Semaphore(workload.at_once or MOST_AT_ONCE)
+
+    async def converse(number: int, turns: list[Turn], times: list[float]) -> None:
+        await asyncio.sleep(start + times[0] - time.perf_counter())
+        async with places:
+            for index, (turn, earliest) in enumerate(zip(turns, times, strict=True)):
+                prompt = conversations.prompt(turn, f"{number} {index}", salt, server.vocabulary)
+                is_open_loop = index == 0 and not workload.at_once
+                due = start + earliest if is_open_loop else max(start + earliest, time.perf_counter())
+                await asyncio.sleep(due - time.perf_counter())
+                timings.append(await _complete(client, server, prompt, turn.output_length, due))
+
+    # A connection that a server has just closed for being idle would fail a request, so none is used twice.
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    async with httpx.AsyncClient(**server.settings, limits=limits) as client, asyncio.TaskGroup() as tasks:
+        start = time.perf_counter()
+        for number, times in enumerate(_arrivals(workload, conversations)):
+            tasks.create_task(converse(number, conversations.turns[number], times))
+    return timings
+
+
+async def _complete(client: httpx.AsyncClient, server: Server, prompt: list[int], tokens: int, due: float) -> Timing:
+    # Sampled, since a greedy reply to random tokens soon loops, and drafts would then be accepted far too often.
+    body = dict(model=server.model, prompt=prompt, max_tokens=tokens, temperature=1.0, ignore_eos=True, stream=True)
+    times: list[float] = []
+    usage: dict[str, Any] = {}
+    try:
+        async with client.stream("POST", "/v1/completions", json=body | {"stream_options": {"include_usage": True}}) as r:
+            if not r.is_success:
+                raise LoadError(f"{server.url} answered {r.status_code}: {(await r.aread())[:300].decode(errors='replace')}")
+            async for line in r.aiter_lines():
+                if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
+                    arrived, event = time.perf_counter(), json.loads(data)
+                    if "error" in event:
+                        raise LoadError(f"{server.url} failed a request: {str(event['error'])[:300]}")
+                    times += [arrived] if event.get("choices") else []
+                    usage = event.get("usage") or usage
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    except (httpx.HTTPError, ValueError, TypeError, AttributeError) as error:
+        raise LoadError(f"a stream from {server.url} broke off: {error!r}") from error
+    if not times or usage.get("completion_tokens", tokens) != tokens:
+        given = usage.get("completion_tokens", 0)
+        raise LoadError(f"{server.url} gave {given} tokens for {tokens}: it must honour ignore_eos and have the room")
+    return Timing(due, times[0], times[-1], len(prompt), cached, tokens)

@@ -1,0 +1,133 @@
+"""Watching a model's op calls from outside, so that models know nothing of the instruments."""
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from headrace.core.costs import Formula
+from headrace.core.state import PerSequence, PerToken, Ring, StateSpec
+from headrace.feedback.patching import replaced
+from headrace.feedback.places import source_of
+from headrace.feedback.report import Place
+from headrace.ops import costs
+from headrace.ops.matrix import Matrix
+from headrace.ops.native.ops import NativeOps
+from headrace.ops.reference import Ops
+from headrace.ops.types import Norm
+
+_NOT_OPS = ("allocate", "pack_rows", "place", "describe", "stage")
+PARAMETERS = {
+    name: list(inspect.signature(function).parameters)[1:]
+    for name, function in inspect.getmembers(Ops, inspect.isfunction)
+    if not name.startswith("_") and name not in _NOT_OPS
+}
+_OUTSIDE_LAYERS = ("embed", "take_rows", "copy_blocks", "rotary_angles", "sample", "log_probabilities")
+
+
+@dataclass(frozen=True)
+class Call:
+    op: str
+    arguments: dict[str, Any]
+    layer: str = ""
+    source: str = ""
+
+    @property
+    def states(self) -> list[StateSpec]:
+        return list(dict.fromkeys(v for v in self.arguments.values() if isinstance(v, PerToken | PerSequence)))
+
+    @property
+    def matrices(self) -> dict[str, Matrix]:
+        return {name: value for name, value in self.arguments.items() if isinstance(value, Matrix)}
+
+    @property
+    def rows(self) -> int:
+        if batch := self.arguments.get("batch"):
+            return int(batch.rows)
+        listed = (self.arguments[name] for name in ("rows", "draws", "source") if name in self.arguments)
+        return len(next(listed, None) or next(iter(costs.activations(self.arguments).values())))
+
+    @property
+    def shape(self) -> str:
+        """Of what does not change from step to step."""
+        shapes = [matrix.shape for matrix in self.matrices.values()]
+        parts = [f"{f'{s.groups}x' * (s.groups > 1)}{s.rows}x{s.columns} {s.precision.name.lower()}" for s in shapes]
+        for spec in self.states:
+            size = f"{spec.state.entries}x{spec.state.entries}" if isinstance(spec, Ring) else spec.width
+            parts.append(f"{spec.parts}x{size} {spec.format.name.lower()}")
+        widths = [f"width {tensor.shape[1]}" for tensor in costs.activations(self.arguments).values()]
+        return " and ".join(dict.fromkeys(parts or widths[:1]))
+
+    @property
+    def place(self) -> Place:
+        shape = f"{self.rows} rows" + (f" of {self.shape}" if self.shape else "")
+        return Place(op=self.op, layer=self.layer or None, shape=shape, source=self.source or None)
+
+    def run(self, ops: Ops) -> Any:
+        return getattr(ops, self.op)(*self.arguments.values())
+
+
+# Gets each call, and a function that makes it with any arguments. Returns the call's result.
+Around = Callable[[Call, Callable[..., Any]], Any]
+
+
+@contextlib.contextmanager
+def intercept(ops: Ops, around: Around) -> Iterator[None]:
+    """Calls that one op makes of another are not reported."""
+    inside, enclosing = False, ""
+
+    def wrap(op: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapped(*values: Any) -> Any:
+            nonlocal inside, enclosing
+            if inside:
+                return original(*values)
+            # An op with no weight or state of its own belongs to the layer of the op before it.
+            layer = _name_among(values) or ("" if op in _OUTSIDE_LAYERS else enclosing + ".")
+            enclosing, inside = layer.rpartition(".")[0], True
+            try:
+                arguments = dict(zip(PARAMETERS[op], values, strict=False))
+                return around(Call(op, arguments, layer.rstrip("."), source_of(sys._getframe(1))), original)
+            finally:
+                inside = False
+
+        return wrapped
+
+    with contextlib.ExitStack() as stack:
+        for op in PARAMETERS:
+            stack.enter_context(replaced(ops, op, wrap(op, getattr(ops, op))))
+        yield
+
+
+@dataclass(frozen=True)
+class Listed:
+    call: Call
+    formula: Formula
+    returns: bool  # anything, as opposed to only changing its arguments
+    kernels: int  # that the native back end launches for it
+
+
+def list_calls(ops: Ops, work: Callable[[], object]) -> list[Listed]:
+    """The calls that `work` makes. The native back end runs none of them, so it needs no weights."""
+    listed: list[Listed] = []
+    with ops.recording() if isinstance(ops, NativeOps) else contextlib.nullcontext() as recording:
+        launched = recording.calls if recording else []
+
+        def note(call: Call, run: Callable[..., Any]) -> Any:
+            before, result = len(launched), run(*call.arguments.values())
+            formula = costs.formula(call.op, call.arguments, result)
+            listed.append(Listed(call, formula, result is not None, len(launched) - before))
+            return result
+
+        with intercept(ops, note):
+            work()
+    return listed
+
+
+def _name_among(values: tuple[Any, ...]) -> str:
+    """The last, since an op lists the state that it is about after the weights that it needs on the way."""
+    for value in reversed(values):
+        if isinstance(value, Matrix | Norm | PerToken | PerSequence) and value.name:
+            return value.state.name if isinstance(value, Ring) else value.name
+    return ""

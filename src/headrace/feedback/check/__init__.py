@@ -1,0 +1,1 @@
+"""`headrace check`: is it right?"""

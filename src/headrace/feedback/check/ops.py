@@ -1,0 +1,166 @@
+"""Every op call of a few hard steps, against the reference on the very same inputs. No error carries over."""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from headrace.core.errors import LoadError
+from headrace.core.plan import MAX_STEP_TOKENS, Draw, Save, Span, StepPlan
+from headrace.feedback.calls import Call, intercept
+from headrace.feedback.check import reproducer
+from headrace.feedback.check.case import Case, outcome_of
+from headrace.feedback.check.rehearsal import Stepwise
+from headrace.feedback.check.subject import SkippedError, Subject
+from headrace.feedback.check.verdict import REFERENCE, Verdict, judge
+from headrace.feedback.report import Finding, Report
+from headrace.feedback.target import Target
+from headrace.ops.backends import open_backend
+from headrace.ops.reference import Ops
+
+log = logging.getLogger(__name__)
+
+FIRST_ROWS, LAST_ROWS = 37, 140  # neither fills its last tile, and the second spans two blocks of keys
+# The back end runs every row. Where rows are independent, the reference needs only a sample of them.
+MOST_ROWS, MOST_ROWS_FOR_LARGE_EXPERTS, LARGE_EXPERTS_BYTES = 48, 4, 16 << 20
+_LISTS_ITS_ROWS = ("take_rows", "sample", "log_probabilities")
+
+
+@dataclass
+class _Record:
+    worst: Verdict
+    shapes: set[str]
+    calls: int = 0
+    wrong: int = 0
+    near_ties: int = 0
+
+
+def check_ops(subject: Subject, report: Report, only: str | None, folder: Path) -> str:
+    if type(subject.ops) is Ops and subject.ops.device == REFERENCE.device:
+        raise SkippedError("this back end is the reference")
+    records: dict[str, _Record] = {}
+    faults: dict[str, Finding] = {}
+    with_state = True
+
+    def shadow(call: Call, run: Callable[..., Any]) -> Any:
+        if only not in (None, call.op) or call.op == "copy_blocks" or (call.states and not with_state):
+            return run(*call.arguments.values())
+        rows = _sample(call)
+        case, place = Case.of(call, rows), call.place
+        result = run(*call.arguments.values())
+        verdict = judge(case, {part: x[rows] if rows else x for part, x in outcome_of(call, result).items()})
+        record = records.setdefault(call.op, _Record(verdict, set()))
+        record.worst = max(record.worst, verdict, key=lambda each: each.excess)
+        record.shapes.add(str(place.shape))
+        record.calls, record.near_ties = record.calls + 1, record.near_ties + verdict.near_ties
+        record.wrong += verdict.wrong_rows > 0
+        if verdict.wrong_rows and call.op not in faults:
+            faults[call.op] = _fault(case, verdict, subject.target).model_copy(update={"place": place})
+            _keep(case, verdict, subject, faults[call.op], report, folder)
+        return result
+
+    runner = Stepwise(subject, sequences=3)
+    for step, scrutiny in _steps(subject.tokens, runner):
+        with_state = scrutiny == "all"
+        if scrutiny == "none":
+            step()
+        else:
+            with intercept(subject.ops, shadow):
+                step()
+    if only and not records:
+        raise LoadError(f"this model runs no op {only!r}; it has {', '.join(sorted({c.call.op for c in subject.calls}))}")
+
+    for op, fault in faults.items():
+        fault.evidence += f" {records[op].wrong} of its {records[op].calls} calls are wrong, and this is the first."
+    report.findings += faults.values()
+    report.tables["op_errors"] = [
+        dict(op=op, calls=r.calls, shapes=len(r.shapes), wrong=r.wrong, near_ties=r.near_ties)
+        | dict(error=r.worst.error, tolerance=r.worst.tolerance)
+        for op, r in records.items()
+    ]
+    calls, ties = sum(r.calls for r in records.values()), sum(r.near_ties for r in records.values())
+    return f"{calls:,} calls of {len(records)} ops, {len(faults)} ops wrong, {ties} near-ties flipped"
+
+
+def check_case(target: Target, report: Report) -> str:
+    case = reproducer.load(Path(target.name))
+    verdict = judge(case, case.run(open_backend(target.options)))
+    if verdict.wrong_rows:
+        report.findings.append(_fault(case, verdict, target))
+    return f"{case.call.op} is off by {verdict.error:.1e}, and {verdict.tolerance:.1e} is allowed"
+
+
+def _steps(tokens: list[int], runner: Stepwise) -> Iterator[tuple[Callable[[], object], str]]:
+    """Each step, and which of its ops to check: all, the stateless ones or none."""
+    layout, length = runner.pool.layout, len(tokens) - 12
+    size = layout.blocks_for(len(tokens))
+    long, short, spare = (tuple(range(index * size, (index + 1) * size)) for index in range(3))
+
+    def span(blocks: tuple[int, ...], start: int, count: int, draws: int = 0, shift: int = 0, **more: Any) -> Span:
+        own = tuple(tokens[start + shift : start + shift + count])
+        drawn = (Draw(7, start + n, 0.8 * (n % 2), 40, 0.9, 0.01, offsets=((1, 2.0),), logprobs=3) for n in range(draws))
+        return Span(start, own, blocks[: layout.slot_blocks], blocks[layout.slot_blocks :], tuple(drawn), **more)
+
+    def step(*spans: Span, drafting: bool = False) -> Callable[[], object]:
+        return lambda: runner.run(StepPlan(spans, drafting))
+
+    save = (Save(21, spare[: layout.checkpoint_blocks]),)
+    yield step(span(long, 0, FIRST_ROWS, draws=1, saves=save), span(short, 0, 5, draws=2, shift=99)), "all"
+    for start in range(FIRST_ROWS, length - LAST_ROWS, MAX_STEP_TOKENS):
+        count = min(MAX_STEP_TOKENS, length - LAST_ROWS - start)
+        yield step(span(long, start, count)), "stateless" if start == FIRST_ROWS else "none"
+    yield step(span(long, length - LAST_ROWS, LAST_ROWS)), "all"
+    # A token that waits in the rings; drafts, of which the last two are wrong; and the step that takes them back.
+    yield step(span(long, length, 1, draws=1, unsettled=1)), "all"
+    if runner.can_draft:
+        yield step(span(long, length + 1, 1, draws=1), drafting=True), "all"
+    drafts = span(long, length + 1, 4, pending=1, unsettled=3)
+    yield step(replace(drafts, tokens=(*drafts.tokens[:2], *tokens[7:9]))), "none"
+    yield step(span(long, length + 3, 4, pending=1, unsettled=2), span(short, 5, 1, shift=99)), "all"
+    yield (lambda: runner.blocks.settle(long[: layout.slot_blocks], length + 7, 2)), "all"
+
+
+def _sample(call: Call) -> list[int] | None:
+    is_large = call.op == "experts" and call.arguments["down"].shape.bytes > LARGE_EXPERTS_BYTES
+    most = MOST_ROWS_FOR_LARGE_EXPERTS if is_large else MOST_ROWS
+    if "batch" in call.arguments or call.op in _LISTS_ITS_ROWS or call.rows <= most:
+        return None
+    return torch.linspace(0, call.rows - 1, most).long().tolist()
+
+
+def _fault(case: Case, verdict: Verdict, target: Target) -> Finding:
+    return Finding(
+        severity="alarm",
+        kind="op",
+        title=f"{case.call.op} differs from its reference",
+        place=case.bind(REFERENCE).place,
+        evidence=str(verdict),
+        limits="It does not show which line of the kernel is at fault, nor that the reference is the right one.",
+        next=target.command("check", *(() if target.name.endswith(reproducer.SUFFIX) else ("--op", case.call.op))),
+    )
+
+
+def _keep(case: Case, verdict: Verdict, subject: Subject, finding: Finding, report: Report, folder: Path) -> None:
+    """Saves the smallest part of the case that still fails alone."""
+    whole = case.bind(REFERENCE)
+    whole = replace(whole, arguments=whole.arguments | case.call.matrices)
+    if batch := whole.arguments.get("batch"):
+        parts = [range(rows.start, rows.stop) for _, rows in batch]
+    else:
+        parts = [] if case.call.op in _LISTS_ITS_ROWS else [range(verdict.row, verdict.row + 1)]
+    candidates = [*(Case.of(whole, rows) for rows in sorted(parts, key=len)), case]
+    failing = next((each for each in candidates if judge(each, each.run(subject.ops)).wrong_rows), None)
+    if not failing:
+        finding.limits = "Alone, the call comes out right, so the fault depends on other rows or on earlier calls."
+        return
+    path = folder / f"{case.call.op}{reproducer.SUFFIX}"
+    try:
+        reproducer.save(failing, path)
+    except OSError as error:
+        log.warning("Cannot save a reproducer at %s: %s", path, error)
+        return
+    report.files[f"a reproducer of {case.call.op}"] = str(path)
+    finding.next = replace(subject.target, name=str(path)).command("check")

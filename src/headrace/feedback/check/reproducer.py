@@ -1,0 +1,75 @@
+"""A failing case as a file, which `headrace check FILE` runs without the model. docs/reports.md has the format."""
+
+import pickle
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headrace.core.errors import LoadError
+from headrace.core.plan import Draw, Save, Span
+from headrace.core.state import Format, PerSequence, PerToken, PerWindow, Ring
+from headrace.feedback.calls import PARAMETERS, Call
+from headrace.feedback.check.case import Case
+from headrace.ops.matrix import Matrix, MatrixShape
+from headrace.ops.types import Decay, Norm, Router, Routing, Selection, StreamGates
+
+VERSION = 1
+SUFFIX = ".case"
+_KINDS: dict[str, type] = {
+    kind.__name__: kind
+    for kind in (
+        *(Case, Call, Span, Save, Draw, PerToken, PerSequence, PerWindow, Ring),
+        *(Matrix, MatrixShape, Norm, Decay, StreamGates, Router, Routing, Selection),
+    )
+}
+
+
+def save(case: Case, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        torch.save({"version": VERSION, "case": _plain(case)}, file)
+
+
+def load(path: Path) -> Case:
+    try:
+        stored = torch.load(path, map_location="cpu", weights_only=True)
+        if stored["version"] != VERSION:
+            raise LoadError(f"{path} has version {stored['version']}, and this Headrace reads version {VERSION}")
+        case: Case = _typed(stored["case"])
+        PARAMETERS[case.call.op]
+    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError, LookupError, TypeError, AttributeError) as error:
+        raise LoadError(f"{path} is not a case that `headrace check` saved: {type(error).__name__}") from error
+    return case
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.clone()  # or a view would take its whole storage along
+    if isinstance(value, Format):
+        return {"kind": "Format", "name": value.name}
+    if is_dataclass(value):
+        own = {each.name: _plain(getattr(value, each.name)) for each in fields(value)}
+        return {"kind": type(value).__name__, "fields": own}
+    if isinstance(value, dict):
+        return {name: _plain(x) for name, x in value.items()}
+    if isinstance(value, bytes):
+        return {"kind": "bytes", "hex": value.hex()}
+    return type(value)(map(_plain, value)) if isinstance(value, list | tuple) else value
+
+
+def _typed(value: Any) -> Any:
+    match value:
+        case {"kind": "Format", "name": name}:
+            return Format[name]
+        case {"kind": "bytes", "hex": digits}:
+            return bytes.fromhex(digits)
+        case {"kind": kind, "fields": own}:
+            return _KINDS[kind](**_typed(own))
+        case dict():
+            return {name: _typed(x) for name, x in value.items()}
+        case list() | tuple():
+            return type(value)(map(_typed, value))
+    return value

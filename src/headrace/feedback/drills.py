@@ -1,0 +1,247 @@
+"""Faults to practise on. Each is one that a real port or server shipped, planted from outside the serving code."""
+
+import contextlib
+import ctypes
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headrace.core.errors import LoadError
+from headrace.core.state import PerToken, PerWindow, Ring
+from headrace.feedback.patching import replaced
+from headrace.layers.kit import Kit
+from headrace.models.glm5_next.model import Glm
+from headrace.ops.batch import Batch, StatePool
+from headrace.ops.matrix import STRIP
+from headrace.ops.native.ops import NativeOps
+from headrace.ops.reference import Ops
+from headrace.ops.reference.stores import read_slot, write_slot
+from headrace.ops.types import Norm, Selection
+from headrace.weights.stores import Packer
+from headrace.weights.weights import Weights
+
+Patch = contextlib.AbstractContextManager[Any]
+Original = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Drill:
+    patches: Callable[[], Sequence[Patch]]
+    command: str  # that should find it
+    place: str  # which its first finding should name
+
+
+DRILLS: dict[str, Drill] = {}
+
+
+@contextlib.contextmanager
+def plant(name: str) -> Iterator[None]:
+    """In this whole process, for models that are built meanwhile."""
+    if name not in DRILLS:
+        raise LoadError(f"there is no drill {name!r}; there are {', '.join(DRILLS)}")
+    with contextlib.ExitStack() as stack:
+        for patch in DRILLS[name].patches():
+            stack.enter_context(patch)
+        yield
+
+
+def _drill(command: str, place: str) -> Callable[[Callable[[], Sequence[Patch]]], None]:
+    def register(patches: Callable[[], Sequence[Patch]]) -> None:
+        DRILLS[patches.__name__.strip("_").replace("_", "-")] = Drill(patches, command, place)
+
+    return register
+
+
+def _around(owner: type, name: str, faulty: Callable[..., Any]) -> Patch:
+    """`faulty` takes the real method first."""
+    original = getattr(owner, name)
+    return replaced(owner, name, lambda *values, **named: faulty(original, *values, **named))
+
+
+def _unrecorded(op: str, faulty: Callable[..., Any]) -> list[Patch]:
+    """A fault that is written in torch cannot be part of a recorded program, so the ops then run one by one."""
+
+    def unless_listing(original: Original, ops: NativeOps, *values: Any) -> Any:
+        return original(ops, *values) if ops.is_recording else faulty(original, ops, *values)
+
+    return [_around(NativeOps, op, unless_listing), replaced(NativeOps, "stage", Ops.stage)]
+
+
+@_drill("check", "delta_rule")
+def _low_precision_merge() -> list[Patch]:
+    """Where one span's state meets the next span, it passes through TF32's 10 bits."""
+
+    def delta_rule(original: Original, ops: Ops, *values: Any) -> Any:
+        ring: Ring = values[-2]
+        for span in (batch := values[-1]).spans:
+            if span.start and len(span.tokens) > 1:
+                bits = read_slot(batch.pool, ring.state, span.slot).view(torch.int32)
+                write_slot(batch.pool, ring.state, span.slot, (bits + 0x1000 & -0x2000).view(torch.float32))
+        return original(ops, *values)
+
+    return _unrecorded("delta_rule", delta_rule)
+
+
+@_drill("trace", "sample")
+def _held_gil() -> list[Patch]:
+    """A native call waits for its device without letting go of the GIL, while a thread has transfers to start."""
+
+    def sample(original: Original, *values: Any) -> Any:
+        ctypes.PyDLL(None).usleep(30_000)
+        return original(*values)
+
+    return [_around(NativeOps, "sample", sample), _transfers()]
+
+
+@contextlib.contextmanager
+def _transfers() -> Iterator[None]:
+    def transfer() -> None:
+        source, target = torch.zeros(2, 4096)
+        while not stopped.wait(0.002):
+            target.copy_(source)
+
+    stopped, thread = threading.Event(), threading.Thread(target=transfer, name="transfer", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stopped.set()
+        thread.join()
+
+
+@_drill("trace", "gated_norm")
+def _repeated_normalisation() -> list[Patch]:
+    """Each tile of 16 output columns normalises and gates the whole row again."""
+
+    def gated_norm(original: Original, ops: Ops, x: Tensor, gate: Tensor, norm: Norm) -> Any:
+        for _ in range(x.shape[1] // STRIP):
+            out = original(ops, x, gate, norm)
+        return out
+
+    return [_around(NativeOps, "gated_norm", gated_norm)]
+
+
+@_drill("check", "experts")
+def _missing_clamp() -> list[Patch]:
+    """One back end's experts leave out the clamp."""
+    return [_around(NativeOps, "experts", lambda original, *values: original(*values[:-1], math.inf))]
+
+
+@_drill("check", "o_norm")
+def _swapped_epsilons() -> list[Patch]:
+    """The model gives its RMS norms the layer norm's epsilon and the other way round, on every back end."""
+    swap = {1e-5: 1e-6, 1e-6: 1e-5}
+    return [_around(Kit, "norm", lambda original, kit, name, eps: original(kit, name, swap.get(eps, eps)))]
+
+
+@_drill("check", "hc_attn")
+def _bfloat16_gates() -> list[Patch]:
+    """The float32 parameters of mHC and of the routers are loaded through BF16."""
+
+    def floats(original: Original, weights: Weights, name: str) -> Any:
+        values = original(weights, name)
+        return values.bfloat16().float() if name.startswith("hc_") or "e_score" in name else values
+
+    return [_around(Weights, "floats", floats)]
+
+
+@_drill("check", "pool_keys")
+def _stale_drafts() -> list[Patch]:
+    """A rejected draft stays in the indexer's unfinished pool, in place of the token that follows."""
+    reached: dict[tuple[str, tuple[int, ...]], int] = {}
+
+    def pool_keys(original: Original, ops: Ops, x: Tensor, *values: Any) -> Any:
+        window: PerWindow = values[-3]
+        batch: Batch = values[-1]
+        x = x.clone()
+        for span, rows in batch:
+            if 0 < reached.get((window.name, span.slot), 0) - span.start < window.entries and span.start:
+                x[rows.start] = read_slot(batch.pool, window, span.slot)[span.start % window.entries]
+            reached[window.name, span.slot] = span.end
+        return original(ops, x, *values)
+
+    return _unrecorded("pool_keys", pool_keys)
+
+
+@_drill("check", "indexer.pooled")
+def _restore_without_indexer() -> list[Patch]:
+    """A page that is copied into the cache or out of it loses its indexer keys."""
+
+    def copy_blocks(original: Original, ops: Ops, pool: StatePool, source: Sequence[int], target: Any) -> None:
+        original(ops, pool, source, target)
+        for spec in pool.layout.offsets:
+            if len(target) == 1 and spec.name.endswith("pooled"):
+                pool.pages(spec)[list(target)] = 0
+
+    return [_around(NativeOps, "copy_blocks", copy_blocks)]
+
+
+@_drill("check", "attention")
+def _dropped_tail() -> list[Patch]:
+    """Attention supposes that a sparse row has exactly the budget of tokens, and so misses its unfinished pool."""
+
+    def attention(original: Original, ops: Ops, q: Tensor, *values: Any) -> Any:
+        *settings, selection, batch = values
+        out = original(ops, q, *values)
+        for span, rows in batch if selection else ():
+            for row, end in enumerate(range(span.start + 1, span.end + 1), rows.start):
+                size, budget = selection.pool_size, selection.pools.shape[1]
+                if end // size > budget and end % size and not settings[0].lag:
+                    short = replace(span, start=end - end % size - 1, tokens=(0,))
+                    own = Selection(selection.pools[row : row + 1], size), replace(batch, rows=1, spans=[short])
+                    out[row] = Ops.attention(ops, q[row : row + 1], settings[0], settings[1], settings[2], *own)
+        return out
+
+    return _unrecorded("attention", attention)
+
+
+@_drill("check", "attention")
+def _rotary_part() -> list[Patch]:
+    """Attention supposes that a quarter as much again of each key is rotary, and scales its scores for that."""
+
+    def attention(original: Original, ops: Ops, q: Tensor, keys: PerToken, values: PerToken, *rest: Any) -> Any:
+        return original(ops, q, keys, values, rest[0] / 1.25**0.5, *rest[1:])
+
+    return [_around(NativeOps, "attention", attention)]
+
+
+@_drill("check", "mlp.experts")
+def _skipped_weights() -> list[Patch]:
+    """No name matches the routed experts, so they stay zero while everything else looks healthy."""
+
+    def grouped(original: Original, weights: Weights, label: str, groups: Sequence[Any], **named: Any) -> Any:
+        if not weights.prefix.endswith("mlp.") or len(groups) == 1:
+            return original(weights, label, groups, **named)
+        with _around(Packer, "blob", lambda blob, store, key, size, fill: blob(store, key, size, lambda *_: None)):
+            return original(weights, label, groups, **named)
+
+    return [_around(Weights, "grouped", grouped)]
+
+
+@_drill("check", "previous_rows")
+def _draft_before_norm() -> list[Patch]:
+    """The draft layer gets the trunk's output without the final norm's weights. Only its acceptance suffers."""
+
+    def build(original: Original, model: Glm, *values: Any) -> None:
+        original(model, *values)
+        if draft := model.draft:
+            follow, undo = draft.follow, Norm(1 / model.norm.weight, model.norm.eps)
+            vars(draft)["follow"] = lambda hidden, batch: follow(model.ops.rms_norm(hidden, undo), batch)
+
+    return [_around(Glm, "__init__", build)]
+
+
+@_drill("check", "select_pools")
+def _whole_score_matrix() -> list[Patch]:
+    """The indexer makes room for every row's score of every pool at once."""
+
+    def select_pools(original: Original, ops: Ops, q: Tensor, weights: Tensor, pooled: PerToken, *rest: Any) -> Any:
+        torch.empty(len(q), weights.shape[1], max(span.end for span in rest[-1].spans) // pooled.tokens_per_entry)
+        return original(ops, q, weights, pooled, *rest)
+
+    return _unrecorded("select_pools", select_pools)

@@ -1,0 +1,60 @@
+"""What every instrument returns. This is the schema of `--json`, which docs/reports.md describes."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from headrace.core.errors import LoadError, describe
+from headrace.core.files import read_json
+
+Cell = bool | int | float | str | None
+Row = dict[str, Cell]
+
+
+class Place(BaseModel):
+    op: str | None = None
+    layer: str | None = None  # the name of a layer, or of a weight or state within it
+    shape: str | None = None
+    rank: int = 0
+    thread: str | None = None
+    source: str | None = None  # file and line
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, (self.op, self.layer, self.shape, self.thread, self.source)))
+
+
+class Finding(BaseModel):
+    severity: Literal["alarm", "note"]
+    kind: str
+    title: str
+    place: Place = Place()
+    evidence: str
+    limits: str  # what the evidence cannot show
+    next: str  # a command
+
+
+class Report(BaseModel):
+    version: Literal[1] = 1
+    command: Literal["check", "trace", "bench"]
+    target: str
+    setup: Row = {}
+    findings: list[Finding] = []  # the most important first
+    tables: dict[str, list[Row]] = {}
+    skipped: dict[str, str] = {}  # what did not run, and why
+    files: dict[str, str] = {}  # what was written beside it
+
+    @property
+    def alarms(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "alarm"]
+
+    def rank(self) -> None:
+        """Alarms go first. An instrument adds its findings in order of importance otherwise."""
+        self.findings.sort(key=lambda finding: finding.severity != "alarm")
+
+    @staticmethod
+    def read(path: Path) -> "Report":
+        try:
+            return Report.model_validate(read_json(path))
+        except ValidationError as error:
+            raise LoadError(f"{path} is not a report from --json: {describe(error)}") from error

@@ -1,0 +1,56 @@
+"""What an instrument is pointed at, and the command lines that point another at the same."""
+
+import shlex
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic import ValidationError
+
+from headrace.core.errors import LoadError, describe
+from headrace.core.options import Options
+
+
+@dataclass(frozen=True)
+class Target:
+    """A model with the flags that it is served with, or the URL of a running server."""
+
+    name: str
+    options: Options = field(default_factory=Options)
+    drill: str | None = None
+    api_key: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.is_url and self.flags:
+            raise LoadError(f"{self.flags[0]} cannot change a server that is already running")
+
+    @property
+    def is_url(self) -> bool:
+        return self.name.startswith(("http://", "https://"))
+
+    @property
+    def flags(self) -> list[str]:
+        flags, defaults = [], Options()
+        for name, value in self.options:
+            if value != getattr(defaults, name):
+                flag = name.replace("_", "-")
+                flags += [f"--no-{flag}"] if value is False else [f"--{flag}", str(value)]
+        return flags
+
+    def changed(self, settings: dict[str, Any]) -> "Target":
+        """With other options, or with another `model` or `url`."""
+        changes = {name.lstrip("-").replace("-", "_"): value for name, value in settings.items()}
+        name = str(changes.pop("url", None) or changes.pop("model", self.name))
+        kept = {} if "url" in settings else self.options.model_dump()
+        try:
+            return replace(self, name=name, options=Options(**kept | changes))
+        except ValidationError as error:
+            raise LoadError(f"a variant's settings are wrong: {describe(error)}") from error
+
+    def arguments(self, command: str, *more: object) -> list[str]:
+        return [*(["--drill", self.drill] if self.drill else []), command, self.name, *self.flags, *map(str, more)]
+
+    def command(self, command: str, *more: object) -> str:
+        return shlex.join(["headrace", *self.arguments(command, *more)])
+
+    def __str__(self) -> str:
+        return shlex.join([self.name, *self.flags])

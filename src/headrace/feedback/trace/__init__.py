@@ -1,0 +1,1 @@
+"""`headrace trace`: where does the time go?"""

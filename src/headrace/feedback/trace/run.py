@@ -1,0 +1,50 @@
+"""Traces a server: one that is running, or one that is started and put under load for the purpose."""
+
+import logging
+import time
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from headrace.core.errors import LoadError
+from headrace.feedback.bench.load import drive
+from headrace.feedback.bench.workload import Workload
+from headrace.feedback.report import Report
+from headrace.feedback.servers import Server, reach
+from headrace.feedback.target import Target
+from headrace.feedback.trace.capture import MOST_SECONDS, Capture
+from headrace.feedback.trace.findings import analyse
+from headrace.feedback.trace.perfetto import write_timeline
+
+log = logging.getLogger(__name__)
+
+
+def trace(target: Target, workload: Workload, seconds: float, timeline: Path) -> Report:
+    """A running server is watched for `seconds` under its own traffic, unless a workload was asked for."""
+    conversations = workload.conversations()
+    with reach(target) as server:
+        if is_ours_to_load := not target.is_url or bool(workload.model_fields_set):
+            drive(server, workload.warm_up(), workload.warm_up().conversations())
+        log.info("Tracing")
+        server.post("/trace/start", {"seconds": MOST_SECONDS if is_ours_to_load else seconds})
+        try:
+            if is_ours_to_load:
+                drive(server, workload, conversations)
+            else:
+                time.sleep(seconds)
+        finally:
+            capture = stop(server)
+    report = analyse(capture, target)
+    try:
+        write_timeline(capture, timeline)
+        report.files["a timeline for ui.perfetto.dev"] = str(timeline)
+    except OSError as error:
+        report.skipped["the timeline"] = f"cannot write {timeline}: {error.strerror}"
+    return report
+
+
+def stop(server: Server) -> Capture:
+    try:
+        return Capture.model_validate_json(server.post("/trace/stop", {}))
+    except ValidationError as error:
+        raise LoadError(f"{server.url} runs another version of Headrace than this command") from error

@@ -1,0 +1,163 @@
+import json
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from headrace import LoadError
+from headrace.core.options import Options
+from headrace.core.state import StateLayout
+from headrace.feedback.bench import load, serving
+from headrace.feedback.bench.comparison import CONTROL, A, B, Comparison, critical_t, interleave
+from headrace.feedback.bench.ops import bench_ops
+from headrace.feedback.bench.scenario import Budget, Scenario
+from headrace.feedback.bench.shapes import steps_of, typical
+from headrace.feedback.bench.workload import Workload
+from headrace.feedback.report import Report
+from headrace.feedback.specimens import Arena
+from headrace.feedback.target import Target
+from headrace.layers.kit import delta_state
+
+
+def noisy(source, factor, rounds=6):
+    """The machine drifts by tens of percent, each measurement is off by 3%, and each server by 1% for good."""
+    drifts = [source.lognormvariate(0, 0.3) for _ in range(rounds)]
+    own = {name: source.lognormvariate(0, 0.01) * (factor if name == B else 1) for name in (A, CONTROL, B)}
+    return {name: [drift * own[name] * source.lognormvariate(0, 0.03) for drift in drifts] for name in own}
+
+
+def test_students_t_matches_its_table():
+    assert [critical_t(n) for n in (1, 2, 5, 30)] == pytest.approx([63.657, 9.925, 4.032, 2.750], abs=2e-3)
+
+
+def test_equal_variants_are_rarely_called_different_and_unequal_ones_nearly_always():
+    source = random.Random(0)
+    same = [Comparison.of(noisy(source, 1), True).verdict for _ in range(1000)]
+    slower = [Comparison.of(noisy(source, 1.2), False).verdict for _ in range(200)]
+    assert same.count("no difference") > 985 and slower.count("B is worse") > 190
+
+
+def test_a_difference_no_larger_than_the_controls_is_none():
+    values = {A: [1.0, 2.0, 3.0], CONTROL: [0.9, 1.8, 2.7], B: [1.1, 2.2, 3.3]}
+    assert Comparison.of(values, True).verdict == "no difference"
+    assert Comparison.of(values | {CONTROL: values[A]}, True).verdict == "B is better"
+
+
+def test_every_variant_takes_every_place_in_the_order():
+    order = []
+    interleave({name: lambda name=name: order.append(name) for name in "abc"}, 6)
+    assert all(sorted(order[place::3]) == list("aabbcc") for place in range(3))
+
+
+@pytest.mark.parametrize(
+    ("budget", "factor", "outcome"),
+    [
+        (dict(metric="throughput", within="20%"), 0.95, "met"),
+        (dict(metric="throughput", within="5%"), 0.7, "broken"),
+        (dict(metric="throughput", within="5%"), 0.95, "undecided"),
+        (dict(metric="ttft", within="5%"), 0.7, "met"),
+        (dict(metric="ttft", at_most=0.01), 1, "broken"),
+        (dict(metric="throughput", at_least=0.01), 1, "met"),
+    ],
+)
+def test_budgets(budget, factor, outcome):
+    values, report = noisy(random.Random(1), factor), Report(command="bench", target="")
+    rounds = {name: [dict(tokens_per_second=x, ttft_seconds=x) for x in own] for name, own in values.items()}
+    assert serving._judge(Budget(**budget), rounds, report, "")["outcome"] == outcome
+    assert len(report.alarms) == (outcome != "met")
+
+
+def test_measures():
+    timings = [load.Timing(0, 1, 2, 10, 0, 11), load.Timing(1, 4, 8, 30, 10, 5), load.Timing(2, 4, 4, 10, 0, 1)]
+    assert load.measures(timings, Workload(slo_ttft=2.5, slo_tpot=0.5)) == pytest.approx(
+        dict(ttft_seconds=2, ttft_p99_seconds=2.98, tpot_seconds=0.55, tpot_p99_seconds=0.991, seconds=8)
+        | dict(tokens_per_second=17 / 8, goodput_per_second=2 / 8, cached_share=0.2)
+    )
+
+
+@given(st.sampled_from([4, 16, 512]), st.lists(st.integers(2000, 5000), min_size=1, max_size=4), st.booleans())
+def test_a_trace_gives_prompts_that_share_what_its_ids_share(tmp_path_factory, block, lengths, rounds_up):
+    path, counts = tmp_path_factory.mktemp("trace") / "t", [(n + (block - 1) * rounds_up) // block for n in lengths]
+    lines = [dict(input_length=n, output_length=1, hash_ids=[*range(c)]) for n, c in zip(lengths, counts, strict=True)]
+    path.write_bytes(("\ufeff" + "\r\n\r\n".join(map(json.dumps, lines))).encode())
+    trace = Workload(trace=path).conversations()
+    prompts = [trace.prompt(turns[0], str(number), "salt", 512) for number, turns in enumerate(trace.turns)]
+    shared = min(*lengths, min(counts) * block)
+    assert trace.block == block and list(map(len, prompts)) == lengths
+    assert all(prompt[:shared] == prompts[0][:shared] for prompt in prompts)
+    assert trace.prompt(trace.turns[0][0], "0", "other", 512)[:8] != prompts[0][:8]
+
+
+def test_arrivals(tmp_path):
+    lines = [dict(session_id=s, timestamp=t, input_length=1, output_length=1) for s, t in (("a", 500), ("b", 900), ("a", 2500))]
+    (path := tmp_path / "t").write_text("\n".join(map(json.dumps, lines)))
+
+    def times(**fields):
+        return load._arrivals(workload := Workload(**fields), workload.conversations())
+
+    assert times(trace=path) == [[0, 2], [0.4]] and times(trace=path, concurrency=2) == [[0, 0], [0]]
+    assert times(request_rate=50, requests=2001)[-1][0] == pytest.approx(40, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "has 0 requests"),
+        ('{"input_length": 1, "output_length": 1}\n[', "line 2: a trace has one JSON object a line"),
+        ('{"input_length": 0, "output_length": 1}', "line 1: input_length"),
+        ('{"input_length": 900, "output_length": 1, "hash_ids": [1]}', "give --block-size"),
+    ],
+)
+def test_bad_traces(tmp_path, text, message):
+    (tmp_path / "t").write_text(text)
+    with pytest.raises(LoadError, match=message):
+        Workload(trace=tmp_path / "t").conversations()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("version = 2", "version"),
+        ("rounds = 2\n[b]", "at least 3"),
+        ("[workload]\nconcurency = 2", "workload.concurency"),
+        ('[[budgets]]\nmetric = "ttft"\nwithin = "5%"', r"there is no \[b\]"),
+        ('[b]\n[[budgets]]\nmetric = "ttft"\nwithin = 5', "within"),
+        ("[a", "not valid TOML"),
+    ],
+)
+def test_bad_scenarios(tmp_path, text, message):
+    (tmp_path / "s.toml").write_text(text)
+    with pytest.raises(LoadError, match=message):
+        Scenario.read(tmp_path / "s.toml")
+
+
+def test_a_variant_becomes_the_flags_that_serve_it():
+    target = Target("a model", Options(threads=2)).changed({"prefix-cache": "false", "memory": "1GB"})
+    assert target.command("trace") == "headrace trace 'a model' --memory 1000000000 --threads 2 --no-prefix-cache"
+    assert str(target.changed({"url": "http://127.0.0.1:1"})) == "http://127.0.0.1:1"
+    with pytest.raises(LoadError, match="speculat: Extra"):
+        target.changed({"speculat": "off"})
+
+
+def test_shapes_come_from_the_scheduler():
+    ring = delta_state("state", 1, 16)
+    steps = steps_of(Workload(concurrency=2, requests=2, input_len=256, output_len=9), StateLayout([ring.state, ring]), False)
+    assert [(step.rows, step.draws, step.count) for step in typical(steps, False)] == [(512, 2, 1), (2, 2, 8)]
+
+
+def test_an_arena_gives_no_bytes_twice_before_it_has_given_them_all():
+    arena = Arena(1 << 20)
+    places = [arena.take(1 << 18).data_ptr() for _ in range(5)]
+    assert len(set(places[:4])) == 4 and places[4] == places[0]
+
+
+@pytest.mark.parametrize("variant", [dict(kv_cache_dtype="int8", quantization="none"), dict(backend="torch")], ids=str)
+def test_every_op_can_be_timed_without_weights(small, tmp_path, monkeypatch, variant):
+    monkeypatch.setattr("headrace.feedback.bench.ops.MOST_CASES_OF_ALL", 1000)
+    monkeypatch.setattr("headrace.feedback.bench.ops.MOST_CALLS", 1)
+    (tmp_path / "config.json").write_bytes((small / "config.json").read_bytes())
+    scenario = Scenario(rounds=3, b=variant, workload=Workload(concurrency=1, requests=1, input_len=40, output_len=2))
+    rows = bench_ops(Target(str(tmp_path)), scenario, "all").tables["op_times"]
+    assert {"experts", "attention", "select_pools", "delta_rule", "previous_rows"} < {row["op"] for row in rows}
+    assert all(row["low"] <= row["b_over_a"] <= row["high"] and row["a_seconds"] > 0 for row in rows)

@@ -1,0 +1,125 @@
+import shutil
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from headrace import LoadError
+from headrace.core.options import Options
+from headrace.feedback.calls import PARAMETERS, Call
+from headrace.feedback.check import reproducer
+from headrace.feedback.check.case import Case
+from headrace.feedback.check.run import STAGES, Scope, check
+from headrace.feedback.check.texts import standard_texts
+from headrace.feedback.check.verdict import REFERENCE, judge
+from headrace.feedback.drills import DRILLS, plant
+from headrace.feedback.target import Target
+from headrace.ops.types import Router
+from headrace.service.loading import Loader
+from headrace.text.tokenizer import Tokenizer
+from standins import TOY
+
+
+def run(folder, out, options=None, **scope):
+    return check(Target(str(folder), Options(**options or {})), Scope(**dict(length=256, folder=out) | scope))
+
+
+def test_a_right_model_passes_every_stage(small, tmp_path):
+    report = run(small, tmp_path, length=None)
+    assert not report.alarms and not report.skipped and not list(tmp_path.iterdir())
+    assert tuple(row["stage"] for row in report.tables["stages"]) == STAGES
+    unchecked = PARAMETERS.keys() - {row["op"] for row in report.tables["op_errors"]}
+    assert unchecked == {"copy_blocks", "rotate", "rotary_angles"}  # the splits cover the first; the others are Llama's
+    assert [row["error"] for row in report.tables["splits"]] == [0] * 8
+    assert sum(row["share"] for row in report.tables["layer_errors"]) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(kv_cache_dtype="int8", speculate="off", prefix_cache=False),
+        dict(kv_cache_dtype="fp8", quantization="none"),
+        dict(kv_cache_dtype="float32", quantization="none", dtype="float32"),
+    ],
+    ids=lambda options: options["kv_cache_dtype"],
+)
+def test_other_formats_raise_no_alarm_on_trained_weights(options, tmp_path):
+    report = run(TOY, tmp_path, options, stages=("ops", "weights", "splits"))
+    assert not report.alarms
+    assert len(report.tables["splits"]) == (5 if "speculate" in options else 8)
+
+
+def test_the_torch_back_end_is_held_to_a_tolerance(tmp_path):
+    report = run(TOY, tmp_path, dict(backend="torch"), stages=("ops", "splits", "scratch"))
+    assert not report.alarms and list(report.skipped) == ["ops"]
+    assert all(0 < row["tolerance"] < 0.2 for row in report.tables["splits"])
+
+
+def test_quality_on_a_real_model_is_what_transformers_gives(smollm, tmp_path):
+    (text := tmp_path / "text").write_text(prose := standard_texts()["prose"][0], encoding="utf-8")
+    report = run(smollm, tmp_path, stages=("oracle", "quality"), text=text, text_length=300)
+    tokens, quality = torch.tensor([Tokenizer(smollm).encode(prose[:5000])[:301]]), report.tables["quality"][-1]
+    with torch.no_grad():
+        exact = AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)(tokens, labels=tokens).loss.exp()
+    assert quality["perplexity"] / (1 + quality["perplexity_rise_share"]) == pytest.approx(float(exact), rel=1e-3)
+    assert not report.alarms and 0 < quality["kl"] < 0.012 and quality["same_top_token_share"] > 0.9
+
+
+@pytest.mark.parametrize("name", [name for name, drill in DRILLS.items() if drill.command == "check"])
+def test_the_first_finding_names_the_planted_place(small, tmp_path, name):
+    with plant(name):
+        first = run(small, tmp_path).findings[0]
+    assert first.severity == "alarm" and DRILLS[name].place in str(first.place)
+
+
+@pytest.mark.parametrize("name", ["missing-clamp", "low-precision-merge", "dropped-tail"])
+def test_a_reproducer_runs_without_the_model_and_passes_once_the_fault_is_gone(small, tmp_path, name):
+    with plant(name):
+        (path,) = run(small, tmp_path, op=DRILLS[name].place).files.values()
+        assert check(Target(path), Scope()).alarms[0].place.op == DRILLS[name].place
+    assert not check(Target(path), Scope()).alarms
+    assert sum(each.stat().st_size for each in tmp_path.iterdir()) < 500_000
+
+
+def test_a_split_names_the_first_op_that_diverges(small, tmp_path):
+    with plant("low-precision-merge"):
+        first = run(small, tmp_path, stages=["splits"]).findings[0]
+    assert (first.place.op, first.place.layer) == ("delta_rule", "model.language_model.layers.0.self_attn.state")
+    assert "in chunks" in first.title and "at position 91" in first.evidence
+
+
+@pytest.mark.parametrize(("gap", "near_ties", "wrong"), [(1e-7, 1, 0), (1e-2, 0, 1)])
+def test_a_flipped_near_tie_is_told_from_a_wrong_choice(gap, near_ties, wrong):
+    def case(first, second):
+        router = Router(torch.zeros(4), 2, 0, True, 1.0)
+        return Case.of(Call("route", {"logits": torch.tensor([[2.0, first, second, -1.0]]), "router": router}))
+
+    verdict = judge(case(0.5 + 4 * gap, 0.5), case(0.5, 0.5 + 4 * gap).run(REFERENCE))
+    assert (verdict.near_ties, verdict.wrong_rows) == (near_ties, wrong)
+
+
+def test_a_damaged_packed_copy_is_found_and_a_bare_one_says_what_it_skips(toy_copy, tmp_path):
+    copy = Loader(toy_copy, Options()).store_packed(None)
+    report = run(shutil.copytree(copy, tmp_path / "bare"), tmp_path, stages=("weights", "oracle", "quality"))
+    assert list(report.skipped) == ["weights", "oracle", "quality"]
+    with (copy / "packed.bin").open("r+b") as file:
+        file.seek(400_000)
+        file.write(bytes(8192))
+    assert run(toy_copy, tmp_path, stages=["weights"]).alarms[0].kind == "weight"
+
+
+@pytest.mark.parametrize(
+    ("scope", "message"),
+    [(dict(stages=["opps"]), "no stage 'opps'"), (dict(op="matmul"), "no op 'matmul'"), (dict(length=9), "at least")],
+)
+def test_a_scope_that_cannot_be_met(scope, message, tmp_path):
+    with pytest.raises(LoadError, match=message):
+        run(TOY, tmp_path, **scope)
+
+
+def test_files_that_are_not_cases(tmp_path):
+    path = tmp_path / "x.case"
+    for stored, message in (({"version": 2}, "has version 2"), ([1], "not a case"), (Options(), "not a case")):
+        torch.save(stored, path)
+        with pytest.raises(LoadError, match=message):
+            reproducer.load(path)
