@@ -72,7 +72,9 @@ def overhead(model: str, runs: int) -> None:
                 service.thread.between_steps(recorder.detach).result()
 
         times = interleave({"off": partial(seconds_of, generate), "on": traced}, 5 * runs)
-    print(f"Decoding's time with tracing over its time without, and a 99% interval: {Ratio.of(times['on'], times['off'])}")
+    print(
+        f"Decoding's time with tracing over its time without, and a 99% interval: {Ratio.of(times['on'], times['off'])}"
+    )
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ struct Kernel {
 };
 
 // The tables list the same kernels in the same order.
-extern const Kernel portable_kernels[], avx2_kernels[], avx512_kernels[], avx512_vnni_kernels[],
-    avx512_bf16_kernels[], neon_kernels[];
+extern const Kernel portable_kernels[], avx2_kernels[], avx512_kernels[], avx512_vnni_kernels[], avx512_bf16_kernels[],
+    neon_kernels[];
 
 }  // namespace headrace

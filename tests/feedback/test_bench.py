@@ -90,7 +90,10 @@ def test_a_trace_gives_prompts_that_share_what_its_ids_share(tmp_path_factory, b
 
 
 def test_arrivals(tmp_path):
-    lines = [dict(session_id=s, timestamp=t, input_length=1, output_length=1) for s, t in (("a", 500), ("b", 900), ("a", 2500))]
+    lines = [
+        dict(session_id=s, timestamp=t, input_length=1, output_length=1)
+        for s, t in (("a", 500), ("b", 900), ("a", 2500))
+    ]
     (path := tmp_path / "t").write_text("\n".join(map(json.dumps, lines)))
 
     def times(**fields):
@@ -142,7 +145,9 @@ def test_a_variant_becomes_the_flags_that_serve_it():
 
 def test_shapes_come_from_the_scheduler():
     ring = delta_state("state", 1, 16)
-    steps = steps_of(Workload(concurrency=2, requests=2, input_len=256, output_len=9), StateLayout([ring.state, ring]), False)
+    steps = steps_of(
+        Workload(concurrency=2, requests=2, input_len=256, output_len=9), StateLayout([ring.state, ring]), False
+    )
     assert [(step.rows, step.draws, step.count) for step in typical(steps, False)] == [(512, 2, 1), (2, 2, 8)]
 
 

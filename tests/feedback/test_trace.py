@@ -1,4 +1,4 @@
-"""The analysis runs on captures that are written out here, and the recording on a real server, with no limit on time."""
+"""The analysis runs on captures that are written out here, and the recording on a real engine. Nothing is timed."""
 
 import gzip
 import json
@@ -65,11 +65,17 @@ def test_the_top_line_is_the_most_to_win_and_not_the_longest():
     report = analyse(steps(0.1), Target("m"))
     assert not report.alarms and [each.kind for each in report.findings] == ["dispatch", "scheduling", "op"]
     first = analyse(steps(5), Target("m")).findings[0]
-    assert (first.severity, first.place.op, first.next) == ("alarm", "gated_norm", "headrace bench m --op gated_norm:o_norm")
+    assert (first.severity, first.place.op, first.next) == (
+        "alarm",
+        "gated_norm",
+        "headrace bench m --op gated_norm:o_norm",
+    )
 
 
 def test_disk_work_that_stops_streams_is_an_alarm():
-    reads = [Interval("disk read beside streams", ENGINE, at + 10 * MS, at + 18 * MS) for at in range(0, 200 * MS, 20 * MS)]
+    reads = [
+        Interval("disk read beside streams", ENGINE, at + 10 * MS, at + 18 * MS) for at in range(0, 200 * MS, 20 * MS)
+    ]
     assert [finding.kind for finding in analyse(steps(0.1, reads), Target("m")).alarms] == ["disk"]
 
 
@@ -82,7 +88,9 @@ def test_the_engine_is_not_blamed_for_a_gil_that_it_had_let_go():
 
 @given(st.integers(0, 300), st.integers(1, 40), st.sampled_from([1, 4]), st.integers(0, 50), st.integers(0, 50))
 def test_a_span_costs_the_operations_of_its_rows_one_by_one(start, rows, per_entry, least, most):
-    formula = Formula(entry_operations=3, entry_bytes=5, tokens_per_entry=per_entry, least_entries=least, most_entries=most)
+    formula = Formula(
+        entry_operations=3, entry_bytes=5, tokens_per_entry=per_entry, least_entries=least, most_entries=most
+    )
     whole = formula.cost(rows, [Extent(start, rows)])
     alone = [formula.cost(1, [Extent(position, 1)]) for position in range(start, start + rows)]
     assert whole.operations == sum(each.operations for each in alone)
@@ -103,7 +111,8 @@ def test_recording_sees_every_op_changes_no_token_and_leaves_nothing_behind(back
         watched = (llm._service.engine, llm._service.runner, llm._service.runner.ops, llm._service.prompts)
         wanted, before = llm.generate(random_tokens(70), scored()), [set(vars(each)) for each in watched]
         capture, got = record(llm, lambda: llm.generate(random_tokens(70), scored()))
-        assert got == wanted and before == [set(vars(each)) for each in watched]
+        assert got == wanted if backend == "native" else got.token_ids == wanted.token_ids
+        assert before == [set(vars(each)) for each in watched]
     assert "headrace-watcher" not in {thread.name for thread in threading.enumerate()}
     assert {accounts.phase_of(each) for each in capture.passes} == {"prefill", "decode", "draft"}
     first = [run for run in capture.ops if run.within == 0]

@@ -1,4 +1,4 @@
-"""The flags that say how a model is run and how it is loaded with requests, written once for all the commands that take them."""
+"""The flags that say how a model is run and what requests it gets, written once for all the commands."""
 
 import functools
 import inspect
@@ -50,7 +50,9 @@ _WORKLOAD: Flags = {
 
 def with_options(*names: str) -> Callable[[Command], Command]:
     """Replaces a command's `options` parameter with these flags, or with all of them."""
-    return functools.partial(_with_flags, "options", Options, {name: _OPTIONS[name] for name in names or _OPTIONS}, "Model")
+    return functools.partial(
+        _with_flags, "options", Options, {name: _OPTIONS[name] for name in names or _OPTIONS}, "Model"
+    )
 
 
 def with_workload(command: Command) -> Command:
@@ -71,7 +73,9 @@ def _with_flags(parameter: str, kind: type[BaseModel], flags: Flags, panel: str,
     parameters = [each for each in inspect.signature(command).parameters.values() if each.name != parameter]
     for name, (hint, text) in flags.items():
         annotation = Annotated[hint, typer.Option(help=text, rich_help_panel=panel)]  # type: ignore[valid-type]
-        parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=defaults[name], annotation=annotation))
+        parameters.append(
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=defaults[name], annotation=annotation)
+        )
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {each.name: each.annotation for each in parameters}
     return run

@@ -35,7 +35,9 @@ def check(
         typer.Option(help="A stage: ops, weights, oracle, splits, scratch, quality or layers. May be repeated."),
     ] = None,
     op: Annotated[str | None, typer.Option(help="Check this one op against its reference, and nothing else.")] = None,
-    length: Annotated[int | None, typer.Option(min=1, help="Tokens of the long input. Default: from the model.")] = None,
+    length: Annotated[
+        int | None, typer.Option(min=1, help="Tokens of the long input. Default: from the model.")
+    ] = None,
     text: Annotated[Path | None, typer.Option(help="A text to check on. Default: Python's manual and library.")] = None,
     text_length: Annotated[int, typer.Option(min=2, help="Tokens of each text that quality is measured on.")] = 96,
     as_json: Json = False,
@@ -65,7 +67,9 @@ def trace(
     """Where does the time go? Record a timeline, and set each op against this machine's roofline."""
     from headrace.feedback.trace import run
 
-    _deliver(lambda: run.trace(Target(model, options, context.obj, api_key), workload, seconds, timeline), as_json, html)
+    _deliver(
+        lambda: run.trace(Target(model, options, context.obj, api_key), workload, seconds, timeline), as_json, html
+    )
 
 
 @with_options()
@@ -79,7 +83,9 @@ def bench(
         list[str] | None,
         typer.Option(help="Compare with a variant B: a URL, or a change such as speculate=off. May be repeated."),
     ] = None,
-    op: Annotated[str | None, typer.Option(help="Time ops alone: all, an op, or an op and a layer (linear:qkv).")] = None,
+    op: Annotated[
+        str | None, typer.Option(help="Time ops alone: all, an op, or an op and a layer (linear:qkv).")
+    ] = None,
     scenario: Annotated[Path | None, typer.Option(help="A TOML file with a workload, variants and budgets.")] = None,
     rounds: Annotated[int | None, typer.Option(help="Default: 6 for a comparison.")] = None,
     api_key: ApiKey = None,
@@ -88,7 +94,7 @@ def bench(
 ) -> None:
     """Which way is better, and when? Put a server under load or time single ops, alone or against a variant."""
     target, stored = Target(model, options, context.obj, api_key), Scenario.read(scenario) if scenario else Scenario()
-    fields = stored.model_dump(exclude_unset=True) | ({"rounds": rounds} if rounds is not None else {})
+    fields: dict[str, Any] = stored.model_dump(exclude_unset=True) | ({"rounds": rounds} if rounds is not None else {})
     fields["workload"] = fields.get("workload", {}) | workload.model_dump(exclude_unset=True)
     if against:
         fields["b"] = (stored.b or {}) | dict(map(_setting, against))

@@ -28,7 +28,7 @@ class Options(BaseModel):
     kv_cache_dtype: CacheDtype = "auto"
     prefix_cache: bool = True
     cache_dir: Path | None = None
-    cache_dir_size: Size = Field("20GB", validate_default=True)
+    cache_dir_size: Size = Field(default="20GB", validate_default=True)
     speculate: Speculation = "auto"
     backend: Backend = "auto"
     device: str = "cpu"

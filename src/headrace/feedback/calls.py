@@ -4,8 +4,10 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, is_dataclass, replace
+from typing import Any, TypeVar, cast
+
+from torch import Tensor
 
 from headrace.core.costs import Formula
 from headrace.core.state import PerSequence, PerToken, Ring, StateSpec
@@ -25,6 +27,8 @@ PARAMETERS = {
     if not name.startswith("_") and name not in _NOT_OPS
 }
 _OUTSIDE_LAYERS = ("embed", "take_rows", "copy_blocks", "rotary_angles", "sample", "log_probabilities")
+
+Argument = TypeVar("Argument")
 
 
 @dataclass(frozen=True)
@@ -123,6 +127,15 @@ def list_calls(ops: Ops, work: Callable[[], object]) -> list[Listed]:
         with intercept(ops, note):
             work()
     return listed
+
+
+def with_tensors(value: Argument, change: Callable[[Tensor], Tensor]) -> Argument:
+    """An op's argument with `change` applied to it, or to the tensors that it holds."""
+    if isinstance(value, Tensor):
+        return cast(Argument, change(value))
+    own = vars(value) if is_dataclass(value) else {}
+    changed = {name: change(x) for name, x in own.items() if isinstance(x, Tensor)}
+    return cast(Argument, replace(cast(Any, value), **changed)) if changed else value
 
 
 def _name_among(values: tuple[Any, ...]) -> str:

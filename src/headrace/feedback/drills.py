@@ -22,7 +22,6 @@ from headrace.ops.native.ops import NativeOps
 from headrace.ops.reference import Ops
 from headrace.ops.reference.stores import read_slot, write_slot
 from headrace.ops.types import Norm, Selection
-from headrace.weights.stores import Packer
 from headrace.weights.weights import Weights
 
 Patch = contextlib.AbstractContextManager[Any]
@@ -217,7 +216,7 @@ def _skipped_weights() -> list[Patch]:
     def grouped(original: Original, weights: Weights, label: str, groups: Sequence[Any], **named: Any) -> Any:
         if not weights.prefix.endswith("mlp.") or len(groups) == 1:
             return original(weights, label, groups, **named)
-        with _around(Packer, "blob", lambda blob, store, key, size, fill: blob(store, key, size, lambda *_: None)):
+        with replaced(NativeOps, "pack_rows", lambda *_: None):
             return original(weights, label, groups, **named)
 
     return [_around(Weights, "grouped", grouped)]

@@ -21,7 +21,7 @@ FORMATS = (Format.INT8, Format.BFLOAT16, Format.FLOAT32)
 
 
 def measure_machine(ops: Ops, weights: Sequence[Tensor]) -> Machine:
-    """Bandwidth is that of reading the weights themselves. So it takes no memory, and it is a cache's if they fit one."""
+    """Bandwidth is that of reading the weights themselves: that takes no memory, and is a cache's if they fit one."""
     chosen, room = [], BYTES_A_THREAD * (ops.threads if isinstance(ops, NativeOps) else 8)
     for tensor in sorted(weights, key=lambda tensor: -tensor.nbytes):
         if room > 0:

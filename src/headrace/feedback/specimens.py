@@ -1,7 +1,7 @@
 """Made-up arguments for an op, of any step's size, so that it can run without the model's weights."""
 
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from headrace.core.costs import Extent
 from headrace.core.plan import Span
 from headrace.core.sizes import round_up
 from headrace.core.state import Ring, StateLayout, StateSpec
-from headrace.feedback.calls import Call
+from headrace.feedback.calls import Call, with_tensors
 from headrace.ops.batch import Batch, StatePool, StepTables
 from headrace.ops.costs import CONSTANTS
 from headrace.ops.matrix import Matrix
@@ -78,8 +78,7 @@ class Specimen:
             shape = value.shape if name in CONSTANTS else (self._rows, value.shape[1])
             return self._normal((1, shape[1]) if name == "table" else shape).to(value.dtype)
         if isinstance(value, Norm | Decay | StreamGates | Router):
-            own = {each.name: getattr(value, each.name) for each in fields(value)}
-            return replace(value, **{key: self._normal(x.shape) for key, x in own.items() if isinstance(x, Tensor)})
+            return with_tensors(value, lambda tensor: self._normal(tensor.shape))
         if isinstance(value, Routing):
             count, chosen = self._call.arguments["down"].shape.groups, value.experts.shape[1]
             experts = torch.rand(self._rows, count, generator=self._random).topk(chosen).indices

@@ -71,7 +71,7 @@ class Comparison:
 
 @cache
 def critical_t(freedom: int) -> float:
-    """Student's t, for a two-sided interval. With t = sqrt(freedom) tan(angle), the density is a power of the cosine."""
+    """Student's t, two-sided. With t = sqrt(freedom) tan(angle), the density is a power of the cosine."""
     steps = 20_000
     weights = [math.cos((step + 0.5) * math.pi / 2 / steps) ** (freedom - 1) for step in range(steps)]
     remaining = CONFIDENCE * sum(weights)

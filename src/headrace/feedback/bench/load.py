@@ -78,7 +78,8 @@ def _arrivals(workload: Workload, conversations: Conversations) -> list[list[flo
 
 
 async def _drive(server: Server, workload: Workload, conversations: Conversations) -> list[Timing]:
-    salt, timings, places = secrets.token_hex(8), [], asyncio.Semaphore(workload.at_once or MOST_AT_ONCE)
+    timings: list[Timing] = []
+    salt, places = secrets.token_hex(8), asyncio.Semaphore(workload.at_once or MOST_AT_ONCE)
 
     async def converse(number: int, turns: list[Turn], times: list[float]) -> None:
         await asyncio.sleep(start + times[0] - time.perf_counter())
@@ -105,9 +106,13 @@ async def _complete(client: httpx.AsyncClient, server: Server, prompt: list[int]
     times: list[float] = []
     usage: dict[str, Any] = {}
     try:
-        async with client.stream("POST", "/v1/completions", json=body | {"stream_options": {"include_usage": True}}) as r:
+        async with client.stream(
+            "POST", "/v1/completions", json=body | {"stream_options": {"include_usage": True}}
+        ) as r:
             if not r.is_success:
-                raise LoadError(f"{server.url} answered {r.status_code}: {(await r.aread())[:300].decode(errors='replace')}")
+                raise LoadError(
+                    f"{server.url} answered {r.status_code}: {(await r.aread())[:300].decode(errors='replace')}"
+                )
             async for line in r.aiter_lines():
                 if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
                     arrived, event = time.perf_counter(), json.loads(data)

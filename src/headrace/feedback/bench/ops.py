@@ -72,7 +72,9 @@ def bench_ops(target: Target, scenario: Scenario, pattern: str) -> Report:
     weights, state = Arena(cold_bytes), Arena(cold_bytes)
     machine = measure_machine(a.ops, [weights.take(cold_bytes // 4096 * 4096).to(a.ops.device)])
     steps = steps_of(scenario.workload, a.layout, first.options.prefix_cache)
-    cases = sorted((case for kind in kinds for case in _cases(a, kind, steps, machine)), key=lambda c: -c.least_seconds * c.calls)
+    cases = sorted(
+        (case for kind in kinds for case in _cases(a, kind, steps, machine)), key=lambda c: -c.least_seconds * c.calls
+    )
 
     report = Report(command="bench", target=str(first))
     report.setup = {name: own.ops.describe() for name, own in variants.items() if name != CONTROL}
@@ -116,7 +118,9 @@ def _describe(case: _Case, variant: _Variant) -> str:
 def _row(case: _Case, variant: _Variant, times: dict[str, list[float]]) -> Row:
     seconds = statistics.median(times[A])
     row: Row = dict(op=case.kind[0], layer=case.kind[1], shape=variant.calls[case.kind].call.shape)
-    row |= dict(step=_describe(case, variant), calls=case.calls, a_seconds=seconds, roofline_share=case.least_seconds / seconds)
+    row |= dict(
+        step=_describe(case, variant), calls=case.calls, a_seconds=seconds, roofline_share=case.least_seconds / seconds
+    )
     if B in times:
         c = Comparison.of(times, higher_is_better=False)
         row |= dict(b_seconds=statistics.median(times[B]), b_over_a=c.ratio.mean, low=c.ratio.low, high=c.ratio.high)

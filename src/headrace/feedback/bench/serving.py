@@ -47,9 +47,13 @@ def bench_serving(target: Target, scenario: Scenario, again: str) -> Report:
     report.setup = {name: str(variant) for name, variant in variants.items() if name != CONTROL}
     report.setup |= dict(rounds=count, requests=sum(map(len, conversations.turns)), concurrency=workload.at_once)
     report.setup |= workload.model_dump(mode="json", exclude_none=True, exclude={"requests", "concurrency"})
-    report.tables["load"] = [{"variant": name} | {c: _median(rounds, name, c) for c in own[0]} for name, own in rounds.items()]
+    report.tables["load"] = [
+        {"variant": name, **{c: _median(rounds, name, c) for c in own[0]}} for name, own in rounds.items()
+    ]
     report.tables["rounds"] = [
-        {"variant": name, "round": number} | figures for name, own in rounds.items() for number, figures in enumerate(own, 1)
+        {"variant": name, "round": number} | figures
+        for name, own in rounds.items()
+        for number, figures in enumerate(own, 1)
     ]
     more = f"{again} --rounds {4 * count}"
     if scenario.budgets:
@@ -76,7 +80,14 @@ def _compare(rounds: Rounds, report: Report, more_rounds: str, trace: str) -> No
     metrics: tuple[Metric, ...] = ("throughput", "ttft", "tpot")
     compared = {metric: comparison for metric in metrics if (comparison := _comparison(rounds, metric))}
     report.tables["comparisons"] = [
-        dict(metric=metric, b_over_a=c.ratio.mean, low=c.ratio.low, high=c.ratio.high, control=c.control.mean, verdict=c.verdict)
+        dict(
+            metric=metric,
+            b_over_a=c.ratio.mean,
+            low=c.ratio.low,
+            high=c.ratio.high,
+            control=c.control.mean,
+            verdict=c.verdict,
+        )
         for metric, c in compared.items()
     ]
     for metric, c in sorted(compared.items(), key=lambda item: item[1].verdict == "no difference"):
@@ -108,7 +119,9 @@ def _judge(budget: Budget, rounds: Rounds, report: Report, more_rounds: str) -> 
         value, is_ceiling = _median(rounds, variant, column), budget.at_most is not None
         limit = budget.at_most or budget.at_least or 0.0
         rule = f"{variant} at {'most' if is_ceiling else 'least'} {units.cell(column, limit)}"
-        outcome = "undecided" if value is None else "met" if (value <= limit if is_ceiling else value >= limit) else "broken"
+        outcome = (
+            "undecided" if value is None else "met" if (value <= limit if is_ceiling else value >= limit) else "broken"
+        )
         measured = units.cell(column, value) or "missing"
     if outcome != "met":
         report.findings.append(

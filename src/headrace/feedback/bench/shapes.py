@@ -60,7 +60,9 @@ def steps_of(workload: Workload, layout: StateLayout, reuse: bool) -> list[StepS
     conversations, worker = workload.conversations(), _Listener()
     at_once, waiting = workload.at_once or DEFAULT_CONCURRENCY, deque(map(deque, conversations.turns))
     longest = max(turn.input_length + turn.output_length for turns in waiting for turn in turns)
-    scheduler = Scheduler(StateCache(layout, 8 * at_once * layout.blocks_for(longest), worker, reuse), Limits(replay_tokens=0))
+    scheduler = Scheduler(
+        StateCache(layout, 8 * at_once * layout.blocks_for(longest), worker, reuse), Limits(replay_tokens=0)
+    )
     engine, running = Engine(scheduler, worker, Metrics("shapes", scheduler)), 0
 
     def listen(rest: deque[Turn], update: Update) -> None:

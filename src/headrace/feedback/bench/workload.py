@@ -96,7 +96,9 @@ def _read_trace(path: Path) -> list[Turn]:
         except ValidationError as error:
             raise LoadError(f"{path}, line {number}: {describe(error)}") from error
         except (ValueError, RecursionError) as error:
-            raise LoadError(f"{path}, line {number}: a trace has one JSON object a line, and this is not one") from error
+            raise LoadError(
+                f"{path}, line {number}: a trace has one JSON object a line, and this is not one"
+            ) from error
     if not 0 < len(turns) <= MOST_REQUESTS:
         raise LoadError(f"{path} has {len(turns):,} requests, and must have from 1 to {MOST_REQUESTS:,}")
     return turns

@@ -1,7 +1,7 @@
 """One op call, cut loose from its model: its own copy of the arguments, and of the state that it uses."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from headrace.core.plan import Save, Span
 from headrace.core.state import PerToken
-from headrace.feedback.calls import Call
+from headrace.feedback.calls import Call, with_tensors
 from headrace.feedback.check.states import name_of, state_after
 from headrace.feedback.specimens import layout_of
 from headrace.ops.batch import Batch, StatePool, StepTables
@@ -33,7 +33,7 @@ class Case:
         arguments, picked = dict(call.arguments), slice(None) if rows is None else list(rows)
         for name, value in arguments.items():
             if name in activations(arguments) or isinstance(value, Routing | Selection):
-                arguments[name] = _with_tensors(value, lambda tensor: tensor[picked].clone())
+                arguments[name] = with_tensors(value, lambda tensor: tensor[picked].clone())
         if call.op == "experts":
             arguments |= _only_the_chosen(arguments)
         batch: Batch | None = arguments.pop("batch", None)
@@ -42,12 +42,12 @@ class Case:
             tokens = sorted({token for span in spans for token in span.tokens})
             arguments["table"] = arguments["table"][tokens]
             spans = [replace(span, tokens=tuple(map(tokens.index, span.tokens))) for span in spans]
-        on_cpu = replace(call, arguments={name: _with_tensors(value, Tensor.cpu) for name, value in arguments.items()})
+        on_cpu = replace(call, arguments={name: with_tensors(value, Tensor.cpu) for name, value in arguments.items()})
         return Case(on_cpu, *_copy_state(call, batch.pool, spans)) if batch else Case(on_cpu)
 
     def bind(self, ops: Ops, jitter: float = 0.0) -> Call:
         """A call that may change its arguments. `jitter` moves each activation by up to that share, at random."""
-        arguments = {name: _with_tensors(x, lambda t: t.to(ops.device)) for name, x in self.call.arguments.items()}
+        arguments = {name: with_tensors(x, lambda t: t.to(ops.device)) for name, x in self.call.arguments.items()}
         random = torch.Generator().manual_seed(0)
         for name, x in activations(self.call.arguments).items():
             noise = (2 * torch.rand(x.shape, generator=random) - 1) * jitter if jitter else 0
@@ -102,20 +102,12 @@ def outcome_of(call: Call, result: Any) -> Outcome:
     return outcome
 
 
-def _with_tensors(value: Any, change: Any) -> Any:
-    if isinstance(value, Tensor):
-        return change(value)
-    own = {each.name: getattr(value, each.name) for each in fields(value)} if is_dataclass(value) else {}
-    changed = {name: change(x) for name, x in own.items() if isinstance(x, Tensor)}
-    return replace(value, **changed) if changed else value
-
-
 def _only_the_chosen(arguments: dict[str, Any]) -> dict[str, Any]:
     """In their old order, which is the order of the sum."""
     kept, renumbered = arguments["routing"].experts.unique(return_inverse=True)
 
     def cut(matrix: Matrix) -> Matrix:
-        return replace(_with_tensors(matrix, lambda x: x[kept]), shape=replace(matrix.shape, groups=len(kept)))
+        return replace(with_tensors(matrix, lambda x: x[kept]), shape=replace(matrix.shape, groups=len(kept)))
 
     routing = replace(arguments["routing"], experts=renumbered.int())
     return {"routing": routing, "gate_up": cut(arguments["gate_up"]), "down": cut(arguments["down"])}

@@ -16,7 +16,7 @@ from headrace.feedback.check.case import Case, outcome_of
 from headrace.feedback.check.rehearsal import Stepwise
 from headrace.feedback.check.subject import SkippedError, Subject
 from headrace.feedback.check.verdict import REFERENCE, Verdict, judge
-from headrace.feedback.report import Finding, Report
+from headrace.feedback.report import Finding, Report, Row
 from headrace.feedback.target import Target
 from headrace.ops.backends import open_backend
 from headrace.ops.reference import Ops
@@ -36,6 +36,10 @@ class _Record:
     calls: int = 0
     wrong: int = 0
     near_ties: int = 0
+
+    def row(self, op: str) -> Row:
+        counts = dict(calls=self.calls, shapes=len(self.shapes), wrong=self.wrong, near_ties=self.near_ties)
+        return {"op": op, **counts, "error": self.worst.error, "tolerance": self.worst.tolerance}
 
 
 def check_ops(subject: Subject, report: Report, only: str | None, folder: Path) -> str:
@@ -71,16 +75,14 @@ def check_ops(subject: Subject, report: Report, only: str | None, folder: Path) 
             with intercept(subject.ops, shadow):
                 step()
     if only and not records:
-        raise LoadError(f"this model runs no op {only!r}; it has {', '.join(sorted({c.call.op for c in subject.calls}))}")
+        raise LoadError(
+            f"this model runs no op {only!r}; it has {', '.join(sorted({c.call.op for c in subject.calls}))}"
+        )
 
     for op, fault in faults.items():
         fault.evidence += f" {records[op].wrong} of its {records[op].calls} calls are wrong, and this is the first."
     report.findings += faults.values()
-    report.tables["op_errors"] = [
-        dict(op=op, calls=r.calls, shapes=len(r.shapes), wrong=r.wrong, near_ties=r.near_ties)
-        | dict(error=r.worst.error, tolerance=r.worst.tolerance)
-        for op, r in records.items()
-    ]
+    report.tables["op_errors"] = [record.row(op) for op, record in records.items()]
     calls, ties = sum(r.calls for r in records.values()), sum(r.near_ties for r in records.values())
     return f"{calls:,} calls of {len(records)} ops, {len(faults)} ops wrong, {ties} near-ties flipped"
 
@@ -101,7 +103,9 @@ def _steps(tokens: list[int], runner: Stepwise) -> Iterator[tuple[Callable[[], o
 
     def span(blocks: tuple[int, ...], start: int, count: int, draws: int = 0, shift: int = 0, **more: Any) -> Span:
         own = tuple(tokens[start + shift : start + shift + count])
-        drawn = (Draw(7, start + n, 0.8 * (n % 2), 40, 0.9, 0.01, offsets=((1, 2.0),), logprobs=3) for n in range(draws))
+        drawn = (
+            Draw(7, start + n, 0.8 * (n % 2), 40, 0.9, 0.01, offsets=((1, 2.0),), logprobs=3) for n in range(draws)
+        )
         return Span(start, own, blocks[: layout.slot_blocks], blocks[layout.slot_blocks :], tuple(drawn), **more)
 
     def step(*spans: Span, drafting: bool = False) -> Callable[[], object]:

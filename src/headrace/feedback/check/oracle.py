@@ -42,7 +42,9 @@ def check_oracle(subject: Subject, report: Report) -> str:
     with intercept(twin.ops, comparison.around):
         hidden = comparison.run()
     head = Call("linear", {"x": hidden[-LOGIT_ROWS:], "matrix": twin.model.head}, "head")
-    comparison.compare(head, "lm_head", head.run(twin.ops), len(twin.tokens) - head.rows, theirs["lm_head"][-head.rows :])
+    comparison.compare(
+        head, "lm_head", head.run(twin.ops), len(twin.tokens) - head.rows, theirs["lm_head"][-head.rows :]
+    )
 
     if wrong := comparison.divergences:
         first = min(wrong, key=lambda divergence: divergence.index)

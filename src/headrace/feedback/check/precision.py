@@ -22,7 +22,7 @@ def row_errors(got: Tensor, wanted: Tensor) -> Tensor:
     got, wanted = got.double().cpu(), wanted.double().cpu()
     difference = torch.where((got == wanted) | (got.isnan() & wanted.isnan()), 0, got - wanted)
     length = wanted.nan_to_num(0, 0, 0).norm(dim=1).clamp(min=1e-30)
-    return (difference.norm(dim=1) / length).nan_to_num(math.inf, math.inf)
+    return torch.nan_to_num(difference.norm(dim=1) / length, math.inf, math.inf)
 
 
 def working_format(call: Call) -> Format:

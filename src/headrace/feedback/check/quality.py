@@ -99,7 +99,12 @@ def _scores(got: Tensor, wanted: Tensor, following: Tensor) -> Tensor:
 def _summary(kind: str, scores: Tensor) -> Row:
     kl, loss, exact_loss, agreement = scores.double().mean(0).tolist()
     figures = dict(kl=kl, same_top_token_share=agreement, perplexity=math.exp(min(loss, 700)))
-    return {"text": kind, "tokens": len(scores), **figures, "perplexity_rise_share": math.expm1(min(loss - exact_loss, 700))}
+    return {
+        "text": kind,
+        "tokens": len(scores),
+        **figures,
+        "perplexity_rise_share": math.expm1(min(loss - exact_loss, 700)),
+    }
 
 
 def _matrices(subject: Subject) -> dict[str, Matrix]:

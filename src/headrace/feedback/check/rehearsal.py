@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -30,11 +30,13 @@ WRONG_DRAFT_EVERY = 5  # tokens: prime to the pool's size, so that rejections fa
 
 
 class Stepwise(Runner):
-    """Can run a pass op by op, as instruments need. Its pool starts as NaNs, so reading what was never written shows."""
+    """Can run a pass op by op, as instruments need. Its pool starts as NaNs, so a read of unwritten state shows."""
 
     def __init__(self, subject: Subject, sequences: int, longest: int = 0) -> None:
         longest = longest or len(subject.tokens)
-        super().__init__(subject.model, subject.ops, subject.layout, sequences * subject.layout.blocks_for(longest), longest)
+        super().__init__(
+            subject.model, subject.ops, subject.layout, sequences * subject.layout.blocks_for(longest), longest
+        )
         self.recorded = False
         self.spoil()
 
@@ -63,7 +65,6 @@ class Rehearsal(Stepwise):
         super().__init__(subject, 2 * len(texts) + 2, max(map(len, texts)))
         self.recorded, self._texts = True, texts
         self.work: list[tuple[sequence.Sequence, Span]] = []  # of the step that is running
-        self.is_drafting = False
         self.outputs = [torch.zeros(len(text) - 1, self.model.head.shape.columns) for text in texts]
         self.state: dict[str, Tensor] = {}  # of the first text, at its end
         self.cached = self.drafts = self.rejected = 0
@@ -94,7 +95,6 @@ class Rehearsal(Stepwise):
             raise EngineError(errors[0])
 
     def forward(self, batch: Batch, drafting: bool) -> Tensor:
-        self.is_drafting = drafting
         hidden = super().forward(batch, drafting)
         for (owner, _), (span, rows) in zip(self.work, batch, strict=True) if not drafting else ():
             text = owner.request.seed
@@ -102,9 +102,17 @@ class Rehearsal(Stepwise):
             self.drafts += len(span.drafts)
             self.rejected += span.tokens != tuple(self._texts[text][span.start : span.end])
             if text == 0 and span.end == len(self.outputs[0]):
-                states = ((name_of(spec), state_after(self.pool, spec, span)) for spec in self.pool.layout.specs)
-                self.state = {name: rows for name, rows in states if rows is not None}
+                self.state = self._settled_state(span)
         return hidden
+
+    def _settled_state(self, span: Span) -> dict[str, Tensor]:
+        """The back end settles the rings itself, since the reference's replay has other bits. That is then undone."""
+        slot = self.pool.memory[list(span.slot)]
+        self.blocks.settle(span.slot, span.end, span.unsettled)
+        span = replace(span, unsettled=0)
+        states = {name_of(spec): state_after(self.pool, spec, span) for spec in self.pool.layout.specs}
+        self.pool.memory[list(span.slot)] = slot
+        return {name: rows for name, rows in states.items() if rows is not None}
 
     def run(self, plan: StepPlan) -> StepResult:
         super().run(plan)

@@ -76,4 +76,6 @@ def _run(name: str, stage: Callable[[Report], str], report: Report) -> None:
     except SkippedError as reason:
         report.skipped[name] = str(reason)
         return
-    report.tables.setdefault("stages", []).append(dict(stage=name, result=result, seconds=time.perf_counter() - started))
+    report.tables.setdefault("stages", []).append(
+        dict(stage=name, result=result, seconds=time.perf_counter() - started)
+    )

@@ -40,7 +40,7 @@ def check_scratch(subject: Subject, report: Report) -> str:
         bound.run(subject.ops)  # a back end may keep a workspace from its first call on
         with _Allocations() as allocations:
             bound.run(subject.ops)
-        return allocations.largest
+        return int(allocations.largest)
 
     for call in readers.values():
         few, many = (largest(call, rows, 2 * short) - largest(call, rows, short) for rows in (ROWS, 2 * ROWS))
@@ -52,7 +52,7 @@ def check_scratch(subject: Subject, report: Report) -> str:
                     kind="scratch",
                     title=f"{call.op} needs memory in proportion to its rows times the context",
                     place=Place(op=call.op, layer=call.layer, shape=call.shape, source=call.source),
-                    evidence=f"Its largest tensor grows by {each:.0f} bytes for each pair of a row and an earlier token. "
+                    evidence=f"Its largest tensor grows by {each:.0f} bytes for each row and earlier token. "
                     f"That is {format_size(round(each * MAX_STEP_TOKENS * subject.context))} for {MAX_STEP_TOKENS} "
                     f"rows at {subject.context:,} tokens.",
                     limits=f"It is extrapolated from {short:,} and {2 * short:,} tokens, and sees only torch's memory.",

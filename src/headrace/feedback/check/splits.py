@@ -131,7 +131,9 @@ def _by_op(subject: Subject, split: Split, digest: Callable[[Tensor], Tensor]) -
         result = run(*call.arguments.values())
         if index < count and (outputs := outputs_of(call, result)):
             own = torch.stack([digest(rows) for rows in outputs.values()]).sum(0)
-            for (owner, span), rows in zip(rehearsal.work, own.split([len(s.tokens) for _, s in rehearsal.work]), strict=True):
+            for (owner, span), rows in zip(
+                rehearsal.work, own.split([len(s.tokens) for _, s in rehearsal.work]), strict=True
+            ):
                 if owner.request.seed == 0:
                     digests[index, span.start : span.end] = rows
         index += 1
@@ -158,11 +160,15 @@ def _fault(subject: Subject, whole: Split, split: Split, part: str, errors: Tens
     wrong = (errors > allowed).nonzero()[:, 0]
     spec = next((spec for spec in subject.layout.specs if spec.name == part), None)
     step = spec.tokens_per_entry if isinstance(spec, PerToken) else 1 if spec is None else 0
-    evidence = f"{part} is the first thing to differ: in {len(wrong)} of {len(errors)} rows, by up to {errors.max():.1e}"
+    evidence = (
+        f"{part} is the first thing to differ: in {len(wrong)} of {len(errors)} rows, by up to {errors.max():.1e}"
+    )
     evidence += f", from position {int(wrong[0]) * step}." if step else "."
     calls = [each.call for each in subject.calls]
-    user = next((call for call in calls if any(part in (s.name, s.name.removesuffix(".ring")) for s in call.states)), None)
-    place = Place(layer=part if user else None, source=user and user.source)
+    user = next(
+        (call for call in calls if any(part in (s.name, s.name.removesuffix(".ring")) for s in call.states)), None
+    )
+    place = Place(layer=part, source=user.source) if user else Place()
     if not allowed and (first := _first(subject, _by_op(subject, whole, _bits) != _by_op(subject, split, _bits))):
         call, position = first
         evidence += f" The first op to give other bits is {call.op} in {call.layer}, at position {position}."
@@ -175,7 +181,7 @@ def _fault(subject: Subject, whole: Split, split: Split, part: str, errors: Tens
         title=f"A text that is run {split.name} differs from the same text run whole",
         place=place,
         evidence=evidence,
-        limits="It does not show which of the two runs is right, nor whether an op or what moves its state is at fault.",
+        limits="It does not show which run is right, nor whether an op or what moves its state is at fault.",
         next=subject.target.command("check", "--only", "splits"),
     )
 

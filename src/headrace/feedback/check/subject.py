@@ -1,7 +1,7 @@
 """The model under check, built as `serve` would build it."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import cycle, islice
 from typing import Any
 
@@ -61,12 +61,14 @@ class Subject:
         self.made: list[Made] = []
         loader.build(tally := Tally(loader.source()))
         if self.ops.device.type == "cpu" and tally.bytes > available_memory():
-            raise LoadError(f"its weights need {format_size(tally.bytes)}, and {format_size(available_memory())} is free")
+            raise LoadError(
+                f"its weights need {format_size(tally.bytes)}, and {format_size(available_memory())} is free"
+            )
         if target.options.kv_cache_dtype == "mixed":
             loader.choose_formats()
         with progress("Loading", tally.bytes) as advance:
             store = Watched(loader.source(), advance)
-            self.model, self.layout = loader.build(store, reader=lambda *values: Noted(*values, made=self.made))
+            self.model, self.layout = loader.build(store, reader=partial(Noted, made=self.made))
 
     @cached_property
     def calls(self) -> list[Listed]:

@@ -59,4 +59,6 @@ def judge(case: Case, got: Outcome) -> Verdict:
 
 def _worst(part: str, errors: Tensor, limits: Tensor, near_ties: int) -> Verdict:
     row = int((errors / limits).argmax())
-    return Verdict(part, row, float(errors[row]), float(limits[row]), int((errors > limits).sum()), len(errors), near_ties)
+    return Verdict(
+        part, row, float(errors[row]), float(limits[row]), int((errors > limits).sum()), len(errors), near_ties
+    )

@@ -30,7 +30,9 @@ def check_weights(subject: Subject, report: Report) -> str:
                 severity="alarm",
                 kind="weight",
                 title="Loaded weights differ from the checkpoint",
-                place=Place(layer=name, shape="x".join(map(str, subject.loader.architecture.schema.tensors[name].shape))),
+                place=Place(
+                    layer=name, shape="x".join(map(str, subject.loader.architecture.schema.tensors[name].shape))
+                ),
                 evidence=f"It is off by {error:.1e} of its size, where its format allows {allowed:.1e}. "
                 f"It is the first of {len(wrong):,} such among {len(compared):,}.",
                 limits="Matrices are compared through a product, so a faulty `linear` shows here too. "

@@ -21,7 +21,9 @@ class Axis:
 
     def share(self, value: float) -> float:
         scale = math.log if self.log else float
-        return (scale(min(max(value, self.low), self.high)) - scale(self.low)) / (scale(self.high) - scale(self.low) or 1)
+        return (scale(min(max(value, self.low), self.high)) - scale(self.low)) / (
+            scale(self.high) - scale(self.low) or 1
+        )
 
     def ticks(self) -> list[float]:
         if not self.format or self.high <= self.low:
@@ -57,7 +59,9 @@ class Figure:
         self._add(mark, *self._at(x, y), radius, self.colour(series), tip)
 
     def line(self, *points: tuple[float, float], kind: str = "line") -> None:
-        self._add('<polyline class="{}" points="{}"/>', kind, " ".join("{:.1f},{:.1f}".format(*self._at(*p)) for p in points))
+        self._add(
+            '<polyline class="{}" points="{}"/>', kind, " ".join("{:.1f},{:.1f}".format(*self._at(*p)) for p in points)
+        )
 
     def text(self, x: float, y: float, text: str, anchor: str = "start", dx: float = 0, dy: float = 4) -> None:
         left, top = self._at(x, y)
@@ -71,8 +75,14 @@ class Figure:
         for tick in y.ticks():
             self.line((x.low, tick), (x.high, tick), kind="grid")
             self.text(x.low, tick, y.format(tick) if y.format else "", "end", dx=-6)
-        self._add('<text x="{}" y="{}" text-anchor="middle">{}</text>', (WIDTH + self.left) / 2, self.height - 6, x.label)
-        self._add('<text transform="translate(12 {}) rotate(-90)" text-anchor="middle">{}</text>', (self.height - BOTTOM) / 2, y.label)
+        self._add(
+            '<text x="{}" y="{}" text-anchor="middle">{}</text>', (WIDTH + self.left) / 2, self.height - 6, x.label
+        )
+        self._add(
+            '<text transform="translate(12 {}) rotate(-90)" text-anchor="middle">{}</text>',
+            (self.height - BOTTOM) / 2,
+            y.label,
+        )
         frame, self._marks = self._marks, marks
         opening = Markup('<svg viewBox="0 0 {} {}" role="img" aria-label="{}">').format(WIDTH, self.height, self.title)
         return Markup("").join([opening, *frame, *marks, Markup("</svg>")])

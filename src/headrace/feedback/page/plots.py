@@ -72,8 +72,20 @@ def _roofline(ops: Rows, setup: dict[str, Any]) -> Figure:
     bandwidth, ending = setup["memory_bytes_per_second"] / 1e9, "_operations_per_second"
     peaks = {name.removesuffix(ending): value / 1e9 for name, value in setup.items() if name.endswith(ending)}
     points = [(r["operations_per_second"] / r["bytes_per_second"], r["operations_per_second"] / 1e9) for r in ops]
-    across = Axis("operations a byte", min(0.2, *(x for x, _ in points)) / 1.5, max(100, *(x for x, _ in points)) * 3, units.number, True)
-    up = Axis("Gop/s", min(1, *(y for _, y in points)) / 1.5, max(*peaks.values(), *(y for _, y in points)) * 2, units.number, True)
+    across = Axis(
+        "operations a byte",
+        min(0.2, *(x for x, _ in points)) / 1.5,
+        max(100, *(x for x, _ in points)) * 3,
+        units.number,
+        True,
+    )
+    up = Axis(
+        "Gop/s",
+        min(1, *(y for _, y in points)) / 1.5,
+        max(*peaks.values(), *(y for _, y in points)) * 2,
+        units.number,
+        True,
+    )
     caption = (
         f"The slope is memory at {units.number(bandwidth)} GB/s. A dot's area is its op's time. "
         "An op that touches only activations reads from the cache, and may lie above the slope."
@@ -90,11 +102,15 @@ def _roofline(ops: Rows, setup: dict[str, Any]) -> Figure:
             is_crowded = above is not None and above < 1.4 * peak
             figure.text(across.high, peak, f"{names} {units.number(peak)}", "end", dy=14 if is_crowded else -5)
     for row, point in zip(ops, points, strict=True):
-        tip = f"{row['op']} {row['layer']}: {units.seconds(row['seconds'])}, {row['roofline_share']:.0%} of the roofline"
+        tip = (
+            f"{row['op']} {row['layer']}: {units.seconds(row['seconds'])}, {row['roofline_share']:.0%} of the roofline"
+        )
         figure.dot(*point, 2 + 14 * (row["seconds"] / longest) ** 0.5, row["phase"], tip)
     for number, point in enumerate(points[:LABELLED_OPS], 1):
         figure.text(*point, str(number), "middle")
-    figure.caption += " Most to win: " + "; ".join(f"{n} {r['op']} {r['layer']}" for n, r in enumerate(ops[:LABELLED_OPS], 1))
+    figure.caption += " Most to win: " + "; ".join(
+        f"{n} {r['op']} {r['layer']}" for n, r in enumerate(ops[:LABELLED_OPS], 1)
+    )
     return figure
 
 
@@ -132,12 +148,22 @@ def _op_errors(rows: Rows) -> Figure:
 
 def _intervals(rows: Rows) -> Figure:
     names = [row.get("metric") or f"{row['op']} {row['layer']}, {row['step']}" for row in rows]
-    low, high = min(0.9, *(min(r["low"], r["control"]) for r in rows)), max(1.1, *(max(r["high"], r["control"]) for r in rows))
+    low, high = (
+        min(0.9, *(min(r["low"], r["control"]) for r in rows)),
+        max(1.1, *(max(r["high"], r["control"]) for r in rows)),
+    )
     across = Axis("B over A", low - (high - low) / 20, high + (high - low) / 20, units.number)
     figure = _by_row("B against A", "Each bar is a 99% interval.", across, names)
-    figure.legend = {"B is better": COLOURS[2], "B is worse": COLOURS[5], "no difference": COLOURS[8], "A over A": COLOURS[0]}
+    figure.legend = {
+        "B is better": COLOURS[2],
+        "B is worse": COLOURS[5],
+        "no difference": COLOURS[8],
+        "A over A": COLOURS[0],
+    }
     for index, row in enumerate(rows):
         middle = len(rows) - index - 0.5
-        figure.box((row["low"], row["high"]), (middle - 0.25, middle + 0.25), row["verdict"], units.number(row["b_over_a"]))
+        figure.box(
+            (row["low"], row["high"]), (middle - 0.25, middle + 0.25), row["verdict"], units.number(row["b_over_a"])
+        )
         figure.dot(row["control"], middle, 3, "A over A", units.number(row["control"]))
     return figure

@@ -9,7 +9,7 @@ from headrace.feedback.report import Finding, Place, Report, Row
 from headrace.feedback.target import Target
 from headrace.feedback.trace import accounts as causes
 from headrace.feedback.trace.accounts import Accounts, OpAccount, account_for, phase_of
-from headrace.feedback.trace.capture import ENGINE, Capture
+from headrace.feedback.trace.capture import ENGINE, Capture, Interval
 from headrace.feedback.trace.stalls import holders
 
 # Shares of the time in which the engine had work.
@@ -38,7 +38,9 @@ def analyse(capture: Capture, target: Target) -> Report:
         return report
     ranked = [*_ops(accounts, target), *_python(accounts, capture, target), *_held_up(accounts, capture, target)]
     report.findings = [
-        finding for won, finding in sorted(ranked, key=lambda pair: -pair[0]) if won >= WORTH_A_NOTE * accounts.busy_seconds
+        finding
+        for won, finding in sorted(ranked, key=lambda pair: -pair[0])
+        if won >= WORTH_A_NOTE * accounts.busy_seconds
     ]
     report.rank()
     report.tables = {
@@ -48,11 +50,7 @@ def analyse(capture: Capture, target: Target) -> Report:
             if (time := accounts.causes[cause]) or cause == causes.UNACCOUNTED
         ],
         "ops": [_op_row(account) for account in accounts.ops],
-        "steps": [
-            {"start_seconds": (step.start - capture.start) / 1e9, "seconds": (step.end - step.start) / 1e9}
-            | {f"{cause}_seconds": time / 1e9 for cause, time in own.items() if time}
-            for step, own in accounts.steps
-        ],
+        "steps": [_step_row(step, own, capture.start) for step, own in accounts.steps],
         "typical_passes": list(_typical_passes(capture)),
     }
     return report
@@ -87,7 +85,9 @@ def _ops(accounts: Accounts, target: Target) -> Iterator[Ranked]:
                 evidence=evidence,
                 limits="The roofline supposes that arithmetic and traffic overlap wholly, and that starting threads is "
                 "free. It does not say why the op falls short.",
-                next=f"headrace bench MODEL --op {pattern}" if target.is_url else target.command("bench", "--op", pattern),
+                next=f"headrace bench MODEL --op {pattern}"
+                if target.is_url
+                else target.command("bench", "--op", pattern),
             ),
         )
 
@@ -108,7 +108,7 @@ def _python(accounts: Accounts, capture: Capture, target: Target) -> Iterator[Ra
                 kind=cause,
                 title=_headline(f"Python for {cause}", won, accounts),
                 place=Place(thread=ENGINE, source=source),
-                evidence=f"No kernel runs meanwhile. It is {units.seconds(won / len(accounts.steps))} a step: {listed}.",
+                evidence=f"No kernel runs in it. It is {units.seconds(won / len(accounts.steps))} a step: {listed}.",
                 limits="It includes tracing's own cost, and any time for which another thread took the GIL.",
                 next=target.command("trace"),
             ),
@@ -144,11 +144,17 @@ def _held_up(accounts: Accounts, capture: Capture, target: Target) -> Iterator[R
             kind="disk",
             title=_headline("Streams wait for the disk tier", won, accounts),
             place=Place(thread=ENGINE, source="headrace/cache/files.py"),
-            evidence="Snapshots were read or written between steps while streams were running, and no op ran meanwhile.",
+            evidence="Snapshots were read or written between steps while streams ran, and no op ran meanwhile.",
             limits="It does not count the prefills that those snapshots saved.",
             next=target.command("trace"),
         ),
     )
+
+
+def _step_row(step: Interval, own: Counter[str], origin: int) -> Row:
+    times = {"start_seconds": step.start - origin, "seconds": step.end - step.start}
+    times |= {f"{cause}_seconds": time for cause, time in own.items() if time}
+    return {column: time / 1e9 for column, time in times.items()}
 
 
 def _op_row(account: OpAccount) -> Row:

@@ -27,7 +27,9 @@ def _events(capture: Capture) -> Iterator[Event]:
         return {"ph": kind, "pid": 1, "name": name, "ts": (time - capture.start) / 1e3, **more}
 
     def between(start: int, end: int, name: str, track: str, **details: Any) -> Event:
-        return at(start, "X", name, dur=(end - start) / 1e3, tid=tracks.setdefault(track, len(tracks) + 1), args=details)
+        return at(
+            start, "X", name, dur=(end - start) / 1e3, tid=tracks.setdefault(track, len(tracks) + 1), args=details
+        )
 
     for each in capture.intervals:
         name = f"call {capture.sites[each.site].place.op}" if each.site >= 0 else each.name

@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -25,9 +25,11 @@ from headrace.service.service import Service
 
 GIL_WAIT = 100_000  # a return from native code that takes longer than this had to wait for the GIL
 
+Result = TypeVar("Result")
+
 
 class Recorder:
-    """Make it, and `detach` it, on the engine's thread. While it records, it only appends: the rest waits for the end."""
+    """Make it, and `detach` it, on the engine's thread. While it records, it does little but append."""
 
     def __init__(self, service: Service, seconds: float) -> None:
         self._service, self._runner, self._ops = service, service.runner, service.runner.ops
@@ -113,7 +115,7 @@ class Recorder:
             self._deadline = 0
             self._service.thread.between_steps(self.detach)
 
-    def _timed(self, name: str, work: Callable[..., Any], *values: Any, **named: Any) -> Any:
+    def _timed(self, name: str, work: Callable[..., Result], *values: Any, **named: Any) -> Result:
         start = now()
         try:
             return work(*values, **named)
