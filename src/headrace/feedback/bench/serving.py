@@ -47,13 +47,9 @@ def bench_serving(target: Target, scenario: Scenario, again: str) -> Report:
     report.setup = {name: str(variant) for name, variant in variants.items() if name != CONTROL}
     report.setup |= dict(rounds=count, requests=sum(map(len, conversations.turns)), concurrency=workload.at_once)
     report.setup |= workload.model_dump(mode="json", exclude_none=True, exclude={"requests", "concurrency"})
-    report.tables["load"] = [
-        {"variant": name, **{c: _median(rounds, name, c) for c in own[0]}} for name, own in rounds.items()
-    ]
+    report.tables["load"] = [_row(name, {c: _median(rounds, name, c) for c in own[0]}) for name, own in rounds.items()]
     report.tables["rounds"] = [
-        {"variant": name, "round": number} | figures
-        for name, own in rounds.items()
-        for number, figures in enumerate(own, 1)
+        _row(name, {"round": number, **figures}) for name, own in rounds.items() for number, figures in enumerate(own, 1)
     ]
     more = f"{again} --rounds {4 * count}"
     if scenario.budgets:
@@ -62,6 +58,10 @@ def bench_serving(target: Target, scenario: Scenario, again: str) -> Report:
         _compare(rounds, report, more, variants[B].command("trace"))
     report.rank()
     return report
+
+
+def _row(variant: str, figures: dict[str, float | None]) -> Row:
+    return {"variant": variant, **figures}
 
 
 def _median(rounds: Rounds, variant: str, column: str) -> float | None:
