@@ -49,7 +49,9 @@ def bench_serving(target: Target, scenario: Scenario, again: str) -> Report:
     report.setup |= workload.model_dump(mode="json", exclude_none=True, exclude={"requests", "concurrency"})
     report.tables["load"] = [_row(name, {c: _median(rounds, name, c) for c in own[0]}) for name, own in rounds.items()]
     report.tables["rounds"] = [
-        _row(name, {"round": number, **figures}) for name, own in rounds.items() for number, figures in enumerate(own, 1)
+        _row(name, {"round": number, **figures})
+        for name, own in rounds.items()
+        for number, figures in enumerate(own, 1)
     ]
     more = f"{again} --rounds {4 * count}"
     if scenario.budgets:
