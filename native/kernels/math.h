@@ -116,10 +116,8 @@ INLINE void normalize(const float* x, const float* weight, int64_t width, float 
   for (int64_t i = 0; i < width; i += LANES) store(out + i, load(weight + i) * (load(x + i) * factor));
 }
 
-// The largest t for which the values of at least t weigh `needed` or more together; weigh(x) gives each value's
-// weight. Bisects the 32 bits of t: every pass is a plain vector sum, and nothing is sorted or moved.
-template <class Weigh>
-float threshold(const float* values, int64_t width, float needed, Weigh weigh) {
+// Bisects the 32 bits of the answer: every pass is a plain vector count, and nothing is sorted or moved.
+float kth_largest(const float* values, int64_t width, int64_t k) {
   const auto value_of = [](uint32_t rank) {  // floats in increasing order
     const uint32_t bits = rank >> 31 ? rank & 0x7fffffff : ~rank;
     return load<float>(&bits);
@@ -127,16 +125,9 @@ float threshold(const float* values, int64_t width, float needed, Weigh weigh) {
   uint32_t rank = 0;
   for (uint32_t bit = 1u << 31; bit; bit >>= 1) {
     const float candidate = value_of(rank | bit);
-    Floats total{};
-    for (int64_t i = 0; i < width; i += LANES) {
-      const Floats x = load(values + i);
-      total += x >= candidate ? weigh(x) : Floats{};
-    }
-    if (lane_sum(total) >= needed) rank |= bit;
+    Ints reaching{};
+    for (int64_t i = 0; i < width; i += LANES) reaching -= load(values + i) >= candidate;
+    if (lane_sum(to_floats(reaching)) >= float(k)) rank |= bit;
   }
   return rank ? value_of(rank) : -INF;
-}
-
-INLINE float kth_largest(const float* values, int64_t width, int64_t k) {
-  return threshold(values, width, float(k), [](Floats) { return splat(1.0f); });
 }

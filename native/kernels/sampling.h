@@ -53,25 +53,39 @@ INLINE float keep_from(float* weights, int64_t padded, float cut) {
   return lane_sum(total);
 }
 
-// SplitMix64's output for this token, as a number strictly between 0 and 1.
-INLINE double uniform(uint64_t key, int64_t token) {
-  uint64_t z = key + uint64_t(token + 1) * 0x9e3779b97f4a7c15;
-  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
-  z = (z ^ z >> 27) * 0x94d049bb133111eb;
-  return (double(int64_t((z ^ z >> 31) >> 12)) + 0.5) * 0x1p-52;
+// The sum of the weights that are larger than `bound`.
+INLINE float weight_above(const float* weights, int64_t padded, float bound) {
+  Floats total{};
+  for (int64_t i = 0; i < padded; i += LANES) total += load(weights + i) > bound ? load(weights + i) : Floats{};
+  return lane_sum(total);
 }
 
-// An exponential race: the token with the largest weight / -log(1 - u) wins. Each token's noise is its own, so
-// the winner does not depend on the order of the tokens, and a small change of the weights rarely changes it.
-INLINE int32_t race(const float* weights, int64_t width, uint64_t key) {
+// 32 random bits for each of these tokens, as in ops/draws.py.
+INLINE Words noise(uint64_t key, Words tokens) {
+  Words z = tokens + uint32_t(key);
+  z = (z ^ z >> 17) * 0xed5ad4bb + uint32_t(key >> 32);
+  z = (z ^ z >> 11) * 0xac4c1b51;
+  z = (z ^ z >> 15) * 0x31848bab;
+  return z ^ z >> 14;
+}
+
+// An exponential race among the weights above `bound`: the largest weight / -log(1 - u) wins. Each token's noise is
+// its own, so the winner does not depend on the order of the tokens, and a small change of the weights rarely
+// changes it.
+INLINE int32_t race(const float* weights, int64_t padded, float bound, uint64_t key) {
   int32_t winner = -1;
   double best = 0;
-  for (int64_t token = 0; token < width; ++token) {
-    if (weights[token] == 0) continue;
-    const double u = uniform(key, token);
-    if (weights[token] <= best * u) continue;  // -log(1 - u) is at least u, so most tokens need no logarithm
-    const double pace = weights[token] / -__builtin_log1p(-u);
-    if (pace > best) best = pace, winner = int32_t(token);
+  Floats to_beat{};  // for each unit of the noise's top 24 bits; a little low, so that rounding cannot hide a winner
+  for (int64_t i = 0; i < padded; i += LANES) {
+    const Floats w = load(weights + i);
+    const Words bits = noise(key, Words(lane_numbers() + int32_t(i)));
+    // -log(1 - u) is at least u, so most tokens need no logarithm.
+    uint64_t hopeful = lanes_above(w, max(to_floats(Ints(bits >> 8)) * to_beat, splat(bound)));
+    for (; hopeful; hopeful &= hopeful - 1) {
+      const int lane = __builtin_ctzll(hopeful);
+      const double pace = weights[i + lane] / -__builtin_log1p(-(bits[lane] + 0.5) * 0x1p-32);
+      if (pace > best) best = pace, winner = int32_t(i + lane), to_beat = splat(float(best * 0x1.fffp-25));
+    }
   }
   return winner;
 }
@@ -91,9 +105,12 @@ void sample(Pool& pool, Rows logits, const Draw* draws, int64_t count, const Edi
     for (int64_t i = 0; i < padded; i += LANES) store(x + i, exp((load(x + i) - peak.value) / draw.temperature));
     const bool top_k = draw.top_k > 0 && draw.top_k < logits.width;
     const float total = keep_from(x, padded, max(draw.min_p, top_k ? kth_largest(x, padded, draw.top_k) : 0.0f));
-    if (draw.top_p < 1)
-      keep_from(x, padded, min(threshold(x, padded, draw.top_p * total, [](Floats w) { return w; }), 1.0f));
-    tokens[index] = race(x, logits.width, draw.key);
+    // Whoever wins among all tokens also wins among any that include it, so top-p's edge need not be found. A winner
+    // that lies past the edge rules out every token that weighs no more, and the race is run again.
+    float weight = 0;
+    do {
+      weight = x[tokens[index] = race(x, padded, weight, draw.key)];
+    } while (draw.top_p < 1 && weight < 1 && weight_above(x, padded, weight) >= draw.top_p * total);
   });
 }
 

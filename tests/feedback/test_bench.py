@@ -164,5 +164,5 @@ def test_every_op_can_be_timed_without_weights(small, tmp_path, monkeypatch, var
     (tmp_path / "config.json").write_bytes((small / "config.json").read_bytes())
     scenario = Scenario(rounds=3, b=variant, workload=Workload(concurrency=1, requests=1, input_len=40, output_len=2))
     rows = bench_ops(Target(str(tmp_path)), scenario, "all").tables["op_times"]
-    assert {"experts", "attention", "select_pools", "delta_rule", "previous_rows"} < {row["op"] for row in rows}
+    assert {"experts", "attention", "select_pools", "delta_rule", "previous_rows", "sample"} < {r["op"] for r in rows}
     assert all(row["low"] <= row["b_over_a"] <= row["high"] and row["a_seconds"] > 0 for row in rows)

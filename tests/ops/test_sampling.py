@@ -49,6 +49,14 @@ def test_tokens_follow_the_distribution_that_transformers_gives(settings, varyin
         assert abs(seen[token] - count * p) <= 4.5 * math.sqrt(count * p * (1 - p)) + (p > 0)
 
 
+def test_a_long_tail_of_unlikely_tokens_gets_its_share():
+    logits, count = torch.zeros(1, 20_000), 4000
+    logits[0, 0] = math.log(3 * 19_999)  # three quarters of the weight
+    tokens = torch.tensor(NativeOps(2).sample(logits, [(0, draw(position=n)) for n in range(count)]))
+    tenths = torch.bincount(tokens[tokens > 0] // 2000)
+    assert (tenths - count / 40).abs().max() < 4.5 * math.sqrt(count / 40)
+
+
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 def test_a_spoilt_row_gives_no_token(native, temperature):
     logits = torch.randn(4, 40)

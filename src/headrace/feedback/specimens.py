@@ -77,6 +77,8 @@ class Specimen:
         if isinstance(value, Tensor):
             shape = value.shape if name in CONSTANTS else (self._rows, value.shape[1])
             return self._normal((1, shape[1]) if name == "table" else shape).to(value.dtype)
+        if name == "draws":
+            return [(row, replace(value[0][1], seed=row)) for row in range(self._rows)]
         if isinstance(value, Norm | Decay | StreamGates | Router):
             return with_tensors(value, lambda tensor: self._normal(tensor.shape))
         if isinstance(value, Routing):

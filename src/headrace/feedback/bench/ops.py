@@ -2,11 +2,14 @@
 
 import statistics
 import time
+from array import array
 from dataclasses import dataclass, replace
 from functools import partial
 
 from headrace.core.costs import Extent, Machine
 from headrace.core.errors import LoadError
+from headrace.core.request import Request
+from headrace.core.sampling import SamplingParams
 from headrace.core.sizes import format_size
 from headrace.core.system import cache_bytes
 from headrace.feedback import units
@@ -21,6 +24,8 @@ from headrace.feedback.specimens import Arena, Specimen
 from headrace.feedback.target import Target
 from headrace.ops.batch import one_span
 from headrace.ops.native.ops import NativeOps
+from headrace.scheduler.draws import Drawer
+from headrace.service.defaults import GenerationDefaults
 from headrace.service.loading import Loader
 from headrace.weights.stores import Tally
 
@@ -42,7 +47,10 @@ class _Variant:
         model, self.layout = loader.build(tally := Tally(None))
         self.weight_bytes, self.calls, self.counts = tally.bytes, dict[Kind, Listed](), dict[Kind, int]()
         probe = one_span(self.layout, (0,), lister.device)
-        for each in list_calls(lister, lambda: lister.linear(model(probe), model.head)):
+        # As `bench` asks for its replies: sampled, with the model's own filters.
+        params = GenerationDefaults.read(loader.folder.path).fill(SamplingParams(temperature=1.0))
+        draw = Drawer(Request(array("i", [0]), params, 1, 0, frozenset(), lambda update: None)).draw()
+        for each in list_calls(lister, lambda: lister.sample(lister.linear(model(probe), model.head), [(0, draw)])):
             kind = each.call.op, in_any_layer(each.call.layer)
             self.calls.setdefault(kind, each)
             self.counts[kind] = self.counts.get(kind, 0) + 1
@@ -94,7 +102,7 @@ def bench_ops(target: Target, scenario: Scenario, pattern: str) -> Report:
 
 def _cases(variant: _Variant, kind: Kind, steps: list[StepShape], machine: Machine) -> list[_Case]:
     formula = variant.calls[kind].formula
-    if kind[1] == "head":
+    if kind in (("linear", "head"), ("sample", "")):
         steps = [replace(step, extents=(Extent(0, step.draws),)) for step in steps if step.draws]
     return [
         _Case(kind, step, step.count * variant.counts[kind], max(machine.limits(formula.cost(step.rows, step.extents))))

@@ -72,7 +72,8 @@ def _ops(accounts: Accounts, target: Target) -> Iterator[Ranked]:
         )
         evidence += f" Each call launches {a.site.kernels} kernels." if a.site.kernels > 1 else ""
         is_far = share < FAR_FROM_THE_ROOF and a.seconds > LONG_CALL_SECONDS * a.calls
-        pattern = ":".join(filter(None, (place.op, label)))
+        pattern, model = ":".join(filter(None, (place.op, label))), Target("MODEL") if target.is_url else target
+        can_run_alone = a.phase in ("prefill", "decode") and place.op not in ("take_rows", "log_probabilities")
         yield (
             a.winnable_seconds,
             Finding(
@@ -85,9 +86,7 @@ def _ops(accounts: Accounts, target: Target) -> Iterator[Ranked]:
                 evidence=evidence,
                 limits="The roofline supposes that arithmetic and traffic overlap wholly, and that starting threads is "
                 "free. It does not say why the op falls short.",
-                next=f"headrace bench MODEL --op {pattern}"
-                if target.is_url
-                else target.command("bench", "--op", pattern),
+                next=model.command("bench", "--op", pattern) if can_run_alone else target.command("trace"),
             ),
         )
 

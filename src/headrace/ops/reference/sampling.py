@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.core.plan import NOT_FINITE, Draw
-from headrace.ops.draws import GOLDEN_GAMMA, MIX_STEPS, tabulate
+from headrace.ops.draws import tabulate, uniforms
 
 
 class SamplingOps:
@@ -43,11 +43,4 @@ def choose(x: NDArray[np.float32], draw: np.void) -> int:
     if draw["top_p"] < 1:
         weights[weights < ranked[np.searchsorted(ranked.cumsum(), draw["top_p"] * weights.sum())]] = 0
     # An exponential race, with noise that belongs to the token.
-    return int((weights / -np.log1p(-uniforms(draw["key"], len(x)))).argmax())
-
-
-def uniforms(key: np.uint64, count: int) -> NDArray[np.float64]:
-    words = key + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(GOLDEN_GAMMA)
-    for shift, multiplier in MIX_STEPS:
-        words = (words ^ words >> np.uint64(shift)) * np.uint64(multiplier)
-    return ((words >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52
+    return int((weights / -np.log1p(-uniforms(int(draw["key"]), len(x)))).argmax())
