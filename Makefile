@@ -14,7 +14,7 @@ serve chat: .venv/built
 	$(BIN)/headrace $@ "$(MODEL)" $(ARGS)
 
 test: .venv/dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -34,9 +34,10 @@ benchmark: .venv/dev
 
 .venv/built: .venv/tools pyproject.toml $(KERNELS)
 	@echo "Installing the dependencies and compiling the kernels; the first time, this takes a few minutes."
-	$(INSTALL) --no-build-isolation --editable .
+	$(INSTALL) --no-build-isolation --editable '.[video]'
 	@touch $@
 
 .venv/dev: .venv/built
 	$(INSTALL) --no-build-isolation --editable '.[dev]'
+	$(INSTALL) --no-deps trl  # only for the released chat templates that it ships
 	@touch $@

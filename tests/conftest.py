@@ -1,4 +1,8 @@
+import os
 import shutil
+
+# Before torch loads. Its idle threads otherwise spin, on cores that another test process needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
 import torch

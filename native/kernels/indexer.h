@@ -14,13 +14,11 @@ void pool_keys(Pool& pool, Rows x, const float* norm_weight, const float* norm_b
     for (int64_t j = 0; j < size; ++j) {
       const Recent key(x, window, batch, span, end - size + j, 0), gate(x, window, batch, span, end - size + j, 1);
       float* normed = keys + j * width;
-      Floats sum{};
-      for (int64_t i = 0; i < width; i += LANES) sum += key[i];
-      const float mean = lane_sum(sum) / float(width);
       for (int64_t i = 0; i < width; i += LANES) {
-        store(normed + i, key[i] - mean);
+        store(normed + i, key[i]);
         store(gates + j * width + i, gate[i] + load(gate_bias[j] + i));
       }
+      centre(normed, width);
       normalize(normed, norm_weight, width, eps, normed);
     }
     for (int64_t i = 0; i < width; i += LANES) {

@@ -98,6 +98,9 @@ INLINE Floats exp(Floats x) {
 
 INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
 INLINE Floats silu(Floats x) { return x / (1.0f + exp(-x)); }
+INLINE Floats clamped_swiglu(Floats gate, Floats up, float limit) {
+  return silu(min(splat(limit), gate)) * max(splat(-limit), min(splat(limit), up));
+}
 INLINE float exp(float x) { return exp(splat(x))[0]; }
 INLINE float sigmoid(float x) { return sigmoid(splat(x))[0]; }
 
@@ -114,6 +117,14 @@ INLINE float inverse_rms(const float* x, int64_t width, float eps) {
 INLINE void normalize(const float* x, const float* weight, int64_t width, float eps, float* out) {
   const float factor = inverse_rms(x, width, eps);
   for (int64_t i = 0; i < width; i += LANES) store(out + i, load(weight + i) * (load(x + i) * factor));
+}
+
+// Takes the mean out of a row, in place.
+INLINE void centre(float* x, int64_t width) {
+  Floats sum{};
+  for (int64_t i = 0; i < width; i += LANES) sum += load(x + i);
+  const float mean = lane_sum(sum) / float(width);
+  for (int64_t i = 0; i < width; i += LANES) store(x + i, load(x + i) - mean);
 }
 
 // Bisects the 32 bits of the answer: every pass is a plain vector count, and nothing is sorted or moved.

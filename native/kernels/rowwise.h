@@ -1,11 +1,12 @@
 // Copies, embedding, norms and rotary positions: kernels that treat each row alone.
 
-// out holds as many copies of each looked-up row as fit its width.
-void take_rows(Pool& pool, RowsOf<char> table, Format format, const int32_t* indices, Rows out) {
+// out holds as many copies of each looked-up row as fit its width. A negative index takes that row of `given`.
+void take_rows(Pool& pool, RowsOf<char> table, Format format, const int32_t* indices, Rows given, Rows out) {
   const int64_t width = table.width / bytes_of(format);
   for_each_part(pool, out.count, out.width / width, width, [&](int64_t row, int64_t copy) {
     for (int64_t i = 0; i < width; i += LANES)
-      store(out[row] + copy * width + i, load_as(format, table[indices[row]], i));
+      store(out[row] + copy * width + i,
+            indices[row] < 0 ? load(given[row] + i) : load_as(format, table[indices[row]], i));
   });
 }
 
@@ -23,6 +24,20 @@ void add_rms_norm(Pool& pool, Rows residual, Rows update, const float* weight, d
     float* x = residual[row];
     for (int64_t i = 0; i < residual.width; i += LANES) store(x + i, load(x + i) + load(update[row] + i));
     normalize(x, weight, residual.width, eps, out[row]);
+  });
+}
+
+void add_layer_norm(Pool& pool, Rows residual, Rows update, const float* weight, const float* bias, double eps,
+                    Rows out) {
+  for_each(pool, residual.count, residual.width, [&](int64_t row, char*) {
+    float *x = residual[row], *to = out[row];
+    for (int64_t i = 0; i < residual.width; i += LANES) {
+      store(x + i, load(x + i) + load(update[row] + i));
+      store(to + i, load(x + i));
+    }
+    centre(to, residual.width);
+    normalize(to, weight, residual.width, eps, to);
+    for (int64_t i = 0; i < residual.width; i += LANES) store(to + i, load(to + i) + load(bias + i));
   });
 }
 

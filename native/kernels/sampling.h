@@ -1,10 +1,11 @@
 // Choosing a token from a row of logits, and its log-probability.
 
-// One row of ops/sampling.py's DRAW.
+// One row of ops/draws.py's DRAW.
 struct Draw {
   uint64_t key;  // of the seed and the position
   int32_t row, top_k, first_edit, edits;
-  float temperature, top_p, min_p, padding;
+  int32_t mask;  // where its bits start among the masks, one for each token that it may take; -1 if it may take any
+  float temperature, top_p, min_p;
 };
 
 // One row of its EDIT: the logit is divided by `penalty` if positive and multiplied otherwise, then moved.
@@ -90,7 +91,8 @@ INLINE int32_t race(const float* weights, int64_t padded, float bound, uint64_t 
   return winner;
 }
 
-void sample(Pool& pool, Rows logits, const Draw* draws, int64_t count, const Edit* edits, int32_t* tokens) {
+void sample(Pool& pool, Rows logits, const Draw* draws, int64_t count, const Edit* edits, const uint32_t* masks,
+            int32_t* tokens) {
   run_tasks(pool, count, [&](int64_t index, char* scratch) {
     const Draw draw = draws[index];
     float* x = thread_scratch(scratch).take<float>(logits.width);
@@ -98,6 +100,10 @@ void sample(Pool& pool, Rows logits, const Draw* draws, int64_t count, const Edi
     for (int64_t e = draw.first_edit; e < draw.first_edit + draw.edits; ++e) {
       float& logit = x[edits[e].token];
       logit = (logit > 0 ? logit / edits[e].penalty : logit * edits[e].penalty) + edits[e].offset;
+    }
+    for (int64_t i = 0; i < padded && draw.mask >= 0; i += LANES) {
+      const Words bits = (Words{} + (masks[draw.mask + i / 32] >> i % 32)) >> Words(lane_numbers());
+      store(x + i, (bits & 1) != 0 ? load(x + i) : splat(-INF));
     }
     const Peak peak(x, padded);
     tokens[index] = peak.index;

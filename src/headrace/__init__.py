@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 from headrace.core.errors import EngineError, HeadraceError, LoadError, RequestError
 from headrace.core.plan import TokenLogprobs
 from headrace.core.sampling import SamplingParams
+from headrace.core.structure import StructuredOutputs
+from headrace.text.conversation import ToolCall
+from headrace.text.output import Output
 
 if TYPE_CHECKING:
     from headrace.service.llm import LLM
-    from headrace.text.reply import Output
 
 __all__ = [
     "LLM",
@@ -22,12 +24,14 @@ __all__ = [
     "Output",
     "RequestError",
     "SamplingParams",
+    "StructuredOutputs",
     "TokenLogprobs",
+    "ToolCall",
 ]
 
 
 def __getattr__(name: str) -> Any:
     # Torch takes seconds to import, which `headrace --help` should not wait for.
-    if name in ("LLM", "Output"):
-        return getattr(import_module("headrace.service.llm"), name)
+    if name == "LLM":
+        return import_module("headrace.service.llm").LLM
     raise AttributeError(f"module 'headrace' has no attribute {name!r}")

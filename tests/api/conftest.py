@@ -1,34 +1,24 @@
-import threading
-
+import anthropic
 import httpx
 import openai
 import pytest
 
-from headrace.api import server
-from headrace.api.app import create_app
+from benchmarks.hosting import hosted
 from headrace.core.options import Options
-from headrace.feedback.trace.routes import Traceable
 from headrace.service.service import Service
 from standins import TOY
+from tests.api.dialects import DIALECTS
 
 
 @pytest.fixture(scope="session")
 def service():
-    service = Service(TOY, Options(max_model_len=200_000), "toy")
-    yield service
-    service.close()
+    return Service(TOY, Options(max_model_len=200_000), "toy")
 
 
 @pytest.fixture(scope="session")
 def url(service):
-    with server.bind("127.0.0.1", 0) as listener:
-        listener.listen()
-        running = server.create_server(Traceable(create_app(service), service), service)
-        thread = threading.Thread(target=running.run, args=([listener],))
-        thread.start()
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        running.should_exit = True
-        thread.join()
+    with hosted(service) as url:
+        yield url
 
 
 @pytest.fixture(scope="session")
@@ -38,6 +28,19 @@ def client(url):
 
 
 @pytest.fixture(scope="session")
+def claude(url):
+    with anthropic.Anthropic(base_url=url, api_key="unused", max_retries=0, timeout=60) as claude:
+        yield claude
+
+
+@pytest.fixture(scope="session")
 def http(url):
     with httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
         yield http
+
+
+@pytest.fixture(params=[(name, stream) for name in DIALECTS for stream in (False, True)], ids=str)
+def talk(request, client, claude):
+    """A new conversation, in each dialect, streamed and not."""
+    name, stream = request.param
+    return DIALECTS[name](claude if name == "messages" else client, stream)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.api.dialects import TOOLS
+
 
 def ask(client, text, **fields):
     messages = [{"role": "user", "content": text}]
@@ -108,3 +110,41 @@ def test_the_next_turn_hits_the_cache_under_its_own_salt(client):
         == usage.prompt_tokens - 1
     )
     assert turn([opening, answer, question], "stranger")[2] == 0
+
+
+def test_calls_stream_with_their_own_indices_in_each_choice(client):
+    tools = [{"type": "function", "function": {"name": name, "parameters": schema}} for name, schema in TOOLS]
+    chunks = list(ask(client, "What is the weather in Oslo and Lima?", tools=tools, n=2, stream=True))
+    ids = []
+    for index in range(2):
+        choices = [choice for chunk in chunks for choice in chunk.choices if choice.index == index]
+        deltas = [call for choice in choices for call in choice.delta.tool_calls or ()]
+        for number, city in enumerate(["Oslo", "Lima"]):
+            first, *rest = (delta for delta in deltas if delta.index == number)
+            assert (first.type, first.function.name) == ("function", "get_weather") and not any(d.id for d in rest)
+            assert "".join(delta.function.arguments for delta in (first, *rest)) == f'{{"city": "{city}"}}'
+            ids.append(first.id)
+        assert choices[-1].finish_reason == "tool_calls"
+    assert len(set(ids)) == 4
+
+
+def test_enable_thinking_false_leaves_the_content_clean(client):
+    reply = ask(client, "Hello", extra_body={"chat_template_kwargs": {"enable_thinking": False}})
+    assert reply.choices[0].message.content == "Hello! 🙂 你好"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_opening_that_three_requests_share_is_reused(client, stream):
+    def cached(ending):
+        fields = dict(max_tokens=1, stream=stream, stream_options={"include_usage": True})
+        reply = ask(client, "1" * 470 + ending * 60, extra_body={"cache_salt": f"opening {stream}"}, **fields)
+        return (list(reply)[-1] if stream else reply).usage.prompt_tokens_details.cached_tokens
+
+    assert [cached(ending) for ending in "234"][-1] >= 470
+
+
+@pytest.mark.parametrize(
+    "spelling", [{"structured_outputs": {"choice": ["a", "b"]}}, {"guided_regex": "[ab]"}], ids=str
+)
+def test_vllms_fields_for_structured_output(client, spelling):
+    assert ask(client, "Hello", extra_body=spelling).choices[0].message.content in ("a", "b")

@@ -10,12 +10,14 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 import numpy as np
 import openai
 import pytest
 
 from headrace import LLM, EngineError, Output, RequestError, SamplingParams
 from standins import TOY
+from tests.api.support import eventually
 from tests.support import random_tokens, scored
 
 HEADRACE = Path(sys.executable).with_name("headrace")
@@ -28,19 +30,19 @@ def run(*arguments, text=""):
 
 @contextlib.contextmanager
 def serving(*arguments):
-    """A client for a server, which is stopped as Ctrl-C would, and must leave quietly."""
+    """A client for a server, and its process. It is stopped as Ctrl-C would, and must leave quietly."""
     with subprocess.Popen([HEADRACE, "serve", *arguments, "--port", "0"], stderr=subprocess.PIPE, text=True) as process:
         try:
             url = next(found[0] for line in process.stderr if (found := re.search(r"http://127\.0\.0\.1:\d+/v1", line)))
-            yield openai.OpenAI(base_url=url, api_key="unused", max_retries=0)
+            yield openai.OpenAI(base_url=url, api_key="unused", max_retries=0), process
         finally:
             process.send_signal(signal.SIGINT)
-        assert "Traceback" not in process.stderr.read()
+        assert "Traceback" not in process.stderr.read() and process.wait() == 0
 
 
 def test_serving_a_real_model_by_its_hub_name():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    with serving(name, "--memory", "2GB", "--speculate", "off", "--no-prefix-cache") as client:
+    with serving(name, "--memory", "2GB", "--speculate", "off", "--no-prefix-cache") as (client, _):
         asked = dict(
             model=name, messages=[{"role": "user", "content": "What is the capital of France?"}], temperature=0
         )
@@ -53,7 +55,7 @@ def test_serving_a_real_model_by_its_hub_name():
 def test_stopping_ends_streams_with_an_error_and_a_restart_resumes_from_disk(tmp_path):
     flags, asked = (TOY, "--cache-dir", tmp_path), dict(model=str(TOY), prompt=random_tokens(500))
     with ThreadPoolExecutor(1) as pool:
-        with serving(*flags) as client:
+        with serving(*flags) as (client, _):
             stream = client.completions.create(
                 **asked, max_tokens=900_000, stream=True, extra_body={"ignore_eos": True}
             )
@@ -61,8 +63,23 @@ def test_stopping_ends_streams_with_an_error_and_a_restart_resumes_from_disk(tmp
             rest = pool.submit(list, stream)
         with pytest.raises(openai.APIError, match="the engine has stopped"):
             rest.result()
-    with serving(*flags) as client:
+    with serving(*flags) as (client, _):
         assert client.completions.create(**asked).usage.prompt_tokens_details.cached_tokens >= 492
+
+
+def test_sigterm_lets_running_requests_end_and_takes_no_new_ones():
+    asked = dict(model=str(TOY), prompt=[1], max_tokens=900_000, extra_body={"ignore_eos": True})
+    with serving(TOY, "--shutdown-timeout", "600") as (client, process):
+        holding, short = (client.completions.create(**asked | {"max_tokens": n}, stream=True) for n in (900_000, 2000))
+        process.send_signal(signal.SIGTERM)
+        eventually(
+            lambda: httpx.get(str(client.base_url.join("/health")), trust_env=False).json() == {"status": "draining"}
+        )
+        with pytest.raises(openai.InternalServerError, match="the server is stopping"):
+            client.completions.create(**asked)
+        assert list(short)[-1].choices[0].finish_reason == "length"
+        holding.close()
+        assert process.wait(60) == 0
 
 
 def test_quantize_and_then_chat_with_the_copy(tmp_path):

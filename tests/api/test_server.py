@@ -2,34 +2,28 @@
 
 import json
 import socket
-import time
 from urllib.parse import urlsplit
 
 import openai
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from prometheus_client.parser import text_string_to_metric_families
 
+from headrace.api.anthropic.bodies import MessagesBody
 from headrace.api.openai.bodies import UNSUPPORTED, ChatBody, CompletionBody
+from headrace.api.responses.bodies import ResponsesBody
+from tests.api.support import eventually, metric
 from tests.support import random_tokens
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-VALID = {"messages": [{"role": "user", "content": "Hello"}], "prompt": "Hello", "max_tokens": 2}
-
-
-def metric(http, name, **labels):
-    samples = (
-        sample for family in text_string_to_metric_families(http.get("/metrics").text) for sample in family.samples
-    )
-    return sum(sample.value for sample in samples if sample.name == name and labels.items() <= sample.labels.items())
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+VALID = {
+    "messages": [{"role": "user", "content": "Hello"}],
+    "prompt": "Hello",
+    "input": "Hello",
+    "max_tokens": 2,
+    "max_output_tokens": 2,
+}
+DEEP = json.loads("[" * 70 + "]" * 70)
 
 
 def test_models_and_health(client, http):
@@ -70,8 +64,23 @@ def test_metrics_count_tokens(http):
         (CHAT, {"max_tokens": -1}, "max_tokens must be at least 0"),
         (CHAT, {"stop": ["a"] * 65}, "at most 64 strings"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
-        (CHAT, {"tools": [{"type": "function"}]}, "tools is not supported"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format is not supported"),
+        (CHAT, {"tools": [{"type": "function"}]}, "tools.0.function: Field required"),
+        (CHAT, {"tools": [{"function": {"name": "a<b"}}]}, "tools.0.function.name"),
+        (CHAT, {"tools": [{"function": {"name": "a"}}] * 2049}, "at most 2048"),
+        (CHAT, {"tools": [{"function": {"name": "a", "parameters": {"a": DEEP}}}]}, "tools may nest 64 deep"),
+        (CHAT, {"tool_choice": "required"}, "no such tool is offered"),
+        (CHAT, {"reasoning_effort": "lots"}, "reasoning_effort"),
+        (CHAT, {"n": 1025}, "less than or equal to 1024"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "needs a json_schema"),
+        (CHAT, {"response_format": {"type": "json_object"}, "guided_regex": "a"}, "only one format"),
+        (CHAT, {"structured_outputs": {"grammar": "a"}}, "grammar is not supported"),
+        (CHAT, {"structured_outputs": {"json": "{"}}, "not valid JSON"),
+        (COMPLETIONS, {"structured_outputs": {"regex": "(a"}}, "cannot be enforced"),
+        (
+            CHAT,
+            {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": __file__}]}]},
+            "never read",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -101,7 +110,9 @@ def test_a_body_past_the_limit(http, monkeypatch):
     assert http.post(CHAT, content=iter([b" " * 60] * 2)).status_code == 413  # with no Content-Length
 
 
-FIELDS = st.sampled_from(sorted({*ChatBody.model_fields, *CompletionBody.model_fields, *UNSUPPORTED} - {"n"}))
+BODIES = ChatBody, CompletionBody, MessagesBody, ResponsesBody
+ROUTES = [CHAT, COMPLETIONS, "/v1/messages", "/v1/messages/count_tokens", "/v1/responses", "/tokenize"]
+FIELDS = st.sampled_from(sorted({*(name for body in BODIES for name in body.model_fields), *UNSUPPORTED} - {"n"}))
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(max_size=3),
     lambda inner: (
@@ -112,7 +123,7 @@ VALUES = st.recursive(
 
 
 @settings(max_examples=400)
-@given(route=st.sampled_from([CHAT, COMPLETIONS]), fields=st.dictionaries(FIELDS, VALUES, min_size=1, max_size=2))
+@given(route=st.sampled_from(ROUTES), fields=st.dictionaries(FIELDS, VALUES, min_size=1, max_size=2))
 def test_no_body_causes_a_server_error(http, route, fields):
     fields = {
         name: value for name, value in fields.items() if "max_" not in name or not isinstance(value, int | float | None)

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from headrace import LLM, SamplingParams
 from headrace.api.app import create_app
+from headrace.api.gate import Gate
 from headrace.core.costs import Extent, Formula, Machine
 from headrace.core.state import Format
 from headrace.feedback.drills import plant
@@ -154,7 +155,8 @@ def test_a_repeated_kernel_is_counted():
 
 
 def test_the_routes_take_one_trace_at_a_time_from_this_machine_alone(toy_llm):
-    app = Traceable(create_app(toy_llm._service), toy_llm._service)
+    service = toy_llm._service
+    app = Traceable(create_app(service, Gate(service, None, 9)), service)
     with TestClient(app, client=("127.0.0.1", 1)) as local, TestClient(app, client=("192.0.2.1", 1)) as far:
         assert far.post("/trace/start", json={"seconds": 1}).status_code == 403
         assert local.post("/trace/start", json={"seconds": 1}, headers={"Origin": "http://x"}).status_code == 403

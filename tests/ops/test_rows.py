@@ -4,7 +4,7 @@ import torch
 from headrace.core.plan import Span
 from headrace.core.state import Format, PerToken, StateLayout
 from headrace.ops.batch import StatePool, StepTables
-from headrace.ops.types import Norm, StreamGates
+from headrace.ops.types import Activation, Norm, StreamGates
 from tests.ops.support import CPU, matches_reference
 
 # Large enough that leaving it out, or using another one, shows.
@@ -13,7 +13,7 @@ EPS = 0.01
 
 def batch_of(*spans):
     layout = StateLayout([PerToken("unused", 1, 16, Format.FLOAT32)])
-    return StepTables(layout, 1).fill(
+    return StepTables(layout, 1, 48).fill(
         [Span(start, tokens, (), ()) for start, tokens in spans], StatePool.zeros(layout, 1, CPU)
     )
 
@@ -21,6 +21,8 @@ def batch_of(*spans):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_embed_and_take_rows(native, dtype):
     table, x, batch = torch.randn(50, 48).to(dtype), torch.randn(9, 64)[:, :48], batch_of((0, (3, 49)), (7, (0,)))
+    batch.tables.give(1, x[:1])
+    assert torch.equal(native.embed(table, batch), torch.stack([table[3].float(), x[0], table[0].float()]))
     matches_reference(native, lambda ops: (ops.embed(table, batch, 4), ops.take_rows(x, [8, 2])), tolerance=0)
 
 
@@ -34,6 +36,16 @@ def test_norms(native):
         return residual, normed, ops.rms_norm(x, norm), ops.gated_norm(x, 30 * other, head_norm)
 
     matches_reference(native, run)
+
+
+def test_a_towers_rows(native):
+    (x, other), norm, bias = 3 * torch.randn(2, 200, 96) + 1, Norm(torch.randn(96), EPS), torch.randn(96)
+
+    def run(ops):
+        residual, activated = x.clone(), (ops.activate(x, bias, activation) for activation in Activation)
+        return ops.add_layer_norm(residual, other, norm, bias), residual, ops.gate(x, other, 4.0), *activated
+
+    matches_reference(native, run, 1e-6)
 
 
 @pytest.mark.parametrize("dim", [16, 64, 80])

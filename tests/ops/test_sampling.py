@@ -1,4 +1,5 @@
 import math
+import random
 from array import array
 from collections import Counter
 
@@ -24,8 +25,10 @@ SETTINGS = [
 ]
 
 
-def draw(seed=0, position=0, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, penalised=(), offsets=()):
-    return Draw(seed, position, temperature, top_k, top_p, min_p, 1.5, array("i", penalised).tobytes(), offsets)
+def draw(seed=0, position=0, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, penalised=(), offsets=(), allowed=b""):
+    return Draw(
+        seed, position, temperature, top_k, top_p, min_p, 1.5, array("i", penalised).tobytes(), offsets, None, allowed
+    )
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
@@ -63,6 +66,15 @@ def test_a_spoilt_row_gives_no_token(native, temperature):
     logits[0, 39], logits[1, 3], logits[2], logits[3, 17] = math.nan, math.inf, -math.inf, 1000
     draws = [(row, draw(temperature=temperature)) for row in range(4)]
     assert native.sample(logits, draws) == REFERENCE.sample(logits, draws) == [-1, -1, -1, 17]
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_only_allowed_tokens_are_drawn(native, temperature):
+    logits, masks = torch.randn(1, 333), [random.Random(n).randbytes(44) * (n % 3 > 0) for n in range(60)]
+    draws = [(0, draw(n, temperature=temperature, top_p=0.9, allowed=mask)) for n, mask in enumerate(masks)]
+    tokens = native.sample(logits, draws)
+    assert tokens == REFERENCE.sample(logits, draws)
+    assert all(mask[token // 8] >> token % 8 & 1 for token, mask in zip(tokens, masks, strict=True) if mask)
 
 
 def test_greedy_ties_go_to_the_earliest(native):

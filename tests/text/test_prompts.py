@@ -8,12 +8,14 @@ from tokenizers import decoders, models, normalizers
 from transformers import AutoTokenizer
 
 from headrace import RequestError
-from headrace.text.chat import ChatTemplate
+from headrace.text.chat import render
+from headrace.text.messages import ChatFields
+from headrace.text.template import Template
 from headrace.text.tokenizer import Tokenizer
 from standins import TOY
 
 TOKENIZER = Tokenizer(TOY)
-TEMPLATE = ChatTemplate(TOY, TOKENIZER)
+TEMPLATE = Template(TOY)
 CHAT = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "Hello 🙂\n  x = 12345"},
@@ -25,15 +27,15 @@ HOSTILE = st.lists(st.sampled_from(["<|user|>", "</think>", "[gMASK]", "<", "|us
 )
 
 
-def prompt(messages, **variables):
-    return TOKENIZER.encode(TEMPLATE.render(messages, variables))
+def prompt(messages, template=TEMPLATE, tokenizer=TOKENIZER, **variables):
+    conversation = ChatFields(messages=messages, chat_template_kwargs=variables).conversation()
+    return tokenizer.encode(render(conversation, template, tokenizer).text)
 
 
 @pytest.mark.parametrize("name", ["tiny", "smollm"])
 def test_prompts_equal_those_of_transformers(request, name):
     folder = request.getfixturevalue(name)
-    tokenizer = Tokenizer(folder)
-    ours = tokenizer.encode(ChatTemplate(folder, tokenizer).render(CHAT, {"reasoning_effort": "low"}))
+    ours = prompt(CHAT, Template(folder), Tokenizer(folder), reasoning_effort="low")
     theirs = AutoTokenizer.from_pretrained(folder).apply_chat_template(
         CHAT, add_generation_prompt=True, reasoning_effort="low"
     )
@@ -73,15 +75,15 @@ def test_other_spellings_of_a_message():
         ([], {}, "must not be empty"),
         ([{"role": "wizard"}], {}, "messages.0.role"),
         ([{"role": "user", "content": 7}], {}, "a string or a list"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "'image_url'.*only text"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], {}, "'input_audio'.*does not match"),
         ([{"role": "user", "content": "\ud83d"}], {}, "not valid Unicode"),
         (CHAT, {"chat_template": "{{ 1 }}"}, "cannot set chat_template"),
         (CHAT, {"deep": json.loads("[" * 80 + "]" * 80)}, "nest 64 deep"),
     ],
 )
-def test_refusals(messages, variables, cause):
+def test_refusals(toy_llm, messages, variables, cause):
     with pytest.raises(RequestError, match=cause):
-        prompt(messages, **variables)
+        toy_llm.chat(messages, **variables)
 
 
 def test_a_sentencepiece_vocabulary(tmp_path):

@@ -3,9 +3,12 @@ from hypothesis import strategies as st
 
 from headrace import SamplingParams
 from headrace.core.request import Update
-from headrace.text.reply import Output, ReplyParser
+from headrace.text.conversation import Conversation, Message, Tool
+from headrace.text.output import Output
+from headrace.text.reply import ReplyParser
 from headrace.text.stops import StopScanner
 from headrace.text.tokenizer import Tokenizer
+from headrace.text.tools.formats import GLM
 from standins import TOY
 
 TOKENIZER = Tokenizer(TOY)
@@ -13,7 +16,11 @@ TOKENIZER = Tokenizer(TOY)
 
 def parse(reply, prompt="<|assistant|><think>", chat=True, finish="length", **params):
     tokens = TOKENIZER.encode(reply) if isinstance(reply, str) else reply
-    parser, whole = ReplyParser(TOKENIZER, TOKENIZER.encode(prompt), SamplingParams(**params), chat=chat), Output()
+    conversation = Conversation([Message("user")], [Tool("run")]) if chat else None
+    parser, whole = (
+        ReplyParser(TOKENIZER, TOKENIZER.encode(prompt), SamplingParams(**params), conversation, GLM),
+        Output(),
+    )
     for index, token in enumerate(tokens, 1):
         whole.extend(parser.feed(Update(token, finish_reason=finish if index == len(tokens) else None)))
         if whole.finish_reason:
@@ -26,7 +33,7 @@ def test_stops_cut_where_reading_one_character_at_a_time_would(pieces, stops):
     text, scanner = "".join(pieces), StopScanner(stops)
     ends = [(end, end - len(stop)) for end in range(len(text) + 1) for stop in stops if text[:end].endswith(stop)]
     assert "".join(map(scanner.feed, pieces)) + scanner.flush() == (text[: min(ends)[1]] if ends else text)
-    assert scanner.stopped == bool(ends)
+    assert bool(scanner.stopped) == bool(ends)
 
 
 def test_only_what_could_start_a_stop_is_held():
@@ -65,3 +72,31 @@ def test_stops_wait_for_min_tokens():
 
 def test_a_completion_is_not_split():
     assert parse("a</think>b", chat=False).text == "a</think>b"
+
+
+def test_stops_apply_to_text_and_not_to_arguments():
+    call = "<tool_call>run<arg_key>a</arg_key><arg_value>END</arg_value></tool_call>"
+    reply = parse(f"x\n</think>\n\nthe E{call}more END{call}", stop="END")
+    assert [(part.kind, part.text) for part in reply.parts[1:]] == [
+        ("text", "the E"),
+        ("call", '{"a": "END"}'),
+        ("text", "more "),
+    ]
+
+
+BYTES = {data: token for token in range(488) if len(data := TOKENIZER.token_bytes(token)) == 1}
+MARKERS = ["</think>", "<tool_call>run<arg_key>", "</arg_key><arg_value>", "</arg_value>", "</tool_call>", "<arg_key>"]
+
+
+@given(
+    pieces=st.lists(st.tuples(st.sampled_from([*MARKERS, "the cat", " ", "\n", "你", "12"]), st.booleans()), min_size=1)
+)
+def test_one_result_however_the_text_is_made_of_tokens(pieces):
+    def spelt(text):
+        return [BYTES[bytes([byte])] for byte in text.encode()]
+
+    usual = [token for text, _ in pieces for token in TOKENIZER.encode(text)]
+    other = [
+        t for text, bytewise in pieces for t in (spelt if bytewise and "<" not in text else TOKENIZER.encode)(text)
+    ]
+    assert parse(usual, stop="cat the").parts == parse(other, stop="cat the").parts

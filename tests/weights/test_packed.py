@@ -5,15 +5,14 @@ import subprocess
 import sys
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
-from headrace import LLM, LoadError
+from headrace import LLM, LoadError, SamplingParams
 from headrace.core.options import Options
 from headrace.service.loading import Loader
 from headrace.weights import packed
 from standins import TOY
-from tests.support import FLOAT32, edit_json, fingerprint
+from tests.api.dialects import data_url
+from tests.support import FLOAT32, edit_json, fingerprint, picture_file
 
 
 def store(source, out, **options):
@@ -39,10 +38,11 @@ def test_version_1_has_not_changed(copy):
     assert (manifest["version"], digest.hexdigest()[:16]) == (1, "f11314d511a9fea0")
 
 
-def test_what_the_model_does_not_load_is_kept_as_it_was(copy):
-    kept, source = load_file(copy / packed.UNPACKED_FILE), load_file(TOY / "model.safetensors")
-    assert set(kept) == {name for name in source if ".visual." in name}
-    assert all(torch.equal(tensor, source[name]) for name, tensor in kept.items())
+def test_a_copy_sees_pictures(copy):
+    picture = {"type": "image_url", "image_url": data_url(picture_file("red"))}
+    messages = [{"role": "user", "content": [picture, {"type": "text", "text": "What colour is this?"}]}]
+    with LLM(copy) as llm:
+        assert llm.chat(messages, SamplingParams(temperature=0)).text == "It is red."
 
 
 def test_the_default_place_is_found_until_the_source_changes(toy_copy, caplog):

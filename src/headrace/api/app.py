@@ -1,55 +1,99 @@
 """The routes."""
 
+import asyncio
 import time
+from collections.abc import Awaitable, Callable
+from importlib import metadata
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from headrace.api.http import json_response
+from headrace.api import tokens
+from headrace.api.anthropic.bodies import MessagesBody
+from headrace.api.anthropic.messages import Messages, count_tokens
+from headrace.api.errors import UnknownModelError, error_response
+from headrace.api.gate import Gate
+from headrace.api.http import json_response, parse, read_body
 from headrace.api.openai.chat import Chat
 from headrace.api.openai.completions import Completion
-from headrace.api.openai.errors import status_and_body
+from headrace.api.openapi import describe_bodies
+from headrace.api.responses.exchange import Responses
 from headrace.core.errors import HeadraceError
+from headrace.core.fields import Json
 from headrace.service.service import Service
 
+Handler = Callable[[Service, Request], Awaitable[Response]]
 
-def create_app(service: Service) -> FastAPI:
-    app = FastAPI(openapi_url=None)
-    model = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "headrace"}
+
+def create_app(service: Service, gate: Gate) -> FastAPI:
+    app = FastAPI(title="Headrace", version=metadata.version("headrace"), redoc_url=None)
+    bodies: dict[str, type[BaseModel]] = {}
+
+    def post(path: str, summary: str, body: type[BaseModel], handle: Handler) -> None:
+        async def endpoint(request: Request) -> Response:
+            return await handle(service, request)
+
+        bodies[path] = body
+        app.post(path, summary=summary)(endpoint)
+
+    def answer(path: str, summary: str, body: type[BaseModel], work: Callable[[Service, Any], Json]) -> None:
+        async def handle(service: Service, request: Request) -> Response:
+            raw = await read_body(request)
+            return await asyncio.to_thread(lambda: json_response(work(service, parse(body, raw))))
+
+        post(path, summary, body, handle)
+
+    post("/v1/chat/completions", "The next turn, in OpenAI's chat dialect", Chat.body_type, Chat.handle)
+    post("/v1/completions", "Continuations of raw prompts", Completion.body_type, Completion.handle)
+    post("/v1/responses", "The next turn, in OpenAI's Responses dialect", Responses.body_type, Responses.handle)
+    post("/v1/messages", "The next turn, in Anthropic's dialect", Messages.body_type, Messages.handle)
+    answer("/v1/messages/count_tokens", "The tokens that such a request has", MessagesBody, count_tokens)
+    answer("/tokenize", "A text's or a chat's tokens", tokens.TokenizeBody, tokens.tokenize)
+    answer("/detokenize", "The text of tokens", tokens.DetokenizeBody, tokens.detokenize)
+    _add_readings(app, service, gate)
+    describe_bodies(app, bodies, gate.has_key)
+
+    async def report(request: Request, error: Exception) -> Response:
+        return error_response(request.scope["path"], error)
+
+    for kind in (HeadraceError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, report)
+    app.add_middleware(gate.around)
+    return app
+
+
+def _add_readings(app: FastAPI, service: Service, gate: Gate) -> None:
+    created = int(time.time())
+    model = {"id": service.name, "object": "model", "created": created, "owned_by": "headrace"}
     model |= {"max_model_len": service.max_model_len, "vocab_size": service.prompts.vocab_size}
-
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await Chat.handle(service, request)
-
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return await Completion.handle(service, request)
+    model |= {"type": "model", "display_name": service.name, "max_input_tokens": service.max_model_len}  # Anthropic's
+    model |= {"created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created))}
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [model]})
+        return json_response({"object": "list", "data": [model], "has_more": False})
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
         if name != service.name:
-            raise HTTPException(404, f"this server has no such model; it serves {service.name}")
+            raise UnknownModelError(service.name)
         return json_response(model)
 
-    @app.api_route("/health", methods=["GET", "HEAD"])
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        return json_response(tokens.tokenizer_info(service))
+
+    @app.get("/health")
+    @app.head("/health", include_in_schema=False)
     async def health() -> Response:
-        return json_response({"status": "ok"}) if service.alive else json_response({"status": "stopped"}, 503)
+        """200 while it is `ready` or `busy`; 503 when it is `stuck`, `draining` or `stopped`."""
+        status = "draining" if gate.is_draining else service.status
+        return json_response({"status": status}, 200 if status in ("ready", "busy") else 503)
 
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-    async def report(request: Request, error: Exception) -> Response:
-        status, body = status_and_body(error)
-        return json_response(body, status)
-
-    for kind in (HeadraceError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, report)
-    return app

@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from fastapi import Request
 
 from headrace.core.errors import EngineError
 from headrace.service.service import Job, Service
-from headrace.text.reply import Output
+from headrace.text.output import Output
 
 KEEP_ALIVE_SECONDS = 10.0
 
@@ -20,16 +20,18 @@ class Run:
     Pieces that wait are merged, so a slow reader gets fewer and larger ones, and never holds up the engine.
     """
 
-    def __init__(self, service: Service, jobs: Sequence[Job], request: Request, streaming: bool) -> None:
+    def __init__(self, jobs: int, streaming: bool) -> None:
         self._loop, self._streaming = asyncio.get_running_loop(), streaming
         self._ready = asyncio.Event()
         self._lock = threading.Lock()  # over the four fields below
         self._waiting: dict[int, Output] = {}
-        self._unfinished = len(jobs)
+        self.unfinished = jobs
         self._error: EngineError | None = None
         self._woken = False
-        self._cancel = service.start(jobs, self._deliver)
-        self._watcher = asyncio.create_task(self._cancel_at_disconnect(request))
+
+    async def start(self, service: Service, jobs: Sequence[Job], request: Request) -> None:
+        cancel = await asyncio.to_thread(service.start, jobs, self._deliver)
+        self._watcher = asyncio.create_task(_cancel_at_disconnect(request, cancel))
 
     async def pieces(self) -> AsyncIterator[dict[int, Output]]:
         """What has arrived for each job since the last time; nothing at all after a long silence."""
@@ -41,17 +43,17 @@ class Run:
             self._ready.clear()
             with self._lock:
                 arrived, self._waiting, self._woken = self._waiting, {}, False
-                unfinished, error = self._unfinished > 0, self._error
+                unfinished, error = self.unfinished > 0, self._error
             if error:
                 raise error
             yield arrived
 
-    async def outputs(self) -> list[Output]:
+    async def outputs(self) -> dict[int, Output]:
         outputs: dict[int, Output] = {}
         async for arrived in self.pieces():
             for index, piece in arrived.items():
                 outputs.setdefault(index, Output()).extend(piece)
-        return [outputs[index] for index in sorted(outputs)]
+        return dict(sorted(outputs.items()))
 
     def _deliver(self, index: int, piece: Output | EngineError) -> None:
         with self._lock:
@@ -59,18 +61,19 @@ class Run:
                 self._error = piece
             else:
                 self._waiting.setdefault(index, Output()).extend(piece)
-                self._unfinished -= piece.finish_reason is not None
+                self.unfinished -= piece.finish_reason is not None
             # Waking the loop takes a core from the model, so it is done only when there is something to send.
-            if self._woken or not (self._streaming or self._error or self._unfinished == 0):
+            if self._woken or not (self._streaming or self._error or self.unfinished == 0):
                 return
             self._woken = True
         with contextlib.suppress(RuntimeError):  # the server has shut down
             self._loop.call_soon_threadsafe(self._ready.set)
 
-    async def _cancel_at_disconnect(self, request: Request) -> None:
-        """ASGI also reports a disconnect when the response is complete, so this covers every way of ending."""
-        try:
-            while (await request.receive())["type"] != "http.disconnect":
-                pass
-        finally:
-            self._cancel()
+
+async def _cancel_at_disconnect(request: Request, cancel: Callable[[], None]) -> None:
+    """ASGI also reports a disconnect when the response is complete, so this covers every way of ending."""
+    try:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+    finally:
+        cancel()

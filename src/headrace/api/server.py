@@ -3,17 +3,23 @@
 import asyncio
 import ipaddress
 import logging
+import signal
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import FrameType
 
 import uvicorn
 from starlette.types import ASGIApp
 
+from headrace.api.gate import Gate
 from headrace.core.errors import LoadError
 from headrace.service.service import Service
 
 log = logging.getLogger(__name__)
 
-SHUTDOWN_SECONDS = 5  # for running requests to finish
+LAST_WORDS_SECONDS = 5  # for clients to take their errors once the engine has stopped
+HELPER_THREADS = 64  # that prepare requests; most of a slow one's time is spent waiting for a picture's host
 # Longer than clients keep an idle connection, so that the server never closes one just as it is used again.
 IDLE_CONNECTION_SECONDS = 120
 
@@ -30,41 +36,50 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+class Server(uvicorn.Server):
+    """SIGTERM drains it for up to `drain_seconds`. SIGINT, or a second signal, stops it at once."""
+
+    def __init__(self, app: ASGIApp, service: Service, gate: Gate, drain_seconds: float = 0) -> None:
+        config = uvicorn.Config(
+            app,
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            timeout_keep_alive=IDLE_CONNECTION_SECONDS,
+            timeout_graceful_shutdown=LAST_WORDS_SECONDS,
+        )
         super().__init__(config)
-        self._service = service
+        self._service, self._gate, self._drain_seconds = service, gate, drain_seconds
+
+    def listen(self, listener: socket.socket) -> None:
+        """Until it is stopped."""
+        host, port = listener.getsockname()[:2]
+        if not ipaddress.ip_address(host).is_loopback and not self._gate.has_key:
+            log.warning(
+                "Listening beyond this machine without --api-key: anyone who can reach the port can use the model"
+            )
+        try:
+            listener.listen()
+        except OSError as error:  # another server that was also still loading got there first
+            raise LoadError(f"cannot listen on {host} port {port}: {error}") from error
+        log.info("Serving %s at http://%s:%d/v1", self._service.name, f"[{host}]" if ":" in host else host, port)
+        self.run([listener])
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit or sig == signal.SIGINT:
+            self._drain_seconds = 0
+        self.should_exit = self._gate.is_draining = True
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(HELPER_THREADS, "headrace-helper"))
+        await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Stops the engine before uvicorn would cut connections, so that every client gets a proper error."""
-        log.info("Stopping")
-        closing = asyncio.create_task(super().shutdown(sockets))
-        await asyncio.wait([closing], timeout=SHUTDOWN_SECONDS)
+        """The port stays open while it drains, so that health checks hear why. Whoever is left gets a proper error."""
+        log.info("Stopping; %d requests have %g seconds to end", len(self._gate.tickets), self._drain_seconds)
+        began = time.monotonic()
+        while self._gate.tickets and time.monotonic() - began < self._drain_seconds:
+            await asyncio.sleep(0.05)
         await asyncio.to_thread(self._service.close)
-        await closing
-
-
-def create_server(app: ASGIApp, service: Service) -> uvicorn.Server:
-    config = uvicorn.Config(
-        app,
-        log_config=None,
-        access_log=False,
-        lifespan="off",
-        timeout_keep_alive=IDLE_CONNECTION_SECONDS,
-        timeout_graceful_shutdown=2 * SHUTDOWN_SECONDS,
-    )
-    return _Server(config, service)
-
-
-def serve(app: ASGIApp, service: Service, listener: socket.socket) -> None:
-    """Until SIGINT or SIGTERM."""
-    host, port = listener.getsockname()[:2]
-    if not ipaddress.ip_address(host).is_loopback:
-        log.warning("Listening beyond this machine, and anyone who can reach the port can use the model")
-    server = create_server(app, service)
-    try:
-        listener.listen()
-    except OSError as error:  # another server that was also still loading got there first
-        raise LoadError(f"cannot listen on {host} port {port}: {error}") from error
-    log.info("Serving %s at http://%s:%d/v1", service.name, f"[{host}]" if ":" in host else host, port)
-    server.run([listener])
+        await super().shutdown(sockets)

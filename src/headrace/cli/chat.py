@@ -11,7 +11,7 @@ from rich.console import Console
 from headrace.core.errors import HeadraceError
 from headrace.core.sampling import SamplingParams
 from headrace.service.llm import LLM
-from headrace.text.reply import Output
+from headrace.text.output import Output
 
 # A reply must not be able to move the cursor or retitle the window.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -10,8 +10,9 @@ from typing import Annotated
 import typer
 
 from headrace.cli import instruments
+from headrace.cli.config import apply_config
 from headrace.cli.flags import Model, with_options
-from headrace.core.errors import HeadraceError
+from headrace.core.errors import HeadraceError, LoadError
 from headrace.core.options import Options
 from headrace.core.sampling import SamplingParams
 from headrace.core.sizes import format_size
@@ -52,18 +53,36 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     served_model_name: Annotated[str | None, typer.Option(help="The model's name in the API. Default: MODEL.")] = None,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="HEADRACE_API_KEY", help="Answer only requests that carry this key.")
+    ] = None,
+    allowed_media_domains: Annotated[
+        list[str] | None, typer.Option(help="A host that pictures and videos may be fetched from. May be repeated.")
+    ] = None,
+    max_queued_requests: Annotated[int, typer.Option(min=1, help="With this many waiting, answer 429.")] = 1024,
+    shutdown_timeout: Annotated[
+        float, typer.Option(min=0, help="Seconds that requests get to end after SIGTERM.")
+    ] = 25,
+    config: Annotated[
+        Path | None, typer.Option(is_eager=True, callback=apply_config, help="A TOML file with MODEL and any flags.")
+    ] = None,
 ) -> None:
-    """Serve a model over an OpenAI-compatible API."""
+    """Serve a model over OpenAI's and Anthropic's APIs."""
+    if api_key is not None and (not api_key or api_key != api_key.strip()):
+        raise LoadError("--api-key must not be empty, nor begin or end with white space")
     from headrace.api import server
     from headrace.api.app import create_app
+    from headrace.api.gate import Gate
     from headrace.feedback.trace.routes import Traceable
     from headrace.service.service import Service
 
     with server.bind(host, port) as listener:
-        service = Service(model, options, served_model_name, owns_process=True)
+        service = Service(model, options, served_model_name, owns_process=True, media_hosts=allowed_media_domains or ())
         gc.freeze()  # or each full collection would stall the streams while it walks torch's objects
         try:
-            server.serve(Traceable(create_app(service), service), service, listener)
+            gate = Gate(service, api_key, max_queued_requests)
+            app = Traceable(create_app(service, gate), service)
+            server.Server(app, service, gate, shutdown_timeout).listen(listener)
         finally:
             service.close()
 

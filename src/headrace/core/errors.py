@@ -20,6 +20,16 @@ class RequestError(HeadraceError, ValueError):
         self.code = code
 
 
+class ContextError(RequestError):
+    """Clients know this by its words, and then shorten the conversation."""
+
+    def __init__(self, tokens: int, most: int, is_exact: bool = True) -> None:
+        size = f"{'at least ' * (not is_exact)}{tokens} tokens{' and leaves no room for a reply' * (tokens == most)}"
+        message = f"This model's maximum context length is {most} tokens, but the prompt has {size}"
+        super().__init__(message, "prompt", "context_length_exceeded")
+        self.tokens, self.most = tokens, most
+
+
 class EngineError(HeadraceError):
     """A well-formed request failed while it ran."""
 
@@ -31,4 +41,10 @@ def describe(error: ValidationError, most: int = 3) -> str:
         place = ".".join(map(str, fault["loc"]))
         message = fault["msg"].removeprefix("Value error, ")
         faults.append(f"{place}: {message}" if place else message)
+        faults[-1] = faults[-1][:400]  # a name or a tag may be the caller's own
     return "; ".join(faults)
+
+
+def refusal(error: ValidationError) -> RequestError:
+    place = error.errors(include_input=False)[0]["loc"]
+    return RequestError(describe(error), str(place[0]) if place else None)

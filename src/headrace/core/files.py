@@ -1,7 +1,8 @@
-"""Reading the small files that sit beside a checkpoint, however an editor saved them."""
+"""Reading small files, however an editor saved them."""
 
 import codecs
 import json
+import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -31,3 +32,10 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise LoadError(f"{path} must hold a JSON object")
     return value
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise LoadError(f"{path} is not valid TOML: {error}") from error

@@ -24,6 +24,7 @@ class Draw:
     penalised: bytes = b""  # the distinct tokens that it applies to, as int32
     offsets: tuple[tuple[int, float], ...] = ()  # then added to logits; each token at most once
     logprobs: int | None = None
+    allowed: bytes = b""  # a bit for each token, the lowest first, in whole 32-bit words; empty allows them all
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +62,7 @@ class Span:
     pending: int = 0
     unsettled: int = 0
     saves: tuple[Save, ...] = ()  # in order, among the tokens that it settles
+    pictures: tuple[tuple[int, bytes], ...] = ()  # that it overlaps: each one's first position, and its key
 
     @property
     def end(self) -> int:

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
+from headrace.core.pictures import Placement
 from headrace.core.plan import TokenLogprobs
 from headrace.core.sampling import SamplingParams
 from headrace.core.tokens import Tokens
@@ -23,6 +24,19 @@ class Update:
     error: str | None = None
 
 
+class Guide(Protocol):
+    """Narrows the choice of one reply's tokens."""
+
+    @property
+    def failure(self) -> str:
+        """Why it cannot go on, if it cannot."""
+
+    def allowed(self, drafts: Sequence[int]) -> bytes:
+        """As in `Draw`, for the next token, supposing that the reply first goes on with `drafts`."""
+
+    def note(self, token: int) -> None: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
     """Already checked against the model: the tokens are in its vocabulary, and prompt plus reply fit alone."""
@@ -36,3 +50,6 @@ class Request:
     listener: Callable[[Update], bool | None]
     salt: bytes = b""  # only requests with the same one share cached state
     boundaries: Sequence[int] = ()  # positions in the prompt where a message ends, in order
+    pictures: Sequence[Placement] = ()  # in order
+    guide: Guide | None = None
+    banned: tuple[int, ...] = ()  # tokens that it never draws

@@ -7,6 +7,7 @@ from dataclasses import MISSING, dataclass, field, fields
 from typing import Any
 
 from headrace.core.errors import RequestError
+from headrace.core.structure import StructuredOutputs
 
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
@@ -38,6 +39,8 @@ class SamplingParams:
     logprobs: int | None = None  # how many alternatives to list beside each token; None is no log-probabilities
     prompt_logprobs: int | None = None
     cache_salt: str = ""  # only requests with the same one share cached state
+    structured_outputs: StructuredOutputs | None = None
+    thinking_token_budget: int | None = None  # after this many tokens, a chat's thought is closed
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -61,6 +64,8 @@ class SamplingParams:
             raise RequestError("min_tokens must not exceed max_tokens", "min_tokens")
         if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
             raise RequestError("logit_bias values must be between -100 and 100", "logit_bias")
+        if not isinstance(self.structured_outputs, StructuredOutputs | None):
+            raise RequestError("structured_outputs must be a StructuredOutputs", "structured_outputs")
         stops = self.stop_strings
         if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
             limit = f"at most {MAX_STOP_STRINGS} strings of at most {MAX_STOP_LENGTH} characters"
@@ -79,10 +84,11 @@ def whole_number(value: Any, name: str) -> int:
         raise RequestError(f"{name} takes whole numbers, not {value!r}", name) from error
 
 
-_WHOLE_NUMBERS = ("max_tokens", "min_tokens", "top_k", "seed", "logprobs", "prompt_logprobs")
+_WHOLE_NUMBERS = ("max_tokens", "min_tokens", "top_k", "seed", "logprobs", "prompt_logprobs", "thinking_token_budget")
 _RANGES: dict[str, tuple[float, float]] = {
     "max_tokens": (0, math.inf),
     "min_tokens": (0, math.inf),
+    "thinking_token_budget": (0, math.inf),
     "temperature": (0, 100),
     "top_k": (-1, math.inf),
     "top_p": (0, 1),

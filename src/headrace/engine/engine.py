@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Mapping
 
+from headrace.core.pictures import Encoder, EncodingError
 from headrace.core.plan import StepPlan, Worker
 from headrace.core.request import FinishReason, Request, Update
 from headrace.engine.metrics import Metrics, Timing
@@ -18,9 +19,15 @@ class Engine:
     """Not thread-safe: EngineThread owns it while a service runs."""
 
     def __init__(
-        self, scheduler: Scheduler, worker: Worker, metrics: Metrics, speculator: Speculator | None = None
+        self,
+        scheduler: Scheduler,
+        worker: Worker,
+        metrics: Metrics,
+        speculator: Speculator | None = None,
+        encoder: Encoder | None = None,
     ) -> None:
         self.scheduler, self.worker, self.metrics, self.speculator = scheduler, worker, metrics, speculator
+        self.encoder, scheduler.encoded = encoder, encoder or ()
         self._live: dict[Request, tuple[Sequence, Timing]] = {}
 
     @property
@@ -47,8 +54,12 @@ class Engine:
         return self.scheduler.cache.prefixes.store_one()
 
     def step(self) -> None:
+        if self.encoder:
+            self._encode(self.encoder)
         work = self.scheduler.schedule(self._propose if self.speculator else None)
-        self.metrics.scheduled()
+        self.metrics.scheduled(self._live[sequence.request][1] for sequence, _ in work if not sequence.generated)
+        if not work:  # all that run wait for pictures
+            return
         started = time.perf_counter()
         try:
             results = self.worker.run(StepPlan(tuple(span for _, span in work)))
@@ -70,6 +81,17 @@ class Engine:
                 self._report(sequence.request, update)
                 if sequence.request not in self._live:
                     break
+
+    def _encode(self, encoder: Encoder) -> None:
+        """A picture is encoded only when a prompt is about to reach it, so never where the prefix cache is past it."""
+        shown = (sequence for sequence in self.scheduler.running if sequence.request.pictures)
+        wanted = [(sequence, picture) for sequence in shown for _, picture in sequence.pictures_ahead(encoder)]
+        try:
+            encoder.advance([picture for _, picture in wanted])
+        except EncodingError as error:
+            log.exception("Encoding a picture failed")
+            for request in {sequence.request for sequence, picture in wanted if picture.key == error.picture.key}:
+                self._report(request, Update(finish_reason="error", error=str(error)), keep_work=True)
 
     def _propose(self, room: Mapping[Sequence, int]) -> Mapping[Sequence, tuple[int, ...]]:
         try:
@@ -96,4 +118,4 @@ class Engine:
     def _end(self, request: Request, reason: FinishReason, keep_work: bool) -> None:
         sequence, timing = self._live.pop(request)
         self.scheduler.remove(sequence, keep_work)
-        self.metrics.ended(reason, timing)
+        self.metrics.ended(reason, timing, len(request.prompt), sequence.generated)

@@ -1,19 +1,24 @@
 """Prometheus metrics. Those that vLLM also has keep its names, so that dashboards and routers work unchanged."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from headrace.core.request import FinishReason, Request, Update
+from headrace.core.state import PAGE_TOKENS
 from headrace.scheduler.scheduler import Scheduler
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)
+TOKENS = tuple(digit * 10**power for power in range(7) for digit in (1, 2, 5))
 
 
 @dataclass
 class Timing:
     arrived: float = field(default_factory=time.monotonic)
+    started: float | None = None  # its first step
+    first_token: float | None = None
     last_token: float | None = None
 
 
@@ -46,6 +51,15 @@ class Metrics:
         self._first_token = self._histogram("vllm:time_to_first_token_seconds", "From arrival to the first token")
         self._gap = self._histogram("vllm:inter_token_latency_seconds", "From one token to the next")
         self._latency = self._histogram("vllm:e2e_request_latency_seconds", "From arrival to the end")
+        self._queued = self._histogram("vllm:request_queue_time_seconds", "From arrival to the first step")
+        self._prefill = self._histogram("vllm:request_prefill_time_seconds", "From the first step to the first token")
+        self._decode = self._histogram("vllm:request_decode_time_seconds", "From the first token to the last")
+        self._pace = self._histogram("vllm:request_time_per_output_token_seconds", "That, for each later token")
+        self._prompt_sizes = self._histogram("vllm:request_prompt_tokens", "Tokens of a prompt", TOKENS)
+        self._reply_sizes = self._histogram("vllm:request_generation_tokens", "Tokens of a reply", TOKENS)
+        pool = dict(block_size=PAGE_TOKENS, num_gpu_blocks=cache.blocks, enable_prefix_caching=cache.reuse)
+        Gauge("vllm:cache_config_info", "The state pool", pool, registry=self.registry).labels(**pool).set(1)
+        ProcessCollector(registry=self.registry)
         labels = ["model_name", "finished_reason"]
         self._ended = Counter("vllm:request_success", "Requests ended", labels, registry=self.registry)
         labels = ["model_name", "rank"]
@@ -59,7 +73,11 @@ class Metrics:
         self._weight_bytes.labels(self._model_name, rank).set(weight_bytes)
         self._token_bytes.labels(self._model_name, rank).set(cache_bytes_per_token)
 
-    def scheduled(self) -> None:
+    def scheduled(self, prompts: Iterable[Timing]) -> None:
+        for timing in prompts:
+            if timing.started is None:
+                timing.started = time.monotonic()
+                self._queued.observe(timing.started - timing.arrived)
         if (preemptions := self._scheduler.preemptions) > self._preemptions_seen:
             self._preemptions.inc(preemptions - self._preemptions_seen)
             self._preemptions_seen = preemptions
@@ -71,6 +89,8 @@ class Metrics:
             self._queries.inc(len(request.prompt) * self._scheduler.cache.reuse)
             self._hits.inc(update.cached_tokens)
             self._first_token.observe(now - timing.arrived)
+            self._prefill.observe(now - (timing.started or now))
+            timing.first_token = now
         else:
             self._gap.observe(now - timing.last_token)
         self._generated.inc()
@@ -83,12 +103,17 @@ class Metrics:
         for position in range(accepted):
             self._accepted_at.labels(self._model_name, position).inc()
 
-    def ended(self, reason: FinishReason, timing: Timing) -> None:
+    def ended(self, reason: FinishReason, timing: Timing, prompt_tokens: int, tokens: int) -> None:
         self._ended.labels(self._model_name, reason).inc()
         self._latency.observe(time.monotonic() - timing.arrived)
+        self._prompt_sizes.observe(prompt_tokens)
+        self._reply_sizes.observe(tokens)
+        if timing.first_token and timing.last_token and tokens > 1:
+            self._decode.observe(timing.last_token - timing.first_token)
+            self._pace.observe((timing.last_token - timing.first_token) / (tokens - 1))
 
     def _counter(self, name: str, text: str) -> Counter:
         return Counter(name, text, ["model_name"], registry=self.registry).labels(self._model_name)
 
-    def _histogram(self, name: str, text: str) -> Histogram:
-        return Histogram(name, text, ["model_name"], registry=self.registry, buckets=SECONDS).labels(self._model_name)
+    def _histogram(self, name: str, text: str, buckets: tuple[float, ...] = SECONDS) -> Histogram:
+        return Histogram(name, text, ["model_name"], registry=self.registry, buckets=buckets).labels(self._model_name)

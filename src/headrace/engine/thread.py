@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
@@ -15,6 +16,8 @@ from headrace.engine.metrics import Timing
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 1.0
+# A step is stuck once it has taken this long, and also this many times as long as any before it.
+STUCK_SECONDS, STUCK_FACTOR = 120.0, 4
 
 Result = TypeVar("Result")
 
@@ -27,8 +30,15 @@ class EngineThread:
         self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None stops the loop
         self._accepting = threading.Lock()
         self.alive = True
+        self._step_began: float | None = None
+        self._longest_step = 0.0
         self._thread = threading.Thread(target=self._run, name="headrace-engine", daemon=True)
         self._thread.start()
+
+    @property
+    def is_stuck(self) -> bool:
+        began, patience = self._step_began, max(STUCK_SECONDS, STUCK_FACTOR * self._longest_step)
+        return began is not None and time.monotonic() - began > patience
 
     def submit(self, requests: Sequence[Request]) -> None:
         timings = [Timing() for _ in requests]
@@ -62,7 +72,8 @@ class EngineThread:
     def close(self) -> None:
         self._orders.put(None)
         if threading.current_thread() is not self._thread:
-            self._thread.join()
+            while self._thread.is_alive() and not self.is_stuck:
+                self._thread.join(1)
 
     def _order(self, order: Callable[[], None]) -> None:
         with self._accepting:
@@ -90,7 +101,9 @@ class EngineThread:
         patience: float | None = None  # how long to wait for an order before tidying; None if all is tidy
         while True:
             if self._engine.busy and self._orders.empty():
+                self._step_began = began = time.monotonic()
                 self._engine.step()
+                self._step_began, self._longest_step = None, max(self._longest_step, time.monotonic() - began)
                 continue
             try:
                 order = self._orders.get(timeout=patience)

@@ -23,6 +23,7 @@ class Kit:
     mesh: Mesh
     formats: CacheFormats
     drafts: bool  # whether to build the model's draft layer, if it has one
+    pictures: bool  # likewise, its vision tower
     states: list[StateSpec] = field(default_factory=list)  # all that the layers built so far remember
 
     @property
@@ -31,6 +32,10 @@ class Kit:
 
     def at(self, prefix: str) -> "Kit":
         return replace(self, weights=self.weights.at(prefix))
+
+    def for_tower(self) -> "Kit":
+        """A tower is not quantised."""
+        return replace(self, weights=replace(self.weights, precision=self.weights.dtype))
 
     def norm(self, name: str, eps: float) -> Norm:
         return Norm(self.weights.floats(f"{name}.weight"), eps, self.weights.prefix + name)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Generic, Protocol, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 from torch import Tensor
 
 from headrace.layers.kit import Kit
+from headrace.models.sight import Sight, Tower
 from headrace.ops.batch import Batch
 from headrace.ops.matrix import Matrix
 from headrace.weights.schema import Schema
@@ -34,6 +36,9 @@ class Model(Protocol):
     def draft(self) -> Callable[[Batch], Tensor] | None:
         """A cheap guess at the same output, for spans of one token that the model has yet to consume."""
 
+    @property
+    def tower(self) -> Tower | None: ...
+
     def __call__(self, batch: Batch) -> Tensor:
         """Advances every span's state, and returns what the head reads: [rows, hidden]."""
 
@@ -46,3 +51,4 @@ class Family(Generic[Config]):
     parse: Callable[[dict[str, Any]], Config]  # from config.json
     schema: Callable[[Config], Schema]
     build: Callable[[Config, Kit], Model]
+    sight: Callable[[Config, Path], Sight] | None = None  # from the processor's files, for a model with a tower

@@ -11,6 +11,7 @@ from headrace.layers.attention import Attention
 from headrace.layers.kit import Kit
 from headrace.layers.mlp import Mlp
 from headrace.models.base import MAX_LAYERS, Family, TextConfig
+from headrace.models.sight import Tower
 from headrace.ops.batch import Batch
 from headrace.weights.schema import Schema, TensorSpec
 
@@ -67,7 +68,7 @@ class LlamaConfig(TextConfig):
         return torch.lerp(plain / rope.factor, plain, kept)
 
 
-def schema(c: LlamaConfig) -> Schema:
+def schema(c: LlamaConfig, text: str = "model") -> Schema:
     hidden, width, q, kv = c.hidden_size, c.intermediate_size, c.num_attention_heads * c.dim, c.key_heads * c.dim
     layer: dict[str, tuple[int, ...]] = {
         "input_layernorm": (hidden,),
@@ -80,10 +81,10 @@ def schema(c: LlamaConfig) -> Schema:
         "mlp.up_proj": (width, hidden),
         "mlp.down_proj": (hidden, width),
     }
-    tensors = {"model.embed_tokens.weight": TensorSpec((c.vocab_size, hidden))}
+    tensors = {f"{text}.embed_tokens.weight": TensorSpec((c.vocab_size, hidden))}
     for index in range(c.num_hidden_layers):
-        tensors |= {f"model.layers.{index}.{name}.weight": TensorSpec(shape) for name, shape in layer.items()}
-    tensors["model.norm.weight"] = TensorSpec((hidden,))
+        tensors |= {f"{text}.layers.{index}.{name}.weight": TensorSpec(shape) for name, shape in layer.items()}
+    tensors[f"{text}.norm.weight"] = TensorSpec((hidden,))
     tensors["lm_head.weight"] = TensorSpec((c.vocab_size, hidden), extra="head" if c.tie_word_embeddings else None)
     return Schema(tensors, ignored=("rotary_emb.inv_freq",))
 
@@ -99,17 +100,17 @@ class Layer:
 class Llama:
     draft = None
 
-    def __init__(self, c: LlamaConfig, kit: Kit) -> None:
-        self.ops = kit.ops
+    def __init__(self, c: LlamaConfig, kit: Kit, text: str = "model", tower: Tower | None = None) -> None:
+        self.ops, self.tower = kit.ops, tower
         self.frequencies = c.frequencies().to(kit.ops.device)
-        self.embedding = kit.weights.table("model.embed_tokens.weight")
-        self.layers = [Layer(c, kit.at(f"model.layers.{index}")) for index in range(c.num_hidden_layers)]
+        self.embedding = kit.weights.table(f"{text}.embed_tokens.weight")
+        self.layers = [Layer(c, kit.at(f"{text}.layers.{index}")) for index in range(c.num_hidden_layers)]
         # Adding a sublayer's output is fused with the norm that follows it.
         self.norms_after = [layer.attention_norm for layer in self.layers[1:]] + [
-            kit.norm("model.norm", c.rms_norm_eps)
+            kit.norm(f"{text}.norm", c.rms_norm_eps)
         ]
         self.head = kit.weights.matrix(
-            "head", "model.embed_tokens.weight" if c.tie_word_embeddings else "lm_head.weight"
+            "head", f"{text}.embed_tokens.weight" if c.tie_word_embeddings else "lm_head.weight"
         )
 
     def __call__(self, batch: Batch) -> Tensor:

@@ -12,10 +12,12 @@ from headrace.layers.kit import Kit
 from headrace.models import llama
 from headrace.models.base import Family, Model, TextConfig
 from headrace.models.glm5_next import model as glm5_next
+from headrace.models.idefics3 import model as idefics3
+from headrace.models.sight import Sight
 from headrace.weights.checkpoint import fp8_block
 from headrace.weights.schema import Schema
 
-FAMILIES: dict[str, Family[Any]] = {"glm5_next": glm5_next.FAMILY, "llama": llama.FAMILY}
+FAMILIES: dict[str, Family[Any]] = {"glm5_next": glm5_next.FAMILY, "llama": llama.FAMILY, "idefics3": idefics3.FAMILY}
 
 
 @dataclass(frozen=True)
@@ -33,13 +35,17 @@ class Architecture:
         fields = read_json(path)
         kind = fields.get("model_type")
         if not isinstance(kind, str) or kind not in FAMILIES:
-            raise LoadError(f"{path} has the model_type {kind!r}; Headrace runs {' and '.join(FAMILIES)}")
+            raise LoadError(f"{path} has the model_type {kind!r}; Headrace runs {', '.join(FAMILIES)}")
         family = FAMILIES[kind]
         try:
             config = family.parse(fields)
         except ValidationError as error:
             raise LoadError(f"{path} is not a {kind} that Headrace runs: {describe(error)}") from error
         return Architecture(family, config, family.schema(config), fp8_block(fields))
+
+    def sight(self, folder: Path) -> Sight | None:
+        has_tower = getattr(self.config, "vision", None) is not None
+        return self.family.sight(self.config, folder) if self.family.sight and has_tower else None
 
     def build(self, kit: Kit) -> Model:
         return self.family.build(self.config, kit)

@@ -39,8 +39,9 @@ class StatePool:
 class StepTables:
     """A step's spans as arrays at fixed addresses, which a recorded program reads anew each time it runs."""
 
-    def __init__(self, layout: StateLayout, max_tokens: int) -> None:
+    def __init__(self, layout: StateLayout, max_tokens: int, hidden: int = 1) -> None:
         self.tokens = torch.zeros(MAX_STEP_TOKENS, dtype=torch.int32)
+        self.given = torch.empty(MAX_STEP_TOKENS, hidden)  # the embeddings of the rows whose token is negative
         self.span_of = torch.zeros(MAX_STEP_TOKENS, dtype=torch.int32)
         self.spans = torch.zeros(MAX_SEQUENCES, 8, dtype=torch.int32)  # `Span` in native/kernels/arguments.h
         # Each span has its own stretch of `blocks`: its slot, its pages, and at the end its saves.
@@ -73,6 +74,11 @@ class StepTables:
         for array, values in zip(self._arrays, contents, strict=True):
             array[: len(values)] = values
         return Batch(len(tokens), spans, self, pool)
+
+    def give(self, row: int, embeddings: Tensor) -> None:
+        """After `fill`: these take the place of the tokens' own, from this row on."""
+        self.tokens[row : row + len(embeddings)] = -1
+        self.given[row : row + len(embeddings)] = embeddings
 
     def _list(self, at: int, words: Sequence[int]) -> None:
         self._blocks[at : at + len(words)] = words

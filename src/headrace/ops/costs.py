@@ -11,14 +11,17 @@ from headrace.core.state import Format, PerToken
 from headrace.ops.matrix import Matrix
 
 # Tensor arguments that are weights. All others are activations, with a row for each token.
-CONSTANTS = frozenset({"table", "taps", "frequencies", "norm_bias", "gate_bias"})
-IN_PLACE = {"add_rms_norm": "residual", "rotate": "x", "write_streams": "streams"}
+CONSTANTS = frozenset({"table", "taps", "frequencies", "bias", "norm_bias", "gate_bias"})
+IN_PLACE = {"add_rms_norm": "residual", "add_layer_norm": "residual", "rotate": "x", "write_streams": "streams"}
 
 _EXP = 24  # an exponential, in the multiplications and additions that it takes the place of
 # For each value of the op's first activation.
 _ELEMENTWISE = {
     "rms_norm": 4,
     "add_rms_norm": 5,
+    "add_layer_norm": 8,
+    "activate": 1,
+    "gate": 4 + _EXP,
     "gated_norm": 6 + _EXP,
     "rotate": 3,
     "read_streams": 5,

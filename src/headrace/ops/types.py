@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import IntEnum
 
 from torch import Tensor
 
@@ -9,6 +10,14 @@ from headrace.ops.batch import Batch
 
 STREAMS = 4
 STREAM_GATES = 2 * STREAMS + STREAMS**2
+
+
+class Activation(IntEnum):
+    """The values are those of `Activation` in native/kernels/activations.h."""
+
+    NONE = 0
+    GELU = 1
+    TANH_GELU = 2
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,8 @@ class Drawer:
     def note(self, token: int) -> None:
         self._replied[token] += 1
         self._length += 1
+        if self._request.guide:
+            self._request.guide.note(token)
         if self._penalty != 1 and token not in self._seen:
             self._seen.add(token)
             self._seen_in_order.append(token)
@@ -32,7 +34,9 @@ class Drawer:
         if params.presence_penalty or params.frequency_penalty:
             for token, count in (self._replied + Counter(drafts) if drafts else self._replied).items():
                 offsets[token] = offsets.get(token, 0.0) - params.presence_penalty - params.frequency_penalty * count
-        if length < params.min_tokens:
+        offsets |= dict.fromkeys(self._request.banned, -math.inf)
+        allowed = self._request.guide.allowed(drafts) if self._request.guide else b""
+        if length < params.min_tokens and not allowed:  # a grammar may leave nothing but the end
             offsets |= dict.fromkeys(self._request.stop_tokens, -math.inf)
         penalised = (
             (self._seen_in_order + array("i", set(drafts) - self._seen)).tobytes() if self._penalty != 1 else b""
@@ -48,4 +52,5 @@ class Drawer:
             penalised=penalised,
             offsets=tuple(offsets.items()),
             logprobs=params.logprobs,
+            allowed=allowed,
         )

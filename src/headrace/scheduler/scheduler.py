@@ -1,7 +1,7 @@
 """Admission, preemption and the step's token budget."""
 
 from bisect import insort
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from operator import attrgetter
@@ -43,6 +43,7 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self.preemptions = self._arrivals = 0
         self.replay = ReplayChoice()
+        self.encoded: Container[bytes] = ()  # the pictures whose embeddings the worker has
         self._blocked: Sequence | None = None  # found no room, and none has been freed since
 
     def add(self, sequence: Sequence) -> None:
@@ -57,9 +58,7 @@ class Scheduler:
         self.running.remove(sequence)
         for reserved in sequence.reserved.values():
             self.cache.cancel_checkpoint(reserved)
-        self.cache.release(
-            holding, sequence.tokens, sequence.computed * keep_work, sequence.computed - sequence.settled
-        )
+        self.cache.release(holding, sequence.keys, sequence.computed * keep_work, sequence.computed - sequence.settled)
         sequence.holding, sequence.reserved, self._blocked = None, {}, None
 
     def schedule(self, propose: Propose | None = None) -> list[tuple[Sequence, Span]]:
@@ -72,16 +71,16 @@ class Scheduler:
         budget = self.limits.step_tokens - sum(len(span.tokens) for _, span in work)
         if streams:
             budget = min(budget, self.limits.prefill_beside_streams)
-        counts = _share_out([sequence for sequence in self.running if not sequence.is_streaming], budget)
+        counts = _share_out({seq: seq.ready(self.encoded) for seq in self.running if not seq.is_streaming}, budget)
         return work + [(seq, seq.prompt_span(count, self._saves(seq, count))) for seq, count in counts.items() if count]
 
     def commit(self, sequence: Sequence, span: Span) -> None:
         """Gives the cache the checkpoints that a span saved, and the pages that were full before its drafts."""
         assert sequence.holding
         for position, reserved in sequence.reserved.items():
-            self.cache.add_checkpoint(sequence.holding, sequence.tokens, position, reserved, sequence.marks[position])
+            self.cache.add_checkpoint(sequence.holding, sequence.keys, position, reserved, sequence.marks[position])
         sequence.reserved = {}
-        self.cache.share_pages(sequence.holding, sequence.tokens, min(span.end, len(sequence.tokens)))
+        self.cache.share_pages(sequence.holding, sequence.keys, min(span.end, len(sequence.tokens)))
 
     def _make_room(self) -> None:
         """Gives each running sequence room for all its tokens, at the cost of the youngest."""
@@ -105,7 +104,7 @@ class Scheduler:
                 sequence.steps_blocked += 1
                 if sequence.steps_blocked != PATIENCE_STEPS:
                     break
-            match = self.cache.find(sequence.tokens, sequence.restorable, sequence.request.salt)
+            match = self.cache.find(sequence.keys, sequence.restorable, sequence.request.salt)
             if self.cache.reuse and self._follows_another(sequence, match.position):
                 continue
             prompts = sum(not other.is_streaming for other in self.running)
@@ -139,10 +138,10 @@ class Scheduler:
             if (
                 other.is_streaming
                 or other.request.salt != sequence.request.salt
-                or other.tokens[probe] != sequence.tokens[probe]
+                or other.keys[probe] != sequence.keys[probe]
             ):
                 continue
-            fork = min(common_length(sequence.tokens.tobytes(), other.tokens.tobytes()), sequence.restorable)
+            fork = min(common_length(sequence.keys.tobytes(), other.keys.tobytes()), sequence.restorable)
             if fork > other.computed and fork >= probe.stop and (not sequence.awaited or fork > sequence.awaited[1]):
                 sequence.awaited = other, fork
         if sequence.awaited:
@@ -177,14 +176,14 @@ def _still_waits(sequence: Sequence) -> bool:
     return leader.holding is not None and leader.computed < fork and fork in leader.marks
 
 
-def _share_out(prompts: list[Sequence], budget: int) -> dict[Sequence, int]:
+def _share_out(ready: dict[Sequence, int], budget: int) -> dict[Sequence, int]:
     """The oldest gets at least half, so it cannot starve. The rest goes to the shortest, so they do not wait for it."""
-    counts = dict.fromkeys(prompts, 0)
-    if prompts:
-        counts[prompts[0]] = min(prompts[0].remaining, (budget + 1) // 2)
-        budget -= counts[prompts[0]]
-    for sequence in sorted(prompts, key=attrgetter("remaining")):
-        more = min(sequence.remaining - counts[sequence], budget)
+    counts = dict.fromkeys(ready, 0)
+    for oldest in islice(ready, 1):
+        counts[oldest] = min(ready[oldest], (budget + 1) // 2)
+        budget -= counts[oldest]
+    for sequence in sorted(ready, key=attrgetter("remaining")):
+        more = min(ready[sequence] - counts[sequence], budget)
         counts[sequence] += more
         budget -= more
     return counts

@@ -1,11 +1,14 @@
 """One request's progress."""
 
 import math
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Container, Iterator
 from functools import cached_property
+from operator import attrgetter
 
 from headrace.cache.state_cache import Holding
-from headrace.core.plan import NOT_FINITE, Save, Scoring, Span, SpanResult, TokenLogprobs
+from headrace.core.pictures import Placement, cache_keys
+from headrace.core.plan import MAX_STEP_TOKENS, NOT_FINITE, Save, Scoring, Span, SpanResult, TokenLogprobs
 from headrace.core.request import FinishReason, Request, Update
 from headrace.scheduler.draws import Drawer
 
@@ -16,6 +19,7 @@ class Sequence:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.tokens = request.prompt  # shared with other requests until the reply's first token
+        self.keys = cache_keys(request.prompt, request.pictures)  # the very same array, unless there are pictures
         self.arrival = self.steps_blocked = 0
         self.holding: Holding | None = None
         self.computed = 0  # how many of the tokens the state has consumed
@@ -48,12 +52,27 @@ class Sequence:
         is_scoring = self.request.params.prompt_logprobs is not None and not self.generated
         return len(self._scored) if is_scoring else len(self.tokens) - 1
 
+    def pictures_ahead(self, encoded: Container[bytes]) -> Iterator[Placement]:
+        """Those that its next step could reach, up to the first that is not encoded."""
+        for placement in self._pictures_within(MAX_STEP_TOKENS):
+            yield placement
+            if placement.picture.key not in encoded:
+                return
+
+    def ready(self, encoded: Container[bytes]) -> int:
+        """How many of its remaining tokens need not wait for a picture."""
+        missing = (start for start, picture in self.pictures_ahead(encoded) if picture.key not in encoded)
+        return max(0, next(missing, len(self.tokens)) - self.computed)
+
     def prompt_span(self, count: int, saves: tuple[Save, ...]) -> Span:
         assert self.holding
         start, end = self.computed, self.computed + count
         draws = (self.drawer.draw(),) if end == len(self.tokens) and self.request.max_tokens else ()
         tokens, scoring = tuple(self.tokens[start:end]), self._scoring(start, end)
-        return Span(start, tokens, self.holding.slot, self.holding.pages, draws, scoring, saves=saves)
+        pictures = tuple((first, picture.key) for first, picture in self._pictures_within(count))
+        return Span(
+            start, tokens, self.holding.slot, self.holding.pages, draws, scoring, saves=saves, pictures=pictures
+        )
 
     def stream_span(self, drafts: tuple[int, ...], replay_tokens: int) -> Span:
         """The last token and its drafts. They all wait in the rings if no more than `replay_tokens` then do."""
@@ -85,15 +104,28 @@ class Sequence:
     def _update(self, token: int | None, logprobs: TokenLogprobs | None) -> Update:
         scored, cached = ((), 0) if self.generated else (tuple(self._scored), self.cached_tokens)
         if token is not None:
-            self.tokens = self.tokens if self.generated else self.tokens[:]
+            if not self.generated:
+                self.tokens = self.tokens[:]
+                self.keys = self.keys if self.request.pictures else self.tokens
             self.tokens.append(token)
+            if self.request.pictures:
+                self.keys.append(token)
             self.drawer.note(token)
+        if self.request.guide and (failure := self.request.guide.failure):
+            return Update(finish_reason="error", error=failure)
         finish: FinishReason | None = None
         if token in self.request.stop_tokens:
             finish = "stop"
         elif self.generated >= self.request.max_tokens:
             finish = "length"
         return Update(token, logprobs, scored, cached, finish)
+
+    def _pictures_within(self, count: int) -> Iterator[Placement]:
+        pictures = self.request.pictures
+        for index in range(bisect_right(pictures, self.computed, key=attrgetter("end")), len(pictures)):
+            if pictures[index].start >= self.computed + count:
+                return
+            yield pictures[index]
 
     def _scoring(self, start: int, end: int) -> Scoring | None:
         """Position p predicts prompt token p + 1. What was scored before a preemption is not scored again."""

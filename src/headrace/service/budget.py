@@ -11,6 +11,7 @@ from headrace.core.system import available_memory
 
 # Without --memory, at most this much of what is free.
 DEFAULT_SHARE = 0.9
+PICTURE_SHARE = 0.25
 BLOCK_BOOKKEEPING_BYTES = 1024  # a node of the prefix tree, and its places in lists
 
 
@@ -47,6 +48,11 @@ class Budget:
                 f"and {source} {format_size(self.total)}"
             )
         return blocks, min(self.longest, layout.tokens_in(blocks))
+
+    def for_pictures(self, weights: int, scratch: int, layout: StateLayout) -> int:
+        """The most that they may take: a share of what is left beside the state that must fit."""
+        state = layout.blocks_for(self._required_length or 1) * (layout.block_bytes + BLOCK_BOOKKEEPING_BYTES)
+        return int(PICTURE_SHARE * (self.total - self._runtime - weights - scratch - state))
 
     def describe(self, weights: int, scratch: int, layout: StateLayout) -> str:
         blocks, length = self.divide(weights, scratch, layout)

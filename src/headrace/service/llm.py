@@ -9,14 +9,15 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
-from headrace.core.errors import EngineError, LoadError, describe
+from headrace.core.errors import EngineError, LoadError, describe, refusal
 from headrace.core.options import Options
 from headrace.core.sampling import SamplingParams
 from headrace.service.service import Job, Service
-from headrace.text.chat import Message
-from headrace.text.reply import Output
+from headrace.text.messages import ChatFields
+from headrace.text.output import Output
 
 Prompt = str | Sequence[int]
+Message = Mapping[str, Any]
 
 
 class LLM:
@@ -53,21 +54,22 @@ class LLM:
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         return self._gather([self._completion(prompt, own) for prompt, own in zip(prompts, each, strict=True)])
 
-    def chat(
-        self, messages: Sequence[Message], params: SamplingParams | None = None, **template_variables: Any
-    ) -> Output:
-        """The assistant's next turn. Messages are dictionaries, as in OpenAI's API."""
-        return self._gather([self._turn(messages, params, template_variables)])[0]
+    def chat(self, messages: Sequence[Message], params: SamplingParams | None = None, **fields: Any) -> Output:
+        """The assistant's next turn. Messages, `tools` and `tool_choice` are as in OpenAI's API.
+
+        A keyword that the API does not have is a variable for the template.
+        """
+        return self._gather([self._turn(messages, params, fields)])[0]
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Generator[Output, None, None]:
         """As `generate`, in pieces. Closing the iterator, or dropping it, cancels the request."""
         return (piece for _, piece in self._pieces([self._completion(prompt, params)]))
 
     def stream_chat(
-        self, messages: Sequence[Message], params: SamplingParams | None = None, **template_variables: Any
+        self, messages: Sequence[Message], params: SamplingParams | None = None, **fields: Any
     ) -> Generator[Output, None, None]:
         """As `chat`, in pieces."""
-        return (piece for _, piece in self._pieces([self._turn(messages, params, template_variables)]))
+        return (piece for _, piece in self._pieces([self._turn(messages, params, fields)]))
 
     def close(self) -> None:
         """Stops the engine and frees its memory. Requests that are still running raise EngineError."""
@@ -84,10 +86,15 @@ class LLM:
     def _completion(self, prompt: Prompt, params: SamplingParams | None) -> Job:
         return Job(self._service.prompts.raw(prompt), params or SamplingParams())
 
-    def _turn(self, messages: Sequence[Message], params: SamplingParams | None, variables: Mapping[str, Any]) -> Job:
-        if misplaced := variables.keys() & SamplingParams.__dataclass_fields__.keys():
+    def _turn(self, messages: Sequence[Message], params: SamplingParams | None, fields: Mapping[str, Any]) -> Job:
+        if misplaced := fields.keys() & SamplingParams.__dataclass_fields__.keys():
             raise TypeError(f"{min(misplaced)} is not a template variable: pass SamplingParams({min(misplaced)}=...)")
-        return Job(self._service.prompts.chat(messages, variables), params or SamplingParams())
+        variables = {name: value for name, value in fields.items() if name not in ChatFields.model_fields}
+        try:
+            chat = ChatFields.model_validate({"chat_template_kwargs": variables, **fields, "messages": messages})
+        except ValidationError as error:
+            raise refusal(error) from error
+        return Job(self._service.prompts.chat(chat.conversation()), params or SamplingParams())
 
     def _gather(self, jobs: list[Job]) -> list[Output]:
         outputs = [Output() for _ in jobs]

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +17,7 @@ from headrace.core.state import Format, StateLayout
 from headrace.layers.kit import CacheFormats, Kit
 from headrace.models.base import Model
 from headrace.models.registry import Architecture
+from headrace.models.sight import Sight
 from headrace.ops.backends import open_backend
 from headrace.ops.reference import Ops
 from headrace.service import formats
@@ -34,6 +36,7 @@ log = logging.getLogger(__name__)
 
 # Of the meaning and the bits of cached state. State of another version would break the promise of the same tokens.
 STATE_VERSION = 1
+KEPT_PICTURE_TOKENS = 16_384  # embeddings, where memory allows
 
 Reader = Callable[[Schema, Store, Ops, Format, Format], Weights]
 
@@ -46,6 +49,8 @@ class Loaded:
     max_model_len: int
     weight_bytes: int
     identity: bytes  # of all that decides the bits of its state; the weights count only with a cache_dir
+    sight: Sight | None
+    picture_tokens: int  # the most of one picture that there is memory for
 
 
 class Loader:
@@ -63,32 +68,37 @@ class Loader:
     def build(
         self, store: Store | None = None, mesh: Mesh | None = None, reader: Reader = Weights
     ) -> tuple[Model, StateLayout]:
-        return self._build(store or self.source(), self.ops, self.formats, self._drafts, mesh, reader)
+        return self._build(store or self.source(), self.ops, self.formats, self._drafts, True, mesh, reader)
 
     def load(self, runtime_bytes: int = 0) -> Loaded:
         """`runtime_bytes` is memory that the process already holds and that counts against the budget."""
         budget = Budget(self.options, self.ops.device, self.architecture.config.max_position_embeddings, runtime_bytes)
-        # Before any download, the least that it could need: a checkpoint may lack its draft layer.
-        _, layout = self._build(least := Tally(None), self.ops, self.formats, drafts=False)
+        # Before any download, the least that it could need: a checkpoint may lack its draft layer and its tower.
+        _, layout = self._build(least := Tally(None), self.ops, self.formats, drafts=False, pictures=False)
         budget.divide(least.bytes, 0, layout)
         model, layout = self.build(exact := Tally(self.source()))
         budget.divide(exact.bytes, 0, layout)
         if self.options.speculate == "mtp" and not model.draft:
             raise LoadError("--speculate mtp needs a draft layer, and this checkpoint has none")
+        sight = self.architecture.sight(self.folder.path) if model.tower else None
         if self.options.kv_cache_dtype == "mixed":
             self.choose_formats()
         with progress("Loading", exact.bytes) as advance:
             model, layout = self.build(store := Watched(self.source(), advance, hashed=bool(self.options.cache_dir)))
         # Staging the model is the one way to learn its scratch, and a pool of one block is enough for that.
         scratch_bytes = Runner(model, self.ops, layout, 1, 1).scratch_bytes
+        room, picture_bytes = _picture_room(model, sight, budget.for_pictures(exact.bytes, scratch_bytes, layout))
+        scratch_bytes += picture_bytes
         blocks, max_model_len = budget.divide(exact.bytes, scratch_bytes, layout)
         log.info("%s; %s", self.ops.describe(), budget.describe(exact.bytes, scratch_bytes, layout))
-        runner = Runner(model, self.ops, layout, blocks, max_model_len)
-        return Loaded(runner, layout, blocks, max_model_len, exact.bytes, self._identity(store, layout))
+        if sight and room < sight.most_tokens:
+            log.warning("There is memory for pictures of %d tokens, and the model takes %d", room, sight.most_tokens)
+        runner = Runner(model, self.ops, layout, blocks, max_model_len, room)
+        return Loaded(runner, layout, blocks, max_model_len, exact.bytes, self._identity(store, layout), sight, room)
 
     def choose_formats(self) -> None:
         def build(ops: Ops) -> tuple[Model, StateLayout]:
-            return self._build(self.source(), ops, CacheFormats(Format.BFLOAT16), drafts=False)
+            return self._build(self.source(), ops, CacheFormats(Format.BFLOAT16), drafts=False, pictures=False)
 
         place = self._asset("formats")
         chosen = formats.mixed_formats(
@@ -111,12 +121,14 @@ class Loader:
         return out
 
     def _build(
-        self, store: Store, ops: Ops, formats: CacheFormats, drafts: bool, mesh: Mesh | None = None,
-        reader: Reader = Weights,
+        self, store: Store, ops: Ops, formats: CacheFormats, drafts: bool, pictures: bool = True,
+        mesh: Mesh | None = None, reader: Reader = Weights,
     ) -> tuple[Model, StateLayout]:  # fmt: skip
         dtype = Format[self.options.dtype.upper()]
         precision = Format.INT8 if self.options.quantization == "w8a8" else dtype
-        kit = Kit(reader(self.architecture.schema, store, ops, precision, dtype), mesh or Mesh(), formats, drafts)
+        kit = Kit(
+            reader(self.architecture.schema, store, ops, precision, dtype), mesh or Mesh(), formats, drafts, pictures
+        )
         return self.architecture.build(kit), StateLayout(kit.states)
 
     def source(self) -> Store:
@@ -153,3 +165,16 @@ class Loader:
             except LoadError as error:
                 log.warning("Loading the checkpoint itself: %s", error)
         return None
+
+
+def _picture_room(model: Model, sight: Sight | None, allowance: int) -> tuple[int, int]:
+    """How many tokens' embeddings to keep, and the bytes of those and of encoding the largest picture among them."""
+    if not (sight and (tower := model.tower)):
+        return 0, 0
+
+    def size(tokens: int) -> int:
+        row_bytes = 4 * model.head.shape.columns
+        return tokens * row_bytes + min(tokens, sight.most_tokens) * (tower.bytes_a_token + row_bytes)
+
+    tokens = bisect_right(range(1, max(KEPT_PICTURE_TOKENS, sight.most_tokens) + 1), allowance, key=size)
+    return tokens, size(tokens)

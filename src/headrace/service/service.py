@@ -3,27 +3,37 @@
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
+
+from llguidance import LLMatcher
 
 from headrace.cache.disk import DiskTier
 from headrace.cache.files import Files
 from headrace.cache.state_cache import StateCache
-from headrace.core.errors import EngineError, RequestError
+from headrace.core.errors import ContextError, EngineError, RequestError
 from headrace.core.options import Options
 from headrace.core.request import Request, Update
 from headrace.core.sampling import SamplingParams
 from headrace.core.state import PAGE_TOKENS
+from headrace.core.structure import StructuredOutputs
 from headrace.core.system import resident_memory
 from headrace.engine.engine import Engine
 from headrace.engine.metrics import Metrics
 from headrace.engine.thread import EngineThread
+from headrace.media.sources import Sources
 from headrace.scheduler.scheduler import Limits, Scheduler
 from headrace.service.defaults import GenerationDefaults
 from headrace.service.loading import Loaded, Loader
 from headrace.service.prompts import Prompt, Prompts
+from headrace.service.showing import Showing
 from headrace.speculation.mtp import Mtp
 from headrace.speculation.speculator import Speculator
-from headrace.text.reply import Output, ReplyParser
+from headrace.text.grammar import answer_grammars
+from headrace.text.guide import Guides, ReplyGuide
+from headrace.text.output import Output
+from headrace.text.reply import ReplyParser
+from headrace.text.tools.formats import HERMES, OPEN
 
 # Receives a job's index and its next piece, on the engine's thread.
 Deliver = Callable[[int, Output | EngineError], None]
@@ -38,11 +48,16 @@ class Job:
 
 class Service:
     def __init__(
-        self, model: str | Path, options: Options, name: str | None = None, owns_process: bool = False
+        self,
+        model: str | Path,
+        options: Options,
+        name: str | None = None,
+        owns_process: bool = False,
+        media_hosts: Sequence[str] = (),
     ) -> None:
         """With `owns_process`, the memory that the process already holds counts against `options.memory`."""
         self.name = name or str(model)
-        loader = Loader(model, options)
+        sources, loader = Sources(media_hosts), Loader(model, options)
         folder, config = loader.folder.path, loader.architecture.config
         self.prompts = Prompts(folder, config.vocab_size, config.max_position_embeddings)
         self.tokenizer, self._defaults = self.prompts.tokenizer, GenerationDefaults.read(folder)
@@ -50,10 +65,14 @@ class Service:
         endings = (config.eos_token_id, self._defaults.eos_token_id, end_of_turn)
         listed = [token for ids in endings if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
         self._end_tokens = {token for token in listed if 0 <= token < config.vocab_size}
+        self._guides = Guides(self.tokenizer, config.vocab_size, self._end_tokens)
+        self._call_format = self.prompts.template.call_format or HERMES
         files = Files(options.cache_dir.expanduser(), options.cache_dir_size) if options.cache_dir else None
 
         loaded = loader.load(resident_memory() if owns_process else 0)
         self.max_model_len = self.prompts.max_model_len = loaded.max_model_len
+        if loaded.sight:
+            self.prompts.showing = Showing(loaded.sight, self.tokenizer, sources, loaded.picture_tokens)
         self.options, self.runner = options, loaded.runner
         self.engine = _assemble(self.name, loaded, options, files)
         self.metrics, self.thread = self.engine.metrics, EngineThread(self.engine)
@@ -62,9 +81,27 @@ class Service:
     def alive(self) -> bool:
         return self.thread.alive
 
+    @property
+    def status(self) -> str:
+        if not self.alive:
+            return "stopped"
+        return "stuck" if self.thread.is_stuck else "busy" if self.engine.busy else "ready"
+
+    @property
+    def running(self) -> int:
+        """How many replies hold memory. The others wait for it."""
+        return len(self.engine.scheduler.running)
+
     def start(self, jobs: Sequence[Job], deliver: Deliver) -> Callable[[], None]:
-        """Starts all of the jobs, or none if one is at fault. Returns a function that cancels what is left of them."""
-        requests = [self._request(job, index, deliver) for index, job in enumerate(jobs)]
+        """Starts all of the jobs, or none if one is at fault. Returns a function that cancels what is left of them.
+
+        It may have a grammar to compile, so it can take a moment.
+        """
+        grammar = cache(self._grammar)
+        requests = [
+            self._request(job, grammar(job.prompt, job.params.structured_outputs), partial(deliver, index))
+            for index, job in enumerate(jobs)
+        ]
         self.thread.submit(requests)
         return lambda: self.thread.cancel(requests)
 
@@ -72,23 +109,32 @@ class Service:
         """Fails the requests that are still running, and writes what the disk tier lacks."""
         self.thread.close()
 
-    def _request(self, job: Job, index: int, deliver: Deliver) -> Request:
-        prompt, params = job.prompt, self._defaults.fill(job.params)
+    def _grammar(self, prompt: Prompt, structure: StructuredOutputs | None) -> LLMatcher | None:
+        return self._guides.compile(answer_grammars(structure, prompt.conversation, self._call_format, self.tokenizer))
+
+    def _request(self, job: Job, grammar: LLMatcher | None, deliver: Callable[[Output | EngineError], None]) -> Request:
+        prompt, params, conversation = job.prompt, self._defaults.fill(job.params), job.prompt.conversation
         room = self.max_model_len - len(prompt.tokens)
         if room == 0 and params.max_tokens != 0:
-            raise self.prompts.too_long(f"{len(prompt.tokens)} tokens and leaves no room for a reply")
+            raise ContextError(len(prompt.tokens), self.max_model_len)
         self.prompts.token_ids(params.logit_bias, "logit_bias")
         stop_tokens = {*self.prompts.token_ids(params.stop_token_ids, "stop_token_ids")}
         stop_tokens |= set() if params.ignore_eos else self._end_tokens
-        if params.min_tokens and len(stop_tokens) == self.prompts.vocab_size:
+        opens_call = self.tokenizer.token_id(OPEN) if conversation and conversation.tool_choice == "none" else None
+        banned = () if opens_call is None else (opens_call,)
+        if params.min_tokens and len(stop_tokens.union(banned)) == self.prompts.vocab_size:
             raise RequestError("min_tokens cannot be met when every token is a stop token", "min_tokens")
-        parser = ReplyParser(self.tokenizer, prompt.tokens, params, chat=prompt.is_chat, keep_special=job.keep_special)
+        parser = ReplyParser(self.tokenizer, prompt.tokens, params, conversation, self._call_format, job.keep_special)
+        guide, budget = None, params.thinking_token_budget
+        if grammar or (conversation and budget is not None):
+            thinking = bool(conversation) and self.tokenizer.ends_in_thought(prompt.tokens)
+            guide = ReplyGuide(self._guides, grammar, budget, bool(conversation), thinking)
 
         def listen(update: Update) -> bool:
             if update.error:
-                deliver(index, EngineError(update.error))
+                deliver(EngineError(update.error))
                 return True
-            deliver(index, piece := parser.feed(update))
+            deliver(piece := parser.feed(update))
             return piece.finish_reason is not None
 
         return Request(
@@ -100,6 +146,9 @@ class Service:
             listener=listen,
             salt=params.cache_salt.encode(errors="surrogatepass"),
             boundaries=prompt.boundaries,
+            pictures=prompt.pictures,
+            guide=guide,
+            banned=banned,
         )
 
 
@@ -109,7 +158,6 @@ def _assemble(name: str, loaded: Loaded, options: Options, files: Files | None) 
     scheduler = Scheduler(StateCache(layout, loaded.blocks, runner.blocks, options.prefix_cache, disk), Limits())
     metrics = Metrics(name, scheduler)
     metrics.describe_rank(0, loaded.weight_bytes, layout.page_bytes / PAGE_TOKENS)
-    if options.speculate == "off":
-        return Engine(scheduler, runner, metrics)
     mtp, chosen = Mtp(runner) if runner.can_draft else None, options.speculate != "auto"
-    return Engine(scheduler, runner, metrics, Speculator(mtp, lookup=options.speculate != "mtp", least=int(chosen)))
+    speculator = Speculator(mtp, lookup=options.speculate != "mtp", least=int(chosen))
+    return Engine(scheduler, runner, metrics, None if options.speculate == "off" else speculator, runner.encoder)

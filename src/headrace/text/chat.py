@@ -1,20 +1,20 @@
-"""Conversations to prompts, through the model's own template."""
+"""Conversations to the text of a prompt. Whatever a caller's text spells is guarded, so it stays text."""
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+import re
+import secrets
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
-import jinja2
-from transformers.utils.chat_template_utils import render_jinja_template
-
-from headrace.core.errors import LoadError, RequestError
-from headrace.core.files import read_json, read_text
+from headrace.core.errors import RequestError
+from headrace.core.fields import Json, check_nesting
+from headrace.text.conversation import Content, Conversation, Media, Message, ToolCall
+from headrace.text.template import EFFORTS, Template
 from headrace.text.tokenizer import Tokenizer
+from headrace.text.tools.arguments import read_arguments
+from headrace.text.tools.fallback import spell_out_tools
 
-Message = Mapping[str, Any]
-
-ROLES = ("system", "developer", "user", "assistant", "tool")
-MAX_NESTING = 64
 # Arguments of the renderer itself, which a request's template variables must not reach.
 _RESERVED = {
     "messages", "conversations", "tools", "documents", "chat_template", "add_generation_prompt",
@@ -22,91 +22,98 @@ _RESERVED = {
 }  # fmt: skip
 
 
-class ChatTemplate:
-    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        settings = read_json(folder / "special_tokens_map.json", optional=True)
-        settings |= read_json(folder / "tokenizer_config.json", optional=True)
-        named = {name: settings.get(name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
-        spelt = {name: t.get("content", t) if isinstance(t, dict) else t for name, t in named.items() if t}
-        if wrong := [name for name, token in spelt.items() if not isinstance(token, str)]:
-            raise LoadError(f"{wrong[0]} in {folder / 'tokenizer_config.json'} must be the token's text")
-        self.special_tokens: dict[str, Any] = spelt
-        self._source = _find_template(folder, settings)
-        try:
-            self._render([{"role": "user", "content": ""}], {})
-        except jinja2.TemplateSyntaxError as error:
-            raise LoadError(f"the chat template in {folder} has an error at line {error.lineno}: {error}") from error
-        except Exception:
-            pass  # a template may refuse this conversation and still take others
+@dataclass(frozen=True)
+class Rendered:
+    text: str
+    media: list[Media]  # in the order of their markers in the text, which a template may have changed
 
-    def render(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
-        """The prompt for the assistant's next turn. Whatever the messages spell is guarded, so it stays text."""
-        if not self._source:
-            raise RequestError("this model has no chat template; send it plain prompts", "messages")
-        if not messages:
-            raise RequestError("messages must not be empty", "messages")
-        if reserved := _RESERVED.intersection(variables or {}):
-            raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs")
-        conversation = self._guarded([_plain_message(message, index) for index, message in enumerate(messages)])
-        guarded_variables = self._guarded(variables or {})
-        try:
-            return self._render(conversation, guarded_variables)
-        except Exception as error:  # a template is a program, and fails as it likes
-            raise RequestError(f"the model's chat template refused the messages: {error}", "messages") from error
 
-    def _render(self, conversation: list[dict[str, Any]], variables: dict[str, Any]) -> str:
-        variables = self.special_tokens | variables
-        prompts, _ = render_jinja_template(
-            [conversation], chat_template=self._source, add_generation_prompt=True, **variables
-        )
-        return str(prompts[0])
+def render(conversation: Conversation, template: Template, tokenizer: Tokenizer) -> Rendered:
+    if conversation.tools or any(message.calls or message.role == "tool" for message in conversation.messages):
+        conversation = conversation if template.call_format else spell_out_tools(conversation)
+    *earlier, last = _with_systems_placed(conversation, template)
+    writer = _Writer(template, tokenizer)
+    messages = [writer.message(message) for message in (earlier if conversation.continues else [*earlier, last])]
+    variables = _variables(conversation, template)
+    if conversation.tools:
+        variables["tools"] = [{"type": "function", "function": vars(tool)} for tool in conversation.tools]
+    text = template.render(messages, writer.guarded(variables))
+    if conversation.continues:
+        if any(isinstance(part, Media) for part in last.content):
+            raise RequestError("the message to continue must be only text", "messages")
+        thought = tokenizer.guard(last.reasoning) + "</think>" if text.rstrip().endswith("<think>") else ""
+        text += thought + tokenizer.guard("\n".join(map(str, last.content)))
+    return writer.finish(text)
 
-    def _guarded(self, value: Any, depth: int = 0) -> Any:
-        if depth > MAX_NESTING:
-            raise RequestError(f"messages and template variables may nest {MAX_NESTING} deep", "messages")
+
+def _variables(conversation: Conversation, template: Template) -> dict[str, Any]:
+    """A model that cannot be kept from thinking gets its lowest effort instead."""
+    given = dict(conversation.variables)
+    if reserved := _RESERVED.intersection(given):
+        raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs")
+    effort = given.get("reasoning_effort") or conversation.effort
+    if effort is None and given.get("enable_thinking") is False:
+        effort = "none"
+    if effort in EFFORTS:
+        given = {"enable_thinking": effort != "none"} | given | {"reasoning_effort": template.nearest_effort(effort)}
+    return given
+
+
+def _with_systems_placed(conversation: Conversation, template: Template) -> Iterator[Message]:
+    """Where a template takes only one, later ones become the user's: moved to the top, they would spoil the cache."""
+    if template.takes_late_systems:
+        yield from conversation.messages
+        return
+    for index, (role, group) in enumerate(groupby(conversation.messages, lambda message: message.role)):
+        if role == "system":
+            yield Message("user" if index else "system", [part for message in group for part in message.content])
+        else:
+            yield from group
+
+
+class _Writer:
+    """Messages as templates read them. A tag follows each picture, to show where the template has put it."""
+
+    def __init__(self, template: Template, tokenizer: Tokenizer) -> None:
+        self._template, self._tokenizer = template, tokenizer
+        self._media: list[Media] = []
+        self._tag = secrets.token_hex(12)
+
+    def message(self, message: Message) -> Json:
+        fields: Json = {"role": message.role, "content": self._content(message.content)}
+        optional = {"reasoning_content": message.reasoning, "tool_call_id": message.call_id, "name": message.name}
+        fields |= {name: value for name, value in optional.items() if value}
+        fields |= {"tool_calls": [*map(_call, message.calls)]} if message.calls else {}
+        return dict(self.guarded(fields))
+
+    def finish(self, text: str) -> Rendered:
+        tags = re.compile(rf"{self._tag}(\d+);")
+        order = [int(number) for number in tags.findall(text)]
+        if sorted(order) != list(range(len(self._media))):
+            raise RequestError("the model's chat template has no place for a picture in such a message", "messages")
+        return Rendered(tags.sub("", text), [self._media[index] for index in order])
+
+    def guarded(self, value: Any) -> Any:
         if isinstance(value, str):
             return self._tokenizer.guard(value)
         if isinstance(value, Mapping):
-            return {self._guarded(key): self._guarded(item, depth + 1) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._guarded(item, depth + 1) for item in value]
-        return value
+            return {self.guarded(key): self.guarded(item) for key, item in value.items()}
+        return [*map(self.guarded, value)] if isinstance(value, list | tuple) else value
+
+    def _content(self, content: Content) -> str | list[Json]:
+        if not self._template.needs_parts and all(isinstance(part, str) for part in content):
+            return "\n".join(map(str, content))
+        parts: list[Json] = []
+        for is_text, group in groupby(content, lambda part: isinstance(part, str)):
+            run = list(group)
+            parts += [{"type": "text", "text": "\n".join(map(str, run))}] * is_text
+            for media in (part for part in run if isinstance(part, Media)):
+                parts += {"type": media.kind}, {"type": "text", "text": f"{self._tag}{len(self._media)};"}
+                self._media.append(media)
+        return parts or [{"type": "text", "text": ""}]
 
 
-def _find_template(folder: Path, settings: dict[str, Any]) -> str:
-    if (path := folder / "chat_template.jinja").exists():
-        return read_text(path)
-    template = read_json(folder / "chat_template.json", optional=True).get("chat_template") or settings.get(
-        "chat_template"
-    )
-    if isinstance(template, list):  # of named templates
-        template = {entry.get("name"): entry.get("template") for entry in template}.get("default")
-    return template if isinstance(template, str) else ""
-
-
-def _plain_message(message: Message, index: int) -> dict[str, Any]:
-    """A message as every template reads it: a role that it knows, and content as one string."""
-    place = f"messages.{index}"
-    if not isinstance(message, Mapping) or message.get("role") not in ROLES:
-        raise RequestError(f"{place}.role must be one of {', '.join(ROLES)}", f"{place}.role")
-    if message.get("tool_calls"):
-        raise RequestError(f"{place}.tool_calls: tools are not supported", f"{place}.tool_calls")
-    # Templates silently drop the developer role.
-    plain = {"role": "system" if message["role"] == "developer" else message["role"]}
-    plain["content"] = _text_of(message.get("content"), f"{place}.content")
-    if reasoning := message.get("reasoning_content") or message.get("reasoning"):
-        plain["reasoning_content"] = _text_of(reasoning, f"{place}.reasoning_content")
-    return plain | {key: message[key] for key in ("name", "tool_call_id") if isinstance(message.get(key), str)}
-
-
-def _text_of(content: Any, place: str) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    if not isinstance(content, list):
-        raise RequestError(f"{place} must be a string or a list of parts", place)
-    for part in content:
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind != "text" or not isinstance(part.get("text"), str):
-            raise RequestError(f"{place} has a part of type {kind!r} without text; only text is supported", place)
-    return "\n".join(part["text"] for part in content)
+def _call(call: ToolCall) -> Json:
+    arguments = read_arguments(call.arguments)
+    check_nesting(arguments, "a tool call's arguments")
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

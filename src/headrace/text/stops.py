@@ -9,16 +9,16 @@ class StopScanner:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.stopped = False
+        self.stopped: str | None = None  # by this one
 
     def feed(self, text: str) -> str:
         """The text that is now safe to show. The stop string that is completed first wins, and is never shown."""
         if self.stopped:
             return ""
         text = self._held + text
-        if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
+        if found := [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            (_, start, self.stopped), self._held = min(found), ""
+            return text[:start]
         safe = min((_start_of_overlap(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,9 +20,9 @@ _GUARD = "\ufdd0\ufdef\ufdd0"
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         path = folder / "tokenizer.json"
-        self._source = read_text(path)
+        self.source = read_text(path)
         try:
-            self.backend = _plain(self._source)
+            self.backend = _plain(self.source)
         except Exception as error:  # the library raises nothing narrower
             raise LoadError(f"{path} is not a valid tokenizer: {error}") from error
         self._added = self.backend.get_added_tokens_decoder()
@@ -38,8 +38,7 @@ class Tokenizer:
         # SentencePiece puts a space before the first word, which is not part of the text.
         self.adds_leading_space = self.decode(self.encode("a")) == " a"
         self.thought_markers = self.token_id("<think>"), self.token_id("</think>")
-        vocabulary = self.backend.get_vocab()
-        self.size, self.longest_token = max(vocabulary.values()) + 1, max(map(len, vocabulary))
+        self.size = max(self.backend.get_vocab().values()) + 1
 
     def encode(self, text: str, *, framed: bool = False) -> list[int]:
         """Markers become their tokens, unless `guard` has been over them. `framed` adds the model's BOS and such."""
@@ -58,6 +57,10 @@ class Tokenizer:
     def token_id(self, marker: str) -> int | None:
         index: int | None = self.backend.token_to_id(marker)
         return index
+
+    def ends_in_thought(self, prompt: Sequence[int]) -> bool:
+        opening, ending = self.thought_markers[0], prompt[-4:]
+        return opening in ending and self.decode(ending).rstrip().endswith("<think>")
 
     def is_special(self, token: int) -> bool:
         return token in self.special_tokens
@@ -84,7 +87,7 @@ class Tokenizer:
     @cached_property
     def _guarding_backend(self) -> Any:
         """Finds markers in the raw text, and only then drops the guards, as its first normalisation."""
-        fields = json.loads(self._source)
+        fields = json.loads(self.source)
         for token in fields["added_tokens"]:
             token["normalized"] = False
         drop = {"type": "Replace", "pattern": {"String": _GUARD}, "content": ""}

@@ -59,7 +59,6 @@ class Checkpoint:
     def __init__(self, stored: dict[str, StoredTensor], schema: Schema, block: tuple[int, int] | None) -> None:
         self._stored, self._schema = stored, schema
         self._sources: dict[str, _Source] = {}
-        self._read: set[str] = set()
         faults = [fault for name in stored if (fault := self._admit(name, block))]
         claimed = {name for source in self._sources.values() for name in source.names}
         ignored = schema.ignored + CALIBRATION_ENDINGS
@@ -79,7 +78,6 @@ class Checkpoint:
     def read(self, name: str, rows: range) -> Tensor:
         """Part of the first dimension: BF16 if it is stored so, and float32 otherwise."""
         source, shape = self._sources[name], self._schema.tensors[name].shape
-        self._read.update(source.names)
         width = math.prod(shape[1:])
         first = source.first + rows.start * width
         values = source.stored.read(first, len(rows) * width).view(len(rows), *shape[1:])
@@ -89,11 +87,6 @@ class Checkpoint:
         if not values.sum(dtype=torch.float32).isfinite():
             raise LoadError(f"{name} holds values that are not finite: {source.stored.path} is damaged")
         return values if values.dtype == torch.bfloat16 else values.float()
-
-    def unread(self) -> dict[str, StoredTensor]:
-        """The stored tensors of parts that nothing has loaded."""
-        names = (name for source in self._sources.values() for name in source.names if name not in self._read)
-        return {name: self._stored[name] for name in names}
 
     def _admit(self, name: str, fp8_block: tuple[int, int] | None) -> str | None:
         """Notes which of the schema's tensors this one holds, and returns what is wrong with it."""

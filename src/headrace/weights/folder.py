@@ -22,6 +22,7 @@ SMALL_FILES = [
     "chat_template.json",
     "processor_config.json",
     "preprocessor_config.json",
+    "video_preprocessor_config.json",
 ]
 
 

@@ -22,11 +22,10 @@ from headrace.core.state import CACHE_LINE
 from headrace.ops.memory import prefer_huge_pages, reserve
 from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.folder import SMALL_FILES
-from headrace.weights.shards import copy_tensors
 from headrace.weights.stores import Fill, Packer
 
 VERSION = 1
-MANIFEST_FILE, BLOBS_FILE, UNPACKED_FILE = "packed.json", "packed.bin", "unpacked.safetensors"
+MANIFEST_FILE, BLOBS_FILE = "packed.json", "packed.bin"
 
 
 class Manifest(BaseModel):
@@ -110,7 +109,7 @@ def write_copy(
 ) -> Iterator[PackedWriter]:
     """Gives the store to build the model with. `out` appears, by one rename, only once all of it is on disk."""
     try:
-        own_files = {MANIFEST_FILE, BLOBS_FILE, UNPACKED_FILE, *SMALL_FILES} if is_packed(out) else set()
+        own_files = {MANIFEST_FILE, BLOBS_FILE, *SMALL_FILES} if is_packed(out) else set()
         if out.exists() and (out.is_file() or any(path.name not in own_files for path in out.iterdir())):
             raise LoadError(f"{out} already holds something other than a packed copy; choose another place")
         with _staging(out) as staging:
@@ -118,8 +117,6 @@ def write_copy(
                 raise LoadError(f"the packed copy needs {format_size(size)}, and {out.parent} has {format_size(free)}")
             with _durable(staging / BLOBS_FILE) as file:
                 yield PackedWriter(checkpoint, manifest, file)
-            with _durable(staging / UNPACKED_FILE) as file:
-                copy_tensors(checkpoint.unread(), file)
             contents = {name: (source / name).read_bytes() for name in SMALL_FILES if (source / name).exists()}
             for name, content in (contents | {MANIFEST_FILE: manifest.model_dump_json().encode()}).items():
                 with _durable(staging / name) as file:

@@ -13,6 +13,11 @@ class TensorSpec:
     dtype: str = "BF16"  # as its makers released it; a checkpoint may choose otherwise
     extra: str | None = None  # the part of the model that it belongs to, if a checkpoint may leave that part out
 
+    @property
+    def columns(self) -> int:
+        """As a matrix: all of its dimensions but the first."""
+        return math.prod(self.shape[1:])
+
 
 @dataclass(frozen=True)
 class Alias:

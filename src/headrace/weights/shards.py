@@ -8,7 +8,6 @@ import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
 import torch
 from torch import Tensor
@@ -18,7 +17,6 @@ from headrace.core.files import read_json
 
 INDEX_FILE, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-COPY_BYTES = 16 << 20
 DTYPES = {
     "F32": torch.float32,
     "F16": torch.float16,
@@ -39,17 +37,15 @@ class StoredTensor:
     def read(self, first: int = 0, count: int | None = None) -> Tensor:
         """Elements in storage order, as a flat tensor."""
         out = torch.empty(math.prod(self.shape) - first if count is None else count, dtype=DTYPES[self.dtype])
-        self.read_into(out.view(torch.uint8).numpy().data, first * out.itemsize)
-        return out
-
-    def read_into(self, buffer: memoryview, start: int) -> None:
+        buffer = out.view(torch.uint8).numpy().data
         try:
             with self.path.open("rb") as file:
-                file.seek(self.offset + start)
+                file.seek(self.offset + first * out.itemsize)
                 if file.readinto(buffer) != len(buffer):
                     raise LoadError(f"{self.path} was cut short while it was being read")
         except OSError as error:
             raise LoadError(f"cannot read {self.path}: {error.strerror}") from error
+        return out
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -69,23 +65,6 @@ def list_tensors(paths: list[Path]) -> dict[str, StoredTensor]:
                 raise LoadError(f"{name} is in both {tensors[name].path.name} and {path.name}")
             tensors[name] = tensor
     return tensors
-
-
-def copy_tensors(tensors: dict[str, StoredTensor], file: BinaryIO) -> None:
-    """Writes them as one safetensors file."""
-    header, end = {}, 0
-    for name, tensor in tensors.items():
-        header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [end, end + tensor.size]}
-        end += tensor.size
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    file.write(len(text).to_bytes(8, "little") + text)
-    buffer = memoryview(bytearray(COPY_BYTES))
-    for tensor in tensors.values():
-        for start in range(0, tensor.size, COPY_BYTES):
-            piece = buffer[: tensor.size - start]
-            tensor.read_into(piece, start)
-            file.write(piece)
 
 
 def _read_header(path: Path) -> dict[str, StoredTensor]:

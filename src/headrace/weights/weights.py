@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.core.errors import LoadError
@@ -22,7 +23,7 @@ READ_VALUES = 1 << 20
 
 @dataclass(frozen=True)
 class Part:
-    """Some rows and columns of a stored matrix; None is all of them."""
+    """Some rows and columns of a stored matrix; None is all of them. Columns past its last are zeros."""
 
     name: str
     rows: range | None = None
@@ -45,7 +46,9 @@ class Block:
 
     def read(self, checkpoint: Checkpoint, stored_columns: int) -> Iterator[Tensor]:
         for rows in [self.rows] if self.transposed else _pieces(self.rows, stored_columns):
-            values = checkpoint.read(self.name, rows)[:, self.columns.start : self.columns.stop]
+            values = checkpoint.read(self.name, rows).flatten(1)[:, self.columns.start : self.columns.stop]
+            if lacking := len(self.columns) - values.shape[1]:
+                values = F.pad(values, (0, lacking))
             yield values.T if self.transposed else values
 
 
@@ -102,7 +105,7 @@ class Weights:
             for index, group in enumerate(blocks):
                 row = 0
                 for block in group:
-                    for values in block.read(checkpoint, self.schema.tensors[block.name].shape[1]):
+                    for values in block.read(checkpoint, self.schema.tensors[block.name].columns):
                         self.ops.pack_rows(matrix, index, shape.channels_of(range(row, row + len(values))), values)
                         row += len(values)
 
@@ -125,7 +128,8 @@ class Weights:
 
     def settle(self, part: str | Part) -> Block:
         part = Part(part) if isinstance(part, str) else part
-        rows, columns = map(range, self.shape(part.name))
+        spec = self.schema.tensors[self.prefix + part.name]
+        rows, columns = range(spec.shape[0]), range(spec.columns)
         return Block(
             self.prefix + part.name,
             rows if part.rows is None else part.rows,

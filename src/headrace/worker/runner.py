@@ -10,6 +10,7 @@ from headrace.models.base import Model
 from headrace.ops.batch import Batch, StatePool, StepTables
 from headrace.ops.reference import Ops
 from headrace.worker.blocks import PoolBlocks
+from headrace.worker.encoder import PictureEncoder
 
 # The head runs on this many rows at a time, so that scoring a prompt never holds a whole chunk's logits.
 HEAD_ROWS = 32
@@ -27,9 +28,14 @@ class _Reading:
 
 
 class Runner:
-    def __init__(self, model: Model, ops: Ops, layout: StateLayout, blocks: int, max_tokens: int) -> None:
+    def __init__(
+        self, model: Model, ops: Ops, layout: StateLayout, blocks: int, max_tokens: int, picture_room: int = 0
+    ) -> None:
+        """`picture_room` is how many tokens' embeddings are kept."""
         self.model, self.ops = model, ops
-        self.pool, self._tables = StatePool.zeros(layout, blocks, ops.device), StepTables(layout, max_tokens)
+        self.encoder = PictureEncoder(model.tower, picture_room) if model.tower else None
+        self.pool = StatePool.zeros(layout, blocks, ops.device)
+        self._tables = StepTables(layout, max_tokens, model.head.shape.columns)
         self.blocks = PoolBlocks(ops, self.pool, self._tables)
         probe = self.probe()
         self._forward = ops.stage(model, probe)
@@ -51,6 +57,8 @@ class Runner:
 
     def run(self, plan: StepPlan) -> StepResult:
         batch = self._tables.fill(plan.spans, self.pool)
+        if self.encoder:
+            _show_pictures(batch, self.encoder.embeddings)
         hidden = self.forward(batch, plan.drafting)
         results = [SpanResult() for _ in plan.spans]
         readings = _readings(batch, results)
@@ -76,6 +84,13 @@ class Runner:
                 alternatives = tuple(zip(tokens[1:], values[1:], strict=True))[: reading.logprobs]
                 entries = reading.result.logprobs if reading.draw else reading.result.scored
                 entries.append(TokenLogprobs(reading.token, values[0], alternatives))
+
+
+def _show_pictures(batch: Batch, embeddings: dict[bytes, Tensor]) -> None:
+    for span, rows in batch:
+        for start, key in span.pictures:
+            first = max(start, span.start)
+            batch.tables.give(rows.start + first - span.start, embeddings[key][first - start : span.end - start])
 
 
 def _readings(batch: Batch, results: StepResult) -> list[_Reading]:

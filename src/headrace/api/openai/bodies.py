@@ -1,27 +1,27 @@
-"""Request bodies. Unknown fields and nulls are accepted; a known field that cannot be honoured is refused by name."""
+"""The bodies of chat and completion requests."""
 
+import json
 from dataclasses import replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, StrictInt, Tag, model_validator
+from pydantic import Discriminator, Field, StrictInt, Tag, model_validator
 
+from headrace.api.bodies import Asking
 from headrace.core.errors import RequestError
+from headrace.core.fields import Fields, Items, Json
 from headrace.core.sampling import MAX_LOGPROBS, SamplingParams
+from headrace.core.structure import StructuredOutputs
+from headrace.text.messages import ChatFields
 
 MAX_CHOICES = 1024  # prompts times n
-MAX_SALT_LENGTH = 1024
 
 # For each, the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
     "functions": ([],),
     "function_call": ("none", "auto"),
     "web_search_options": (),
     "length_penalty": (1,),
-    "tool_choice": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": ({},),
-    **{f"guided_{kind}": () for kind in ("json", "regex", "choice", "grammar")},
+    "guided_grammar": (),
     "modalities": (["text"],),
     "audio": (),
     "suffix": ("",),
@@ -31,77 +31,88 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "include_stop_str_in_output": (False,),
     "allowed_token_ids": (),
     "bad_words": ([],),
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
     "chat_template": (),
 }
 
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
-TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+TokenIds = Items[StrictInt]
 
 
-class Body(BaseModel):
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            raise ValueError("expected a JSON object")
-        return {name: value for name, value in fields.items() if value is not None}
-
-
-class StreamOptions(Body):
+class StreamOptions(Fields):
     include_usage: bool = False
 
 
-class Generation(Body):
+class NamedSchema(Fields):
+    schema_: Json = Field(default={}, alias="schema")
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+
+
+class Structure(Fields):
+    """vLLM's."""
+
+    json_: Json | str | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Items[str] | None = None
+
+
+class Generation(Asking):
     """What chat and completions share."""
 
-    model: str | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     skip_special_tokens: bool = True
 
     max_tokens: int | None = None
     min_tokens: int = 0
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = {}
-    seed: int | None = None
-    stop: str | Annotated[list[str], Field(fail_fast=True)] = []
+    stop: str | Items[str] = []
     stop_token_ids: TokenIds = []
     ignore_eos: bool = False
     prompt_logprobs: Alternatives | None = None
-    cache_salt: Annotated[str, Field(max_length=MAX_SALT_LENGTH)] = ""
 
-    def refuse_unsupported(self) -> None:
-        extra = self.model_extra or {}
-        for name, harmless in UNSUPPORTED.items():
-            if name in extra and extra[name] not in harmless and (name, extra.get("tool_choice")) != ("tools", "none"):
-                raise RequestError(f"{name} is not supported", name, "unsupported_parameter")
+    response_format: ResponseFormat = ResponseFormat()
+    structured_outputs: Structure = Structure()
+    guided_json: Json | str | None = None  # this and the next two: its older spellings
+    guided_regex: str | None = None
+    guided_choice: Items[str] | None = None
 
     def choices(self, **own: Any) -> list[SamplingParams]:
         """The parameters of each of the n choices. With a seed, each has its own stream of random numbers."""
-        shared = {name: getattr(self, name) for name in SamplingParams.__dataclass_fields__ if name != "logprobs"}
-        params = SamplingParams(**(shared | own))
+        self.refuse(UNSUPPORTED)
+        params = self.params(structured_outputs=self._structure(), **own)
         return [params if self.seed is None else replace(params, seed=self.seed + index) for index in range(self.n)]
 
+    def _structure(self) -> StructuredOutputs | None:
+        format, own = self.response_format, self.structured_outputs
+        own.refuse({"grammar": (), "structural_tag": ()})
+        if format.type == "json_schema" and not format.json_schema:
+            raise RequestError("response_format of the type json_schema needs a json_schema", "response_format")
+        schema = format.json_schema.schema_ if format.json_schema and format.type == "json_schema" else None
+        asked: list[tuple[str, Any]] = [
+            *(("json", each) for each in (schema, own.json_, self.guided_json)),
+            *(("regex", each) for each in (own.regex, self.guided_regex)),
+            *(("choice", each) for each in (own.choice, self.guided_choice)),
+            ("json_object", own.json_object or format.type == "json_object" or None),
+        ]
+        if len(asked := [(kind, value) for kind, value in asked if value is not None]) > 1:
+            raise RequestError("only one format of output can be asked for", "response_format")
+        try:
+            fields = {kind: json.loads(x) if kind == "json" and isinstance(x, str) else x for kind, x in asked}
+        except (ValueError, RecursionError) as error:
+            raise RequestError("the JSON schema is not valid JSON", "structured_outputs") from error
+        return StructuredOutputs(**fields) if fields else None
 
-class ChatBody(Generation):
-    messages: Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+
+class ChatBody(Generation, ChatFields):
     max_completion_tokens: Annotated[int, Field(ge=0)] | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, Any] = {}
 
     @model_validator(mode="after")
     def _check(self) -> Self:

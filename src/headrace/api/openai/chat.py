@@ -1,13 +1,15 @@
 """POST /v1/chat/completions."""
 
 from headrace.api.openai.bodies import ChatBody
-from headrace.api.openai.exchange import Exchange, Json
+from headrace.api.openai.choices import Choices
+from headrace.core.fields import Json
 from headrace.core.plan import TokenLogprobs
 from headrace.service.service import Job
-from headrace.text.reply import Output
+from headrace.text.conversation import ToolCall
+from headrace.text.output import Output
 
 
-class Chat(Exchange[ChatBody]):
+class Chat(Choices[ChatBody]):
     body_type = ChatBody
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
     has_one_prompt = True
@@ -16,18 +18,28 @@ class Chat(Exchange[ChatBody]):
         body = self.body
         limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
         choices = body.choices(max_tokens=limit, logprobs=body.top_logprobs if body.logprobs else None)
-        effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
-        prompt = self.service.prompts.chat(body.messages, effort | body.chat_template_kwargs)
-        return [Job(prompt, params, keep_special=not body.skip_special_tokens) for params in choices]
+        body.refuse({"add_generation_prompt": (not body.continue_final_message,)})
+        self._calls: list[list[str]] = [[] for _ in choices]  # the ids of each one's so far
+        return self.jobs_of([self.service.prompts.chat(body.conversation())], choices)
 
     def choice(self, index: int, piece: Output, is_first: bool) -> Json:
-        message = {"role": "assistant"} if is_first else {}
-        if piece.text or is_first:
-            message["content"] = piece.text
-        if piece.reasoning:
-            message["reasoning_content"] = piece.reasoning
+        text, calls = piece.text, piece.tool_calls
+        message: Json = {"role": "assistant"} if is_first else {}
+        if text or is_first:
+            message["content"] = text or (None if calls else "")
+        if reasoning := piece.reasoning:
+            message["reasoning_content"] = reasoning
+        if calls:
+            message["tool_calls"] = [self._call(call, self._calls[index]) for call in calls]
         logprobs = {"content": [self._entry(entry) for entry in piece.logprobs]} if self.body.logprobs else None
         return {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
+
+    def _call(self, call: ToolCall, begun: list[str]) -> Json:
+        fields: Json = {"function": {"arguments": call.arguments}}
+        if begun[-1:] != [call.id]:
+            begun.append(call.id)
+            fields = {"id": f"call_{call.id}", "type": "function", "function": {"name": call.name} | fields["function"]}
+        return ({"index": len(begun) - 1} if self.body.stream else {}) | fields
 
     def _entry(self, entry: TokenLogprobs) -> Json:
         return self._token(entry.token, entry.logprob) | {"top_logprobs": [self._token(*top) for top in entry.top]}

@@ -3,26 +3,26 @@
 from itertools import accumulate
 
 from headrace.api.openai.bodies import CompletionBody
-from headrace.api.openai.exchange import Exchange, Json
+from headrace.api.openai.choices import Choices
+from headrace.core.fields import Json
 from headrace.core.plan import TokenLogprobs
 from headrace.service.service import Job
-from headrace.text.reply import Output
+from headrace.text.output import Output
 
 
-class Completion(Exchange[CompletionBody]):
+class Completion(Choices[CompletionBody]):
     body_type = CompletionBody
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
     has_one_prompt = False
 
     def make_jobs(self) -> list[Job]:
         body = self.body
+        body.refuse({"tools": ([],)})
         wanted = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
         choices = body.choices(logprobs=body.logprobs, prompt_logprobs=max(wanted, default=None))
         prompts = [self.service.prompts.raw(prompt, framed=body.add_special_tokens) for prompt in body.prompts]
         self._characters = [0] * len(prompts) * body.n  # in each choice so far
-        return [
-            Job(prompt, params, keep_special=not body.skip_special_tokens) for prompt in prompts for params in choices
-        ]
+        return self.jobs_of(prompts, choices)
 
     def entries_a_prompt_token(self, job: Job) -> int:
         return max(super().entries_a_prompt_token(job), self.body.echo)

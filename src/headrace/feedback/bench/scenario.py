@@ -1,13 +1,12 @@
 """A benchmark with budgets, as a TOML file. docs/feedback.md has the format."""
 
-import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from headrace.core.errors import LoadError, describe
-from headrace.core.files import read_text
+from headrace.core.files import read_toml
 from headrace.feedback.bench.comparison import LEAST_ROUNDS
 from headrace.feedback.bench.workload import Workload
 
@@ -59,11 +58,9 @@ class Scenario(BaseModel):
     @staticmethod
     def read(path: Path) -> "Scenario":
         try:
-            fields = tomllib.loads(read_text(path))
+            fields = read_toml(path)
             if isinstance(workload := fields.get("workload"), dict) and isinstance(workload.get("trace"), str):
                 workload["trace"] = path.parent / Path(workload["trace"]).expanduser()
             return Scenario.model_validate(fields)
         except ValidationError as error:
             raise LoadError(f"{path}: {describe(error)}") from error
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
-            raise LoadError(f"{path} is not valid TOML: {error}") from error

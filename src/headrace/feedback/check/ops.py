@@ -1,14 +1,20 @@
 """Every op call of a few hard steps, against the reference on the very same inputs. No error carries over."""
 
+import io
 import logging
+import random
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 
 from headrace.core.errors import LoadError
+from headrace.core.pictures import Picture
 from headrace.core.plan import MAX_STEP_TOKENS, Draw, Save, Span, StepPlan
 from headrace.feedback.calls import Call, intercept
 from headrace.feedback.check import reproducer
@@ -18,6 +24,7 @@ from headrace.feedback.check.subject import SkippedError, Subject
 from headrace.feedback.check.verdict import REFERENCE, Verdict, judge
 from headrace.feedback.report import Finding, Report, Row
 from headrace.feedback.target import Target
+from headrace.models.sight import Tower
 from headrace.ops.backends import open_backend
 from headrace.ops.reference import Ops
 
@@ -74,6 +81,10 @@ def check_ops(subject: Subject, report: Report, only: str | None, folder: Path) 
         else:
             with intercept(subject.ops, shadow):
                 step()
+    if tower := subject.model.tower:
+        with_state = True
+        with intercept(subject.ops, shadow):
+            _encode_a_picture(subject, tower)
     if only and not records:
         raise LoadError(
             f"this model runs no op {only!r}; it has {', '.join(sorted({c.call.op for c in subject.calls}))}"
@@ -125,6 +136,15 @@ def _steps(tokens: list[int], runner: Stepwise) -> Iterator[tuple[Callable[[], o
     yield step(replace(drafts, tokens=(*drafts.tokens[:2], *tokens[7:9]))), "none"
     yield step(span(long, length + 3, 4, pending=1, unsettled=2), span(short, 5, 1, shift=99)), "all"
     yield (lambda: runner.blocks.settle(long[: layout.slot_blocks], length + 7, 2)), "all"
+
+
+def _encode_a_picture(subject: Subject, tower: Tower) -> None:
+    """Of noise, and as small as the model takes one."""
+    sight, file = subject.loader.architecture.sight(subject.loader.folder.path), io.BytesIO()
+    Image.frombytes("RGB", (90, 60), random.Random(0).randbytes(90 * 60 * 3)).save(file, "PNG")
+    parts = sight.lay_out("image", file.getvalue()) if sight else ()
+    for picture in islice((part for part in parts if isinstance(part, Picture)), 1):
+        deque(tower(picture), 0)
 
 
 def _sample(call: Call) -> list[int] | None:

@@ -61,7 +61,7 @@ def _matrix(subject: Subject, groups: list[list[Block]], matrix: Matrix) -> Iter
     for group, blocks in enumerate(groups):
         row = 0
         for block in blocks:
-            pieces = block.read(subject.loader.checkpoint, schema.tensors[block.name].shape[1])
+            pieces = block.read(subject.loader.checkpoint, schema.tensors[block.name].columns)
             wanted = torch.cat([x[:, group] @ piece.float().T for piece in pieces], 1)
             own = got[:, group, shape.channels_of(range(row, row + block.shape[0]))]
             row += block.shape[0]

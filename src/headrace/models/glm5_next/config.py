@@ -18,20 +18,27 @@ _LINEAR_FIELDS = {
 }
 
 
-class VisionConfig(BaseModel):
-    """Only for the shapes of the tower's tensors: pictures are not served."""
+class AxialRope(BaseModel):
+    rope_type: Literal["axial"] = "axial"
+    rope_theta: PositiveFloat = 10000.0
 
+
+class VisionConfig(BaseModel):
     depth: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
     hidden_size: PositiveInt
     num_heads: PositiveInt
     intermediate_size: PositiveInt
     projection_intermediate_size: PositiveInt
     out_hidden_size: PositiveInt
-    in_channels: PositiveInt = 3
+    in_channels: Literal[3] = 3
     patch_size: PositiveInt = 14
     temporal_patch_size: PositiveInt = 2
     spatial_merge_size: PositiveInt = 2
     attention_bias: bool = True
+    hidden_act: Literal["silu"] = "silu"
+    swiglu_limit: PositiveFloat = 10.0
+    rms_norm_eps: PositiveFloat = 1e-5
+    rope_parameters: AxialRope = AxialRope()
 
 
 class GlmConfig(TextConfig):
@@ -105,4 +112,6 @@ class GlmConfig(TextConfig):
             raise ValueError(f"index_kpool must divide {PAGE_TOKENS} and index_topk")
         if self.num_experts_per_tok > self.n_routed_experts:
             raise ValueError("num_experts_per_tok must not exceed n_routed_experts")
+        if (v := self.vision) and (v.hidden_size % (16 * v.num_heads) or v.out_hidden_size != self.hidden_size):
+            raise ValueError("the tower's heads must be a multiple of 16 wide, and its output as wide as hidden_size")
         return self

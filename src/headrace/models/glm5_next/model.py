@@ -1,4 +1,4 @@
-"""The text model."""
+"""The model."""
 
 from torch import Tensor
 
@@ -9,8 +9,10 @@ from headrace.layers.streams import HyperConnection, Sublayer
 from headrace.models.base import Family
 from headrace.models.glm5_next.config import GlmConfig
 from headrace.models.glm5_next.draft import DraftLayer
+from headrace.models.glm5_next.sight import GlmSight
 from headrace.models.glm5_next.sublayers import connection, delta_attention, experts, latent_attention
-from headrace.models.glm5_next.tensors import TEXT, schema
+from headrace.models.glm5_next.tensors import TEXT, VISION, schema
+from headrace.models.glm5_next.tower import GlmTower
 from headrace.ops.batch import Batch
 from headrace.ops.types import STREAMS
 
@@ -40,6 +42,9 @@ class Glm:
         self.draft = (
             DraftLayer(c, draft, self.embedding) if kit.drafts and draft.weights.holds("enorm.weight") else None
         )
+        tower = kit.for_tower().at(VISION)
+        has_tower = kit.pictures and tower.weights.holds("post_layernorm.weight")
+        self.tower = GlmTower(c.vision, tower) if c.vision and has_tower else None
 
     def __call__(self, batch: Batch) -> Tensor:
         streams = self.ops.embed(self.embedding, batch, STREAMS)
@@ -51,4 +56,4 @@ class Glm:
         return hidden
 
 
-FAMILY = Family(GlmConfig.parse, schema, Glm)
+FAMILY = Family(GlmConfig.parse, schema, Glm, GlmSight)

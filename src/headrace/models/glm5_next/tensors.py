@@ -6,7 +6,7 @@ from headrace.models.glm5_next.config import GlmConfig, VisionConfig
 from headrace.ops.types import STREAM_GATES, STREAMS
 from headrace.weights.schema import Alias, Schema, TensorSpec
 
-TEXT = "model.language_model"
+TEXT, VISION = "model.language_model", "model.visual"
 Tensors = dict[str, TensorSpec]
 
 
@@ -24,7 +24,7 @@ def schema(c: GlmConfig) -> Schema:
         for name, alias in _in_memory_spellings(c, layer).items():
             aliases[f"{prefix}.{name}"] = replace(alias, parts=tuple(f"{prefix}.{part}" for part in alias.parts))
     if c.vision:
-        tensors |= _under("model.visual", _as_extra("vision tower", _vision_tower(c.vision)))
+        tensors |= _under(VISION, _as_extra("vision tower", _vision_tower(c.vision)))
     return Schema(tensors, aliases)
 
 

@@ -78,7 +78,11 @@ def multiply(x: Tensor, matrix: Matrix, group: int) -> Tensor:
 
 def activate(strips: Tensor, limit: float) -> Tensor:
     gate, up = strips.view(len(strips), -1, 2, STRIP).unbind(2)
-    return (F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)).flatten(1)
+    return clamped_swiglu(gate, up, limit).flatten(1)
+
+
+def clamped_swiglu(gate: Tensor, up: Tensor, limit: float) -> Tensor:
+    return F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
 
 
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:

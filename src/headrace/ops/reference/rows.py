@@ -1,18 +1,24 @@
 """Reference ops that treat each row alone: embedding, norms, rotary positions and residual streams."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.ops.batch import Batch
-from headrace.ops.types import STREAM_GATES, STREAMS, Norm, StreamGates
+from headrace.ops.reference.matrices import clamped_swiglu
+from headrace.ops.types import STREAM_GATES, STREAMS, Activation, Norm, StreamGates
 
 
 class RowOps:
     device: torch.device
 
     def embed(self, table: Tensor, batch: Batch, copies: int = 1) -> Tensor:
-        """Each token's row of the table, `copies` times side by side."""
-        return table[batch.tables.tokens[: batch.rows].to(self.device)].float().repeat(1, copies)
+        """Each token's row of the table, or the embedding that it was given, `copies` times side by side."""
+        tokens = batch.tables.tokens[: batch.rows]
+        x = table[tokens.clamp(min=0).to(self.device)].float()
+        if len(given := (tokens < 0).nonzero()[:, 0]):
+            x[given.to(self.device)] = batch.tables.given[given].to(self.device)
+        return x.repeat(1, copies)
 
     def take_rows(self, x: Tensor, rows: list[int]) -> Tensor:
         return x[rows]
@@ -23,6 +29,19 @@ class RowOps:
     def add_rms_norm(self, residual: Tensor, update: Tensor, norm: Norm) -> Tensor:
         """Adds to the residual in place, and returns its norm."""
         return normalize(residual.add_(update), norm)
+
+    def add_layer_norm(self, residual: Tensor, update: Tensor, norm: Norm, norm_bias: Tensor) -> Tensor:
+        """Likewise, with a norm that also takes out the mean."""
+        return F.layer_norm(residual.add_(update), norm.weight.shape, norm.weight, norm_bias, norm.eps)
+
+    def activate(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
+        if activation == Activation.NONE:
+            return x + bias
+        return F.gelu(x + bias, approximate="tanh" if activation == Activation.TANH_GELU else "none")
+
+    def gate(self, gates: Tensor, up: Tensor, limit: float) -> Tensor:
+        """The activation of `swiglu`, for products that have a bias."""
+        return clamped_swiglu(gates, up, limit)
 
     def gated_norm(self, x: Tensor, gate: Tensor, norm: Norm) -> Tensor:
         """The norm of each head, times sigmoid(gate)."""

@@ -20,6 +20,8 @@ class SamplingOps:
             x[seen] = np.where(x[seen] > 0, x[seen] / draw.penalty, x[seen] * draw.penalty)
             for token, offset in draw.offsets:
                 x[token] += offset
+            if draw.allowed:
+                x[np.unpackbits(np.frombuffer(draw.allowed, np.uint8), count=len(x), bitorder="little") == 0] = -np.inf
             tokens.append(choose(x, record) if np.isfinite(x.max()) else NOT_FINITE)
         return tokens
 

@@ -1,0 +1,35 @@
+"""A server on a thread of this process, so that its model can be watched or scripted."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+from starlette.types import ASGIApp
+
+from headrace.api import server
+from headrace.api.app import create_app
+from headrace.api.gate import Gate
+from headrace.feedback.trace.routes import Traceable
+from headrace.service.service import Service
+
+
+@contextlib.contextmanager
+def hosted(
+    service: Service,
+    api_key: str | None = None,
+    max_queued: int = 1024,
+    around: Callable[[ASGIApp], ASGIApp] | None = None,
+) -> Iterator[str]:
+    """Its URL, on loopback. The service is closed with it."""
+    gate = Gate(service, api_key, max_queued)
+    app: ASGIApp = Traceable(create_app(service, gate), service)
+    with server.bind("127.0.0.1", 0) as listener:
+        listener.listen()
+        running = server.Server(around(app) if around else app, service, gate)
+        thread = threading.Thread(target=running.run, args=([listener],))
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            running.should_exit = True
+            thread.join()

@@ -1,0 +1,101 @@
+"""One request for replies and its response, streamed or not: all that the dialects have in common."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterable, Mapping
+from typing import Generic, TypeVar
+
+from fastapi import Request, Response
+
+from headrace.api import run
+from headrace.api.bodies import Asking
+from headrace.api.errors import UnknownModelError
+from headrace.api.gate import Ticket
+from headrace.api.http import event_stream, json_response, parse, read_body
+from headrace.core.errors import EngineError
+from headrace.core.fields import Json
+from headrace.service.service import Job, Service
+from headrace.text.output import Output
+
+Body = TypeVar("Body", bound=Asking)
+Pieces = Mapping[int, Output]  # by job
+
+
+class Exchange(ABC, Generic[Body]):
+    body_type: type[Body]
+
+    def __init__(self, service: Service, body: Body) -> None:
+        self.service, self.body = service, body
+        self.jobs: list[Job] = []
+        self.generated = self.reasoning_tokens = self.cached_tokens = 0
+
+    @abstractmethod
+    def make_jobs(self) -> list[Job]:
+        """Those of one prompt follow one another."""
+
+    @abstractmethod
+    def whole(self, outputs: Pieces) -> Json: ...
+
+    @abstractmethod
+    def events(self, arrived: Pieces) -> Iterable[bytes]: ...
+
+    @abstractmethod
+    def keep_alive(self) -> Iterable[bytes]: ...
+
+    @abstractmethod
+    def closing(self, error: EngineError | None) -> Iterable[bytes]: ...
+
+    def opening(self) -> Iterable[bytes]:
+        return ()
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(prompt.tokens) for prompt in {job.prompt for job in self.jobs})
+
+    @classmethod
+    async def handle(cls, service: Service, request: Request) -> Response:
+        # Parsing, fetching, rendering and tokenising can take seconds, which must not stop the other streams.
+        body = await asyncio.to_thread(parse, cls.body_type, await read_body(request))
+        if body.model not in (None, "", service.name):
+            raise UnknownModelError(service.name)
+        return await cls(service, body).respond(request)
+
+    async def respond(self, request: Request) -> Response:
+        ticket: Ticket = request.scope["ticket"]
+        self.jobs = await asyncio.to_thread(self.make_jobs)
+        ticket.hold(sum(placement.picture.patches.nbytes for placement in self.jobs[0].prompt.pictures))
+        replies = run.Run(len(self.jobs), self.body.stream)
+        ticket.unfinished, ticket.summary = lambda: replies.unfinished, self._summary
+        await replies.start(self.service, self.jobs, request)
+        if self.body.stream:
+            return event_stream(self._stream(replies))
+        outputs = self._counted(await replies.outputs())
+        return await asyncio.to_thread(lambda: json_response(self.whole(outputs)))
+
+    async def _stream(self, replies: run.Run) -> AsyncIterator[bytes]:
+        yield b"".join(self.opening())
+        error, spoke = None, time.monotonic()
+        try:
+            async for arrived in replies.pieces():
+                events = self.events(self._counted(arrived))
+                is_large = any(piece.prompt_logprobs for piece in arrived.values())
+                data = await asyncio.to_thread(b"".join, events) if is_large else b"".join(events)
+                # Tokens may come for a long time and give nothing to send, as within a call's JSON argument.
+                if data or not arrived or time.monotonic() - spoke > run.KEEP_ALIVE_SECONDS:
+                    yield data or b"".join(self.keep_alive())
+                    spoke = time.monotonic()
+        except EngineError as failure:
+            error = failure
+        yield b"".join(self.closing(error))
+
+    def _counted(self, pieces: Pieces) -> Pieces:
+        for index, piece in pieces.items():
+            self.generated += len(piece.token_ids)
+            self.reasoning_tokens += piece.reasoning_tokens
+            if index == 0 or self.jobs[index].prompt is not self.jobs[index - 1].prompt:  # a prompt counts once
+                self.cached_tokens += piece.cached_tokens
+        return pieces
+
+    def _summary(self) -> str:
+        return f": {self.prompt_tokens} tokens in, {self.cached_tokens} of them cached, {self.generated} out"

@@ -1,0 +1,118 @@
+"""What every request passes first: the API key, the bounds on waiting work, and a line in the log."""
+
+import asyncio
+import hmac
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from prometheus_client import Counter
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from headrace.api.errors import error_response
+from headrace.api.http import PATIENCE_SECONDS
+from headrace.core.sizes import format_size
+from headrace.service.service import Service
+
+log = logging.getLogger(__name__)
+
+MAX_HELD_BYTES = 2_000_000_000  # of the bodies and the pixels of all requests together
+RETRY_SECONDS = 5
+OPEN_PATHS = ("/health", "/metrics", "/docs", "/openapi.json")
+
+
+@dataclass(eq=False)
+class Ticket:
+    """One POST, for as long as it is in the server."""
+
+    gate: "Gate"
+    held: int = 0
+    unfinished: Callable[[], int] = lambda: 1  # of its replies
+    summary: Callable[[], str] = str  # for the log, so with nothing that the caller wrote
+
+    def hold(self, size: int) -> None:
+        self.held += size
+        self.gate.held += size
+        if self.gate.held > max(MAX_HELD_BYTES, self.held):
+            raise _busy(f"other requests' bodies and pictures fill the {format_size(MAX_HELD_BYTES)} that are allowed")
+
+
+class Gate:
+    """Used only on the event loop."""
+
+    def __init__(self, service: Service, api_key: str | None, max_queued: int) -> None:
+        self._service, self._key, self._max_queued = service, api_key and api_key.encode(), max_queued
+        self.tickets: set[Ticket] = set()
+        self.held, self.is_draining = 0, False
+        labels, registry = ["method", "handler", "status"], service.metrics.registry
+        self._answered = Counter("http_requests", "HTTP requests answered", labels, registry=registry)
+
+    @property
+    def has_key(self) -> bool:
+        return bool(self._key)
+
+    def around(self, app: ASGIApp) -> ASGIApp:
+        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope["type"] == "http" and scope["path"] not in OPEN_PATHS:
+                await self._serve(app, scope, receive, send)
+            else:
+                await app(scope, receive, send)
+
+        return guarded
+
+    async def _serve(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        ticket, status, started = Ticket(self), 500, time.monotonic()
+
+        async def take() -> Message:
+            message = await receive()
+            if body := message.get("body"):
+                ticket.hold(len(body))
+            return message
+
+        async def give(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                await send(message)
+
+        try:
+            self._admit(scope, ticket)
+            await app(scope, take, give)
+        except HTTPException as refusal:
+            await error_response(scope["path"], refusal)(scope, receive, give)
+        except TimeoutError:
+            status = 499  # returning closes the connection, which cancels what is left of the request
+        finally:
+            self.tickets.discard(ticket)
+            self.held -= ticket.held
+            # A path or a method that no route has is the caller's own text.
+            route = scope.get("route")
+            method, path = (scope["method"], route.path) if route and status != 405 else ("-", "-")
+            self._answered.labels(method, path, f"{status // 100}xx").inc()
+            log.info("%s %s %d in %.2f s%s", method, path, status, time.monotonic() - started, ticket.summary())
+
+    def _admit(self, scope: Scope, ticket: Ticket) -> None:
+        if self._key and not any(hmac.compare_digest(self._key, key) for key in _keys(Headers(scope=scope))):
+            advice = "send this server's API key as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+            raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
+        if scope["method"] != "POST":
+            return
+        if self.is_draining or not self._service.alive:
+            raise HTTPException(503, "the server is stopping", {"Retry-After": str(RETRY_SECONDS)})
+        if sum(other.unfinished() for other in self.tickets) - self._service.running >= self._max_queued:
+            raise _busy(f"{self._max_queued:,} requests are waiting already")
+        self.tickets.add(ticket)
+        scope["ticket"] = ticket
+
+
+def _keys(headers: Headers) -> list[bytes]:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    given = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+    return [key.strip().encode("latin-1") for key in given]
+
+
+def _busy(reason: str) -> HTTPException:
+    return HTTPException(429, f"the server is full: {reason}", {"Retry-After": str(RETRY_SECONDS)})

@@ -1,0 +1,169 @@
+"""POST /v1/responses."""
+
+import itertools
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from fastapi import Request, Response
+
+from headrace.api.exchange import Exchange, Pieces
+from headrace.api.http import event_stream, typed_event
+from headrace.api.responses.bodies import CUSTOM_INPUT, ResponsesBody
+from headrace.core.errors import ContextError, EngineError, HeadraceError
+from headrace.core.fields import Json
+from headrace.service.service import Job, Service
+from headrace.text.output import Output, Part
+from headrace.text.tools.arguments import read_arguments
+
+_ECHOED = {"instructions", "max_output_tokens", "parallel_tool_calls", "temperature", "tool_choice", "top_p"}
+# For each type of item: the start of its id, the name of its events, and the field that its last one has.
+_ITEMS = {
+    "reasoning": ("rs", "reasoning_text", "text"),
+    "message": ("msg", "output_text", "text"),
+    "function_call": ("fc", "function_call_arguments", "arguments"),
+    "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
+}
+
+
+class Responses(Exchange[ResponsesBody]):
+    body_type = ResponsesBody
+
+    def __init__(self, service: Service, body: ResponsesBody) -> None:
+        super().__init__(service, body)
+        self._id, self._created, self._reply, self._numbers = (
+            uuid.uuid4().hex,
+            int(time.time()),
+            Output(),
+            itertools.count(),
+        )
+
+    def make_jobs(self) -> list[Job]:
+        params = self.body.sampling()
+        return [Job(self.service.prompts.chat(self.body.conversation()), params)]
+
+    async def respond(self, request: Request) -> Response:
+        try:
+            return await super().respond(request)
+        except ContextError as error:
+            if not self.body.stream:
+                raise
+            # Codex shortens its conversation only when it hears of this as an event.
+            return event_stream([b"".join([*self.opening(), *self.closing(error)])])
+
+    def whole(self, outputs: Pieces) -> Json:
+        self._reply = outputs[0]
+        return self._finished()
+
+    def opening(self) -> Iterator[bytes]:
+        tools = self.body.model_dump(include={"tools"}, exclude_unset=True)
+        yield self._event("created", response=self._response("in_progress") | tools)
+        yield from self.keep_alive()
+
+    def keep_alive(self) -> Iterator[bytes]:
+        """Only a real event resets Codex's timer."""
+        yield self._event("in_progress", response=self._response("in_progress"))
+
+    def events(self, arrived: Pieces) -> Iterator[bytes]:
+        for piece in arrived.values():
+            for part in piece.parts:
+                if not self._reply.parts or self._reply.parts[-1].index != part.index:
+                    yield from self._close_item("completed")
+                    yield from self._open_item(replace(part, text=""))
+                self._reply.add(part)
+                if part.text and self._type(part) != "custom_tool_call":  # whose text has yet to be taken out of JSON
+                    yield self._about(part, "delta", delta=part.text)
+            self._reply.finish_reason = piece.finish_reason
+
+    def closing(self, error: HeadraceError | None) -> Iterator[bytes]:
+        if error:
+            code = "server_error" if isinstance(error, EngineError) else "context_length_exceeded"
+            yield self._event(
+                "failed", response=self._response("failed") | {"error": {"code": code, "message": str(error)}}
+            )
+            return
+        response = self._finished()
+        yield from self._close_item(response["status"])
+        yield self._event(response["status"], response=response)
+
+    def _open_item(self, part: Part) -> Iterator[bytes]:
+        item = self._item(part, "in_progress")
+        yield self._event(
+            "output_item.added", output_index=part.index, item=item | ({} if part.name else {"content": []})
+        )
+        if not part.name:
+            yield self._event("content_part.added", **self._place(part), part=item["content"][0])
+
+    def _close_item(self, status: str) -> Iterator[bytes]:
+        for part in self._reply.parts[-1:]:
+            item, field = self._item(part, status), _ITEMS[self._type(part)][2]
+            if field == "input":
+                yield self._about(part, "delta", delta=item[field])
+            yield self._about(part, "done", **{field: item.get(field, part.text)})
+            if not part.name:
+                yield self._event("content_part.done", **self._place(part), part=item["content"][0])
+            yield self._event("output_item.done", output_index=part.index, item=item)
+
+    def _about(self, part: Part, stage: str, **fields: Any) -> bytes:
+        extra: Json = {"logprobs": []} if part.kind == "text" else {}
+        return self._event(f"{_ITEMS[self._type(part)][1]}.{stage}", **self._place(part), **fields, **extra)
+
+    def _event(self, kind: str, **fields: Any) -> bytes:
+        return typed_event(f"response.{kind}", sequence_number=next(self._numbers), **fields)
+
+    def _place(self, part: Part) -> Json:
+        return {"item_id": self._item_id(part), "output_index": part.index} | (
+            {} if part.name else {"content_index": 0}
+        )
+
+    def _type(self, part: Part) -> str:
+        if part.kind != "call":
+            return "message" if part.kind == "text" else "reasoning"
+        offered = self.body.offered.get(part.name)
+        return "custom_tool_call" if offered and offered.tool.type == "custom" else "function_call"
+
+    def _item_id(self, part: Part) -> str:
+        return f"{_ITEMS[self._type(part)][0]}_{self._id}{part.index}"
+
+    def _item(self, part: Part, status: str) -> Json:
+        item: Json = {"id": self._item_id(part), "type": (kind := self._type(part)), "status": status}
+        if kind == "reasoning":
+            return item | {"summary": [], "content": [{"type": "reasoning_text", "text": part.text}]}
+        if kind == "message":
+            return item | {
+                "role": "assistant",
+                "content": [{"type": "output_text", "text": part.text, "annotations": []}],
+            }
+        item |= {"call_id": f"call_{part.id}", "name": part.name}
+        if (offered := self.body.offered.get(part.name)) and offered.namespace:
+            item |= {"namespace": offered.namespace, "name": offered.tool.name}
+        if kind == "function_call":
+            return item | {"arguments": part.text}
+        text = read_arguments(part.text).get(CUSTOM_INPUT)
+        return item | {"input": text if isinstance(text, str) else part.text}
+
+    def _response(self, status: str) -> Json:
+        fields: Json = {"id": f"resp_{self._id}", "object": "response", "created_at": self._created, "status": status}
+        fields |= {"model": self.service.name, "store": False, "output": [], "tools": [], "usage": None}
+        return fields | {"error": None, "incomplete_details": None} | self.body.model_dump(include=_ECHOED)
+
+    def _finished(self) -> Json:
+        status, parts = "incomplete" if self._reply.finish_reason == "length" else "completed", self._reply.parts
+        usage = {
+            "input_tokens": self.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": self.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": self.generated,
+            "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
+            "total_tokens": self.prompt_tokens + self.generated,
+        }
+        return (
+            self._response(status)
+            | self.body.model_dump(include={"tools"}, exclude_unset=True)
+            | {
+                "output": [self._item(part, status if part is parts[-1] else "completed") for part in parts],
+                "usage": usage,
+            }
+            | ({"incomplete_details": {"reason": "max_output_tokens"}} if status == "incomplete" else {})
+        )

@@ -1,0 +1,84 @@
+"""How GLM is shown pictures and video."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal
+
+from PIL import Image
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from headrace.core.pictures import Picture
+from headrace.core.sizes import ceil_div, round_up
+from headrace.media.pictures import cut_up, open_picture
+from headrace.media.video import Video
+from headrace.models.glm5_next.config import GlmConfig
+from headrace.models.sight import Colours, read_settings
+
+
+class _PictureSettings(Colours):
+    image_mean: tuple[float, float, float] = (0.48145466, 0.4578275, 0.40821073)
+    image_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.26862954, 0.26130258, 0.27577711)
+    min_image_tokens: PositiveInt = 16
+    max_image_tokens: PositiveInt = 8000
+    patch_expand_factor: Literal[1] = 1
+
+
+class _VideoSettings(_PictureSettings):
+    max_image_tokens: PositiveInt = 240_000  # for all of its frames
+    fps: Annotated[float, Field(gt=0, le=60)] = 2
+
+
+class GlmSight:
+    markers: ClassVar = {"image": "<|image|>", "video": "<|video|>"}
+
+    def __init__(self, c: GlmConfig, folder: Path) -> None:
+        assert c.vision
+        self._vision, self._side = c.vision, c.vision.patch_size * c.vision.spatial_merge_size
+        self._pictures = read_settings(_PictureSettings, folder, "image")
+        self._videos = read_settings(_VideoSettings, folder, "video")
+        self.most_tokens = self._pictures.max_image_tokens
+
+    def lay_out(self, kind: str, data: bytes) -> Iterator[str | Picture]:
+        if kind == "image":
+            picture = fit(open_picture(data), self._side, self._pictures.min_image_tokens, self.most_tokens)
+            yield self._cut_up([picture], self._pictures)
+            return
+        settings, together = self._videos, self._vision.temporal_patch_size
+        video = Video(data, settings.fps)
+        times, frames = video.times[::together], video.frames()
+        least = settings.min_image_tokens / len(times)
+        most = max(1, min(self.most_tokens, settings.max_image_tokens // len(times)))
+        for time in times:
+            group = [fit(frame, self._side, least, most) for _, frame in zip(range(together), frames, strict=False)]
+            yield "<|begin_of_image|>"
+            yield self._cut_up(group + group[-1:] * (together - len(group)), settings)
+            yield f"<|end_of_image|>{time:.1f} seconds"
+
+    def _cut_up(self, frames: list[Image.Image], settings: Colours) -> Picture:
+        patch, merge = self._vision.patch_size, self._vision.spatial_merge_size
+        return cut_up(frames, patch, merge, settings.image_mean, settings.image_std)
+
+
+def fit(image: Image.Image, side: int, least: float, most: int) -> Image.Image:
+    """On a black canvas of `least` to `most` tokens of `side` x `side` pixels. It is resized only where it must be."""
+    width, height = image.size
+
+    def tokens(across: int, down: int) -> int:
+        return ceil_div(across, side) * ceil_div(down, side)
+
+    def width_at(own_height: int) -> int:
+        return max(1, math.floor(width * own_height / height))
+
+    across, down, growth = width, height, math.sqrt(least * side**2 / (width * height))
+    if tokens(across, down) < least:
+        across, down = math.ceil(width * growth), math.ceil(height * growth)
+    if tokens(across, down) > most:
+        down = bisect_right(range(1, height + 1), most, key=lambda own: tokens(width_at(own), own))
+        across, down = (width_at(down), down) if down else (side, side)
+    canvas = Image.new("RGB", (round_up(across, side), round_up(down, side)))
+    scale = min(canvas.width / width, canvas.height / height, math.inf if growth > 1 else 1.0)
+    size = max(1, math.floor(width * scale)), max(1, math.floor(height * scale))
+    canvas.paste(image.resize(size, Image.Resampling.BICUBIC))
+    return canvas

@@ -1,0 +1,1 @@
+"""Idefics3, such as SmolVLM: Llama behind a SigLIP tower."""

@@ -1,0 +1,114 @@
+"""What an answer must look like, in llguidance's dialect of Lark."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import llguidance
+
+from headrace.core.errors import RequestError
+from headrace.core.fields import Json
+from headrace.core.structure import MAX_STRUCTURE_CHARACTERS, StructuredOutputs
+from headrace.text.conversation import Conversation, Tool
+from headrace.text.tokenizer import Tokenizer
+from headrace.text.tools.arguments import types_of
+from headrace.text.tools.formats import MARKERS, CallFormat, Tagged
+
+# One way of spacing, which is the commonest. Given the choice, a small model can write white space for ever.
+_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ANY_TEXT = r"/(.|\n)*/"
+
+
+def answer_grammars(
+    structure: StructuredOutputs | None, conversation: Conversation | None, format: CallFormat, tokenizer: Tokenizer
+) -> list[str]:
+    """None if the answer is free. A tool's schema may have what no grammar can, so a second one then does without."""
+    tools = conversation.callable_tools if conversation else []
+    must_call = bool(conversation and conversation.tool_choice == "required")
+    if not structure and not must_call:
+        return []
+    grammars = []
+    for with_schemas in (True, False) if tools else (False,):
+        lark = _Lark(tokenizer)
+        choices = [lark.structure(structure)] if structure and not must_call else []
+        if conversation and tools:
+            choices.append(lark.calls(format, tools, conversation.allows_several_calls, with_schemas))
+        grammars.append("\n".join([f"start: {' | '.join(choices)}", *lark.rules]))
+    if len(grammars[0]) > 8 * MAX_STRUCTURE_CHARACTERS:
+        raise RequestError("the tools' schemas are too large for a call to be forced", "tools")
+    return grammars
+
+
+class _Lark:
+    """Each method gives an expression. What came from a caller gets into the grammar only as JSON or as a regex."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.rules: list[str] = []
+        self._tokens = {marker: token for marker in MARKERS if (token := tokenizer.token_id(marker)) is not None}
+
+    def structure(self, s: StructuredOutputs) -> str:
+        if s.choice is not None:
+            return self._rule(" | ".join(map(_literal, s.choice)))
+        if s.regex is not None:
+            return self._rule(f"/{llguidance.regex_to_lark(s.regex, '')}/" if s.regex else '""')
+        return self._json({"type": "object"} if s.json is None else s.json)
+
+    def calls(self, format: CallFormat, tools: Sequence[Tool], several: bool, with_schemas: bool) -> str:
+        bodies = []
+        for tool in tools:
+            schema = tool.parameters if with_schemas else {}
+            if isinstance(format, Tagged):
+                arguments = " ".join(self._tagged(format, schema) if with_schemas else [self._any_tagged(format)])
+            else:
+                arguments = self._json(schema | {"type": "object"}, lenient=True)
+            bodies.append(f"{self._spelt(format.before_name + tool.name + format.after_name)} {arguments}")
+        call = self._rule(f"({' | '.join(bodies)}) {self._spelt(format.end)}")
+        return f"{call} ({self._spelt(format.between_calls)} {call})*" if several else call
+
+    def _tagged(self, f: Tagged, parameters: Json) -> list[str]:
+        """In the schema's order. A string is held to its `enum`, and to nothing else."""
+        properties, required = parameters.get("properties"), parameters.get("required")
+        if not isinstance(properties, dict):
+            return [self._any_tagged(f)] if parameters.keys() - {"type"} else []
+        arguments = []
+        for key, schema in properties.items():
+            listed = schema.get("enum") if isinstance(schema, dict) else None
+            if isinstance(listed, list) and listed:
+                values = (_literal(each if isinstance(each, str) else json.dumps(each)) for each in listed)
+                value = f"({' | '.join(values)}) {self._spelt(f.after_value)}"
+            elif "string" in types_of(parameters, key):
+                value = self._text_up_to(f.after_value)
+            else:
+                shared = {name: parameters[name] for name in ("$defs", "definitions") if name in parameters}
+                value = f"{self._json(schema | shared, lenient=True)} {self._spelt(f.after_value)}"
+            argument = f"({self._spelt(f.before_key)} {_literal(key)} {self._spelt(f.after_key)} {value})"
+            arguments.append(argument if isinstance(required, list) and key in required else f"{argument}?")
+        return arguments
+
+    def _any_tagged(self, f: Tagged) -> str:
+        return (
+            f"({self._spelt(f.before_key)} /[^<>\\n]+/ {self._spelt(f.after_key)} {self._text_up_to(f.after_value)})*"
+        )
+
+    def _text_up_to(self, ending: str) -> str:
+        if ending in self._tokens:
+            return f"{_ANY_TEXT} {self._spelt(ending)}"
+        return self._rule(f"{_ANY_TEXT} {_literal(ending)}", "[lazy]")
+
+    def _spelt(self, text: str) -> str:
+        """A format's own text, with its markers as tokens."""
+        pieces = filter(None, re.split(f"({'|'.join(MARKERS)})", text))
+        return " ".join(f"<[{self._tokens[piece]}]>" if piece in self._tokens else _literal(piece) for piece in pieces)
+
+    def _json(self, schema: Any, lenient: bool = False) -> str:
+        options = _STYLE | {"lenient": lenient, "coerce_one_of": lenient}
+        return self._rule(f"%json {json.dumps(dict(schema) | {'x-guidance': options})}")
+
+    def _rule(self, body: str, attributes: str = "") -> str:
+        self.rules.append(f"rule{len(self.rules)}{attributes}: {body}")
+        return f"rule{len(self.rules) - 1}"
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -1,0 +1,78 @@
+"""A model's chat template, and what it turns out to be able to say."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+import jinja2
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from headrace.core.errors import LoadError, RequestError
+from headrace.core.fields import Json
+from headrace.core.files import read_json, read_text
+from headrace.text.conversation import Effort
+from headrace.text.tools.formats import call_format_of
+
+EFFORTS: tuple[Effort, ...] = get_args(Effort)
+_ASKED: Json = {"role": "user", "content": "?"}
+
+
+class Template:
+    def __init__(self, folder: Path) -> None:
+        settings = read_json(folder / "special_tokens_map.json", optional=True)
+        settings |= read_json(folder / "tokenizer_config.json", optional=True)
+        named = {name: settings.get(name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
+        spelt = {name: t.get("content", t) if isinstance(t, dict) else t for name, t in named.items() if t}
+        if wrong := [name for name, token in spelt.items() if not isinstance(token, str)]:
+            raise LoadError(f"{wrong[0]} in {folder / 'tokenizer_config.json'} must be the token's text")
+        self.special_tokens: dict[str, Any] = spelt
+        self._folder, self.source = folder, _find_source(folder, settings)
+        self.call_format = call_format_of(self.source)  # None if it has no way of its own to call tools
+
+        self.efforts = [e for e in EFFORTS if re.search(rf"(?i)\b{e}\b", self._probe([_ASKED], reasoning_effort=e))]
+        late = [_ASKED, {"role": "assistant", "content": "first"}, {"role": "system", "content": "second"}, _ASKED]
+        self.takes_late_systems = bool(re.search("(?s)first.*second", self._probe(late)))
+        # Some templates for pictures go through any content part by part, and would find no text in a string.
+        as_parts = [{"role": "user", "content": [{"type": "text", "text": "first"}]}]
+        self.needs_parts = "first" not in self._probe([_ASKED | {"content": "first"}]) and "first" in self._probe(
+            as_parts
+        )
+
+    def render(self, messages: list[Json], variables: Mapping[str, Any]) -> str:
+        """The prompt for the assistant's next turn."""
+        if not self.source:
+            raise RequestError("this model has no chat template; send it plain prompts", "messages")
+        try:
+            return self._render(messages, variables)
+        except Exception as error:  # a template is a program, and fails as it likes
+            raise RequestError(f"the model's chat template refused the messages: {error}", "messages") from error
+
+    def nearest_effort(self, effort: Effort) -> Effort:
+        """Of two that are as near, the higher."""
+        wanted = EFFORTS.index(effort)
+        return min(reversed(self.efforts), key=lambda own: abs(EFFORTS.index(own) - wanted), default=effort)
+
+    def _render(self, messages: list[Json], variables: Mapping[str, Any]) -> str:
+        prompts, _ = render_jinja_template(
+            [messages], chat_template=self.source, add_generation_prompt=True, **self.special_tokens | dict(variables)
+        )
+        return str(prompts[0])
+
+    def _probe(self, messages: list[Json], **variables: Any) -> str:
+        try:
+            return self._render(messages, variables)
+        except jinja2.TemplateSyntaxError as error:
+            place = f"the chat template in {self._folder}"
+            raise LoadError(f"{place} has an error at line {error.lineno}: {error}") from error
+        except Exception:
+            return ""  # a template may refuse this conversation and still take others
+
+
+def _find_source(folder: Path, settings: dict[str, Any]) -> str:
+    if (path := folder / "chat_template.jinja").exists():
+        return read_text(path)
+    template = (settings | read_json(folder / "chat_template.json", optional=True)).get("chat_template")
+    if isinstance(template, list):  # of named templates
+        template = {entry.get("name"): entry.get("template") for entry in template}.get("default")
+    return template if isinstance(template, str) else ""

@@ -1,0 +1,172 @@
+"""Finds the calls in an answer as it is written. The result does not depend on how the text is cut into pieces."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import regex
+
+from headrace.core.fields import Json
+from headrace.text.conversation import TOOL_NAME, Tool
+from headrace.text.tokenizer import Tokenizer
+from headrace.text.tools.arguments import as_json, may_be_other_than_text, quoted, read_arguments, types_of
+from headrace.text.tools.formats import CLOSE, MARKERS, OPEN, CallFormat, Tagged
+from headrace.text.tools.reader import END, FIRST_MARKER, Reader, Reading
+
+SPACE = r"\s{0,16}"  # bounded, so that a long run of it is not held back and searched again and again
+
+
+class Listener(Protocol):
+    def text(self, text: str) -> None: ...
+
+    def call(self, name: str) -> None: ...
+
+    def arguments(self, text: str) -> None:
+        """More of the last call's, as JSON."""
+
+
+class CallParser:
+    """A tag that no call's name follows is only text. A tool that was not offered is the client's to refuse."""
+
+    def __init__(
+        self, format: CallFormat, tokenizer: Tokenizer, tools: Sequence[Tool], several: bool, listener: Listener
+    ) -> None:
+        self._format, self._several, self._listener = format, several, listener
+        self._schemas = {tool.name: tool.parameters for tool in tools}
+        known = [(marker, token) for marker in MARKERS if (token := tokenizer.token_id(marker)) is not None]
+        self.markers = {token: chr(FIRST_MARKER + index) for index, (_, token) in enumerate(known)}  # to feed for each
+        self._spellings = {ord(END): ""} | {ord(self.markers[token]): marker for marker, token in known}
+        self._reader, self._held = Reader(), list[str]()  # the latter is read, and may yet turn out to be text
+        self._in_call = self.is_done = False
+        self._reading = self._read()
+
+    def feed(self, text: str) -> None:
+        self._reader.text += text
+        next(self._reading, None)
+
+    def finish(self, is_whole: bool) -> None:
+        """A call in a reply that was cut short stays unfinished, so that nobody runs it."""
+        if is_whole:
+            self.feed(END)
+        elif not self._in_call and not self.is_done:
+            self._text("".join(self._held) + self._reader.text)
+
+    def _read(self) -> Reading[None]:
+        reader, opening = self._reader, self._pattern(OPEN)
+        while not (tag := (yield from reader.until(f"{SPACE}{opening}|{END}", self._text)))[0].endswith(END):
+            self._held = [tag[0]]
+            yield from self._tagged(self._format) if isinstance(self._format, Tagged) else self._in_json()
+            held, has_called, self._held, self._in_call = self._held, self._in_call, [], False
+            if not has_called:
+                self._text("".join(held))
+            elif not self._several:
+                self.is_done = True
+                return
+            else:
+                self._in_call = True  # so that the space after the last call is not text
+                yield from reader.expect(f"{SPACE}(?={END})")
+                self._in_call = False
+
+    def _begin(self, name: str) -> None:
+        self._in_call = True
+        self._listener.call(name)
+
+    def _text(self, text: str) -> None:
+        self._listener.text(text.translate(self._spellings))
+
+    def _pattern(self, spelling: str) -> str:
+        """For a format's tags, with any space between them."""
+        for code, marker in self._spellings.items():
+            spelling = spelling.replace(marker, f" {chr(code)} ") if marker else spelling
+        return SPACE.join(map(regex.escape, spelling.replace("><", "> <").split()))
+
+    def _tagged(self, f: Tagged) -> Reading[None]:
+        reader, emit = self._reader, self._listener.arguments
+        before, after = self._pattern(f.before_name.removeprefix(OPEN)), self._pattern(f.after_name)
+        # What ends a name or a value. Any tag but these is part of the value, so it can hold a closing one.
+        onward = f"{SPACE}(?:(?P<more>{self._pattern(f.before_key)})|{self._pattern(f.end)})"
+        if not (tag := (yield from reader.expect(f"{SPACE}{before}(?P<name>{TOOL_NAME}){SPACE}{after}{onward}"))):
+            return
+        self._begin(name := tag["name"])
+        separator, newline = "{", r"\n?" * f.after_value.startswith("\n")
+        while tag["more"]:
+            key: list[str] = []
+            tag = yield from reader.until(f"(?P<more>{self._pattern(f.after_key)})|(?={END})", key.append)
+            if tag["more"]:
+                if newline:
+                    yield from reader.expect(r"\n")
+                spelt = "".join(key).translate(self._spellings).strip()
+                emit(f"{separator}{quoted(spelt)}: ")
+                value, separator = _Value(self._schemas.get(name, {}), spelt, self._spellings, emit), ", "
+                closing = f"{newline}(?:{self._pattern(f.after_value)}{onward}|{self._loose_end(f)})"
+                tag = yield from reader.until(closing, value.add)
+                value.end()
+        emit("{}" if separator == "{" else "}")
+
+    def _loose_end(self, f: Tagged) -> str:
+        """A reply may end without some of its closing tags."""
+        return (
+            "".join(f"(?:{self._pattern(tag)}{SPACE})?" for tag in (f.after_value + f.end).replace("><", "> <").split())
+            + f"(?={END})"
+        )
+
+    def _in_json(self) -> Reading[None]:
+        reader, emit = self._reader, self._listener.arguments
+        words = [
+            "",
+            r"\{",
+            '"name"',
+            ":",
+            f'"(?P<name>{TOOL_NAME})"',
+            ",",
+            '"(?:arguments|parameters)"',
+            ":",
+            r"(?=\{)",
+        ]
+        if head := (yield from reader.expect(SPACE.join(words))):
+            self._begin(head["name"])
+            yield from self._object(lambda text: emit(text.translate(self._spellings)))
+        elif space := (yield from reader.expect(rf"{SPACE}(?=\{{)")):  # in another order, so it cannot be streamed
+            self._held.append(space[0])
+            yield from self._object(self._held.append)
+            fields = read_arguments("".join(self._held[1:]).translate(self._spellings))
+            if not (isinstance(name := fields.get("name"), str) and regex.fullmatch(TOOL_NAME, name)):
+                return
+            self._begin(name)
+            arguments = fields.get("arguments") or fields.get("parameters") or {}
+            emit(arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False))
+        else:
+            return
+        yield from reader.until(f"{self._pattern(CLOSE)}|(?={END})", lambda text: None)
+
+    def _object(self, take: Callable[[str], object]) -> Reading[None]:
+        """Up to the brace that matches the first. Outside its strings, the closing tag ends it too."""
+        depth, in_string = 0, False
+        outside, inside = rf'[{{}}"]|(?={self._pattern(CLOSE)}|{END})', rf'\\[^{END}]|"|(?={END})'
+        while sign := (yield from self._reader.until(inside if in_string else outside, take))[0]:
+            take(sign)
+            in_string ^= sign == '"'
+            depth += (sign == "{") - (sign == "}")
+            if not depth:
+                return
+
+
+class _Value:
+    """A string is passed on as it is written. Anything else waits for its end, so that it is sure to be JSON."""
+
+    def __init__(self, parameters: Json, key: str, spellings: dict[int, str], emit: Callable[[str], None]) -> None:
+        self._types, self._spellings, self._emit = types_of(parameters, key), spellings, emit
+        self._waiting: str | None = ""
+
+    def add(self, text: str) -> None:
+        text = text.translate(self._spellings)
+        if self._waiting is None:
+            self._emit(quoted(text)[1:-1])
+        elif may_be_other_than_text(text := self._waiting + text, self._types):
+            self._waiting = text
+        else:
+            self._waiting = None
+            self._emit(quoted(text)[:-1])
+
+    def end(self) -> None:
+        self._emit('"' if self._waiting is None else as_json(self._waiting, self._types))

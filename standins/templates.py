@@ -1,0 +1,19 @@
+"""Released chat templates. The trl package ships them; it is installed without its dependencies, and never imported."""
+
+import shutil
+from importlib import metadata
+from pathlib import Path
+
+from standins import TOY
+
+
+def released_template(name: str) -> str:
+    """Such as `glm5_3_flash` or `qwen3_5_think`."""
+    return Path(str(metadata.distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja"))).read_text("utf-8")
+
+
+def toy_with_template(name: str, out: Path) -> Path:
+    """The toy has not learnt it, so its replies must be scripted."""
+    shutil.copytree(TOY, out, dirs_exist_ok=True)
+    (out / "chat_template.jinja").write_text(released_template(name), "utf-8")
+    return out

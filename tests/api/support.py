@@ -1,0 +1,26 @@
+import json
+import time
+
+from prometheus_client.parser import text_string_to_metric_families
+
+
+def metric(http, name, **labels):
+    families = text_string_to_metric_families(http.get("/metrics").text)
+    samples = (sample for family in families for sample in family.samples)
+    return sum(sample.value for sample in samples if sample.name == name and labels.items() <= sample.labels.items())
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def typed_events(lines):
+    """Each event's data, once its `event:` line has been seen to name its type."""
+    lines = (line for line in lines if line)
+    for name, data in zip(lines, lines, strict=False):
+        event = json.loads(data.removeprefix("data: "))
+        assert name == f"event: {event['type']}"
+        yield event

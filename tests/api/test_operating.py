@@ -1,0 +1,166 @@
+"""Keys, the queue, health, logs and the OpenAPI page."""
+
+import contextlib
+import json
+import logging
+import socket
+import threading
+from urllib.parse import urlsplit
+
+import anthropic
+import httpx
+import openai
+import pytest
+
+from benchmarks.hosting import hosted
+from headrace.core.options import Options
+from headrace.service.service import Service
+from standins import TOY
+from tests.api.support import eventually, metric
+from tests.support import random_tokens
+
+KEY = "open sesame"
+HELLO = dict(model="toy", max_tokens=2, messages=[{"role": "user", "content": "Hello"}])
+ENDLESS = {"prompt": [1], "max_tokens": 900_000, "ignore_eos": True, "stream": True}
+
+
+@pytest.fixture(scope="module")
+def guarded():
+    """With a key, and room for two requests to wait."""
+    service = Service(TOY, Options(), "toy")
+    with (
+        hosted(service, KEY, max_queued=2) as url,
+        httpx.Client(base_url=url, headers={"x-api-key": KEY}, trust_env=False, timeout=60) as http,
+    ):
+        yield service, url, http
+
+
+@contextlib.contextmanager
+def frozen(service, monkeypatch):
+    """The next step does not end until this does."""
+    thawed, run = threading.Event(), service.engine.worker.run
+    with monkeypatch.context() as patch:
+        patch.setattr(service.engine.worker, "run", lambda plan: thawed.wait() and run(plan))
+        try:
+            yield
+        finally:
+            thawed.set()
+
+
+def test_the_key_is_taken_either_way_and_needed_everywhere_but_for_health_and_metrics(guarded):
+    _, url, _ = guarded
+    assert openai.OpenAI(base_url=f"{url}/v1", api_key=KEY).chat.completions.create(**HELLO).choices
+    for spelling in ({"api_key": KEY}, {"auth_token": KEY}):
+        assert anthropic.Anthropic(base_url=url, **spelling).messages.create(**HELLO).usage.output_tokens == 2
+    with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+        anthropic.Anthropic(base_url=url, api_key=KEY[:-1]).messages.create(**HELLO)
+    with httpx.Client(base_url=url, trust_env=False, headers={"Authorization": "Bearer é".encode()}) as stranger:
+        closed = ["/v1/models", "/v1/responses", "/tokenize", "/tokenizer_info", "/trace/start", "/health/../v1/models"]
+        assert {stranger.request(method, path).status_code for path in closed for method in ("GET", "POST")} == {401}
+        assert {stranger.get(path).status_code for path in ("/health", "/metrics", "/docs", "/openapi.json")} == {200}
+
+
+def test_a_full_queue_answers_429_and_then_recovers(guarded, monkeypatch):
+    service, _, http = guarded
+    with frozen(service, monkeypatch), contextlib.ExitStack() as streams:
+        statuses = [streams.enter_context(http.stream("POST", "/v1/completions", json=ENDLESS)).status_code]
+        eventually(lambda: service.running == 1)
+        statuses += [
+            streams.enter_context(http.stream("POST", "/v1/completions", json=ENDLESS)).status_code for _ in "ab"
+        ]
+        refused = http.post("/v1/messages", json=HELLO)
+        assert (statuses, refused.status_code, refused.headers["retry-after"]) == ([200] * 3, 429, "5")
+        assert refused.json()["error"]["type"] == "rate_limit_error"
+    eventually(lambda: http.post("/v1/messages", json=HELLO).status_code == 200)
+
+
+def test_bodies_that_are_held_together_are_bounded(guarded, monkeypatch):
+    _, _, http = guarded
+    monkeypatch.setattr("headrace.api.gate.MAX_HELD_BYTES", 1000)
+    padded = {"padding": "x" * 2000}
+    eventually(lambda: http.post("/v1/messages", json=HELLO | padded).status_code == 200)  # one alone always fits
+    with http.stream("POST", "/v1/completions", json=ENDLESS | padded):
+        assert http.post("/v1/messages", json=HELLO).status_code == 429
+
+
+def test_health_tells_ready_busy_and_stuck_apart(guarded, monkeypatch):
+    service, _, http = guarded
+
+    def health():
+        response = http.get("/health")
+        return response.status_code, response.json()["status"]
+
+    eventually(lambda: health() == (200, "ready"))
+    with http.stream("POST", "/v1/completions", json=ENDLESS):
+        eventually(lambda: health() == (200, "busy"))
+        with frozen(service, monkeypatch):
+            monkeypatch.setattr("headrace.engine.thread.STUCK_SECONDS", 0)
+            monkeypatch.setattr(service.thread, "_longest_step", 0.01)
+            eventually(lambda: health() == (503, "stuck"))
+        eventually(lambda: health() == (200, "busy"))
+
+
+def test_all_keeps_moving_during_a_long_prefill(http):
+    with http.stream("POST", "/v1/completions", json=ENDLESS) as running:
+        lines = running.iter_lines()
+        with http.stream("POST", "/v1/completions", json={"prompt": random_tokens(190_000, 5), "stream": True}):
+            eventually(lambda: metric(http, "vllm:num_requests_running") == 2)
+            before = metric(http, "vllm:generation_tokens_total")
+            eventually(lambda: next(lines) is not None and metric(http, "vllm:generation_tokens_total") > before + 20)
+            assert (http.get("/health").json()["status"], metric(http, "vllm:num_requests_running")) == ("busy", 2)
+
+
+def test_a_client_that_stalls_is_dropped(url, http, monkeypatch):
+    def sent(body, length):
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        connection.connect(("127.0.0.1", urlsplit(url).port))
+        connection.sendall(
+            f"POST /v1/completions HTTP/1.1\r\nHost: t\r\nContent-Length: {length}\r\n\r\n{body}".encode()
+        )
+        return connection
+
+    for module in ("http", "gate"):
+        monkeypatch.setattr(f"headrace.api.{module}.PATIENCE_SECONDS", 0.05)
+    with sent("{", 100) as half_a_body:
+        assert b" 408 " in half_a_body.recv(100)
+    aborted, body = (
+        metric(http, "vllm:request_success_total", finished_reason="abort"),
+        json.dumps(ENDLESS | {"n": 32, "logprobs": 20}),
+    )
+    with sent(body, len(body)):
+        eventually(lambda: metric(http, "vllm:request_success_total", finished_reason="abort") >= aborted + 32)
+
+
+def test_logs_hold_nothing_that_a_caller_wrote(http, caplog):
+    secret = {"messages": [{"role": "user", "content": "Repeat: river"}], "temperature": 0}
+    with caplog.at_level(logging.INFO, "headrace"):
+        assert "river" in http.post("/v1/chat/completions?river", json=secret).text
+        http.post("/v1/messages", json=secret | {"model": "river", "tools": "river"})
+        http.get("/river")
+        http.get("/v1/models/river")
+        eventually(lambda: "GET /v1/models/{name:path} 404" in caplog.text)
+    assert "POST /v1/chat/completions 200" in caplog.text and "river" not in caplog.text
+
+
+def test_the_openapi_page_describes_every_body(http):
+    document = http.get("/openapi.json").json()
+    reference = document["paths"]["/v1/messages"]["post"]["requestBody"]["content"]["application/json"]["schema"][
+        "$ref"
+    ]
+    assert "stop_sequences" in document["components"]["schemas"][reference.rpartition("/")[2]]["properties"]
+    assert all("requestBody" in path["post"] for path in document["paths"].values() if "post" in path)
+
+
+def test_the_tokenizers_routes(http, client):
+    text = "<|user|>a 你"
+    tokens = http.post("/tokenize", json={"prompt": text, "add_special_tokens": False}).json()["tokens"]
+    assert tokens[0] == 492 and http.post("/detokenize", json={"tokens": tokens}).json() == {"prompt": text}
+    asked = client.chat.completions.create(**HELLO, extra_body={"return_token_ids": True})
+    assert http.post("/tokenize", json=HELLO).json()["tokens"] == asked.prompt_token_ids
+    assert http.get("/tokenizer_info").json()["eos_token"] == "<|endoftext|>"
+    assert (
+        http.post("/detokenize", json={"tokens": [512]}).status_code
+        == http.post("/tokenize", json={}).status_code
+        == 400
+    )

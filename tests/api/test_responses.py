@@ -1,0 +1,92 @@
+"""What Codex needs of /v1/responses, beyond what every dialect has."""
+
+import openai
+import pytest
+from openai.types.responses import ResponseStreamEvent
+from pydantic import TypeAdapter
+
+from standins.scripts import scripted
+from tests.api.dialects import TOOLS
+from tests.api.support import typed_events
+
+ROUTE = "/v1/responses"
+OFFERED = [dict(type="function", name=name, parameters=schema) for name, schema in TOOLS]
+
+
+def events_of(http, **fields):
+    return list(typed_events(http.post(ROUTE, json={"temperature": 0, "stream": True} | fields).text.splitlines()))
+
+
+@pytest.mark.parametrize("text", ["Hello", "What is the weather in Oslo and Lima?"])
+def test_every_event_is_as_the_sdk_declares_it_and_ids_never_change(http, text):
+    events = events_of(http, input=text, tools=OFFERED)
+    for event in events:
+        TypeAdapter(ResponseStreamEvent).validate_python(event)
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    assert (events[0]["type"], events[-1]["type"]) == ("response.created", "response.completed")
+    added, done = ([e["item"] for e in events if e["type"] == f"response.output_item.{x}"] for x in ("added", "done"))
+    assert done == events[-1]["response"]["output"] and len({item["id"] for item in done}) == len(done) > 1
+    assert [(item["id"], item.get("call_id")) for item in added] == [(item["id"], item.get("call_id")) for item in done]
+    assert all(event["item_id"] == done[event["output_index"]]["id"] for event in events if "item_id" in event)
+
+
+def test_a_long_prefill_sends_real_events(http, monkeypatch):
+    monkeypatch.setattr("headrace.api.run.KEEP_ALIVE_SECONDS", 0.001)
+    with http.stream("POST", ROUTE, json={"input": "the dog " * 40_000, "stream": True}) as response:
+        events = typed_events(response.iter_lines())
+        assert [next(events)["type"] for _ in range(4)] == ["response.created", *["response.in_progress"] * 3]
+
+
+def test_overflow_is_an_event_in_a_stream_and_otherwise_a_400(http, client):
+    last = events_of(http, input="1" * 200_000)[-1]
+    assert (last["type"], last["response"]["error"]["code"]) == ("response.failed", "context_length_exceeded")
+    with pytest.raises(openai.BadRequestError, match="maximum context length is 200000 tokens"):
+        client.responses.create(model="toy", input="1" * 200_000)
+
+
+def test_instructions_and_developer_messages_all_reach_the_model(client, service):
+    seen, said = [], [("developer", "one"), ("developer", "two"), ("user", "three")]
+    with scripted(service, lambda conversation: seen.append(service.prompts.chat(conversation).tokens) or ""):
+        client.responses.create(model="toy", instructions="zero", input=[dict(role=r, content=c) for r, c in said])
+    assert "<|system|>zero<|system|>one<|system|>two<|user|>three" in service.tokenizer.decode(seen[0])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_namespaced_and_custom_tools_are_called_and_hosted_ones_skipped(client, service, stream):
+    patch, offered = '*** Begin Patch\n+ "x"\n', []
+    tools = [
+        {"type": "web_search"},
+        {"type": "namespace", "name": "sums", "description": "", "tools": [OFFERED[1]]},
+        {
+            "type": "custom",
+            "name": "apply_patch",
+            "format": {"type": "grammar", "syntax": "lark", "definition": "start: x"},
+        },
+    ]
+    script = "</think><tool_call>sums__add<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>"
+    script += f"<tool_call>apply_patch<arg_key>input</arg_key><arg_value>{patch}</arg_value></tool_call>"
+
+    def respond(items):
+        with scripted(service, lambda conversation: offered.append(conversation.tools) or script):
+            reply = client.responses.create(model="toy", input=items, tools=tools, stream=stream)
+            return list(reply)[-1].response if stream else reply
+
+    add, custom = (first := respond(opening := [{"role": "user", "content": f"Go {stream}"}])).output
+    assert [each.name for each in offered[0]] == ["sums__add", "apply_patch"]
+    assert (add.namespace, add.name, add.arguments) == ("sums", "add", '{"a": 1}')
+    assert (custom.type, custom.input) == ("custom_tool_call", patch)
+    result = {"type": "custom_tool_call_output", "call_id": custom.call_id, "output": "done"}
+    cached = respond([*opening, add, custom, result]).usage.input_tokens_details.cached_tokens
+    assert cached == first.usage.total_tokens - 1
+
+
+@pytest.mark.parametrize("field", ["previous_response_id", "conversation", "truncation"])
+def test_stored_state_is_refused_by_name(client, field):
+    with pytest.raises(openai.BadRequestError, match=f"{field} is not supported"):
+        client.responses.create(model="toy", input="Hello", **{field: "auto"})
+
+
+def test_a_failed_step_fails_the_response(http, service, monkeypatch):
+    monkeypatch.setattr(service.engine.worker, "run", lambda plan: 1 / 0)
+    last = events_of(http, input="Hello")[-1]
+    assert (last["type"], last["response"]["error"]["code"]) == ("response.failed", "server_error")

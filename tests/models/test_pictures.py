@@ -1,0 +1,186 @@
+"""Pictures and video against transformers, and the same tokens with them."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+
+from headrace import LLM, EngineError, RequestError, SamplingParams
+from headrace.media.video import Video
+from headrace.models.glm5_next.sight import fit
+from headrace.scheduler.scheduler import Limits
+from headrace.weights.folder import SMALL_FILES
+from standins import TOY
+from tests.api.dialects import data_url
+from tests.support import FLOAT32, edit_json, limit_pool, picture_file, saved, scored, video_file
+
+TOLERANCE = 2e-3
+
+
+def noise(width, height, seed=0):
+    coarse = np.random.default_rng(seed).integers(256, size=(height // 5 + 1, width // 5 + 1, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((width, height))
+
+
+def shown(*content):
+    def part(each):
+        if isinstance(each, str):
+            return {"type": "text", "text": each}
+        kind = "video_url" if isinstance(each, bytes) and b"ftyp" in each[:12] else "image_url"
+        return {"type": kind, kind: {"url": data_url(each if isinstance(each, bytes) else saved(each, "PNG"))}}
+
+    return [{"role": "user", "content": [*map(part, content)]}]
+
+
+@torch.no_grad()
+def error(folder, output, prompt, **pixels):
+    """Of the log-probabilities of the whole prompt and reply."""
+    assert output.prompt_token_ids == prompt
+    tokens = torch.tensor([prompt + output.token_ids])
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    exact = model(tokens[:, :-1], **pixels).logits[0].log_softmax(1).gather(1, tokens[0, 1:, None])[:, 0]
+    return (exact - torch.tensor([entry.logprob for entry in output.prompt_logprobs + output.logprobs])).abs().max()
+
+
+def glm_prompt(folder, content):
+    chat = [{"role": "user", "content": content}]
+    return AutoTokenizer.from_pretrained(folder).apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_pictures_on_tiny(tiny, backend):
+    pictures = [noise(310, 201), noise(30, 45)]  # one of two pieces, which is padded, and one that is enlarged
+    pixels = AutoImageProcessor.from_pretrained(tiny)(pictures, return_tensors="pt")
+    first, second = (
+        f"<|begin_of_image|>{'<|image|>' * (int(n) // 4)}<|end_of_image|>" for n in pixels.image_grid_thw.prod(1)
+    )
+    with LLM(tiny, backend=backend, **FLOAT32) as llm:
+        output = llm.chat(shown("Is", pictures[0], "like", pictures[1]), scored())
+    assert error(tiny, output, glm_prompt(tiny, f"Is{first}like{second}"), **pixels) < TOLERANCE
+
+
+def test_video_on_tiny(tiny):
+    """Five frames make three pairs, each a picture that is followed by its time."""
+    data = video_file([noise(100, 80, seed) for seed in range(9)], 4)
+    frames = list(Video(data, 2).frames())
+    stills = AutoImageProcessor.from_pretrained(tiny)([*frames, frames[-1]], min_image_tokens=1, return_tensors="pt")
+    # The processor gives each frame twice over, as [frames, patches, colours, 2, pixels].
+    pairs = stills.pixel_values.view(3, 2, -1, 3, 2, 196)[:, :, :, :, 0].permute(0, 2, 3, 1, 4).reshape(-1, 1176)
+    each = f"<|begin_of_image|>{'<|image|>' * 12}<|end_of_image|>"
+    content = f"<|begin_of_video|>{each}0.0 seconds{each}1.0 seconds{each}2.0 seconds<|end_of_video|>What?"
+    with LLM(tiny, **FLOAT32) as llm:
+        output = llm.chat(shown(data, "What?"), scored())
+    grid = torch.tensor([[3, 6, 8]])
+    assert error(tiny, output, glm_prompt(tiny, content), pixel_values_videos=pairs, video_grid_thw=grid) < TOLERANCE
+
+
+@settings(max_examples=60)
+@given(width=st.integers(2, 700), height=st.integers(4, 700), most=st.integers(30, 300))
+def test_a_picture_of_any_size_is_fitted_as_transformers_does(width, height, most):
+    image = noise(width, height)
+    theirs = AutoImageProcessor.from_pretrained(TOY).resize(np.asarray(image).transpose(2, 0, 1), 3, 28, 2, 16, most)
+    assert np.array_equal(fit(image, 28, 16, most), theirs.transpose(1, 2, 0))
+
+
+@pytest.fixture(scope="module")
+def small_vlm(tmp_path_factory):
+    """SmolVLM's own tokenizer, template and processor, around small random weights and tiles."""
+    folder = tmp_path_factory.mktemp("vlm")
+    shutil.copytree(snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=SMALL_FILES), folder,
+                    dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))  # fmt: skip
+    config = AutoConfig.from_pretrained(folder)
+    config.text_config.update(dict(num_hidden_layers=2, hidden_size=96, intermediate_size=128))
+    config.vision_config.update(dict(num_hidden_layers=2, hidden_size=64, num_attention_heads=2, image_size=128))
+    torch.manual_seed(0)
+    model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+    for weight in model.parameters():
+        weight.data += 0.1 * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    edges = {"size": {"longest_edge": 300}, "max_image_size": {"longest_edge": 128}}
+    edit_json(folder / "preprocessor_config.json", lambda fields: fields.update(edges))
+    edit_json(folder / "processor_config.json", lambda fields: fields.update(image_seq_len=4))
+    return folder
+
+
+@pytest.mark.parametrize("size", [(200, 131), (41, 500)], ids=str)
+def test_idefics3_in_tiles(small_vlm, size):
+    image, processor = noise(*size), AutoProcessor.from_pretrained(small_vlm)
+    chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]}]
+    inputs = processor(
+        text=processor.apply_chat_template(chat, add_generation_prompt=True), images=[image], return_tensors="pt"
+    )
+    with LLM(small_vlm, **FLOAT32) as llm:
+        output = llm.chat(shown(image, "What?"), scored())
+        with pytest.raises(RequestError, match="takes no video"):
+            llm.chat(shown(video_file([noise(32, 32)], 1)))
+    assert error(small_vlm, output, inputs.input_ids[0].tolist(), pixel_values=inputs.pixel_values) < TOLERANCE
+
+
+CHAT, PARAMS = shown(noise(400, 300), "What?", noise(90, 90)), scored(prompt_logprobs=None)
+
+
+@pytest.fixture(scope="module")
+def alone(tiny):
+    with LLM(tiny, threads=1, prefix_cache=False, speculate="off") as llm:
+        return llm.chat(CHAT, PARAMS)
+
+
+def test_same_tokens_on_other_threads_in_chunks_and_from_the_disk_without_encoding(tiny, alone, tmp_path):
+    with LLM(tiny, threads=3, cache_dir=tmp_path, speculate="mtp") as llm:
+        llm._service.engine.scheduler.limits = Limits(step_tokens=37)
+        assert llm.chat(CHAT, PARAMS) == alone
+    with LLM(tiny, cache_dir=tmp_path) as llm:
+        assert (output := llm.chat(CHAT, PARAMS)) == alone
+        assert output.cached_tokens > len(output.prompt_token_ids) - 4 and llm._service.runner.encoder.encoded == 0
+        other = llm.chat(shown(noise(400, 300, seed=1), "What?", noise(90, 90)), PARAMS)
+        assert other.prompt_token_ids == alone.prompt_token_ids and other.logprobs != alone.logprobs
+
+
+def test_embeddings_are_kept_by_content_and_evicted_when_there_is_no_room(tiny, alone):
+    with LLM(tiny, prefix_cache=False) as llm:
+        encoder = llm._service.runner.encoder
+        llm.chat(shown("Again", saved(noise(90, 90), "BMP")), PARAMS)
+        assert llm.chat(CHAT, PARAMS) == alone and encoder.encoded == 2
+        encoder.embeddings.clear()
+        encoder._room = 170  # the first picture takes 165, and the second 16
+        limit_pool(llm, tokens=256)
+        assert llm.chat(CHAT, PARAMS) == alone and len(encoder.embeddings) == 1
+
+
+def test_a_stream_gets_a_token_after_each_turn_of_encoding(monkeypatch):
+    monkeypatch.setattr("headrace.worker.encoder.TURN_SECONDS", 0)
+    with LLM(TOY, speculate="off") as llm:
+        runner, order = llm._service.runner, []
+        run, advance = runner.run, runner.encoder.advance
+        monkeypatch.setattr(runner, "run", lambda plan: order.append("step") or run(plan))
+        monkeypatch.setattr(
+            runner.encoder, "advance", lambda wanted: order.extend(["turn"] * bool(wanted)) or advance(wanted)
+        )
+        next(stream := llm.stream([1], SamplingParams(ignore_eos=True)))
+        llm.chat(shown(noise(500, 500)), PARAMS)
+        stream.close()
+    assert order.count("turn") > 20 and "turn turn" not in " ".join(order)
+
+
+def test_a_tower_that_fails_harms_only_its_request(toy_llm, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(toy_llm._service.runner.model.tower, "merger", None)
+        with pytest.raises(EngineError, match="could not be encoded"):
+            toy_llm.chat(shown(picture_file("yellow"), "What colour is this?"))
+    greedy = SamplingParams(temperature=0)
+    assert toy_llm.chat(shown(picture_file("yellow"), "What colour is this?"), greedy).text == "It is yellow."
+
+
+def test_pictures_that_do_not_fit():
+    with LLM(TOY, max_model_len=200) as llm:
+        with pytest.raises(RequestError, match="maximum context length is 200"):
+            llm.chat(shown(noise(500, 500)))
+        llm._service.prompts.showing._room = 20
+        with pytest.raises(RequestError, match="cannot use image 2 of 2: it takes 36 tokens, and --memory"):
+            llm.chat(shown(noise(50, 50), noise(160, 160)))
