@@ -2,9 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
-
-from starlette.types import ASGIApp
+from collections.abc import Iterator
 
 from headrace.api import server
 from headrace.api.app import create_app
@@ -14,18 +12,13 @@ from headrace.service.service import Service
 
 
 @contextlib.contextmanager
-def hosted(
-    service: Service,
-    api_key: str | None = None,
-    max_queued: int = 1024,
-    around: Callable[[ASGIApp], ASGIApp] | None = None,
-) -> Iterator[str]:
+def hosted(service: Service, api_key: str | None = None, max_queued: int = 1024) -> Iterator[str]:
     """Its URL, on loopback. The service is closed with it."""
     gate = Gate(service, api_key, max_queued)
-    app: ASGIApp = Traceable(create_app(service, gate), service)
+    app = Traceable(create_app(service, gate), service)
     with server.bind("127.0.0.1", 0) as listener:
         listener.listen()
-        running = server.Server(around(app) if around else app, service, gate)
+        running = server.Server(app, service, gate)
         thread = threading.Thread(target=running.run, args=([listener],))
         thread.start()
         try:

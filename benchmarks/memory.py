@@ -26,7 +26,7 @@ def peak_memory(server: servers.Server, memory: str) -> str:
 
 
 def metric(server: servers.Server, name: str) -> float:
-    return sum(map(float, re.findall(rf"^{name}{{.*}} (\S+)$", server.client.get("/metrics").text, re.MULTILINE)))
+    return sum(map(float, re.findall(rf"^{name}(?:{{.*}})? (\S+)$", server.client.get("/metrics").text, re.MULTILINE)))
 
 
 def overload(model: str, memory: str) -> None:

@@ -1,15 +1,10 @@
 """Helpers that tests in several folders share."""
 
-import io
 import json
 import random
 
-import av
-from PIL import Image
-
 from headrace import LLM, SamplingParams
 from headrace.cache.state_cache import StateCache
-from standins.dialogues import COLOURS
 
 FLOAT32 = dict(quantization="none", dtype="float32", kv_cache_dtype="float32")
 
@@ -47,21 +42,3 @@ def edit_json(path, change):
     fields = json.loads(path.read_text())
     change(fields)
     path.write_text(json.dumps(fields))
-
-
-def saved(image, format, **options):
-    image.save(file := io.BytesIO(), format, **options)
-    return file.getvalue()
-
-
-def picture_file(colour, size=(100, 80)):
-    """Of one of the colours that the toy knows."""
-    return saved(Image.new("RGB", size, COLOURS[colour]), "PNG")
-
-
-def video_file(frames, rate, format="mp4", codec="libx264"):
-    with av.open(file := io.BytesIO(), "w", format) as container:
-        stream = container.add_stream(codec, rate, width=frames[0].width, height=frames[0].height)
-        for frame in [*map(av.VideoFrame.from_image, frames), None]:
-            container.mux(stream.encode(frame))
-    return file.getvalue()

@@ -5,6 +5,8 @@ import json
 import uuid
 from dataclasses import dataclass
 
+from standins.media import data_url
+
 
 @dataclass
 class Reply:
@@ -28,10 +30,6 @@ TOOLS = [
     tool("add", ["a", "b"], a=NUMBER, b=NUMBER),
     tool("echo", ["text"], text=TEXT),
 ]
-
-
-def data_url(data):
-    return f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
 
 
 class Talk:

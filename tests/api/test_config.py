@@ -45,9 +45,9 @@ def test_a_file_as_an_editor_saves_it_and_flags_that_override_it(settings, tmp_p
     [
         ("version = 2", "has version 2"),
         ("prot = 80", "no setting 'prot'; is it port"),
-        ("port = 70000", "port: 70000 is not in the range"),
-        ("threads = 2.5", "threads: '2.5' is not a valid"),
-        ('dtype = "half"', "dtype: 'half' is not one of"),
+        ("port = 70000", "port: .*65535"),
+        ("threads = 2.5", "threads: .*valid integer"),
+        ('dtype = "half"', "dtype: .*'half' is not one of"),
         ("port = [1]", "must be a string, number or boolean"),
         ("max-model-len = 9\nmax_model_len = 8", "set twice"),
         ('api-key = ""', "must not be empty"),

@@ -6,9 +6,9 @@ import anthropic
 import openai
 import pytest
 
+from standins.media import picture_file
 from standins.scripts import scripted
 from tests.api.dialects import NUMBER, TEXT, TOOLS, tool
-from tests.support import picture_file
 
 REFUSED = openai.BadRequestError, anthropic.BadRequestError
 

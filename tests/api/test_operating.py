@@ -17,7 +17,7 @@ from headrace.core.options import Options
 from headrace.service.service import Service
 from standins import TOY
 from tests.api.support import eventually, metric
-from tests.support import random_tokens
+from tests.support import counter, random_tokens
 
 KEY = "open sesame"
 HELLO = dict(model="toy", max_tokens=2, messages=[{"role": "user", "content": "Hello"}])
@@ -110,7 +110,8 @@ def test_all_keeps_moving_during_a_long_prefill(http):
             assert (http.get("/health").json()["status"], metric(http, "vllm:num_requests_running")) == ("busy", 2)
 
 
-def test_a_client_that_stalls_is_dropped(url, http, monkeypatch):
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux drops a client that does not read")
+def test_a_client_that_stalls_is_dropped(monkeypatch):
     def sent(body, length):
         connection = socket.socket()
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
@@ -120,16 +121,11 @@ def test_a_client_that_stalls_is_dropped(url, http, monkeypatch):
         )
         return connection
 
-    for module in ("http", "gate"):
-        monkeypatch.setattr(f"headrace.api.{module}.PATIENCE_SECONDS", 0.05)
-    with sent("{", 100) as half_a_body:
+    monkeypatch.setattr("headrace.api.http.PATIENCE_SECONDS", 0.5)
+    service, body = Service(TOY, Options()), json.dumps(ENDLESS | {"logprobs": 20})
+    with hosted(service) as url, sent("{", 100) as half_a_body, sent(body, len(body)):
         assert b" 408 " in half_a_body.recv(100)
-    aborted, body = (
-        metric(http, "vllm:request_success_total", finished_reason="abort"),
-        json.dumps(ENDLESS | {"n": 32, "logprobs": 20}),
-    )
-    with sent(body, len(body)):
-        eventually(lambda: metric(http, "vllm:request_success_total", finished_reason="abort") >= aborted + 32)
+        eventually(lambda: counter(service.metrics.registry, "vllm:request_success_total", finished_reason="abort"))
 
 
 def test_logs_hold_nothing_that_a_caller_wrote(http, caplog):

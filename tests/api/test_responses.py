@@ -72,7 +72,7 @@ def test_namespaced_and_custom_tools_are_called_and_hosted_ones_skipped(client, 
             return list(reply)[-1].response if stream else reply
 
     add, custom = (first := respond(opening := [{"role": "user", "content": f"Go {stream}"}])).output
-    assert [each.name for each in offered[0]] == ["sums__add", "apply_patch"]
+    assert [each.name for each in offered[0]] == ["apply_patch", "sums__add"]
     assert (add.namespace, add.name, add.arguments) == ("sums", "add", '{"a": 1}')
     assert (custom.type, custom.input) == ("custom_tool_call", patch)
     result = {"type": "custom_tool_call_output", "call_id": custom.call_id, "output": "done"}

@@ -7,7 +7,7 @@ from PIL import Image, ImageOps
 from headrace import RequestError
 from headrace.media.pictures import open_picture
 from headrace.media.video import Video
-from tests.support import saved, video_file
+from standins.media import saved, video_file
 
 UPRIGHT = Image.new("RGB", (64, 32), "red")
 UPRIGHT.paste("blue", (32, 0, 64, 16))

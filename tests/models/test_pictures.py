@@ -17,8 +17,8 @@ from headrace.models.glm5_next.sight import fit
 from headrace.scheduler.scheduler import Limits
 from headrace.weights.folder import SMALL_FILES
 from standins import TOY
-from tests.api.dialects import data_url
-from tests.support import FLOAT32, edit_json, limit_pool, picture_file, saved, scored, video_file
+from standins.media import data_url, picture_file, saved, video_file
+from tests.support import FLOAT32, edit_json, limit_pool, scored
 
 TOLERANCE = 2e-3
 
@@ -95,7 +95,7 @@ def small_vlm(tmp_path_factory):
     shutil.copytree(snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=SMALL_FILES), folder,
                     dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))  # fmt: skip
     config = AutoConfig.from_pretrained(folder)
-    config.text_config.update(dict(num_hidden_layers=2, hidden_size=96, intermediate_size=128))
+    config.text_config.update(dict(num_hidden_layers=2, hidden_size=144, intermediate_size=128))
     config.vision_config.update(dict(num_hidden_layers=2, hidden_size=64, num_attention_heads=2, image_size=128))
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)

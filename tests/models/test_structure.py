@@ -47,9 +47,10 @@ def test_every_answer_has_the_form(toy_llm, name):
 
 
 def test_a_json_object(toy_llm):
-    closers = dict.fromkeys(toy_llm._service.tokenizer.encode('" }')[::2], 30)
-    params = SamplingParams(temperature=0, logit_bias=closers, structured_outputs=StructuredOutputs(json_object=True))
-    assert isinstance(json.loads(toy_llm.chat(HELLO, params).text), dict)
+    closers = {token: 100 for token in range(488) if toy_llm._service.tokenizer.token_bytes(token) in (b'"', b"}")}
+    for seed in range(5):
+        params = wild(seed, logit_bias=closers, structured_outputs=StructuredOutputs(json_object=True))
+        assert isinstance(json.loads(toy_llm.chat(HELLO, params).text), dict)
 
 
 @pytest.mark.parametrize("drafter", ["mtp", "lookup"])

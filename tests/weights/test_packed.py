@@ -11,8 +11,8 @@ from headrace.core.options import Options
 from headrace.service.loading import Loader
 from headrace.weights import packed
 from standins import TOY
-from tests.api.dialects import data_url
-from tests.support import FLOAT32, edit_json, fingerprint, picture_file
+from standins.media import data_url, picture_file
+from tests.support import FLOAT32, edit_json, fingerprint
 
 
 def store(source, out, **options):

@@ -1,19 +1,17 @@
 """What every request passes first: the API key, the bounds on waiting work, and a line in the log."""
 
-import asyncio
 import hmac
 import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from prometheus_client import Counter
+from prometheus_client import Counter, Gauge
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headrace.api.errors import error_response
-from headrace.api.http import PATIENCE_SECONDS
 from headrace.core.sizes import format_size
 from headrace.service.service import Service
 
@@ -49,6 +47,11 @@ class Gate:
         self.held, self.is_draining = 0, False
         labels, registry = ["method", "handler", "status"], service.metrics.registry
         self._answered = Counter("http_requests", "HTTP requests answered", labels, registry=registry)
+        for name, text, read in (
+            ("headrace:open_requests", "POST requests in the server, at any stage", lambda: len(self.tickets)),
+            ("headrace:held_request_bytes", "Their bodies and pixels", lambda: self.held),
+        ):
+            Gauge(name, text, ["model_name"], registry=registry).labels(service.name).set_function(read)
 
     @property
     def has_key(self) -> bool:
@@ -75,16 +78,13 @@ class Gate:
         async def give(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
-            async with asyncio.timeout(PATIENCE_SECONDS):
-                await send(message)
+            await send(message)
 
         try:
             self._admit(scope, ticket)
             await app(scope, take, give)
         except HTTPException as refusal:
             await error_response(scope["path"], refusal)(scope, receive, give)
-        except TimeoutError:
-            status = 499  # returning closes the connection, which cancels what is left of the request
         finally:
             self.tickets.discard(ticket)
             self.held -= ticket.held

@@ -12,6 +12,7 @@ from types import FrameType
 import uvicorn
 from starlette.types import ASGIApp
 
+from headrace.api import http
 from headrace.api.gate import Gate
 from headrace.core.errors import LoadError
 from headrace.service.service import Service
@@ -30,6 +31,8 @@ def bind(host: str, port: int) -> socket.socket:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a client that has stopped reading, or has vanished
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(1000 * http.PATIENCE_SECONDS))
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         raise LoadError(f"cannot listen on {host} port {port}: {error}") from error

@@ -47,9 +47,9 @@ def _checked(flag: Any, value: Any, context: typer.Context, place: str) -> Any:
         raise LoadError(f"{place} must be a {'list of strings' if flag.multiple else 'string, number or boolean'}")
     # As the command line would give them: 2.5 is then no more a number of threads here than there.
     spelt = [str(each).lower() if isinstance(each, bool) else str(each) for each in values]
+    given = spelt if flag.multiple else spelt[0]
     try:
-        for each in spelt:
-            flag.type.convert(each, flag, context)
+        flag.process_value(context, given)
     except typer.BadParameter as error:
         raise LoadError(f"{place}: {error.message}") from error
-    return spelt if flag.multiple else spelt[0]
+    return given

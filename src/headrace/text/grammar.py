@@ -51,7 +51,7 @@ class _Lark:
         if s.choice is not None:
             return self._rule(" | ".join(map(_literal, s.choice)))
         if s.regex is not None:
-            return self._rule(f"/{llguidance.regex_to_lark(s.regex, '')}/" if s.regex else '""')
+            return self._rule(f"/{llguidance.regex_to_lark(s.regex, 'd')}/" if s.regex else '""')
         return self._json({"type": "object"} if s.json is None else s.json)
 
     def calls(self, format: CallFormat, tools: Sequence[Tool], several: bool, with_schemas: bool) -> str:
