@@ -166,3 +166,9 @@ def test_a_failed_step_reaches_the_client_as_an_error(client, service, monkeypat
         with pytest.raises(openai.APIError, match="the step failed"):
             list(client.completions.create(model="toy", prompt="a", stream=stream))
     assert client.completions.create(model="toy", prompt="a").choices
+
+
+def test_a_fault_in_a_parser_ends_its_request(client, monkeypatch):
+    monkeypatch.setattr("headrace.text.reply.ReplyParser.feed", lambda *_: 1 / 0)
+    with pytest.raises(openai.InternalServerError, match="could not be read"):
+        client.completions.create(model="toy", prompt="a")

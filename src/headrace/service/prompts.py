@@ -57,6 +57,8 @@ class Prompts:
         return Prompt(tokens, boundaries, conversation, self.showing.place(pictures, tokens))
 
     def encode(self, text: str, framed: bool, most: int) -> list[int]:
+        if (least := len(text) // self.tokenizer.longest_token) > most:
+            raise ContextError(least, most, is_exact=False)
         count = 0
         for start in range(0, len(text) if len(text) > DOUBTFUL_CHARACTERS * most else 0, PIECE_CHARACTERS):
             # A cut adds a few tokens at most.

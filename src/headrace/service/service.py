@@ -134,7 +134,12 @@ class Service:
             if update.error:
                 deliver(EngineError(update.error))
                 return True
-            deliver(piece := parser.feed(update))
+            try:
+                piece = parser.feed(update)
+            except Exception:
+                deliver(EngineError("the reply could not be read; see the server's log"))
+                raise
+            deliver(piece)
             return piece.finish_reason is not None
 
         return Request(

@@ -38,7 +38,8 @@ class Tokenizer:
         # SentencePiece puts a space before the first word, which is not part of the text.
         self.adds_leading_space = self.decode(self.encode("a")) == " a"
         self.thought_markers = self.token_id("<think>"), self.token_id("</think>")
-        self.size = max(self.backend.get_vocab().values()) + 1
+        vocabulary = self.backend.get_vocab()
+        self.size, self.longest_token = max(vocabulary.values()) + 1, max(map(len, vocabulary))
 
     def encode(self, text: str, *, framed: bool = False) -> list[int]:
         """Markers become their tokens, unless `guard` has been over them. `framed` adds the model's BOS and such."""
