@@ -34,7 +34,7 @@ class Kit:
         return replace(self, weights=self.weights.at(prefix))
 
     def for_tower(self) -> "Kit":
-        """A tower is not quantised."""
+        """A tower is not quantised; docs/pictures.md has the measurement."""
         return replace(self, weights=replace(self.weights, precision=self.weights.dtype))
 
     def norm(self, name: str, eps: float) -> Norm:

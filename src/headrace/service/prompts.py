@@ -47,6 +47,8 @@ class Prompts:
 
     def chat(self, conversation: Conversation, only_counted: bool = False) -> Prompt:
         most = max(MAX_COUNTED_TOKENS, self.max_model_len) if only_counted else self.max_model_len
+        parts = (part for message in conversation.messages for part in message.content)
+        self._refuse_if_hopeless(sum(len(part) for part in parts if isinstance(part, str)), most)
         rendered = render(conversation, self.template, self.tokenizer)
         if not rendered.media:
             return Prompt(*self._checked(self.encode(rendered.text, False, most), most), conversation)
@@ -57,8 +59,7 @@ class Prompts:
         return Prompt(tokens, boundaries, conversation, self.showing.place(pictures, tokens))
 
     def encode(self, text: str, framed: bool, most: int) -> list[int]:
-        if (least := len(text) // self.tokenizer.longest_token) > most:
-            raise ContextError(least, most, is_exact=False)
+        self._refuse_if_hopeless(len(text), most)
         count = 0
         for start in range(0, len(text) if len(text) > DOUBTFUL_CHARACTERS * most else 0, PIECE_CHARACTERS):
             # A cut adds a few tokens at most.
@@ -77,6 +78,10 @@ class Prompts:
         if len(strays := values[(values < 0) | (values >= self.vocab_size)]):
             raise RequestError(f"{field} holds {strays[0]}; {allowed}", field)
         return ids
+
+    def _refuse_if_hopeless(self, characters: int, most: int) -> None:
+        if (least := characters // self.tokenizer.longest_token) > most:
+            raise ContextError(least, most, is_exact=False)
 
     def _checked(self, prompt: Iterable[int], most: int) -> tuple[Tokens, Tokens]:
         """The tokens, and their boundaries."""
