@@ -17,7 +17,8 @@ from headrace.core.sizes import format_size
 from headrace.core.state import RING_TOKENS, StateLayout
 from headrace.scheduler.scheduler import Limits, Scheduler
 from headrace.scheduler.sequence import Sequence
-from headrace.service.loading import Loaded, Loader
+from headrace.service.loading import Loader
+from headrace.service.starting import Loaded, start
 
 CYCLE = RING_TOKENS + 1  # steps from one write of the state to the next
 
@@ -28,7 +29,7 @@ class Streams:
     def __init__(self, loaded: Loaded, count: int) -> None:
         self._loaded, self._source = loaded, random.Random(0)
         self._scheduler = Scheduler(
-            StateCache(loaded.layout, loaded.blocks, loaded.runner.blocks, reuse=False), Limits()
+            StateCache(loaded.whole, loaded.blocks, loaded.runner.blocks, reuse=False), Limits()
         )
         for seed in range(count):
             prompt = array("i", random_prompt(16, self._source))
@@ -46,7 +47,7 @@ class Streams:
         seconds = seconds_of(lambda: results.extend(self._loaded.runner.run(StepPlan(tuple(span for _, span in work)))))
         for (sequence, span), result in zip(work, results, strict=True):
             list(sequence.advance(span, result))
-            self.state_bytes.setdefault(replay_tokens, []).append(bytes_moved(self._loaded.layout, span))
+            self.state_bytes.setdefault(replay_tokens, []).append(bytes_moved(self._loaded.whole, span))
         return seconds
 
     def cycle(self, replay_tokens: int) -> float:
@@ -74,7 +75,7 @@ def compare_replay(loaded: Loaded, rounds: int) -> None:
         milliseconds = [f"{1000 * statistics.median(values):.1f}" for values in times.values()]
         rows.append([count, *milliseconds, ratio(times[RING_TOKENS], times[0]), f"{replayed / plain - 1:+.1%}"])
     print_table(["Streams", "Plain, ms", "ReplaySSM, ms", "Time ratio", "State bytes moved"], rows)
-    layout = loaded.layout
+    layout = loaded.whole
     state = sum(ring.state.parts * ring.state.part_bytes for ring in layout.rings)
     slot = layout.slot_blocks * layout.block_bytes
     print(
@@ -95,7 +96,7 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="mini")
     parser.add_argument("--rounds", type=int, default=12)
     arguments = parser.parse_args()
-    loaded = Loader(model_folder(arguments.model), Options(speculate="off")).load()
+    loaded = start(Loader(model_folder(arguments.model), Options(speculate="off")))
     compare_replay(loaded, arguments.rounds)
     compare_verifying(loaded, arguments.rounds)
 

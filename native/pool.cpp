@@ -55,6 +55,17 @@ int64_t now() {
   return int64_t(time.tv_sec) * 1000000000 + time.tv_nsec;
 }
 
+bool await_count(const uint64_t* count, uint64_t wanted, const uint64_t* failed) {
+  const auto arrived = [&] { return __atomic_load_n(count, __ATOMIC_ACQUIRE) >= wanted; };
+  if (arrived()) return true;
+  // A long wait naps and does not block: a rank that uses no CPU at all is taken to have hung.
+  for (const auto patient = std::chrono::steady_clock::now() + 4 * SPIN_TIME; !spin_briefly(arrived);) {
+    if (__atomic_load_n(failed, __ATOMIC_RELAXED)) return false;
+    if (std::chrono::steady_clock::now() > patient) std::this_thread::sleep_for(std::chrono::microseconds(50));
+  }
+  return true;
+}
+
 FlushDenormals::FlushDenormals() : saved_(float_mode()) { set_float_mode(saved_ | FLUSH_BITS); }
 FlushDenormals::~FlushDenormals() { set_float_mode(saved_); }
 

@@ -18,6 +18,9 @@ enum RecordField { RECORD_START, RECORD_END, RECORD_WORK, RECORD_THREADS };
 // CLOCK_MONOTONIC, in nanoseconds.
 int64_t now();
 
+// Waits until another process has raised `count` to `wanted`. False if `failed` is set first.
+bool await_count(const uint64_t* count, uint64_t wanted, const uint64_t* failed);
+
 // Each thread starts on its own contiguous run of tasks, so that it streams through adjacent weights, and then
 // takes what is left of the others'. A job waits for its tasks and never for a thread: one that the system has
 // descheduled holds up nothing but the task it is in.

@@ -80,9 +80,18 @@ struct Paged {
   int64_t page_bits;  // a page holds 1 << page_bits entries
   int64_t lag;        // the sequence that it describes starts this many tokens late, and is stored as many entries on
   Format format;
+  // Entries are dealt out among 1 << stripe_bits ranks as they are stored, and this one keeps those of `stripe`.
+  int64_t stripe_bits, stripe;
+
+  int64_t last_stripe() const { return (1 << stripe_bits) - 1; }
+  bool keeps(int64_t index) const { return ((index + lag) & last_stripe()) == stripe; }
+  // The index of the n-th entry that it keeps, and how many it keeps before `end`.
+  int64_t kept(int64_t n) const { return ((stripe - lag) & last_stripe()) + (n << stripe_bits); }
+  int64_t kept_before(int64_t end) const { return (end - kept(0) + last_stripe()) >> stripe_bits; }
 
   char* entry(const Batch& batch, const Span& span, int64_t part, int64_t index) const {
-    const int64_t stored = index + lag, within = (part << page_bits) + (stored & ((1 << page_bits) - 1));
+    const int64_t stored = (index + lag) >> stripe_bits;
+    const int64_t within = (part << page_bits) + (stored & ((1 << page_bits) - 1));
     return batch.block(span, batch.slot_blocks + (stored >> page_bits)) + offset + within * entry_bytes(format, width);
   }
 };

@@ -7,6 +7,7 @@
 void store_entries(Pool& pool, Rows x, Paged cache, Batch batch) {
   for_each(pool, x.count * cache.parts, cache.width, [&](int64_t index, char* scratch) {
     const int64_t row = index / cache.parts, part = index % cache.parts;
+    if (!cache.keeps(batch.position(row) - cache.lag)) return;
     char* entry = cache.entry(batch, batch.span(row), part, batch.position(row) - cache.lag);
     encode_entry(cache.format, x[row] + part * cache.width, cache.width, reinterpret_cast<float*>(scratch), entry);
   });
@@ -61,19 +62,9 @@ struct Queries {
 // The pools that each row attends to, in position order. Without data, every row attends to all its past.
 struct Selection {
   RowsOf<int32_t> pools;
-  int64_t pool_size;  // a power of two
+  int64_t pool_size;  // a power of two, and no less than a cache's stripes
 
   bool is_sparse(int64_t position) const { return pools.data && (position + 1) / pool_size > pools.width; }
-
-  int64_t key_count(int64_t position) const {
-    return is_sparse(position) ? pools.width * pool_size + (position + 1) % pool_size : position + 1;
-  }
-
-  // The position of a sparse row's key: the chosen pools come first, then the unfinished one.
-  int64_t key_position(int64_t row, int64_t position, int64_t key) const {
-    const int64_t index = key >> __builtin_ctzll(pool_size);
-    return (index < pools.width ? pools[row][index] : (position + 1) / pool_size) * pool_size + (key & (pool_size - 1));
-  }
 };
 
 struct Attention {
@@ -85,6 +76,22 @@ struct Attention {
   Rows out;
 
   int64_t position(int64_t row) const { return batch.position(row) - keys.lag; }
+
+  // Of the keys that a row attends to, those that this rank keeps.
+  int64_t key_count(int64_t row) const {
+    const int64_t end = position(row) + 1, size = selection.pool_size;
+    return keys.kept_before(selection.is_sparse(end - 1) ? selection.pools.width * size + end % size : end);
+  }
+
+  // The position of a sparse row's key: the chosen pools come first, then the unfinished one.
+  int64_t key_position(int64_t row, int64_t position, int64_t key) const {
+    const int64_t size = selection.pool_size, listed = keys.kept(key), index = listed >> __builtin_ctzll(size);
+    return (index < selection.pools.width ? selection.pools[row][index] : (position + 1) / size) * size +
+           (listed & (size - 1));
+  }
+
+  // For a stripe, each head's output is followed by its softmax's peak and total, and padding.
+  int64_t head_stride() const { return out.width / (queries.width / keys.width); }
 };
 
 // Queries that share their keys: some heads of one key head, for consecutive rows of one span.
@@ -135,9 +142,14 @@ struct Softmax {
   }
 
   void write(const QueryGroup& group, const Attention& call) const {
-    for (int64_t q = 0; q < queries; ++q)
-      change_basis(call.values.format, values + q * width, width, 1.0f / total[q],
-                   call.out[group.row(q)] + group.head(q) * width);
+    for (int64_t q = 0, stride = call.head_stride(); q < queries; ++q) {
+      float* to = call.out[group.row(q)] + group.head(q) * stride;
+      const bool is_stripe = stride > width;
+      change_basis(call.values.format, values + q * width, width, is_stripe && !total[q] ? 0 : 1.0f / total[q], to);
+      if (!is_stripe) continue;
+      __builtin_memset(to + width, 0, STRIP * 4);
+      to[width] = peak[q], to[width + 1] = total[q];
+    }
   }
 
   // Finite, so that a block in which a query sees no key folds in as exactly nothing.
@@ -156,7 +168,7 @@ class BlockAttention {
         staged_(space.take<char>(PANEL_STRIPS * KEY_BLOCK * LINE)) {
     for (int64_t q = 0; q < group.count(); ++q) {
       queries_.set(q, call.queries[group.row(q)] + group.head(q) * call.keys.width, call.scale);
-      visible_[q] = int32_t(call.selection.key_count(call.position(group.row(q))));
+      visible_[q] = int32_t(call.key_count(group.row(q)));
     }
   }
 
@@ -193,7 +205,7 @@ class BlockAttention {
     const int64_t position = call.position(group_.first_row);
     const bool sparse = call.selection.is_sparse(position);
     for (int64_t j = 0; j < count; ++j) {
-      const int64_t at = sparse ? call.selection.key_position(group_.first_row, position, first + j) : first + j;
+      const int64_t at = sparse ? call.key_position(group_.first_row, position, first + j) : call.keys.kept(first + j);
       keys_[j] = call.keys.entry(call.batch, span, group_.key_head, at);
       values_[j] = call.values.entry(call.batch, span, group_.key_head, at);
       if (j < KEYS_AHEAD) prefetch(keys_[j], entry_bytes(call.keys.format, call.keys.width));
@@ -277,7 +289,7 @@ void attention(Pool& pool, Attention call, Workspace workspace) {
         row - starts[runs - 1] == PANEL / heads)
       starts[runs++] = int32_t(row);
     longest_run = max(longest_run, row + 1 - starts[runs - 1]);
-    most_keys = max(most_keys, call.selection.key_count(position));
+    most_keys = max(most_keys, call.key_count(row));
   }
   starts[runs] = int32_t(batch.rows);
 
@@ -289,11 +301,11 @@ void attention(Pool& pool, Attention call, Workspace workspace) {
                       min(heads, sharing - first_head)};
   };
   const auto blocks_of = [&](const QueryGroup& group) {
-    return ceil_div(call.selection.key_count(call.position(group.first_row + group.rows - 1)), KEY_BLOCK);
+    return ceil_div(call.key_count(group.first_row + group.rows - 1), KEY_BLOCK);
   };
 
   const int64_t blocks = ceil_div(most_keys, KEY_BLOCK), floats = Softmax::floats(longest_run * heads, width);
-  if (groups >= tasks_wanted(pool) || blocks == 1 || groups * blocks * floats * 4 > workspace.bytes) {
+  if (groups >= tasks_wanted(pool) || blocks <= 1 || groups * blocks * floats * 4 > workspace.bytes) {
     run_tasks(pool, groups, [&](int64_t index, char* scratch) {
       Workspace space = thread_scratch(scratch);
       const QueryGroup group = group_at(index);
@@ -308,9 +320,9 @@ void attention(Pool& pool, Attention call, Workspace workspace) {
   run_tasks(pool, groups * blocks, [&](int64_t task, char* scratch) {
     const QueryGroup group = group_at(task / blocks);
     const int64_t block = task % blocks;
-    if (block < blocks_of(group))
-      attend_blocks(call, group, block, block + 1, {partials + task * floats, group.count(), width},
-                    thread_scratch(scratch));
+    if (block == 0 || block < blocks_of(group))  // a stripe may have no key for a row
+      attend_blocks(call, group, block, min(block + 1, blocks_of(group)),
+                    {partials + task * floats, group.count(), width}, thread_scratch(scratch));
   });
   for_each(pool, groups, blocks * floats, [&](int64_t index, char*) {
     const QueryGroup group = group_at(index);

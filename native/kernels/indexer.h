@@ -8,7 +8,7 @@ void pool_keys(Pool& pool, Rows x, const float* norm_weight, const float* norm_b
   for_each(pool, x.count, 4 * width, [&](int64_t row, char* scratch) {
     const Span& span = batch.span(row);
     const int64_t end = batch.position(row) + 1, tokens = end - pooled.lag;
-    if (tokens == 0 || tokens % size) return;
+    if (tokens == 0 || tokens % size || !pooled.keeps(tokens / size - 1)) return;
     Workspace space = thread_scratch(scratch);
     float *keys = space.take<float>(size * width), *gates = space.take<float>(size * width);
     for (int64_t j = 0; j < size; ++j) {
@@ -97,9 +97,21 @@ struct Indexing {
   Paged pooled;
   Batch batch;
   Selection selection;
+  Rows scores;  // of the chosen pools, if they are wanted
 
   int64_t position(int64_t row) const { return batch.position(row) - pooled.lag; }
-  int64_t pools(int64_t row) const { return (position(row) + 1) / selection.pool_size; }
+  // Until they are written, pools are numbered among those that this rank keeps.
+  int64_t pools(int64_t row) const { return pooled.kept_before((position(row) + 1) / selection.pool_size); }
+  const char* key(int64_t row, int64_t pool) const {
+    return pooled.entry(batch, batch.span(row), 0, pooled.kept(pool));
+  }
+
+  void write(int64_t row, BestPools& best) const {
+    int32_t* chosen = selection.pools[row];
+    best.write(chosen, scores.data ? scores[row] : nullptr);
+    for (int64_t i = 0; pooled.stripe_bits && i < selection.pools.width; ++i)
+      chosen[i] = int32_t(pooled.kept(chosen[i]));
+  }
 };
 
 constexpr int INDEXER_ROWS = 32;
@@ -128,11 +140,9 @@ void score_pools(const Indexing& call, int64_t first_row, int64_t rows, int64_t 
       const char* keys[LANES];
       for (int lane = 0; lane < LANES; ++lane) {
         char* own = reinterpret_cast<char*>(staging + lane * width);
-        const char* entry =
-            call.pooled.entry(call.batch, call.batch.span(first_row), 0, min(first + j + lane, end - 1));
+        const char* entry = call.key(first_row, min(first + j + lane, end - 1));
         if (first + PANEL + j + lane < end)
-          prefetch(call.pooled.entry(call.batch, call.batch.span(first_row), 0, first + PANEL + j + lane),
-                   entry_bytes(stored, width));
+          prefetch(call.key(first_row, first + PANEL + j + lane), entry_bytes(stored, width));
         keys[lane] = entry_as<OPERAND>(stored, entry, width, own);
         if (keys[lane] != own && lines < padded_lines)
           keys[lane] = static_cast<char*>(__builtin_memcpy(own, entry, bytes));
@@ -209,7 +219,7 @@ void select_pools(Pool& pool, Indexing call, Workspace workspace) {
     for (int64_t r = 0; r < run.rows; ++r) {
       const int64_t place = ((task / ranges * longest_run + r) * ranges + range) * budget;
       if (ranges > 1) best[r].write(pools + place, scores + place);
-      else best[r].write(call.selection.pools[run.first_row + r], nullptr);
+      else call.write(run.first_row + r, best[r]);
     }
   });
   if (ranges == 1) return;
@@ -220,6 +230,6 @@ void select_pools(Pool& pool, Indexing call, Workspace workspace) {
     BestPools best(budget, space);
     for (int64_t place = task * ranges * budget; place < (task + 1) * ranges * budget; ++place)
       best.offer(scores[place], pools[place]);
-    best.write(call.selection.pools[run.first_row + task % longest_run], nullptr);
+    call.write(run.first_row + task % longest_run, best);
   });
 }

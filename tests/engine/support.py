@@ -57,11 +57,14 @@ class HashWorker:
         if slot:
             self.memory[list(slot[:2])] = self._replayed(slot, position, pending)
 
-    def read(self, block, offset, size):
-        return self.memory[block].view(np.uint8)[offset : offset + size].data
+    def read(self, kind, blocks):
+        return [
+            self.memory[blocks[index]].view(np.uint8)[at : at + size].data for index, at, size in self.layout.runs[kind]
+        ]
 
-    def write(self, block, offset, data):
-        self.read(block, offset, len(data))[:] = data
+    def write(self, kind, blocks, data):
+        for run in self.read(kind, blocks):
+            run[:], data = data[: len(run)], data[len(run) :]
 
     def _entry(self, span, position):
         return span.pages[position // PAGE_TOKENS], position % PAGE_TOKENS

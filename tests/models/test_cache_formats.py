@@ -83,7 +83,7 @@ def test_version_1_of_the_state_has_not_changed(cache, digest):
     model, layout = loader.build()
     model(batch := one_span(layout, tuple(random_tokens(64)), loader.ops.device))
     span, stored = batch.spans[0], hashlib.sha256()
-    for runs, blocks in ((layout.page_runs, span.pages), (layout.checkpoint_runs, span.slot)):
+    for runs, blocks in ((layout.runs["page"], span.pages), (layout.runs["state"], span.slot)):
         for index, offset, size in runs:
             stored.update(batch.pool.memory[blocks[index], offset : offset + size].numpy())
     assert (STATE_VERSION, stored.hexdigest()[:12]) == (1, digest)

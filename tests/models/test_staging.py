@@ -1,17 +1,14 @@
-"""The seams around a model: its recorded program, its mesh and its device."""
+"""The seams around a model: its recorded program, and the released shapes."""
 
 import json
 import math
 import mmap
-import threading
 import warnings
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import pytest
 import torch
 
-from headrace.comm.mesh import Mesh
 from headrace.core.options import Options
 from headrace.core.plan import MAX_STEP_TOKENS, Draw, Span, StepPlan
 from headrace.ops.batch import one_span
@@ -19,12 +16,12 @@ from headrace.service.loading import Loader
 from headrace.weights.stores import Tally
 from headrace.worker.runner import Runner
 from standins.release import configuration
-from tests.support import FLOAT32, random_tokens
+from tests.support import random_tokens
 
 
-def build(folder, mesh=None, **options):
+def build(folder, **options):
     loader = Loader(folder, Options(**options))
-    model, layout = loader.build(mesh=mesh)
+    model, layout = loader.build()
     longest = one_span(layout, (0,) * MAX_STEP_TOKENS, loader.ops.device)
 
     def batch(rows):
@@ -61,29 +58,3 @@ def test_the_released_shapes_fit_the_kernels_at_the_end_of_the_context(tmp_path)
         span = Span(start, (1,) * rows, slot, pages, (Draw(0, 0, 1.0, 0, 0.9, 0.0, logprobs=0),))
         (result,) = runner.run(StepPlan((span,), drafting))
         assert result.logprobs[0].logprob == pytest.approx(-math.log(154880))
-
-
-@dataclass(frozen=True)
-class ThreadMesh(Mesh):
-    barrier: threading.Barrier | None = None
-    partials: dict = field(default_factory=dict)
-
-    def sum(self, partial):
-        self.partials[self.rank] = partial
-        self.barrier.wait()
-        total = sum(self.partials[rank] for rank in range(self.size))
-        self.barrier.wait()
-        return total
-
-
-@pytest.mark.parametrize(("name", "size"), [("tiny", 3), ("smollm", 2)])
-def test_layers_split_over_a_mesh_add_up_to_the_whole(request, name, size):
-    folder, barrier, partials = request.getfixturevalue(name), threading.Barrier(size, timeout=120), {}
-
-    def run(mesh):
-        _, model, batch = build(folder, mesh, threads=1, **FLOAT32)
-        return model(batch(50))
-
-    with ThreadPoolExecutor(size) as pool:
-        outputs = list(pool.map(run, [ThreadMesh(rank, size, barrier, partials) for rank in range(size)]))
-    torch.testing.assert_close(outputs[-1], run(Mesh()), rtol=1e-3, atol=1e-3)

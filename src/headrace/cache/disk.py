@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from headrace.cache.files import Files, Name
 from headrace.cache.tree import Node, page_key
 from headrace.core.plan import Blocks
-from headrace.core.state import PAGE_TOKENS, Run, StateLayout
+from headrace.core.state import PAGE_TOKENS, StateLayout
 from headrace.core.tokens import TOKEN_BYTES, Tokens
 
 
@@ -23,19 +23,18 @@ class DiskTier:
         """Writes what the disk lacks of the snapshot that ends at this node."""
         root, *nodes = node.path()
         names = self._names(root.key, (node.key for node in nodes))
-        parts: list[tuple[Name, Sequence[Run], Sequence[int]]] = [
-            (name, self._layout.page_runs, [node.page]) for name, node in zip(names, nodes, strict=True)
-        ]
+        parts: list[tuple[Name, Sequence[int]]] = [(name, [node.page]) for name, node in zip(names, nodes, strict=True)]
         if node.checkpoint:
-            parts.append((_state_of(names[-1]), self._layout.checkpoint_runs, node.checkpoint))
+            parts.append((_state_of(names[-1]), node.checkpoint))
         if self._bytes_of(names) + self._open_bytes > self.files.limit:
             return False
         self._touch(names)  # so that making room for the rest cannot remove them
         if not (lacking := [part for part in parts if part[0] not in self.files]):
             return True
-        for name, runs, blocks in lacking:
-            pieces = (self._contents.read(blocks[index], offset, size) for index, offset, size in runs)
-            if not self.files.write(name, _size(runs), pieces):
+        for name, blocks in lacking:
+            if not self.files.write(
+                name, self._layout.snapshot_bytes(name.kind), self._contents.read(name.kind, blocks)
+            ):
                 return False
         self._touch(names)
         return True
@@ -66,7 +65,7 @@ class DiskTier:
             self._open_bytes = 0
 
     def _bytes_of(self, names: list[Name]) -> int:
-        page, state = (Files.size_of(_size(runs)) for runs in (self._layout.page_runs, self._layout.checkpoint_runs))
+        page, state = (Files.size_of(self._layout.snapshot_bytes(kind)) for kind in self._layout.stored)
         return len(names) * page + state * bool(self._layout.checkpoint_blocks)
 
     def _names(self, salt: bytes, keys: Iterable[bytes]) -> list[Name]:
@@ -84,7 +83,7 @@ class DiskTier:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A stored snapshot. A read that returns False has left rubbish in its blocks."""
+    """A stored snapshot. A read returns False if a file was at fault."""
 
     files: Files
     names: list[Name]
@@ -92,17 +91,15 @@ class Snapshot:
     contents: Blocks
 
     def read_page(self, index: int, blocks: Sequence[int]) -> bool:
-        return self._read(self.names[index], self.layout.page_runs, blocks)
+        return self._read(self.names[index], blocks)
 
     def read_checkpoint(self, blocks: Sequence[int]) -> bool:
-        return not blocks or self._read(_state_of(self.names[-1]), self.layout.checkpoint_runs, blocks)
+        return not blocks or self._read(_state_of(self.names[-1]), blocks)
 
-    def _read(self, name: Name, runs: Sequence[Run], blocks: Sequence[int]) -> bool:
-        def take(index: int, data: memoryview) -> None:
-            block, offset, _ = runs[index]
-            self.contents.write(blocks[block], offset, data)
-
-        return self.files.read(name, (size for _, _, size in runs), take)
+    def _read(self, name: Name, blocks: Sequence[int]) -> bool:
+        if data := self.files.read(name, self.layout.snapshot_bytes(name.kind)):
+            self.contents.write(name.kind, blocks, data)
+        return bool(data)
 
 
 def _key(parent: bytes, data: bytes) -> str:
@@ -115,7 +112,3 @@ def _name(parent: str, tokens: bytes) -> Name:
 
 def _state_of(name: Name) -> Name:
     return name._replace(kind="state")
-
-
-def _size(runs: Sequence[Run]) -> int:
-    return sum(size for _, _, size in runs)

@@ -7,20 +7,22 @@ import re
 import struct
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import xxhash
 
 from headrace.core.errors import LoadError
 from headrace.core.sizes import round_up
+from headrace.core.state import Kind
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
 HEADER = struct.Struct("<8sI16s")  # magic, version, the key that the file was written under
+MAKERS = struct.Struct("<HH")  # then the sizes of the tensor group and the context group that computed it
 MAGIC = b"HEADRACE"
 CHECKSUM_BYTES = 16  # ends the file: XXH3-128 of all before it
 DISK_BLOCK = 4096
@@ -33,7 +35,7 @@ class Name(NamedTuple):
     parent: str  # the key of the page before
     tokens: int
     key: str
-    kind: str
+    kind: Kind
 
     def __str__(self) -> str:
         return f"{self.parent}-{self.tokens}-{self.key}.{self.kind}"
@@ -45,8 +47,8 @@ class Files:
     Files appear by rename and are not synced. One that a crash tears fails its checksum.
     """
 
-    def __init__(self, folder: Path, limit: int) -> None:
-        self._folder, self.limit = folder, limit
+    def __init__(self, folder: Path, limit: int, makers: tuple[int, int] = (1, 1)) -> None:
+        self._folder, self.limit, self._makers, self._makers_met = folder, limit, makers, {makers}
         self._sizes: dict[Name, int] = {}  # least recently used first
         self._under: dict[str, set[Name]] = defaultdict(set)
         self.bytes, self._retry_at, self._touched_at = 0, 0.0, 0
@@ -65,7 +67,7 @@ class Files:
 
     @staticmethod
     def size_of(payload: int) -> int:
-        return round_up(HEADER.size + payload + CHECKSUM_BYTES, DISK_BLOCK)
+        return round_up(HEADER.size + MAKERS.size + payload + CHECKSUM_BYTES, DISK_BLOCK)
 
     @property
     def is_resting(self) -> bool:
@@ -94,7 +96,7 @@ class Files:
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with open(temporary, "wb", opener=lambda file, flags: os.open(file, flags, 0o600)) as file:
-                for piece in chain([memoryview(_header(name))], pieces):
+                for piece in chain([memoryview(_header(name) + MAKERS.pack(*self._makers))], pieces):
                     file.write(piece)
                     checksum.update(piece)
                 file.write(checksum.digest())
@@ -108,25 +110,25 @@ class Files:
         self._add(name, self.size_of(payload))
         return True
 
-    def read(self, name: Name, sizes: Iterable[int], take: Callable[[int, memoryview], None]) -> bool:
-        """Hands over each piece with its index. On False, whatever was handed over must be thrown away."""
-        checksum = xxhash.xxh3_128(_header(name))
+    def read(self, name: Name, payload: int) -> memoryview | None:
+        data = memoryview(bytearray(HEADER.size + MAKERS.size + payload))
         try:
             with (self._folder / str(name)).open("rb") as file:
-                if file.read(HEADER.size) != _header(name):
+                is_whole = file.readinto(data) == len(data)
+                if data[: HEADER.size] != _header(name):
                     raise ValueError("it was not written under this name by this version")
-                for index, size in enumerate(sizes):
-                    if file.readinto(piece := bytearray(size)) != size:
-                        raise ValueError("it is cut short")
-                    checksum.update(piece)
-                    take(index, memoryview(piece))
-                if file.read(CHECKSUM_BYTES + 1) != checksum.digest():
+                if not is_whole:
+                    raise ValueError("it is cut short")
+                if file.read(CHECKSUM_BYTES + 1) != xxhash.xxh3_128_digest(data):
                     raise ValueError("its checksum is wrong")
         except (OSError, ValueError) as error:
             log.warning("Dropping %s from the disk cache: %s", name, getattr(error, "strerror", error))
             self._remove(name)
-            return False
-        return True
+            return None
+        if (makers := MAKERS.unpack_from(data, HEADER.size)) not in self._makers_met:
+            self._makers_met.add(makers)
+            log.info("Restoring state from %d tensor by %d context ranks; its last bits may differ from ours", *makers)
+        return data[HEADER.size + MAKERS.size :]
 
     def _scan(self) -> None:
         found, strangers = [], 0
@@ -135,7 +137,7 @@ class Files:
                 strangers += 1
                 continue
             with contextlib.suppress(OSError):
-                name, status = Name(parts[1], int(parts[2]), parts[3], parts[4]), entry.stat()
+                name, status = Name(parts[1], int(parts[2]), parts[3], cast(Kind, parts[4])), entry.stat()
                 if not parts[5]:
                     found.append((status.st_mtime_ns, name, status.st_size))
                 elif status.st_mtime < time.time() - ABANDONED_SECONDS:

@@ -22,9 +22,9 @@ _OPTIONS: Flags = {
     "max_model_len": (int | None, "The most tokens of prompt and reply together. Default: the model's, or what fits."),
     "memory": (
         str | None,
-        "All the memory to use, such as 8GB. Default: the model, and about half of what is then free.",
+        "All the memory for a rank, such as 8GB. Default: the model, and about half of what is then free.",
     ),
-    "threads": (int | None, "Default: the physical cores that this process may use."),
+    "threads": (int | None, "For each rank. Default: its share of the physical cores that this process may use."),
     "quantization": (Quantization, "w8a8 is INT8 weights and activations, made while loading."),
     "dtype": (Dtype, "The format of what is not quantised."),
     "kv_cache_dtype": (CacheDtype, "The format of cached keys, values and latents. auto follows --dtype."),
@@ -33,7 +33,10 @@ _OPTIONS: Flags = {
     "cache_dir_size": (str, "The most to keep in --cache-dir."),
     "speculate": (Speculation, "Guess tokens with the draft layer or by lookup; auto uses whichever pays."),
     "backend": (Backend, "auto is native on a CPU and torch on any other device."),
-    "device": (str, "A torch device."),
+    "device": (str, "A torch device. With several ranks, the first of as many."),
+    "tensor_parallel_size": (int, "Ranks that share out the weights."),
+    "context_parallel_size": (int, "Ranks that share out a prompt's tokens. Each holds the weights again."),
+    "layer_split": (bool, "Each rank keeps only some layers' cache."),
 }
 _WORKLOAD: Flags = {
     "trace": (Path | None, "Recorded requests in Mooncake's format. Default: requests of one size."),

@@ -105,7 +105,7 @@ def chat(
 
 
 @app.command()
-@with_options("quantization", "dtype", "threads")
+@with_options("quantization", "dtype", "threads", "tensor_parallel_size")
 def quantize(
     model: Model,
     options: Options,

@@ -1,1 +1,1 @@
-"""Collectives between the ranks that share a model."""
+"""Ranks as processes: their places, what joins them, and their supervision."""

@@ -1,24 +1,51 @@
-"""This rank's place among those that share a model."""
+"""A rank's place among those that share a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import get_args
 
-from torch import Tensor
+from headrace.comm.link import Board, Link
+from headrace.core.options import Options
+from headrace.core.sizes import ceil_div
+from headrace.core.state import Among
+
+# Each group has a second link, for a thread that works beside the step.
+CHANNELS = [(among, aside) for among in get_args(Among) for aside in (False, True)]
 
 
 @dataclass(frozen=True)
-class Mesh:
-    """Layers load their `share` of heads or channels and `sum` their output, whatever the number of ranks.
-
-    This class is the mesh of one rank. A group of ranks overrides `sum`.
-    """
+class Group:
+    """Some ranks that exchange tensors. A model can be built and counted without a `link`, but not run."""
 
     rank: int = 0
     size: int = 1
+    link: Link | None = field(default=None, compare=False)
 
-    def share(self, count: int) -> range:
-        """This rank's run of `count` indivisible units. They need not divide evenly."""
-        return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+    def shares(self, count: int, unit: int = 1) -> list[range]:
+        """Each rank's run of `count` things, cut only between units. They need not divide evenly."""
+        edges = [min(count, ceil_div(count, unit) * rank // self.size * unit) for rank in range(self.size + 1)]
+        return list(map(range, edges, edges[1:]))
 
-    def sum(self, partial: Tensor) -> Tensor:
-        """The sum of every rank's tensor, added in rank order."""
-        return partial
+    def share(self, count: int, unit: int = 1) -> range:
+        return self.shares(count, unit)[self.rank]
+
+
+class Mesh:
+    """A grid of ranks. Those of a `tensor` group, which are neighbours, each hold a share of the weights. Those of a
+    `context` group hold the same share, and each take a piece of a prompt."""
+
+    def __init__(self, options: Options | None = None, rank: int = 0, board: Board | None = None) -> None:
+        options = options or Options()
+        self.rank, self.size, self.layer_split = rank, options.ranks, options.layer_split
+        width = options.tensor_parallel_size
+        members = {
+            "tensor": range(rank - rank % width, rank - rank % width + width),
+            "context": range(rank % width, self.size, width),
+            "all": range(self.size),
+        }
+        self.groups = {
+            (among, aside): Group(
+                members[among].index(rank), len(members[among]), board and Link(board, channel, members[among], rank)
+            )
+            for channel, (among, aside) in enumerate(CHANNELS)
+        }
+        self.tensor, self.context = self.groups["tensor", False], self.groups["context", False]

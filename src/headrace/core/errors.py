@@ -34,6 +34,10 @@ class EngineError(HeadraceError):
     """A well-formed request failed while it ran."""
 
 
+class RankError(EngineError):
+    """A rank has died, hung or failed, and the others have been stopped."""
+
+
 def describe(error: ValidationError, most: int = 3) -> str:
     """The first few faults as `field: what is wrong`, without the input, which may be large or private."""
     faults = []

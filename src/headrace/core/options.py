@@ -7,6 +7,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt,
 
 from headrace.core.sizes import parse_size
 
+MAX_RANKS = 64
+MAX_CONTEXT_RANKS = 16  # more would leave each too few of a step's rows
+
 Quantization = Literal["w8a8", "none"]
 Dtype = Literal["bfloat16", "float32"]
 CacheDtype = Literal["auto", "float32", "bfloat16", "fp8", "int8", "mixed"]
@@ -32,9 +35,20 @@ class Options(BaseModel):
     speculate: Speculation = "auto"
     backend: Backend = "auto"
     device: str = "cpu"
+    tensor_parallel_size: Annotated[int, Field(ge=1, le=MAX_RANKS)] = 1
+    context_parallel_size: Annotated[int, Field(ge=1, le=MAX_CONTEXT_RANKS)] = 1
+    layer_split: bool = False
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel_size * self.context_parallel_size
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.cache_dir and not self.prefix_cache:
             raise ValueError("cache_dir needs the prefix cache, which is switched off")
+        if self.ranks > MAX_RANKS:
+            raise ValueError(f"tensor_parallel_size times context_parallel_size must be at most {MAX_RANKS}")
+        if self.layer_split and self.ranks == 1:
+            raise ValueError("layer_split needs several ranks: raise --context-parallel-size or --tensor-parallel-size")
         return self

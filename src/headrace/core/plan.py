@@ -1,8 +1,10 @@
 """What the scheduler asks of a worker in one step, and what comes back. Plain data: a worker keeps no requests."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
+
+from headrace.core.state import Kind
 
 MAX_STEP_TOKENS = 512
 MAX_SEQUENCES = 256
@@ -107,9 +109,10 @@ class Blocks(Protocol):
     def settle(self, slot: tuple[int, ...], position: int, pending: int) -> None:
         """Brings a slot's stored state up to `position`, from the `pending` updates before it."""
 
-    def read(self, block: int, offset: int, size: int) -> memoryview: ...
+    def read(self, kind: Kind, blocks: Sequence[int]) -> Iterable[memoryview]:
+        """A page or a checkpoint as a snapshot holds it, in pieces."""
 
-    def write(self, block: int, offset: int, data: memoryview) -> None: ...
+    def write(self, kind: Kind, blocks: Sequence[int], data: memoryview) -> None: ...
 
 
 class Worker(Protocol):

@@ -5,9 +5,10 @@ A slot is a list of blocks: everything of fixed size that one sequence needs. So
 either, and neither kind idles while the other starves.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
 from enum import IntEnum
+from typing import Literal
 
 from headrace.core.sizes import ceil_div, round_up
 
@@ -16,6 +17,9 @@ CACHE_LINE = 64
 # Tokens that a step may advance a slot by and then take back. Every window is longer by this many.
 TENTATIVE_TOKENS = 5
 RING_TOKENS = 6
+
+Among = Literal["tensor", "context", "all"]  # a group of ranks
+Kind = Literal["page", "state"]  # of a snapshot's pieces; the second is a checkpoint
 
 
 class Format(IntEnum):
@@ -37,6 +41,26 @@ class Format(IntEnum):
 
 
 @dataclass(frozen=True)
+class Keepers:
+    """The ranks of a group that keep a paged state: `stripes` of them, from `first` on, take its entries in turn."""
+
+    among: Among
+    this: int  # this rank, in that group
+    first: int
+    stripes: int = 1
+    heads: int = 0  # that read it, if they are spread over a tensor group
+    borrows: bool = False  # whether the other ranks have room to borrow it
+
+    @property
+    def ranks(self) -> range:
+        return range(self.first, self.first + self.stripes)
+
+    @property
+    def has_this(self) -> bool:
+        return self.this in self.ranks
+
+
+@dataclass(frozen=True)
 class PerToken:
     """State that grows: an entry of [parts, width] for every `tokens_per_entry` tokens. Written once.
 
@@ -50,10 +74,31 @@ class PerToken:
     format: Format
     tokens_per_entry: int = 1
     lag: int = 0
+    _: KW_ONLY
+    first_part: int = 0  # among the whole model's
+    keepers: Keepers | None = None  # None is this rank
+
+    @property
+    def kind(self) -> str:
+        return self.name.rpartition(".")[2]
+
+    @property
+    def stripes(self) -> int:
+        return self.keepers.stripes if self.keepers else 1
+
+    @property
+    def stripe(self) -> int:
+        """Of the entries as they are stored, this rank has every `stripes`-th from this one on."""
+        return (self.keepers.this - self.keepers.first) % self.stripes if self.keepers else 0
+
+    @property
+    def first_kept(self) -> int:
+        return (self.stripe - self.lag) % self.stripes
 
     @property
     def entries(self) -> int:
-        return PAGE_TOKENS // self.tokens_per_entry
+        """That this rank has in a page."""
+        return PAGE_TOKENS // self.tokens_per_entry // self.stripes
 
     @property
     def part_bytes(self) -> int:
@@ -70,6 +115,10 @@ class PerSequence:
     entries: int
     width: int
     format: Format
+    _: KW_ONLY
+    # The whole model's parts form equal sections. Of each, this rank has those from `first_part` on.
+    sections: int = 1
+    first_part: int = 0
 
     @property
     def part_bytes(self) -> int:
@@ -98,26 +147,48 @@ class StateLayout:
     A slot's first `checkpoint_blocks` blocks are what a checkpoint keeps; the rest hold its rings.
     """
 
-    def __init__(self, specs: Iterable[StateSpec]) -> None:
+    def __init__(self, specs: Iterable[StateSpec], block_bytes: int = 0, checkpoint_blocks: int = 0) -> None:
+        """The sizes are the least to take."""
         self.specs = list(specs)
-        self.offsets: dict[PerToken, int] = {}  # in a page
+        paged = [spec for spec in self.specs if isinstance(spec, PerToken)]
+        own = [spec for spec in paged if not spec.keepers or spec.keepers.has_this]
+        borrowed = [spec for spec in paged if spec.keepers and spec.keepers.borrows and not spec.keepers.has_this]
+        # Borrowed states of one kind take turns in one place.
+        kinds = [[spec for spec in borrowed if spec.kind == kind] for kind in dict.fromkeys(s.kind for s in borrowed)]
+        offsets: dict[PerToken, int] = {}
         self.page_bytes = 0
-        for spec in self.specs:
-            if isinstance(spec, PerToken):
-                self.offsets[spec] = self.page_bytes
-                self.page_bytes += round_up(spec.parts * spec.part_bytes, CACHE_LINE)
+        for sharing in [*([spec] for spec in own), *kinds]:
+            offsets |= dict.fromkeys(sharing, self.page_bytes)
+            self.page_bytes += max(round_up(spec.parts * spec.part_bytes, CACHE_LINE) for spec in sharing)
+        self.offsets = {spec: offsets[spec] for spec in paged if spec in offsets}  # in a page
 
         fixed = [spec for spec in self.specs if isinstance(spec, PerSequence)]
         self.rings = [spec for spec in fixed if isinstance(spec, Ring)]
         kept = [spec for spec in fixed if not isinstance(spec, Ring)]
-        self.block_bytes = max([self.page_bytes, *(round_up(spec.part_bytes, CACHE_LINE) for spec in fixed)])
+        self.block_bytes = max(block_bytes, self.page_bytes, *(round_up(spec.part_bytes, CACHE_LINE) for spec in fixed))
         self.places: dict[PerSequence, list[tuple[int, int]]] = {}  # for each part: block of the slot, offset in it
-        self.checkpoint_blocks = self._place(kept, 0)
+        self.checkpoint_blocks = max(checkpoint_blocks, self._place(kept, 0))
         self.slot_blocks = self._place(self.rings, self.checkpoint_blocks)
 
         # A snapshot's bytes: state after state as declared, part after part, however they were placed.
-        self.page_runs: list[Run] = [(0, at, spec.parts * spec.part_bytes) for spec, at in self.offsets.items()]
-        self.checkpoint_runs: list[Run] = [(*place, spec.part_bytes) for spec in kept for place in self.places[spec]]
+        self.stored: dict[Kind, Sequence[StateSpec]] = {"page": own, "state": kept}
+        self.runs: dict[Kind, list[Run]] = {
+            "page": [(0, offsets[spec], spec.parts * spec.part_bytes) for spec in own],
+            "state": [(*place, spec.part_bytes) for spec in kept for place in self.places[spec]],
+        }
+
+    @staticmethod
+    def in_step(ranks: Sequence["StateLayout"]) -> list["StateLayout"]:
+        """The same states, in blocks and slots of one size, so that one allocator serves every rank's pool."""
+        size = max(layout.block_bytes for layout in ranks)
+        checkpoint = max(StateLayout(layout.specs, size).checkpoint_blocks for layout in ranks)
+        layouts = [StateLayout(layout.specs, size, checkpoint) for layout in ranks]
+        for layout in layouts:
+            layout.slot_blocks = max(other.slot_blocks for other in layouts)
+        return layouts
+
+    def snapshot_bytes(self, kind: Kind) -> int:
+        return sum(spec.parts * spec.part_bytes for spec in self.stored[kind])
 
     def blocks_for(self, tokens: int) -> int:
         """What one sequence of this length holds."""

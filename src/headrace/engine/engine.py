@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Mapping
 
+from headrace.core.errors import RankError
 from headrace.core.pictures import Encoder, EncodingError
 from headrace.core.plan import StepPlan, Worker
 from headrace.core.request import FinishReason, Request, Update
@@ -63,6 +64,8 @@ class Engine:
         started = time.perf_counter()
         try:
             results = self.worker.run(StepPlan(tuple(span for _, span in work)))
+        except RankError:
+            raise
         except Exception as error:
             # Their state may be half advanced. Requests outside the step, and the cache, are unharmed.
             log.exception("A step failed")
@@ -96,6 +99,8 @@ class Engine:
     def _propose(self, room: Mapping[Sequence, int]) -> Mapping[Sequence, tuple[int, ...]]:
         try:
             return self.speculator.propose(room) if self.speculator else {}
+        except RankError:
+            raise
         except Exception:
             log.exception("Drafting failed, and is switched off")  # it writes only what the step overwrites
             self.speculator = None

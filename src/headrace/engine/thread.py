@@ -1,5 +1,6 @@
 """Runs an engine on its own thread, for callers on any other."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -8,7 +9,7 @@ from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from headrace.core.errors import EngineError
+from headrace.core.errors import EngineError, RankError
 from headrace.core.request import Request
 from headrace.engine.engine import Engine
 from headrace.engine.metrics import Timing
@@ -30,6 +31,7 @@ class EngineThread:
         self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None stops the loop
         self._accepting = threading.Lock()
         self.alive = True
+        self.failure: RankError | None = None
         self._step_began: float | None = None
         self._longest_step = 0.0
         self._thread = threading.Thread(target=self._run, name="headrace-engine", daemon=True)
@@ -39,6 +41,10 @@ class EngineThread:
     def is_stuck(self) -> bool:
         began, patience = self._step_began, max(STUCK_SECONDS, STUCK_FACTOR * self._longest_step)
         return began is not None and time.monotonic() - began > patience
+
+    @property
+    def _last_words(self) -> str:
+        return "the engine has stopped" + f": {self.failure}" * bool(self.failure)
 
     def submit(self, requests: Sequence[Request]) -> None:
         timings = [Timing() for _ in requests]
@@ -69,6 +75,11 @@ class EngineThread:
 
         self._orders.put(abort)
 
+    def fail(self, cause: str) -> None:
+        """For ranks that fail while the engine is not looking."""
+        self.failure = self.failure or RankError(cause)
+        self._orders.put(None)
+
     def close(self) -> None:
         self._orders.put(None)
         if threading.current_thread() is not self._thread:
@@ -78,14 +89,16 @@ class EngineThread:
     def _order(self, order: Callable[[], None]) -> None:
         with self._accepting:
             if not self.alive:
-                raise EngineError("the engine has stopped")
+                raise EngineError(self._last_words)
             self._orders.put(order)
 
     def _run(self) -> None:
         healthy = False
         try:
             self._serve()
-            healthy = True
+            healthy = not self.failure
+        except RankError as error:
+            self.failure = error
         except Exception:
             log.exception("The engine failed")
         with self._accepting:
@@ -93,9 +106,10 @@ class EngineThread:
         while not self._orders.empty():
             if order := self._orders.get():
                 order()
-        self._engine.stop("the engine has stopped", keep_work=healthy)
-        while healthy and self._engine.tidy():
-            pass
+        self._engine.stop(self._last_words, keep_work=healthy)
+        with contextlib.suppress(RankError):
+            while healthy and self._engine.tidy():
+                pass
 
     def _serve(self) -> None:
         patience: float | None = None  # how long to wait for an order before tidying; None if all is tidy

@@ -20,7 +20,7 @@ from headrace.ops.native.ops import NativeOps
 from headrace.ops.reference import Ops
 from headrace.ops.types import Norm
 
-_NOT_OPS = ("allocate", "pack_rows", "place", "describe", "stage")
+_NOT_OPS = ("allocate", "pack_rows", "place", "describe", "aside", "stage")
 PARAMETERS = {
     name: list(inspect.signature(function).parameters)[1:]
     for name, function in inspect.getmembers(Ops, inspect.isfunction)

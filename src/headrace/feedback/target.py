@@ -33,7 +33,7 @@ class Target:
         for name, value in self.options:
             if value != getattr(defaults, name):
                 flag = name.replace("_", "-")
-                flags += [f"--no-{flag}"] if value is False else [f"--{flag}", str(value)]
+                flags += [f"--no-{flag}"] if value is False else [f"--{flag}", *[str(value)] * (value is not True)]
         return flags
 
     def changed(self, settings: dict[str, Any]) -> "Target":

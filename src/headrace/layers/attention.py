@@ -9,15 +9,15 @@ from headrace.weights.weights import Part
 
 class Attention:
     def __init__(self, kit: Kit, *, heads: int, key_heads: int, dim: int) -> None:
-        self.ops, self.mesh, self.scale = kit.ops, kit.mesh, dim**-0.5
-        own = kit.mesh.share(key_heads)
+        self.ops, self.sum, self.scale = kit.ops, kit.sum, dim**-0.5
+        own = kit.share(key_heads, "key heads")
         q, kv = channels(own, heads // key_heads * dim), channels(own, dim)
         self.widths = [len(q), len(kv), len(kv)]
         parts = Part("q_proj.weight", q), Part("k_proj.weight", kv), Part("v_proj.weight", kv)
         self.qkv = kit.weights.matrix("qkv", *parts)
         self.out = kit.weights.matrix("out", Part("o_proj.weight", columns=q))
-        self.keys = kit.paged("keys", len(own), dim)
-        self.values = kit.paged("values", len(own), dim)
+        self.keys = kit.paged("keys", own, dim)
+        self.values = kit.paged("values", own, dim)
 
     def __call__(self, x: Tensor, angles: Tensor, batch: Batch) -> Tensor:
         q, k, v = self.ops.linear(x, self.qkv).split(self.widths, 1)
@@ -26,4 +26,4 @@ class Attention:
         self.ops.store_entries(k, self.keys, batch)
         self.ops.store_entries(v, self.values, batch)
         y = self.ops.attention(q, self.keys, self.values, self.scale, None, batch)
-        return self.mesh.sum(self.ops.linear(y, self.out))
+        return self.sum(self.ops.linear(y, self.out))

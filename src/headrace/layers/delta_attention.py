@@ -11,8 +11,8 @@ from headrace.weights.weights import Part
 
 class DeltaAttention:
     def __init__(self, kit: Kit, *, heads: int, dim: int, lower_bound: float, eps: float) -> None:
-        self.ops, self.mesh, weights = kit.ops, kit.mesh, kit.weights
-        own = kit.mesh.share(heads)
+        self.ops, self.sum, weights = kit.ops, kit.sum, kit.weights
+        own = kit.share(heads, "linear-attention heads")
         wide = channels(own, dim)
         own_heads, own_channels = slice(own.start, own.stop), slice(wide.start, wide.stop)
 
@@ -28,12 +28,12 @@ class DeltaAttention:
         self.norm = kit.norm("o_norm", eps)
         self.out = weights.matrix("out", Part("o_proj.weight", columns=wide))
 
-        self.window = kit.window("window", 3 * len(own), dim, reach=len(self.taps) - 1)
-        self.state = kit.recurrent("state", len(own), dim)
+        self.window = kit.window("window", own, dim, reach=len(self.taps) - 1, sections=3)
+        self.state = kit.recurrent("state", own, dim)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         low_rank, beta = self.ops.linear(x, self.gates_down).split(self.gate_widths, 1)
         forget, gate = self.ops.linear(low_rank, self.gates_up).chunk(2, 1)
         qkv = self.ops.short_conv(self.ops.linear(x, self.qkv), self.taps, self.window, batch)
         y = self.ops.delta_rule(qkv, forget, beta, self.decay, self.state, batch)
-        return self.mesh.sum(self.ops.linear(self.ops.gated_norm(y, gate, self.norm), self.out))
+        return self.sum(self.ops.linear(self.ops.gated_norm(y, gate, self.norm), self.out))

@@ -27,8 +27,8 @@ class Indexer:
         self.widths = [2 * dim, self.keys.shape.rows - 2 * dim]
         self.queries = weights.matrix("queries", "wq_b.weight")
         self.norm, self.norm_bias = kit.norm("k_norm", INDEXER_NORM_EPS), weights.floats("k_norm.bias")
-        self.window = kit.window("window", 2, dim, reach=pool_size - 1)
-        self.pooled = kit.paged("pooled", 1, dim, pool_size, lag)
+        self.window = kit.window("window", range(2), dim, reach=pool_size - 1)
+        self.pooled = kit.shared("pooled", dim, heads=0, pool_size=pool_size, tokens_per_entry=pool_size, lag=lag)
 
     def store(self, x: Tensor, batch: Batch) -> Tensor:
         """Caches the rows' keys. Returns their heads' weights, which the same product gives."""
@@ -52,10 +52,11 @@ class LatentAttention:
     """In absorbed form: queries are taken into the latent's space and outputs out of it, so only it is cached."""
 
     def __init__(
-        self, kit: Kit, select: Select, *, heads: int, key_dim: int, value_dim: int, eps: float, lag: int = 0
-    ) -> None:
-        self.ops, self.mesh, self.select, self.scale, weights = kit.ops, kit.mesh, select, key_dim**-0.5, kit.weights
-        own = kit.mesh.share(heads)
+        self, kit: Kit, select: Select, *, heads: int, key_dim: int, value_dim: int, pool_size: int, eps: float,
+        lag: int = 0,
+    ) -> None:  # fmt: skip
+        self.ops, self.sum, self.select, self.scale, weights = kit.ops, kit.sum, select, key_dim**-0.5, kit.weights
+        own = kit.share(heads, "attention heads")
         self.down = weights.matrix("down", "q_a_proj.weight", "kv_a_proj_with_mqa.weight")
         self.query_norm, self.latent_norm = kit.norm("q_a_layernorm", eps), kit.norm("kv_a_layernorm", eps)
         self.widths = [len(self.query_norm.weight), len(self.latent_norm.weight)]
@@ -66,7 +67,9 @@ class LatentAttention:
         )
         self.expand = weights.grouped("expand", [[Part("kv_b_proj.weight", r[key_dim:])] for r in rows])
         self.out = weights.matrix("out", Part("o_proj.weight", columns=channels(own, value_dim)))
-        self.latents = kit.paged("latents", 1, self.widths[1], lag=lag)
+        self.latents = kit.shared(
+            "latents", self.widths[1], heads=heads, pool_size=pool_size, tokens_per_entry=1, lag=lag
+        )
 
     def store(self, x: Tensor, batch: Batch) -> Tensor:
         """Caches the rows' latents. Returns those of their queries, which the same product gives."""
@@ -79,4 +82,4 @@ class LatentAttention:
         selection = self.select(x, query_latent, batch)
         q = self.ops.linear(self.ops.linear(query_latent, self.queries), self.absorb)  # [rows, heads * latent]
         y = self.ops.attention(q, self.latents, self.latents, self.scale, selection, batch)
-        return self.mesh.sum(self.ops.linear(self.ops.linear(y, self.expand), self.out))
+        return self.sum(self.ops.linear(self.ops.linear(y, self.expand), self.out))

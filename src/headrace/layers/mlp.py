@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from headrace.layers.kit import Kit, channels
+from headrace.layers.kit import Kit
 from headrace.ops.batch import Batch
 from headrace.ops.matrix import STRIP
 from headrace.ops.types import Router
@@ -13,20 +13,20 @@ from headrace.weights.weights import Part
 
 class Mlp:
     def __init__(self, kit: Kit, limit: float = math.inf) -> None:
-        self.ops, self.mesh, self.limit = kit.ops, kit.mesh, limit
+        self.ops, self.sum, self.limit = kit.ops, kit.sum, limit
         gate, up, down = _parts("", _own_width(kit, kit.weights.shape("gate_proj.weight")[0]))
         self.gate_up = kit.weights.matrix("gate_up", gate, up, gated=True)
         self.down = kit.weights.matrix("down", down)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.mesh.sum(self.ops.linear(self.ops.swiglu(x, self.gate_up, self.limit), self.down))
+        return self.sum(self.ops.linear(self.ops.swiglu(x, self.gate_up, self.limit), self.down))
 
 
 class Experts:
     """The shared MLP is cut into experts of the routed width that every token takes, so one op runs them all."""
 
     def __init__(self, kit: Kit, *, chosen: int, shared: int, normalized: bool, scale: float, limit: float) -> None:
-        self.ops, self.mesh, self.limit, weights = kit.ops, kit.mesh, limit, kit.weights
+        self.ops, self.sum, self.limit, weights = kit.ops, kit.sum, limit, kit.weights
         self.gate = weights.matrix("gate", "gate.weight", exact=True)
         self.router = Router(weights.floats("gate.e_score_correction_bias"), chosen, shared, normalized, scale)
         width = weights.shape("experts.0.gate_proj.weight")[0]
@@ -39,12 +39,13 @@ class Experts:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         routing = self.ops.route(self.ops.linear(x, self.gate), self.router)
-        return self.mesh.sum(self.ops.experts(x, routing, self.gate_up, self.down, self.limit))
+        return self.sum(self.ops.experts(x, routing, self.gate_up, self.down, self.limit))
 
 
 def _own_width(kit: Kit, width: int) -> range:
-    unit = math.gcd(width, STRIP)
-    return channels(kit.mesh.share(width // unit), unit)
+    """In runs as wide as W8A8's rotation, where there are enough of those to go round."""
+    fitting = (unit for unit in (64, 32) if width % unit == 0 and width >= unit * kit.mesh.tensor.size)
+    return kit.share(width, "MLP channels", next(fitting, STRIP))
 
 
 def _parts(prefix: str, width: range) -> tuple[Part, Part, Part]:

@@ -12,6 +12,7 @@ from headrace.layers.kit import Kit
 from headrace.models.sight import Sight, Tower
 from headrace.ops.batch import Batch
 from headrace.ops.matrix import Matrix
+from headrace.ops.reference import Ops
 from headrace.weights.schema import Schema
 
 MAX_LAYERS = 1024
@@ -30,7 +31,8 @@ class TextConfig(BaseModel):
 
 
 class Model(Protocol):
-    head: Matrix
+    ops: Ops
+    head: Matrix  # this rank's share of the vocabulary
 
     @property
     def draft(self) -> Callable[[Batch], Tensor] | None:

@@ -109,9 +109,7 @@ class Llama:
         self.norms_after = [layer.attention_norm for layer in self.layers[1:]] + [
             kit.norm(f"{text}.norm", c.rms_norm_eps)
         ]
-        self.head = kit.weights.matrix(
-            "head", f"{text}.embed_tokens.weight" if c.tie_word_embeddings else "lm_head.weight"
-        )
+        self.head = kit.head(f"{text}.embed_tokens.weight" if c.tie_word_embeddings else "lm_head.weight")
 
     def __call__(self, batch: Batch) -> Tensor:
         angles = self.ops.rotary_angles(self.frequencies, batch)

@@ -9,10 +9,12 @@ from headrace.ops.native.ops import NativeOps
 from headrace.ops.reference import Ops
 
 
-def open_backend(options: Options) -> Ops:
-    """`auto` is the native back end on a CPU, and torch on any other device."""
+def open_backend(options: Options, rank: int = 0) -> Ops:
+    """`auto` is the native back end on a CPU, and torch on any other device. Later ranks take later devices."""
     try:
         device = torch.device(options.device)
+        if rank and device.type != "cpu":
+            device = torch.device(device.type, (device.index or 0) + rank)
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise LoadError(f"cannot use the device {options.device!r}: {str(error).splitlines()[0]}") from error

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from headrace.core.plan import MAX_SAVES, MAX_SEQUENCES, MAX_STEP_TOKENS, Span
-from headrace.core.state import PerSequence, PerToken, StateLayout
+from headrace.core.state import CACHE_LINE, PerSequence, PerToken, StateLayout
 from headrace.ops.memory import DTYPES, reserve
 
 
@@ -30,10 +30,13 @@ class StatePool:
         raw = self.memory.narrow(1, self.layout.offsets[spec], spec.parts * spec.part_bytes)
         return raw.view(len(raw), spec.parts, spec.entries, -1)
 
-    def parts(self, spec: PerSequence, slot: Sequence[int]) -> list[Tensor]:
-        """Views of one slot's parts of this state: [entries, width] each."""
-        raw = (self.memory[slot[block]].narrow(0, at, spec.part_bytes) for block, at in self.layout.places[spec])
-        return [part.view(DTYPES[spec.format]).view(spec.entries, spec.width) for part in raw]
+    def parts(self, spec: PerSequence, slot: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """A view of every cache line as the start of a part, [lines, entries, width], and the lines of a slot's."""
+        values, line = self.memory.view(-1).view(DTYPES[spec.format]), CACHE_LINE // spec.format.bytes
+        candidates = values.unfold(0, spec.entries * spec.width, line).unflatten(1, (spec.entries, spec.width))
+        blocks, offsets = self.places[spec].long().T
+        starts = torch.tensor(slot)[blocks] * self.layout.block_bytes + offsets
+        return candidates, (starts // CACHE_LINE).to(self.memory.device)
 
 
 class StepTables:

@@ -1,4 +1,4 @@
-"""One memory figure, divided between weights, scratch and the state pool."""
+"""One rank's memory figure, divided between weights, scratch and the state pool."""
 
 import torch
 
@@ -23,12 +23,15 @@ class Budget:
         on_host = device.type == "cpu"
         self._runtime = runtime_bytes if on_host else 0
         free = available_memory() if on_host else _free_on(device, options)
-        self._is_given = options.memory is not None
-        self.total = options.memory or int(DEFAULT_SHARE * free) + self._runtime
-        if self.total > free + self._runtime:
-            raise LoadError(
-                f"--memory is {format_size(self.total)}, but only {format_size(free + self._runtime)} is free"
-            )
+        # On a CPU, all ranks draw on the one memory, and the others have yet to take what this process holds.
+        room = (free + self._runtime) // options.ranks if on_host else free
+        self._is_given, self._each = (
+            options.memory is not None,
+            f" for each of {options.ranks} ranks" * (options.ranks > 1),
+        )
+        self.total = options.memory or int(DEFAULT_SHARE * (room - self._runtime)) + self._runtime
+        if self.total > room:
+            raise LoadError(f"--memory is {format_size(self.total)}, but only {format_size(room)} is free{self._each}")
 
     def divide(self, weights: int, scratch: int, layout: StateLayout) -> tuple[int, int]:
         """The pool's blocks, and the longest sequence allowed."""
@@ -45,7 +48,7 @@ class Budget:
             raise LoadError(
                 f"the model does not fit: it needs at least {format_size(self.total - spare + state)} "
                 f"({self._shares(weights, scratch)}, {format_size(state)} for {one_request}), "
-                f"and {source} {format_size(self.total)}"
+                f"and {source} {format_size(self.total)}{self._each}"
             )
         return blocks, min(self.longest, layout.tokens_in(blocks))
 

@@ -1,65 +1,55 @@
-"""From a model's name to a runner that keeps within its memory."""
+"""From a model's name to its weights, as the kernels read them."""
 
 import hashlib
 import json
 import logging
-from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import cast
 
 from headrace.comm.mesh import Mesh
+from headrace.comm.numa import cpus_of, pinned
 from headrace.core.errors import LoadError
 from headrace.core.files import read_json
 from headrace.core.options import Options
 from headrace.core.state import Format, StateLayout
+from headrace.core.system import usable_threads
 from headrace.layers.kit import CacheFormats, Kit
 from headrace.models.base import Model
 from headrace.models.registry import Architecture
-from headrace.models.sight import Sight
 from headrace.ops.backends import open_backend
 from headrace.ops.reference import Ops
+from headrace.ranks.context import ContextOps
+from headrace.ranks.keepers import KeeperOps
 from headrace.service import formats
-from headrace.service.budget import Budget
 from headrace.service.progress import progress
 from headrace.weights import packed
 from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.folder import ModelFolder
 from headrace.weights.schema import Schema
-from headrace.weights.shards import list_tensors
-from headrace.weights.stores import Packer, Store, Tally, Watched
+from headrace.weights.shards import fingerprint, list_tensors
+from headrace.weights.stores import Packer, Section, Store, Tally, Watched
 from headrace.weights.weights import Weights
-from headrace.worker.runner import Runner
 
 log = logging.getLogger(__name__)
 
 # Of the meaning and the bits of cached state. State of another version would break the promise of the same tokens.
 STATE_VERSION = 1
-KEPT_PICTURE_TOKENS = 16_384  # embeddings, where memory allows
 
 Reader = Callable[[Schema, Store, Ops, Format, Format], Weights]
 
 
-@dataclass(frozen=True)
-class Loaded:
-    runner: Runner
-    layout: StateLayout
-    blocks: int
-    max_model_len: int
-    weight_bytes: int
-    identity: bytes  # of all that decides the bits of its state; the weights count only with a cache_dir
-    sight: Sight | None
-    picture_tokens: int  # the most of one picture that there is memory for
-
-
 class Loader:
-    """Everything that can be checked is checked before the slow step that would waste it."""
-
-    def __init__(self, model: str | Path, options: Options) -> None:
-        self.folder, self.options = ModelFolder.find(model), options
+    def __init__(self, model: str | Path | ModelFolder, options: Options, rank: int = 0) -> None:
+        self.folder = model if isinstance(model, ModelFolder) else ModelFolder.find(model)
         self.architecture = Architecture.read(self.folder.path)
-        self.ops: Ops = open_backend(options)
+        # Both are settled before any rank is pinned, since that hides the other CPUs from it.
+        self.cpus = [None if rank else cpus_of(each, options.ranks) for each in range(options.ranks)]
+        threads = options.threads or max(1, usable_threads() // options.ranks)
+        self.options = options.model_copy(update={"threads": threads})
+        with pinned(self.cpus[0]):
+            self.ops: Ops = open_backend(self.options, rank)
         # Under `mixed`, a state that calibration never reads is a draft layer's, whose error cannot change a token.
         pages = {"auto": options.dtype, "mixed": "int8"}.get(options.kv_cache_dtype, options.kv_cache_dtype)
         self.formats = CacheFormats(Format[pages.upper()])
@@ -68,33 +58,22 @@ class Loader:
     def build(
         self, store: Store | None = None, mesh: Mesh | None = None, reader: Reader = Weights
     ) -> tuple[Model, StateLayout]:
-        return self._build(store or self.source(), self.ops, self.formats, self._drafts, True, mesh, reader)
+        """One rank's share, or without a mesh the whole model."""
+        return self._build(store or self.source(mesh), self.ops, self.formats, self._drafts, True, mesh, reader)
 
-    def load(self, runtime_bytes: int = 0) -> Loaded:
-        """`runtime_bytes` is memory that the process already holds and that counts against the budget."""
-        budget = Budget(self.options, self.ops.device, self.architecture.config.max_position_embeddings, runtime_bytes)
-        # Before any download, the least that it could need: a checkpoint may lack its draft layer and its tower.
-        _, layout = self._build(least := Tally(None), self.ops, self.formats, drafts=False, pictures=False)
-        budget.divide(least.bytes, 0, layout)
-        model, layout = self.build(exact := Tally(self.source()))
-        budget.divide(exact.bytes, 0, layout)
-        if self.options.speculate == "mtp" and not model.draft:
-            raise LoadError("--speculate mtp needs a draft layer, and this checkpoint has none")
-        sight = self.architecture.sight(self.folder.path) if model.tower else None
-        if self.options.kv_cache_dtype == "mixed":
-            self.choose_formats()
-        with progress("Loading", exact.bytes) as advance:
-            model, layout = self.build(store := Watched(self.source(), advance, hashed=bool(self.options.cache_dir)))
-        # Staging the model is the one way to learn its scratch, and a pool of one block is enough for that.
-        scratch_bytes = Runner(model, self.ops, layout, 1, 1).scratch_bytes
-        room, picture_bytes = _picture_room(model, sight, budget.for_pictures(exact.bytes, scratch_bytes, layout))
-        scratch_bytes += picture_bytes
-        blocks, max_model_len = budget.divide(exact.bytes, scratch_bytes, layout)
-        log.info("%s; %s", self.ops.describe(), budget.describe(exact.bytes, scratch_bytes, layout))
-        if sight and room < sight.most_tokens:
-            log.warning("There is memory for pictures of %d tokens, and the model takes %d", room, sight.most_tokens)
-        runner = Runner(model, self.ops, layout, blocks, max_model_len, room)
-        return Loaded(runner, layout, blocks, max_model_len, exact.bytes, self._identity(store, layout), sight, room)
+    def outline(self) -> tuple[Model, StateLayout]:
+        """The whole model, without its weights."""
+        return self.build(Tally(self.source(Mesh(self.options))))
+
+    def weigh(self, lean: bool = False) -> tuple[list[int], list[StateLayout]]:
+        """Each rank's bytes of weights, and its layout. A `lean` count reads no shard, and is the least possible."""
+        meshes = [Mesh(self.options, rank) for rank in range(self.options.ranks)]
+        tallies = [Tally(None if lean else self.source(mesh)) for mesh in meshes]
+        layouts = [
+            self._build(tally, self.ops, self.formats, self._drafts and not lean, not lean, mesh)[1]
+            for tally, mesh in zip(tallies, meshes, strict=True)
+        ]
+        return [tally.bytes for tally in tallies], StateLayout.in_step(layouts)
 
     def choose_formats(self) -> None:
         def build(ops: Ops) -> tuple[Model, StateLayout]:
@@ -107,43 +86,69 @@ class Loader:
         self.formats = CacheFormats(Format.INT8, chosen)
 
     def store_packed(self, out: Path | None) -> Path:
-        """Writes a packed copy: at `out`, or else where `load` will find it."""
+        """Writes a packed copy: at `out`, or else where `source` will find it."""
         if packed.is_packed(self.folder.path):
             raise LoadError(f"{self.folder.path} is already a packed copy")
-        out = out.expanduser().resolve() if out else self._asset("packed")
-        self._build(tally := Tally(Packer(self.checkpoint, self.ops.allocate)), self.ops, self.formats, drafts=True)
-        manifest = packed.Manifest(quantization=self.options.quantization, dtype=self.options.dtype)
+        out = out.expanduser().resolve() if out else self._asset("packed", self.options.tensor_parallel_size)
+        options, size = self.options, self.options.tensor_parallel_size
+
+        def build_shares(store: Store) -> None:
+            for rank in range(size):
+                self._build(Section(store, rank), self.ops, self.formats, drafts=True, mesh=Mesh(options, rank))
+
+        build_shares(tally := Tally(Packer(self.checkpoint, self.ops.allocate)))
+        manifest = packed.Manifest(
+            quantization=options.quantization,
+            dtype=options.dtype,
+            tensor_parallel_size=size,
+            source=fingerprint(self.folder.shards()),
+        )
         with (
             progress("Packing", tally.bytes) as advance,
             packed.write_copy(self.folder.path, self.checkpoint, manifest, out, tally.bytes) as writer,
         ):
-            self._build(Watched(writer, advance), self.ops, self.formats, drafts=True)
+            build_shares(Watched(writer, advance))
         return out
 
     def _build(
         self, store: Store, ops: Ops, formats: CacheFormats, drafts: bool, pictures: bool = True,
         mesh: Mesh | None = None, reader: Reader = Weights,
     ) -> tuple[Model, StateLayout]:  # fmt: skip
-        dtype = Format[self.options.dtype.upper()]
+        mesh, dtype = mesh or Mesh(), Format[self.options.dtype.upper()]
         precision = Format.INT8 if self.options.quantization == "w8a8" else dtype
-        kit = Kit(
-            reader(self.architecture.schema, store, ops, precision, dtype), mesh or Mesh(), formats, drafts, pictures
-        )
+        ops = cast(Ops, KeeperOps(ops, mesh)) if mesh.size > 1 else ops
+        ops = cast(Ops, ContextOps(ops, mesh.context)) if mesh.context.size > 1 else ops
+        weights = reader(self.architecture.schema, store, ops, precision, dtype)
+        kit = Kit(weights, mesh, formats, drafts, pictures and mesh.rank == 0)
         return self.architecture.build(kit), StateLayout(kit.states)
 
-    def source(self) -> Store:
-        return self._packed_copy or Packer(self.checkpoint, self.ops.allocate)
+    def source(self, mesh: Mesh | None = None) -> Store:
+        """Of one rank's share, or without a mesh of the whole model."""
+        tensor, copy = (mesh or Mesh()).tensor, self._packed_copy
+        if copy and (made := copy.manifest.tensor_parallel_size) == tensor.size:
+            return Section(copy, tensor.rank)
+        if copy and packed.is_packed(self.folder.path):
+            if made == self.options.tensor_parallel_size:
+                raise LoadError(
+                    f"{self.folder.path} was packed in {made} shares, and this needs it whole: use its source"
+                )
+            raise LoadError(f"{self.folder.path} was packed with --tensor-parallel-size {made}")
+        return Packer(self.checkpoint, self.ops.allocate)
 
-    def _asset(self, kind: str) -> Path:
-        return self.folder.asset(kind, f"{self.options.quantization} {self.options.dtype}")
-
-    def _identity(self, store: Watched, layout: StateLayout) -> bytes:
-        """Disk caches are filed under this, so a change to how it is made orphans those that users have."""
-        options, weights = self.options, store.digest.hexdigest() if store.digest else ""
+    def identity(self, whole: StateLayout) -> bytes:
+        """Of all that decides the bits of cached state, but for the ranks. Disk caches are filed under this, so a
+        change to how it is made orphans those that users have."""
+        options, copy = self.options, self._packed_copy
+        weights = copy.manifest.source if copy else fingerprint(self.folder.shards())
         fields = read_json(self.folder.path / "config.json")
-        states = [(spec.name, spec.parts, spec.entries, spec.width, spec.format.name) for spec in layout.specs]
+        states = [(spec.name, spec.parts, spec.entries, spec.width, spec.format.name) for spec in whole.specs]
         facts = [STATE_VERSION, weights, fields, options.quantization, options.dtype, self.ops.arithmetic, states]
         return hashlib.blake2b(json.dumps(facts, sort_keys=True).encode(), digest_size=32).digest()
+
+    def _asset(self, kind: str, shares: int = 1) -> Path:
+        return self.folder.asset(
+            kind, f"{self.options.quantization} {self.options.dtype}" + f" {shares}" * (shares > 1)
+        )
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -157,7 +162,7 @@ class Loader:
             if made != (self.options.quantization, self.options.dtype):
                 raise LoadError(f"{self.folder.path} was packed with --quantization {made[0]} --dtype {made[1]}")
             return copy
-        if packed.is_packed(place := self._asset("packed")):
+        if packed.is_packed(place := self._asset("packed", self.options.tensor_parallel_size)):
             try:
                 copy = packed.PackedCopy(place)
                 log.info("Using the packed copy in %s", place)
@@ -165,16 +170,3 @@ class Loader:
             except LoadError as error:
                 log.warning("Loading the checkpoint itself: %s", error)
         return None
-
-
-def _picture_room(model: Model, sight: Sight | None, allowance: int) -> tuple[int, int]:
-    """How many tokens' embeddings to keep, and the bytes of those and of encoding the largest picture among them."""
-    if not (sight and (tower := model.tower)):
-        return 0, 0
-
-    def size(tokens: int) -> int:
-        row_bytes = 4 * model.head.shape.columns
-        return tokens * row_bytes + min(tokens, sight.most_tokens) * (tower.bytes_a_token + row_bytes)
-
-    tokens = bisect_right(range(1, max(KEPT_PICTURE_TOKENS, sight.most_tokens) + 1), allowance, key=size)
-    return tokens, size(tokens)

@@ -11,6 +11,7 @@ from llguidance import LLMatcher
 from headrace.cache.disk import DiskTier
 from headrace.cache.files import Files
 from headrace.cache.state_cache import StateCache
+from headrace.comm.numa import pinned
 from headrace.core.errors import ContextError, EngineError, RequestError
 from headrace.core.options import Options
 from headrace.core.request import Request, Update
@@ -24,9 +25,10 @@ from headrace.engine.thread import EngineThread
 from headrace.media.sources import Sources
 from headrace.scheduler.scheduler import Limits, Scheduler
 from headrace.service.defaults import GenerationDefaults
-from headrace.service.loading import Loaded, Loader
+from headrace.service.loading import Loader
 from headrace.service.prompts import Prompt, Prompts
 from headrace.service.showing import Showing
+from headrace.service.starting import Loaded, start
 from headrace.speculation.mtp import Mtp
 from headrace.speculation.speculator import Speculator
 from headrace.text.grammar import answer_grammars
@@ -67,15 +69,20 @@ class Service:
         self._end_tokens = {token for token in listed if 0 <= token < config.vocab_size}
         self._guides = Guides(self.tokenizer, config.vocab_size, self._end_tokens)
         self._call_format = self.prompts.template.call_format or HERMES
-        files = Files(options.cache_dir.expanduser(), options.cache_dir_size) if options.cache_dir else None
+        makers = options.tensor_parallel_size, options.context_parallel_size
+        files = Files(options.cache_dir.expanduser(), options.cache_dir_size, makers) if options.cache_dir else None
 
-        loaded = loader.load(resident_memory() if owns_process else 0)
+        with pinned(loader.cpus[0]):
+            loaded = start(loader, resident_memory() if owns_process else 0)
+            self.options, self.runner, self.team = options, loaded.runner, loaded.team
+            disk = DiskTier(files, loader.identity(loaded.whole), loaded.whole, self.runner.blocks) if files else None
+            self.engine = _assemble(self.name, loaded, options, disk)
+            self.metrics, self.thread = self.engine.metrics, EngineThread(self.engine)
+        if self.team:
+            self.team.on_failure = self.thread.fail
         self.max_model_len = self.prompts.max_model_len = loaded.max_model_len
         if loaded.sight:
             self.prompts.showing = Showing(loaded.sight, self.tokenizer, sources, loaded.picture_tokens)
-        self.options, self.runner = options, loaded.runner
-        self.engine = _assemble(self.name, loaded, options, files)
-        self.metrics, self.thread = self.engine.metrics, EngineThread(self.engine)
 
     @property
     def alive(self) -> bool:
@@ -108,6 +115,8 @@ class Service:
     def close(self) -> None:
         """Fails the requests that are still running, and writes what the disk tier lacks."""
         self.thread.close()
+        if self.team:
+            self.team.close()
 
     def _grammar(self, prompt: Prompt, structure: StructuredOutputs | None) -> LLMatcher | None:
         return self._guides.compile(answer_grammars(structure, prompt.conversation, self._call_format, self.tokenizer))
@@ -157,12 +166,12 @@ class Service:
         )
 
 
-def _assemble(name: str, loaded: Loaded, options: Options, files: Files | None) -> Engine:
-    runner, layout = loaded.runner, loaded.layout
-    disk = DiskTier(files, loaded.identity, layout, runner.blocks) if files else None
-    scheduler = Scheduler(StateCache(layout, loaded.blocks, runner.blocks, options.prefix_cache, disk), Limits())
-    metrics = Metrics(name, scheduler)
-    metrics.describe_rank(0, loaded.weight_bytes, layout.page_bytes / PAGE_TOKENS)
+def _assemble(name: str, loaded: Loaded, options: Options, disk: DiskTier | None) -> Engine:
+    runner = loaded.runner
+    cache = StateCache(loaded.layouts[0], loaded.blocks, runner.blocks, options.prefix_cache, disk)
+    metrics = Metrics(name, scheduler := Scheduler(cache, Limits()))
+    for rank, (weight_bytes, layout) in enumerate(zip(loaded.weight_bytes, loaded.layouts, strict=True)):
+        metrics.describe_rank(rank, weight_bytes, layout.page_bytes / PAGE_TOKENS)
     mtp, chosen = Mtp(runner) if runner.can_draft else None, options.speculate != "auto"
     speculator = Speculator(mtp, lookup=options.speculate != "mtp", least=int(chosen))
     return Engine(scheduler, runner, metrics, None if options.speculate == "off" else speculator, runner.encoder)

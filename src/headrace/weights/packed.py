@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 import torch
-from pydantic import BaseModel, NonNegativeInt, ValidationError
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 from torch import Tensor
 
 from headrace.core.errors import LoadError, describe
@@ -33,6 +33,8 @@ class Manifest(BaseModel):
     version: int = VERSION
     quantization: Quantization
     dtype: Dtype
+    tensor_parallel_size: PositiveInt = 1
+    source: str  # the checkpoint's fingerprint
     size: NonNegativeInt = 0  # of BLOBS_FILE
     blobs: dict[str, tuple[NonNegativeInt, NonNegativeInt]] = {}  # offset and size
     float32: list[str] = []  # keys that BF16 would not have held without loss

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+import xxhash
 from torch import Tensor
 
 from headrace.core.errors import LoadError
@@ -65,6 +66,19 @@ def list_tensors(paths: list[Path]) -> dict[str, StoredTensor]:
                 raise LoadError(f"{name} is in both {tensors[name].path.name} and {path.name}")
             tensors[name] = tensor
     return tensors
+
+
+def fingerprint(paths: list[Path]) -> str:
+    """Of every byte of these files."""
+    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(1 << 20))
+    for path in paths:
+        try:
+            with path.open("rb", buffering=0) as file:
+                while size := file.readinto(buffer):
+                    digest.update(buffer[:size])
+        except OSError as error:
+            raise LoadError(f"cannot read {path}: {error.strerror}") from error
+    return digest.hexdigest()
 
 
 def _read_header(path: Path) -> dict[str, StoredTensor]:

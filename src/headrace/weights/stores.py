@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-import xxhash
 from torch import Tensor
 
 from headrace.weights.checkpoint import Checkpoint
@@ -40,19 +39,32 @@ class Tally:
 
 
 class Watched(Tally):
-    """Another store's blobs, with each one's size reported as it comes, and on request a hash of them all."""
+    """Another store's blobs, with each one's size reported as it comes."""
 
-    def __init__(self, store: Store, advance: Callable[[int], None], hashed: bool = False) -> None:
+    def __init__(self, store: Store, advance: Callable[[int], object]) -> None:
         super().__init__(store)
         self._blob, self._advance = store.blob, advance
-        self.digest = xxhash.xxh3_128() if hashed else None
 
     def blob(self, key: str, size: int, fill: Fill) -> Tensor | None:
         blob = self._blob(key, size, fill)
-        if self.digest and blob is not None:
-            self.digest.update(blob.numpy().data)
         self._advance(size)
         return blob
+
+
+class Section:
+    """One rank's part of a store that holds several ranks' blobs, by keys that begin with the rank."""
+
+    def __init__(self, store: Store, rank: int) -> None:
+        self._store, self._prefix = store, f"{rank}/" if rank else ""
+
+    def blob(self, key: str, size: int, fill: Fill) -> Tensor | None:
+        return self._store.blob(self._prefix + key, size, fill)
+
+    def holds(self, name: str) -> bool:
+        return self._store.holds(name)
+
+    def fits_bfloat16(self, key: str, names: Sequence[str]) -> bool:
+        return self._store.fits_bfloat16(self._prefix + key, names)
 
 
 class Packer:

@@ -1,10 +1,12 @@
 """The contents of this process's pool, for the cache to copy, store and restore between steps."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
+from torch import Tensor
 
 from headrace.core.plan import Span
+from headrace.core.state import Kind
 from headrace.ops.batch import StatePool, StepTables
 from headrace.ops.reference import Ops
 
@@ -22,8 +24,13 @@ class PoolBlocks:
             for ring in self._pool.layout.rings:
                 self._ops.settle(ring, batch)
 
-    def read(self, block: int, offset: int, size: int) -> memoryview:
-        return self._pool.memory[block, offset : offset + size].cpu().numpy().data
+    def read(self, kind: Kind, blocks: Sequence[int]) -> Iterator[memoryview]:
+        return (run.cpu().numpy().data for run in self._runs(kind, blocks))
 
-    def write(self, block: int, offset: int, data: memoryview) -> None:
-        self._pool.memory[block, offset : offset + len(data)] = torch.frombuffer(data, dtype=torch.uint8)
+    def write(self, kind: Kind, blocks: Sequence[int], data: memoryview) -> None:
+        for run in self._runs(kind, blocks):
+            run.copy_(torch.frombuffer(data, dtype=torch.uint8, count=len(run)))
+            data = data[len(run) :]
+
+    def _runs(self, kind: Kind, blocks: Sequence[int]) -> Iterator[Tensor]:
+        return (self._pool.memory[blocks[index], at : at + size] for index, at, size in self._pool.layout.runs[kind])

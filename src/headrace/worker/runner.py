@@ -1,10 +1,11 @@
 """Runs plans on a model in this process."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from headrace.core.plan import Draw, Span, SpanResult, StepPlan, StepResult, TokenLogprobs
+from headrace.core.plan import Blocks, Draw, Span, SpanResult, StepPlan, StepResult, TokenLogprobs
 from headrace.core.state import StateLayout
 from headrace.models.base import Model
 from headrace.ops.batch import Batch, StatePool, StepTables
@@ -17,7 +18,7 @@ HEAD_ROWS = 32
 
 
 @dataclass(slots=True)
-class _Reading:
+class Reading:
     """A row whose logits are wanted: to draw a token, or to score a known one."""
 
     row: int
@@ -34,9 +35,10 @@ class Runner:
         """`picture_room` is how many tokens' embeddings are kept."""
         self.model, self.ops = model, ops
         self.encoder = PictureEncoder(model.tower, picture_room) if model.tower else None
-        self.pool = StatePool.zeros(layout, blocks, ops.device)
+        self.embeddings = self.encoder.embeddings if self.encoder else {}
+        self.pool = self._make_pool(layout, blocks)
         self._tables = StepTables(layout, max_tokens, model.head.shape.columns)
-        self.blocks = PoolBlocks(ops, self.pool, self._tables)
+        self.blocks: Blocks = PoolBlocks(ops, self.pool, self._tables)
         probe = self.probe()
         self._forward = ops.stage(model, probe)
         self._draft = ops.stage(model.draft, probe) if model.draft else None
@@ -56,22 +58,39 @@ class Runner:
         return (self._draft if drafting and self._draft else self._forward).run(batch)
 
     def run(self, plan: StepPlan) -> StepResult:
-        batch = self._tables.fill(plan.spans, self.pool)
-        if self.encoder:
-            _show_pictures(batch, self.encoder.embeddings)
-        hidden = self.forward(batch, plan.drafting)
-        results = [SpanResult() for _ in plan.spans]
-        readings = _readings(batch, results)
+        hidden, results = self.advance(plan), [SpanResult() for _ in plan.spans]
+        readings = _readings(plan.spans, results)
         for first in range(0, len(readings), HEAD_ROWS):
             self._read(hidden, readings[first : first + HEAD_ROWS])
         return results
 
-    def _read(self, hidden: Tensor, readings: list[_Reading]) -> None:
+    def advance(self, plan: StepPlan) -> Tensor:
+        """Moves the spans' state on, and returns what the head reads."""
+        return self.forward(self._fill(plan.spans), plan.drafting)
+
+    def _make_pool(self, layout: StateLayout, blocks: int) -> StatePool:
+        return StatePool.zeros(layout, blocks, self.ops.device)
+
+    def _fill(self, spans: Sequence[Span]) -> Batch:
+        batch = self._tables.fill(spans, self.pool)
+        for span, rows in batch if self.embeddings else ():
+            for start, key in span.pictures:
+                first = max(start, span.start)
+                if first < span.end:
+                    shown = self.embeddings[key][first - start : span.end - start]
+                    batch.tables.give(rows.start + first - span.start, shown)
+        return batch
+
+    def _read(self, hidden: Tensor, readings: list[Reading]) -> None:
+        self._choose(self._logits(hidden, readings), readings)
+
+    def _logits(self, hidden: Tensor, readings: list[Reading]) -> Tensor:
         rows = [reading.row for reading in readings]
         if len(rows) < hidden.shape[0]:
             hidden = self.ops.take_rows(hidden, rows)
-        logits = self.ops.linear(hidden, self.model.head)
+        return self.ops.linear(hidden, self.model.head)
 
+    def _choose(self, logits: Tensor, readings: list[Reading]) -> None:
         if draws := [(index, reading.draw) for index, reading in enumerate(readings) if reading.draw]:
             for (index, _), token in zip(draws, self.ops.sample(logits, draws), strict=True):
                 readings[index].result.tokens.append(token)
@@ -86,20 +105,15 @@ class Runner:
                 entries.append(TokenLogprobs(reading.token, values[0], alternatives))
 
 
-def _show_pictures(batch: Batch, embeddings: dict[bytes, Tensor]) -> None:
-    for span, rows in batch:
-        for start, key in span.pictures:
-            first = max(start, span.start)
-            batch.tables.give(rows.start + first - span.start, embeddings[key][first - start : span.end - start])
-
-
-def _readings(batch: Batch, results: StepResult) -> list[_Reading]:
+def _readings(spans: Sequence[Span], results: StepResult) -> list[Reading]:
     """In row order, and no row twice."""
-    readings = []
-    for (span, rows), result in zip(batch, results, strict=True):
+    readings, end = [], 0
+    for span, result in zip(spans, results, strict=True):
+        first, end = end, end + len(span.tokens)
         if scoring := span.scoring:
-            known = enumerate(scoring.tokens, rows.start + scoring.first_row)
-            readings += [_Reading(row, result, scoring.logprobs, token=token) for row, token in known]
-        drawn = enumerate(span.draws, rows.stop - len(span.draws))
-        readings += [_Reading(row, result, draw.logprobs, draw) for row, draw in drawn]
+            known = enumerate(scoring.tokens, first + scoring.first_row)
+            readings += [Reading(row, result, scoring.logprobs, token=token) for row, token in known]
+        readings += [
+            Reading(row, result, draw.logprobs, draw) for row, draw in enumerate(span.draws, end - len(span.draws))
+        ]
     return readings

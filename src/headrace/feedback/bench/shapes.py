@@ -11,7 +11,7 @@ from headrace.core.costs import Extent
 from headrace.core.plan import SpanResult, StepPlan, StepResult
 from headrace.core.request import Request, Update
 from headrace.core.sampling import SamplingParams
-from headrace.core.state import StateLayout
+from headrace.core.state import Kind, StateLayout
 from headrace.engine.engine import Engine
 from headrace.engine.metrics import Metrics
 from headrace.feedback.bench.workload import DEFAULT_CONCURRENCY, Turn, Workload
@@ -49,10 +49,10 @@ class _Listener:
 
     def settle(self, slot: tuple[int, ...], position: int, pending: int) -> None: ...
 
-    def read(self, block: int, offset: int, size: int) -> memoryview:
-        return memoryview(bytes(size))
+    def read(self, kind: Kind, blocks: Sequence[int]) -> list[memoryview]:
+        return []
 
-    def write(self, block: int, offset: int, data: memoryview) -> None: ...
+    def write(self, kind: Kind, blocks: Sequence[int], data: memoryview) -> None: ...
 
 
 def steps_of(workload: Workload, layout: StateLayout, reuse: bool) -> list[StepShape]:

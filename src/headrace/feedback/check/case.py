@@ -16,6 +16,7 @@ from headrace.ops.batch import Batch, StatePool, StepTables
 from headrace.ops.costs import IN_PLACE, activations
 from headrace.ops.matrix import Matrix
 from headrace.ops.reference import Ops
+from headrace.ops.reference.stores import read_slot, write_slot
 from headrace.ops.types import Routing, Selection
 
 Outcome = dict[str, Tensor]  # all that a call returned or changed, as rows
@@ -131,6 +132,5 @@ def _copy_state(call: Call, old: StatePool, spans: Sequence[Span]) -> tuple[tupl
             if isinstance(spec, PerToken):
                 new.pages(spec)[list(after.pages)] = old.pages(spec)[list(before.pages[: len(after.pages)])].cpu()
             else:
-                for part, source in zip(new.parts(spec, after.slot), old.parts(spec, before.slot), strict=True):
-                    part.copy_(source)
+                write_slot(new, spec, after.slot, read_slot(old, spec, before.slot).cpu())
     return tuple(numbered), new.memory

@@ -28,7 +28,7 @@ class DraftLayer:
         self.mlp_norm, self.mlp = kit.norm("post_attention_layernorm", eps), experts(c, kit.at("mlp"))
         self.norm = kit.norm("shared_head.norm", eps)
         width = math.gcd(hidden, WIDEST_PART)
-        self.outputs = kit.window("outputs", hidden // width, width, reach=1)
+        self.outputs = kit.window("outputs", range(hidden // width), width, reach=1)
 
     def follow(self, hidden: Tensor, batch: Batch) -> None:
         """Keeps its caches level with the trunk. They depend only on its input, so most of the layer need not run."""

@@ -37,7 +37,7 @@ class Glm:
             self.sublayers.append((connection(c, layer, "hc_attn", "input_layernorm"), attention))
             self.sublayers.append((connection(c, layer, "hc_ffn", "post_attention_layernorm"), mlp))
         self.norm = text.norm("norm", c.rms_norm_eps)
-        self.head = kit.weights.matrix("head", "lm_head.weight")
+        self.head = kit.head("lm_head.weight")
         draft = text.at(f"layers.{c.num_hidden_layers}")
         self.draft = (
             DraftLayer(c, draft, self.embedding) if kit.drafts and draft.weights.holds("enorm.weight") else None

@@ -18,10 +18,8 @@ def delta_attention(c: GlmConfig, kit: Kit) -> DeltaAttention:
 
 
 def latent_attention(c: GlmConfig, kit: Kit, select: Select, lag: int = 0) -> LatentAttention:
-    heads, key_dim = c.num_attention_heads, c.qk_nope_head_dim
-    return LatentAttention(
-        kit, select, heads=heads, key_dim=key_dim, value_dim=c.v_head_dim, eps=c.rms_norm_eps, lag=lag
-    )
+    sizes = dict(heads=c.num_attention_heads, key_dim=c.qk_nope_head_dim, value_dim=c.v_head_dim)
+    return LatentAttention(kit, select, **sizes, pool_size=c.index_kpool, eps=c.rms_norm_eps, lag=lag)
 
 
 def experts(c: GlmConfig, kit: Kit) -> Experts:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from headrace.comm.mesh import Group
 from headrace.core.state import PerSequence, PerToken
 from headrace.ops.batch import Batch
 from headrace.ops.matrix import Matrix
@@ -55,11 +56,27 @@ def batch(b: Batch) -> Words:
 
 
 def paged(spec: PerToken, b: Batch) -> Words:
-    return b.pool.layout.offsets[spec], spec.parts, spec.width, spec.entries.bit_length() - 1, spec.lag, spec.format
+    page_bits, stripe_bits = spec.entries.bit_length() - 1, spec.stripes.bit_length() - 1
+    return (
+        b.pool.layout.offsets[spec],
+        spec.parts,
+        spec.width,
+        page_bits,
+        spec.lag,
+        spec.format,
+        stripe_bits,
+        spec.stripe,
+    )
 
 
 def slotted(spec: PerSequence, b: Batch) -> Words:
     return b.pool.places[spec], spec.parts, spec.entries, spec.width, spec.format
+
+
+def link(group: Group) -> Words:
+    if not (own := group.link):  # it is only being listed
+        return 0, 0, group.rank, group.size, 0
+    return own.mailboxes, own.stride, group.rank, group.size, own.board.failed
 
 
 def selection(chosen: Selection | None) -> Words:

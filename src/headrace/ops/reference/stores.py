@@ -25,6 +25,8 @@ def read_entries(pool: StatePool, spec: PerToken, span: Span, indices: Tensor) -
 
 def write_entries(pool: StatePool, spec: PerToken, span: Span, first: int, entries: Tensor) -> None:
     """`entries` is [count, parts * width]. An 8-bit entry has its own scale, and an INT8 one is stored rotated."""
+    kept = slice((spec.first_kept - first) % spec.stripes, None, spec.stripes)
+    indices, entries = torch.arange(first, first + len(entries), device=entries.device)[kept], entries[kept]
     values = entries.reshape(-1, spec.width)
     scales: list[Tensor] = []
     if spec.format is Format.INT8:
@@ -34,7 +36,7 @@ def write_entries(pool: StatePool, spec: PerToken, span: Span, first: int, entri
         largest = torch.full_like(peak, FP8_LARGEST)
         values, scales = values * (largest / peak), [peak / largest]
     raw = torch.cat([piece.contiguous().view(torch.uint8) for piece in (values.to(DTYPES[spec.format]), *scales)], 1)
-    pages, within = _locate(spec, span, torch.arange(first, first + len(entries), device=entries.device))
+    pages, within = _locate(spec, span, indices)
     pool.pages(spec)[pages, :, within] = raw.view(len(entries), spec.parts, raw.shape[1])
 
 
@@ -46,12 +48,13 @@ def change_basis(x: Tensor, spec: PerToken) -> Tensor:
 
 def read_slot(pool: StatePool, spec: PerSequence, slot: Sequence[int]) -> Tensor:
     """A copy, with the parts side by side: [entries, parts * width]."""
-    return torch.cat(pool.parts(spec, slot), 1)
+    candidates, places = pool.parts(spec, slot)
+    return candidates.index_select(0, places).transpose(0, 1).flatten(1)
 
 
 def write_slot(pool: StatePool, spec: PerSequence, slot: Sequence[int], values: Tensor) -> None:
-    for part, columns in zip(pool.parts(spec, slot), values.split(spec.width, 1), strict=True):
-        part.copy_(columns)
+    candidates, places = pool.parts(spec, slot)
+    candidates.index_copy_(0, places, values.unflatten(1, (-1, spec.width)).transpose(0, 1).to(candidates.dtype))
 
 
 def recent_rows(pool: StatePool, window: PerWindow, span: Span, x: Tensor, back: int) -> Tensor:
@@ -70,5 +73,5 @@ def remember_rows(pool: StatePool, window: PerWindow, span: Span, x: Tensor) -> 
 
 
 def _locate(spec: PerToken, span: Span, indices: Tensor) -> tuple[Tensor, Tensor]:
-    stored = indices + spec.lag
+    stored = (indices + spec.lag) // spec.stripes
     return torch.tensor(span.pages, device=indices.device)[stored // spec.entries], stored % spec.entries

@@ -1,0 +1,154 @@
+"""From a loader to a runner, on one rank or several, that keeps within its memory."""
+
+import contextlib
+import gc
+import logging
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from headrace.comm.follower import Seat
+from headrace.comm.mesh import Mesh
+from headrace.comm.team import Team
+from headrace.core.errors import LoadError, RankError
+from headrace.core.state import StateLayout
+from headrace.layers.kit import CacheFormats
+from headrace.models.base import Model
+from headrace.models.sight import Sight
+from headrace.service.budget import Budget
+from headrace.service.loading import Loader
+from headrace.service.progress import progress
+from headrace.weights.folder import ModelFolder
+from headrace.weights.stores import Watched
+from headrace.worker.leader import Leader
+from headrace.worker.rank import RankRunner
+from headrace.worker.runner import Runner
+
+log = logging.getLogger(__name__)
+
+KEPT_PICTURE_TOKENS = 16_384  # embeddings, where memory allows
+
+
+@dataclass(frozen=True)
+class Loaded:
+    runner: Runner
+    whole: StateLayout  # as one rank would hold the state, and as snapshots do
+    layouts: list[StateLayout]  # this and the next: for each rank
+    weight_bytes: list[int]
+    blocks: int
+    max_model_len: int
+    sight: Sight | None
+    picture_tokens: int  # the most of one picture that there is memory for
+    team: Team | None
+
+
+@dataclass(frozen=True)
+class _Share:
+    """One rank's part of the model, loaded."""
+
+    loader: Loader
+    mesh: Mesh
+    model: Model
+
+    def runner_arguments(self, layout: StateLayout, blocks: int, tokens: int, room: int = 0) -> tuple:  # type: ignore[type-arg]
+        vocabulary = self.loader.architecture.config.vocab_size
+        return self.model, self.loader.ops, layout, blocks, tokens, room, self.mesh, vocabulary
+
+    def runner(self, layout: StateLayout, blocks: int, tokens: int, room: int = 0) -> Runner:
+        if self.mesh.size == 1:
+            return Runner(self.model, self.loader.ops, layout, blocks, tokens, room)
+        return RankRunner(*self.runner_arguments(layout, blocks, tokens, room))
+
+    def scratch_bytes(self, layout: StateLayout) -> int:
+        """Staging the model is the one way to learn it, and a pool of one block is enough for that."""
+        return self.runner(layout, 1, 1).scratch_bytes
+
+
+def start(loader: Loader, runtime_bytes: int = 0) -> Loaded:
+    """`runtime_bytes` is memory that the process already holds and that counts against the budget.
+
+    Everything that can be checked is checked before the slow step that would waste it.
+    """
+    options = loader.options
+    budget = Budget(options, loader.ops.device, loader.architecture.config.max_position_embeddings, runtime_bytes)
+    # Before any download, the least that it could need: a checkpoint may lack its draft layer and its tower.
+    least, layouts = loader.weigh(lean=True)
+    budget.divide(max(least), 0, layouts[0])
+    weights, layouts = loader.weigh()
+    budget.divide(max(weights), 0, layouts[0])
+    outline = loader.outline()[0]
+    if options.speculate == "mtp" and not outline.draft:
+        raise LoadError("--speculate mtp needs a draft layer, and this checkpoint has none")
+    sight = loader.architecture.sight(loader.folder.path) if outline.tower else None
+    if options.kv_cache_dtype == "mixed":
+        loader.choose_formats()
+        layouts = loader.weigh()[1]
+    team = Team(options, loader.cpus) if options.ranks > 1 else None
+    try:
+        return _load(loader, team, budget, weights, layouts, sight)
+    except BaseException as error:
+        if team:
+            team.close()
+        if isinstance(error, RankError):
+            raise LoadError(str(error)) from error
+        raise
+
+
+def _load(
+    loader: Loader, team: Team | None, budget: Budget, weights: list[int], layouts: list[StateLayout],
+    sight: Sight | None,
+) -> Loaded:  # fmt: skip
+    mesh, layout, whole = team.mesh if team else Mesh(), layouts[0], loader.outline()[1]
+    others = team.meanwhile(_load_share, loader.folder, loader.formats, each=layouts) if team else None
+    with others or contextlib.nullcontext(list[int]()) as scratches, progress("Loading", weights[0]) as advance:
+        share = _share_of(loader, mesh, lambda size: (advance(size), team and team.check()))
+        scratch = share.scratch_bytes(layout)
+    scratch = max([scratch, *scratches])
+    if loader.options.cache_dir:  # a checkpoint on its way, and each rank's share of it
+        scratch += whole.snapshot_bytes("state") * (2 + mesh.context.size if team else 1)
+    room, picture_bytes = _picture_room(share.model, sight, budget.for_pictures(max(weights), scratch, layout))
+    scratch += picture_bytes
+    blocks, length = budget.divide(max(weights), scratch, layout)
+    each = f"{mesh.size} ranks, and on each: " if team else ""
+    log.info("%s%s; %s", each, loader.ops.describe(), budget.describe(max(weights), scratch, layout))
+    if sight and room < sight.most_tokens:
+        log.warning("There is memory for pictures of %d tokens, and the model takes %d", room, sight.most_tokens)
+    if not team:
+        return Loaded(
+            share.runner(layout, blocks, length, room), whole, layouts, weights, blocks, length, sight, room, None
+        )
+    if not loader.ops.has_collectives:
+        team.connect()
+    with team.meanwhile(_open_runner, blocks, length, each=layouts):
+        runner = Leader(team, whole, layouts, *share.runner_arguments(layout, blocks, length, room))
+    team.minds_heartbeats = True
+    return Loaded(runner, whole, layouts, weights, blocks, length, sight, room, team)
+
+
+def _share_of(loader: Loader, mesh: Mesh, advance: Callable[[int], object]) -> _Share:
+    return _Share(loader, mesh, loader.build(Watched(loader.source(mesh), advance), mesh)[0])
+
+
+def _load_share(seat: Seat, folder: ModelFolder, formats: CacheFormats, layout: StateLayout) -> int:
+    loader = Loader(folder, seat.options, seat.mesh.rank)
+    loader.formats = formats
+    seat.share = share = _share_of(loader, seat.mesh, lambda size: None)
+    return share.scratch_bytes(layout)
+
+
+def _open_runner(seat: Seat, blocks: int, length: int, layout: StateLayout) -> None:
+    seat.runner = seat.share.runner(layout, blocks, length)
+    gc.freeze()  # or each full collection would stall the group while it walks torch's objects
+
+
+def _picture_room(model: Model, sight: Sight | None, allowance: int) -> tuple[int, int]:
+    """How many tokens' embeddings to keep, and the bytes of those and of encoding the largest picture among them."""
+    if not (sight and (tower := model.tower)):
+        return 0, 0
+
+    def size(tokens: int) -> int:
+        row_bytes = 4 * model.head.shape.columns
+        return tokens * row_bytes + min(tokens, sight.most_tokens) * (tower.bytes_a_token + row_bytes)
+
+    tokens = bisect_right(range(1, max(KEPT_PICTURE_TOKENS, sight.most_tokens) + 1), allowance, key=size)
+    return tokens, size(tokens)
