@@ -38,6 +38,14 @@ SIZES: dict[str, Json] = {
                   q_lora_rank=384, index_n_heads=8),
         vision=dict(depth=6, hidden_size=512, num_heads=8, intermediate_size=2048, projection_intermediate_size=2560),
     ),
+    # The release's 11 attention layers and its cache's widths, and little else.
+    "eleven": dict(
+        layers=22, period=2, dense=1, heads=4, linear_head_dim=32,
+        text=dict(hidden_size=128, intermediate_size=256, moe_intermediate_size=64, n_routed_experts=8,
+                  num_experts_per_tok=2, q_lora_rank=64, qk_nope_head_dim=32, v_head_dim=32, index_n_heads=4,
+                  index_topk=64),
+        vision=dict(depth=1, hidden_size=64, num_heads=2, intermediate_size=128, projection_intermediate_size=128),
+    ),
     "slice": dict(layers=4, dense=1, text=dict(n_routed_experts=24), vision=dict(depth=2)),
 }  # fmt: skip
 

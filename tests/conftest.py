@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 
 # Before torch loads. Its idle threads otherwise spin, on cores that another test process needs.
@@ -7,11 +8,13 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import pytest
 import torch
 from hypothesis import settings
+from safetensors.torch import load_file, save_file
 
 from benchmarks.models import model_folder
 from headrace import LLM
 from standins import TOY
 from standins.generate import SIZES, generate
+from tests.support import edit_json
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -20,6 +23,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--require-emulators", action="store_true", help="fail, not skip, without QEMU or its compiler")
     parser.addoption("--sanitize", action="store_true", help="also run the kernels under the sanitizers")
+    parser.addoption("--whole-models", action="store_true", help="use all of SmolLM2 where tests use its first layers")
 
 
 @pytest.fixture(autouse=True)
@@ -43,8 +47,31 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """`tiny` with half the layers and the toy's vocabulary: it has every mechanism, and is checked in seconds."""
+    size = SIZES["tiny"] | dict(layers=4)
+    return generate(size, tmp_path_factory.mktemp("small"), tokenizer_file=TOY / "tokenizer.json")
+
+
+@pytest.fixture(scope="session")
 def smollm():
     return model_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def llama(smollm, tmp_path_factory, request):
+    """SmolLM2's first three layers, for tests of equality, which need its shapes and weights but not its sense."""
+    if request.config.getoption("--whole-models"):
+        return smollm
+    folder = tmp_path_factory.mktemp("llama")
+    for name in ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(smollm / name, folder / name)
+    edit_json(folder / "config.json", lambda fields: fields.update(num_hidden_layers=3))
+    tensors = load_file(smollm / "model.safetensors")
+    save_file(
+        {k: v for k, v in tensors.items() if not re.search(r"layers\.([3-9]|\d\d)", k)}, folder / "model.safetensors"
+    )
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,10 @@ def random_tokens(count, seed=0, vocabulary=480):
     return random.Random(seed).choices(range(vocabulary), k=count)
 
 
+def ranks(tensor, context=1, layer_split=False):
+    return dict(tensor_parallel_size=tensor, context_parallel_size=context, layer_split=layer_split)
+
+
 def scored(**fields):
     """Greedy, with the log-probability of every token of the prompt and the reply."""
     defaults = dict(max_tokens=8, temperature=0, ignore_eos=True, logprobs=2, prompt_logprobs=2)

@@ -14,6 +14,7 @@ from headrace.feedback.check.texts import standard_texts
 from headrace.feedback.check.verdict import REFERENCE, judge
 from headrace.feedback.drills import DRILLS, plant
 from headrace.feedback.target import Target
+from headrace.ops.reference.ranks import RankOps
 from headrace.ops.types import Router
 from headrace.service.loading import Loader
 from headrace.text.tokenizer import Tokenizer
@@ -27,8 +28,8 @@ def run(folder, out, options=None, **scope):
 def test_a_right_model_passes_every_stage(small, tmp_path):
     report = run(small, tmp_path, length=None)
     assert not report.alarms and not report.skipped and not list(tmp_path.iterdir())
-    assert tuple(row["stage"] for row in report.tables["stages"]) == STAGES
-    unchecked = PARAMETERS.keys() - {row["op"] for row in report.tables["op_errors"]}
+    assert tuple(row["stage"] for row in report.tables["stages"]) == tuple(name for name in STAGES if name != "ranks")
+    unchecked = PARAMETERS.keys() - vars(RankOps).keys() - {row["op"] for row in report.tables["op_errors"]}
     assert unchecked == {"copy_blocks", "rotary_angles"}  # the splits cover the first; the other is Llama's
     assert [row["error"] for row in report.tables["splits"]] == [0] * 8
     assert sum(row["share"] for row in report.tables["layer_errors"]) == pytest.approx(1)
@@ -67,8 +68,9 @@ def test_quality_on_a_real_model_is_what_transformers_gives(smollm, tmp_path):
 
 @pytest.mark.parametrize("name", [name for name, drill in DRILLS.items() if drill.command == "check"])
 def test_the_first_finding_names_the_planted_place(small, tmp_path, name):
+    options = DRILLS[name].options
     with plant(name):
-        first = run(small, tmp_path).findings[0]
+        first = run(small, tmp_path, options, stages=["ranks"] if options else ()).findings[0]
     assert first.severity == "alarm" and DRILLS[name].place in str(first.place)
 
 

@@ -15,6 +15,7 @@ from headrace import LLM, SamplingParams
 from headrace.api.app import create_app
 from headrace.api.gate import Gate
 from headrace.core.costs import Extent, Formula, Machine
+from headrace.core.options import Options
 from headrace.core.state import Format
 from headrace.feedback.drills import plant
 from headrace.feedback.report import Place
@@ -26,6 +27,7 @@ from headrace.feedback.trace.perfetto import write_timeline
 from headrace.feedback.trace.recorder import Recorder
 from headrace.feedback.trace.routes import Traceable
 from headrace.feedback.trace.stalls import holders
+from headrace.service.loading import Loader
 from standins import TOY
 from tests.support import random_tokens, scored
 
@@ -132,12 +134,10 @@ def test_costs_add_up_to_the_weights_and_count_the_experts_that_were_read(small)
     with LLM(small, speculate="off") as llm:
         capture, _ = record(llm, lambda: llm.generate([1], SamplingParams(max_tokens=1)))
         model = llm._service.runner.model
-        weight_bytes = llm._service.metrics.registry.get_sample_value(
-            "headrace:weight_bytes", {"model_name": str(small), "rank": "0"}
-        )
     formulas = [(capture.sites[run.site].formula, run.work) for run in capture.ops]
     assert [work for formula, work in formulas if formula.experts] == [3, 3, 3]  # two routed, and the shared one
     listed = sum(formula.weight_bytes + formula.experts * formula.expert_bytes for formula, _ in formulas)
+    weight_bytes = Loader(small, Options()).weigh(lean=True)[0][0]  # without the draft layer and the tower
     assert 0.97 * weight_bytes < listed + model.embedding.nbytes <= weight_bytes
 
 

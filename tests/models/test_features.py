@@ -14,10 +14,10 @@ GLM_DRAFTERS, PLAIN_DRAFTERS = ("off", "lookup", "mtp"), ("off", "lookup")
 SETUPS = [
     *(("tiny", "auto", drafter) for drafter in GLM_DRAFTERS),
     *(("toy", cache, drafter) for cache in ("auto", "mixed") for drafter in GLM_DRAFTERS),
-    *(("smollm", "auto", drafter) for drafter in PLAIN_DRAFTERS),
+    *(("llama", "auto", drafter) for drafter in PLAIN_DRAFTERS),
     ("tiny", "int8", "mtp"),
     ("tiny", "fp8", "lookup"),
-    ("smollm", "int8", "lookup"),
+    ("llama", "int8", "lookup"),
 ]
 # Random weights follow no pattern. A bias towards two tokens makes both drafters right about half the time.
 NARROWED = {"logit_bias": {5: 60, 6: 60}}

@@ -46,10 +46,10 @@ def test_tiny_far_past_its_top_k_budget(tiny, backend):
     assert errors(tiny, random_tokens(600, vocabulary=49000), 60, backend=backend, **FLOAT32).max() < TOLERANCE
 
 
-@BACKENDS
-def test_smollm2(smollm, backend):
+@pytest.mark.parametrize(("model", "backend"), [("smollm", "native"), ("llama", "torch")])
+def test_smollm2(request, model, backend):
     prompt = standard_texts()["prose"][0][:1200]
-    assert errors(smollm, prompt, 24, backend=backend, **FLOAT32).max() < TOLERANCE
+    assert errors(request.getfixturevalue(model), prompt, 24, backend=backend, **FLOAT32).max() < TOLERANCE
 
 
 @BACKENDS

@@ -18,8 +18,8 @@ PARAMS = [
 
 @pytest.fixture(
     scope="module",
-    params=[("tiny", {}), ("tiny", dict(quantization="none")), ("tiny", FLOAT32), ("smollm", {})],
-    ids=["tiny-w8a8", "tiny-bf16", "tiny-float32", "smollm-w8a8"],
+    params=[("tiny", {}), ("tiny", dict(quantization="none")), ("tiny", FLOAT32), ("llama", {})],
+    ids=["tiny-w8a8", "tiny-bf16", "tiny-float32", "llama-w8a8"],
 )
 def setup(request):
     model, options = request.param

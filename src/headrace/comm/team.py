@@ -64,7 +64,7 @@ class Team:
             for rank, connection in enumerate(self._connections, 1):
                 connection.send_bytes(pickle.dumps((work, (*arguments, each[rank]))) if each else order)
             yield answers
-            answers += [connection.recv() for connection in self._connections]
+            answers += self.answers()
         except BaseException as error:
             if isinstance(error, Exception) and not isinstance(error, HeadraceError):
                 time.sleep(2 * BEAT_SECONDS)  # it may follow from another rank's death, which the watch will name
@@ -79,6 +79,9 @@ class Team:
         """The other ranks' answers."""
         with self.meanwhile(work, *arguments) as answers:
             return answers
+
+    def answers(self) -> list[Any]:
+        return [connection.recv() for connection in self._connections]
 
     def connect(self) -> None:
         """Opens the links that a back end without collectives of its own needs."""

@@ -43,6 +43,10 @@ class Options(BaseModel):
     def ranks(self) -> int:
         return self.tensor_parallel_size * self.context_parallel_size
 
+    @property
+    def on_one_rank(self) -> Self:
+        return self.model_copy(update=dict(tensor_parallel_size=1, context_parallel_size=1, layer_split=False))
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.cache_dir and not self.prefix_cache:

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headrace.comm.follower import Seat
+from headrace.comm.team import Team
 from headrace.core.errors import LoadError
 from headrace.core.state import PerToken, PerWindow, Ring
 from headrace.feedback.patching import replaced
@@ -22,6 +24,8 @@ from headrace.ops.native.ops import NativeOps
 from headrace.ops.reference import Ops
 from headrace.ops.reference.stores import read_slot, write_slot
 from headrace.ops.types import Norm, Selection
+from headrace.ranks import context
+from headrace.service.loading import Loader
 from headrace.weights.weights import Weights
 
 Patch = contextlib.AbstractContextManager[Any]
@@ -33,6 +37,7 @@ class Drill:
     patches: Callable[[], Sequence[Patch]]
     command: str  # that should find it
     place: str  # which its first finding should name
+    options: dict[str, int]  # that it needs
 
 
 DRILLS: dict[str, Drill] = {}
@@ -40,18 +45,28 @@ DRILLS: dict[str, Drill] = {}
 
 @contextlib.contextmanager
 def plant(name: str) -> Iterator[None]:
-    """In this whole process, for models that are built meanwhile."""
+    """In this whole process and the ranks that it starts, for models that are built meanwhile."""
     if name not in DRILLS:
         raise LoadError(f"there is no drill {name!r}; there are {', '.join(DRILLS)}")
+
+    def start_ranks(original: Original, team: Team, *values: Any) -> None:
+        original(team, *values)
+        team.ask(_plant_in_a_rank, name)
+
     with contextlib.ExitStack() as stack:
-        for patch in DRILLS[name].patches():
+        for patch in (*DRILLS[name].patches(), _around(Team, "__init__", start_ranks)):
             stack.enter_context(patch)
         yield
 
 
-def _drill(command: str, place: str) -> Callable[[Callable[[], Sequence[Patch]]], None]:
+def _plant_in_a_rank(seat: Seat, name: str) -> None:
+    vars(seat)["drill"] = planted = plant(name)
+    planted.__enter__()
+
+
+def _drill(command: str, place: str, **options: int) -> Callable[[Callable[[], Sequence[Patch]]], None]:
     def register(patches: Callable[[], Sequence[Patch]]) -> None:
-        DRILLS[patches.__name__.strip("_").replace("_", "-")] = Drill(patches, command, place)
+        DRILLS[patches.__name__.strip("_").replace("_", "-")] = Drill(patches, command, place, options)
 
     return register
 
@@ -71,6 +86,33 @@ def _unrecorded(op: str, faulty: Callable[..., Any]) -> list[Patch]:
     return [_around(NativeOps, op, unless_listing), replaced(NativeOps, "stage", Ops.stage)]
 
 
+def _as_tf32(x: Tensor) -> Tensor:
+    return (x.view(torch.int32) + 0x1000 & -0x2000).view(torch.float32)
+
+
+@_drill("check", "merge_state", context_parallel_size=2)
+def _tf32_merge() -> list[Patch]:
+    """The product that chains the ranks' pieces of a prompt takes its inputs as TF32."""
+    merge = context.merge_state
+    return [replaced(context, "merge_state", lambda state, kept, added: merge(_as_tf32(state), _as_tf32(kept), added))]
+
+
+@_drill("trace", "rank 1", tensor_parallel_size=2)
+def _slow_rank() -> list[Patch]:
+    """One rank's device is throttled, so that its products take several times as long."""
+
+    def build(original: Original, loader: Loader, folder: Any, options: Any, rank: int = 0) -> None:
+        original(loader, folder, options, rank)
+        linear = loader.ops.linear
+
+        def slow(x: Tensor, matrix: Any) -> Tensor:
+            return [linear(x, matrix) for _ in range(5 if rank == 1 else 1)][-1]
+
+        vars(loader.ops)["linear"] = slow
+
+    return [_around(Loader, "__init__", build)]
+
+
 @_drill("check", "delta_rule")
 def _low_precision_merge() -> list[Patch]:
     """Where one span's state meets the next span, it passes through TF32's 10 bits."""
@@ -79,8 +121,7 @@ def _low_precision_merge() -> list[Patch]:
         ring: Ring = values[-2]
         for span in (batch := values[-1]).spans:
             if span.start and len(span.tokens) > 1:
-                bits = read_slot(batch.pool, ring.state, span.slot).view(torch.int32)
-                write_slot(batch.pool, ring.state, span.slot, (bits + 0x1000 & -0x2000).view(torch.float32))
+                write_slot(batch.pool, ring.state, span.slot, _as_tf32(read_slot(batch.pool, ring.state, span.slot)))
         return original(ops, *values)
 
     return _unrecorded("delta_rule", delta_rule)

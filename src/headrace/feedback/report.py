@@ -21,7 +21,8 @@ class Place(BaseModel):
     source: str | None = None  # file and line
 
     def __str__(self) -> str:
-        return ", ".join(filter(None, (self.op, self.layer, self.shape, self.thread, self.source)))
+        rank = f"rank {self.rank}" if self.rank else None
+        return ", ".join(filter(None, (self.op, self.layer, self.shape, rank, self.thread, self.source)))
 
 
 class Finding(BaseModel):

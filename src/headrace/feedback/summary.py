@@ -15,6 +15,7 @@ BRIEF: dict[str, tuple[str, ...] | None] = {
     "stages": None,
     "quality": None,
     "attribution": None,
+    "ranks": None,
     "ops": ("op", "layer", "phase", "seconds", "roofline_share", "limit", "winnable_seconds"),
     "load": ("variant", "ttft_seconds", "ttft_p99_seconds", "tpot_seconds", "tokens_per_second", "goodput_per_second"),
     "comparisons": None,

@@ -10,6 +10,8 @@ TITLES = {
     "quality": "Quality against float32",
     "layer_errors": "Each layer's share of the quantisation error",
     "attribution": "Where the time went",
+    "rank_ops": "Each rank's ops",
+    "ranks": "Each rank's time",
     "ops": "Ops against the roofline",
     "load": "Under load",
     "comparisons": "B against A",

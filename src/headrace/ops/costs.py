@@ -30,6 +30,8 @@ _ELEMENTWISE = {
     "short_conv": 10 + _EXP,
     "pool_keys": 5 + _EXP // 2,
     "route": 2 + _EXP,
+    "merge_stripes": 2,
+    "merge_shortlists": 4,
     "sample": 1,
     "log_probabilities": 2 + _EXP,
 }
@@ -84,16 +86,17 @@ def _own_terms(op: str, a: Mapping[str, Any]) -> dict[str, Any]:
             values = state.parts * state.entries * state.width
             # Each value of the state is decayed, updated, and read twice.
             return dict(row_operations=7 * values, state_bytes=4 * values, rewrites_state=True)
-        case "attention":
+        case "attention" | "attend_stripe":
             keys, values, selection = a["keys"], a["values"], a["selection"]
             rates, heads = _Rates.of(keys, values), a["q"].shape[1] // keys.width
             most = selection.pools.shape[1] * selection.pool_size if selection else 0
-            terms = dict(format=rates.format, entry_bytes=rates.entry_bytes, most_entries=most)
-            return terms | dict(entry_operations=heads * (2 * (keys.width + values.width) + _EXP))
-        case "select_pools":
+            terms = dict(format=rates.format, entry_bytes=rates.entry_bytes // keys.stripes, most_entries=most)
+            return terms | dict(entry_operations=heads * (2 * (keys.width + values.width) + _EXP) // keys.stripes)
+        case "select_pools" | "shortlist_pools":
             rates, size = _Rates.of(a["pooled"]), a["pooled"].tokens_per_entry
-            terms = dict(format=rates.format, entry_bytes=rates.entry_bytes, entry_operations=2 * a["q"].shape[1])
-            return terms | dict(tokens_per_entry=size, least_entries=a["budget"])
+            stripes = a["pooled"].stripes
+            terms = dict(entry_bytes=rates.entry_bytes // stripes, entry_operations=2 * a["q"].shape[1] // stripes)
+            return terms | dict(format=rates.format, tokens_per_entry=size, least_entries=a["budget"])
         case "copy_blocks":
             return dict(row_bytes=2 * a["pool"].layout.block_bytes)
     return {}

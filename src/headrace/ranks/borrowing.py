@@ -51,19 +51,22 @@ class BorrowingPool(StatePool):
     def wait_for(self, spec: PerToken) -> bool:
         """False if it is not being lent."""
         if loan := self._loans.get(spec):
-            while not wait([loan], NAP_SECONDS).done:  # a rank that blocked here would be taken to have hung
-                pass
-            loan.result()
+            self.await_loan(loan)
         return loan is not None
+
+    def await_loan(self, loan: Future[None]) -> None:
+        while not wait([loan], NAP_SECONDS).done:  # a rank that blocked here would be taken to have hung
+            pass
+        loan.result()
 
     def give_back(self, spec: PerToken) -> None:
         if self._loans.pop(spec, None) and spec in self._next:
             self._begin(self._next[spec])
 
     def _begin(self, spec: PerToken) -> None:
-        self._loans[spec] = self._thread.submit(self._broadcast, spec)
+        self._loans[spec] = self._thread.submit(self.broadcast, spec)
 
-    def _broadcast(self, spec: PerToken) -> None:
+    def broadcast(self, spec: PerToken) -> None:
         assert spec.keepers
         keepers = spec.keepers
         group, pages = self._mesh.groups[keepers.among, True], self.pages(spec).flatten(1).view(torch.int32)

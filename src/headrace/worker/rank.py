@@ -21,9 +21,10 @@ from headrace.ranks.borrowing import BorrowingPool
 from headrace.ranks.context import ContextOps, Piece
 from headrace.worker.runner import HEAD_ROWS, Reading, Runner
 
-# Fewer rows than these are not worth a pass of their own, in all and for each rank that takes a piece. The second is
-# also more than any window looks back.
-LEAST_ROWS, LEAST_PIECE = 32, 16
+
+def least_rows(context_ranks: int) -> int:
+    """Fewer are not worth a pass of their own. A piece is also longer than any window looks back."""
+    return max(32, 16 * context_ranks)
 
 
 class RankRunner(Runner):
@@ -49,7 +50,7 @@ class RankRunner(Runner):
         return BorrowingPool(pool, self.ops, self.mesh) if self.mesh.layer_split else pool
 
     def advance(self, plan: StepPlan) -> Tensor:
-        least = max(LEAST_ROWS, LEAST_PIECE * self.mesh.context.size)
+        least = least_rows(self.mesh.context.size)
         if not self._has_own_passes or all(len(span.tokens) < least for span in plan.spans):
             return super().advance(plan)
         outputs: list[list[Tensor]] = [[] for _ in plan.spans]
@@ -57,7 +58,7 @@ class RankRunner(Runner):
         for span, own in zip(plan.spans, outputs, strict=True):
             for stretch, is_long in stretches(span, least):
                 if is_long:
-                    own.append(self._advance_alone(stretch))
+                    own.append(self.advance_alone(stretch))
                 elif stretch.end < span.end:
                     own.append(super().advance(StepPlan((stretch,))).clone())
                 else:
@@ -68,7 +69,7 @@ class RankRunner(Runner):
                 own.append(rows)
         return torch.cat([rows for own in outputs for rows in own])
 
-    def _advance_alone(self, stretch: Span) -> Tensor:
+    def advance_alone(self, stretch: Span) -> Tensor:
         """A checkpoint can only be at its end, and is then a copy of the slot."""
         span, context = replace(stretch, saves=()), self.mesh.context
         own = context.share(len(span.tokens))

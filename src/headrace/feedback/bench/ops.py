@@ -6,6 +6,7 @@ from array import array
 from dataclasses import dataclass, replace
 from functools import partial
 
+from headrace.comm.mesh import Mesh
 from headrace.core.costs import Extent, Machine
 from headrace.core.errors import LoadError
 from headrace.core.request import Request
@@ -24,6 +25,7 @@ from headrace.feedback.specimens import Arena, Specimen
 from headrace.feedback.target import Target
 from headrace.ops.batch import one_span
 from headrace.ops.native.ops import NativeOps
+from headrace.ops.reference.ranks import COLLECTIVES
 from headrace.scheduler.draws import Drawer
 from headrace.service.defaults import GenerationDefaults
 from headrace.service.loading import Loader
@@ -44,13 +46,15 @@ class _Variant:
         loader = Loader(target.name, target.options)
         self.ops, lister = loader.ops, NativeOps(1)
         loader.ops = lister  # whose recording gives every shape without a weight
-        model, self.layout = loader.build(tally := Tally(None))
+        model, self.layout = loader.build(tally := Tally(None), Mesh(target.options))  # the first rank's share
         self.weight_bytes, self.calls, self.counts = tally.bytes, dict[Kind, Listed](), dict[Kind, int]()
         probe = one_span(self.layout, (0,), lister.device)
         # As `bench` asks for its replies: sampled, with the model's own filters.
         params = GenerationDefaults.read(loader.folder.path).fill(SamplingParams(temperature=1.0))
         draw = Drawer(Request(array("i", [0]), params, 1, 0, frozenset(), lambda update: None)).draw()
         for each in list_calls(lister, lambda: lister.sample(lister.linear(model(probe), model.head), [(0, draw)])):
+            if each.call.op in COLLECTIVES:
+                continue
             kind = each.call.op, in_any_layer(each.call.layer)
             self.calls.setdefault(kind, each)
             self.counts[kind] = self.counts.get(kind, 0) + 1

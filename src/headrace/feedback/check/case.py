@@ -91,7 +91,7 @@ def outputs_of(call: Call, result: Any) -> Outcome:
 
 def outcome_of(call: Call, result: Any) -> Outcome:
     outcome = outputs_of(call, result)
-    if call.op in ("attention", "select_pools", "previous_rows"):  # these only read
+    if call.op in ("attention", "attend_stripe", "select_pools", "previous_rows"):  # these only read
         return outcome
     for spec in call.states:
         batch: Batch = call.arguments["batch"]

@@ -59,7 +59,7 @@ def check_ops(subject: Subject, report: Report, only: str | None, folder: Path) 
     def shadow(call: Call, run: Callable[..., Any]) -> Any:
         if only not in (None, call.op) or call.op == "copy_blocks" or (call.states and not with_state):
             return run(*call.arguments.values())
-        rows = _sample(call)
+        rows = sample_of(call)
         case, place = Case.of(call, rows), call.place
         result = run(*call.arguments.values())
         verdict = judge(case, {part: x[rows] if rows else x for part, x in outcome_of(call, result).items()})
@@ -147,7 +147,7 @@ def _encode_a_picture(subject: Subject, tower: Tower) -> None:
         deque(tower(picture), 0)
 
 
-def _sample(call: Call) -> list[int] | None:
+def sample_of(call: Call) -> list[int] | None:
     is_large = call.op == "experts" and call.arguments["down"].shape.bytes > LARGE_EXPERTS_BYTES
     most = MOST_ROWS_FOR_LARGE_EXPERTS if is_large else MOST_ROWS
     if "batch" in call.arguments or call.op in _LISTS_ITS_ROWS or call.rows <= most:

@@ -27,7 +27,7 @@ def row_errors(got: Tensor, wanted: Tensor) -> Tensor:
 
 def working_format(call: Call) -> Format:
     """The coarsest that the op may round its operands to. INT8 is not one: the reference fixes that rounding."""
-    reads_pages = call.op in ("attention", "select_pools")
+    reads_pages = call.op in ("attention", "attend_stripe", "select_pools")
     rounds = reads_pages and all(spec.format is not Format.FLOAT32 for spec in call.states)
     rounds |= any(matrix.shape.precision is Format.BFLOAT16 for matrix in call.matrices.values())
     return Format.BFLOAT16 if rounds else Format.FLOAT32

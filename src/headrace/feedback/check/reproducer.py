@@ -10,7 +10,7 @@ from torch import Tensor
 
 from headrace.core.errors import LoadError
 from headrace.core.plan import Draw, Save, Span
-from headrace.core.state import Format, PerSequence, PerToken, PerWindow, Ring
+from headrace.core.state import Format, Keepers, PerSequence, PerToken, PerWindow, Ring
 from headrace.feedback.calls import PARAMETERS, Call
 from headrace.feedback.check.case import Case
 from headrace.ops.matrix import Matrix, MatrixShape
@@ -21,7 +21,7 @@ SUFFIX = ".case"
 _KINDS: dict[str, type] = {
     kind.__name__: kind
     for kind in (
-        *(Case, Call, Span, Save, Draw, PerToken, PerSequence, PerWindow, Ring),
+        *(Case, Call, Span, Save, Draw, Keepers, PerToken, PerSequence, PerWindow, Ring),
         *(Matrix, MatrixShape, Norm, Decay, StreamGates, Router, Routing, Selection),
     )
 }

@@ -13,6 +13,7 @@ from headrace.feedback.check import reproducer
 from headrace.feedback.check.ops import check_case, check_ops
 from headrace.feedback.check.oracle import check_oracle
 from headrace.feedback.check.quality import check_layers, check_quality
+from headrace.feedback.check.ranks import check_ranks
 from headrace.feedback.check.scratch import check_scratch
 from headrace.feedback.check.splits import check_splits
 from headrace.feedback.check.subject import SkippedError, Subject
@@ -23,7 +24,7 @@ from headrace.feedback.target import Target
 
 log = logging.getLogger(__name__)
 
-STAGES = ("ops", "weights", "oracle", "splits", "scratch", "quality", "layers")
+STAGES = ("ops", "weights", "oracle", "splits", "ranks", "scratch", "quality", "layers")
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,13 @@ def check(target: Target, scope: Scope) -> Report:
         "weights": check_weights,
         "oracle": check_oracle,
         "splits": check_splits,
+        "ranks": check_ranks,
         "scratch": check_scratch,
         "quality": partial(check_quality, length=scope.text_length),
         "layers": check_layers,
     }
-    for name in filter((("ops",) if scope.op else scope.stages or STAGES).__contains__, STAGES):
+    usual = [name for name in STAGES if name != "ranks" or target.options.ranks > 1]
+    for name in filter((("ops",) if scope.op else scope.stages or usual).__contains__, STAGES):
         if report.alarms and not scope.stages:
             report.skipped["the later stages"] = "they would echo this fault; --only runs them all the same"
             break

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from headrace.core.errors import EngineError
-from headrace.core.state import RING_TOKENS, Format, PerToken
+from headrace.core.state import RING_TOKENS, PerToken
 from headrace.feedback.calls import Call, intercept
 from headrace.feedback.check.case import outputs_of
-from headrace.feedback.check.precision import HALF_THE_DIGITS, MARGIN, ROUNDOFF, row_errors
+from headrace.feedback.check.precision import row_errors
 from headrace.feedback.check.rehearsal import Part, Rehearsal
 from headrace.feedback.check.subject import Subject
 from headrace.feedback.patching import replaced
@@ -76,7 +76,7 @@ def splits_of(subject: Subject) -> Iterator[Split]:
 
 def check_splits(subject: Subject, report: Report) -> str:
     whole, *splits = splits_of(subject)
-    wanted, allowed = _rehearse(subject, whole), _tolerance(subject)
+    wanted, allowed = _rehearse(subject, whole), 0.0 if subject.ops.same_tokens else subject.tolerance
     if not wanted.outputs[0].isfinite().all():
         report.findings.append(_not_finite(subject, whole))
         return "the model's output is not finite"
@@ -95,15 +95,6 @@ def check_splits(subject: Subject, report: Report) -> str:
             report.findings.append(_fault(subject, whole, split, wrong[0], errors[wrong[0]], allowed))
     same = "bit for bit" if not allowed else f"within {allowed:.0e}"
     return f"{sum(not row['wrong_parts'] for row in rows)} of {len(rows)} equal the whole {same}, outputs and state"
-
-
-def _tolerance(subject: Subject) -> float:
-    if subject.ops.same_tokens:
-        return 0.0
-    formats = {matrix.shape.precision for each in subject.calls for matrix in each.call.matrices.values()}
-    coarsest = max(ROUNDOFF[format] for format in formats | {spec.format for spec in subject.layout.specs})
-    # Once two runs round one value differently, the layers above round independently of each other.
-    return HALF_THE_DIGITS if coarsest == ROUNDOFF[Format.FLOAT32] else 2 * MARGIN * coarsest
 
 
 def _cast(subject: Subject) -> Rehearsal:

@@ -10,8 +10,10 @@ from torch import Tensor
 from headrace.core.errors import LoadError
 from headrace.core.plan import MAX_STEP_TOKENS
 from headrace.core.sizes import format_size
+from headrace.core.state import Format
 from headrace.core.system import available_memory
 from headrace.feedback.calls import Listed, list_calls
+from headrace.feedback.check.precision import HALF_THE_DIGITS, MARGIN, ROUNDOFF
 from headrace.feedback.check.texts import Texts
 from headrace.feedback.target import Target
 from headrace.ops.batch import one_span
@@ -56,7 +58,7 @@ class Noted(Weights):
 class Subject:
     def __init__(self, target: Target, texts: Texts, length: int | None = None) -> None:
         self.target, self.texts, self._length = target, texts, length
-        self.loader = loader = Loader(target.name, target.options)
+        self.loader = loader = Loader(target.name, target.options.on_one_rank)
         self.ops, self.tokenizer = loader.ops, Tokenizer(loader.folder.path)
         self.made: list[Made] = []
         loader.build(tally := Tally(loader.source()))
@@ -87,6 +89,14 @@ class Subject:
         if length < LEAST_LENGTH:
             raise LoadError(f"a check needs a context of at least {LEAST_LENGTH} tokens, not {length}")
         return list(islice(cycle(self.encode(next(iter(self.texts.values()))[0], length)), length))
+
+    @property
+    def tolerance(self) -> float:
+        """Between two right runs that do not have the same bits."""
+        formats = {matrix.shape.precision for each in self.calls for matrix in each.call.matrices.values()}
+        coarsest = max(ROUNDOFF[format] for format in formats | {spec.format for spec in self.layout.specs})
+        # Once two runs round one value differently, the layers above round independently of each other.
+        return HALF_THE_DIGITS if coarsest == ROUNDOFF[Format.FLOAT32] else 2 * MARGIN * coarsest
 
     def encode(self, text: str, most: int) -> list[int]:
         return self.tokenizer.encode(text[: 16 * most], framed=True)[:most]

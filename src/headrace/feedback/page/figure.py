@@ -8,7 +8,19 @@ from markupsafe import Markup
 
 WIDTH, RIGHT, TOP, BOTTOM = 960, 24, 12, 44
 # Okabe and Ito's palette, which the common kinds of colour blindness can tell apart, and two greys.
-COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#c9b900", "#666666", "#b0b0b0")
+COLOURS = (
+    "#0072b2",
+    "#e69f00",
+    "#009e73",
+    "#cc79a7",
+    "#56b4e9",
+    "#d55e00",
+    "#c9b900",
+    "#7b4fa3",
+    "#8c564b",
+    "#666666",
+    "#b0b0b0",
+)
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,12 @@ from headrace.feedback.trace.capture import ENGINE, Capture, Interval, OpRun, Pa
 
 COMPUTE, MEMORY, DISPATCH, SCHEDULING = "compute", "memory traffic", "dispatch", "scheduling"
 THREADS_IDLE, GIL, DISK, NO_REQUESTS = "idle: threads in ops", "idle: GIL", "idle: disk", "idle: no requests"
+COLLECTIVES, RANKS = "collectives", "idle: other ranks"
 UNACCOUNTED = "unaccounted"
-CAUSES = (COMPUTE, MEMORY, THREADS_IDLE, DISPATCH, SCHEDULING, GIL, DISK, NO_REQUESTS, UNACCOUNTED)
+CAUSES = (COMPUTE, MEMORY, COLLECTIVES, THREADS_IDLE, RANKS, DISPATCH, SCHEDULING, GIL, DISK, NO_REQUESTS, UNACCOUNTED)
+# By the first word of an interval's name.
 _CAUSE_OF = {"run": DISPATCH, "draft": DISPATCH, "call": DISPATCH, "waiting": GIL, "disk": DISK, "no": NO_REQUESTS}
+_CAUSE_OF |= {"ranks": RANKS, "loan": RANKS}
 
 
 @dataclass
@@ -77,6 +80,9 @@ def account_for(capture: Capture) -> Accounts:
             step[_cause_of(span)] += length
             accounts.own[span.name, span.site] += length
             enclosing.append(span)
+        elif capture.sites[span.site].is_collective:
+            step[RANKS] += span.work
+            step[COLLECTIVES] += length - span.work
         else:
             idle = max(0, length - sum(span.busy) // len(span.busy))
             step[ledger.enter(span, idle)] += length - idle

@@ -23,6 +23,10 @@ class Site(NamedTuple):
     formula: Formula
     kernels: int  # launched for one call
 
+    @property
+    def is_collective(self) -> bool:
+        return self.place.op in ("sum_ranks", "collect")
+
 
 class Interval(NamedTuple):
     """On one thread, intervals nest."""
@@ -50,7 +54,7 @@ class OpRun(NamedTuple):
     rows: int
     start: int
     end: int
-    work: int  # that its kernel reported
+    work: int  # that its kernel reported; for a collective, the time that it waited
     busy: list[int]  # for each thread
 
 
@@ -77,15 +81,21 @@ class Tick(NamedTuple):
     suspects: list[Suspect]  # if the wait was long: the threads that could have held the GIL
 
 
-class Capture(BaseModel):
+class RankCapture(BaseModel):
+    sites: list[Site]
+    intervals: list[Interval]
+    passes: list[Pass]
+    ops: list[OpRun]
+
+
+class Capture(RankCapture):
+    """The first rank's, which runs in the server's own process, with the others'."""
+
     start: int
     end: int
     backend: str
     threads: int
     machine: Machine
-    sites: list[Site]
-    intervals: list[Interval]
-    passes: list[Pass]
-    ops: list[OpRun]
+    followers: list[RankCapture] = []
     exchanges: list[Exchange] = []
     ticks: list[Tick] = []

@@ -8,6 +8,7 @@ from headrace.feedback.places import in_any_layer
 from headrace.feedback.report import Finding, Place, Report, Row
 from headrace.feedback.target import Target
 from headrace.feedback.trace import accounts as causes
+from headrace.feedback.trace import ranks
 from headrace.feedback.trace.accounts import Accounts, OpAccount, account_for, phase_of
 from headrace.feedback.trace.capture import ENGINE, Capture, Interval
 from headrace.feedback.trace.stalls import holders
@@ -37,6 +38,7 @@ def analyse(capture: Capture, target: Target) -> Report:
         report.skipped["the analysis"] = "the server ran no step meanwhile; trace it while it is under load"
         return report
     ranked = [*_ops(accounts, target), *_python(accounts, capture, target), *_held_up(accounts, capture, target)]
+    ranked += ranks.findings(accounts, capture, target) if capture.followers else []
     report.findings = [
         finding
         for won, finding in sorted(ranked, key=lambda pair: -pair[0])
@@ -53,6 +55,8 @@ def analyse(capture: Capture, target: Target) -> Report:
         "steps": [_step_row(step, own, capture.start) for step, own in accounts.steps],
         "typical_passes": list(_typical_passes(capture)),
     }
+    if capture.followers:
+        report.tables["ranks"] = ranks.table(capture)
     return report
 
 

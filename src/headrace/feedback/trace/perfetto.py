@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from headrace.feedback.trace.accounts import phase_of
-from headrace.feedback.trace.capture import ENGINE, Capture
+from headrace.feedback.trace.capture import ENGINE, Capture, RankCapture
 
 MOST_THREAD_TRACKS = 4  # each repeats every op
 
@@ -21,16 +21,32 @@ def write_timeline(capture: Capture, path: Path) -> None:
 
 
 def _events(capture: Capture) -> Iterator[Event]:
-    tracks = {ENGINE: 1}
+    """Each rank is a process."""
+    leader = _Process(0, capture.start)
+    yield from _server_events(capture, leader)
+    for rank, own in enumerate([capture, *capture.followers]):
+        process = _Process(rank, capture.start) if rank else leader
+        yield from _rank_events(own, process)
+        name = f"headrace rank {rank}" if capture.followers else "headrace"
+        yield process.at(capture.start, "M", "process_name", args={"name": name})
+        for track, number in process.tracks.items():
+            yield process.at(capture.start, "M", "thread_name", tid=number, args={"name": track})
 
-    def at(time: int, kind: str, name: str, **more: Any) -> Event:
-        return {"ph": kind, "pid": 1, "name": name, "ts": (time - capture.start) / 1e3, **more}
 
-    def between(start: int, end: int, name: str, track: str, **details: Any) -> Event:
-        return at(
-            start, "X", name, dur=(end - start) / 1e3, tid=tracks.setdefault(track, len(tracks) + 1), args=details
-        )
+class _Process:
+    def __init__(self, rank: int, origin: int) -> None:
+        self._rank, self._origin, self.tracks = rank, origin, {ENGINE: 1000 * rank + 1}
 
+    def at(self, time: int, kind: str, name: str, **more: Any) -> Event:
+        return {"ph": kind, "pid": self._rank + 1, "name": name, "ts": (time - self._origin) / 1e3, **more}
+
+    def between(self, start: int, end: int, name: str, track: str, **details: Any) -> Event:
+        number = self.tracks.setdefault(track, self.tracks[ENGINE] + len(self.tracks))
+        return self.at(start, "X", name, dur=(end - start) / 1e3, tid=number, args=details)
+
+
+def _rank_events(capture: RankCapture, process: _Process) -> Iterator[Event]:
+    between = process.between
     for each in capture.intervals:
         name = f"call {capture.sites[each.site].place.op}" if each.site >= 0 else each.name
         yield between(each.start, each.end, name, each.thread)
@@ -38,13 +54,19 @@ def _events(capture: Capture) -> Iterator[Event]:
         rows, context = sum(e.rows for e in run.extents), max(e.start + e.rows for e in run.extents)
         yield between(run.start, run.end, phase_of(run), "passes", rows=rows, spans=len(run.extents), context=context)
     for op in capture.ops:
-        place = capture.sites[op.site].place
+        place = (site := capture.sites[op.site]).place
         details = dict(layer=place.layer, shape=place.shape, source=place.source, rows=op.rows)
         yield between(op.start, op.end, str(place.op), ENGINE, **details)
-        # A thread's time in an op is known as a sum, and is drawn from the op's start.
+        # A wait, like a thread's time in an op, is known as a sum, and is drawn from the op's start.
+        if site.is_collective and op.work:
+            yield between(op.start, op.start + op.work, "waiting for other ranks", "collectives")
         for thread, busy in enumerate(op.busy[:MOST_THREAD_TRACKS] if len(op.busy) > 1 else ()):
             if busy > 0:
                 yield between(op.start, min(op.end, op.start + busy), str(place.op), f"kernel thread {thread}")
+
+
+def _server_events(capture: Capture, process: _Process) -> Iterator[Event]:
+    at, between = process.at, process.between
     for index, exchange in enumerate(capture.exchanges):
         own = dict(cat="request", id=index)
         yield at(exchange.start, "b", exchange.route, **own)
@@ -57,5 +79,3 @@ def _events(capture: Capture) -> Iterator[Event]:
         if tick.suspects:
             stood = {suspect.thread: suspect.source for suspect in tick.suspects}
             yield between(tick.woke, tick.resumed, "GIL held", "GIL", **stood)
-    yield at(capture.start, "M", "process_name", args={"name": "headrace"})
-    yield from (at(capture.start, "M", "thread_name", tid=tid, args={"name": name}) for name, tid in tracks.items())

@@ -90,7 +90,7 @@ def _keys_seen(start: int, rows: slice, selection: Selection | None, device: tor
     end = start + rows.stop - rows.start
     positions = torch.arange(start, end, device=device)[:, None]
     if selection is None or end // selection.pool_size <= selection.pools.shape[1]:
-        seen = torch.arange(end, device=device)[None]
+        seen = torch.arange(max(end, 1), device=device)[None]  # a lagging cache has nothing for position 0
         return seen, seen <= positions
     size, budget = selection.pool_size, selection.pools.shape[1]
     complete = (positions + 1) // size

@@ -1,0 +1,103 @@
+"""Real groups of processes against one rank. Starting one is slow, so each test asks much of it."""
+
+import logging
+import random
+
+import pytest
+import torch
+
+from headrace import LLM, LoadError, SamplingParams
+from headrace.core.options import Options
+from headrace.service.loading import Loader
+from standins import TOY, dialogues
+from standins.media import data_url, picture_file
+from tests.support import FLOAT32, counter, limit_pool, random_tokens, ranks, scored
+
+PROMPTS = [random_tokens(601), random_tokens(45, 1), random_tokens(1, 2)]
+LONGER = PROMPTS[0] + random_tokens(70, 3)
+
+
+def picture(colour):
+    shown = {"type": "image_url", "image_url": data_url(picture_file(colour))}
+    return [{"role": "user", "content": [shown, {"type": "text", "text": "What colour is this?"}]}]
+
+
+def exercise(llm):
+    """A crowd with drafts, a hit in the prefix cache, and a picture."""
+    outputs = llm.generate_batch(PROMPTS, scored())
+    outputs += [llm.generate(LONGER, scored(prompt_logprobs=None)), llm.chat(picture("red"), scored())]
+    assert outputs[3].cached_tokens > 550
+    assert counter(llm._service.metrics.registry, "vllm:spec_decode_num_draft_tokens_total")
+    return outputs
+
+
+def assert_close(got, wanted):
+    assert [output.token_ids for output in got] == [output.token_ids for output in wanted]
+    got, wanted = ([entry.logprob for o in each for entry in o.prompt_logprobs + o.logprobs] for each in (got, wanted))
+    torch.testing.assert_close(torch.tensor(got), torch.tensor(wanted), rtol=0, atol=2e-3)
+
+
+@pytest.fixture(scope="module")
+def alone(small):
+    with LLM(small, speculate="mtp", **FLOAT32) as llm:
+        return exercise(llm)
+
+
+@pytest.mark.parametrize("layout", [ranks(3), ranks(4), ranks(1, 4, True), ranks(2, 2), ranks(2, 1, True)], ids=str)
+def test_a_group_matches_one_rank_and_its_snapshots_restore_there(small, alone, layout, tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    options = dict(speculate="mtp", cache_dir=tmp_path, **FLOAT32)
+    with LLM(small, **options, **layout) as llm:
+        assert_close(exercise(llm), alone)
+    with LLM(small, **options) as llm:
+        restored = llm.generate(LONGER, scored(prompt_logprobs=None))
+    assert restored.cached_tokens > 650 and "Restoring state from" in caplog.text
+    assert_close([restored], alone[3:4])
+
+
+def test_the_torch_back_end_restores_one_ranks_snapshot_and_goes_on_over_gloo(small, tmp_path):
+    options, prompt = dict(backend="torch", cache_dir=tmp_path, speculate="off", **FLOAT32), random_tokens(120)
+    with LLM(small, **options) as llm:
+        llm.generate(prompt[:70], scored(max_tokens=1))
+    with LLM(small, **FLOAT32) as llm:
+        wanted = llm.generate(prompt, scored(prompt_logprobs=None))
+    with LLM(small, **options, **ranks(2, 2, True)) as llm:
+        got = llm.generate(prompt, scored(prompt_logprobs=None))
+    assert got.cached_tokens == 70
+    assert_close([got], [wanted])
+
+
+def test_llama_with_uneven_heads_matches_one_rank(llama):
+    outputs = []
+    for layout in (ranks(1), ranks(2, 2, True)):
+        with LLM(llama, **FLOAT32, **layout) as llm:
+            outputs.append(
+                [llm.generate(random_tokens(n), scored(max_tokens=3, prompt_logprobs=None)) for n in (33, 70)]
+            )
+    assert_close(*outputs)
+
+
+def test_two_tensor_ranks_keep_the_toys_answers_and_the_same_tokens(toy_llm, tmp_path):
+    """From a packed copy, under W8A8, with a quantised cache."""
+    copy = Loader(TOY, Options(tensor_parallel_size=2)).store_packed(tmp_path / "packed")
+    with pytest.raises(LoadError, match="was packed with --tensor-parallel-size 2"):
+        LLM(copy)
+    random.seed(0)
+    chats = [task()[:-1] for task in (dialogues.greet, dialogues.repeat, dialogues.count, dialogues.far_recall) * 5]
+    sampled = scored(max_tokens=70, temperature=1.0, seed=5, prompt_logprobs=None)
+    with LLM(copy, kv_cache_dtype="int8", **ranks(2)) as llm:
+        for messages in (*chats, picture("green")):
+            got, wanted = (
+                each.chat(messages, SamplingParams(temperature=0, max_tokens=200)) for each in (llm, toy_llm)
+            )
+            assert (got.reasoning, got.text) == (wanted.reasoning, wanted.text)
+        cold, cached = (llm.generate(PROMPTS[0], sampled) for _ in range(2))
+        limit_pool(llm, 700, slots=3)
+        crowded = llm.generate_batch([random_tokens(60, 7), random_tokens(50, 8), PROMPTS[0]], sampled)[2]
+        registry = llm._service.metrics.registry
+    assert cached.cached_tokens and cold.logprobs == cached.logprobs == crowded.logprobs
+    assert counter(registry, "vllm:num_preemptions_total")
+    assert (
+        counter(registry, "headrace:weight_bytes", rank="0") > counter(registry, "headrace:weight_bytes", rank="1") > 0
+    )
+    assert counter(registry, "headrace:cache_bytes_per_token", rank="1") == 3 * (128 + 4 + (64 + 4) / 4) / 2

@@ -1,0 +1,116 @@
+"""What each rank holds and where it runs. No rank is started."""
+
+import json
+import math
+import os
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.ranks import weight_shares
+from headrace import LLM, LoadError
+from headrace.comm.mesh import Mesh
+from headrace.comm.numa import cpus_of
+from headrace.core.options import Options
+from headrace.core.plan import Save, Span
+from headrace.ranks.snapshots import assemble, deal
+from headrace.service.loading import Loader
+from headrace.weights.stores import Tally
+from headrace.worker.rank import stretches
+from standins import TOY
+from standins.generate import SIZES
+from standins.release import configuration
+from tests.support import ranks
+
+
+def loader_of(folder, size, **options):
+    (folder / "config.json").write_text(json.dumps(configuration(**size)))
+    return Loader(folder, Options(threads=1, **options))
+
+
+@pytest.mark.parametrize(("size", "most"), [(2, 0.55), (4, 0.32)])
+def test_a_rank_holds_little_more_than_its_share_of_the_weights(tmp_path, size, most):
+    assert all(1 / size < share <= most for share in weight_shares(loader_of(tmp_path, SIZES["mini"], **ranks(size))))
+
+
+ELEVEN = SIZES["eleven"] | dict(heads=8, text=SIZES["eleven"]["text"] | dict(moe_intermediate_size=128))
+
+
+@pytest.mark.parametrize("size", [2, 3, 4, 8])
+def test_a_tensor_group_stores_latents_and_indexer_keys_once(tmp_path, size):
+    whole = loader_of(tmp_path, ELEVEN).weigh(lean=True)[1][0].page_bytes
+    pages = [layout.page_bytes for layout in loader_of(tmp_path, ELEVEN, **ranks(size)).weigh(lean=True)[1]]
+    assert sum(pages) == whole and max(pages) <= 1.1 * whole / size
+
+
+@pytest.mark.parametrize(("tensor", "context"), [(1, 2), (2, 1), (1, 4), (2, 2), (2, 4)])
+def test_layer_split_keeps_its_own_layers_and_room_for_one_more(tmp_path, tensor, context):
+    whole = loader_of(tmp_path, ELEVEN).weigh(lean=True)[1][0].page_bytes
+    layouts = loader_of(tmp_path, ELEVEN, **ranks(tensor, context, True)).weigh(lean=True)[1]
+    assert max(layout.page_bytes for layout in layouts) == whole // 11 * (math.ceil(11 / len(layouts)) + 1)
+
+
+@pytest.mark.parametrize("options", [ranks(2), ranks(3), ranks(8), ranks(2, 2), ranks(2, 2, True)], ids=str)
+def test_the_ranks_shares_of_a_snapshot_make_up_all_of_it(tmp_path, options):
+    loader = loader_of(tmp_path, ELEVEN | dict(layers=6), kv_cache_dtype="int8", **options)
+    whole = loader.build(Tally(None))[1]
+    layouts = [loader.build(Tally(None), Mesh(loader.options, rank))[1] for rank in range(loader.options.ranks)]
+    for kind in ("page", "state"):
+        snapshot = np.random.default_rng(0).bytes(whole.snapshot_bytes(kind))
+        shares = [deal(kind, whole, layout, memoryview(snapshot)) for layout in layouts]
+        assert [len(share) for share in shares] == [layout.snapshot_bytes(kind) for layout in layouts]
+        assert assemble(kind, whole, layouts, shares).tobytes() == snapshot
+
+
+@given(st.integers(0, 99), st.integers(1, 200), st.sets(st.integers(1, 200), max_size=8))
+def test_stretches_cover_a_span_and_long_ones_save_only_at_their_end(start, rows, offsets):
+    saves = tuple(Save(start + offset, ()) for offset in sorted(offsets) if offset <= rows)
+    parts = list(stretches(Span(start, tuple(range(rows)), (), (), saves=saves), 32))
+    assert sum((part.tokens for part, _ in parts), ()) == tuple(range(rows))
+    assert sum((part.saves for part, _ in parts), ()) == saves
+    assert all(part.start == start + part.tokens[0] for part, _ in parts)
+    assert all(
+        len(part.tokens) >= 32 and all(s.position == part.end for s in part.saves) for part, long in parts if long
+    )
+    assert all(first or second for (_, first), (_, second) in pairwise(parts))
+
+
+@pytest.mark.parametrize(
+    ("count", "wanted"),
+    [
+        (1, [None]),
+        (2, [{0, 1, 8, 2, 3}, {4, 5, 6}]),
+        (3, [None] * 3),
+        (8, [{0, 1, 8}, {0, 1, 8}, {2, 3}, {2, 3}, {4, 5}, {4, 5}, {6}, {6}]),
+    ],
+)
+def test_ranks_take_numa_nodes_in_order_within_the_affinity_mask(tmp_path, monkeypatch, count, wanted):
+    for node, cpus in {0: "0-1,8", 1: "2-3", 2: "4-5", 3: "", 10: "6-7"}.items():  # one has only memory
+        (folder := tmp_path / f"sys/devices/system/node/node{node}").mkdir(parents=True)
+        (folder / "cpulist").write_text(cpus + "\n")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(9)) - {7}, raising=False)
+    assert [cpus_of(rank, count, tmp_path) for rank in range(count)] == wanted
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (ranks(4), "--tensor-parallel-size 4 cannot share out this model's 2 linear-attention heads"),
+        (ranks(1, 1, True), "layer_split needs several ranks"),
+        (ranks(16, 8), "at most 64"),
+        (ranks(0), "tensor_parallel_size"),
+        (ranks(2) | dict(memory="100TB"), "is free for each of 2 ranks"),
+        (ranks(2) | dict(memory="1MB"), "does not fit.*for each of 2 ranks"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_reason(options, cause):
+    with pytest.raises(LoadError, match=cause):
+        LLM(TOY, **options)
+
+
+def test_layer_split_is_refused_where_no_cache_is_shared(llama):
+    with pytest.raises(LoadError, match="it needs --context-parallel-size"):
+        LLM(llama, **ranks(2, 1, True))
