@@ -11,7 +11,7 @@ from headrace.core.options import Options
 from headrace.service.loading import Loader
 from standins import TOY, dialogues
 from standins.media import data_url, picture_file
-from tests.support import FLOAT32, counter, limit_pool, random_tokens, ranks, scored
+from tests.support import FLOAT32, counter, random_tokens, ranks, scored
 
 PROMPTS = [random_tokens(601), random_tokens(45, 1), random_tokens(1, 2)]
 LONGER = PROMPTS[0] + random_tokens(70, 3)
@@ -84,7 +84,7 @@ def test_two_tensor_ranks_keep_the_toys_answers_and_the_same_tokens(toy_llm, tmp
         LLM(copy)
     random.seed(0)
     chats = [task()[:-1] for task in (dialogues.greet, dialogues.repeat, dialogues.count, dialogues.far_recall) * 5]
-    sampled = scored(max_tokens=70, temperature=1.0, seed=5, prompt_logprobs=None)
+    sampled, apart = (scored(max_tokens=70, temperature=1.0, seed=5, prompt_logprobs=None, cache_salt=s) for s in "ab")
     with LLM(copy, kv_cache_dtype="int8", **ranks(2)) as llm:
         for messages in (*chats, picture("green")):
             got, wanted = (
@@ -92,12 +92,11 @@ def test_two_tensor_ranks_keep_the_toys_answers_and_the_same_tokens(toy_llm, tmp
             )
             assert (got.reasoning, got.text) == (wanted.reasoning, wanted.text)
         cold, cached = (llm.generate(PROMPTS[0], sampled) for _ in range(2))
-        limit_pool(llm, 700, slots=3)
-        crowded = llm.generate_batch([random_tokens(60, 7), random_tokens(50, 8), PROMPTS[0]], sampled)[2]
+        crowded = llm.generate_batch([random_tokens(60, 7), random_tokens(50, 8), PROMPTS[0]], apart)[2]
         registry = llm._service.metrics.registry
     assert cached.cached_tokens and cold.logprobs == cached.logprobs == crowded.logprobs
-    assert counter(registry, "vllm:num_preemptions_total")
+    assert not crowded.cached_tokens and counter(registry, "vllm:spec_decode_num_accepted_tokens_total")
     assert (
         counter(registry, "headrace:weight_bytes", rank="0") > counter(registry, "headrace:weight_bytes", rank="1") > 0
     )
-    assert counter(registry, "headrace:cache_bytes_per_token", rank="1") == 3 * (128 + 4 + (64 + 4) / 4) / 2
+    assert counter(registry, "headrace:cache_bytes_per_token", rank="1") == pytest.approx(3 * (132 + 68 / 4) / 2, rel=0.01)

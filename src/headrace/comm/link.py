@@ -72,11 +72,11 @@ class Link:
 
     def connect(self, folder: Path) -> None:
         """Opens Gloo's connections, on loopback. The members meet in this folder, and do not need it afterwards."""
-        gloo: Any = dist.ProcessGroupGloo
+        gloo, file_store = vars(dist)["ProcessGroupGloo"], vars(dist)["FileStore"]  # which torch's types leave out
         settings = gloo._Options()
         settings._devices = [gloo.create_device(hostname="127.0.0.1")]
         settings._timeout = timedelta(days=1)  # the leader's watch ends a wait much sooner
-        store = dist.FileStore(str(folder / self._name), -1)
+        store = file_store(str(folder / self._name), -1)
         store.set_timeout(timedelta(seconds=60))
         self._gloo = gloo(store, *self._place, settings)
 

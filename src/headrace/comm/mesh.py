@@ -44,7 +44,9 @@ class Mesh:
         }
         self.groups = {
             (among, aside): Group(
-                members[among].index(rank), len(members[among]), board and Link(board, channel, members[among], rank)
+                members[among].index(rank),
+                len(members[among]),
+                Link(board, channel, members[among], rank) if board else None,
             )
             for channel, (among, aside) in enumerate(CHANNELS)
         }

@@ -1,7 +1,7 @@
 """Paged state that only some ranks keep. Queries travel to it, since they are far smaller than what they read."""
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -12,6 +12,8 @@ from headrace.ops.matrix import STRIP
 from headrace.ops.reference import Ops
 from headrace.ops.types import Norm, Selection
 from headrace.ranks.borrowing import BorrowingPool
+
+Result = TypeVar("Result")
 
 
 def keepers_of_heads(mesh: Mesh, layer: int) -> Keepers | None:
@@ -90,7 +92,8 @@ def _is_here(cache: PerToken, batch: Batch) -> bool:
     return is_lent or not cache.keepers or cache.keepers.has_this
 
 
-def _returning(batch: Batch, read: list[PerToken], result: Any) -> Any:
-    for cache in dict.fromkeys(read) if isinstance(batch.pool, BorrowingPool) else ():
-        batch.pool.give_back(cache)  # type: ignore[attr-defined]
+def _returning(batch: Batch, read: list[PerToken], result: Result) -> Result:
+    if isinstance(batch.pool, BorrowingPool):
+        for cache in read:
+            batch.pool.give_back(cache)
     return result

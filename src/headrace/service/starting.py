@@ -6,6 +6,7 @@ import logging
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from headrace.comm.follower import Seat
 from headrace.comm.mesh import Mesh
@@ -50,7 +51,7 @@ class _Share:
     mesh: Mesh
     model: Model
 
-    def runner_arguments(self, layout: StateLayout, blocks: int, tokens: int, room: int = 0) -> tuple:  # type: ignore[type-arg]
+    def runner_arguments(self, layout: StateLayout, blocks: int, tokens: int, room: int = 0) -> tuple[Any, ...]:
         vocabulary = self.loader.architecture.config.vocab_size
         return self.model, self.loader.ops, layout, blocks, tokens, room, self.mesh, vocabulary
 
@@ -101,7 +102,13 @@ def _load(
     mesh, layout, whole = team.mesh if team else Mesh(), layouts[0], loader.outline()[1]
     others = team.meanwhile(_load_share, loader.folder, loader.formats, each=layouts) if team else None
     with others or contextlib.nullcontext(list[int]()) as scratches, progress("Loading", weights[0]) as advance:
-        share = _share_of(loader, mesh, lambda size: (advance(size), team and team.check()))
+
+        def note(size: int) -> None:
+            advance(size)
+            if team:
+                team.check()
+
+        share = _share_of(loader, mesh, note)
         scratch = share.scratch_bytes(layout)
     scratch = max([scratch, *scratches])
     if loader.options.cache_dir:  # a checkpoint on its way, and each rank's share of it

@@ -76,7 +76,7 @@ class Audit:
 
     def _with_a_spare(self, advance: Callable[[Span], Tensor]) -> Callable[[Span], Tensor]:
         def copy_and_advance(span: Span) -> Tensor:
-            self._runner.blocks.copy(span.slot, self._spare_slot)
+            self._runner.ops.copy_blocks(self._runner.pool, span.slot, self._spare_slot)
             return advance(span)
 
         return copy_and_advance

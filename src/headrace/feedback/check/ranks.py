@@ -1,6 +1,6 @@
 """The ranks that the flags call for, as real processes, against one rank."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import cast
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from headrace.core.plan import MAX_STEP_TOKENS, Scoring, Span, StepPlan
+from headrace.core.state import Kind
 from headrace.feedback.check import audit
 from headrace.feedback.check.audit import Audit, Result
 from headrace.feedback.check.precision import row_errors
@@ -16,7 +17,7 @@ from headrace.feedback.check.rehearsal import Stepwise
 from headrace.feedback.check.states import name_of, state_after
 from headrace.feedback.check.subject import SkippedError, Subject
 from headrace.feedback.patching import replaced
-from headrace.feedback.report import Finding, Place, Report
+from headrace.feedback.report import Finding, Place, Report, Row
 from headrace.service.loading import Loader
 from headrace.service.starting import start
 from headrace.worker.leader import Leader
@@ -53,7 +54,7 @@ def _compare(subject: Subject, report: Report, label: str) -> str:
     wanted = _play(alone, subject.tokens, _steps(subject)) | _states(alone, subject)
     got, allowed = _on_ranks(subject, alone, is_audited=label == "as served"), subject.tolerance
     for result in got.audits:
-        row = dict(op=result.place.op, rank=result.place.rank, against=result.against, calls=result.calls)
+        row: Row = dict(op=result.place.op, rank=result.place.rank, against=result.against, calls=result.calls)
         report.tables.setdefault("rank_ops", []).append(row | dict(error=result.error, tolerance=result.tolerance))
     # A wrong merge also makes later pieces' rows wrong.
     wrong = sorted(
@@ -87,8 +88,7 @@ def _compare(subject: Subject, report: Report, label: str) -> str:
     return f"{max(errors.values()):.0e} {label}"
 
 
-def _on_ranks(subject: Subject, alone: Runner, is_audited: bool) -> _Run:
-    """Their state is read as a snapshot, and restored into the pool of `alone`."""
+def _on_ranks(subject: Subject, alone: Stepwise, is_audited: bool) -> _Run:
     tokens, changes = subject.tokens, dict(max_model_len=len(subject.tokens), cache_dir=None)
     loaded = start(Loader(subject.loader.folder, subject.target.changed(changes).options))
     leader = cast(Leader, loaded.runner)
@@ -109,12 +109,7 @@ def _on_ranks(subject: Subject, alone: Runner, is_audited: bool) -> _Run:
             results = [*own.finish(), *(result for each in team.ask(audit.finish) for result in each)]
         else:
             rows = _play(leader, tokens, _steps(subject))
-        source, target = _span(leader, tokens, range(0)), _span(alone, tokens, range(0))
-        for kind, old, new in [
-            ("state", source.slot, target.slot),
-            *(("page", [a], [b]) for a, b in zip(source.pages, target.pages, strict=True)),
-        ]:
-            alone.blocks.write(kind, new, memoryview(bytearray().join(leader.blocks.read(kind, old))))  # type: ignore[arg-type]
+        _restore(leader, alone, tokens)
         run = _Run(rows | _states(alone, subject), results)
         if is_audited and leader.ops.same_tokens and leader.mesh.context.size == 1:
             length = min(len(tokens) - 1, 4 * MAX_STEP_TOKENS)
@@ -123,6 +118,19 @@ def _on_ranks(subject: Subject, alone: Runner, is_audited: bool) -> _Run:
         return run
     finally:
         team.close()
+
+
+def _restore(leader: Leader, alone: Stepwise, tokens: list[int]) -> None:
+    """The ranks' state goes to the one rank as a snapshot would."""
+
+    def move(kind: Kind, source: Sequence[int], target: Sequence[int]) -> None:
+        alone.blocks.write(kind, target, memoryview(bytearray().join(leader.blocks.read(kind, source))))
+
+    alone.spoil()
+    theirs, own = (_span(runner, tokens, range(0)) for runner in (leader, alone))
+    move("state", theirs.slot, own.slot)
+    for source, target in zip(theirs.pages, own.pages, strict=True):
+        move("page", [source], [target])
 
 
 def _steps(subject: Subject) -> Iterator[range]:

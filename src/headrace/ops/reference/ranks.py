@@ -43,7 +43,7 @@ class RankOps:
         """Attention over all entries, from every stripe's result for the same heads."""
         out, peaks, totals, _ = parts.unflatten(1, (stripes, -1, width + STRIP)).split([width, 1, 1, STRIP - 2], 3)
         weights = totals * (peaks - peaks.amax(1, keepdim=True)).exp()
-        return (out * (weights / weights.sum(1, keepdim=True))).sum(1).flatten(1)
+        return torch.sum(out * (weights / weights.sum(1, keepdim=True)), 1).flatten(1)
 
     def shortlist_pools(self, q: Tensor, head_weights: Tensor, pooled: PerToken, budget: int, batch: Batch) -> Tensor:
         """`select_pools` among those that this rank keeps: [rows, scores then the bits of int32 pools].
