@@ -99,4 +99,6 @@ def test_two_tensor_ranks_keep_the_toys_answers_and_the_same_tokens(toy_llm, tmp
     assert (
         counter(registry, "headrace:weight_bytes", rank="0") > counter(registry, "headrace:weight_bytes", rank="1") > 0
     )
-    assert counter(registry, "headrace:cache_bytes_per_token", rank="1") == pytest.approx(3 * (132 + 68 / 4) / 2, rel=0.01)
+    assert counter(registry, "headrace:cache_bytes_per_token", rank="1") == pytest.approx(
+        3 * (132 + 68 / 4) / 2, rel=0.01
+    )
