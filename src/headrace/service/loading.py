@@ -128,11 +128,10 @@ class Loader:
         if copy and (made := copy.manifest.tensor_parallel_size) == tensor.size:
             return Section(copy, tensor.rank)
         if copy and packed.is_packed(self.folder.path):
-            if made == self.options.tensor_parallel_size:
-                raise LoadError(
-                    f"{self.folder.path} was packed in {made} shares, and this needs it whole: use its source"
-                )
-            raise LoadError(f"{self.folder.path} was packed with --tensor-parallel-size {made}")
+            raise LoadError(
+                f"{self.folder.path} was packed with --tensor-parallel-size {made}; another size, `check` and measuring "
+                "for `mixed` need its source"
+            )
         return Packer(self.checkpoint, self.ops.allocate)
 
     def identity(self, whole: StateLayout) -> bytes:

@@ -1,5 +1,6 @@
 """A running model. The HTTP server and `LLM` are both thin layers over this."""
 
+import contextlib
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -72,12 +73,15 @@ class Service:
         makers = options.tensor_parallel_size, options.context_parallel_size
         files = Files(options.cache_dir.expanduser(), options.cache_dir_size, makers) if options.cache_dir else None
 
-        with pinned(loader.cpus[0]):
+        with pinned(loader.cpus[0]), contextlib.ExitStack() as unless_started:
             loaded = start(loader, resident_memory() if owns_process else 0)
             self.options, self.runner, self.team = options, loaded.runner, loaded.team
+            if self.team:
+                unless_started.callback(self.team.close)
             disk = DiskTier(files, loader.identity(loaded.whole), loaded.whole, self.runner.blocks) if files else None
             self.engine = _assemble(self.name, loaded, options, disk)
             self.metrics, self.thread = self.engine.metrics, EngineThread(self.engine)
+            unless_started.pop_all()
         if self.team:
             self.team.on_failure = self.thread.fail
         self.max_model_len = self.prompts.max_model_len = loaded.max_model_len

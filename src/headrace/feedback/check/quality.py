@@ -2,14 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from headrace.core.plan import MAX_STEP_TOKENS
 from headrace.feedback.calls import Call, intercept
+from headrace.feedback.check.group import play, started
 from headrace.feedback.check.rehearsal import Part, Rehearsal
 from headrace.feedback.check.subject import SkippedError, Subject
 from headrace.feedback.places import layer_of
@@ -29,7 +32,8 @@ def check_quality(subject: Subject, report: Report, length: int) -> str:
     length = min(length + 1, subject.context)
     named = [(kind, subject.encode(text, length)) for kind, texts in subject.texts.items() for text in texts]
     texts = [tokens for _, tokens in named]
-    got, wanted = _outputs(subject, texts, DECODED), _outputs(subject.twin, texts, 1)
+    got = _outputs_of_ranks(subject, texts) if subject.target.options.ranks > 1 else _outputs(subject, texts, DECODED)
+    wanted = _outputs(subject.twin, texts, 1)
     scores = defaultdict(list)
     for (kind, tokens), ours, exact in zip(named, got, wanted, strict=True):
         for first in range(0, len(ours), HEAD_ROWS):
@@ -84,6 +88,15 @@ def _outputs(subject: Subject, texts: list[list[int]], decoded: int) -> list[Ten
     parts = (Part(index, max(1, len(text) - decoded), len(text)) for index, text in enumerate(texts))
     rehearsal.perform(rehearsal.start(Limits()), *parts)
     return rehearsal.outputs
+
+
+def _outputs_of_ranks(subject: Subject, texts: list[list[int]]) -> list[Tensor]:
+    def steps(end: int) -> Iterator[range]:
+        prompt = max(1, end - DECODED)
+        return (range(*pair) for pair in pairwise([*range(0, prompt, MAX_STEP_TOKENS), *range(prompt, end + 1)]))
+
+    with started(subject, max(map(len, texts))) as leader:
+        return [play(leader, text, steps(len(text) - 1))["output"] for text in texts]
 
 
 def _logprobs(subject: Subject, hidden: Tensor) -> Tensor:

@@ -1,25 +1,22 @@
-"""The ranks that the flags call for, as real processes, against one rank."""
+"""Several ranks against one: their outputs and state, and what each found in its own ops."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import cast
 
 import torch
 from torch import Tensor
 
-from headrace.core.plan import MAX_STEP_TOKENS, Scoring, Span, StepPlan
+from headrace.core.plan import MAX_STEP_TOKENS
 from headrace.core.state import Kind
 from headrace.feedback.check import audit
 from headrace.feedback.check.audit import Audit, Result
+from headrace.feedback.check.group import play, span_of, started
 from headrace.feedback.check.precision import row_errors
 from headrace.feedback.check.rehearsal import Stepwise
 from headrace.feedback.check.states import name_of, state_after
 from headrace.feedback.check.subject import SkippedError, Subject
-from headrace.feedback.patching import replaced
 from headrace.feedback.report import Finding, Place, Report, Row
-from headrace.service.loading import Loader
-from headrace.service.starting import start
 from headrace.worker.leader import Leader
 from headrace.worker.rank import least_rows
 from headrace.worker.runner import Runner
@@ -39,20 +36,30 @@ def check_ranks(subject: Subject, report: Report) -> str:
     """First as it is served. Then in float32, where rounding can hide no fault."""
     if (ranks := subject.target.options.ranks) == 1:
         raise SkippedError("there is one rank; give --tensor-parallel-size or --context-parallel-size")
-    errors = [_compare(subject, report, "as served")]
+    subjects = {"as served": subject}
     try:
-        if not report.alarms and subject.twin is not subject:
-            errors.append(_compare(subject.twin, report, "in float32"))
+        subjects |= {"in float32": subject.twin} if subject.twin is not subject else {}
     except SkippedError as reason:
         report.skipped["the ranks in float32"] = str(reason)
+    runners = {label: Stepwise(each, 1) for label, each in subjects.items()}
+    wanted = {label: _alone(each, runners[label]) for label, each in subjects.items()}
+    # Ranks round other values than one rank does, so the two may lie on opposite sides of the exact answer.
+    outputs = [rows["output"] for rows in wanted.values()]
+    rounding, errors = 2 * float(row_errors(outputs[0], outputs[-1]).median()), list[str]()
+    for label, each in subjects.items():
+        if not errors or not report.alarms:
+            got = _on_ranks(each, runners[label], is_audited=each is subject)
+            allowed = max(each.tolerance, rounding * (each is subject))
+            errors.append(f"{_judge(subject, got, wanted[label], allowed, label, report):.0e} {label}")
     return f"{ranks} ranks differ from one by {' and '.join(errors)}, over {len(subject.tokens):,} tokens"
 
 
-def _compare(subject: Subject, report: Report, label: str) -> str:
-    alone = Stepwise(subject, 1)
-    alone.recorded = True
-    wanted = _play(alone, subject.tokens, _steps(subject)) | _states(alone, subject)
-    got, allowed = _on_ranks(subject, alone, is_audited=label == "as served"), subject.tolerance
+def _alone(subject: Subject, runner: Stepwise) -> dict[str, Tensor]:
+    runner.recorded = True
+    return play(runner, subject.tokens, _steps(subject)) | _states(runner, subject)
+
+
+def _judge(subject: Subject, got: _Run, wanted: dict[str, Tensor], allowed: float, label: str, report: Report) -> float:
     for result in got.audits:
         row: Row = dict(op=result.place.op, rank=result.place.rank, against=result.against, calls=result.calls)
         report.tables.setdefault("rank_ops", []).append(row | dict(error=result.error, tolerance=result.tolerance))
@@ -85,17 +92,14 @@ def _compare(subject: Subject, report: Report, label: str) -> str:
         evidence = f"The same text in steps of {OTHER_STEP_TOKENS} tokens gives other bits."
         title = "On these ranks, a text's outputs depend on its steps"
         report.findings.append(_alarm(subject, title, Place(), evidence, "It does not show which op."))
-    return f"{max(errors.values()):.0e} {label}"
+    return max(errors.values())
 
 
 def _on_ranks(subject: Subject, alone: Stepwise, is_audited: bool) -> _Run:
-    tokens, changes = subject.tokens, dict(max_model_len=len(subject.tokens), cache_dir=None)
-    loaded = start(Loader(subject.loader.folder, subject.target.changed(changes).options))
-    leader = cast(Leader, loaded.runner)
-    team, layout, results = leader.team, leader.pool.layout, []
-    try:
+    with started(subject, len(tokens := subject.tokens)) as leader:
+        team, layout, results = leader.team, leader.pool.layout, []
         used = layout.blocks_for(len(tokens))
-        if loaded.blocks < used + layout.slot_blocks:
+        if len(leader.pool.memory) < used + layout.slot_blocks:
             raise SkippedError(f"--memory has no room for {len(tokens):,} tokens and a spare slot")
         if is_audited:
             team.ask(audit.begin, spare := tuple(range(used, used + layout.slot_blocks)), len(tokens))
@@ -105,19 +109,17 @@ def _on_ranks(subject: Subject, alone: Stepwise, is_audited: bool) -> _Run:
                 team.ask(audit.scrutinise, is_on := step.start in (0, len(tokens) - 2))
                 own.scrutinise(is_on)
 
-            rows = _play(leader, tokens, _steps(subject), scrutinise)
+            rows = play(leader, tokens, _steps(subject), scrutinise)
             results = [*own.finish(), *(result for each in team.ask(audit.finish) for result in each)]
         else:
-            rows = _play(leader, tokens, _steps(subject))
+            rows = play(leader, tokens, _steps(subject))
         _restore(leader, alone, tokens)
         run = _Run(rows | _states(alone, subject), results)
         if is_audited and leader.ops.same_tokens and leader.mesh.context.size == 1:
             length = min(len(tokens) - 1, 4 * MAX_STEP_TOKENS)
             steps = (range(at, min(at + OTHER_STEP_TOKENS, length)) for at in range(0, length, OTHER_STEP_TOKENS))
-            run.is_repeatable = torch.equal(_play(leader, tokens, steps)["output"], rows["output"][:length])
+            run.is_repeatable = torch.equal(play(leader, tokens, steps)["output"], rows["output"][:length])
         return run
-    finally:
-        team.close()
 
 
 def _restore(leader: Leader, alone: Stepwise, tokens: list[int]) -> None:
@@ -127,7 +129,7 @@ def _restore(leader: Leader, alone: Stepwise, tokens: list[int]) -> None:
         alone.blocks.write(kind, target, memoryview(bytearray().join(leader.blocks.read(kind, source))))
 
     alone.spoil()
-    theirs, own = (_span(runner, tokens, range(0)) for runner in (leader, alone))
+    theirs, own = (span_of(runner, tokens, range(0)) for runner in (leader, alone))
     move("state", theirs.slot, own.slot)
     for source, target in zip(theirs.pages, own.pages, strict=True):
         move("page", [source], [target])
@@ -141,31 +143,8 @@ def _steps(subject: Subject) -> Iterator[range]:
     return (range(*pair) for pair in pairwise(sorted(edges)))
 
 
-def _span(runner: Runner, tokens: list[int], step: range) -> Span:
-    layout, own = runner.pool.layout, tuple(tokens[step.start : step.stop])
-    slot, pages = tuple(range(layout.slot_blocks)), range(layout.slot_blocks, layout.blocks_for(len(tokens) - 1))
-    scoring = Scoring(0, (tokens[step.stop],), 0) if len(step) == 1 else None
-    return Span(step.start, own, slot, tuple(pages), scoring=scoring)
-
-
-def _play(
-    runner: Runner, tokens: list[int], steps: Iterator[range], before: Callable[[range], None] = lambda step: None
-) -> dict[str, Tensor]:
-    outputs, scores, advance = [], [], runner.advance
-
-    def keep(plan: StepPlan) -> Tensor:
-        outputs.append((hidden := advance(plan)).to("cpu", copy=True))
-        return hidden
-
-    with replaced(runner, "advance", keep):
-        for step in steps:
-            before(step)
-            scores += [each.logprob for each in runner.run(StepPlan((_span(runner, tokens, step),)))[0].scored]
-    return {"output": torch.cat(outputs), "log-probabilities": torch.tensor([scores])}
-
-
 def _states(alone: Runner, subject: Subject) -> dict[str, Tensor]:
-    end = _span(alone, subject.tokens, range(len(subject.tokens) - 1, len(subject.tokens) - 1))
+    end = span_of(alone, subject.tokens, range(len(subject.tokens) - 1, len(subject.tokens) - 1))
     states = {name_of(spec): state_after(alone.pool, spec, end) for spec in subject.layout.specs}
     return {name: rows for name, rows in states.items() if rows is not None}
 
