@@ -56,6 +56,7 @@ def sizes(arguments: argparse.Namespace) -> None:
 
 def speed(arguments: argparse.Namespace) -> None:
     folder, tokens = model_folder(arguments.model), random.Random(0)
+    measures = [measure for measure in MEASURES if arguments.measure in (None, measure.name)]
     layouts = [(2, ()), (1, TENSOR), (1, (*TENSOR, "--layer-split")), (1, CONTEXT)]
 
     def rate(server: servers.Server, measure: Measure) -> float:
@@ -71,12 +72,12 @@ def speed(arguments: argparse.Namespace) -> None:
             interleave(
                 {index: partial(rate, server, measure) for index, server in enumerate(running)}, arguments.rounds
             )
-            for measure in MEASURES
+            for measure in measures
         ]
     rows = [["One rank of two threads, tokens/s", *(f"{statistics.median(each[0]):.0f}" for each in rates)]]
     for index, (_, flags) in enumerate(layouts[1:], 1):
         rows.append([" ".join(flags), *(ratio(each[index], each[0]) for each in rates)])
-    print_table([arguments.model, *(measure.name for measure in MEASURES)], rows)
+    print_table([arguments.model, *(measure.name for measure in measures)], rows)
 
 
 def _add_up(group: Group, is_native: bool, rows: int) -> float:
@@ -132,6 +133,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--model", default="mini")
+    parser.add_argument("--measure", choices=[measure.name for measure in MEASURES], help="default: all")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--memory", default="400MB", help="this and the next two: for overflow")
     parser.add_argument("--context", type=int, default=4096)

@@ -3,6 +3,8 @@
 import json
 import math
 import os
+import subprocess
+import sys
 from itertools import pairwise
 
 import numpy as np
@@ -13,7 +15,7 @@ from hypothesis import strategies as st
 from benchmarks.ranks import weight_shares
 from headrace import LLM, LoadError
 from headrace.comm.mesh import Mesh
-from headrace.comm.numa import cpus_of
+from headrace.comm.numa import cpus_of, pinned
 from headrace.core.options import Options
 from headrace.core.plan import Save, Span
 from headrace.ranks.snapshots import assemble, deal
@@ -82,17 +84,27 @@ def test_stretches_cover_a_span_and_long_ones_save_only_at_their_end(start, rows
     ("count", "wanted"),
     [
         (1, [None]),
-        (2, [{0, 1, 8, 2, 3}, {4, 5, 6}]),
+        (2, [{0, 8, 2, 3}, {4, 5, 6, 7}]),
         (3, [None] * 3),
-        (8, [{0, 1, 8}, {0, 1, 8}, {2, 3}, {2, 3}, {4, 5}, {4, 5}, {6}, {6}]),
+        (8, [{0, 8}, {0, 8}, {2, 3}, {2, 3}, {4, 5}, {4, 5}, {6, 7}, {6, 7}]),
     ],
 )
 def test_ranks_take_numa_nodes_in_order_within_the_affinity_mask(tmp_path, monkeypatch, count, wanted):
     for node, cpus in {0: "0-1,8", 1: "2-3", 2: "4-5", 3: "", 10: "6-7"}.items():  # one has only memory
         (folder := tmp_path / f"sys/devices/system/node/node{node}").mkdir(parents=True)
         (folder / "cpulist").write_text(cpus + "\n")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(9)) - {7}, raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(9)) - {1}, raising=False)
     assert [cpus_of(rank, count, tmp_path) for rank in range(count)] == wanted
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(9)) - {7})  # which leaves the nodes uneven
+    assert cpus_of(0, count, tmp_path) is None
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux pins")
+def test_a_process_that_is_started_while_pinned_stays_so():
+    before, command = os.sched_getaffinity(0), [sys.executable, "-c", "import os; print(os.sched_getaffinity(0))"]
+    with pinned({max(before)}):
+        assert subprocess.check_output(command, text=True).strip() == str({max(before)})
+    assert os.sched_getaffinity(0) == before
 
 
 @pytest.mark.parametrize(

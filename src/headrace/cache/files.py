@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 HEADER = struct.Struct("<8sI16s")  # magic, version, the key that the file was written under
-MAKERS = struct.Struct("<HH")  # then the sizes of the tensor group and the context group that computed it
+MAKERS = struct.Struct("<BB?")  # then the ranks that computed it: tensor and context sizes, and Layer Split
 MAGIC = b"HEADRACE"
 CHECKSUM_BYTES = 16  # ends the file: XXH3-128 of all before it
 DISK_BLOCK = 4096
@@ -47,7 +47,7 @@ class Files:
     Files appear by rename and are not synced. One that a crash tears fails its checksum.
     """
 
-    def __init__(self, folder: Path, limit: int, makers: tuple[int, int] = (1, 1)) -> None:
+    def __init__(self, folder: Path, limit: int, makers: tuple[int, int, bool] = (1, 1, False)) -> None:
         self._folder, self.limit, self._makers, self._makers_met = folder, limit, makers, {makers}
         self._sizes: dict[Name, int] = {}  # least recently used first
         self._under: dict[str, set[Name]] = defaultdict(set)
@@ -127,7 +127,9 @@ class Files:
             return None
         if (makers := MAKERS.unpack_from(data, HEADER.size)) not in self._makers_met:
             self._makers_met.add(makers)
-            log.info("Restoring state from %d tensor by %d context ranks; its last bits may differ from ours", *makers)
+            log.info(
+                "Restoring state from other ranks (tensor %d, context %d, Layer Split %s); its bits differ", *makers
+            )
         return data[HEADER.size + MAKERS.size :]
 
     def _scan(self) -> None:

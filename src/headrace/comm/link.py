@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import FileStore, ProcessGroupGloo  # type: ignore[attr-defined]
+from torch.distributed.distributed_c10d import AllgatherOptions  # type: ignore[attr-defined]
 
 from headrace.core.errors import RankError
 
@@ -19,6 +20,7 @@ TRAY_BYTES = 2 << 20
 MAILBOX_BYTES = 4096 + 2 * TRAY_BYTES  # as in native/kernels/ranks.h
 NOTICE_BYTES = 4096
 POLL_SECONDS = 1e-4
+CONNECT_TIME = timedelta(seconds=30)
 
 
 class Board:
@@ -72,18 +74,19 @@ class Link:
 
     def connect(self, folder: Path) -> None:
         """Opens Gloo's connections, on loopback. The members meet in this folder, and do not need it afterwards."""
-        gloo, file_store = vars(dist)["ProcessGroupGloo"], vars(dist)["FileStore"]  # which torch's types leave out
-        settings = gloo._Options()
-        settings._devices = [gloo.create_device(hostname="127.0.0.1")]
-        settings._timeout = timedelta(days=1)  # the leader's watch ends a wait much sooner
-        store = file_store(str(folder / self._name), -1)
-        store.set_timeout(timedelta(seconds=60))
-        self._gloo = gloo(store, *self._place, settings)
+        settings = ProcessGroupGloo._Options()
+        settings._devices = [ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        settings._timeout = CONNECT_TIME
+        store = FileStore(str(folder / self._name), -1)
+        store.set_timeout(CONNECT_TIME)
+        self._gloo = ProcessGroupGloo(store, *self._place, settings)  # type: ignore[arg-type]
 
     def gather(self, x: Tensor) -> list[Tensor]:
         """Every member's tensor of this shape, through Gloo."""
         gathered = [torch.empty(x.shape, dtype=x.dtype) for _ in range(self._place[1])]
-        work = self._gloo.allgather([gathered], [x.cpu().contiguous()])
+        settings = AllgatherOptions()
+        settings.timeout = timedelta(days=1)  # the leader's watch ends a wait much sooner
+        work = self._gloo.allgather([gathered], [x.cpu().contiguous()], settings)
         while not work.is_completed():  # a rank that blocked here would be taken to have hung
             self.board.check()
             time.sleep(POLL_SECONDS)

@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+EVEN_ENOUGH = 0.8
+
 
 def cpus_of(rank: int, ranks: int, root: Path = Path("/")) -> set[int] | None:
     """Neighbouring ranks share a node, or each has several. None where there is nothing to gain, or no even way."""
@@ -13,6 +15,8 @@ def cpus_of(rank: int, ranks: int, root: Path = Path("/")) -> set[int] | None:
     lists = sorted((root / "sys/devices/system/node").glob("node*/cpulist"), key=lambda p: int(p.parent.name[4:]))
     nodes = [own for path in lists if (own := _parse(path.read_text()) & os.sched_getaffinity(0))]
     if len(nodes) < 2 or (ranks % len(nodes) and len(nodes) % ranks):
+        return None
+    if min(map(len, nodes)) < EVEN_ENOUGH * max(map(len, nodes)):  # every step would wait for the smallest
         return None
     first = rank * len(nodes) // ranks
     return set().union(*nodes[first : first + max(1, len(nodes) // ranks)])

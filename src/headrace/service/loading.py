@@ -3,8 +3,9 @@
 import hashlib
 import json
 import logging
+import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import cast
 
@@ -13,6 +14,7 @@ from headrace.comm.numa import cpus_of, pinned
 from headrace.core.errors import LoadError
 from headrace.core.files import read_json
 from headrace.core.options import Options
+from headrace.core.sizes import format_size
 from headrace.core.state import Format, StateLayout
 from headrace.core.system import usable_threads
 from headrace.layers.kit import CacheFormats, Kit
@@ -46,7 +48,8 @@ class Loader:
         self.architecture = Architecture.read(self.folder.path)
         # Both are settled before any rank is pinned, since that hides the other CPUs from it.
         self.cpus = [None if rank else cpus_of(each, options.ranks) for each in range(options.ranks)]
-        threads = options.threads or max(1, usable_threads() // options.ranks)
+        sizes = [len(cpus) if cpus else 1 for cpus in self.cpus]
+        threads = options.threads or max(1, usable_threads() * min(sizes) // sum(sizes))
         self.options = options.model_copy(update={"threads": threads})
         with pinned(self.cpus[0]):
             self.ops: Ops = open_backend(self.options, rank)
@@ -75,9 +78,18 @@ class Loader:
         ]
         return [tally.bytes for tally in tallies], StateLayout.in_step(layouts)
 
-    def choose_formats(self) -> None:
+    def choose_formats(self, most_bytes: float = math.inf) -> None:
+        """If they have yet to be measured, that loads the whole model here."""
+
         def build(ops: Ops) -> tuple[Model, StateLayout]:
-            return self._build(self.source(), ops, CacheFormats(Format.BFLOAT16), drafts=False, pictures=False)
+            lean = partial(self._build, formats=CacheFormats(Format.BFLOAT16), drafts=False, pictures=False)
+            lean(tally := Tally(self.source()), self.ops)
+            if tally.bytes > most_bytes:
+                raise LoadError(
+                    f"measuring for --kv-cache-dtype mixed needs {format_size(tally.bytes)} on one device; start once "
+                    "with --device cpu, and the choice is kept"
+                )
+            return lean(self.source(), ops)
 
         place = self._asset("formats")
         chosen = formats.mixed_formats(
@@ -129,8 +141,8 @@ class Loader:
             return Section(copy, tensor.rank)
         if copy and packed.is_packed(self.folder.path):
             raise LoadError(
-                f"{self.folder.path} was packed with --tensor-parallel-size {made}; another size, `check` and measuring "
-                "for `mixed` need its source"
+                f"{self.folder.path} was packed with --tensor-parallel-size {made}; another size, `check` and "
+                "measuring for `mixed` need its source"
             )
         return Packer(self.checkpoint, self.ops.allocate)
 

@@ -70,7 +70,7 @@ class Service:
         self._end_tokens = {token for token in listed if 0 <= token < config.vocab_size}
         self._guides = Guides(self.tokenizer, config.vocab_size, self._end_tokens)
         self._call_format = self.prompts.template.call_format or HERMES
-        makers = options.tensor_parallel_size, options.context_parallel_size
+        makers = options.tensor_parallel_size, options.context_parallel_size, options.layer_split
         files = Files(options.cache_dir.expanduser(), options.cache_dir_size, makers) if options.cache_dir else None
 
         with pinned(loader.cpus[0]), contextlib.ExitStack() as unless_started:
@@ -81,9 +81,11 @@ class Service:
             disk = DiskTier(files, loader.identity(loaded.whole), loaded.whole, self.runner.blocks) if files else None
             self.engine = _assemble(self.name, loaded, options, disk)
             self.metrics, self.thread = self.engine.metrics, EngineThread(self.engine)
+            unless_started.callback(self.thread.close)
+            if self.team:
+                self.team.on_failure = self.thread.fail
+                self.team.check()
             unless_started.pop_all()
-        if self.team:
-            self.team.on_failure = self.thread.fail
         self.max_model_len = self.prompts.max_model_len = loaded.max_model_len
         if loaded.sight:
             self.prompts.showing = Showing(loaded.sight, self.tokenizer, sources, loaded.picture_tokens)

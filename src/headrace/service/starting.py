@@ -82,7 +82,8 @@ def start(loader: Loader, runtime_bytes: int = 0) -> Loaded:
         raise LoadError("--speculate mtp needs a draft layer, and this checkpoint has none")
     sight = loader.architecture.sight(loader.folder.path) if outline.tower else None
     if options.kv_cache_dtype == "mixed":
-        loader.choose_formats()
+        # On a CPU, the memory of the ranks that have yet to start is free for measuring too.
+        loader.choose_formats(budget.total * (options.ranks if loader.ops.device.type == "cpu" else 1))
         layouts = loader.weigh()[1]
     team = Team(options, loader.cpus) if options.ranks > 1 else None
     try:

@@ -1,12 +1,13 @@
 """Reference collectives, and the ops on a cache that is dealt out among ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from headrace.comm.link import TRAY_BYTES
 from headrace.comm.mesh import Group
 from headrace.core.state import PerToken
 from headrace.ops.batch import Batch
@@ -22,14 +23,15 @@ class RankOps:
 
     def sum_ranks(self, x: Tensor, group: Group) -> Tensor:
         """The sum of every rank's tensor, added in rank order."""
-        assert group.link
-        return reduce(torch.add, group.link.gather(x))
+        return torch.cat([reduce(torch.add, offered) for offered in _gathered(x, x.shape[1], group)])
 
     def collect(self, x: Tensor, takes: Sequence[range], widest: int, group: Group) -> Tensor:
         """Some columns of each rank's tensor, side by side. All have as many rows, and at most `widest` columns."""
-        assert group.link
-        offered = group.link.gather(F.pad(x, (0, widest - x.shape[1])))
-        return torch.cat([each[:, take.start : take.stop] for each, take in zip(offered, takes, strict=True)], 1)
+        taken = [
+            torch.cat([each[:, take.start : take.stop] for each, take in zip(offered, takes, strict=True)], 1)
+            for offered in _gathered(x, widest, group)
+        ]
+        return torch.cat(taken)
 
     def attend_stripe(
         self, q: Tensor, keys: PerToken, values: PerToken, scale: float, selection: Selection | None, batch: Batch
@@ -63,3 +65,10 @@ class RankOps:
         pools, order = pools.view(torch.int32).sort(dim=1, stable=True)
         best = scores.gather(1, order).argsort(dim=1, descending=True, stable=True)[:, :budget]
         return Selection(pools.gather(1, best).sort(1).values, pool_size)
+
+
+def _gathered(x: Tensor, widest: int, group: Group) -> Iterator[list[Tensor]]:
+    """Every rank's rows, a few at a time, which bounds the memory that this takes."""
+    assert group.link
+    for rows in x.split(max(1, TRAY_BYTES // 4 // widest)):
+        yield group.link.gather(F.pad(rows, (0, widest - x.shape[1])))
