@@ -1,6 +1,7 @@
 """How good the instruments are: whether they find each drill, cry wolf, or slow down what they measure."""
 
 import argparse
+import gc
 import json
 import random
 import subprocess
@@ -65,6 +66,7 @@ def same(model: str, runs: int) -> None:
 
 def overhead(model: str, runs: int) -> None:
     with LLM(model_folder(model), speculate="off", prefix_cache=False) as llm:
+        gc.freeze()  # as a server does
         service, prompt = llm._service, random_prompt(4, random.Random(0))
         generate = partial(llm.generate, prompt, SamplingParams(max_tokens=16, temperature=0, ignore_eos=True))
 

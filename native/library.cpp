@@ -79,14 +79,15 @@ void headrace_run(Runtime* runtime, const int64_t* program, int64_t words, int64
   FlushDenormals flush;
   Pool& pool = runtime->pool;
   pool.record = records;
+  int64_t time = records ? now() : 0;
   for (const int64_t* end = program + words; program < end;) {
     const Kernel& kernel = runtime->kernels[*program++];
-    if (records) pool.record[RECORD_START] = now();
     kernel.run(pool, program);
     program += kernel.words;
     if (!records) continue;
     // The calling thread is busy throughout, less the waits that the pool has taken off.
-    pool.record[RECORD_END] = now();
+    pool.record[RECORD_START] = time;
+    pool.record[RECORD_END] = time = now();
     pool.record[RECORD_THREADS] += pool.record[RECORD_END] - pool.record[RECORD_START];
     pool.record += RECORD_THREADS + pool.threads;
   }

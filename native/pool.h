@@ -38,7 +38,8 @@ class Pool {
   const int threads;
 
   // While a program is timed: the current kernel's record, whose layout is in library.h. Otherwise null.
-  int64_t* record = nullptr;
+  // It changes with every kernel, so it shares a cache line only with the job, which does too.
+  alignas(128) int64_t* record = nullptr;
 
   // For a kernel whose work depends on its data: how many units it turned out to be.
   void report_work(int64_t units) {
@@ -56,10 +57,10 @@ class Pool {
   void drain(int thread);
   void stop();
 
-  std::unique_ptr<Lane[]> lanes_;
-  std::vector<std::thread> workers_;
   Task task_ = nullptr;
   const void* closure_ = nullptr;
+  alignas(128) std::unique_ptr<Lane[]> lanes_;
+  std::vector<std::thread> workers_;
   alignas(128) std::atomic<int64_t> unfinished_{0};
   alignas(128) std::atomic<uint64_t> job_{0};
   std::atomic<int> sleepers_{0};

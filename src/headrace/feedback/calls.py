@@ -27,6 +27,7 @@ PARAMETERS = {
     if not name.startswith("_") and name not in _NOT_OPS
 }
 _OUTSIDE_LAYERS = ("embed", "take_rows", "copy_blocks", "rotary_angles", "sample", "log_probabilities")
+_NAMED = (Matrix, Norm, PerToken, PerSequence)
 
 Argument = TypeVar("Argument")
 
@@ -50,8 +51,10 @@ class Call:
     def rows(self) -> int:
         if batch := self.arguments.get("batch"):
             return int(batch.rows)
-        listed = (self.arguments[name] for name in ("rows", "draws", "source") if name in self.arguments)
-        return len(next(listed, None) or next(iter(costs.activations(self.arguments).values())))
+        if listed := self.arguments.get("rows") or self.arguments.get("draws") or self.arguments.get("source"):
+            return len(listed)
+        first: Tensor = next(iter(self.arguments.values()))  # in such an op, always an activation
+        return first.shape[0]
 
     @property
     def shape(self) -> str:
@@ -141,6 +144,6 @@ def with_tensors(value: Argument, change: Callable[[Tensor], Tensor]) -> Argumen
 def _name_among(values: tuple[Any, ...]) -> str:
     """The last, since an op lists the state that it is about after the weights that it needs on the way."""
     for value in reversed(values):
-        if isinstance(value, Matrix | Norm | PerToken | PerSequence) and value.name:
+        if isinstance(value, _NAMED) and value.name:
             return value.state.name if isinstance(value, Ring) else value.name
     return ""

@@ -1,15 +1,21 @@
 """Short names for places in a model and in the source."""
 
 import re
+from functools import cache
 from pathlib import PurePath
 from types import FrameType
 
 
 def source_of(frame: FrameType) -> str:
     """The file and line, with no more of the path than tells the file apart."""
-    parts = PurePath(frame.f_code.co_filename).parts
+    return f"{_shortened(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+@cache
+def _shortened(path: str) -> str:
+    parts = PurePath(path).parts
     first = max((index for index, part in enumerate(parts) if part == "headrace"), default=len(parts) - 2)
-    return f"{'/'.join(parts[max(first, 0) :])}:{frame.f_lineno}"
+    return "/".join(parts[max(first, 0) :])
 
 
 def in_any_layer(name: str) -> str:

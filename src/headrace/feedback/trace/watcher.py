@@ -9,7 +9,8 @@ from headrace.feedback.places import source_of
 from headrace.feedback.trace.capture import ENGINE, Suspect, Tick, now
 from headrace.ops.native.library import native_sleep
 
-TICK = 10_000_000
+# Each tick takes a core from the kernels for a moment, so they come often only for a while after a long wait.
+TICK, CALM_TICK, ALERT_TIME = 10_000_000, 40_000_000, 500_000_000
 LONG_WAIT = 4_000_000  # just under the 5 ms after which CPython asks the GIL's holder to let go
 # A thread that stands in one of these files is asleep, and has let go of the GIL.
 _WAITING_ROOMS = ("threading.py", "selectors.py", "queue.py", "futures/thread.py")
@@ -31,9 +32,11 @@ class Watcher:
 
     def _watch(self) -> None:
         before: dict[threading.Thread, int] = {}
+        resumed = alert_until = 0
         while not self._stopping:
-            woke = self._sleep(TICK)
-            resumed = now()
+            woke = self._sleep(TICK if resumed < alert_until else CALM_TICK)
+            if (resumed := now()) - woke >= LONG_WAIT:
+                alert_until = resumed + ALERT_TIME
             # A holder gives up the GIL at the first chance after its call, so it still stands on that line.
             frames = sys._current_frames() if resumed - woke >= LONG_WAIT else {}
             totals = {thread: _cpu_time(thread) for thread in threading.enumerate() if thread is not self._thread}
