@@ -4,7 +4,9 @@ PYTHON ?= python3
 ARGS ?=
 
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Most of torch and transformers is never imported, so Python compiles what it needs when it first does.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 KERNELS := CMakeLists.txt $(wildcard native/*.* native/*/*.*)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 

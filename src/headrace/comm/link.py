@@ -74,12 +74,12 @@ class Link:
 
     def connect(self, folder: Path) -> None:
         """Opens Gloo's connections, on loopback. The members meet in this folder, and do not need it afterwards."""
-        settings = ProcessGroupGloo._Options()
+        settings = ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         settings._devices = [ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         settings._timeout = CONNECT_TIME
         store = FileStore(str(folder / self._name), -1)
         store.set_timeout(CONNECT_TIME)
-        self._gloo = ProcessGroupGloo(store, *self._place, settings)  # type: ignore[arg-type]
+        self._gloo = ProcessGroupGloo(store, *self._place, settings)
 
     def gather(self, x: Tensor) -> list[Tensor]:
         """Every member's tensor of this shape, through Gloo."""
