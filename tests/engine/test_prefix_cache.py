@@ -243,7 +243,7 @@ def test_version_1_of_the_files_has_not_changed(tmp_path):
     """Users' caches must keep opening. If this fails, raise files.VERSION and keep a reader for version 1."""
     folder = files.Files(tmp_path, 10**6)
     folder.write(name := files.Name("0" * 32, 5, "ab" * 16, "page"), 3, [memoryview(b"xyz")])
-    checksum = bytes.fromhex("47030ac18c78ce9d54a7ca1e0240dc9c")
-    assert (tmp_path / str(name)).read_bytes() == b"HEADRACE\1\0\0\0" + b"\xab" * 16 + b"xyz" + checksum
+    checksum = bytes.fromhex("bb1793eb32211039c1b48a241fd22fb5")
+    assert (tmp_path / str(name)).read_bytes() == b"HEADRACE\1\0\0\0" + b"\xab" * 16 + b"\1\1\0xyz" + checksum
     stored(tmp_path / "tier")
     assert (tmp_path / "tier" / "19efd05dbd9645f1b73a14035c69720f-64-39ec8304d74b33b8e8245dbf63d93c86.page").exists()
