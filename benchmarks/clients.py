@@ -21,7 +21,7 @@ from pathlib import Path
 from benchmarks.hosting import hosted
 from benchmarks.report import print_table
 from headrace.core.options import Options
-from headrace.service.service import Service
+from headrace.service.local import LocalService
 from headrace.text.conversation import Conversation
 from standins.scripts import scripted
 from standins.templates import toy_with_template
@@ -119,7 +119,7 @@ def main() -> None:
     log.setLevel(logging.INFO)
     log.addHandler(heard)
     with tempfile.TemporaryDirectory() as folder:
-        service = Service(toy_with_template("glm5_3_flash", Path(folder)), Options(), MODEL)
+        service = LocalService(toy_with_template("glm5_3_flash", Path(folder)), Options(), MODEL)
         with hosted(service, KEY) as url, scripted(service, reply):
             rows = [try_agent(name, url, heard.buffer) for name in names]
     print_table(["Agent", "Errors", "Prompt tokens from the cache, in each request"], rows)

@@ -14,7 +14,6 @@ from typing import Any
 from benchmarks.models import model_folder, random_prompt
 from benchmarks.report import interleave, print_table, seconds_of
 from headrace import LLM, SamplingParams
-from headrace.core.options import Options
 from headrace.feedback.bench.comparison import Ratio
 from headrace.feedback.drills import DRILLS
 from headrace.feedback.report import Report
@@ -38,7 +37,7 @@ def drills(model: str, runs: int) -> None:
     for name, drill in DRILLS.items():
         # A row of `tiny` has so few tiles that doing each one's work again costs too little to matter.
         own = "mini" if (name, model) == ("repeated-normalisation", "tiny") else model
-        report, _ = run("--drill", name, drill.command, model_folder(own), *Target(own, Options(**drill.options)).flags)
+        report, _ = run("--drill", name, drill.command, model_folder(own), *Target(own).changed(drill.options).flags)
         first = report.alarms[0] if report.alarms else None
         found = first is not None and drill.place in str(first.place)
         rows.append([name, drill.command, "yes" if found else "NO", first and f"{first.place.op} {first.place.layer}"])

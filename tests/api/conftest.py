@@ -5,14 +5,14 @@ import pytest
 
 from benchmarks.hosting import hosted
 from headrace.core.options import Options
-from headrace.service.service import Service
+from headrace.service.local import LocalService
 from standins import TOY
 from tests.api.dialects import DIALECTS
 
 
 @pytest.fixture(scope="session")
 def service():
-    return Service(TOY, Options(max_model_len=200_000), "toy")
+    return LocalService(TOY, Options(max_model_len=200_000), "toy")
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ import pytest
 
 from benchmarks.hosting import hosted
 from headrace.core.options import Options
-from headrace.service.service import Service
+from headrace.service.local import LocalService
 from standins import TOY
 from tests.api.support import eventually, metric
 from tests.support import counter, random_tokens
@@ -27,7 +27,7 @@ ENDLESS = {"prompt": [1], "max_tokens": 900_000, "ignore_eos": True, "stream": T
 @pytest.fixture(scope="module")
 def guarded():
     """With a key, and room for two requests to wait."""
-    service = Service(TOY, Options(), "toy")
+    service = LocalService(TOY, Options(), "toy")
     with (
         hosted(service, KEY, max_queued=2) as url,
         httpx.Client(base_url=url, headers={"x-api-key": KEY}, trust_env=False, timeout=60) as http,
@@ -64,7 +64,7 @@ def test_a_full_queue_answers_429_and_then_recovers(guarded, monkeypatch):
     service, _, http = guarded
     with frozen(service, monkeypatch), contextlib.ExitStack() as streams:
         statuses = [streams.enter_context(http.stream("POST", "/v1/completions", json=ENDLESS)).status_code]
-        eventually(lambda: service.running == 1)
+        eventually(lambda: service.waiting(1) == 0)
         statuses += [
             streams.enter_context(http.stream("POST", "/v1/completions", json=ENDLESS)).status_code for _ in "ab"
         ]
@@ -122,7 +122,7 @@ def test_a_client_that_stalls_is_dropped(monkeypatch):
         return connection
 
     monkeypatch.setattr("headrace.api.http.PATIENCE_SECONDS", 0.5)
-    service, body = Service(TOY, Options()), json.dumps(ENDLESS | {"logprobs": 20})
+    service, body = LocalService(TOY, Options()), json.dumps(ENDLESS | {"logprobs": 20})
     with hosted(service) as url, sent("{", 100) as half_a_body, sent(body, len(body)):
         assert b" 408 " in half_a_body.recv(100)
         eventually(lambda: counter(service.metrics.registry, "vllm:request_success_total", finished_reason="abort"))

@@ -133,7 +133,7 @@ class Client:
             salt,
             boundaries,
         )
-        self.request = Request(array("i", prompt), *settings)
+        self.request = self.sent = Request(array("i", prompt), *settings)
 
     @property
     def tokens(self):

@@ -50,8 +50,8 @@ def test_a_dead_engine_fails_its_requests_and_refuses_more(monkeypatch):
     engine, heard = make_engine(), SimpleQueue()
     monkeypatch.setattr(engine.scheduler, "schedule", lambda propose: 1 / 0)
     thread, request = EngineThread(engine), replace(Client([1], 5).request, listener=heard.put)
-    thread.submit([request])
+    thread.order(lambda: engine.add(request))
     assert heard.get(timeout=60).error == "the engine has stopped"
     assert not thread.alive
     with pytest.raises(EngineError):
-        thread.submit([request])
+        thread.order(lambda: engine.add(request))

@@ -1,50 +1,11 @@
 """The real scheduler, cache and encoder with pictures, against a worker whose state hashes what it was shown."""
 
-from dataclasses import replace
-
-import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.core.pictures import Picture, Placement
-from headrace.core.plan import StepPlan
 from headrace.worker.encoder import PictureEncoder
-from tests.engine.support import ATTENTION_ONLY, HYBRID, Client, HashWorker, count_every_block, make_engine
-
-MARKER, PLACEHOLDER, SIZES = 8, 9, (1, 30, 30, 70)
-PICTURES = [Picture(bytes([n]), np.zeros((1, size), np.uint8), (), ()) for n, size in enumerate(SIZES)]
-
-
-def embeddings(picture):
-    return [1000 * (1 + picture.key[0]) + row for row in range(picture.tokens)]
-
-
-def tower(picture):
-    yield
-    return embeddings(picture)
-
-
-class Seeing(HashWorker):
-    def run(self, plan):
-        assert sum(map(len, self.encoder.embeddings.values())) <= max(SIZES)
-        return super().run(StepPlan(tuple(map(self._shown, plan.spans)), plan.drafting))
-
-    def _shown(self, span):
-        given = {at: row for start, key in span.pictures for at, row in enumerate(self.encoder.embeddings[key], start)}
-        return replace(span, tokens=tuple(given.get(at, token) for at, token in enumerate(span.tokens, span.start)))
-
-
-def client_of(parts, max_tokens):
-    """It expects the reply to its prompt as the model should see it, and asks with placeholders."""
-    seen, asked, placements = [], [], []
-    for part in parts:
-        if isinstance(part, Picture):
-            placements.append(Placement(len(asked) + 1, part))
-        seen += [MARKER, *embeddings(part)] if isinstance(part, Picture) else part
-        asked += [MARKER, *[PLACEHOLDER] * part.tokens] if isinstance(part, Picture) else part
-    client = Client(seen, max_tokens)
-    return client, replace(client.request, prompt=Client(asked, 0).request.prompt, pictures=placements)
-
+from tests.engine.pictures import PICTURES, SIZES, Seeing, client_of, tower
+from tests.engine.support import ATTENTION_ONLY, HYBRID, count_every_block, make_engine
 
 PARTS = st.lists(st.sampled_from([*PICTURES, [1], [2] * 40]), min_size=1, max_size=4)
 
@@ -60,9 +21,9 @@ def test_every_reply_follows_from_its_own_pictures(prompts, layout, blocks, step
     engine.encoder = engine.scheduler.encoded = engine.worker.encoder = PictureEncoder(tower, max(SIZES))
     clients = []
     for parts, max_tokens, steps in prompts:
-        client, request = client_of(parts, max_tokens)
+        client = client_of(parts, max_tokens)
         clients.append(client)
-        engine.add(request)
+        engine.add(client.sent)
         for _ in range(steps):
             engine.step()
             count_every_block(engine)

@@ -125,7 +125,7 @@ def test_recording_sees_every_op_changes_no_token_and_leaves_nothing_behind(back
     assert all(0 <= busy <= run.end - run.start for run in capture.ops for busy in run.busy)
     assert min(accounts.account_for(capture).causes.values()) >= 0
 
-    write_timeline(capture, tmp_path / "t.json.gz")
+    write_timeline({"": capture}, tmp_path / "t.json.gz")
     events = json.loads(gzip.decompress((tmp_path / "t.json.gz").read_bytes()))["traceEvents"]
     assert sum(event.get("tid") == 1 and "rows" in event.get("args", {}) for event in events) == len(capture.ops)
 

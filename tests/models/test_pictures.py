@@ -148,7 +148,7 @@ def test_embeddings_are_kept_by_content_and_evicted_when_there_is_no_room(tiny, 
         llm.chat(shown("Again", saved(noise(90, 90), "BMP")), PARAMS)
         assert llm.chat(CHAT, PARAMS) == alone and encoder.encoded == 2
         encoder.embeddings.clear()
-        encoder._room = 170  # the first picture takes 165, and the second 16
+        encoder.embeddings.room = 170  # the first picture takes 165, and the second 16
         limit_pool(llm, tokens=256)
         assert llm.chat(CHAT, PARAMS) == alone and len(encoder.embeddings) == 1
 

@@ -48,7 +48,7 @@ def test_a_trace_shows_every_rank_its_collectives_and_its_loans(tmp_path):
     capture = Capture.model_validate_json(recorder.capture().model_dump_json())
     first, second = analyse(capture, Target("toy")).tables["ranks"]
     assert first["collectives"] == second["collectives"] > 100 and first["loan_seconds"] and second["loan_seconds"]
-    write_timeline(capture, tmp_path / "trace.json")
+    write_timeline({"": capture}, tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert {event["pid"] for event in events if event["name"] == "sum_ranks"} == {1, 2}
 

@@ -7,6 +7,7 @@ from importlib import metadata
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
@@ -90,9 +91,14 @@ def _add_readings(app: FastAPI, service: Service, gate: Gate) -> None:
     @app.get("/health")
     @app.head("/health", include_in_schema=False)
     async def health() -> Response:
-        """200 while it is `ready` or `busy`; 503 when it is `stuck`, `draining` or `stopped`."""
+        """200 while it is `ready` or `busy`; 503 when it is `stuck`, `starting`, `draining` or `stopped`."""
         status = "draining" if gate.is_draining else service.status
         return json_response({"status": status}, 200 if status in ("ready", "busy") else 503)
+
+    @app.get("/workers")
+    async def workers() -> Response:
+        """The processes that run the model, with their roles, states and loads."""
+        return JSONResponse(service.workers())
 
     @app.get("/metrics")
     async def metrics() -> Response:

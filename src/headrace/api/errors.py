@@ -5,9 +5,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from headrace.api.http import json_response
-from headrace.core.errors import ContextError, EngineError, RequestError
+from headrace.core.errors import ContextError, EngineError, OverloadError, RequestError
 from headrace.core.fields import Json
 
+RETRY_SECONDS = 5
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     404: "not_found_error",
@@ -28,6 +29,8 @@ def error_response(path: str, error: Exception) -> Response:
     body = anthropic_error(error) if path.startswith("/v1/messages") else openai_error(error)
     response = json_response(body, _status_and_message(error)[0])
     response.headers.update(getattr(error, "headers", None) or {})
+    if response.status_code in (429, 503):
+        response.headers["Retry-After"] = str(RETRY_SECONDS)
     return response
 
 
@@ -49,6 +52,8 @@ def anthropic_error(error: Exception) -> Json:
 def _status_and_message(error: Exception) -> tuple[int, str]:
     if isinstance(error, RequestError):
         return 404 if isinstance(error, UnknownModelError) else 400, str(error)
+    if isinstance(error, OverloadError):
+        return 429, f"the server is full: {error}"
     if isinstance(error, HTTPException):
         return error.status_code, error.detail
     if isinstance(error, ClientDisconnect):

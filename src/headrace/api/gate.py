@@ -12,13 +12,13 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headrace.api.errors import error_response
+from headrace.core.errors import OverloadError
 from headrace.core.sizes import format_size
 from headrace.service.service import Service
 
 log = logging.getLogger(__name__)
 
 MAX_HELD_BYTES = 2_000_000_000  # of the bodies and the pixels of all requests together
-RETRY_SECONDS = 5
 OPEN_PATHS = ("/health", "/metrics", "/docs", "/openapi.json")
 
 
@@ -35,7 +35,8 @@ class Ticket:
         self.held += size
         self.gate.held += size
         if self.gate.held > max(MAX_HELD_BYTES, self.held):
-            raise _busy(f"other requests' bodies and pictures fill the {format_size(MAX_HELD_BYTES)} that are allowed")
+            allowed = format_size(MAX_HELD_BYTES)
+            raise OverloadError(f"other requests' bodies and pictures fill the {allowed} that are allowed")
 
 
 class Gate:
@@ -83,7 +84,7 @@ class Gate:
         try:
             self._admit(scope, ticket)
             await app(scope, take, give)
-        except HTTPException as refusal:
+        except (HTTPException, OverloadError) as refusal:
             await error_response(scope["path"], refusal)(scope, receive, give)
         finally:
             self.tickets.discard(ticket)
@@ -101,9 +102,9 @@ class Gate:
         if scope["method"] != "POST":
             return
         if self.is_draining or not self._service.alive:
-            raise HTTPException(503, "the server is stopping", {"Retry-After": str(RETRY_SECONDS)})
-        if sum(other.unfinished() for other in self.tickets) - self._service.running >= self._max_queued:
-            raise _busy(f"{self._max_queued:,} requests are waiting already")
+            raise HTTPException(503, "the server is stopping")
+        if self._service.waiting(sum(other.unfinished() for other in self.tickets)) >= self._max_queued:
+            raise OverloadError(f"{self._max_queued:,} requests are waiting already")
         self.tickets.add(ticket)
         scope["ticket"] = ticket
 
@@ -112,7 +113,3 @@ def _keys(headers: Headers) -> list[bytes]:
     scheme, _, token = headers.get("authorization", "").partition(" ")
     given = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
     return [key.strip().encode("latin-1") for key in given]
-
-
-def _busy(reason: str) -> HTTPException:
-    return HTTPException(429, f"the server is full: {reason}", {"Retry-After": str(RETRY_SECONDS)})

@@ -68,12 +68,12 @@ class Server(uvicorn.Server):
             raise LoadError(f"cannot listen on {host} port {port}: {error}") from error
         log.info("Serving %s at http://%s:%d/v1", self._service.name, f"[{host}]" if ":" in host else host, port)
         self.run([listener])
-        if failure := self._service.thread.failure:
+        if failure := self._service.failure:
             raise failure
 
     async def on_tick(self, counter: int) -> bool:
         """A group that has failed cannot recover, so the process ends, for its supervisor to start another."""
-        self.should_exit |= self._service.thread.failure is not None
+        self.should_exit |= self._service.failure is not None
         return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

@@ -1,8 +1,9 @@
 """Finished work that is kept for later prompts, and given up when running requests need its blocks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import islice
 from operator import itemgetter
+from typing import Literal, NamedTuple
 
 from headrace.cache import policy
 from headrace.cache.allocator import Allocator
@@ -12,6 +13,21 @@ from headrace.core.state import StateLayout
 
 # Eviction weighs only this many of the least recently used checkpoints, so its cost does not grow with the cache.
 CANDIDATES = 32
+
+
+class Change(NamedTuple):
+    """What a node now holds, for those who keep a copy of the tree's shape."""
+
+    parent: int  # this and the next: digests
+    digest: int
+    tokens: int
+    holds: Literal["nothing", "page", "checkpoint"]
+
+    @staticmethod
+    def of(node: Node, is_gone: bool = False) -> "Change":
+        assert node.parent
+        tokens, digests = node.end - node.parent.end, (node.parent.digest, node.digest)
+        return Change(*digests, tokens, "nothing" if is_gone else "page" if node.checkpoint is None else "checkpoint")
 
 
 class Prefixes:
@@ -24,6 +40,14 @@ class Prefixes:
         self._unstored: dict[Node, None] = {}  # those that the disk should get and has not
         self.idle_blocks = 0  # that only this holds
         self.now = 0  # in requests admitted
+        self.journal: list[Change] | None = None  # whoever sets it also empties it
+
+    def contents(self) -> Iterator[Change]:
+        """The journal that would make the tree as it stands."""
+        nodes = [child for root in self._roots.values() for child in root.children.values()]
+        for node in nodes:
+            nodes += node.children.values()
+            yield Change.of(node)
 
     def root(self, salt: bytes) -> Node:
         return self._roots.get(salt) or Node(None, salt, 0)
@@ -44,13 +68,15 @@ class Prefixes:
     def add_page(self, parent: Node, key: bytes, page: int) -> Node:
         """The caller pins it or gives it a checkpoint before anything else happens."""
         self.idle_blocks += 1
-        return parent.add_child(key, page)
+        self._note(node := parent.add_child(key, page))
+        return node
 
     def add_checkpoint(self, node: Node, blocks: tuple[int, ...], chance: float) -> None:
         """If the node has one already, the blocks are freed."""
         if node.checkpoint is None:
             node.checkpoint, node.chance, node.hits = blocks, chance, 0
             self.idle_blocks += len(blocks)
+            self._note(node)
         else:
             self._allocator.give(blocks)
         self.touch(node, chance)
@@ -95,6 +121,7 @@ class Prefixes:
         self._allocator.give(node.checkpoint)
         self.idle_blocks -= len(node.checkpoint)
         node.checkpoint = None
+        self._note(node)
         self._prune(node)
 
     def _prune(self, node: Node) -> None:
@@ -105,4 +132,9 @@ class Prefixes:
             del node.parent.children[node.key]
             self._allocator.give([node.page])
             self.idle_blocks -= 1
+            self._note(node, is_gone=True)
             node = node.parent
+
+    def _note(self, node: Node, is_gone: bool = False) -> None:
+        if self.journal is not None:
+            self.journal.append(Change.of(node, is_gone))

@@ -53,6 +53,13 @@ class StateCache:
             with self.disk.open(salt, tokens, stored) as snapshot:
                 self._fetch(snapshot, tokens, stored, salt)  # succeeds, or else the tier forgets the file at fault
 
+    def find_pages(self, tokens: Tokens, limit: int, salt: bytes) -> Match:
+        """The whole pages that are here already, for a sequence whose other state will be written into its blocks."""
+        node = find(self.prefixes.root(salt), tokens, limit, needs_checkpoint=False).node
+        while node.parent and (node.is_partial or node.key != page_key(tokens, node.parent.end, limit)):
+            node = node.parent
+        return Match(node, node.end, node.end)
+
     def acquire(self, match: Match, tokens: int, spare: int, prompts: int | None) -> Holding | None:
         """Blocks for a sequence of this length that holds the matched state, if `spare` more would still fit.
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from xxhash import xxh3_64_intdigest
+
 from headrace.core.state import PAGE_TOKENS
 from headrace.core.tokens import TOKEN_BYTES, Tokens, common_length
 
@@ -25,6 +27,10 @@ class Node:
     used_at: int = 0
     hits: int = 0
     on_disk: bool = False
+    digest: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.digest = digest_of(self.key, self.parent.digest if self.parent else 0)
 
     @property
     def is_partial(self) -> bool:
@@ -67,6 +73,11 @@ class Node:
         above = min((other for other in self.children if other > key), default=b"")
         count, best = max((common_length(key, other), other) for other in (below, above))
         return self.children[best] if count else self, count
+
+
+def digest_of(key: bytes, parent: int) -> int:
+    """Names a node to routers. A collision can misdirect a request, and never makes a hit: those compare tokens."""
+    return xxh3_64_intdigest(key, parent)
 
 
 def page_key(tokens: Tokens, start: int, limit: int) -> bytes:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from headrace.core.errors import LoadError, describe
 from headrace.core.options import Backend, CacheDtype, Dtype, Options, Quantization, Speculation
+from headrace.core.pools import Pools
 from headrace.feedback.bench.workload import Workload
 
 Model = Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.", show_default=False)]
@@ -38,6 +39,13 @@ _OPTIONS: Flags = {
     "context_parallel_size": (int, "Ranks that share out a prompt's tokens. Each holds the weights again."),
     "layer_split": (bool, "Each rank keeps only some layers' cache."),
 }
+_POOLS: Flags = {
+    "encode": (str, "Workers that encode pictures: a number, or a range such as 1-4 that follows the load."),
+    "prefill": (str, "Workers that compute prompts, likewise."),
+    "decode": (str, "Workers that write replies. Alone, they are plain replicas. Default: the model runs here."),
+    "decode_tensor_parallel_size": (int | None, "For decode workers. Default: --tensor-parallel-size."),
+    "ray_address": (str | None, "A Ray cluster's HOST:PORT, or auto. Default: a private Ray on this machine."),
+}
 _WORKLOAD: Flags = {
     "trace": (Path | None, "Recorded requests in Mooncake's format. Default: requests of one size."),
     "block_size": (int | None, "The tokens that one of its ids stands for. Default: worked out from the trace."),
@@ -56,6 +64,10 @@ def with_options(*names: str) -> Callable[[Command], Command]:
     return functools.partial(
         _with_flags, "options", Options, {name: _OPTIONS[name] for name in names or _OPTIONS}, "Model"
     )
+
+
+def with_pools(command: Command) -> Command:
+    return _with_flags("pools", Pools, _POOLS, "Workers", command)
 
 
 def with_workload(command: Command) -> Command:

@@ -9,9 +9,10 @@ from typing import Annotated, Any
 import typer
 from pydantic import ValidationError
 
-from headrace.cli.flags import Model, with_options, with_workload
+from headrace.cli.flags import Model, with_options, with_pools, with_workload
 from headrace.core.errors import LoadError, describe
 from headrace.core.options import Options
+from headrace.core.pools import Pools
 from headrace.feedback.bench.scenario import Scenario
 from headrace.feedback.bench.workload import Workload
 from headrace.feedback.report import Report
@@ -52,11 +53,13 @@ def check(
 
 
 @with_options()
+@with_pools
 @with_workload
 def trace(
     context: typer.Context,
     model: ModelOrUrl,
     options: Options,
+    pools: Pools,
     workload: Workload,
     seconds: Annotated[float, typer.Option(min=0.1, max=60, help="How long to watch a running server.")] = 5,
     timeline: Annotated[Path, typer.Option(dir_okay=False, help="For Perfetto.")] = Path("headrace-trace.json.gz"),
@@ -67,17 +70,18 @@ def trace(
     """Where does the time go? Record a timeline, and set each op against this machine's roofline."""
     from headrace.feedback.trace import run
 
-    _deliver(
-        lambda: run.trace(Target(model, options, context.obj, api_key), workload, seconds, timeline), as_json, html
-    )
+    target = Target(model, options, context.obj, api_key, pools)
+    _deliver(lambda: run.trace(target, workload, seconds, timeline), as_json, html)
 
 
 @with_options()
+@with_pools
 @with_workload
 def bench(
     context: typer.Context,
     model: ModelOrUrl,
     options: Options,
+    pools: Pools,
     workload: Workload,
     against: Annotated[
         list[str] | None,
@@ -93,7 +97,8 @@ def bench(
     html: Html = None,
 ) -> None:
     """Which way is better, and when? Put a server under load or time single ops, alone or against a variant."""
-    target, stored = Target(model, options, context.obj, api_key), Scenario.read(scenario) if scenario else Scenario()
+    target = Target(model, options, context.obj, api_key, pools)
+    stored = Scenario.read(scenario) if scenario else Scenario()
     fields: dict[str, Any] = stored.model_dump(exclude_unset=True) | ({"rounds": rounds} if rounds is not None else {})
     fields["workload"] = fields.get("workload", {}) | workload.model_dump(exclude_unset=True)
     if against:
@@ -104,6 +109,8 @@ def bench(
         raise LoadError(describe(error)) from error
     if op and plan.budgets:
         raise LoadError("budgets are judged end to end, so they do not go with --op")
+    if op and pools.are_used:
+        raise LoadError("--op times ops in this process, so it does not go with --decode")
     if op:
         from headrace.feedback.bench.ops import bench_ops
 

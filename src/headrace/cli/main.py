@@ -11,9 +11,10 @@ import typer
 
 from headrace.cli import instruments
 from headrace.cli.config import apply_config
-from headrace.cli.flags import Model, with_options
+from headrace.cli.flags import Model, with_options, with_pools
 from headrace.core.errors import HeadraceError, LoadError
 from headrace.core.options import Options
+from headrace.core.pools import Pools
 from headrace.core.sampling import SamplingParams
 from headrace.core.sizes import format_size
 
@@ -47,9 +48,12 @@ def _main(
 
 @app.command()
 @with_options()
+@with_pools
 def serve(
+    context: typer.Context,
     model: Model,
     options: Options,
+    pools: Pools,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     served_model_name: Annotated[str | None, typer.Option(help="The model's name in the API. Default: MODEL.")] = None,
@@ -73,18 +77,17 @@ def serve(
     from headrace.api import server
     from headrace.api.app import create_app
     from headrace.api.gate import Gate
+    from headrace.cli.serving import open_service
     from headrace.feedback.trace.routes import Traceable
-    from headrace.service.service import Service
 
-    with server.bind(host, port) as listener:
-        service = Service(model, options, served_model_name, owns_process=True, media_hosts=allowed_media_domains or ())
+    with (
+        server.bind(host, port) as listener,
+        open_service(model, options, pools, served_model_name, allowed_media_domains or (), context.obj) as service,
+    ):
         gc.freeze()  # or each full collection would stall the streams while it walks torch's objects
-        try:
-            gate = Gate(service, api_key, max_queued_requests)
-            app = Traceable(create_app(service, gate), service)
-            server.Server(app, service, gate, shutdown_timeout).listen(listener)
-        finally:
-            service.close()
+        gate = Gate(service, api_key, max_queued_requests)
+        app = Traceable(create_app(service, gate), service)
+        server.Server(app, service, gate, shutdown_timeout).listen(listener)
 
 
 @app.command()

@@ -61,11 +61,22 @@ class Formula:
         for start, count, settles in extents if self.reads_state else ():
             memory += self.state_bytes * (1 + (settles and self.rewrites_state))
             if self.entry_bytes:
-                before = (end // self.tokens_per_entry for end in range(start + 1, start + count + 1))
-                read = sum(min(n, self.most_entries or n) for n in before if n > self.least_entries)
+                read = self._entries_read(start + count) - self._entries_read(start)
                 operations += read * self.entry_operations
                 memory += min(read, (start + count) // self.tokens_per_entry) * self.entry_bytes
         return Cost(self.format, operations, memory, rows * self.row_bytes)
+
+    def _entries_read(self, tokens: int) -> int:
+        """By all of a sequence's first rows together."""
+        size, first = self.tokens_per_entry, (self.least_entries + 1) * self.tokens_per_entry
+        full = max(first, self.most_entries * size) if self.most_entries else tokens + 1  # the first row at the limit
+
+        def uncapped(rows: int) -> int:
+            whole, rest = divmod(rows + 1, size)
+            return size * whole * (whole - 1) // 2 + rest * whole
+
+        growing = uncapped(min(tokens, full - 1)) - uncapped(min(tokens, first - 1))
+        return growing + max(0, tokens - full + 1) * self.most_entries
 
 
 @dataclass(frozen=True)

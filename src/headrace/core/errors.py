@@ -30,6 +30,10 @@ class ContextError(RequestError):
         self.tokens, self.most = tokens, most
 
 
+class OverloadError(HeadraceError):
+    """A well-formed request would wait too long, so none of it was started."""
+
+
 class EngineError(HeadraceError):
     """A well-formed request failed while it ran."""
 

@@ -2,9 +2,9 @@
 
 import hashlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,8 +41,34 @@ class Encoder(Protocol):
 
     def __contains__(self, key: object, /) -> bool: ...
 
-    def advance(self, wanted: Sequence[Picture]) -> None:
-        """Works for a moment on one of these that it lacks. Those that it has, it keeps until the next call."""
+    def advance(self, wanted: Sequence[Picture]) -> bool:
+        """Works for a moment on one of these that it lacks, or returns False. Those that it has, it keeps until the
+        next call."""
+
+
+Rows = TypeVar("Rows", bound=Sized)
+
+
+class Shelf(dict[bytes, Rows]):
+    """Pictures' embeddings by key, least recently wanted first, up to `room` tokens."""
+
+    def __init__(self, room: int) -> None:
+        self.room, self._wanted = room, set[bytes]()
+
+    def want(self, pictures: Sequence[Picture]) -> list[Picture]:
+        """These are kept until the next call. Returns those that it lacks."""
+        self._wanted = {picture.key for picture in pictures}
+        for key in self._wanted & self.keys():
+            self[key] = self.pop(key)
+        return [picture for picture in pictures if picture.key not in self]
+
+    def make_room(self, tokens: int) -> bool:
+        """Where there is none, there will be once the model has read the pictures that are wanted."""
+        free = self.room - sum(map(len, self.values()))
+        for key in [key for key in self if key not in self._wanted]:
+            if free < tokens:
+                free += len(self.pop(key))
+        return free >= tokens
 
 
 class EncodingError(Exception):

@@ -24,8 +24,21 @@ class Update:
     error: str | None = None
 
 
+@dataclass(frozen=True)
+class Rules:
+    """All that a guide is made from."""
+
+    grammar: str | None  # of the answer
+    budget: int | None  # of the thought
+    is_chat: bool
+    thinking: bool  # as the reply begins
+
+
 class Guide(Protocol):
     """Narrows the choice of one reply's tokens."""
+
+    @property
+    def rules(self) -> Rules: ...
 
     @property
     def failure(self) -> str:
@@ -35,6 +48,16 @@ class Guide(Protocol):
         """As in `Draw`, for the next token, supposing that the reply first goes on with `drafts`."""
 
     def note(self, token: int) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Handover:
+    """A request's part in a relay of workers. Numbers are of tokens, from the prompt's start."""
+
+    takes: int = 0  # whose state another worker sends, unless this one has it
+    gives: int | None = None  # it computes only these, draws nothing, and holds their state until it is aborted
+    lends: bool = False  # it computes none at all, and gives as many as the cache has
+    expected: int = 0  # that it should not have to compute; only for telling the load
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,3 +76,5 @@ class Request:
     pictures: Sequence[Placement] = ()  # in order
     guide: Guide | None = None
     banned: tuple[int, ...] = ()  # tokens that it never draws
+    replied: Sequence[int] = ()  # the start of its reply, which another worker gave
+    handover: Handover = Handover()

@@ -15,6 +15,8 @@ from headrace.speculation.speculator import Speculator, accepted
 
 log = logging.getLogger(__name__)
 
+TIMED_ROWS, PACE_STEPS = 100, 8  # a step with fewer of prompts' rows says little about their pace
+
 
 class Engine:
     """Not thread-safe: EngineThread owns it while a service runs."""
@@ -28,17 +30,23 @@ class Engine:
         encoder: Encoder | None = None,
     ) -> None:
         self.scheduler, self.worker, self.metrics, self.speculator = scheduler, worker, metrics, speculator
-        self.encoder, scheduler.encoded = encoder, encoder or ()
+        self.use_encoder(encoder)
+        self.token_seconds = 0.0  # that prompts' tokens have lately taken
+        self.verdicts: list[tuple[int, int]] | None = None  # drafts verified and accepted, for whoever sets it
         self._live: dict[Request, tuple[Sequence, Timing]] = {}
 
     @property
     def busy(self) -> bool:
         return bool(self._live)
 
-    def add(self, request: Request, timing: Timing | None = None) -> None:
+    def use_encoder(self, encoder: Encoder | None) -> None:
+        self.encoder, self.scheduler.encoded = encoder, encoder or ()
+
+    def add(self, request: Request, timing: Timing | None = None) -> Sequence:
         sequence = Sequence(request)
         self._live[request] = sequence, timing or Timing()
         self.scheduler.add(sequence)
+        return sequence
 
     def abort(self, request: Request) -> None:
         """Does nothing to a request that has already ended."""
@@ -54,13 +62,13 @@ class Engine:
         """Does one piece of the work that can wait until there is no other. False if there was none."""
         return self.scheduler.cache.prefixes.store_one()
 
-    def step(self) -> None:
-        if self.encoder:
-            self._encode(self.encoder)
+    def step(self) -> bool:
+        """False if every request waits for another worker."""
+        has_encoded = self._encode(self.encoder) if self.encoder else False
         work = self.scheduler.schedule(self._propose if self.speculator else None)
         self.metrics.scheduled(self._live[sequence.request][1] for sequence, _ in work if not sequence.generated)
-        if not work:  # all that run wait for pictures
-            return
+        if not work:
+            return has_encoded
         started = time.perf_counter()
         try:
             results = self.worker.run(StepPlan(tuple(span for _, span in work)))
@@ -71,30 +79,37 @@ class Engine:
             log.exception("A step failed")
             for sequence, _ in work:
                 self._report(sequence.request, Update(finish_reason="error", error=f"the step failed: {error!r}"))
-            return
+            return True
         seconds = time.perf_counter() - started
         self.scheduler.replay.observe(len(work) * all(len(span.tokens) == 1 for _, span in work), seconds)
+        if (rows := sum(len(span.tokens) for _, span in work if not span.drafts)) >= len(work) + TIMED_ROWS:
+            self.token_seconds += (seconds / rows - self.token_seconds) / PACE_STEPS
         if self.speculator:
             self.speculator.observe(work, results, seconds)
         for (sequence, span), result in zip(work, results, strict=True):
             self.scheduler.commit(sequence, span)
             if span.drafts:
-                self.metrics.verified(len(span.drafts), accepted(span, result))
+                verdict = len(span.drafts), accepted(span, result)
+                self.metrics.verified(*verdict)
+                if self.verdicts is not None:
+                    self.verdicts.append(verdict)
             for update in sequence.advance(span, result):
                 self._report(sequence.request, update)
                 if sequence.request not in self._live:
                     break
+        return True
 
-    def _encode(self, encoder: Encoder) -> None:
+    def _encode(self, encoder: Encoder) -> bool:
         """A picture is encoded only when a prompt is about to reach it, so never where the prefix cache is past it."""
         shown = (sequence for sequence in self.scheduler.running if sequence.request.pictures)
         wanted = [(sequence, picture) for sequence in shown for _, picture in sequence.pictures_ahead(encoder)]
         try:
-            encoder.advance([picture for _, picture in wanted])
+            return encoder.advance([picture for _, picture in wanted])
         except EncodingError as error:
             log.exception("Encoding a picture failed")
             for request in {sequence.request for sequence, picture in wanted if picture.key == error.picture.key}:
                 self._report(request, Update(finish_reason="error", error=str(error)), keep_work=True)
+            return True
 
     def _propose(self, room: Mapping[Sequence, int]) -> Mapping[Sequence, tuple[int, ...]]:
         try:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from headrace.core.load import Scheduling
 from headrace.core.request import FinishReason, Request, Update
 from headrace.core.state import PAGE_TOKENS
-from headrace.scheduler.scheduler import Scheduler
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)
 TOKENS = tuple(digit * 10**power for power in range(7) for digit in (1, 2, 5))
@@ -23,27 +23,24 @@ class Timing:
 
 
 class Metrics:
-    def __init__(self, model_name: str, scheduler: Scheduler) -> None:
+    def __init__(self, model_name: str, scheduler: Scheduling, blocks: int = 0) -> None:
+        """`blocks` is the size of the state pool, if the scheduler cannot tell yet."""
         self.registry = CollectorRegistry()
-        self._model_name, self._scheduler, cache = model_name, scheduler, scheduler.cache
+        self._model_name, self._scheduler, load = model_name, scheduler, scheduler.load
         for name, text, read in (
-            ("vllm:num_requests_running", "Requests that hold memory", lambda: len(scheduler.running)),
-            ("vllm:num_requests_waiting", "Requests that wait for memory", lambda: len(scheduler.waiting)),
-            (
-                "vllm:kv_cache_usage_perc",
-                "Share of the state pool in use, from 0 to 1",
-                lambda: cache.used / cache.blocks,
-            ),
+            ("vllm:num_requests_running", "Requests that hold memory", lambda: load().running),
+            ("vllm:num_requests_waiting", "Requests that wait for memory", lambda: load().waiting),
+            ("vllm:kv_cache_usage_perc", "Share of the state pool in use, from 0 to 1", lambda: load().usage),
         ):
             Gauge(name, text, ["model_name"], registry=self.registry).labels(model_name).set_function(read)
-        self._prompt_tokens = self._counter("vllm:prompt_tokens", "Prompt tokens of requests that reached a reply")
-        self._generated = self._counter("vllm:generation_tokens", "Tokens generated")
-        self._preemptions = self._counter("vllm:num_preemptions", "Requests that gave up their memory to start again")
-        self._queries = self._counter("vllm:prefix_cache_queries", "Prompt tokens looked for in the prefix cache")
-        self._hits = self._counter("vllm:prefix_cache_hits", "Prompt tokens found there")
-        self._drafts = self._counter("vllm:spec_decode_num_drafts", "Runs of drafts verified")
-        self._drafted = self._counter("vllm:spec_decode_num_draft_tokens", "Draft tokens verified")
-        self._accepted = self._counter("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted")
+        self._prompt_tokens = self.counter("vllm:prompt_tokens", "Prompt tokens of requests that reached a reply")
+        self._generated = self.counter("vllm:generation_tokens", "Tokens generated")
+        self._preemptions = self.counter("vllm:num_preemptions", "Requests that gave up their memory to start again")
+        self._queries = self.counter("vllm:prefix_cache_queries", "Prompt tokens looked for in the prefix cache")
+        self._hits = self.counter("vllm:prefix_cache_hits", "Prompt tokens found there")
+        self._drafts = self.counter("vllm:spec_decode_num_drafts", "Runs of drafts verified")
+        self._drafted = self.counter("vllm:spec_decode_num_draft_tokens", "Draft tokens verified")
+        self._accepted = self.counter("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted")
         name, labels = "vllm:spec_decode_num_accepted_tokens_per_pos", ["model_name", "position"]
         self._accepted_at = Counter(
             name, "Draft tokens accepted, by place in their run", labels, registry=self.registry
@@ -57,7 +54,8 @@ class Metrics:
         self._pace = self._histogram("vllm:request_time_per_output_token_seconds", "That, for each later token")
         self._prompt_sizes = self._histogram("vllm:request_prompt_tokens", "Tokens of a prompt", TOKENS)
         self._reply_sizes = self._histogram("vllm:request_generation_tokens", "Tokens of a reply", TOKENS)
-        pool = dict(block_size=PAGE_TOKENS, num_gpu_blocks=cache.blocks, enable_prefix_caching=cache.reuse)
+        pool = dict(block_size=PAGE_TOKENS, enable_prefix_caching=scheduler.reuses)
+        pool |= dict(num_gpu_blocks=blocks or load().blocks)
         Gauge("vllm:cache_config_info", "The state pool", pool, registry=self.registry).labels(**pool).set(1)
         ProcessCollector(registry=self.registry)
         labels = ["model_name", "finished_reason"]
@@ -86,7 +84,7 @@ class Metrics:
         now = time.monotonic()
         if timing.last_token is None:
             self._prompt_tokens.inc(len(request.prompt))
-            self._queries.inc(len(request.prompt) * self._scheduler.cache.reuse)
+            self._queries.inc(len(request.prompt) * self._scheduler.reuses)
             self._hits.inc(update.cached_tokens)
             self._first_token.observe(now - timing.arrived)
             self._prefill.observe(now - (timing.started or now))
@@ -112,7 +110,7 @@ class Metrics:
             self._decode.observe(timing.last_token - timing.first_token)
             self._pace.observe((timing.last_token - timing.first_token) / (tokens - 1))
 
-    def _counter(self, name: str, text: str) -> Counter:
+    def counter(self, name: str, text: str) -> Counter:
         return Counter(name, text, ["model_name"], registry=self.registry).labels(self._model_name)
 
     def _histogram(self, name: str, text: str, buckets: tuple[float, ...] = SECONDS) -> Histogram:

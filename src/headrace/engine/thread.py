@@ -4,30 +4,42 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from headrace.core.errors import EngineError, RankError
-from headrace.core.request import Request
-from headrace.engine.engine import Engine
-from headrace.engine.metrics import Timing
 
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 1.0
+WAITING_SECONDS = 0.1  # between steps that find nothing to do; any order ends the wait
 # A step is stuck once it has taken this long, and also this many times as long as any before it.
 STUCK_SECONDS, STUCK_FACTOR = 120.0, 4
 
 Result = TypeVar("Result")
 
 
+class Stepper(Protocol):
+    """As `Engine`."""
+
+    @property
+    def busy(self) -> bool: ...
+
+    def step(self) -> bool: ...
+
+    def tidy(self) -> bool: ...
+
+    def stop(self, error: str, keep_work: bool) -> None: ...
+
+
 class EngineThread:
     """Takes orders between steps. Every request that it accepts gets a last update, whatever happens."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Stepper) -> None:
         self._engine = engine
+        self.after_work: Callable[[], None] = lambda: None  # on this thread, after each step and each run of orders
         self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None stops the loop
         self._accepting = threading.Lock()
         self.alive = True
@@ -46,14 +58,12 @@ class EngineThread:
     def _last_words(self) -> str:
         return "the engine has stopped" + f": {self.failure}" * bool(self.failure)
 
-    def submit(self, requests: Sequence[Request]) -> None:
-        timings = [Timing() for _ in requests]
-
-        def add() -> None:
-            for request, timing in zip(requests, timings, strict=True):
-                self._engine.add(request, timing)
-
-        self._order(add)
+    def order(self, order: Callable[[], None]) -> None:
+        """Its failure stops the engine."""
+        with self._accepting:
+            if not self.alive:
+                raise EngineError(self._last_words)
+            self._orders.put(order)
 
     def between_steps(self, work: Callable[[], Result]) -> Future[Result]:
         """Runs something on the engine's thread. Its failure is the caller's, and does not stop the engine."""
@@ -65,15 +75,8 @@ class EngineThread:
             except Exception as error:
                 future.set_exception(error)
 
-        self._order(run)
+        self.order(run)
         return future
-
-    def cancel(self, requests: Sequence[Request]) -> None:
-        def abort() -> None:
-            for request in requests:
-                self._engine.abort(request)
-
-        self._orders.put(abort)
 
     def fail(self, cause: str) -> None:
         """For ranks that fail while the engine is not looking."""
@@ -85,12 +88,6 @@ class EngineThread:
         if threading.current_thread() is not self._thread:
             while self._thread.is_alive() and not self.is_stuck:
                 self._thread.join(1)
-
-    def _order(self, order: Callable[[], None]) -> None:
-        with self._accepting:
-            if not self.alive:
-                raise EngineError(self._last_words)
-            self._orders.put(order)
 
     def _run(self) -> None:
         healthy = False
@@ -114,17 +111,23 @@ class EngineThread:
     def _serve(self) -> None:
         patience: float | None = None  # how long to wait for an order before tidying; None if all is tidy
         while True:
-            if self._engine.busy and self._orders.empty():
-                self._step_began = began = time.monotonic()
-                self._engine.step()
-                self._step_began, self._longest_step = None, max(self._longest_step, time.monotonic() - began)
+            if self._engine.busy and self._orders.empty() and self._step():
                 continue
             try:
-                order = self._orders.get(timeout=patience)
+                order = self._orders.get(timeout=WAITING_SECONDS if self._engine.busy else patience)
             except Empty:
-                patience = 0 if self._engine.tidy() else None
+                patience = patience if self._engine.busy else 0 if self._engine.tidy() else None
                 continue
             if order is None:
                 return
             order()
             patience = IDLE_SECONDS
+            if self._orders.empty():
+                self.after_work()
+
+    def _step(self) -> bool:
+        self._step_began = began = time.monotonic()
+        has_worked = self._engine.step()
+        self._step_began, self._longest_step = None, max(self._longest_step, time.monotonic() - began)
+        self.after_work()
+        return has_worked

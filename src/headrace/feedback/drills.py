@@ -59,9 +59,15 @@ def plant(name: str) -> Iterator[None]:
         yield
 
 
-def _plant_in_a_rank(seat: Seat, name: str) -> None:
-    vars(seat)["drill"] = planted = plant(name)
+def plant_for_good(name: str) -> object:
+    """For as long as the result is kept."""
+    planted = plant(name)
     planted.__enter__()
+    return planted
+
+
+def _plant_in_a_rank(seat: Seat, name: str) -> None:
+    vars(seat)["drill"] = plant_for_good(name)
 
 
 def _drill(command: str, place: str, **options: int) -> Callable[[Callable[[], Sequence[Patch]]], None]:
@@ -136,6 +142,17 @@ def _held_gil() -> list[Patch]:
         return original(*values)
 
     return [_around(NativeOps, "sample", sample), _transfers()]
+
+
+@_drill("trace", "experts", prefill=1, decode=1)
+def _gil_beside_transfer() -> list[Patch]:
+    """The experts' dispatch waits for its device with the GIL held, so the pages that are ready cannot leave."""
+
+    def experts(original: Original, ops: Ops, x: Tensor, *values: Any) -> Any:
+        ctypes.PyDLL(None).usleep(500 * len(x))
+        return original(ops, x, *values)
+
+    return _unrecorded("experts", experts)
 
 
 @contextlib.contextmanager

@@ -16,13 +16,14 @@ class Place(BaseModel):
     op: str | None = None
     layer: str | None = None  # the name of a layer, or of a weight or state within it
     shape: str | None = None
+    worker: str | None = None  # of a split service
     rank: int = 0
     thread: str | None = None
     source: str | None = None  # file and line
 
     def __str__(self) -> str:
         rank = f"rank {self.rank}" if self.rank else None
-        return ", ".join(filter(None, (self.op, self.layer, self.shape, rank, self.thread, self.source)))
+        return ", ".join(filter(None, (self.op, self.layer, self.shape, self.worker, rank, self.thread, self.source)))
 
 
 class Finding(BaseModel):
@@ -37,7 +38,7 @@ class Finding(BaseModel):
 
 class Report(BaseModel):
     version: Literal[1] = 1
-    command: Literal["check", "trace", "bench"]
+    command: Literal["check", "trace", "bench", "plan"]
     target: str
     setup: Row = {}
     findings: list[Finding] = []  # the most important first

@@ -14,6 +14,7 @@ MOST_ROWS = 16
 BRIEF: dict[str, tuple[str, ...] | None] = {
     "stages": None,
     "quality": None,
+    "workers": None,
     "attribution": None,
     "ranks": None,
     "ops": ("op", "layer", "phase", "seconds", "roofline_share", "limit", "winnable_seconds"),

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from headrace.core.errors import LoadError, describe
 from headrace.core.options import Options
+from headrace.core.pools import Pools
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Target:
     options: Options = field(default_factory=Options)
     drill: str | None = None
     api_key: str | None = None
+    pools: Pools = field(default_factory=Pools)
 
     def __post_init__(self) -> None:
         if self.is_url and self.flags:
@@ -29,9 +31,9 @@ class Target:
 
     @property
     def flags(self) -> list[str]:
-        flags, defaults = [], Options()
-        for name, value in self.options:
-            if value != getattr(defaults, name):
+        flags, defaults = [], dict(Options()) | dict(Pools())
+        for name, value in (*self.options, *self.pools):
+            if value != defaults[name]:
                 flag = name.replace("_", "-")
                 flags += [f"--no-{flag}"] if value is False else [f"--{flag}", *[str(value)] * (value is not True)]
         return flags
@@ -40,11 +42,17 @@ class Target:
         """With other options, or with another `model` or `url`."""
         changes = {name.lstrip("-").replace("-", "_"): value for name, value in settings.items()}
         name = str(changes.pop("url", None) or changes.pop("model", self.name))
-        kept = {} if "url" in settings else self.options.model_dump()
+        fields = ({} if "url" in settings else dict(self.options) | dict(self.pools)) | changes
+        of_pools = {each: fields.pop(each) for each in Pools.model_fields if each in fields}
         try:
-            return replace(self, name=name, options=Options(**kept | changes))
+            return replace(self, name=name, options=Options(**fields), pools=Pools(**of_pools))
         except ValidationError as error:
             raise LoadError(f"a variant's settings are wrong: {describe(error)}") from error
+
+    @property
+    def alone(self) -> "Target":
+        """In one process, for the commands that start no workers."""
+        return replace(self, pools=Pools())
 
     def arguments(self, command: str, *more: object) -> list[str]:
         return [*(["--drill", self.drill] if self.drill else []), command, self.name, *self.flags, *map(str, more)]

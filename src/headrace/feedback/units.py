@@ -12,6 +12,7 @@ TITLES = {
     "attribution": "Where the time went",
     "rank_ops": "Each rank's ops",
     "ranks": "Each rank's time",
+    "workers": "Each worker's time",
     "ops": "Ops against the roofline",
     "load": "Under load",
     "comparisons": "B against A",

@@ -54,3 +54,4 @@ class Family(Generic[Config]):
     schema: Callable[[Config], Schema]
     build: Callable[[Config, Kit], Model]
     sight: Callable[[Config, Path], Sight] | None = None  # from the processor's files, for a model with a tower
+    tower: Callable[[Config, Kit], Tower | None] | None = None  # alone, as the model has it

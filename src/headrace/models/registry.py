@@ -13,7 +13,7 @@ from headrace.models import llama
 from headrace.models.base import Family, Model, TextConfig
 from headrace.models.glm5_next import model as glm5_next
 from headrace.models.idefics3 import model as idefics3
-from headrace.models.sight import Sight
+from headrace.models.sight import Sight, Tower
 from headrace.weights.checkpoint import fp8_block
 from headrace.weights.schema import Schema
 
@@ -46,6 +46,9 @@ class Architecture:
     def sight(self, folder: Path) -> Sight | None:
         has_tower = getattr(self.config, "vision", None) is not None
         return self.family.sight(self.config, folder) if self.family.sight and has_tower else None
+
+    def tower(self, kit: Kit) -> Tower | None:
+        return self.family.tower(self.config, kit) if self.family.tower else None
 
     def build(self, kit: Kit) -> Model:
         return self.family.build(self.config, kit)

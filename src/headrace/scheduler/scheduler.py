@@ -9,6 +9,7 @@ from operator import attrgetter
 from headrace.cache import policy
 from headrace.cache.state_cache import StateCache
 from headrace.cache.tree import Match
+from headrace.core.load import Load
 from headrace.core.plan import MAX_SAVES, MAX_SEQUENCES, MAX_STEP_TOKENS, Save, Span
 from headrace.core.state import TENTATIVE_TOKENS
 from headrace.core.tokens import common_length
@@ -46,6 +47,14 @@ class Scheduler:
         self.encoded: Container[bytes] = ()  # the pictures whose embeddings the worker has
         self._blocked: Sequence | None = None  # found no room, and none has been freed since
 
+    @property
+    def reuses(self) -> bool:
+        return self.cache.reuse
+
+    def load(self) -> Load:
+        backlog = sum(sequence.backlog for sequence in self.running + self.waiting)
+        return Load(len(self.running), len(self.waiting), backlog, self.cache.used, self.cache.blocks)
+
     def add(self, sequence: Sequence) -> None:
         sequence.arrival = self._arrivals = self._arrivals + 1
         self.waiting.append(sequence)
@@ -58,7 +67,8 @@ class Scheduler:
         self.running.remove(sequence)
         for reserved in sequence.reserved.values():
             self.cache.cancel_checkpoint(reserved)
-        self.cache.release(holding, sequence.keys, sequence.computed * keep_work, sequence.computed - sequence.settled)
+        kept = sequence.computed * (keep_work and not sequence.awaits_state and not sequence.request.handover.lends)
+        self.cache.release(holding, sequence.keys, kept, sequence.computed - sequence.settled)
         sequence.holding, sequence.reserved, self._blocked = None, {}, None
 
     def schedule(self, propose: Propose | None = None) -> list[tuple[Sequence, Span]]:
@@ -87,7 +97,7 @@ class Scheduler:
         index = 0
         while index < len(self.running):
             sequence = self.running[index]
-            if sequence.holding and self.cache.grow(sequence.holding, len(sequence.tokens)):
+            if sequence.holding and self.cache.grow(sequence.holding, sequence.goal):
                 index += 1
                 continue
             self.remove(youngest := self.running[-1])
@@ -105,17 +115,22 @@ class Scheduler:
                 if sequence.steps_blocked != PATIENCE_STEPS:
                     break
             match = self.cache.find(sequence.keys, sequence.restorable, sequence.request.salt)
-            if self.cache.reuse and self._follows_another(sequence, match.position):
+            handover = sequence.request.handover
+            takes_state = sequence.awaits_state and match.position < handover.takes
+            if takes_state:
+                match = self.cache.find_pages(sequence.keys, handover.takes, sequence.request.salt)
+            elif self.cache.reuse and not handover.lends and self._follows_another(sequence, match.position):
                 continue
             prompts = sum(not other.is_streaming for other in self.running)
             is_patient = bool(self.running) and sequence.steps_blocked < PATIENCE_STEPS
             # A spare page for each running sequence keeps the newcomer from being preempted as soon as it starts.
             sequence.holding = self.cache.acquire(
-                match, len(sequence.tokens), len(self.running), prompts if is_patient else None
+                match, sequence.goal, len(self.running), prompts if is_patient else None
             )
             if not sequence.holding:
                 self._blocked = sequence
                 break
+            sequence.awaits_state = takes_state
             self._start(sequence, match)
 
     def _start(self, sequence: Sequence, match: Match) -> None:
@@ -123,10 +138,13 @@ class Scheduler:
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=attrgetter("arrival"))
         request, sequence.computed, sequence.settled = sequence.request, match.position, match.position
-        sequence.cached_tokens = min(sequence.cached_tokens, match.position)
-        if self.cache.reuse:
+        restored = request.handover.takes if sequence.awaits_state else match.position
+        sequence.cached_tokens = min(sequence.cached_tokens, restored)
+        if request.handover.lends:
+            sequence.gives = restored
+        elif self.cache.reuse:
             sequence.marks = policy.marks(
-                len(request.prompt), request.boundaries, match.position, match.shared, self.cache.layout
+                len(request.prompt), request.boundaries, restored, match.shared, self.cache.layout
             )
             if match.position in sequence.marks and match.node.checkpoint is not None:
                 self.cache.prefixes.touch(match.node, sequence.marks[match.position])
@@ -137,11 +155,12 @@ class Scheduler:
         for other in self.running:
             if (
                 other.is_streaming
+                or other.awaits_state
                 or other.request.salt != sequence.request.salt
                 or other.keys[probe] != sequence.keys[probe]
             ):
                 continue
-            fork = min(common_length(sequence.keys.tobytes(), other.keys.tobytes()), sequence.restorable)
+            fork = min(common_length(sequence.keys.tobytes(), other.keys.tobytes()), sequence.restorable, other.goal)
             if fork > other.computed and fork >= probe.stop and (not sequence.awaited or fork > sequence.awaited[1]):
                 sequence.awaited = other, fork
         if sequence.awaited:

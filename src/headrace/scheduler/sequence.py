@@ -28,7 +28,11 @@ class Sequence:
         self.marks: dict[int, float] = {}  # positions ahead that should get a checkpoint, with its chance
         self.reserved: dict[int, tuple[int, ...]] = {}  # blocks for those that this step saves
         self.awaited: tuple[Sequence, int] | None = None  # who is computing its opening, and up to where
+        self.awaits_state = request.handover.takes > 0  # until then, its slot is void and `computed` counts pages
+        self.gives = request.handover.gives
         self._scored: list[TokenLogprobs] = []
+        for token in request.replied:
+            self._append(token)
 
     @cached_property
     def drawer(self) -> Drawer:
@@ -36,7 +40,17 @@ class Sequence:
 
     @property
     def remaining(self) -> int:
-        return len(self.tokens) - self.computed
+        return self.goal - self.computed
+
+    @property
+    def goal(self) -> int:
+        return len(self.tokens) if self.gives is None else self.gives
+
+    @property
+    def backlog(self) -> int:
+        """About how many tokens it has yet to compute as a prompt."""
+        is_known = self.holding and not self.awaits_state
+        return 0 if self.is_streaming else self.remaining if is_known else self.goal - self.request.handover.expected
 
     @property
     def generated(self) -> int:
@@ -44,17 +58,17 @@ class Sequence:
 
     @property
     def is_streaming(self) -> bool:
-        return self.remaining == 1 and self.generated > 0
+        return self.remaining == 1 and self.generated > 0 and not self.awaits_state
 
     @property
     def restorable(self) -> int:
         """The most tokens that may come from a cache. The last must be computed, and any still to be scored."""
         is_scoring = self.request.params.prompt_logprobs is not None and not self.generated
-        return len(self._scored) if is_scoring else len(self.tokens) - 1
+        return len(self._scored) if is_scoring else len(self.tokens) - 1 if self.gives is None else self.gives
 
     def pictures_ahead(self, encoded: Container[bytes]) -> Iterator[Placement]:
         """Those that its next step could reach, up to the first that is not encoded."""
-        for placement in self._pictures_within(MAX_STEP_TOKENS):
+        for placement in self._pictures_within(min(MAX_STEP_TOKENS, self._computable)):
             yield placement
             if placement.picture.key not in encoded:
                 return
@@ -62,7 +76,12 @@ class Sequence:
     def ready(self, encoded: Container[bytes]) -> int:
         """How many of its remaining tokens need not wait for a picture."""
         missing = (start for start, picture in self.pictures_ahead(encoded) if picture.key not in encoded)
-        return max(0, next(missing, len(self.tokens)) - self.computed)
+        return min(self._computable, max(0, next(missing, self.goal) - self.computed))
+
+    def take_state(self) -> None:
+        """Once another worker's has been written into its blocks."""
+        self.computed = self.settled = self.request.handover.takes
+        self.awaits_state = False
 
     def prompt_span(self, count: int, saves: tuple[Save, ...]) -> Span:
         assert self.holding
@@ -92,7 +111,7 @@ class Sequence:
         self._scored += result.scored
         if not all(math.isfinite(entry.logprob) for entry in result.scored):
             yield _SPOILT
-        elif not self.remaining and not span.draws:
+        elif self.gives is None and not self.remaining and not span.draws:
             yield self._update(None, None)
         for index, token in enumerate(result.tokens):
             logprobs = result.logprobs[index] if result.logprobs else None
@@ -101,16 +120,23 @@ class Sequence:
                 return
             self.computed += 1
 
+    @property
+    def _computable(self) -> int:
+        return 0 if self.awaits_state else self.remaining
+
+    def _append(self, token: int) -> None:
+        if not self.generated:
+            self.tokens = self.tokens[:]
+            self.keys = self.keys if self.request.pictures else self.tokens
+        self.tokens.append(token)
+        if self.request.pictures:
+            self.keys.append(token)
+        self.drawer.note(token)
+
     def _update(self, token: int | None, logprobs: TokenLogprobs | None) -> Update:
         scored, cached = ((), 0) if self.generated else (tuple(self._scored), self.cached_tokens)
         if token is not None:
-            if not self.generated:
-                self.tokens = self.tokens[:]
-                self.keys = self.keys if self.request.pictures else self.tokens
-            self.tokens.append(token)
-            if self.request.pictures:
-                self.keys.append(token)
-            self.drawer.note(token)
+            self._append(token)
         if self.request.guide and (failure := self.request.guide.failure):
             return Update(finish_reason="error", error=failure)
         finish: FinishReason | None = None
@@ -123,7 +149,7 @@ class Sequence:
     def _pictures_within(self, count: int) -> Iterator[Placement]:
         pictures = self.request.pictures
         for index in range(bisect_right(pictures, self.computed, key=attrgetter("end")), len(pictures)):
-            if pictures[index].start >= self.computed + count:
+            if not count or pictures[index].start >= self.computed + count:
                 return
             yield pictures[index]
 

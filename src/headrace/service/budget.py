@@ -1,5 +1,7 @@
 """One rank's memory figure, divided between weights, scratch and the state pool."""
 
+from dataclasses import dataclass
+
 import torch
 
 from headrace.core.errors import LoadError
@@ -7,21 +9,31 @@ from headrace.core.options import Options
 from headrace.core.plan import MAX_SEQUENCES
 from headrace.core.sizes import format_size
 from headrace.core.state import StateLayout
-from headrace.core.system import available_memory
+from headrace.core.system import available_memory, resident_memory
 
 # Without --memory, at most this much of what is free.
 DEFAULT_SHARE = 0.9
 PICTURE_SHARE = 0.25
+STAGED_SHARE = 1 / 64  # for state on its way to other workers, and as much for what comes from them
 BLOCK_BOOKKEEPING_BYTES = 1024  # a node of the prefix tree, and its places in lists
 
 
+@dataclass(frozen=True)
+class Tenancy:
+    """On what terms a model has its process and its machine."""
+
+    owns_process: bool = False  # then the memory that the process already holds counts against --memory
+    share_bytes: int | None = None  # of a machine that has other workers, for each rank, unless --memory says
+    hands_over: bool = False  # whether state travels to other workers
+
+
 class Budget:
-    def __init__(self, options: Options, device: torch.device, context: int, runtime_bytes: int) -> None:
+    def __init__(self, options: Options, device: torch.device, context: int, tenancy: Tenancy) -> None:
         if options.max_model_len and options.max_model_len > context:
             raise LoadError(f"--max-model-len {options.max_model_len:,} is more than the model's {context:,} tokens")
         self._required_length, self.longest = options.max_model_len, options.max_model_len or context
         on_host = device.type == "cpu"
-        self._runtime = runtime_bytes if on_host else 0
+        self._runtime = resident_memory() if on_host and tenancy.owns_process else 0
         free = available_memory() if on_host else _free_on(device, options)
         # On a CPU, all ranks draw on the one memory, and the others have yet to take what this process holds.
         room = (free + self._runtime) // options.ranks if on_host else free
@@ -29,13 +41,18 @@ class Budget:
             options.memory is not None,
             f" for each of {options.ranks} ranks" * (options.ranks > 1),
         )
-        self.total = options.memory or int(DEFAULT_SHARE * (room - self._runtime)) + self._runtime
+        own = min(room, tenancy.share_bytes) if on_host and tenancy.share_bytes else room
+        self.total = options.memory or int(DEFAULT_SHARE * (own - self._runtime)) + self._runtime
+        self.staged_bytes = int(STAGED_SHARE * self.total) if tenancy.hands_over else 0
         if self.total > room:
             raise LoadError(f"--memory is {format_size(self.total)}, but only {format_size(room)} is free{self._each}")
 
+    def beside(self, taken: int) -> int:
+        return self.total - self._runtime - taken
+
     def divide(self, weights: int, scratch: int, layout: StateLayout) -> tuple[int, int]:
         """The pool's blocks, and the longest sequence allowed."""
-        spare = self.total - self._runtime - weights - scratch
+        spare = self.beside(weights + scratch)
         fitting, one_context = spare // (layout.block_bytes + BLOCK_BOOKKEEPING_BYTES), layout.blocks_for(self.longest)
         if not self._is_given:  # the prefix cache fills whatever it gets, so leave the machine half of what is spare
             fitting = min(fitting, max(fitting // 2, one_context))
@@ -55,7 +72,7 @@ class Budget:
     def for_pictures(self, weights: int, scratch: int, layout: StateLayout) -> int:
         """The most that they may take: a share of what is left beside the state that must fit."""
         state = layout.blocks_for(self._required_length or 1) * (layout.block_bytes + BLOCK_BOOKKEEPING_BYTES)
-        return int(PICTURE_SHARE * (self.total - self._runtime - weights - scratch - state))
+        return int(PICTURE_SHARE * self.beside(weights + scratch + state))
 
     def describe(self, weights: int, scratch: int, layout: StateLayout) -> str:
         blocks, length = self.divide(weights, scratch, layout)

@@ -12,7 +12,8 @@ from pydantic import ValidationError
 from headrace.core.errors import EngineError, LoadError, describe, refusal
 from headrace.core.options import Options
 from headrace.core.sampling import SamplingParams
-from headrace.service.service import Job, Service
+from headrace.service.local import LocalService
+from headrace.service.service import Job
 from headrace.text.messages import ChatFields
 from headrace.text.output import Output
 
@@ -29,14 +30,14 @@ class LLM:
 
     def __init__(self, model: str | Path, **options: Any) -> None:
         try:
-            self._running: Service | None = Service(model, Options(**options))
+            self._running: LocalService | None = LocalService(model, Options(**options))
         except ValidationError as error:
             raise LoadError(describe(error)) from error
         self._close = weakref.finalize(self, self._service.close)
         self.max_model_len = self._service.max_model_len
 
     @property
-    def _service(self) -> Service:
+    def _service(self) -> LocalService:
         if not self._running:
             raise EngineError("the model has been closed")
         return self._running

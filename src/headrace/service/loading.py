@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from headrace.comm.mesh import Mesh
 from headrace.comm.numa import cpus_of, pinned
@@ -20,6 +20,7 @@ from headrace.core.system import usable_threads
 from headrace.layers.kit import CacheFormats, Kit
 from headrace.models.base import Model
 from headrace.models.registry import Architecture
+from headrace.models.sight import Tower
 from headrace.ops.backends import open_backend
 from headrace.ops.reference import Ops
 from headrace.ranks.context import ContextOps
@@ -57,23 +58,30 @@ class Loader:
         pages = {"auto": options.dtype, "mixed": "int8"}.get(options.kv_cache_dtype, options.kv_cache_dtype)
         self.formats = CacheFormats(Format[pages.upper()])
         self._drafts = options.speculate in ("auto", "mtp")
+        self.keeps_tower = True  # or leaves pictures to another worker
 
     def build(
         self, store: Store | None = None, mesh: Mesh | None = None, reader: Reader = Weights
     ) -> tuple[Model, StateLayout]:
         """One rank's share, or without a mesh the whole model."""
-        return self._build(store or self.source(mesh), self.ops, self.formats, self._drafts, True, mesh, reader)
+        store = store or self.source(mesh)
+        return self._build(store, self.ops, self.formats, self._drafts, self.keeps_tower, mesh, reader)
+
+    def build_tower(self, store: Store) -> Tower | None:
+        return self.architecture.tower(self._kit(store, self.ops, self.formats, drafts=False))
 
     def outline(self) -> tuple[Model, StateLayout]:
         """The whole model, without its weights."""
-        return self.build(Tally(self.source(Mesh(self.options))))
+        return self._build(Tally(self.source(Mesh(self.options))), self.ops, self.formats, self._drafts)
 
     def weigh(self, lean: bool = False) -> tuple[list[int], list[StateLayout]]:
         """Each rank's bytes of weights, and its layout. A `lean` count reads no shard, and is the least possible."""
         meshes = [Mesh(self.options, rank) for rank in range(self.options.ranks)]
         tallies = [Tally(None if lean else self.source(mesh)) for mesh in meshes]
         layouts = [
-            self._build(tally, self.ops, self.formats, self._drafts and not lean, not lean, mesh)[1]
+            self._build(tally, self.ops, self.formats, self._drafts and not lean, self.keeps_tower and not lean, mesh)[
+                1
+            ]
             for tally, mesh in zip(tallies, meshes, strict=True)
         ]
         return [tally.bytes for tally in tallies], StateLayout.in_step(layouts)
@@ -122,17 +130,20 @@ class Loader:
             build_shares(Watched(writer, advance))
         return out
 
-    def _build(
+    def _build(self, *parts: Any, **named: Any) -> tuple[Model, StateLayout]:
+        kit = self._kit(*parts, **named)
+        return self.architecture.build(kit), StateLayout(kit.states)
+
+    def _kit(
         self, store: Store, ops: Ops, formats: CacheFormats, drafts: bool, pictures: bool = True,
         mesh: Mesh | None = None, reader: Reader = Weights,
-    ) -> tuple[Model, StateLayout]:  # fmt: skip
+    ) -> Kit:  # fmt: skip
         mesh, dtype = mesh or Mesh(), Format[self.options.dtype.upper()]
         precision = Format.INT8 if self.options.quantization == "w8a8" else dtype
         ops = cast(Ops, KeeperOps(ops, mesh)) if mesh.size > 1 else ops
         ops = cast(Ops, ContextOps(ops, mesh.context)) if mesh.context.size > 1 else ops
         weights = reader(self.architecture.schema, store, ops, precision, dtype)
-        kit = Kit(weights, mesh, formats, drafts, pictures and mesh.rank == 0)
-        return self.architecture.build(kit), StateLayout(kit.states)
+        return Kit(weights, mesh, formats, drafts, pictures and mesh.rank == 0)
 
     def source(self, mesh: Mesh | None = None) -> Store:
         """Of one rank's share, or without a mesh of the whole model."""
@@ -149,8 +160,7 @@ class Loader:
     def identity(self, whole: StateLayout) -> bytes:
         """Of all that decides the bits of cached state, but for the ranks. Disk caches are filed under this, so a
         change to how it is made orphans those that users have."""
-        options, copy = self.options, self._packed_copy
-        weights = copy.manifest.source if copy else fingerprint(self.folder.shards())
+        options, weights = self.options, self._fingerprint
         fields = read_json(self.folder.path / "config.json")
         states = [(spec.name, spec.parts, spec.entries, spec.width, spec.format.name) for spec in whole.specs]
         facts = [STATE_VERSION, weights, fields, options.quantization, options.dtype, self.ops.arithmetic, states]
@@ -160,6 +170,10 @@ class Loader:
         return self.folder.asset(
             kind, f"{self.options.quantization} {self.options.dtype}" + f" {shares}" * (shares > 1)
         )
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return self._packed_copy.manifest.source if self._packed_copy else fingerprint(self.folder.shards())
 
     @cached_property
     def checkpoint(self) -> Checkpoint:

@@ -15,8 +15,8 @@ from headrace.core.errors import LoadError, RankError
 from headrace.core.state import StateLayout
 from headrace.layers.kit import CacheFormats
 from headrace.models.base import Model
-from headrace.models.sight import Sight
-from headrace.service.budget import Budget
+from headrace.models.sight import Sight, Tower
+from headrace.service.budget import Budget, Tenancy
 from headrace.service.loading import Loader
 from headrace.service.progress import progress
 from headrace.weights.folder import ModelFolder
@@ -41,6 +41,7 @@ class Loaded:
     sight: Sight | None
     picture_tokens: int  # the most of one picture that there is memory for
     team: Team | None
+    staged_bytes: int  # that may wait to be sent to other workers; as much again may wait to be taken in
 
 
 @dataclass(frozen=True)
@@ -65,13 +66,11 @@ class _Share:
         return self.runner(layout, 1, 1).scratch_bytes
 
 
-def start(loader: Loader, runtime_bytes: int = 0) -> Loaded:
-    """`runtime_bytes` is memory that the process already holds and that counts against the budget.
-
-    Everything that can be checked is checked before the slow step that would waste it.
-    """
+def start(loader: Loader, tenancy: Tenancy | None = None) -> Loaded:
+    """Everything that can be checked is checked before the slow step that would waste it."""
     options = loader.options
-    budget = Budget(options, loader.ops.device, loader.architecture.config.max_position_embeddings, runtime_bytes)
+    context = loader.architecture.config.max_position_embeddings
+    budget = Budget(options, loader.ops.device, context, tenancy or Tenancy())
     # Before any download, the least that it could need: a checkpoint may lack its draft layer and its tower.
     least, layouts = loader.weigh(lean=True)
     budget.divide(max(least), 0, layouts[0])
@@ -112,25 +111,27 @@ def _load(
         share = _share_of(loader, mesh, note)
         scratch = share.scratch_bytes(layout)
     scratch = max([scratch, *scratches])
-    if loader.options.cache_dir:  # a checkpoint on its way, and each rank's share of it
+    if loader.options.cache_dir or budget.staged_bytes:  # a checkpoint on its way, and each rank's share of it
         scratch += whole.snapshot_bytes("state") * (2 + mesh.context.size if team else 1)
-    room, picture_bytes = _picture_room(share.model, sight, budget.for_pictures(max(weights), scratch, layout))
+    if budget.staged_bytes:  # the last piece that is staged each way may overstep
+        scratch += 2 * budget.staged_bytes + whole.snapshot_bytes("state")
+    allowance = budget.for_pictures(max(weights), scratch, layout)
+    room, picture_bytes = picture_room(share.model.tower, sight, share.model.head.shape.columns, allowance)
     scratch += picture_bytes
     blocks, length = budget.divide(max(weights), scratch, layout)
     each = f"{mesh.size} ranks, and on each: " if team else ""
     log.info("%s%s; %s", each, loader.ops.describe(), budget.describe(max(weights), scratch, layout))
     if sight and room < sight.most_tokens:
         log.warning("There is memory for pictures of %d tokens, and the model takes %d", room, sight.most_tokens)
+    facts = whole, layouts, weights, blocks, length, sight, room, team, budget.staged_bytes
     if not team:
-        return Loaded(
-            share.runner(layout, blocks, length, room), whole, layouts, weights, blocks, length, sight, room, None
-        )
+        return Loaded(share.runner(layout, blocks, length, room), *facts)
     if not loader.ops.has_collectives:
         team.connect()
     with team.meanwhile(_open_runner, blocks, length, each=layouts):
         runner = Leader(team, whole, layouts, *share.runner_arguments(layout, blocks, length, room))
     team.minds_heartbeats = True
-    return Loaded(runner, whole, layouts, weights, blocks, length, sight, room, team)
+    return Loaded(runner, *facts)
 
 
 def _share_of(loader: Loader, mesh: Mesh, advance: Callable[[int], object]) -> _Share:
@@ -149,14 +150,14 @@ def _open_runner(seat: Seat, blocks: int, length: int, layout: StateLayout) -> N
     gc.freeze()  # or each full collection would stall the group while it walks torch's objects
 
 
-def _picture_room(model: Model, sight: Sight | None, allowance: int) -> tuple[int, int]:
+def picture_room(tower: Tower | None, sight: Sight | None, width: int, allowance: int) -> tuple[int, int]:
     """How many tokens' embeddings to keep, and the bytes of those and of encoding the largest picture among them."""
-    if not (sight and (tower := model.tower)):
+    if not sight:
         return 0, 0
+    row_bytes, encoding_bytes = 4 * width, tower.bytes_a_token if tower else 0
 
     def size(tokens: int) -> int:
-        row_bytes = 4 * model.head.shape.columns
-        return tokens * row_bytes + min(tokens, sight.most_tokens) * (tower.bytes_a_token + row_bytes)
+        return tokens * row_bytes + min(tokens, sight.most_tokens) * (encoding_bytes + row_bytes)
 
     tokens = bisect_right(range(1, max(KEPT_PICTURE_TOKENS, sight.most_tokens) + 1), allowance, key=size)
     return tokens, size(tokens)

@@ -9,6 +9,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from headrace.core.errors import RequestError
+from headrace.core.request import Rules
 from headrace.core.sizes import round_up
 from headrace.text.tokenizer import Tokenizer
 
@@ -22,13 +23,13 @@ class Guides:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]) -> None:
         self.tokenizer, self._size, self.end_tokens = tokenizer, vocab_size, end_tokens
         self._indexing = threading.Lock()
-        self._compile = lru_cache(KEPT_GRAMMARS)(self._compile_anew)
+        self.compile = lru_cache(KEPT_GRAMMARS)(self._compile_anew)
 
-    def compile(self, grammars: Sequence[str]) -> LLMatcher | None:
+    def choose(self, grammars: Sequence[str]) -> str | None:
         """The first of them that can be compiled."""
         for grammar in grammars:
-            if not (matcher := self._compile(grammar)).is_error():
-                return matcher
+            if not (matcher := self.compile(grammar)).is_error():
+                return grammar
         if grammars:
             raise RequestError(f"the output's format cannot be enforced: {_cause(matcher)}", "response_format")
         return None
@@ -68,13 +69,11 @@ class _Place:
 class ReplyGuide:
     """Its masks depend only on the reply's tokens, so drafts, the cache and preemption cannot change them."""
 
-    def __init__(
-        self, guides: Guides, grammar: LLMatcher | None, budget: int | None, is_chat: bool, thinking: bool
-    ) -> None:
-        """`grammar` is shared, and is copied before it is used."""
-        self._guides, self._grammar, self._budget = guides, grammar, budget
-        self._open, self._close = guides.tokenizer.thought_markers if is_chat else (None, None)
-        self._place, self._has_ended = _Place(thinking), False
+    def __init__(self, guides: Guides, rules: Rules) -> None:
+        self.rules, self._guides, self._budget = rules, guides, rules.budget
+        self._grammar = guides.compile(rules.grammar) if rules.grammar else None  # shared, so copied before use
+        self._open, self._close = guides.tokenizer.thought_markers if rules.is_chat else (None, None)
+        self._place, self._has_ended = _Place(rules.thinking), False
 
     @property
     def failure(self) -> str:

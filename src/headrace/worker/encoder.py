@@ -5,7 +5,7 @@ from collections.abc import Generator, Sequence
 
 from torch import Tensor
 
-from headrace.core.pictures import EncodingError, Picture
+from headrace.core.pictures import EncodingError, Picture, Shelf
 from headrace.models.sight import Tower
 
 TURN_SECONDS = 0.05  # and then the model takes a step
@@ -14,24 +14,21 @@ TURN_SECONDS = 0.05  # and then the model takes a step
 class PictureEncoder:
     def __init__(self, tower: Tower, room: int) -> None:
         """It keeps embeddings of `room` tokens, and no picture has more."""
-        self._tower, self._room = tower, room
-        self.embeddings: dict[bytes, Tensor] = {}  # least recently wanted first
+        self._tower, self.embeddings = tower, Shelf[Tensor](room)
         self._current: tuple[Picture, Generator[None, None, Tensor]] | None = None
         self.encoded = 0
 
     def __contains__(self, key: object, /) -> bool:
         return key in self.embeddings
 
-    def advance(self, wanted: Sequence[Picture]) -> None:
-        keys = {picture.key for picture in wanted}
-        for key in keys & self.embeddings.keys():
-            self.embeddings[key] = self.embeddings.pop(key)
-        if self._current and self._current[0].key not in keys:
+    def advance(self, wanted: Sequence[Picture]) -> bool:
+        lacking = self.embeddings.want(wanted)
+        if self._current and all(picture.key != self._current[0].key for picture in lacking):
             self._current = None
-        if not self._current and (first := next((p for p in wanted if p.key not in self), None)):
-            self._current = (first, self._tower(first)) if self._make_room(first.tokens, keys) else None
+        if not self._current and lacking and self.embeddings.make_room(lacking[0].tokens):
+            self._current = lacking[0], self._tower(lacking[0])
         if not self._current:
-            return
+            return False
         (picture, work), deadline = self._current, time.monotonic() + TURN_SECONDS
         try:
             next(work)
@@ -43,11 +40,4 @@ class PictureEncoder:
         except Exception as error:
             self._current = None
             raise EncodingError(picture) from error
-
-    def _make_room(self, tokens: int, kept: set[bytes]) -> bool:
-        """Where there is none, there will be once the model has read the pictures that are kept."""
-        free = self._room - sum(map(len, self.embeddings.values()))
-        for key in [key for key in self.embeddings if key not in kept]:
-            if free < tokens:
-                free += len(self.embeddings.pop(key))
-        return free >= tokens
+        return True

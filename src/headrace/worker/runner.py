@@ -35,7 +35,7 @@ class Runner:
         """`picture_room` is how many tokens' embeddings are kept."""
         self.model, self.ops = model, ops
         self.encoder = PictureEncoder(model.tower, picture_room) if model.tower else None
-        self.embeddings = self.encoder.embeddings if self.encoder else {}
+        self.embeddings: dict[bytes, Tensor] = self.encoder.embeddings if self.encoder else {}
         self.pool = self._make_pool(layout, blocks)
         self._tables = StepTables(layout, max_tokens, model.head.shape.columns)
         self.blocks: Blocks = PoolBlocks(ops, self.pool, self._tables)

@@ -76,7 +76,7 @@ def _ops(accounts: Accounts, target: Target) -> Iterator[Ranked]:
         )
         evidence += f" Each call launches {a.site.kernels} kernels." if a.site.kernels > 1 else ""
         is_far = share < FAR_FROM_THE_ROOF and a.seconds > LONG_CALL_SECONDS * a.calls
-        pattern, model = ":".join(filter(None, (place.op, label))), Target("MODEL") if target.is_url else target
+        pattern, model = ":".join(filter(None, (place.op, label))), Target("MODEL") if target.is_url else target.alone
         can_run_alone = a.phase in ("prefill", "decode") and place.op not in ("take_rows", "log_probabilities")
         yield (
             a.winnable_seconds,
@@ -98,7 +98,7 @@ def _ops(accounts: Accounts, target: Target) -> Iterator[Ranked]:
 def _python(accounts: Accounts, capture: Capture, target: Target) -> Iterator[Ranked]:
     for cause, names, source in (
         (causes.DISPATCH, ("run", "draft", "call"), "headrace/worker/runner.py"),
-        (causes.SCHEDULING, ("step", "schedule", "add", "abort", "tidy"), "headrace/engine/engine.py"),
+        (causes.SCHEDULING, ("step", "schedule", "add", "abort", "tidy", "hand-off"), "headrace/engine/engine.py"),
     ):
         won = accounts.causes[cause] / 1e9
         parts = Counter({key: time for key, time in accounts.own.items() if key[0] in names}).most_common(3)

@@ -1,7 +1,8 @@
 """A capture in the Trace Event Format, which ui.perfetto.dev opens."""
 
 import gzip
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -11,34 +12,44 @@ from headrace.feedback.trace.accounts import phase_of
 from headrace.feedback.trace.capture import ENGINE, Capture, RankCapture
 
 MOST_THREAD_TRACKS = 4  # each repeats every op
+SAME_CLOCK = 60 * 10**9
 
 Event = dict[str, Any]
 
 
-def write_timeline(capture: Capture, path: Path) -> None:
-    data = to_json({"traceEvents": list(_events(capture)), "displayTimeUnit": "ms"})
+def write_timeline(captures: Mapping[str, Capture], path: Path) -> None:
+    """By worker. Workers on one machine share a clock; one whose clock is far off is drawn from the same start."""
+    first, numbers = min(capture.start for capture in captures.values()), count()
+    events = [
+        event
+        for name, capture in captures.items()
+        for event in _events(
+            capture, name or "headrace", first if capture.start - first < SAME_CLOCK else capture.start, numbers
+        )
+    ]
+    data = to_json({"traceEvents": events, "displayTimeUnit": "ms"})
     path.write_bytes(gzip.compress(data, 1) if path.suffix == ".gz" else data)
 
 
-def _events(capture: Capture) -> Iterator[Event]:
+def _events(capture: Capture, worker: str, origin: int, numbers: Iterator[int]) -> Iterator[Event]:
     """Each rank is a process."""
-    leader = _Process(0, capture.start)
+    leader = _Process(next(numbers), origin)
     yield from _server_events(capture, leader)
     for rank, own in enumerate([capture, *capture.followers]):
-        process = _Process(rank, capture.start) if rank else leader
+        process = _Process(next(numbers), origin) if rank else leader
         yield from _rank_events(own, process)
-        name = f"headrace rank {rank}" if capture.followers else "headrace"
+        name = f"{worker} rank {rank}" if capture.followers else worker
         yield process.at(capture.start, "M", "process_name", args={"name": name})
         for track, number in process.tracks.items():
             yield process.at(capture.start, "M", "thread_name", tid=number, args={"name": track})
 
 
 class _Process:
-    def __init__(self, rank: int, origin: int) -> None:
-        self._rank, self._origin, self.tracks = rank, origin, {ENGINE: 1000 * rank + 1}
+    def __init__(self, number: int, origin: int) -> None:
+        self._number, self._origin, self.tracks = number, origin, {ENGINE: 1000 * number + 1}
 
     def at(self, time: int, kind: str, name: str, **more: Any) -> Event:
-        return {"ph": kind, "pid": self._rank + 1, "name": name, "ts": (time - self._origin) / 1e3, **more}
+        return {"ph": kind, "pid": self._number + 1, "name": name, "ts": (time - self._origin) / 1e3, **more}
 
     def between(self, start: int, end: int, name: str, track: str, **details: Any) -> Event:
         number = self.tracks.setdefault(track, self.tracks[ENGINE] + len(self.tracks))

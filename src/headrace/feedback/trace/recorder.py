@@ -6,20 +6,23 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from headrace.cluster.channel import Channel
+from headrace.cluster.messages import Payload
 from headrace.core.errors import RankError
 from headrace.feedback.machine import measure_machine
+from headrace.feedback.patching import replaced
 from headrace.feedback.trace import launches
 from headrace.feedback.trace.capture import ENGINE, MOST_OPS, Capture, Exchange, Interval, RankCapture, now
 from headrace.feedback.trace.launches import LaunchRecorder
 from headrace.feedback.trace.watcher import Watcher
 from headrace.ops.native.ops import NativeOps
-from headrace.service.service import Service
+from headrace.service.local import LocalService
 
 
 class Recorder(LaunchRecorder):
     """Make it, and `detach` it, on the engine's thread."""
 
-    def __init__(self, service: Service, seconds: float) -> None:
+    def __init__(self, service: LocalService, seconds: float) -> None:
         super().__init__(service.runner)
         self._service, engine = service, service.engine
         self.exchanges: list[Exchange] = []
@@ -36,9 +39,20 @@ class Recorder(LaunchRecorder):
         for name in ("read", "write") if (disk := engine.scheduler.cache.disk) else ():
             self.wrap(disk and disk.files, name, partial(self._disk, name))
         self._start = self._end = now()
-        self._idle_since = None if engine.busy else self._start
+        self._idle_since, self._waits = None if engine.busy else self._start, False
         self._deadline, self.is_recording = self._start + round(seconds * 1e9), True
         self._watcher = Watcher(threading.current_thread(), self._keep_within_limits)
+
+    def watch_station(self, station: object) -> None:
+        """In a worker of a split service."""
+        for owner, name in ((station, "hear"), (station, "lose"), (self._service.thread, "after_work")):
+            self.wrap(owner, name, partial(self._outermost, "hand-off"))
+        write = Channel._write_frame
+
+        def timed(link: Channel, message: bytes, payload: Payload) -> None:
+            self.timed("send", write, link, message, payload) if len(payload) else write(link, message, payload)
+
+        self.attached.enter_context(replaced(Channel, "_write_frame", timed))
 
     def detach(self) -> None:
         if self.is_recording:
@@ -75,8 +89,10 @@ class Recorder(LaunchRecorder):
 
     def _outermost(self, name: str, work: Callable[..., Any], *values: Any) -> Any:
         self._wake(now())
+        self._idle_since = None
         result = self.timed(name, work, *values)
-        self._idle_since = None if self._service.engine.busy else now()
+        self._waits = result is False if name == "step" else self._waits  # for another worker
+        self._idle_since = now() if self._waits or not self._service.engine.busy else None
         return result
 
     def _wake(self, time: int) -> None:

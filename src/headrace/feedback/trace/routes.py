@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import json
 from typing import Annotated
 
 from fastapi import FastAPI, HTTPException, Request, Response
@@ -10,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headrace.api.http import json_response, parse, read_body
 from headrace.feedback.trace.capture import MOST_SECONDS, Exchange, now
-from headrace.feedback.trace.recorder import Recorder
+from headrace.feedback.trace.tapes import Tape
 from headrace.service.service import Service
 
 
@@ -24,14 +25,14 @@ class Traceable:
     def __init__(self, app: FastAPI, service: Service) -> None:
         self._app: ASGIApp = app
         self._service, self._turn = service, asyncio.Lock()
-        self._recorder: Recorder | None = None
+        self._tape: Tape | None = None
         app.post("/trace/start", include_in_schema=False)(self._start)
         app.post("/trace/stop", include_in_schema=False)(self._stop)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not (self._recorder and self._recorder.is_recording and scope["path"].startswith("/v1/")):
+        if not (self._tape and self._tape.is_recording and scope["path"].startswith("/v1/")):
             return await self._app(scope, receive, send)
-        self._recorder.exchanges.append(exchange := Exchange(scope["path"][:64], now(), []))
+        self._tape.exchanges.append(exchange := Exchange(scope["path"][:64], now(), []))
 
         async def note(message: Message) -> None:
             await send(message)
@@ -44,21 +45,20 @@ class Traceable:
         _require_loopback(request)
         seconds = parse(_Start, await read_body(request)).seconds
         async with self._turn:
-            if self._recorder and self._recorder.is_recording:
+            if self._tape and self._tape.is_recording:
                 raise HTTPException(409, "this server is being traced already")
-            attached = self._service.thread.between_steps(lambda: Recorder(self._service, seconds))
-            self._recorder = await asyncio.wrap_future(attached)
+            self._tape = await asyncio.to_thread(Tape, self._service, seconds)
         return json_response({})
 
     async def _stop(self, request: Request) -> Response:
         _require_loopback(request)
         async with self._turn:
-            if not (recorder := self._recorder):
+            if not (tape := self._tape):
                 raise HTTPException(409, "no trace was started")
-            self._recorder = None
-            await asyncio.wrap_future(self._service.thread.between_steps(recorder.detach))
-        body = await asyncio.to_thread(lambda: recorder.capture().model_dump_json())
-        return Response(body, media_type="application/json")
+            self._tape = None
+            captures = await asyncio.to_thread(tape.stop)
+        members = ",".join(f"{json.dumps(name)}:{capture}" for name, capture in captures.items())
+        return Response(f"{{{members}}}", media_type="application/json")
 
 
 def _require_loopback(request: Request) -> None:

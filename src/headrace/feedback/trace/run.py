@@ -4,7 +4,7 @@ import logging
 import time
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from headrace.core.errors import LoadError
 from headrace.feedback.bench.load import drive
@@ -13,8 +13,8 @@ from headrace.feedback.report import Report
 from headrace.feedback.servers import Server, reach
 from headrace.feedback.target import Target
 from headrace.feedback.trace.capture import MOST_SECONDS, Capture
-from headrace.feedback.trace.findings import analyse
 from headrace.feedback.trace.perfetto import write_timeline
+from headrace.feedback.trace.workers import analyse_all
 
 log = logging.getLogger(__name__)
 
@@ -33,18 +33,21 @@ def trace(target: Target, workload: Workload, seconds: float, timeline: Path) ->
             else:
                 time.sleep(seconds)
         finally:
-            capture = stop(server)
-    report = analyse(capture, target)
+            captures = stop(server)
+    report = analyse_all(captures, target)
     try:
-        write_timeline(capture, timeline)
+        write_timeline(captures, timeline)
         report.files["a timeline for ui.perfetto.dev"] = str(timeline)
     except OSError as error:
         report.skipped["the timeline"] = f"cannot write {timeline}: {error.strerror}"
     return report
 
 
-def stop(server: Server) -> Capture:
+def stop(server: Server) -> dict[str, Capture]:
     try:
-        return Capture.model_validate_json(server.post("/trace/stop", {}))
+        captures = TypeAdapter(dict[str, Capture]).validate_json(server.post("/trace/stop", {}))
     except ValidationError as error:
         raise LoadError(f"{server.url} runs another version of Headrace than this command") from error
+    if not captures:
+        raise LoadError(f"no worker of {server.url} lived through the trace")
+    return captures

@@ -42,9 +42,7 @@ class Glm:
         self.draft = (
             DraftLayer(c, draft, self.embedding) if kit.drafts and draft.weights.holds("enorm.weight") else None
         )
-        tower = kit.for_tower().at(VISION)
-        has_tower = kit.pictures and tower.weights.holds("post_layernorm.weight")
-        self.tower = GlmTower(c.vision, tower) if c.vision and has_tower else None
+        self.tower = tower(c, kit)
 
     def __call__(self, batch: Batch) -> Tensor:
         streams = self.ops.embed(self.embedding, batch, STREAMS)
@@ -56,4 +54,9 @@ class Glm:
         return hidden
 
 
-FAMILY = Family(GlmConfig.parse, schema, Glm, GlmSight)
+def tower(c: GlmConfig, kit: Kit) -> GlmTower | None:
+    own = kit.for_tower().at(VISION)
+    return GlmTower(c.vision, own) if c.vision and kit.pictures and own.weights.holds("post_layernorm.weight") else None
+
+
+FAMILY = Family(GlmConfig.parse, schema, Glm, GlmSight, tower)

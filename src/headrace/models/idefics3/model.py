@@ -43,8 +43,12 @@ def _block(v: SiglipConfig, kit: Kit) -> Block:
     return Block(first, query, key, value, out, second, lambda x: down(up(x, Activation.TANH_GELU)))
 
 
+def tower(c: Idefics3Config, kit: Kit) -> SiglipTower | None:
+    return SiglipTower(c, kit.for_tower()) if kit.pictures else None
+
+
 def build(c: Idefics3Config, kit: Kit) -> Llama:
-    return Llama(c, kit, TEXT, SiglipTower(c, kit.for_tower()) if kit.pictures else None)
+    return Llama(c, kit, TEXT, tower(c, kit))
 
 
-FAMILY = Family(Idefics3Config.parse, schema, build, TiledSight)
+FAMILY = Family(Idefics3Config.parse, schema, build, TiledSight, tower)

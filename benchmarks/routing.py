@@ -1,0 +1,62 @@
+"""How much of coding agents' prompts two prefill workers reuse, beside one large cache and beside round-robin.
+
+The trace is in the Mooncake format, with a `session_id` on each line. Sessions run side by side.
+"""
+
+import argparse
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+
+from benchmarks.hosting import hosted
+from benchmarks.models import model_folder
+from benchmarks.report import print_table
+from headrace.cli.serving import open_service
+from headrace.cluster.front import FrontEnd
+from headrace.cluster.router import Member, Needs, Router, Stop
+from headrace.core.options import Options
+from headrace.core.pools import Pools
+from headrace.core.request import Handover
+from headrace.feedback.bench.load import drive, measures
+from headrace.feedback.bench.workload import Workload
+from headrace.feedback.servers import reach
+from headrace.feedback.target import Target
+
+
+class RoundRobin(Router):
+    """Prompts go to each worker in turn, and nothing is lent."""
+
+    def __init__(self) -> None:
+        self._turns = count()
+
+    def _prefill(
+        self, pool: Sequence[Member], depths: dict[Member, int], needs: Needs, gives: int | None
+    ) -> list[Stop]:
+        member = pool[next(self._turns) % len(pool)]
+        return [Stop(member, Handover(gives=gives, expected=depths[member]))]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("trace", type=Path)
+    parser.add_argument("--model", default="mini")
+    arguments = parser.parse_args()
+    conversations = Workload(trace=arguments.trace).conversations()
+    workload, rows = Workload(trace=arguments.trace, concurrency=len(conversations.turns)), []
+    routers = {"Two prefill workers, routed by cache": Router(), "Two prefill workers, round-robin": RoundRobin()}
+    for pools, variants in ((Pools(), {"One process": Router()}), (Pools(prefill=2, decode=1), routers)):
+        with (
+            open_service(str(model_folder(arguments.model)), Options(), pools, None, (), None) as service,
+            hosted(service) as url,
+            reach(Target(url)) as server,
+        ):
+            for name, router in variants.items():  # each run has new tokens
+                if isinstance(service, FrontEnd):
+                    service.dispatcher.router = router
+                figures = measures(drive(server, workload, conversations), workload)
+                rows.append([name, f"{figures['cached_share']:.1%}", f"{figures['seconds']:.0f}"])
+    print_table(["", "Prompt tokens reused", "Seconds"], rows)
+
+
+if __name__ == "__main__":
+    main()

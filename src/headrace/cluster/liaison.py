@@ -1,0 +1,67 @@
+"""A front end's dealings with Ray: it finds the service's supervisor, or starts one."""
+
+import contextlib
+import logging
+import secrets
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import RayActorError, RayError
+
+from headrace.cluster.claims import claim_for
+from headrace.cluster.roster import Charter, Roster
+from headrace.cluster.supervisor import CLOSING_SECONDS, NAMESPACE, Supervisor, cause_of
+from headrace.core.errors import LoadError
+
+log = logging.getLogger(__name__)
+
+ANSWER_SECONDS = 120
+
+Answer = TypeVar("Answer")
+
+
+class RayLiaison:
+    """Ray must have been joined. `environment` is for the processes that it starts."""
+
+    def __init__(self, name: str, charter: Charter, environment: Mapping[str, str]) -> None:
+        self._name, self._charter, self._environment = name, charter, environment
+        self._id = secrets.token_hex(8)
+        self._supervisor: Any = None
+
+    def roster(self) -> Roster | None:
+        try:
+            self._supervisor = self._supervisor or self._open()
+            if roster := ray.get(self._supervisor.roster.remote(self._id, self._charter), timeout=ANSWER_SECONDS):
+                return roster  # type: ignore[no-any-return]
+            ray.kill(self._supervisor)  # its last front end has just left
+        except RayActorError as error:
+            if error.actor_init_failed:
+                raise LoadError(f"Ray cannot run Headrace; is it installed on every node? {error}") from error
+            log.warning("The supervisor has died, and its workers with it; starting them again")
+        except RayError as error:
+            raise LoadError(cause_of(error)) from error
+        self._supervisor = None
+        return None
+
+    def ask(self, work: Callable[..., Answer], *arguments: Any) -> dict[str, Answer]:
+        """Workers take turns, so that those on one machine can measure it."""
+        answers = {}
+        for entry, actor in ray.get(self._supervisor.actors.remote()):
+            try:
+                if entry.role != "encode":
+                    answers[entry.name] = ray.get(actor.call.remote(work, *arguments))
+            except RayError as error:
+                log.warning("%s: %s", entry.name, cause_of(error))
+        return answers
+
+    def leave(self) -> None:
+        with contextlib.suppress(RayError):
+            if self._supervisor and ray.get(self._supervisor.leave.remote(self._id), timeout=CLOSING_SECONDS + 10):
+                ray.kill(self._supervisor)
+
+    def _open(self) -> Any:
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        claim = claim_for(nodes, self._charter.options, self._charter.pools)
+        named = dict(name=self._name, namespace=NAMESPACE, get_if_exists=True, lifetime="detached")
+        return ray.remote(Supervisor).options(num_cpus=0, **named).remote(self._environment, self._charter, claim)

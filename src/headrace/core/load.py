@@ -1,0 +1,38 @@
+"""How busy an engine is, or several together."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    running: int = 0  # requests that hold memory
+    waiting: int = 0
+    backlog: int = 0  # prompt tokens that they have yet to compute
+    used_blocks: int = 0
+    blocks: int = 0
+
+    def __add__(self, other: "Load") -> "Load":
+        return Load(*(getattr(self, name) + getattr(other, name) for name in self.__slots__))
+
+    @property
+    def requests(self) -> int:
+        return self.running + self.waiting
+
+    @property
+    def usage(self) -> float:
+        return self.used_blocks / max(1, self.blocks)
+
+
+class Scheduling(Protocol):
+    """Whatever decides where and when requests run."""
+
+    @property
+    def preemptions(self) -> int: ...
+
+    @property
+    def reuses(self) -> bool:
+        """Whether there is a prefix cache."""
+
+    def load(self) -> Load:
+        """On any thread."""

@@ -1,0 +1,1 @@
+"""What to buy: the real dispatcher, router, stations, schedulers and caches, run over a cost model."""

@@ -1,0 +1,106 @@
+"""A service whose model runs in this process."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from headrace.cache.disk import DiskTier
+from headrace.cache.files import Files
+from headrace.cache.state_cache import StateCache
+from headrace.comm.numa import pinned
+from headrace.core.errors import EngineError
+from headrace.core.fields import Json
+from headrace.core.options import Options
+from headrace.core.request import Request
+from headrace.core.state import PAGE_TOKENS
+from headrace.engine.engine import Engine
+from headrace.engine.metrics import Metrics, Timing
+from headrace.engine.thread import EngineThread
+from headrace.scheduler.scheduler import Limits, Scheduler
+from headrace.service.budget import Tenancy
+from headrace.service.loading import Loader
+from headrace.service.service import Service
+from headrace.service.starting import Loaded, start
+from headrace.speculation.mtp import Mtp
+from headrace.speculation.speculator import Speculator
+
+
+class LocalService(Service):
+    def __init__(
+        self, model: str | Path, options: Options, name: str | None = None, tenancy: Tenancy | None = None,
+        media_hosts: Sequence[str] = (), keeps_tower: bool = True,
+    ) -> None:  # fmt: skip
+        self.loader = loader = Loader(model, options)
+        loader.keeps_tower = keeps_tower
+        super().__init__(name or str(model), loader.folder.path, loader.architecture.config, media_hosts)
+        makers = options.tensor_parallel_size, options.context_parallel_size, options.layer_split
+        files = Files(options.cache_dir.expanduser(), options.cache_dir_size, makers) if options.cache_dir else None
+
+        with pinned(loader.cpus[0]), contextlib.ExitStack() as unless_started:
+            self.loaded = loaded = start(loader, tenancy)
+            self.options, self.runner, self.team = options, loaded.runner, loaded.team
+            if self.team:
+                unless_started.callback(self.team.close)
+            disk = DiskTier(files, loader.identity(loaded.whole), loaded.whole, self.runner.blocks) if files else None
+            self.engine = _assemble(self.name, loaded, options, disk)
+            self.metrics, self.thread = self.engine.metrics, EngineThread(self.engine)
+            unless_started.callback(self.thread.close)
+            if self.team:
+                self.team.on_failure = self.thread.fail
+                self.team.check()
+            unless_started.pop_all()
+        self._set_limits(loaded.max_model_len, loaded.sight, loaded.picture_tokens)
+
+    @property
+    def status(self) -> str:
+        if not self.thread.alive:
+            return "stopped"
+        return "stuck" if self.thread.is_stuck else "busy" if self.engine.busy else "ready"
+
+    @property
+    def failure(self) -> EngineError | None:
+        return self.thread.failure
+
+    def waiting(self, unfinished: int) -> int:
+        return unfinished - len(self.engine.scheduler.running)
+
+    def workers(self) -> list[Json]:
+        own = dict(name="all", role="all", pid=os.getpid(), node=socket.gethostname(), ranks=self.options.ranks)
+        state = "ready" if self.status == "busy" else self.status
+        return [own | dict(state=state, load=asdict(self.engine.scheduler.load()))]
+
+    def close(self) -> None:
+        self.thread.close()
+        if self.team:
+            self.team.close()
+
+    def _submit(self, requests: Sequence[Request]) -> None:
+        timings = [Timing() for _ in requests]
+
+        def add() -> None:
+            for request, timing in zip(requests, timings, strict=True):
+                self.engine.add(request, timing)
+
+        self.thread.order(add)
+
+    def _cancel(self, requests: Sequence[Request]) -> None:
+        def abort() -> None:
+            for request in requests:
+                self.engine.abort(request)
+
+        with contextlib.suppress(EngineError):
+            self.thread.order(abort)
+
+
+def _assemble(name: str, loaded: Loaded, options: Options, disk: DiskTier | None) -> Engine:
+    runner = loaded.runner
+    cache = StateCache(loaded.layouts[0], loaded.blocks, runner.blocks, options.prefix_cache, disk)
+    metrics = Metrics(name, scheduler := Scheduler(cache, Limits()))
+    for rank, (weight_bytes, layout) in enumerate(zip(loaded.weight_bytes, loaded.layouts, strict=True)):
+        metrics.describe_rank(rank, weight_bytes, layout.page_bytes / PAGE_TOKENS)
+    mtp, chosen = Mtp(runner) if runner.can_draft else None, options.speculate != "auto"
+    speculator = Speculator(mtp, lookup=options.speculate != "mtp", least=int(chosen))
+    return Engine(scheduler, runner, metrics, None if options.speculate == "off" else speculator, runner.encoder)

@@ -1,0 +1,122 @@
+"""The real dispatcher, router and stations on a simulated network, around workers whose state is a hash."""
+
+import random
+from array import array
+from functools import partial
+from itertools import count
+
+from headrace.cluster.directory import Directory
+from headrace.cluster.dispatcher import Dispatcher
+from headrace.cluster.messages import Address, Piece
+from headrace.cluster.pictures import DeliveredPictures, EncodeStation
+from headrace.cluster.router import Member
+from headrace.cluster.station import Station, Terms
+from headrace.feedback.plan.network import Network, Process, Timeline
+from headrace.worker.encoder import PictureEncoder
+from tests.engine.pictures import SIZES, Seeing, tower
+from tests.engine.support import HYBRID, count_every_block, make_engine
+
+STEP, PIECE, SILENCE, RESTART = 0.1, 0.03, 8, 3  # seconds
+
+
+class Cluster:
+    def __init__(self, encode=0, prefill=1, decode=1, fronts=1, blocks=200, layout=HYBRID, reuse=True, **engine):
+        self.timeline, self.pieces, self.workers, self._serials = Timeline(), [], [], count(1)
+        self.network = Network(self.timeline, self._seconds_of, latency=0.002)
+        self._settings = dict(blocks=blocks, layout=layout, reuse=reuse, worker=Seeing, step_tokens=100) | engine
+        self.layout, self._encodes_apart = layout, encode > 0
+        self.fronts = [Dispatcher("fake", map(f"{n}-{{}}".format, count()), reuse, encode > 0) for n in range(fronts)]
+        self.front = self.fronts[0]
+        for role in ["encode"] * encode + ["prefill"] * prefill + ["decode"] * decode:
+            self.start(role)
+        self.timeline.run()
+
+    def start(self, role, identity=b"same"):
+        name = f"{role}-{next(self._serials)}"
+        process = Process(self.network, Address(name, 0), lambda: STEP, nap_seconds=0.1)
+        process.role, encoder = role, PictureEncoder(tower, max(SIZES))
+        if role == "encode":
+            process.encoder, as_bytes = encoder, lambda key: array("i", encoder.embeddings[key]).tobytes()
+            process.station = process.stepper = EncodeStation(encoder, as_bytes, identity, process.connect)
+        else:
+            process.stepper = engine = make_engine(**self._settings)
+            pictures = DeliveredPictures(max(SIZES), identity, partial(array, "i")) if self._encodes_apart else None
+            engine.worker.encoder = pictures or encoder
+            engine.use_encoder(engine.worker.encoder)
+            terms = Terms(identity, {kind: self.layout.snapshot_bytes(kind) for kind in self.layout.stored}, 2000)
+            process.station = Station(engine, terms, process.connect, self.timeline.clock, None, pictures)
+        self.workers.append(process)
+        for front in self.fronts:
+            link, directory = self.network.connect(front, process.address), Directory(self.layout is HYBRID)
+            front.join(Member(name, role, process.address, link, directory))
+        return process
+
+    def of(self, role):
+        return [worker for worker in self.workers if worker.role == role]
+
+    def kill(self, worker, noticed_after=0):
+        """Or stall it: then it is a while before the others give up on its links. Another takes its place."""
+        if worker.is_frozen:
+            return
+
+        def vanish():
+            del self.network.listeners[worker.address]
+            self.workers.remove(worker)
+            for end in [end for end in self.network.ends if end.owner is worker]:
+                end.close()
+            self.later(RESTART, lambda: self.start(worker.role))
+
+        worker.is_frozen = True
+        self.later(noticed_after, vanish)
+
+    def stall(self, worker):
+        self.kill(worker, SILENCE)
+
+    def later(self, seconds, work):
+        self.timeline.at(self.timeline.now + seconds, work)
+
+    def run(self, until=lambda: False):
+        limit = self.timeline.now + 3000
+        self.timeline.run(lambda: until() or self.timeline.now > limit)
+        assert self.timeline.now <= limit, "it made no progress"
+
+    def serve(self, *clients):
+        self.front.add([client.sent for client in clients])
+        self.settle(clients)
+        return clients[-1]
+
+    def settle(self, clients):
+        """Every reply is right, nothing is held anywhere, and each directory is a true copy of its tree."""
+        self.run()
+        for client in clients:
+            client.check()
+        assert len(self.network.ends) == 2 * sum(len(front.members) for front in self.fronts)
+        for front in self.fronts:
+            assert not front.flights and not front.errands.open and not front._by_leg
+            for member in front.members.values():
+                assert not member.promised and not member.underway
+                assert member.load.requests == member.load.used_blocks == member.load.backlog == 0
+                if member.role != "encode":
+                    worker, true = self.network.listeners[member.address], Directory(self.layout is HYBRID)
+                    count_every_block(worker.stepper)
+                    assert not worker.station.legs and not worker.station.peers
+                    for change in worker.stepper.scheduler.cache.prefixes.contents():
+                        true.apply(change)
+                    assert vars(member.directory) == vars(true)
+
+    def metric(self, name):
+        return self.front.metrics.registry.get_sample_value(name, {"model_name": "fake"})
+
+    def computed(self, role):
+        """Tokens, by each worker of a role."""
+        plans = (worker.stepper.worker.plans for worker in self.of(role))
+        return [sum(len(span.tokens) for plan in own for span in plan.spans) for own in plans]
+
+    def _seconds_of(self, message, payload):
+        if isinstance(message, Piece):
+            self.pieces.append((self.timeline.now, message))
+        return PIECE * bool(payload)
+
+
+def text(length, seed=0):
+    return random.Random(seed).choices(range(3, 8), k=length)

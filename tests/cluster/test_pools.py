@@ -1,0 +1,85 @@
+"""The flags, and how many workers there are and what each gets."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import ValidationError
+
+from headrace.cluster.claims import as_ray_counts, claim_for
+from headrace.cluster.joining import joined
+from headrace.cluster.sizing import GROW_SECONDS, SHRINK_SECONDS, Sizer
+from headrace.core.errors import LoadError
+from headrace.core.load import Load
+from headrace.core.options import Options
+from headrace.core.pools import Count, Pools
+from headrace.feedback.target import Target
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        (dict(prefill=1), "decode must be at least 1"),
+        (dict(ray_address="auto"), "decode must be at least 1"),
+        (dict(decode="two"), "a number of workers"),
+        (dict(decode="-1"), "a number of workers"),
+        (dict(decode="3-2"), "go upwards"),
+        (dict(decode="0-2"), "start at 1"),
+        (dict(decode=5000), "at most 1,024"),
+        (dict(decode=1, decode_tensor_parallel_size=2), "needs --prefill"),
+    ],
+)
+def test_pools_that_cannot_work_are_refused(fields, cause):
+    with pytest.raises(ValidationError, match=cause):
+        Pools(**fields)
+
+
+@pytest.mark.parametrize(("address", "cause"), [("ray://127.0.0.1:1", "host and port"), ("nowhere", "HOST:PORT")])
+def test_a_wrong_address_is_refused_at_once(address, cause):
+    with pytest.raises(LoadError, match=cause), joined(address):
+        pass
+
+
+def test_only_prefill_workers_split_the_context():
+    options = Options(tensor_parallel_size=2, context_parallel_size=2, layer_split=True)
+    pools = Pools(encode=1, prefill=1, decode=1, decode_tensor_parallel_size=8)
+    assert [pools.ranks_of(role, options) for role in ("encode", "prefill", "decode")] == [1, 4, 8]
+    assert (
+        not pools.options_of("decode", options).layer_split and Pools(decode=2).options_of("decode", options) == options
+    )
+
+
+def test_a_variant_may_change_the_pools():
+    target = Target("m", pools=Pools(decode=1)).changed({"prefill": "1-3", "threads": 1})
+    assert target.flags == ["--threads", "1", "--prefill", "1-3", "--decode", "1"]
+
+
+@given(st.lists(st.integers(1, 96), min_size=1, max_size=5), st.integers(1, 9), st.integers(1, 4))
+def test_every_worker_finds_a_place(cores, workers, ranks):
+    nodes = [{"CPU": count, "memory": 2**30 * count} for count in cores] + [{"memory": 1}]
+    claim = claim_for(nodes, Options(tensor_parallel_size=ranks), Pools(decode=workers))
+    asked = as_ray_counts(claim.cpus * ranks)
+    assert sum(int(count / asked + 1e-9) for count in cores) >= workers
+    assert claim.threads * ranks * workers <= max(sum(cores), ranks * workers)
+    assert 0 < claim.share_bytes * ranks * workers <= 2**30 * sum(cores)
+
+
+def test_threads_that_are_given_are_asked_of_ray_in_full():
+    assert claim_for([{"CPU": 16}], Options(threads=8), Pools(decode="1-100")).cpus == 8
+    assert claim_for([{"CPU": 16}], Options(), Pools(decode="1-4")).threads == 4
+
+
+def test_a_pool_follows_a_queue_that_lasts_within_its_range():
+    sizer, now, sizes = Sizer("prefill", Count(1, 3)), 0.0, []
+    for load, seconds in (
+        (Load(1, 9), GROW_SECONDS - 1),
+        (Load(1), 10),
+        (Load(4, 0, 9000), GROW_SECONDS + 2),
+        (Load(4, 0, 9000), 100),
+        (Load(1, 0, 1500), 1000),
+        (Load(), SHRINK_SECONDS + 2),
+        (Load(), 1000),
+    ):
+        for _ in range(int(seconds)):
+            sizer.observe([load] * sizer.wanted, now := now + 1)
+        sizes.append(sizer.wanted)
+    assert sizes == [1, 1, 2, 3, 3, 2, 1]

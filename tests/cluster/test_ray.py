@@ -1,0 +1,61 @@
+"""The command itself, on Ray. `python -m benchmarks.faults` does the same for every fault at every stage."""
+
+import os
+import signal
+from itertools import chain, islice
+
+import psutil
+import pytest
+
+from benchmarks.nodes import loopback_nodes
+from benchmarks.split import started, until
+from standins import TOY
+from tests.cluster.traffic import LONG, converse, logprobs_of
+
+
+def test_two_nodes_and_two_front_ends_give_one_processs_bits_though_a_worker_dies(alone):
+    with loopback_nodes(2) as (address, environment):
+        flags = "--encode", 1, "--prefill", 1, "--decode", 1, "--speculate", "mtp", "--api-key", "key"
+        serve = lambda: started(TOY, *flags, "--ray-address", address, environment=environment)  # noqa: E731
+        with serve() as second:
+            with serve() as first:
+                workers = first.connect().workers()
+                assert [worker["role"] for worker in workers] == ["encode", "prefill", "decode"]
+                assert len({worker["node"] for worker in workers}) == 2
+                assert first.http.get("/workers", headers={"x-api-key": "wrong"}).status_code == 401
+                replies, cached = converse(first.http)
+                assert replies == alone[0] and cached[1:3] == [223, 256]
+                assert first.metric("headrace:handoffs_total") >= 6
+                assert first.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
+                assert [worker["pid"] for worker in second.connect().workers()] == [each["pid"] for each in workers]
+
+            events = second.stream(LONG)  # the workers outlive the front end that started them
+            begun = list(islice(events, 3))
+            os.kill(workers[2]["pid"], signal.SIGKILL)
+            assert logprobs_of(chain(begun, events)) == alone[1]
+            assert second.metric("headrace:resumed_requests_total") == 1
+            until(second.is_idle)
+            pids = [worker["pid"] for worker in second.workers()]
+        assert first.process.returncode == second.process.returncode == 0
+        until(lambda: not any(map(psutil.pid_exists, pids)))
+
+
+def test_a_private_ray_stays_on_loopback_and_ends_with_a_start_that_fails():
+    seen, addresses = set(), set()
+    with started(TOY, "--decode", 1, "--memory", "10MB") as served:
+        server = psutil.Process(served.process.pid)
+
+        def look():
+            try:
+                seen.update(children := server.children(recursive=True))
+                for each in (each for child in children for each in child.net_connections()):
+                    addresses.update(address.ip for address in (each.laddr, each.raddr) if address)
+            except psutil.Error:
+                pass
+            return served.process.poll() is not None
+
+        until(look, pause=0.3)
+        with pytest.raises(RuntimeError, match="error: decode-1: the model does not fit"):
+            served.connect()
+    assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    until(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in seen))
