@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import product
+from itertools import pairwise, product
 from typing import Any
 
 from PIL import Image
@@ -96,7 +96,7 @@ def grow_and_drain(source: random.Random) -> None:
             enough.set()
         for asker in askers:
             asker.result()
-        spans = [f"{after - before:.0f}" for before, after in zip(times, times[1:], strict=False)]
+        spans = [f"{after - before:.0f}" for before, after in pairwise(times)]
         print_table(["Seconds until a second worker is ready", "Idle until it drains", "Until it is gone"], [spans])
 
 

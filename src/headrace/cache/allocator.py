@@ -15,6 +15,10 @@ class Allocator:
     def free(self) -> int:
         return self._blocks - self._untouched + len(self._freed)
 
+    @property
+    def touched(self) -> int:
+        return self._untouched
+
     def take(self, count: int) -> tuple[int, ...]:
         assert count <= self.free
         reused = [self._freed.pop() for _ in range(min(count, len(self._freed)))]

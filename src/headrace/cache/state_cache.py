@@ -39,6 +39,11 @@ class StateCache:
         """The blocks that running sequences hold. All others are free or can be freed."""
         return self.blocks - self._allocator.free - self.prefixes.idle_blocks
 
+    @property
+    def touched(self) -> int:
+        """The blocks that have ever been used, and so take memory."""
+        return self._allocator.touched
+
     def find(self, tokens: Tokens, limit: int, salt: bytes) -> Match:
         """The deepest state for at most `limit` tokens, fetched from disk if need be. Valid until the cache changes."""
         while True:

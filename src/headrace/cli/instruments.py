@@ -1,4 +1,4 @@
-"""The commands that ask questions of a model: check, trace and bench, and report to put their answers on a page."""
+"""The commands that ask questions of a model: check, trace, bench and plan, and report to put answers on a page."""
 
 import shlex
 import sys
@@ -121,8 +121,37 @@ def bench(
         _deliver(lambda: bench_serving(target, plan, _this_command(api_key)), as_json, html)
 
 
+@with_options()
+@with_pools
+@with_workload
+def plan(
+    context: typer.Context,
+    model: Model,
+    options: Options,
+    pools: Pools,
+    workload: Workload,
+    profile: Annotated[Path | None, typer.Option(help="A device, in TOML. Default: this machine, measured.")] = None,
+    demand: Annotated[str | None, typer.Option(help="Tokens over a time to size for, such as 62T/6d.")] = None,
+    picture_tokens: Annotated[
+        int, typer.Option(min=0, max=10**6, help="Of the average request, to size encoders.")
+    ] = 0,
+    as_given: Annotated[
+        bool, typer.Option("--as-given", help="Choose nothing: predict what bench would measure.")
+    ] = False,
+    as_json: Json = False,
+    html: Html = None,
+) -> None:
+    """What should I buy? Simulate a service from config.json alone, and choose its layout, formats and ratio."""
+    from headrace.feedback.plan import run
+
+    sources = {name: context.get_parameter_source(name) for name in Options.model_fields}
+    given = {name for name, source in sources.items() if source and source.name != "DEFAULT"}
+    brief = run.Brief(profile, demand, picture_tokens, as_given, given)
+    _deliver(lambda: run.plan(Target(model, options, pools=pools), workload, brief), as_json, html)
+
+
 def report(
-    reports: Annotated[list[Path], typer.Argument(help="What check, trace or bench printed with --json.")],
+    reports: Annotated[list[Path], typer.Argument(help="What check, trace, bench or plan printed with --json.")],
     html: Annotated[Path, typer.Option(dir_okay=False, help="The page to write.")] = Path("headrace-report.html"),
 ) -> None:
     """Put saved reports on one page."""

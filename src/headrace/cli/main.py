@@ -125,7 +125,7 @@ def quantize(
     print(folder)
 
 
-for command in (instruments.check, instruments.trace, instruments.bench, instruments.report):
+for command in (instruments.check, instruments.trace, instruments.bench, instruments.plan, instruments.report):
     app.command()(command)
 
 

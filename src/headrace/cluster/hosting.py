@@ -143,7 +143,7 @@ class TowerHost(Host):
         super().__init__(secret)
         loader = Loader(model, options)
         config, source = loader.architecture.config, loader.source(Mesh(options))
-        budget = Budget(options.on_one_rank, loader.ops.device, config.max_position_embeddings, tenancy)
+        budget = Budget.on(loader.ops.device, options.on_one_rank, config.max_position_embeddings, tenancy)
         outline = loader.build_tower(weights := Tally(source))
         sight = loader.architecture.sight(loader.folder.path) if outline else None
         room = picture_room(outline, sight, config.hidden_size, budget.beside(weights.bytes + 2 * budget.staged_bytes))[

@@ -12,6 +12,10 @@ MOST_FINDINGS = 4
 MOST_ROWS = 16
 # The columns worth a terminal's width; None is all of them. The JSON and the page have the other tables.
 BRIEF: dict[str, tuple[str, ...] | None] = {
+    "plan": None,
+    "pools": ("role", "workers", "ranks", "devices", "weight_bytes", "state_bytes", "peak_bytes", "busy_share"),
+    "candidates": None,
+    "loads": None,
     "stages": None,
     "quality": None,
     "workers": None,

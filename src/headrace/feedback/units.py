@@ -18,6 +18,10 @@ TITLES = {
     "comparisons": "B against A",
     "budgets": "Budgets",
     "op_times": "Ops alone",
+    "plan": "The service, simulated",
+    "pools": "Its pools, and each rank's memory",
+    "candidates": "Layouts, by estimate",
+    "loads": "The simulated workers under load",
 }
 
 

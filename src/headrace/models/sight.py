@@ -17,6 +17,9 @@ class Tower(Protocol):
     def bytes_a_token(self) -> int:
         """The scratch that encoding takes."""
 
+    @property
+    def patches_a_token(self) -> int: ...
+
     def __call__(self, picture: Picture) -> Generator[None, None, Tensor]:
         """Yields after each short piece of work, and returns the embeddings: [tokens, hidden]."""
 

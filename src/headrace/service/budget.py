@@ -28,24 +28,27 @@ class Tenancy:
 
 
 class Budget:
-    def __init__(self, options: Options, device: torch.device, context: int, tenancy: Tenancy) -> None:
+    def __init__(self, options: Options, context: int, room: int, runtime_bytes: int, hands_over: bool) -> None:
+        """`room` is what one rank may have without --memory. It includes `runtime_bytes`, which it holds already."""
         if options.max_model_len and options.max_model_len > context:
             raise LoadError(f"--max-model-len {options.max_model_len:,} is more than the model's {context:,} tokens")
         self._required_length, self.longest = options.max_model_len, options.max_model_len or context
+        self._runtime, self._is_given, self._each = runtime_bytes, options.memory is not None, _for_each(options)
+        self.total = options.memory or int(DEFAULT_SHARE * (room - runtime_bytes)) + runtime_bytes
+        self.staged_bytes = int(STAGED_SHARE * self.total) if hands_over else 0
+
+    @staticmethod
+    def on(device: torch.device, options: Options, context: int, tenancy: Tenancy) -> "Budget":
         on_host = device.type == "cpu"
-        self._runtime = resident_memory() if on_host and tenancy.owns_process else 0
-        free = available_memory() if on_host else _free_on(device, options)
+        runtime = resident_memory() if on_host and tenancy.owns_process else 0
         # On a CPU, all ranks draw on the one memory, and the others have yet to take what this process holds.
-        room = (free + self._runtime) // options.ranks if on_host else free
-        self._is_given, self._each = (
-            options.memory is not None,
-            f" for each of {options.ranks} ranks" * (options.ranks > 1),
-        )
-        own = min(room, tenancy.share_bytes) if on_host and tenancy.share_bytes else room
-        self.total = options.memory or int(DEFAULT_SHARE * (own - self._runtime)) + self._runtime
-        self.staged_bytes = int(STAGED_SHARE * self.total) if tenancy.hands_over else 0
-        if self.total > room:
-            raise LoadError(f"--memory is {format_size(self.total)}, but only {format_size(room)} is free{self._each}")
+        free = (available_memory() + runtime) // options.ranks if on_host else _free_on(device, options)
+        room = min(free, tenancy.share_bytes) if on_host and tenancy.share_bytes else free
+        budget = Budget(options, context, room, runtime, tenancy.hands_over)
+        if budget.total > free:
+            asked = format_size(budget.total)
+            raise LoadError(f"--memory is {asked}, but only {format_size(free)} is free{_for_each(options)}")
+        return budget
 
     def beside(self, taken: int) -> int:
         return self.total - self._runtime - taken
@@ -91,3 +94,7 @@ def _free_on(device: torch.device, options: Options) -> int:
     if options.memory is None:
         raise LoadError(f"{device} does not report its free memory: give --memory")
     return options.memory
+
+
+def _for_each(options: Options) -> str:
+    return f" for each of {options.ranks} ranks" * (options.ranks > 1)

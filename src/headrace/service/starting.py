@@ -12,6 +12,7 @@ from headrace.comm.follower import Seat
 from headrace.comm.mesh import Mesh
 from headrace.comm.team import Team
 from headrace.core.errors import LoadError, RankError
+from headrace.core.options import Options
 from headrace.core.state import StateLayout
 from headrace.layers.kit import CacheFormats
 from headrace.models.base import Model
@@ -70,7 +71,7 @@ def start(loader: Loader, tenancy: Tenancy | None = None) -> Loaded:
     """Everything that can be checked is checked before the slow step that would waste it."""
     options = loader.options
     context = loader.architecture.config.max_position_embeddings
-    budget = Budget(options, loader.ops.device, context, tenancy or Tenancy())
+    budget = Budget.on(loader.ops.device, options, context, tenancy or Tenancy())
     # Before any download, the least that it could need: a checkpoint may lack its draft layer and its tower.
     least, layouts = loader.weigh(lean=True)
     budget.divide(max(least), 0, layouts[0])
@@ -110,11 +111,7 @@ def _load(
 
         share = _share_of(loader, mesh, note)
         scratch = share.scratch_bytes(layout)
-    scratch = max([scratch, *scratches])
-    if loader.options.cache_dir or budget.staged_bytes:  # a checkpoint on its way, and each rank's share of it
-        scratch += whole.snapshot_bytes("state") * (2 + mesh.context.size if team else 1)
-    if budget.staged_bytes:  # the last piece that is staged each way may overstep
-        scratch += 2 * budget.staged_bytes + whole.snapshot_bytes("state")
+    scratch = max([scratch, *scratches]) + staging_bytes(loader.options, budget, whole)
     allowance = budget.for_pictures(max(weights), scratch, layout)
     room, picture_bytes = picture_room(share.model.tower, sight, share.model.head.shape.columns, allowance)
     scratch += picture_bytes
@@ -148,6 +145,15 @@ def _load_share(seat: Seat, folder: ModelFolder, formats: CacheFormats, layout: 
 def _open_runner(seat: Seat, blocks: int, length: int, layout: StateLayout) -> None:
     seat.runner = seat.share.runner(layout, blocks, length)
     gc.freeze()  # or each full collection would stall the group while it walks torch's objects
+
+
+def staging_bytes(options: Options, budget: Budget, whole: StateLayout) -> int:
+    """For snapshots on their way to and from the disk or other workers."""
+    if not options.cache_dir and not budget.staged_bytes:
+        return 0
+    # A checkpoint and each rank's share of it. Between workers, one more: each direction's last may overstep its room.
+    checkpoints = (2 + options.context_parallel_size if options.ranks > 1 else 1) + bool(budget.staged_bytes)
+    return checkpoints * whole.snapshot_bytes("state") + 2 * budget.staged_bytes
 
 
 def picture_room(tower: Tower | None, sight: Sight | None, width: int, allowance: int) -> tuple[int, int]:

@@ -66,15 +66,15 @@ def _quantile(values: list[float], share: float) -> float | None:
     return ordered[int(index)] * (1 - rest) + ordered[min(int(index) + 1, len(values) - 1)] * rest
 
 
-def _arrivals(workload: Workload, conversations: Conversations) -> list[list[float]]:
+def arrivals(workload: Workload, conversations: Sequence[Sequence[Turn]]) -> list[list[float]]:
     """The earliest time of each turn. The same in every run, so that two variants meet the same bursts."""
     if workload.request_rate:
         source = random.Random(0)
-        starts = accumulate((source.expovariate(workload.request_rate) for _ in conversations.turns), initial=0.0)
-        return [[start] * len(turns) for start, turns in zip(starts, conversations.turns, strict=False)]
-    first = min(turn.timestamp for turns in conversations.turns for turn in turns)
+        starts = accumulate((source.expovariate(workload.request_rate) for _ in conversations), initial=0.0)
+        return [[start] * len(turns) for start, turns in zip(starts, conversations, strict=False)]
+    first = min(turn.timestamp for turns in conversations for turn in turns)
     pace = 0 if workload.at_once else 1e-3
-    return [[(turn.timestamp - first) * pace for turn in turns] for turns in conversations.turns]
+    return [[(turn.timestamp - first) * pace for turn in turns] for turns in conversations]
 
 
 async def _drive(server: Server, workload: Workload, conversations: Conversations) -> list[Timing]:
@@ -95,7 +95,7 @@ async def _drive(server: Server, workload: Workload, conversations: Conversation
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
     async with httpx.AsyncClient(**server.settings, limits=limits) as client, asyncio.TaskGroup() as tasks:
         start = time.perf_counter()
-        for number, times in enumerate(_arrivals(workload, conversations)):
+        for number, times in enumerate(arrivals(workload, conversations.turns)):
             tasks.create_task(converse(number, conversations.turns[number], times))
     return timings
 

@@ -2,62 +2,34 @@
 
 import statistics
 import time
-from array import array
 from dataclasses import dataclass, replace
 from functools import partial
 
-from headrace.comm.mesh import Mesh
 from headrace.core.costs import Extent, Machine
 from headrace.core.errors import LoadError
-from headrace.core.request import Request
-from headrace.core.sampling import SamplingParams
 from headrace.core.sizes import format_size
 from headrace.core.system import cache_bytes
 from headrace.feedback import units
 from headrace.feedback.bench.comparison import CONFIDENCE, CONTROL, A, B, Comparison, interleave
 from headrace.feedback.bench.scenario import Scenario
 from headrace.feedback.bench.shapes import StepShape, steps_of, typical
-from headrace.feedback.calls import Listed, list_calls
 from headrace.feedback.machine import measure_machine, time_call
-from headrace.feedback.places import in_any_layer
+from headrace.feedback.outline import OF_DRAWS, Kind, Outline
 from headrace.feedback.report import Finding, Place, Report, Row
 from headrace.feedback.specimens import Arena, Specimen
 from headrace.feedback.target import Target
-from headrace.ops.batch import one_span
-from headrace.ops.native.ops import NativeOps
-from headrace.ops.reference.ranks import COLLECTIVES
-from headrace.scheduler.draws import Drawer
-from headrace.service.defaults import GenerationDefaults
 from headrace.service.loading import Loader
-from headrace.weights.stores import Tally
 
 ROUNDS = 6
 MOST_CASES, MOST_CASES_OF_ALL = 6, 16  # those that should take the most of the workload's time
 SAMPLE_SECONDS, MOST_CALLS = 0.002, 16  # one sample
 PAUSE_SECONDS = 0.002  # for the last variant's threads to stop spinning
 
-Kind = tuple[str, str]  # an op, and its place in any layer
 
-
-class _Variant:
-    def __init__(self, target: Target) -> None:
-        if target.is_url:
-            raise LoadError("--op needs a model's name or folder, and cannot look inside a running server")
-        loader = Loader(target.name, target.options)
-        self.ops, lister = loader.ops, NativeOps(1)
-        loader.ops = lister  # whose recording gives every shape without a weight
-        model, self.layout = loader.build(tally := Tally(None), Mesh(target.options))  # the first rank's share
-        self.weight_bytes, self.calls, self.counts = tally.bytes, dict[Kind, Listed](), dict[Kind, int]()
-        probe = one_span(self.layout, (0,), lister.device)
-        # As `bench` asks for its replies: sampled, with the model's own filters.
-        params = GenerationDefaults.read(loader.folder.path).fill(SamplingParams(temperature=1.0))
-        draw = Drawer(Request(array("i", [0]), params, 1, 0, frozenset(), lambda update: None)).draw()
-        for each in list_calls(lister, lambda: lister.sample(lister.linear(model(probe), model.head), [(0, draw)])):
-            if each.call.op in COLLECTIVES:
-                continue
-            kind = each.call.op, in_any_layer(each.call.layer)
-            self.calls.setdefault(kind, each)
-            self.counts[kind] = self.counts.get(kind, 0) + 1
+def _outline(target: Target) -> Outline:
+    if target.is_url:
+        raise LoadError("--op needs a model's name or folder, and cannot look inside a running server")
+    return Outline(Loader(target.name, target.options))
 
 
 @dataclass(frozen=True)
@@ -71,9 +43,9 @@ class _Case:
 def bench_ops(target: Target, scenario: Scenario, pattern: str) -> Report:
     """`pattern` is `all`, an op, or an op and the end of a layer's name: `linear:qkv`."""
     first = target.changed(scenario.a)
-    variants = {A: (a := _Variant(first))}
+    variants = {A: (a := _outline(first))}
     if scenario.b is not None:
-        variants |= {CONTROL: a, B: _Variant(first.changed(scenario.b))}
+        variants |= {CONTROL: a, B: _outline(first.changed(scenario.b))}
     op, _, label = pattern.partition(":")
     kinds = [kind for kind in a.calls if op in ("all", kind[0]) and kind[1].endswith(label)]
     if not (kinds := [kind for kind in kinds if all(kind in variant.calls for variant in variants.values())]):
@@ -104,9 +76,9 @@ def bench_ops(target: Target, scenario: Scenario, pattern: str) -> Report:
     return report
 
 
-def _cases(variant: _Variant, kind: Kind, steps: list[StepShape], machine: Machine) -> list[_Case]:
+def _cases(variant: Outline, kind: Kind, steps: list[StepShape], machine: Machine) -> list[_Case]:
     formula = variant.calls[kind].formula
-    if kind in (("linear", "head"), ("sample", "")):
+    if kind in OF_DRAWS:
         steps = [replace(step, extents=(Extent(0, step.draws),)) for step in steps if step.draws]
     return [
         _Case(kind, step, step.count * variant.counts[kind], max(machine.limits(formula.cost(step.rows, step.extents))))
@@ -114,20 +86,20 @@ def _cases(variant: _Variant, kind: Kind, steps: list[StepShape], machine: Machi
     ]
 
 
-def _sample(specimen: Specimen, variant: _Variant, count: int, weights: Arena, state: Arena) -> float:
+def _sample(specimen: Specimen, variant: Outline, count: int, weights: Arena, state: Arena) -> float:
     """The calls are made ready first and run close together, after one that wakes the threads."""
     ops, calls = variant.ops, [specimen.take(weights, state) for _ in range(count + (count > 1))]
     time.sleep(PAUSE_SECONDS)
     return statistics.median([time_call(ops, partial(call.run, ops)) for call in calls][-count:])
 
 
-def _describe(case: _Case, variant: _Variant) -> str:
+def _describe(case: _Case, variant: Outline) -> str:
     step, formula = case.step, variant.calls[case.kind].formula
     spans = f" in {len(step.extents)} spans" if formula.reads_state and len(step.extents) > 1 else ""
     return f"{step.rows} row{'s' * (step.rows > 1)}{spans}" + (f" at {step.context:,}" if formula.entry_bytes else "")
 
 
-def _row(case: _Case, variant: _Variant, times: dict[str, list[float]]) -> Row:
+def _row(case: _Case, variant: Outline, times: dict[str, list[float]]) -> Row:
     seconds = statistics.median(times[A])
     row: Row = dict(op=case.kind[0], layer=case.kind[1], shape=variant.calls[case.kind].call.shape)
     row |= dict(
@@ -140,7 +112,7 @@ def _row(case: _Case, variant: _Variant, times: dict[str, list[float]]) -> Row:
     return row
 
 
-def _finding(case: _Case, variant: _Variant, times: dict[str, list[float]], target: Target, cold_bytes: int) -> Finding:
+def _finding(case: _Case, variant: Outline, times: dict[str, list[float]], target: Target, cold_bytes: int) -> Finding:
     call, seconds, step = variant.calls[case.kind].call, statistics.median(times[A]), _describe(case, variant)
     kind, outcome = "op", f"{case.least_seconds / seconds:.0%} of the roofline"
     evidence = f"A call takes {units.seconds(seconds)} and needs {units.seconds(case.least_seconds)}. "

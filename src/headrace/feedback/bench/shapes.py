@@ -36,14 +36,16 @@ class StepShape:
 
 
 class _Listener:
-    """A worker, and the blocks of a pool that is not there."""
-
     def __init__(self) -> None:
-        self.blocks, self.steps = self, list[StepShape]()
+        self.blocks, self.steps = NoBlocks(), list[StepShape]()
 
     def run(self, plan: StepPlan) -> StepResult:
         self.steps.append(StepShape(tuple(map(Extent.of, plan.spans)), sum(len(span.draws) for span in plan.spans)))
         return [SpanResult([0] * len(span.draws)) for span in plan.spans]
+
+
+class NoBlocks:
+    """Of a pool that is not there."""
 
     def copy(self, source: Sequence[int], target: Sequence[int]) -> None: ...
 
@@ -61,7 +63,7 @@ def steps_of(workload: Workload, layout: StateLayout, reuse: bool) -> list[StepS
     at_once, waiting = workload.at_once or DEFAULT_CONCURRENCY, deque(map(deque, conversations.turns))
     longest = max(turn.input_length + turn.output_length for turns in waiting for turn in turns)
     scheduler = Scheduler(
-        StateCache(layout, 8 * at_once * layout.blocks_for(longest), worker, reuse), Limits(replay_tokens=0)
+        StateCache(layout, 8 * at_once * layout.blocks_for(longest), worker.blocks, reuse), Limits(replay_tokens=0)
     )
     engine, running = Engine(scheduler, worker, Metrics("shapes", scheduler)), 0
 

@@ -58,6 +58,15 @@ class Figure:
     legend: dict[str, str] = field(default_factory=dict)
     _marks: list[Markup] = field(default_factory=list)
 
+    @staticmethod
+    def by_row(title: str, caption: str, across: Axis, names: list[str]) -> "Figure":
+        """The first name's row is at the top."""
+        left = min(420, 16 + 7 * max(map(len, names)))
+        figure = Figure(title, caption, across, Axis("", 0, len(names)), 60 + 20 * len(names), left)
+        for index, name in enumerate(names):
+            figure.text(across.low, len(names) - index - 0.5, name, "end", dx=-8)
+        return figure
+
     def colour(self, name: str) -> str:
         return self.legend.setdefault(name, COLOURS[min(len(self.legend), len(COLOURS) - 1)])
 

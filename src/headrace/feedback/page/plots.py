@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from headrace.feedback import units
+from headrace.feedback.page import plans
 from headrace.feedback.page.figure import COLOURS, Axis, Figure
 from headrace.feedback.report import Report
 from headrace.feedback.trace.accounts import CAUSES
@@ -16,6 +17,8 @@ LABELLED_OPS = 3
 
 def plots_of(report: Report) -> Iterator[Figure]:
     tables: dict[str, Rows] = report.tables
+    if report.command == "plan":
+        yield from plans.plots_of(report)
     if rows := tables.get("steps"):
         yield _timeline(rows)
     passes = tables.get("typical_passes", [])
@@ -127,10 +130,7 @@ def _layer_errors(rows: Rows) -> Figure:
 
 
 def _by_row(title: str, caption: str, across: Axis, names: list[str]) -> Figure:
-    left = min(420, 16 + 7 * max(map(len, names)))
-    figure = Figure(title, caption, across, Axis("", 0, len(names)), 60 + 20 * len(names), left)
-    for index, name in enumerate(names):
-        figure.text(across.low, len(names) - index - 0.5, name, "end", dx=-8)
+    figure = Figure.by_row(title, caption, across, names)
     figure.line((1, 0), (1, len(names)))
     return figure
 

@@ -21,7 +21,7 @@ class GlmTower:
         blocks = [_block(v, kit.at(f"blocks.{index}")) for index in range(v.depth)]
         embed, norm = Affine(kit, "patch_embed.proj", exact=True), add_rms_norm(kit, "post_layernorm", v.rms_norm_eps)
         self.patches = PatchTransformer(kit, embed, blocks, norm, v.num_heads, v.spatial_merge_size)
-        self.bytes_a_token = self.patches.bytes_a_token
+        self.bytes_a_token, self.patches_a_token = self.patches.bytes_a_token, v.spatial_merge_size**2
         self.downsample, self.project = Affine(kit, "downsample"), Affine(kit, "merger.proj")
         self.merger_norm = add_layer_norm(kit, "merger.post_projection_norm", MERGER_NORM_EPS)
         self.merger = _mlp(kit.at("merger"), v.swiglu_limit)

@@ -22,7 +22,7 @@ class SiglipTower:
         embed = Affine(own, "embeddings.patch_embedding", exact=True)
         norm = add_layer_norm(own, "post_layernorm", v.layer_norm_eps)
         self.patches = PatchTransformer(own, embed, blocks, norm, v.num_attention_heads, merge)
-        self.bytes_a_token = self.patches.bytes_a_token
+        self.bytes_a_token, self.patches_a_token = self.patches.bytes_a_token, merge**2
         # Patches come square by square, so that merging them is only a wider view. Their positions must follow.
         side, positions = (
             v.image_size // v.patch_size // merge,
