@@ -19,9 +19,13 @@ from headrace.core.system import usable_threads
 MILLION = 1 << 20
 
 
-def peak_memory(server: servers.Server, memory: str) -> str:
+def peak_bytes(pid: int) -> int:
     """The kernel's high-water mark of resident memory, since the process began."""
-    peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())[1])
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+
+
+def peak_memory(server: servers.Server, memory: str) -> str:
+    peak = peak_bytes(server.pid)
     return f"{format_size(peak)}, {peak / parse_size(memory):.1%} of --memory {memory}"
 
 

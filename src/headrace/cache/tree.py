@@ -63,7 +63,8 @@ class Node:
         """Those that a prompt which reaches this node also reaches, deepest first, within so many pages."""
         node = self
         while node.parent and self.end - node.end < most_pages * PAGE_TOKENS:
-            yield from (other for other in node.parent.checkpoints_along(node.key) if other is not self)
+            if node.checkpoint is not None or len(node.parent.children) > 1:  # most pages are plain links of a chain
+                yield from (other for other in node.parent.checkpoints_along(node.key) if other is not self)
             node = node.parent
 
     def closest_child(self, key: bytes) -> "tuple[Node, int]":

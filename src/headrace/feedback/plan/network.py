@@ -1,5 +1,6 @@
 """Simulated time, links and worker processes, for the real cluster code to run on."""
 
+import gc
 import heapq
 from collections import deque
 from collections.abc import Callable
@@ -23,9 +24,15 @@ class Timeline:
 
     def run(self, until: Callable[[], bool] = lambda: False) -> None:
         """Or until nothing is left to happen."""
-        while self._due and not until():
-            self.now, _, work = heapq.heappop(self._due)
-            work()
+        collects = gc.isenabled()
+        gc.disable()  # it would walk all the prefix trees over and over, and find nothing
+        try:
+            while self._due and not until():
+                self.now, _, work = heapq.heappop(self._due)
+                work()
+        finally:
+            if collects:
+                gc.enable()
 
 
 class Network:

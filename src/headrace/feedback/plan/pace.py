@@ -30,6 +30,7 @@ class Pace:
             by_op[op] += count
         self._counts = {kind: by_op[_IN_TURNS.get(kind[0], "")] or count for kind, count in outline.counts.items()}
         self._known = cache(self._step)
+        self.fill_seconds = timings.fill_seconds if timings else 0.0
 
     def step(self, streams: int, context: float, rows: float = 0, start: float = 0) -> Seconds:
         """Seconds by cause, for some streams at a mean context, beside `rows` of prompts from about `start` on."""

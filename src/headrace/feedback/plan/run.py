@@ -20,7 +20,7 @@ from headrace.feedback.target import Target
 from headrace.ops.backends import open_backend
 from headrace.weights.folder import ModelFolder
 
-SEARCH_REQUESTS = 600  # in each simulation, unless --requests says
+SEARCH_REQUESTS = 400  # in each simulation, unless --requests says
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,7 @@ class _Model:
 
     def __init__(self, design: Design, stride: int) -> None:
         self.blocks, self._pace, self._stride, self._seconds = NoBlocks(), design.pace, stride, 0.0
+        self.cache, self._touched = StateCache(design.layout, design.blocks, self.blocks, design.options.prefix_cache), 0
 
     def run(self, plan: StepPlan) -> StepResult:
         streams = [span.start for span in plan.spans if len(span.tokens) == 1]
@@ -57,7 +58,8 @@ class _Model:
         middle = sum((span.start + span.end) / 2 * len(span.tokens) for span in plan.spans if len(span.tokens) > 1)
         start = max(0, middle / rows - rows / steps / 2) if rows else 0
         step = self._pace.step(len(streams), sum(streams) / max(1, len(streams)), rows / steps, start)
-        self._seconds = steps * sum(step.values())
+        filled, self._touched = (self.cache.touched - self._touched) * self.cache.layout.block_bytes, self.cache.touched
+        self._seconds = steps * sum(step.values()) + filled * self._pace.fill_seconds
         return [SpanResult([0] * len(span.draws)) for span in plan.spans]
 
     def spent(self) -> float:
@@ -94,10 +96,9 @@ class Simulation:
 
     def _start(self, role: Role, number: int, design: Design) -> tuple[Process, StateCache]:
         model, usual = _Model(design, self._stride), Limits()
-        cache = StateCache(design.layout, design.blocks, model.blocks, design.options.prefix_cache)
         limits = Limits(usual.step_tokens * self._stride, usual.prefill_beside_streams * self._stride, replay_tokens=0)
         process = Process(self._network, Address(role, number), model.spent, nap_seconds=1.0)
-        process.stepper = engine = Engine(scheduler := Scheduler(cache, limits), model, Metrics("plan", scheduler))
+        process.stepper = engine = Engine(scheduler := Scheduler(model.cache, limits), model, Metrics("plan", scheduler))
         terms = Terms(b"", dict.fromkeys(design.snapshot_bytes, 0), 0)
         process.station = Station(engine, terms, process.connect, self._timeline.clock, _no_guide)
         link, directory = (
@@ -105,7 +106,7 @@ class Simulation:
             Directory(design.layout.checkpoint_blocks > 0),
         )
         self._front.join(Member(f"{role}-{number}", role, process.address, link, directory))
-        return process, cache
+        return process, model.cache
 
     def _arrive(self, conversation: int) -> None:
         if self._places == 0:

@@ -1,7 +1,9 @@
 """How much slower than their roofline a model's ops run on this machine, measured on made-up values."""
 
 import math
+import mmap
 import statistics
+import time
 from functools import partial
 
 from headrace.core.costs import Extent, Machine
@@ -9,11 +11,13 @@ from headrace.core.system import cache_bytes
 from headrace.feedback.calls import Listed
 from headrace.feedback.machine import time_call
 from headrace.feedback.specimens import Arena, Specimen
+from headrace.ops.memory import reserve
 from headrace.ops.reference import Ops
 
 SAMPLES = 5
 MOST_WEIGHT_BYTES = 2 << 30  # of one call; a larger one keeps the profile's efficiencies
 MOST_CONTEXT = 8192  # beyond it, an op's time is taken to grow as its roofline does
+FILLED_BYTES = 64 << 20
 
 
 class Timings:
@@ -21,6 +25,7 @@ class Timings:
         self._ops, self._machine, self._context = ops, machine, min(context, MOST_CONTEXT)
         self._weights, self._state = Arena(3 * cache_bytes()), Arena(3 * cache_bytes())
         self._known: dict[tuple[str, str, int, bool], float] = {}
+        self.fill_seconds = _fill_seconds() if ops.device.type == "cpu" else 0.0
 
     def slowdown(self, listed: Listed, rows: float, are_streams: bool) -> float:
         """It is measured at powers of two, the first time that each is needed."""
@@ -39,3 +44,10 @@ class Timings:
             seconds = statistics.median([time_call(self._ops, partial(call.run, self._ops)) for call in calls][1:])
             self._known[key] = seconds / max(*self._machine.limits(listed.formula.cost(rows, extents)), 1e-12)
         return self._known[key]
+
+
+def _fill_seconds() -> float:
+    """For a byte of the pool that is written for the first time. In a virtual machine, that can take 2 s a gigabyte."""
+    memory, started = reserve(FILLED_BYTES).numpy(), time.perf_counter()
+    memory[:: mmap.PAGESIZE] = 1
+    return (time.perf_counter() - started) / FILLED_BYTES

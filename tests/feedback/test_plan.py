@@ -1,0 +1,115 @@
+"""The planner against arithmetic done by hand, and against the real engine. `benchmarks.planner` has its speeds."""
+
+import json
+import shlex
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from typer.testing import CliRunner
+
+from headrace import LLM, LoadError, SamplingParams
+from headrace.cli.main import app
+from headrace.core.costs import Extent, Formula
+from headrace.core.options import Options
+from headrace.feedback.bench.workload import Workload
+from headrace.feedback.page import render
+from headrace.feedback.plan.device import Device
+from headrace.feedback.plan.run import Brief, plan
+from headrace.feedback.plan.traffic import tokens_per_second
+from headrace.feedback.target import Target
+from standins import TOY
+from tests.support import random_tokens
+
+FAST = dict(memory="1GB", bandwidth="1000GB", int8_tops=1000, per_node=2, price_per_hour=2.0)
+LOAD = Workload(input_len=300, output_len=20, requests=40)
+
+
+@pytest.fixture
+def planned(tmp_path):
+    """From config.json alone."""
+    shutil.copy(TOY / "config.json", tmp_path)
+
+    def planned(workload=LOAD, device=None, options=None, **brief):
+        (profile := tmp_path / "device.toml").write_text(
+            "\n".join(f"{name} = {json.dumps(value)}" for name, value in (FAST | (device or {})).items())
+        )
+        return plan(Target(str(tmp_path), Options(**options or {})), workload, Brief(profile, **brief))
+
+    return planned
+
+
+def test_a_stream_on_a_device_with_slow_memory_takes_as_long_as_reading_the_weights(planned, llama, tmp_path):
+    shutil.copy(llama / "config.json", tmp_path)
+    report = planned(Workload(input_len=1, output_len=9, concurrency=1), dict(bandwidth="10MB"), as_given=True)
+    hidden, keys, wide, vocabulary = 576, 192, 1536, 49152
+    weights = 3 * hidden * (2 * hidden + 2 * keys + 3 * wide) + hidden * vocabulary  # a byte each
+    assert report.tables["load"][0]["tpot_seconds"] == pytest.approx(weights / (0.8 * 10e6), rel=0.03)
+
+
+def test_it_divides_memory_and_fills_the_pool_as_the_real_engine_does(tmp_path):
+    (profile := tmp_path / "device.toml").write_text('memory = "1GB"\nbandwidth = "10GB"\nint8_tops = 1')
+    options, workload = Options(memory="400MB", speculate="off"), Workload(input_len=700, concurrency=1, requests=3)
+    (pool,) = plan(Target(str(TOY), options), workload, Brief(profile, as_given=True)).tables["pools"]
+    with LLM(TOY, **options.model_dump()) as llm:
+        for seed in range(3):
+            llm.generate(random_tokens(700, seed), SamplingParams(max_tokens=64, ignore_eos=True))
+        cache, weights = llm._service.engine.scheduler.cache, llm._service.loaded.weight_bytes[0]
+    assert pool["weight_bytes"] == pytest.approx(weights, rel=0.01)
+    assert pool["state_bytes"] == pytest.approx(cache.blocks * cache.layout.block_bytes, rel=0.01)
+    assert pool["peak_bytes"] - weights > cache.touched * cache.layout.block_bytes > 0
+
+
+def test_a_service_is_sized_for_its_demand_and_priced(planned):
+    small, large = (planned(demand=demand) for demand in ("1B/s", "10B/s"))
+    (one,), (ten,) = small.tables["plan"], large.tables["plan"]
+    assert one["tokens_per_second"] == pytest.approx(1e9) and ten["devices"] == pytest.approx(10 * one["devices"], 0.01)
+    assert one["cost_a_million_tokens"] == pytest.approx(2.0 * one["devices"] / (1e9 * 3600) * 1e6)
+    assert any(row["holds"] for row in small.tables["loads"]) and small.findings[0].title.startswith("Simulated")
+    assert CliRunner().invoke(app, [*shlex.split(small.findings[0].next, comments=True)[1:], "--help"]).exit_code == 0
+    assert render([small]).count("<svg") == 4
+
+
+def test_a_model_too_large_for_one_device_gets_more_ranks_or_a_refusal(planned, llama, tmp_path):
+    shutil.copy(llama / "config.json", tmp_path)
+    whole = planned(as_given=True).tables["pools"][0]
+    tight = dict(memory=round((whole["scratch_bytes"] + 0.9 * whole["weight_bytes"]) / 0.9))
+    assert {row["ranks"] for row in planned(device=tight).tables["pools"]} == {"2 tensor"}
+    with pytest.raises(LoadError, match="does not fit"):
+        planned(device=tight | dict(per_node=1))
+
+
+def test_targets_that_nothing_meets_are_an_alarm(planned):
+    assert "No layout" in planned(LOAD.model_copy(update=dict(slo_tpot=1e-6))).alarms[0].title
+
+
+def test_a_conversations_later_turns_come_from_the_cache(planned, tmp_path):
+    turns = [dict(session_id=1, input_length=n, output_length=4, hash_ids=[*range(n // 16)]) for n in (640, 800)]
+    (trace := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, turns)))
+    on, off = (planned(Workload(trace=trace), None, dict(prefix_cache=each), as_given=True) for each in (True, False))
+    assert 600 / 1440 < on.tables["load"][0]["cached_share"] <= 640 / 1440 and not off.tables["load"][0]["cached_share"]
+
+
+@given(st.integers(1, 8), st.integers(0, 20), st.integers(0, 20), st.integers(0, 300), st.integers(1, 50))
+def test_the_closed_form_counts_the_entries_that_each_row_reads(size, least, more, start, rows):
+    most = least + more if more else 0
+    formula = Formula(entry_operations=1, entry_bytes=1, tokens_per_entry=size, least_entries=least, most_entries=most)
+    known = [end // size for end in range(start + 1, start + rows + 1)]
+    assert formula.cost(rows, [Extent(start, rows)]).operations == sum(min(n, most or n) for n in known if n > least)
+
+
+def test_demands():
+    assert tokens_per_second("62T/6d") == 62e12 / (6 * 86400) and tokens_per_second(" 1.5k / min") == 25
+    for wrong in ("62T", "0/s", "5/0d", "-1/s", "1e9/s", "lots"):
+        with pytest.raises(LoadError, match="tokens over a time"):
+            tokens_per_second(wrong)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"), [("version = 2", "version"), ("tops = 1", "tops"), ("memory_efficiency = 80", "memory_effic")]
+)
+def test_a_wrong_profile_names_its_key(tmp_path, line, cause):
+    (path := tmp_path / "p.toml").write_text(f'memory = "1GB"\nbandwidth = "1GB"\nint8_tops = 1\n{line}')
+    with pytest.raises(LoadError, match=cause):
+        Device.read(path)
