@@ -49,7 +49,10 @@ class _Model:
 
     def __init__(self, design: Design, stride: int) -> None:
         self.blocks, self._pace, self._stride, self._seconds = NoBlocks(), design.pace, stride, 0.0
-        self.cache, self._touched = StateCache(design.layout, design.blocks, self.blocks, design.options.prefix_cache), 0
+        self.cache, self._touched = (
+            StateCache(design.layout, design.blocks, self.blocks, design.options.prefix_cache),
+            0,
+        )
 
     def run(self, plan: StepPlan) -> StepResult:
         streams = [span.start for span in plan.spans if len(span.tokens) == 1]
@@ -98,7 +101,9 @@ class Simulation:
         model, usual = _Model(design, self._stride), Limits()
         limits = Limits(usual.step_tokens * self._stride, usual.prefill_beside_streams * self._stride, replay_tokens=0)
         process = Process(self._network, Address(role, number), model.spent, nap_seconds=1.0)
-        process.stepper = engine = Engine(scheduler := Scheduler(model.cache, limits), model, Metrics("plan", scheduler))
+        process.stepper = engine = Engine(
+            scheduler := Scheduler(model.cache, limits), model, Metrics("plan", scheduler)
+        )
         terms = Terms(b"", dict.fromkeys(design.snapshot_bytes, 0), 0)
         process.station = Station(engine, terms, process.connect, self._timeline.clock, _no_guide)
         link, directory = (
