@@ -1,5 +1,7 @@
 """Completions through the official SDK."""
 
+import json
+
 import pytest
 
 from tests.support import random_tokens, scored
@@ -35,6 +37,13 @@ def test_echo_scores_every_token_but_the_first(client, toy_llm, max_tokens, stre
     entries = wanted.prompt_logprobs + wanted.logprobs
     assert logprobs == [None, *(entry.logprob for entry in entries)]
     assert [top and max(top.values()) for top in tops] == [None, *(entry.top[0][1] for entry in entries)]
+
+
+def test_unicodes_line_separators_do_not_break_an_event_in_two(client):
+    text = "a\x85b\u2028c\u2029"
+    asked = dict(model="toy", prompt=text, echo=True, max_tokens=0, stream=True)
+    with client.completions.with_streaming_response.create(**asked) as response:
+        assert json.loads(next(response.iter_lines()).removeprefix("data: "))["choices"][0]["text"] == text
 
 
 def test_offsets_point_at_the_tokens(client):

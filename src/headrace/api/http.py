@@ -48,7 +48,11 @@ def json_response(content: Any, status: int = 200) -> Response:
 
 
 def event(data: Any) -> bytes:
-    return b"data: " + to_json(data, inf_nan_mode="null") + b"\n\n"
+    text = to_json(data, inf_nan_mode="null")
+    if not text.isascii():  # clients that read lines as httpx does would end one at each of these
+        for separator in "\x85\u2028\u2029":
+            text = text.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return b"data: " + text + b"\n\n"
 
 
 def typed_event(kind: str, **fields: Any) -> bytes:
