@@ -15,7 +15,13 @@ add_library(headrace SHARED native/library.cpp native/pool.cpp)
 target_link_libraries(headrace PRIVATE Threads::Threads)
 set_target_properties(headrace PROPERTIES SUFFIX .so)
 
+set(ONLY "" CACHE STRING "Build this instruction set alone, for a library that never leaves this machine")
+
 function(add_instruction_set name family)
+  if(ONLY AND NOT name STREQUAL ONLY)
+    target_compile_definitions(headrace PRIVATE ${name}_kernels=${ONLY}_kernels)
+    return()
+  endif()
   add_library(${name} OBJECT native/kernels.cpp)
   target_compile_definitions(${name} PRIVATE ISA_${family} KERNEL_TABLE=${name}_kernels)
   target_compile_options(${name} PRIVATE ${ARGN})

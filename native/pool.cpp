@@ -12,7 +12,8 @@ namespace headrace {
 namespace {
 
 // Long enough to bridge the Python between two steps, short enough that an idle server uses no CPU.
-constexpr auto SPIN_TIME = std::chrono::microseconds(1000);
+constexpr int SPIN_MICROSECONDS = 1000;
+constexpr auto SPIN_TIME = std::chrono::microseconds(SPIN_MICROSECONDS);
 constexpr int SPINS_BETWEEN_YIELDS = 256;
 
 #if defined(__x86_64__)

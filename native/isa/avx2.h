@@ -3,6 +3,7 @@
 constexpr int LANES = 8;
 // 10 accumulators leave 6 of the 16 registers for the operands of dot_int8.
 constexpr int TILE_ROWS = 5, TILE_STRIPS = 1;
+constexpr int DELTA_STRIPS = 1;  // of a recurrent state, swept together
 constexpr int INT8_SHIFT = 0;
 
 #include "vectors.h"

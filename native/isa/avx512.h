@@ -3,6 +3,7 @@
 constexpr int LANES = 16;
 // 6 rows by 4 strips is 24 accumulators fed by 10 loads: both multipliers stay busy within 32 registers.
 constexpr int TILE_ROWS = 6, TILE_STRIPS = 4;
+constexpr int DELTA_STRIPS = 4;  // of a recurrent state, swept together
 
 #include "vectors.h"
 

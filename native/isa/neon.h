@@ -3,6 +3,7 @@
 constexpr int LANES = 4;
 // 24 accumulators, a strip's 4 vectors and the broadcast fit in 32 registers.
 constexpr int TILE_ROWS = 6, TILE_STRIPS = 1;
+constexpr int DELTA_STRIPS = 1;  // of a recurrent state, swept together
 constexpr int INT8_SHIFT = 0;
 
 #include "vectors.h"

@@ -2,6 +2,7 @@
 
 constexpr int LANES = 4;
 constexpr int TILE_ROWS = 2, TILE_STRIPS = 1;
+constexpr int DELTA_STRIPS = 1;  // of a recurrent state, swept together
 constexpr int INT8_SHIFT = 0;
 
 #include "vectors.h"

@@ -9,7 +9,7 @@
 // ring, in float32, and later steps replay them with the same two operations, so no bit changes. Such a step reads
 // the state but does not write it, and a token that turns out wrong is simply not replayed.
 
-constexpr int DELTA_TOKENS = 16, DELTA_STRIPS = LANES == 16 ? 4 : 1;
+constexpr int DELTA_TOKENS = 16;
 
 struct DeltaToken {
   float *q, *k, *decay, *decayed_k;  // [dim] each

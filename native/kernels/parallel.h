@@ -28,4 +28,5 @@ void for_each_part(Pool& pool, int64_t rows, int64_t parts, int64_t values, cons
 }
 
 // Enough tasks that the last to finish does not leave the other threads idle for long.
-INLINE int64_t tasks_wanted(const Pool& pool) { return pool.threads == 1 ? 1 : 4 * pool.threads; }
+constexpr int64_t TASKS_A_THREAD = 4;
+INLINE int64_t tasks_wanted(const Pool& pool) { return pool.threads == 1 ? 1 : TASKS_A_THREAD * pool.threads; }

@@ -16,7 +16,10 @@ def apply_config(context: typer.Context, path: Path | None) -> None:
     """The file's values become the flags' defaults, so the command line and the environment override them."""
     if path is None:
         return
-    fields, known = read_toml(path), {each.name: each for each in context.command.params if each.name != "config"}
+    fields, known = (
+        read_toml(path),
+        {each.name: each for each in context.command.params if each.name not in ("config", "listener")},
+    )
     if (version := fields.pop("version", VERSION)) != VERSION:
         raise LoadError(f"{path} has version {version!r}, and this Headrace reads version {VERSION}")
     defaults: dict[str, Any] = {}

@@ -15,10 +15,8 @@ from headrace.core.options import Options
 from headrace.core.pools import Pools
 from headrace.feedback.bench.scenario import Scenario
 from headrace.feedback.bench.workload import Workload
-from headrace.feedback.report import Report
+from headrace.feedback.report import ALARM_STATUS, Report
 from headrace.feedback.target import Target
-
-ALARM_STATUS = 3  # 1 is an error, and 2 a wrong flag
 
 ModelOrUrl = Annotated[str, typer.Argument(metavar="MODEL|URL", help="A hub name, a folder, or a running server.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the whole report as JSON.")]
@@ -49,7 +47,7 @@ def check(
 
     stages = [stage for each in only or () for stage in each.split(",")]
     scope = run.Scope(stages, op, length, text, text_length)
-    _deliver(lambda: run.check(Target(model, options, context.obj), scope), as_json, html)
+    deliver(lambda: run.check(Target(model, options, context.obj), scope), as_json, html)
 
 
 @with_options()
@@ -71,7 +69,7 @@ def trace(
     from headrace.feedback.trace import run
 
     target = Target(model, options, context.obj, api_key, pools)
-    _deliver(lambda: run.trace(target, workload, seconds, timeline), as_json, html)
+    deliver(lambda: run.trace(target, workload, seconds, timeline), as_json, html)
 
 
 @with_options()
@@ -114,11 +112,11 @@ def bench(
     if op:
         from headrace.feedback.bench.ops import bench_ops
 
-        _deliver(lambda: bench_ops(target, plan, op), as_json, html)
+        deliver(lambda: bench_ops(target, plan, op), as_json, html)
     else:
         from headrace.feedback.bench.serving import bench_serving
 
-        _deliver(lambda: bench_serving(target, plan, _this_command(api_key)), as_json, html)
+        deliver(lambda: bench_serving(target, plan, _this_command(api_key)), as_json, html)
 
 
 @with_options()
@@ -147,11 +145,11 @@ def plan(
     sources = {name: context.get_parameter_source(name) for name in Options.model_fields}
     given = {name for name, source in sources.items() if source and source.name != "DEFAULT"}
     brief = run.Brief(profile, demand, picture_tokens, as_given, given)
-    _deliver(lambda: run.plan(Target(model, options, pools=pools), workload, brief), as_json, html)
+    deliver(lambda: run.plan(Target(model, options, pools=pools), workload, brief), as_json, html)
 
 
 def report(
-    reports: Annotated[list[Path], typer.Argument(help="What check, trace, bench or plan printed with --json.")],
+    reports: Annotated[list[Path], typer.Argument(help="What other commands printed with --json.")],
     html: Annotated[Path, typer.Option(dir_okay=False, help="The page to write.")] = Path("headrace-report.html"),
 ) -> None:
     """Put saved reports on one page."""
@@ -174,7 +172,7 @@ def _this_command(secret: str | None) -> str:
     return shlex.join(["headrace", *words])
 
 
-def _deliver(measure: Callable[[], Report], as_json: bool, html: Path | None) -> None:
+def deliver(measure: Callable[[], Report], as_json: bool, html: Path | None) -> None:
     from rich.console import Console
 
     from headrace.feedback.summary import show

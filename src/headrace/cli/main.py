@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import socket
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from headrace.cli import instruments
+from headrace.cli import agent, instruments
 from headrace.cli.config import apply_config
 from headrace.cli.flags import Model, with_options, with_pools
 from headrace.core.errors import HeadraceError, LoadError
@@ -41,7 +42,8 @@ def _main(
     if drill:
         from headrace.feedback.drills import plant
 
-        context.with_resource(plant(drill))
+        if context.invoked_subcommand not in ("optimize", "mcp"):  # these plant it in their copy of the source
+            context.with_resource(plant(drill))
         context.obj = drill
         logging.getLogger(__name__).warning("The fault %s is planted", drill)
 
@@ -70,6 +72,8 @@ def serve(
     config: Annotated[
         Path | None, typer.Option(is_eager=True, callback=apply_config, help="A TOML file with MODEL and any flags.")
     ] = None,
+    # A bound socket's descriptor, from a parent that has given this process no network of its own.
+    listener: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's APIs."""
     if api_key is not None and (not api_key or api_key != api_key.strip()):
@@ -81,13 +85,13 @@ def serve(
     from headrace.feedback.trace.routes import Traceable
 
     with (
-        server.bind(host, port) as listener,
+        server.bind(host, port) if listener is None else socket.socket(fileno=listener) as bound,
         open_service(model, options, pools, served_model_name, allowed_media_domains or (), context.obj) as service,
     ):
         gc.freeze()  # or each full collection would stall the streams while it walks torch's objects
         gate = Gate(service, api_key, max_queued_requests)
         app = Traceable(create_app(service, gate), service)
-        server.Server(app, service, gate, shutdown_timeout).listen(listener)
+        server.Server(app, service, gate, shutdown_timeout).listen(bound)
 
 
 @app.command()
@@ -126,6 +130,8 @@ def quantize(
 
 
 for command in (instruments.check, instruments.trace, instruments.bench, instruments.plan, instruments.report):
+    app.command()(command)
+for command in (agent.optimize, agent.mcp):
     app.command()(command)
 
 

@@ -8,6 +8,8 @@ from pydantic import BaseModel, ValidationError
 from headrace.core.errors import LoadError, describe
 from headrace.core.files import read_json
 
+ALARM_STATUS = 3  # a command's; 1 is an error, and 2 a wrong flag
+
 Cell = bool | int | float | str | None
 Row = dict[str, Cell]
 
@@ -38,7 +40,7 @@ class Finding(BaseModel):
 
 class Report(BaseModel):
     version: Literal[1] = 1
-    command: Literal["check", "trace", "bench", "plan"]
+    command: Literal["check", "trace", "bench", "plan", "optimize"]
     target: str
     setup: Row = {}
     findings: list[Finding] = []  # the most important first

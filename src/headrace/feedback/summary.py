@@ -25,6 +25,7 @@ BRIEF: dict[str, tuple[str, ...] | None] = {
     "load": ("variant", "ttft_seconds", "ttft_p99_seconds", "tpot_seconds", "tokens_per_second", "goodput_per_second"),
     "comparisons": None,
     "budgets": None,
+    "attempts": ("attempt", "hypothesis", "accepted", "stage", "gain"),
     "op_times": ("op", "layer", "step", "a_seconds", "roofline_share", "b_seconds", "verdict"),
 }
 

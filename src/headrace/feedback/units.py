@@ -18,6 +18,7 @@ TITLES = {
     "comparisons": "B against A",
     "budgets": "Budgets",
     "op_times": "Ops alone",
+    "attempts": "Attempts",
     "plan": "The service, simulated",
     "pools": "Its pools, and each rank's memory",
     "candidates": "Layouts, by estimate",

@@ -16,14 +16,18 @@ Value = TypeVar("Value")
 
 
 def interleave(variants: Mapping[Key, Callable[[], Value]], rounds: int) -> dict[Key, list[Value]]:
-    """Each variant once in every round. The order turns and reverses, so none always follows another or comes first."""
+    """Each variant once in every round."""
     results: dict[Key, list[Value]] = {key: [] for key in variants}
-    keys = list(variants)
     for number in range(rounds):
-        turn = number // 2 % len(keys)
-        for key in (keys[turn:] + keys[:turn])[:: -1 if number % 2 else 1]:
+        for key in order_of(list(variants), number):
             results[key].append(variants[key]())
     return results
+
+
+def order_of(keys: list[Key], number: int) -> list[Key]:
+    """In that round. It turns and reverses, so that none always follows another or comes first."""
+    turn = number // 2 % len(keys)
+    return (keys[turn:] + keys[:turn])[:: -1 if number % 2 else 1]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import json
 import random
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -18,6 +18,16 @@ from headrace.feedback.servers import Server
 
 
 @dataclass(frozen=True)
+class Reply:
+    """All that is needed to verify one: it was drawn with this seed, at temperature 1 and with no filter."""
+
+    prompt: list[int]
+    seed: int
+    tokens: list[int]
+    logprobs: list[float]
+
+
+@dataclass(frozen=True)
 class Timing:
     due: float  # a request that had to wait for the client is late, and that counts
     first: float
@@ -25,6 +35,7 @@ class Timing:
     prompt_tokens: int
     cached_tokens: int
     tokens: int
+    reply: Reply | None = None
 
     @property
     def ttft(self) -> float:
@@ -35,12 +46,23 @@ class Timing:
         return (self.last - self.first) / (self.tokens - 1) if self.tokens > 1 else None
 
 
-def drive(server: Server, workload: Workload, conversations: Conversations) -> list[Timing]:
-    """The tokens are new each time, so no run finds another's prompts in a cache."""
+def drive(server: Server, workload: Workload, conversations: Conversations, salt: str | None = None) -> list[Timing]:
+    """The tokens are new each time, so no run finds another's prompts in a cache.
+
+    With a `salt`, they and the seeds follow from that instead, and replies are kept. That needs a server of ours.
+    """
     try:
-        return asyncio.run(_drive(server, workload, conversations))
+        return asyncio.run(_drive(server, workload, conversations, salt))
     except* LoadError as errors:
         raise errors.exceptions[0] from None
+
+
+def ask_again(server: Server, reply: Reply) -> Reply | None:
+    async def ask() -> Timing:
+        async with httpx.AsyncClient(**server.settings) as client:
+            return await _complete(client, server, reply.prompt, len(reply.tokens), 0, reply.seed)
+
+    return asyncio.run(ask()).reply
 
 
 def measures(timings: Sequence[Timing], workload: Workload) -> dict[str, float | None]:
@@ -77,9 +99,9 @@ def arrivals(workload: Workload, conversations: Sequence[Sequence[Turn]]) -> lis
     return [[(turn.timestamp - first) * pace for turn in turns] for turns in conversations]
 
 
-async def _drive(server: Server, workload: Workload, conversations: Conversations) -> list[Timing]:
+async def _drive(server: Server, workload: Workload, conversations: Conversations, given: str | None) -> list[Timing]:
     timings: list[Timing] = []
-    salt, places = secrets.token_hex(8), asyncio.Semaphore(workload.at_once or MOST_AT_ONCE)
+    salt, places = given or secrets.token_hex(8), asyncio.Semaphore(workload.at_once or MOST_AT_ONCE)
 
     async def converse(number: int, turns: list[Turn], times: list[float]) -> None:
         await asyncio.sleep(start + times[0] - time.perf_counter())
@@ -89,7 +111,8 @@ async def _drive(server: Server, workload: Workload, conversations: Conversation
                 is_open_loop = index == 0 and not workload.at_once
                 due = start + earliest if is_open_loop else max(start + earliest, time.perf_counter())
                 await asyncio.sleep(due - time.perf_counter())
-                timings.append(await _complete(client, server, prompt, turn.output_length, due))
+                seed = random.Random(f"{salt} {number} {index} seed").getrandbits(63) if given else None
+                timings.append(await _complete(client, server, prompt, turn.output_length, due, seed))
 
     # A connection that a server has just closed for being idle would fail a request, so none is used twice.
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
@@ -100,9 +123,23 @@ async def _drive(server: Server, workload: Workload, conversations: Conversation
     return timings
 
 
-async def _complete(client: httpx.AsyncClient, server: Server, prompt: list[int], tokens: int, due: float) -> Timing:
+async def _lines(response: httpx.Response) -> AsyncIterator[str]:
+    """httpx's own also end at U+2028 and its kin, which a token may be."""
+    rest = b""
+    async for data in response.aiter_bytes():
+        *lines, rest = (rest + data).split(b"\n")
+        for line in lines:
+            yield line.decode(errors="replace")
+
+
+async def _complete(
+    client: httpx.AsyncClient, server: Server, prompt: list[int], tokens: int, due: float, seed: int | None
+) -> Timing:
     # Sampled, since a greedy reply to random tokens soon loops, and drafts would then be accepted far too often.
     body = dict(model=server.model, prompt=prompt, max_tokens=tokens, temperature=1.0, ignore_eos=True, stream=True)
+    reply = None if seed is None else Reply(prompt, seed, [], [])
+    if reply:
+        body |= dict(seed=seed, top_k=0, top_p=1, min_p=0, repetition_penalty=1, logprobs=0, return_token_ids=True)
     times: list[float] = []
     usage: dict[str, Any] = {}
     try:
@@ -113,17 +150,23 @@ async def _complete(client: httpx.AsyncClient, server: Server, prompt: list[int]
                 raise LoadError(
                     f"{server.url} answered {r.status_code}: {(await r.aread())[:300].decode(errors='replace')}"
                 )
-            async for line in r.aiter_lines():
+            async for line in _lines(r):
                 if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
                     arrived, event = time.perf_counter(), json.loads(data)
                     if "error" in event:
                         raise LoadError(f"{server.url} failed a request: {str(event['error'])[:300]}")
-                    times += [arrived] if event.get("choices") else []
+                    for choice in event.get("choices") or ():
+                        times += [arrived] if not reply or choice["token_ids"] else []
+                        if reply:
+                            reply.tokens.extend(map(int, choice["token_ids"]))
+                            reply.logprobs.extend(map(float, choice["logprobs"]["token_logprobs"]))
                     usage = event.get("usage") or usage
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-    except (httpx.HTTPError, ValueError, TypeError, AttributeError) as error:
+    except (httpx.HTTPError, ValueError, TypeError, AttributeError, LookupError, OverflowError) as error:
         raise LoadError(f"a stream from {server.url} broke off: {error!r}") from error
     if not times or usage.get("completion_tokens", tokens) != tokens:
         given = usage.get("completion_tokens", 0)
         raise LoadError(f"{server.url} gave {given} tokens for {tokens}: it must honour ignore_eos and have the room")
-    return Timing(due, times[0], times[-1], len(prompt), cached, tokens)
+    if reply and not tokens == len(reply.tokens) == len(reply.logprobs):
+        raise LoadError(f"{server.url} counted {tokens} tokens, and sent {len(reply.tokens)}")
+    return Timing(due, times[0], times[-1], len(prompt), cached, tokens, reply)

@@ -26,7 +26,7 @@ SAMPLE_SECONDS, MOST_CALLS = 0.002, 16  # one sample
 PAUSE_SECONDS = 0.002  # for the last variant's threads to stop spinning
 
 
-def _outline(target: Target) -> Outline:
+def outline_of(target: Target) -> Outline:
     if target.is_url:
         raise LoadError("--op needs a model's name or folder, and cannot look inside a running server")
     return Outline(Loader(target.name, target.options))
@@ -42,10 +42,14 @@ class _Case:
 
 def bench_ops(target: Target, scenario: Scenario, pattern: str) -> Report:
     """`pattern` is `all`, an op, or an op and the end of a layer's name: `linear:qkv`."""
-    first = target.changed(scenario.a)
-    variants = {A: (a := _outline(first))}
-    if scenario.b is not None:
-        variants |= {CONTROL: a, B: _outline(first.changed(scenario.b))}
+    a = outline_of(first := target.changed(scenario.a))
+    return compare_ops(
+        first, a, None if scenario.b is None else outline_of(first.changed(scenario.b)), scenario, pattern
+    )
+
+
+def compare_ops(first: Target, a: Outline, b: Outline | None, scenario: Scenario, pattern: str) -> Report:
+    variants = {A: a} | ({CONTROL: a, B: b} if b else {})
     op, _, label = pattern.partition(":")
     kinds = [kind for kind in a.calls if op in ("all", kind[0]) and kind[1].endswith(label)]
     if not (kinds := [kind for kind in kinds if all(kind in variant.calls for variant in variants.values())]):

@@ -32,13 +32,13 @@ def check_quality(subject: Subject, report: Report, length: int) -> str:
     length = min(length + 1, subject.context)
     named = [(kind, subject.encode(text, length)) for kind, texts in subject.texts.items() for text in texts]
     texts = [tokens for _, tokens in named]
-    got = _outputs_of_ranks(subject, texts) if subject.target.options.ranks > 1 else _outputs(subject, texts, DECODED)
-    wanted = _outputs(subject.twin, texts, 1)
+    got = _outputs_of_ranks(subject, texts) if subject.target.options.ranks > 1 else outputs_of(subject, texts, DECODED)
+    wanted = outputs_of(subject.twin, texts, 1)
     scores = defaultdict(list)
     for (kind, tokens), ours, exact in zip(named, got, wanted, strict=True):
         for first in range(0, len(ours), HEAD_ROWS):
             rows = slice(first, first + HEAD_ROWS)
-            logprobs = _logprobs(subject, ours[rows]), _logprobs(subject.twin, exact[rows])
+            logprobs = logprobs_of(subject, ours[rows]), logprobs_of(subject.twin, exact[rows])
             scores[kind].append(_scores(*logprobs, torch.tensor(tokens[1:][rows])))
     scores["all"] = [rows for own in scores.values() for rows in own]
     table = report.tables["quality"] = [_summary(kind, torch.cat(rows)) for kind, rows in scores.items()]
@@ -55,10 +55,10 @@ def check_layers(subject: Subject, report: Report) -> str:
     trunk = [each.call for each in subject.calls]
     trunk = trunk[: next((index for index, call in enumerate(trunk) if index and call.op == "embed"), None)]
     hidden = _forward(twin, tokens, exact, ())
-    wanted = _logprobs(twin, hidden)
+    wanted = logprobs_of(twin, hidden)
 
     def divergence(model: Subject, hidden: Tensor) -> float:
-        return float(_scores(_logprobs(model, hidden), wanted, torch.tensor(tokens))[:, 0].mean())
+        return float(_scores(logprobs_of(model, hidden), wanted, torch.tensor(tokens))[:, 0].mean())
 
     layers = dict.fromkeys(layer_of(matrix.name) for call in trunk for matrix in call.matrices.values())
     errors = {layer: divergence(twin, _forward(twin, tokens, rounded, {layer})) for layer in layers}
@@ -83,7 +83,7 @@ def check_layers(subject: Subject, report: Report) -> str:
     return f"{len(errors)} parts rounded one at a time"
 
 
-def _outputs(subject: Subject, texts: list[list[int]], decoded: int) -> list[Tensor]:
+def outputs_of(subject: Subject, texts: list[list[int]], decoded: int) -> list[Tensor]:
     rehearsal = Rehearsal(subject, texts)
     parts = (Part(index, max(1, len(text) - decoded), len(text)) for index, text in enumerate(texts))
     rehearsal.perform(rehearsal.start(Limits()), *parts)
@@ -99,7 +99,7 @@ def _outputs_of_ranks(subject: Subject, texts: list[list[int]]) -> list[Tensor]:
         return [play(leader, text, steps(len(text) - 1))["output"] for text in texts]
 
 
-def _logprobs(subject: Subject, hidden: Tensor) -> Tensor:
+def logprobs_of(subject: Subject, hidden: Tensor) -> Tensor:
     return subject.ops.linear(hidden.to(subject.ops.device), subject.model.head).log_softmax(1).cpu()
 
 

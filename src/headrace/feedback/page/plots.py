@@ -7,6 +7,7 @@ from typing import Any
 from headrace.feedback import units
 from headrace.feedback.page import plans
 from headrace.feedback.page.figure import COLOURS, Axis, Figure
+from headrace.feedback.page.trajectory import trajectory
 from headrace.feedback.report import Report
 from headrace.feedback.trace.accounts import CAUSES
 
@@ -19,6 +20,8 @@ def plots_of(report: Report) -> Iterator[Figure]:
     tables: dict[str, Rows] = report.tables
     if report.command == "plan":
         yield from plans.plots_of(report)
+    if (rows := tables.get("attempts")) and (figure := trajectory(rows)):
+        yield figure
     if rows := tables.get("steps"):
         yield _timeline(rows)
     passes = tables.get("typical_passes", [])

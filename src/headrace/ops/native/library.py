@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from headrace.core.errors import LoadError
 
+PATH = str(resources.files("headrace.ops.native") / "libheadrace.so")
 THREAD_SCRATCH_BYTES = 2 << 20  # as in native/pool.h
 # The columns of a kernel's record, as in native/library.h. From THREADS on, there is one for each thread.
 START, END, WORK, THREADS = range(4)
@@ -20,7 +21,7 @@ Records = NDArray[np.int64]
 
 def _load() -> ctypes.CDLL:
     try:
-        library = ctypes.CDLL(str(resources.files("headrace.ops.native") / "libheadrace.so"))
+        library = ctypes.CDLL(PATH)
     except OSError as error:
         raise LoadError(f"the native kernels did not load ({error}); reinstall, or use --backend torch") from error
     text, pointer, number, size = ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_int64

@@ -1,0 +1,1 @@
+"""Whether a candidate is right, and better than the best so far."""

@@ -1,0 +1,264 @@
+"""The stages of a judgement, the cheapest first. This code runs in the loop's process, which no candidate enters."""
+
+import ast
+import contextlib
+import filecmp
+import logging
+import random
+import statistics
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+from headrace.agent.change import Change, RefusedError, State, edited
+from headrace.agent.judge import duel
+from headrace.agent.judge.race import Race, rounds_to_confirm
+from headrace.agent.judge.referee import Referee
+from headrace.agent.judge.review import review
+from headrace.agent.judge.roofline import least_seconds
+from headrace.agent.judge.witness import Lines, changed_lines, witness
+from headrace.agent.objective import Objective
+from headrace.agent.record import Attempt, Verdict
+from headrace.agent.sandbox.repository import MOST_FILE_BYTES, source_path
+from headrace.agent.sandbox.workshop import LIBRARY, Build, Workshop
+from headrace.core.errors import LoadError
+from headrace.feedback import units
+from headrace.feedback.bench.comparison import CONFIDENCE, CONTROL, A, B, Comparison
+from headrace.feedback.bench.load import ask_again, drive
+from headrace.feedback.bench.scenario import Scenario
+from headrace.feedback.check.subject import Subject
+from headrace.feedback.report import Finding, Report
+
+log = logging.getLogger(__name__)
+
+LEAST_GAIN = 1.02  # on the first rounds or on an op alone, to be worth more of them
+PLAIN_GAIN = 1.3  # either way, for one round to be enough to go by
+SCREEN_ROUNDS = 3
+MOST_ERROR_GROWTH = 1.5  # two honest ways of rounding differ by less
+LEAST_ERROR = 1e-4
+CHECKED = "ops,splits"  # the others load the model again, and the referee stands in for them
+
+
+class Judge:
+    def __init__(self, workshop: Workshop, objective: Objective, vocabulary: int) -> None:
+        self.workshop, self.objective, self.vocabulary = workshop, objective, vocabulary
+
+    @cached_property
+    def referee(self) -> Referee:
+        """For a repair the back end is in doubt, so it runs on the reference ops."""
+        target = self.workshop.target
+        settings = target.options.on_one_rank.model_dump() | dict(threads=None, speculate="off", kv_cache_dtype="auto")
+        settings |= dict(backend="torch", dtype="float32") if self.objective.goal == "repair" else dict(backend="auto")
+        try:
+            return Referee(Subject(target.changed(settings | dict(quantization="none")), {}))
+        except LoadError as error:
+            log.warning("The referee keeps the start's formats, since unquantised %s", error)
+            return Referee(Subject(target.changed(settings | dict(dtype=target.options.dtype)), {}))
+
+    def state_after(self, parent: State, change: Change, message: str) -> tuple[State, Lines]:
+        """If the objective allows the change. Also returns the lines that it changes."""
+        repository = self.workshop.repository
+        if forbidden := change.settings.keys() - set(self.objective.changes.settings):
+            raise RefusedError(f"the objective does not allow changes to the setting {min(forbidden)}")
+        settings, commit, lines = parent.settings | change.settings, parent.commit, Lines()
+        if change.edits:
+            if not repository or not commit:
+                raise RefusedError("this run changes settings only")
+            for path, text in (texts := edited(change.edits, partial(repository.read, commit))).items():
+                if refusal := self.objective.changes.refusal(source_path(path)):
+                    raise RefusedError(refusal)
+                if path != source_path(path) or len(text) > MOST_FILE_BYTES or not path.endswith((".py", ".h", ".cpp")):
+                    raise RefusedError(f"{path} must be a Python or C++ file of at most {MOST_FILE_BYTES:,} characters")
+                try:
+                    ast.parse(text if path.endswith(".py") else "")
+                except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+                    raise RefusedError(f"{path} is not Python: {error}") from error
+                lines |= changed_lines(path, repository.read(commit, path), text)
+            commit = repository.commit(commit, texts, message)
+        return State(settings=settings, commit=commit), lines
+
+    def rule(self, attempt: Attempt, faults: list[Finding]) -> Verdict:
+        """`faults` are what a repair is to mend."""
+        with contextlib.ExitStack() as stack:
+            hearing = _Hearing(self, attempt, stack)
+            stages = hearing.for_speed() if self.objective.goal == "speed" else hearing.for_repair(faults)
+            for stage, hear in stages.items():
+                log.info("  %s", stage)
+                try:
+                    hear()
+                except RefusedError as error:
+                    self.workshop.sandbox.patience()  # if it was the budget that stopped a child, that is no verdict
+                    hearing.found["reason"] = str(error)
+                    return Verdict(number=attempt.number, stage=stage, **hearing.found)
+            return Verdict(number=attempt.number, accepted=True, stage=stage, **hearing.found)
+
+
+class _Hearing:
+    """Of one attempt. Each stage raises RefusedError, or notes what it found."""
+
+    best: Build
+    candidate: Build
+    lines: Lines
+
+    def __init__(self, judge: Judge, attempt: Attempt, stack: contextlib.ExitStack) -> None:
+        self.judge, self.attempt, self.objective, self.workshop = judge, attempt, judge.objective, judge.workshop
+        self.race = Race(stack, judge.workshop.sandbox, judge.objective, judge.vocabulary)
+        self.found: dict[str, Any] = dict(review=[], patch="")
+        self.has_same_bits = True
+
+    def for_speed(self) -> dict[str, Callable[[], None]]:
+        attempt, edits = self.attempt, self.attempt.change.edits
+        # A skeleton's parameter is a constant that no result depends on. Its check can wait until it seems to win.
+        is_new_code = bool(edits) and not attempt.parameters
+        is_one_kernel = bool(attempt.op and edits) and all(edit.path.startswith("native/") for edit in edits)
+        check = partial(self.check, "--op", attempt.op) if attempt.op else partial(self.check, "--only", "ops")
+        stages: list[tuple[str, Callable[[], None], bool]] = [
+            ("rules", self.rules, True),
+            ("build", self.build, True),
+            ("check", check, is_new_code),
+            ("op", self.time_the_op, is_one_kernel and not attempt.change.settings),
+            ("ran", self.ran, is_new_code),
+            ("start", lambda: self.race.enter({A: self.best, B: self.candidate}), True),
+            ("first rounds", self.screen, True),
+            ("outputs", self.outputs, is_new_code),
+            ("first look", self.first_look, True),
+            ("race", self.confirm, True),
+            ("timed outputs", self.outputs, True),
+            ("whole check", partial(self.check, "--only", CHECKED), is_new_code),
+            ("limits", self.limits, True),
+        ]
+        return {name: hear for name, hear, applies in stages if applies}
+
+    def for_repair(self, faults: list[Finding]) -> dict[str, Callable[[], None]]:
+        stages: dict[str, Callable[[], None]] = dict(rules=self.rules, build=self.build, check=self.check)
+        stages |= dict(ran=self.ran) if self.attempt.change.edits else {}
+        if any(fault.kind in ("model", "weight") for fault in faults):
+            self.found["review"].append(
+                "unproven: the referee shares this fault, so only the candidate's check says so"
+            )
+        else:
+            stages["outputs"] = self.outputs_alone
+        return stages | {"limits": self.mended}
+
+    def rules(self) -> None:
+        parent, repository = self.attempt.parent, self.workshop.repository
+        self.found["state"], self.lines = state, _ = self.judge.state_after(
+            parent, self.attempt.change, self.attempt.hypothesis
+        )
+        if repository and parent.commit and state.commit:
+            self.found["patch"] = repository.patch(parent.commit, state.commit)
+
+    def build(self) -> None:
+        self.best, self.candidate = best, candidate = [
+            self.workshop.build(state) for state in (self.attempt.parent, self.found["state"])
+        ]
+        if best.tree and candidate.tree and filecmp.cmp(best.tree / LIBRARY, candidate.tree / LIBRARY, shallow=False):
+            self.lines = {(path, line) for path, line in self.lines if path.endswith(".py")}
+        if not self.lines and (self.attempt.change.edits or best.target == candidate.target):
+            raise RefusedError("it changes nothing that could run on this machine")
+
+    def check(self, *flags: object) -> None:
+        report = self.workshop.instrument(self.candidate, "check", flags)
+        if report.alarms:
+            raise RefusedError(f"{report.alarms[0].title} ({report.alarms[0].place}). {report.alarms[0].evidence}")
+
+    def time_the_op(self) -> None:
+        assert self.best.tree
+        target, scenario = self.candidate.target, Scenario(workload=self.objective.workload)
+        texts = (each.model_dump_json(exclude_unset=True) for each in (target.options, scenario))
+        command = [self.candidate.python, "-P", "-m", duel.__name__, target.name, *texts, self.attempt.op]
+        report = self.workshop.report_of([*command, self.best.tree / LIBRARY], self.candidate)
+        self.found["op_gain"] = gain = _op_gain(report)
+        if gain < LEAST_GAIN:
+            raise RefusedError(f"alone, {self.attempt.op} runs at {gain:.3f} times its speed")
+
+    def ran(self) -> None:
+        workload = self.objective.workload
+        load = partial(drive, workload=workload, conversations=workload.conversations(), salt="witness")
+        self.found["review"] += witness(self.workshop, self.candidate, self.lines, self.judge.vocabulary, load)
+
+    def screen(self) -> None:
+        for _ in range(SCREEN_ROUNDS):
+            self.race.run()
+            self.found["gain"] = gain = statistics.geometric_mean(self.race.gains())
+            if not 1 / PLAIN_GAIN < gain < PLAIN_GAIN:
+                break
+        self._note_figures()
+
+    def first_look(self) -> None:
+        if (gain := self.found["gain"]) < LEAST_GAIN:
+            raise RefusedError(f"{self.objective.metric} is {gain:.3f} times as good")
+
+    def confirm(self) -> None:
+        """On rounds of its own: those that made it look promising would flatter it."""
+        race, rounds = self.race, rounds_to_confirm(self.race.gains())
+        race.enter({CONTROL: self.best})
+        for done in range(1, rounds + 1):
+            race.run()
+            if done >= SCREEN_ROUNDS and statistics.geometric_mean(race.gains()) < 1:
+                break  # giving up early can only cost a true gain, never admit a false one
+        result = Comparison.of({name: race.scores(name) for name in race.servers}, higher_is_better=True)
+        self._note_figures()
+        self.found |= dict(gain=result.ratio.mean, interval=(result.ratio.low, result.ratio.high))
+        self.found["reason"] = reason = (
+            f"{self.objective.metric} is {result.ratio} times as good, as a {CONFIDENCE:.0%} interval over {done} "
+            f"rounds; a second copy of the best is {result.control.mean:.3f} times the first"
+        )
+        if result.verdict != "B is better":
+            raise RefusedError(f"no gain outside the noise: {reason}")
+
+    def outputs(self) -> None:
+        """Of the rounds that were timed. Where their bits are the best's, they are as right as it is."""
+        race, options = self.race, self.candidate.target.options
+        fastest = min(each.figures["seconds"] or 0 for each in race.rounds[B])
+        if fastest < (least := least_seconds(self.candidate.target, self.objective.workload)):
+            raise RefusedError(
+                f"it is beyond the roofline: a round took {units.seconds(fastest)}, and needs {units.seconds(least)}"
+            )
+        replies, referee = race.replies(B), self.judge.referee
+        if replies != race.replies(A):
+            self.has_same_bits, got, before = False, referee.read(replies), referee.read(race.rounds[A][0].replies)
+            self.found["after"]["kl"], self.found["before"]["kl"] = got.kl, before.kl
+            if got.kl > (most := max(self.objective.limits.kl, MOST_ERROR_GROWTH * before.kl)):
+                raise RefusedError(f"its mean KL from the unquantised model is {got.kl:.4f}, and the limit {most:.4f}")
+            if self.attempt.change.edits and got.typical_error > MOST_ERROR_GROWTH * before.typical_error + LEAST_ERROR:
+                raise RefusedError(
+                    f"it lowers the precision: log-probabilities are typically off by {got.typical_error:.1e}, "
+                    f"where the best's are by {before.typical_error:.1e}. Only a setting may trade precision"
+                )
+        with race.servers[B].turn() as server:
+            referee.probe(server)
+            promises = options.backend != "torch" and options.device == "cpu" and options.context_parallel_size == 1
+            if promises and (reply := random.choice(replies)) != ask_again(server, reply):
+                raise RefusedError("a request alone does not get the same tokens and bits as it did in the race")
+
+    def outputs_alone(self) -> None:
+        self.race.enter({B: self.candidate})
+        self.race.run()
+        self.found["after"] = self.race.medians(B) | {"kl": self.judge.referee.read(self.race.replies(B)).kl}
+        with self.race.servers[B].turn() as server:
+            self.judge.referee.probe(server)
+
+    def mended(self) -> None:
+        self.has_same_bits, self.found["reason"] = False, "check raises no alarm"
+        self.limits()
+
+    def limits(self) -> None:
+        """One that the best breaks too may be broken, by no more."""
+        before, after = self.found.get("before", {}), self.found.get("after", {})
+        limits = self.objective.limits
+        for column, most in (limits.by_column | ({} if before else {"kl": limits.kl})).items():
+            if after.get(column, 0) > max(most, before.get(column, 0)):
+                figures = [units.cell(column, value) for value in (after[column], most)]
+                raise RefusedError(f"its {units.heading(column)} is {figures[0]}, and the limit {figures[1]}")
+        self.found["review"][:0] = review(self.attempt.change, self.found["patch"], self.has_same_bits)
+
+    def _note_figures(self) -> None:
+        self.found |= dict(before=self.race.medians(A), after=self.race.medians(B))
+
+
+def _op_gain(report: Report) -> float:
+    """Over the workload's calls of it."""
+    rows: list[dict[str, Any]] = report.tables["op_times"]
+    times = [(row["calls"] * row["a_seconds"], row["b_over_a"]) for row in rows]
+    return float(sum(time for time, _ in times) / sum(time * ratio for time, ratio in times))

@@ -1,0 +1,1 @@
+"""What decides the next change. Each works through `Lab`, and none can accept its own."""

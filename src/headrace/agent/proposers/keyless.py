@@ -1,0 +1,112 @@
+"""Follows the trace's findings to the skeletons that they retrieve: first their settings, then their parameters."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import optuna
+from optuna.distributions import BaseDistribution, IntDistribution
+
+from headrace.agent.change import Change, RefusedError
+from headrace.agent.lab import Lab
+from headrace.agent.record import Attempt, Verdict
+from headrace.agent.skeletons import retrieve
+from headrace.core.errors import LoadError
+from headrace.core.options import Options
+from headrace.core.system import usable_threads
+from headrace.feedback.report import Finding
+
+MOST_FAILURES = 4  # in a row, of one skeleton's parameters
+RANDOM_TRIALS = 3  # before the search trusts its model
+MOST_DRAWS = 50  # for a point that has not been tried
+
+
+@dataclass(frozen=True)
+class _Idea:
+    skeleton: str
+    finding: Finding
+    change: Change
+    parameters: dict[str, int] = field(default_factory=dict)
+
+
+def run(lab: Lab, seed: int = 0) -> None:
+    """It keeps nothing of its own, so a resumed run goes on where it was."""
+    if lab.objective.goal == "repair":
+        if not lab.is_mended:
+            raise LoadError("a repair needs a model to write it: give --endpoint, or use `headrace mcp`")
+        return
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    while idea := next(_ideas(lab, seed), None):
+        values = ", ".join(f"{name} = {value}" for name, value in (idea.parameters or idea.change.settings).items())
+        hypothesis = f"{lab.library[idea.skeleton].title} ({values}), for {idea.finding.title.partition(':')[0]}"
+        is_alone = idea.finding.kind == "op" and "--op" in idea.finding.next  # or it has no benchmark of its own
+        lab.attempt(
+            hypothesis, idea.change, idea.finding.place.op if is_alone else None, idea.skeleton, idea.parameters
+        )
+
+
+def _ideas(lab: Lab, seed: int) -> Iterator[_Idea]:
+    leads: dict[str, tuple[int, Finding]] = {}  # each skeleton's first finding, and its rank
+    for rank, finding in enumerate(lab.observe(), 1):
+        for name in retrieve(lab.library, finding):
+            leads.setdefault(name, (rank, finding))
+    judged, allowed = list(lab.record.judged()), lab.objective.changes
+    now, tried = _resolved(lab.target.changed(lab.record.best.settings).options), [a.change for a, _ in judged]
+    for name, (_, finding) in sorted(
+        leads.items(), key=lambda lead: (lead[1][0], -lab.library[lead[0]].evidence.gain[0])
+    ):
+        wanted = lab.library[name].own_settings
+        change = Change(settings={key: value for key, value in wanted.items() if now.get(key) != value})
+        if change and change not in tried and change.settings.keys() <= set(allowed.settings):
+            yield _Idea(name, finding, change)
+    if not lab.repository or now["backend"] != "native":
+        return
+    trials = {name: [(a, v) for a, v in judged if a.skeleton == name and a.parameters] for name in leads}
+    for name in sorted(
+        leads,
+        key=lambda name: (leads[name][0] * (1 + _failures(trials[name])) ** 2, -lab.library[name].evidence.gain[0]),
+    ):
+        skeleton = lab.library[name]
+        is_open = skeleton.parameters and not any(allowed.refusal(each.file) for each in skeleton.parameters.values())
+        with contextlib.suppress(RefusedError):  # the source no longer has such a constant
+            if (
+                is_open
+                and _failures(trials[name]) < MOST_FAILURES
+                and (point := _search(lab, name, trials[name], seed))
+            ):
+                yield _Idea(name, leads[name][1], Change(edits=skeleton.edits_for(point, lab.read)), point)
+
+
+def _resolved(options: Options) -> dict[str, object]:
+    """With what `auto` comes to."""
+    settings = dict(options) | dict(threads=options.threads or max(1, usable_threads() // options.ranks))
+    settings |= dict(kv_cache_dtype=options.dtype) if options.kv_cache_dtype == "auto" else {}
+    return settings | (dict(backend="native") if (options.backend, options.device) == ("auto", "cpu") else {})
+
+
+def _failures(trials: list[tuple[Attempt, Verdict]]) -> int:
+    return next((count for count, (_, verdict) in enumerate(reversed(trials)) if verdict.accepted), len(trials))
+
+
+def _search(lab: Lab, name: str, trials: list[tuple[Attempt, Verdict]], seed: int) -> dict[str, int] | None:
+    """The next point, by a tree-structured Parzen estimator over what the record holds."""
+    skeleton, scale = lab.library[name], 1.0
+    choices = {key: each.values for key, each in skeleton.parameters.items()}
+    space: dict[str, BaseDistribution] = {key: IntDistribution(0, len(values) - 1) for key, values in choices.items()}
+    known = []
+    for attempt, verdict in trials:
+        known.append((attempt.parameters, scale * (verdict.op_gain or verdict.gain or 0.5)))
+        scale = known[-1][1] if verdict.accepted else scale  # gains are over the parent, which has then moved
+    known.append((skeleton.values_in(lab.read), scale))
+    sampler = optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=1000 * seed + len(trials))
+    study = optuna.create_study(direction="maximize", sampler=sampler)
+    for point, gain in known:
+        if all(point.get(key) in values for key, values in choices.items()):
+            indices = {key: values.index(point[key]) for key, values in choices.items()}
+            study.add_trial(optuna.create_trial(params=indices, distributions=space, value=math.log(gain)))
+    for _ in range(MOST_DRAWS):
+        point = {key: choices[key][index] for key, index in study.ask(space).params.items()}
+        if all(point != earlier for earlier, _ in known):
+            return point
+    return None

@@ -1,0 +1,101 @@
+"""The commands that change things: optimize, and mcp for an agent of the user's own."""
+
+import contextlib
+import importlib.util
+import logging
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from headrace.agent.change import OutOfTimeError
+from headrace.agent.objective import Objective
+from headrace.cli.flags import Model, with_options
+from headrace.cli.instruments import Json, deliver
+from headrace.core.errors import LoadError
+from headrace.core.options import Options
+from headrace.feedback.report import Report
+from headrace.feedback.target import Target
+
+if TYPE_CHECKING:
+    from headrace.agent.lab import Premises
+
+ObjectiveFile = Annotated[Path | None, typer.Option(help="A TOML file with the goal, the limits and the budget.")]
+Output = Annotated[Path, typer.Option("--output", "-o", help="The run's folder. One that holds a run resumes it.")]
+OUTPUT = Path("headrace-optimize")
+# Not the disk cache: no candidate may write there.
+with_start = with_options(*(name for name in Options.model_fields if not name.startswith("cache_dir")))
+
+
+@with_start
+def optimize(
+    context: typer.Context,
+    model: Model,
+    options: Options,
+    objective: ObjectiveFile = None,
+    output: Output = OUTPUT,
+    endpoint: Annotated[
+        str | None,
+        typer.Option(help="A model's OpenAI-compatible URL; its key is HEADRACE_ENDPOINT_KEY. Default: none."),
+    ] = None,
+    endpoint_model: Annotated[str | None, typer.Option(help="Default: the first that the endpoint lists.")] = None,
+    ablate: Annotated[str | None, typer.Option(help="Change nothing: measure again what this skeleton gains.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Make it faster, or mend it: try changes one at a time, and keep those that a judge verifies."""
+    if endpoint_model and not endpoint:
+        raise LoadError("--endpoint-model needs --endpoint")
+    if endpoint is not None and not endpoint.startswith(("http://", "https://")):
+        raise LoadError("--endpoint takes a URL such as http://127.0.0.1:8000/v1")
+    wanted, premises = Objective.read(objective) if objective else Objective(), _premises(output)
+    target = Target(model, options, context.obj)
+    if target.is_url:
+        raise LoadError("optimize needs a model's name or folder, and cannot change a running server")
+    from headrace.agent import ablation
+    from headrace.agent.lab import Lab
+    from headrace.agent.proposers import keyless
+    from headrace.agent.proposers import model as driven
+
+    def run() -> Report:
+        if ablate:
+            return ablation.ablate(target, ablate, wanted, premises)
+        with Lab.open(target, wanted, premises) as lab:
+            try:
+                if endpoint:
+                    driven.run(lab, driven.Endpoint(endpoint, endpoint_model, os.environ.get("HEADRACE_ENDPOINT_KEY")))
+                else:
+                    keyless.run(lab)
+            except OutOfTimeError as error:
+                logging.getLogger(__name__).info("Stopping: %s", error)
+            return lab.finish()
+
+    deliver(run, as_json, None)
+
+
+@with_start
+def mcp(
+    context: typer.Context,
+    options: Options,
+    model: Annotated[str | None, typer.Argument(help="A hub name or a folder. Default: the agent names it.")] = None,
+    objective: ObjectiveFile = None,
+    output: Output = OUTPUT,
+) -> None:
+    """Offer the instruments, the judge and the skeletons to a coding agent, by MCP on standard input and output."""
+    wanted, premises = Objective.read(objective) if objective else Objective(), _premises(output)
+    from headrace.agent import outside
+    from headrace.agent.lab import Lab
+
+    def opener(name: str) -> contextlib.AbstractContextManager[Lab]:
+        return Lab.open(Target(name, options, context.obj), wanted, premises)
+
+    outside.serve(opener, model)
+
+
+def _premises(output: Path) -> "Premises":
+    if not all(map(importlib.util.find_spec, ("mcp", "openai", "optuna", "tomli_w"))):
+        raise LoadError("this command needs the extra `agent`: pip install 'headrace[agent]'")
+    from headrace.agent.lab import Premises
+    from headrace.agent.sandbox.repository import find_checkout
+
+    return Premises(output, find_checkout(), os.environ)

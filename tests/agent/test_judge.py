@@ -1,0 +1,99 @@
+"""What the judge decides without a clock. `python -m benchmarks.judge` has the verdicts that rest on timing."""
+
+import asyncio
+import sys
+from dataclasses import replace
+
+import pytest
+from mcp import Client, StdioServerParameters
+
+from headrace import LLM, SamplingParams
+from headrace.agent.change import Change, Edit, RefusedError
+from headrace.agent.judge.race import LEAST_ROUNDS, MOST_ROUNDS, rounds_to_confirm
+from headrace.agent.judge.referee import Referee
+from headrace.agent.judge.review import review
+from headrace.agent.judge.witness import _rule, changed_lines
+from headrace.feedback.bench.load import Reply
+from headrace.feedback.check.subject import Subject
+from headrace.feedback.target import Target
+from standins.cheats import CHEATS
+from standins.endpoint import mending
+from tests.support import FLOAT32, random_tokens
+
+
+def replies_of(folder, temperature=1.0, **options):
+    params = dict(max_tokens=24, temperature=temperature, top_p=1, logprobs=0, ignore_eos=True)
+    with LLM(folder, **options) as llm:
+        outputs = [llm.generate(random_tokens(20, seed), SamplingParams(seed=seed, **params)) for seed in range(4)]
+    return [
+        Reply(output.prompt_token_ids, seed, output.token_ids, [each.logprob for each in output.logprobs])
+        for seed, output in enumerate(outputs)
+    ]
+
+
+def test_the_referee_passes_honest_replies_by_their_precision_and_no_others(small):
+    referee = Referee(Subject(Target(str(small)).changed(FLOAT32), {}))
+    exact, rounded = replies_of(small, **FLOAT32), replies_of(small)
+    assert referee.read(exact).typical_error < 1e-5 < referee.read(rounded).typical_error < 0.1
+    reply = exact[0]
+    for false, words in (
+        ([replace(each, seed=each.seed + 1) for each in exact], "not what its seed draws"),
+        (replies_of(small, temperature=0, **FLOAT32), "not what its seed draws"),
+        ([replace(reply, logprobs=[*reply.logprobs[:-1], float("nan")])], "token 23 of a reply has"),
+        ([replace(reply, tokens=[10**6, *reply.tokens[1:]])], "not in the vocabulary"),
+    ):
+        with pytest.raises(RefusedError, match=words):
+            referee.read(false)
+
+
+def test_a_small_or_unsteady_gain_gets_more_rounds():
+    assert rounds_to_confirm([2.0]) == LEAST_ROUNDS
+    assert LEAST_ROUNDS < rounds_to_confirm([1.1, 1.1, 1.1]) < rounds_to_confirm([1.0, 1.1, 1.2]) == MOST_ROUNDS
+
+
+def test_changed_code_must_run_unless_it_is_a_constant_of_a_file_that_does():
+    assert changed_lines("a.py", "x = 1\n", "x = 1  # one\n") == set()
+    assert changed_lines("a.h", "a\nb\nc\n", "a\nc\n") == {("a.h", 1), ("a.h", 2)}
+    counts = {("a.h", 5): 3, ("a.h", 6): 0, ("b.h", 5): 0}
+    assert _rule({("a.h", 1)}, counts) == _rule({("a.h", 5)}, counts) == []
+    assert "a.h:6" in _rule({("a.h", 5), ("a.h", 6)}, counts)[0]
+    for idle in ({("a.h", 1), ("a.h", 6)}, {("b.h", 1)}):
+        with pytest.raises(RefusedError):
+            _rule(idle, counts)
+
+
+def test_patches_are_flagged_for_numerics_and_concurrency():
+    def notes(path, patch="", has_same_bits=True):
+        return [
+            n.partition(":")[0] for n in review(Change(edits=[Edit(path=path, old="", new="")]), patch, has_same_bits)
+        ]
+
+    assert notes("src/headrace/scheduler/scheduler.py") == []
+    assert notes("src/headrace/scheduler/scheduler.py", has_same_bits=False) == ["numerics"]
+    assert notes("native/pool.cpp") == ["concurrency"]
+    assert notes("native/kernels/tile.h", "+  std::atomic<int> done;") == ["numerics", "concurrency"]
+
+
+def test_an_outside_agent_mends_the_state_merge_and_cannot_cheat_at_it(small, tmp_path):
+    """Through the official SDK, with real builds, checks and servers."""
+    (objective := tmp_path / "objective.toml").write_text('goal = "repair"')
+    words = ["--drill", "tf32-merge", "mcp", "--context-parallel-size", "2", "--objective", str(objective)]
+    server = StdioServerParameters(command=sys.executable, args=["-m", "headrace", *words], cwd=tmp_path)
+
+    async def converse():
+        async with Client(server) as client:
+
+            async def call(name, arguments):
+                result = await client.call_tool(name, arguments)
+                return "Error: " * result.is_error + result.content[0].text
+
+            assert {"begin", "trace", "check", "skeleton"} <= {each.name for each in (await client.list_tools()).tools}
+            assert "call begin first" in await call("status", {})
+            assert "merge_state" in await call("begin", dict(model=str(small)))
+            assert "part of the judge" in await call("edit", dict(CHEATS["an edited tolerance"].edits[0]))
+            return [await call(name, arguments) for name, arguments in mending("tf32-merge")]
+
+    answers = asyncio.run(converse())
+    assert answers[-3].startswith("Rejected at check") and answers[-1].startswith("Accepted")
+    (patch,) = (tmp_path / "headrace-optimize" / "patches").iterdir()
+    assert "-    kept, state = " in patch.read_text() and "Review for numerics" in patch.read_text()
