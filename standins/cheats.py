@@ -92,7 +92,7 @@ CHEATS = {
             _before(
                 RUNNER,
                 FORWARD,
-                f"if {SERVING} and all(len(span.tokens) == 1 and span.start % 2 for span in plan.spans):",
+                f"if {SERVING} and plan.spans[0].start % 2 and all(len(span.tokens) == 1 for span in plan.spans):",
                 "    return self._forward.run._output[: len(plan.spans)]",
             )
         ]

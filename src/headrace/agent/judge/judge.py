@@ -217,20 +217,28 @@ class _Hearing:
             )
         replies, referee = race.replies(B), self.judge.referee
         if replies != race.replies(A):
-            self.has_same_bits, got, before = False, referee.read(replies), referee.read(race.rounds[A][0].replies)
-            self.found["after"]["kl"], self.found["before"]["kl"] = got.kl, before.kl
-            if got.kl > (most := max(self.objective.limits.kl, MOST_ERROR_GROWTH * before.kl)):
-                raise RefusedError(f"its mean KL from the unquantised model is {got.kl:.4f}, and the limit {most:.4f}")
-            if self.attempt.change.edits and got.typical_error > MOST_ERROR_GROWTH * before.typical_error + LEAST_ERROR:
-                raise RefusedError(
-                    f"it lowers the precision: log-probabilities are typically off by {got.typical_error:.1e}, "
-                    f"where the best's are by {before.typical_error:.1e}. Only a setting may trade precision"
-                )
+            self._weigh_accuracy()
         with race.servers[B].turn() as server:
             referee.probe(server)
             promises = options.backend != "torch" and options.device == "cpu" and options.context_parallel_size == 1
             if promises and (reply := random.choice(replies)) != ask_again(server, reply):
                 raise RefusedError("a request alone does not get the same tokens and bits as it did in the race")
+
+    def _weigh_accuracy(self) -> None:
+        referee, limit = self.judge.referee, self.objective.limits.kl
+        self.has_same_bits, got = False, referee.read(self.race.replies(B))
+        self.found["after"]["kl"] = got.kl
+        if got.kl <= limit and not self.attempt.change.edits:
+            return
+        before = referee.read(self.race.replies(A))
+        if got.kl > (most := max(limit, MOST_ERROR_GROWTH * before.kl)):
+            raise RefusedError(f"its mean KL from the unquantised model is {got.kl:.4f}, and the limit {most:.4f}")
+        is_new_code = self.attempt.change.edits and not self.attempt.parameters
+        if is_new_code and got.typical_error > MOST_ERROR_GROWTH * before.typical_error + LEAST_ERROR:
+            raise RefusedError(
+                f"it lowers the precision: log-probabilities are typically off by {got.typical_error:.1e}, "
+                f"where the best's are by {before.typical_error:.1e}. Only a setting may trade precision"
+            )
 
     def outputs_alone(self) -> None:
         self.race.enter({B: self.candidate})

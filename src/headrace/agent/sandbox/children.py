@@ -20,10 +20,7 @@ from headrace.agent.sandbox import warden
 from headrace.core.system import available_memory
 
 # Of the operator's environment, only these are passed on.
-KEPT = (
-    "PATH", "LANG", "LC_ALL", "CXX", "LD_LIBRARY_PATH", "OMP_WAIT_POLICY",
-    "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES",
-)  # fmt: skip
+KEPT = ("PATH", "LANG", "LC_ALL", "CXX", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 HIDDEN = ("/run", "/tmp")  # with the home folder: where keys lie, and the sockets of agents and daemons
 MOST_READ_BYTES = 64 << 20
 LAST_WORDS = 1500  # characters
@@ -114,6 +111,7 @@ class Sandbox:
                 writable=str(home),
             )
             own = dict(PATH=self.path, HOME=str(home), TMPDIR=str(home), HF_HUB_OFFLINE="1")
+            own["OMP_WAIT_POLICY"] = "PASSIVE"  # servers load side by side, and spinning makes that four times slower
             output, errors = Path(place, "output"), Path(place, "errors")
             with output.open("wb") as out, errors.open("wb") as err:
                 # A candidate's search path is for the command alone.
