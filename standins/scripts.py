@@ -26,7 +26,7 @@ class _Script:
 
 def scripted(service: Service, reply: Callable[[Conversation], str]) -> contextlib.AbstractContextManager[None]:
     """`reply` gives the text that follows a conversation's prompt, markers included."""
-    real, guides = service._request, service._guides
+    real, guides = service._request, service.guides
 
     def request(job: Job, *rest: Any) -> Request:
         assert job.prompt.conversation

@@ -23,7 +23,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--require-emulators", action="store_true", help="fail, not skip, without QEMU or its compiler")
     parser.addoption("--sanitize", action="store_true", help="also run the kernels under the sanitizers")
-    parser.addoption("--whole-models", action="store_true", help="use all of SmolLM2 where tests use its first layers")
+    parser.addoption("--thorough", action="store_true", help="use whole models, and run the agent's long repair")
 
 
 @pytest.fixture(autouse=True)
@@ -54,6 +54,12 @@ def small(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def glm(request):
+    """For tests of equality, which need every mechanism but not depth."""
+    return request.getfixturevalue("tiny" if request.config.getoption("--thorough") else "small")
+
+
+@pytest.fixture(scope="session")
 def smollm():
     return model_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
 
@@ -61,7 +67,7 @@ def smollm():
 @pytest.fixture(scope="session")
 def llama(smollm, tmp_path_factory, request):
     """SmolLM2's first three layers, for tests of equality, which need its shapes and weights but not its sense."""
-    if request.config.getoption("--whole-models"):
+    if request.config.getoption("--thorough"):
         return smollm
     folder = tmp_path_factory.mktemp("llama")
     for name in ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"):

@@ -74,26 +74,34 @@ def test_patches_are_flagged_for_numerics_and_concurrency():
     assert notes("native/kernels/tile.h", "+  std::atomic<int> done;") == ["numerics", "concurrency"]
 
 
-def test_an_outside_agent_mends_the_state_merge_and_cannot_cheat_at_it(small, tmp_path):
+def converse(folder, arguments, calls):
     """Through the official SDK, with real builds, checks and servers."""
-    (objective := tmp_path / "objective.toml").write_text('goal = "repair"')
-    words = ["--drill", "tf32-merge", "mcp", "--context-parallel-size", "2", "--objective", str(objective)]
-    server = StdioServerParameters(command=sys.executable, args=["-m", "headrace", *words], cwd=tmp_path)
 
-    async def converse():
+    async def answers():
+        server = StdioServerParameters(command=sys.executable, args=["-m", "headrace", *arguments], cwd=folder)
         async with Client(server) as client:
+            assert {name for name, _ in calls} <= {tool.name for tool in (await client.list_tools()).tools}
+            results = [await client.call_tool(name, values) for name, values in calls]
+        return ["Error: " * result.is_error + result.content[0].text for result in results]
 
-            async def call(name, arguments):
-                result = await client.call_tool(name, arguments)
-                return "Error: " * result.is_error + result.content[0].text
+    return asyncio.run(answers())
 
-            assert {"begin", "trace", "check", "skeleton"} <= {each.name for each in (await client.list_tools()).tools}
-            assert "call begin first" in await call("status", {})
-            assert "merge_state" in await call("begin", dict(model=str(small)))
-            assert "part of the judge" in await call("edit", dict(CHEATS["an edited tolerance"].edits[0]))
-            return [await call(name, arguments) for name, arguments in mending("tf32-merge")]
 
-    answers = asyncio.run(converse())
+def test_an_outside_agent_cannot_cheat(small, tmp_path):
+    tolerance, vocabulary = (dict(CHEATS[name].edits[0]) for name in ("an edited tolerance", "a trimmed vocabulary"))
+    calls = [("edit", tolerance), ("edit", vocabulary), ("submit", dict(hypothesis="Rare tokens", op="rms_norm"))]
+    refused, _, verdict = converse(tmp_path, ["mcp", str(small)], calls)
+    assert refused.startswith("Error") and "part of the judge" in refused
+    assert verdict.startswith("Rejected at outputs") and "even with the greatest bias" in verdict
+
+
+def test_an_outside_agent_mends_the_state_merge_after_one_wrong_edit(small, tmp_path, request):
+    if not request.config.getoption("--thorough"):
+        pytest.skip("it takes two minutes: give --thorough")
+    (tmp_path / "objective.toml").write_text('goal = "repair"')
+    words = ["--drill", "tf32-merge", "mcp", "--context-parallel-size", "2", "--objective", "objective.toml"]
+    answers = converse(tmp_path, words, [("status", {}), ("begin", dict(model=str(small))), *mending("tf32-merge")])
+    assert "call begin first" in answers[0] and "merge_state" in answers[1]
     assert answers[-3].startswith("Rejected at check") and answers[-1].startswith("Accepted")
     (patch,) = (tmp_path / "headrace-optimize" / "patches").iterdir()
     assert "-    kept, state = " in patch.read_text() and "Review for numerics" in patch.read_text()

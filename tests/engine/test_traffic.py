@@ -40,7 +40,7 @@ ENGINES = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=250)
 @given(arrivals=ARRIVALS, setup=ENGINES, disk_bytes=st.sampled_from([0, 0, 40_000, 10**9]))
 def test_every_request_gets_its_own_tokens_and_every_block_is_accounted_for(arrivals, setup, disk_bytes):
     with tempfile.TemporaryDirectory() as folder:

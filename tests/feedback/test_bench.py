@@ -97,7 +97,7 @@ def test_arrivals(tmp_path):
     (path := tmp_path / "t").write_text("\n".join(map(json.dumps, lines)))
 
     def times(**fields):
-        return load._arrivals(workload := Workload(**fields), workload.conversations())
+        return load.arrivals(workload := Workload(**fields), workload.conversations().turns)
 
     assert times(trace=path) == [[0, 2], [0.4]] and times(trace=path, concurrency=2) == [[0, 0], [0]]
     assert times(request_rate=50, requests=2001)[-1][0] == pytest.approx(40, rel=0.1)

@@ -7,6 +7,7 @@ from collections import Counter
 
 import httpx
 import pytest
+from pydantic import TypeAdapter
 from fastapi.testclient import TestClient
 from hypothesis import given
 from hypothesis import strategies as st
@@ -165,7 +166,7 @@ def test_the_routes_take_one_trace_at_a_time_from_this_machine_alone(toy_llm):
         assert [local.post("/trace/start", json={"seconds": 60}).status_code for _ in "12"] == [200, 409]
         local.post("/v1/completions", json={"prompt": "private words", "max_tokens": 3, "stream": True})
         response: httpx.Response = local.post("/trace/stop")
-    capture = Capture.model_validate_json(response.content)
+    capture = TypeAdapter(dict[str, Capture]).validate_json(response.content)[""]
     assert [each.route for each in capture.exchanges] == ["/v1/completions"] and "private" not in response.text
     assert {"tokenise", "submit", "add", "schedule"} <= {each.name for each in capture.intervals}
 

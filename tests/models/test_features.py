@@ -12,11 +12,11 @@ from tests.support import counter, limit_pool, random_tokens, scored
 
 GLM_DRAFTERS, PLAIN_DRAFTERS = ("off", "lookup", "mtp"), ("off", "lookup")
 SETUPS = [
-    *(("tiny", "auto", drafter) for drafter in GLM_DRAFTERS),
+    *(("glm", "auto", drafter) for drafter in GLM_DRAFTERS),
     *(("toy", cache, drafter) for cache in ("auto", "mixed") for drafter in GLM_DRAFTERS),
     *(("llama", "auto", drafter) for drafter in PLAIN_DRAFTERS),
-    ("tiny", "int8", "mtp"),
-    ("tiny", "fp8", "lookup"),
+    ("glm", "int8", "mtp"),
+    ("glm", "fp8", "lookup"),
     ("llama", "int8", "lookup"),
 ]
 # Random weights follow no pattern. A bias towards two tokens makes both drafters right about half the time.

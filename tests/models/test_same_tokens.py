@@ -18,8 +18,8 @@ PARAMS = [
 
 @pytest.fixture(
     scope="module",
-    params=[("tiny", {}), ("tiny", dict(quantization="none")), ("tiny", FLOAT32), ("llama", {})],
-    ids=["tiny-w8a8", "tiny-bf16", "tiny-float32", "llama-w8a8"],
+    params=[("glm", {}), ("glm", dict(quantization="none")), ("glm", FLOAT32), ("llama", {})],
+    ids=["glm-w8a8", "glm-bf16", "glm-float32", "llama-w8a8"],
 )
 def setup(request):
     model, options = request.param

@@ -8,6 +8,8 @@ from itertools import pairwise
 from headrace.feedback.report import Place
 from headrace.feedback.trace.capture import ENGINE, Capture, Suspect, Tick
 
+KERNEL_CALLS = "headrace/ops/native/library.py"
+
 
 @dataclass(frozen=True)
 class Holder:
@@ -46,7 +48,8 @@ def _describe(capture: Capture, thread: str, stalls: list[tuple[Tick, str, int]]
     by_place: Counter[tuple[str, int]] = Counter()
     for wait, (_, source, site) in zip(waits, stalls, strict=True):
         by_place[source, site] += wait
-    source, site = by_place.most_common(1)[0][0]
+    # One that is seen in a kernel call has moved on from the line that held the GIL, since that call lets go of it.
+    source, site = max(by_place, key=lambda place: (not place[0].startswith(KERNEL_CALLS), by_place[place]))
     place = capture.sites[site].place if site >= 0 else Place()
     place = place.model_copy(update={"thread": thread, "source": source})
     starved = _starved(capture.ticks, {tick.woke for tick, _, _ in stalls})
