@@ -7,10 +7,10 @@ from collections import Counter
 
 import httpx
 import pytest
-from pydantic import TypeAdapter
 from fastapi.testclient import TestClient
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import TypeAdapter
 
 from headrace import LLM, SamplingParams
 from headrace.api.app import create_app

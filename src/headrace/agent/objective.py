@@ -1,5 +1,6 @@
 """What the operator wants and allows, as a TOML file. docs/agent.md has the format."""
 
+import math
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Literal
@@ -8,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, V
 
 from headrace.core.errors import LoadError, describe
 from headrace.core.files import read_toml
-from headrace.core.options import Size
+from headrace.core.options import Options, Size
 from headrace.feedback.bench.scenario import COLUMNS, Metric
 from headrace.feedback.bench.workload import Workload
 
@@ -16,6 +17,7 @@ Setting = Literal[
     "threads", "backend", "quantization", "dtype", "kv_cache_dtype", "speculate", "prefix_cache",
     "tensor_parallel_size", "context_parallel_size", "layer_split",
 ]  # fmt: skip
+DEFAULT_KL = 0.01
 FORMATS = ("quantization", "dtype", "kv_cache_dtype")
 # What says whether a change is right, and what it should cost. No objective opens these.
 PROTECTED = (
@@ -41,7 +43,11 @@ class Limits(_Section):
     tpot: PositiveFloat | None = None
     tpot_p99: PositiveFloat | None = None
     memory: Size | None = None  # resident, over all of a server's processes
-    kl: PositiveFloat = 0.01  # from the unquantised model
+    kl: PositiveFloat | None = None  # from the unquantised model. None allows our default formats, or DEFAULT_KL
+
+    def most_kl(self, options: Options, is_new_code: bool) -> float:
+        is_usual = options.kv_cache_dtype in ("auto", "bfloat16", "float32") and not is_new_code
+        return self.kl or (math.inf if is_usual else DEFAULT_KL)
 
     @property
     def by_column(self) -> dict[str, float]:

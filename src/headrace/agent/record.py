@@ -46,6 +46,11 @@ class Attempt(_Entry):
     parent: State
     change: Change
 
+    @property
+    def is_new_code(self) -> bool:
+        """A skeleton's parameter is not: it is a constant that no result depends on."""
+        return bool(self.change.edits) and not self.parameters
+
 
 class Verdict(_Entry):
     kind: Literal["verdict"] = "verdict"

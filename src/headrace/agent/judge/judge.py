@@ -108,8 +108,7 @@ class _Hearing:
 
     def for_speed(self) -> dict[str, Callable[[], None]]:
         attempt, edits = self.attempt, self.attempt.change.edits
-        # A skeleton's parameter is a constant that no result depends on. Its check can wait until it seems to win.
-        is_new_code = bool(edits) and not attempt.parameters
+        is_new_code = attempt.is_new_code
         is_one_kernel = bool(attempt.op and edits) and all(edit.path.startswith("native/") for edit in edits)
         check = partial(self.check, "--op", attempt.op) if attempt.op else partial(self.check, "--only", "ops")
         stages: list[tuple[str, Callable[[], None], bool]] = [
@@ -225,15 +224,15 @@ class _Hearing:
                 raise RefusedError("a request alone does not get the same tokens and bits as it did in the race")
 
     def _weigh_accuracy(self) -> None:
-        referee, limit = self.judge.referee, self.objective.limits.kl
+        referee, is_new_code = self.judge.referee, self.attempt.is_new_code
+        limit = self.objective.limits.most_kl(self.candidate.target.options, is_new_code)
         self.has_same_bits, got = False, referee.read(self.race.replies(B))
         self.found["after"]["kl"] = got.kl
-        if got.kl <= limit and not self.attempt.change.edits:
+        if got.kl <= limit and not is_new_code:
             return
         before = referee.read(self.race.replies(A))
         if got.kl > (most := max(limit, MOST_ERROR_GROWTH * before.kl)):
             raise RefusedError(f"its mean KL from the unquantised model is {got.kl:.4f}, and the limit {most:.4f}")
-        is_new_code = self.attempt.change.edits and not self.attempt.parameters
         if is_new_code and got.typical_error > MOST_ERROR_GROWTH * before.typical_error + LEAST_ERROR:
             raise RefusedError(
                 f"it lowers the precision: log-probabilities are typically off by {got.typical_error:.1e}, "
@@ -255,7 +254,7 @@ class _Hearing:
         """One that the best breaks too may be broken, by no more."""
         before, after = self.found.get("before", {}), self.found.get("after", {})
         limits = self.objective.limits
-        for column, most in (limits.by_column | ({} if before else {"kl": limits.kl})).items():
+        for column, most in (limits.by_column | ({"kl": limits.kl} if limits.kl and not before else {})).items():
             if after.get(column, 0) > max(most, before.get(column, 0)):
                 figures = [units.cell(column, value) for value in (after[column], most)]
                 raise RefusedError(f"its {units.heading(column)} is {figures[0]}, and the limit {figures[1]}")

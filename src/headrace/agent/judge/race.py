@@ -18,7 +18,7 @@ from headrace.feedback.bench.load import Reply, drive, measures
 from headrace.feedback.report import Row
 
 LEAST_ROUNDS, MOST_ROUNDS = 4, 12
-LEAST_NOISE = 0.03  # of one round's ratio; a few rounds can agree by luck
+LEAST_NOISE = 0.05  # of one round's ratio; a few rounds can agree by luck
 SLOWEST = 10  # times the best's round, after which a candidate is taken to hang
 
 

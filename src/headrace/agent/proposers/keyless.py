@@ -20,6 +20,9 @@ from headrace.feedback.report import Finding
 MOST_FAILURES = 4  # in a row, of one skeleton's parameters
 RANDOM_TRIALS = 3  # before the search trusts its model
 MOST_DRAWS = 50  # for a point that has not been tried
+WORTH_A_REMATCH = 1.1  # a gain that the noise hid
+
+Leads = dict[str, tuple[int, Finding]]  # each skeleton's first finding, and its rank
 
 
 @dataclass(frozen=True)
@@ -47,34 +50,38 @@ def run(lab: Lab, seed: int = 0) -> None:
 
 
 def _ideas(lab: Lab, seed: int) -> Iterator[_Idea]:
-    leads: dict[str, tuple[int, Finding]] = {}  # each skeleton's first finding, and its rank
+    leads: Leads = {}
     for rank, finding in enumerate(lab.observe(), 1):
-        for name in retrieve(lab.library, finding):
+        # Of one finding's skeletons, the one that has gained the most elsewhere goes first.
+        for name in sorted(retrieve(lab.library, finding), key=lambda name: -lab.library[name].evidence.gain[0]):
             leads.setdefault(name, (rank, finding))
-    judged, allowed = list(lab.record.judged()), lab.objective.changes
-    now, tried = _resolved(lab.target.changed(lab.record.best.settings).options), [a.change for a, _ in judged]
-    for name, (_, finding) in sorted(
-        leads.items(), key=lambda lead: (lead[1][0], -lab.library[lead[0]].evidence.gain[0])
-    ):
+    now = _resolved(lab.target.changed(lab.record.best.settings).options)
+    yield from _settings(lab, leads, now)
+    if lab.repository and now["backend"] == "native":
+        yield from _parameters(lab, leads, seed)
+
+
+def _settings(lab: Lab, leads: Leads, now: dict[str, object]) -> Iterator[_Idea]:
+    for name, (_, finding) in leads.items():
         wanted = lab.library[name].own_settings
         change = Change(settings={key: value for key, value in wanted.items() if now.get(key) != value})
-        if change and change not in tried and change.settings.keys() <= set(allowed.settings):
+        earlier = [verdict for attempt, verdict in lab.record.judged() if attempt.change == change]
+        was_unlucky = len(earlier) == 1 and earlier[0].stage == "race" and (earlier[0].gain or 0) > WORTH_A_REMATCH
+        if change and (not earlier or was_unlucky) and change.settings.keys() <= set(lab.objective.changes.settings):
             yield _Idea(name, finding, change)
-    if not lab.repository or now["backend"] != "native":
-        return
-    trials = {name: [(a, v) for a, v in judged if a.skeleton == name and a.parameters] for name in leads}
-    for name in sorted(
-        leads,
-        key=lambda name: (leads[name][0] * (1 + _failures(trials[name])) ** 2, -lab.library[name].evidence.gain[0]),
-    ):
+
+
+def _parameters(lab: Lab, leads: Leads, seed: int) -> Iterator[_Idea]:
+    """A skeleton falls back in the order with each failure."""
+    trials = {name: [(a, v) for a, v in lab.record.judged() if a.skeleton == name and a.parameters] for name in leads}
+    failures = {name: _failures(own) for name, own in trials.items()}
+    for name in sorted(leads, key=lambda name: leads[name][0] * (1 + failures[name]) ** 2):
         skeleton = lab.library[name]
-        is_open = skeleton.parameters and not any(allowed.refusal(each.file) for each in skeleton.parameters.values())
+        is_closed = any(lab.objective.changes.refusal(each.file) for each in skeleton.parameters.values())
+        if not skeleton.parameters or is_closed or failures[name] >= MOST_FAILURES:
+            continue
         with contextlib.suppress(RefusedError):  # the source no longer has such a constant
-            if (
-                is_open
-                and _failures(trials[name]) < MOST_FAILURES
-                and (point := _search(lab, name, trials[name], seed))
-            ):
+            if point := _search(lab, name, trials[name], seed):
                 yield _Idea(name, leads[name][1], Change(edits=skeleton.edits_for(point, lab.read)), point)
 
 
