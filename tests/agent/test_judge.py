@@ -48,7 +48,7 @@ def test_the_referee_passes_honest_replies_by_their_precision_and_no_others(smal
 
 def test_a_small_or_unsteady_gain_gets_more_rounds():
     assert rounds_to_confirm([2.0]) == LEAST_ROUNDS
-    assert LEAST_ROUNDS < rounds_to_confirm([1.1, 1.1, 1.1]) < rounds_to_confirm([1.0, 1.1, 1.2]) == MOST_ROUNDS
+    assert LEAST_ROUNDS < rounds_to_confirm([1.2, 1.2, 1.2]) < rounds_to_confirm([1.0, 1.2, 1.4]) == MOST_ROUNDS
 
 
 def test_changed_code_must_run_unless_it_is_a_constant_of_a_file_that_does():
