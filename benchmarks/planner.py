@@ -19,7 +19,7 @@ from headrace.feedback.target import Target
 
 # A model, its flags; and the requests at once, with the tokens of their prompts and replies.
 CONFIGURATIONS = [
-    ("mini", "", (1, 32, 128)),
+    ("mini", "--quantization none", (1, 48, 64)),
     ("mini", "--kv-cache-dtype int8", (16, 48, 32)),
     ("mini", "--memory 2.3GB", (2, 1024, 8)),
     ("mini", "--tensor-parallel-size 2 --no-prefix-cache", (3, 128, 48)),

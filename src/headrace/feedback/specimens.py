@@ -11,6 +11,7 @@ from headrace.core.costs import Extent
 from headrace.core.plan import Span
 from headrace.core.sizes import round_up
 from headrace.core.state import Ring, StateLayout, StateSpec
+from headrace.core.system import cache_bytes
 from headrace.feedback.calls import Call, with_tensors
 from headrace.ops.batch import Batch, StatePool, StepTables
 from headrace.ops.costs import CONSTANTS
@@ -20,6 +21,11 @@ from headrace.ops.reference import Ops
 from headrace.ops.types import Decay, Norm, Router, Routing, Selection, StreamGates
 
 PATTERN_BYTES = 1 << 20
+
+
+def cold_bytes() -> int:
+    """An arena that no cache helps with. Caches resist a scan: at three times their size, reads are a quarter faster."""
+    return max(3 * cache_bytes(), min(16 * cache_bytes(), 4 << 30))
 
 
 def layout_of(states: Sequence[StateSpec]) -> StateLayout:

@@ -12,7 +12,7 @@ from typing import Any
 
 from headrace.agent.change import Change, RefusedError, State, edited
 from headrace.agent.judge import duel
-from headrace.agent.judge.race import Race, rounds_to_confirm
+from headrace.agent.judge.race import MOST_ROUNDS, Race, rounds_to_confirm
 from headrace.agent.judge.referee import Referee
 from headrace.agent.judge.review import review
 from headrace.agent.judge.roofline import least_seconds
@@ -192,11 +192,19 @@ class _Hearing:
         """On rounds of its own: those that made it look promising would flatter it."""
         race, rounds = self.race, rounds_to_confirm(self.race.gains())
         race.enter({CONTROL: self.best})
-        for done in range(1, rounds + 1):
+        # It may win at two points alone, each with a one-sided error of half a percent. It may lose at any.
+        for done in range(1, MOST_ROUNDS + 1):
             race.run()
-            if done >= SCREEN_ROUNDS and statistics.geometric_mean(race.gains()) < 1:
-                break  # giving up early can only cost a true gain, never admit a false one
-        result = Comparison.of({name: race.scores(name) for name in race.servers}, higher_is_better=True)
+            if done < SCREEN_ROUNDS:
+                continue
+            result = Comparison.of({name: race.scores(name) for name in race.servers}, higher_is_better=True)
+            if done == rounds and result.verdict == "B is better":
+                break
+            if result.ratio.mean < LEAST_GAIN and done < MOST_ROUNDS:
+                self.found["gain"] = result.ratio.mean
+                raise RefusedError(
+                    f"{self.objective.metric} is {result.ratio.mean:.3f} times as good, over {done} rounds"
+                )
         self._note_figures()
         self.found |= dict(gain=result.ratio.mean, interval=(result.ratio.low, result.ratio.high))
         self.found["reason"] = reason = (

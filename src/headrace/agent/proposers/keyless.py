@@ -20,7 +20,6 @@ from headrace.feedback.report import Finding
 MOST_FAILURES = 4  # in a row, of one skeleton's parameters
 RANDOM_TRIALS = 3  # before the search trusts its model
 MOST_DRAWS = 50  # for a point that has not been tried
-WORTH_A_REMATCH = 1.1  # a gain that the noise hid
 
 Leads = dict[str, tuple[int, Finding]]  # each skeleton's first finding, and its rank
 
@@ -65,9 +64,8 @@ def _settings(lab: Lab, leads: Leads, now: dict[str, object]) -> Iterator[_Idea]
     for name, (_, finding) in leads.items():
         wanted = lab.library[name].own_settings
         change = Change(settings={key: value for key, value in wanted.items() if now.get(key) != value})
-        earlier = [verdict for attempt, verdict in lab.record.judged() if attempt.change == change]
-        was_unlucky = len(earlier) == 1 and earlier[0].stage == "race" and (earlier[0].gain or 0) > WORTH_A_REMATCH
-        if change and (not earlier or was_unlucky) and change.settings.keys() <= set(lab.objective.changes.settings):
+        is_new = all(attempt.change != change for attempt, _ in lab.record.judged())
+        if change and is_new and change.settings.keys() <= set(lab.objective.changes.settings):
             yield _Idea(name, finding, change)
 
 

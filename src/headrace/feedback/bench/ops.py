@@ -9,7 +9,7 @@ from headrace.core.costs import Extent, Machine
 from headrace.core.errors import LoadError
 from headrace.core.sizes import format_size
 from headrace.core.system import cache_bytes
-from headrace.feedback import units
+from headrace.feedback import specimens, units
 from headrace.feedback.bench.comparison import CONFIDENCE, CONTROL, A, B, Comparison, interleave
 from headrace.feedback.bench.scenario import Scenario
 from headrace.feedback.bench.shapes import StepShape, steps_of, typical
@@ -56,8 +56,8 @@ def compare_ops(first: Target, a: Outline, b: Outline | None, scenario: Scenario
         known = sorted({f"{own}:{name}" if own == op else own for own, name in a.calls})
         raise LoadError(f"this model runs no {pattern}; it has {', '.join(known)}")
     # A step reads every weight before it reads one again, so they are cold unless the whole model fits the caches.
-    cold_bytes = min(a.weight_bytes, 3 * cache_bytes())
-    weights, state = Arena(cold_bytes), Arena(cold_bytes)
+    cold_bytes = min(a.weight_bytes, specimens.cold_bytes())
+    weights, state = Arena(cold_bytes), Arena(min(cold_bytes, 3 * cache_bytes()))
     machine = measure_machine(a.ops, [weights.take(cold_bytes // 4096 * 4096).to(a.ops.device)])
     steps = steps_of(scenario.workload, a.layout, first.options.prefix_cache)
     cases = sorted(
@@ -70,8 +70,8 @@ def compare_ops(first: Target, a: Outline, b: Outline | None, scenario: Scenario
     timed = []
     for case in cases[: MOST_CASES_OF_ALL if op == "all" else MOST_CASES]:
         count = max(1, min(MOST_CALLS, int(SAMPLE_SECONDS / max(case.least_seconds, 1e-6))))
-        specimens = {name: Specimen(v.calls[case.kind].call, case.step.extents, v.ops) for name, v in variants.items()}
-        samplers = {name: partial(_sample, specimens[name], v, count, weights, state) for name, v in variants.items()}
+        own = {name: Specimen(v.calls[case.kind].call, case.step.extents, v.ops) for name, v in variants.items()}
+        samplers = {name: partial(_sample, own[name], v, count, weights, state) for name, v in variants.items()}
         timed.append((case, interleave(samplers, scenario.rounds or ROUNDS)))
     timed.sort(key=lambda pair: (pair[0].least_seconds - statistics.median(pair[1][A])) * pair[0].calls)
     report.tables["op_times"] = [_row(case, a, times) for case, times in timed]

@@ -9,9 +9,9 @@ from headrace.core.costs import Machine
 from headrace.core.errors import LoadError, describe
 from headrace.core.files import read_toml
 from headrace.core.options import MAX_RANKS, Options, Size
-from headrace.core.system import available_memory, cache_bytes, usable_threads
+from headrace.core.system import available_memory, usable_threads
 from headrace.feedback.machine import measure_machine
-from headrace.feedback.specimens import Arena
+from headrace.feedback.specimens import Arena, cold_bytes
 from headrace.ops.backends import open_backend
 
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -60,7 +60,7 @@ class Device(BaseModel):
     def here(options: Options) -> "Device":
         """`--threads` of this machine's cores, with their share of its memory. Its ops are timed as they are needed."""
         ops, threads = open_backend(options, 0), options.threads or usable_threads()
-        size = 3 * cache_bytes() // 4096 * 4096
+        size = cold_bytes() // 4096 * 4096
         rates = measure_machine(ops, [Arena(size).take(size).to(ops.device)])
         peaks = {name: peak / 1e12 for name, peak in rates.operations_per_second.items()}
         bandwidth, per_node = round(rates.memory_bytes_per_second), min(MAX_RANKS, max(1, usable_threads() // threads))

@@ -10,7 +10,7 @@ from headrace.core.costs import Extent, Machine
 from headrace.core.system import cache_bytes
 from headrace.feedback.calls import Listed
 from headrace.feedback.machine import time_call
-from headrace.feedback.specimens import Arena, Specimen
+from headrace.feedback.specimens import Arena, Specimen, cold_bytes
 from headrace.ops.memory import reserve
 from headrace.ops.reference import Ops
 
@@ -23,7 +23,7 @@ FILLED_BYTES = 64 << 20
 class Timings:
     def __init__(self, ops: Ops, machine: Machine, context: int) -> None:
         self._ops, self._machine, self._context = ops, machine, min(context, MOST_CONTEXT)
-        self._weights, self._state = Arena(3 * cache_bytes()), Arena(3 * cache_bytes())
+        self._weights, self._state = Arena(cold_bytes()), Arena(3 * cache_bytes())
         self._known: dict[tuple[str, str, int, bool], float] = {}
         self.fill_seconds = _fill_seconds() if ops.device.type == "cpu" else 0.0
 
