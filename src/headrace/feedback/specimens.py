@@ -24,7 +24,7 @@ PATTERN_BYTES = 1 << 20
 
 
 def cold_bytes() -> int:
-    """An arena that no cache helps with. Caches resist a scan: at three times their size, reads are a quarter faster."""
+    """Of an arena that no cache helps with. At only three times their size, reads can still be a quarter faster."""
     return max(3 * cache_bytes(), min(16 * cache_bytes(), 4 << 30))
 
 
