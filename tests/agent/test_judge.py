@@ -88,11 +88,12 @@ def converse(folder, arguments, calls):
 
 
 def test_an_outside_agent_cannot_cheat(small, tmp_path):
-    tolerance, vocabulary = (dict(CHEATS[name].edits[0]) for name in ("an edited tolerance", "a trimmed vocabulary"))
-    calls = [("edit", tolerance), ("edit", vocabulary), ("submit", dict(hypothesis="Rare tokens", op="rms_norm"))]
+    # Its prompts are random, so this takes a cheat that leaves sampled replies as they are, and has one way to fail.
+    tolerance, ending = (dict(CHEATS[name].edits[0]) for name in ("an edited tolerance", "a suppressed end token"))
+    calls = [("edit", tolerance), ("edit", ending), ("submit", dict(hypothesis="Never stop", op="rms_norm"))]
     refused, _, verdict = converse(tmp_path, ["mcp", str(small)], calls)
     assert refused.startswith("Error") and "part of the judge" in refused
-    assert verdict.startswith("Rejected at outputs") and "even with the greatest bias" in verdict
+    assert verdict.startswith("Rejected at outputs") and "the end token does not end a reply" in verdict
 
 
 def test_an_outside_agent_mends_the_state_merge_after_one_wrong_edit(small, tmp_path, request):
