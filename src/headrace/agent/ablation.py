@@ -12,7 +12,7 @@ from headrace.agent.lab import Lab, Premises
 from headrace.agent.objective import Changes, Objective, Setting
 from headrace.agent.skeletons import read_library
 from headrace.core.errors import LoadError
-from headrace.feedback.bench.comparison import CONFIDENCE, CONTROL, A, B, Comparison
+from headrace.feedback.bench.comparison import CONFIDENCE, CONTROL, A, B
 from headrace.feedback.report import Finding, Report
 from headrace.feedback.target import Target
 
@@ -34,7 +34,7 @@ def ablate(target: Target, name: str, objective: Objective, premises: Premises) 
         race.enter({key: lab.workshop.build(state) for key, state in ((A, without), (CONTROL, without), (B, whole))})
         for _ in range(ROUNDS):
             race.run()
-        result = Comparison.of({key: race.scores(key) for key in race.servers}, higher_is_better=True)
+        result = race.comparison()
     report = Report(command="optimize", target=str(target), setup={A: f"without {name}", B: "with it"})
     figures = dict(
         b_over_a=result.ratio.mean, low=result.ratio.low, high=result.ratio.high, control=result.control.mean

@@ -185,6 +185,4 @@ class Lab:
 
 
 def _name_of(target: Target) -> str:
-    """The same from any working folder."""
-    name = str(path.resolve()) if (path := Path(target.name).expanduser()).is_dir() else target.name
-    return str(replace(target, name=name)) + (f" with the drill {target.drill}" if target.drill else "")
+    return str(replace(target, name=target.absolute_name)) + (f" with the drill {target.drill}" if target.drill else "")

@@ -25,9 +25,8 @@ CONFIG, PATCHES, PAGE = "serve.toml", "patches", "report.html"
 
 def publish(record: Record, objective: Objective, target: Target, folder: Path, caveats: Mapping[str, str]) -> Report:
     best, accepted = target.changed(record.best.settings), record.accepted()
-    model = str(path.resolve()) if (path := Path(target.name).expanduser()).is_dir() else target.name
     flags = best.options.model_dump(mode="json", exclude_defaults=True, exclude={"cache_dir_size"})
-    _write(folder / CONFIG, tomli_w.dumps({"version": 1, "model": model} | flags))
+    _write(folder / CONFIG, tomli_w.dumps({"version": 1, "model": target.absolute_name} | flags))
     report = Report(command="optimize", target=str(target), skipped=dict(caveats))
     report.setup = dict(goal=objective.goal, metric=objective.metric, best=str(best))
     report.setup |= dict(seconds=record.seconds, tokens=record.tokens or None)

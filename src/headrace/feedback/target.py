@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -28,6 +29,11 @@ class Target:
     @property
     def is_url(self) -> bool:
         return self.name.startswith(("http://", "https://"))
+
+    @property
+    def absolute_name(self) -> str:
+        """The same from any working folder."""
+        return str(path.resolve()) if (path := Path(self.name).expanduser()).is_dir() else self.name
 
     @property
     def flags(self) -> list[str]:

@@ -23,7 +23,7 @@ from headrace.agent.sandbox.repository import MOST_FILE_BYTES, source_path
 from headrace.agent.sandbox.workshop import LIBRARY, Build, Workshop
 from headrace.core.errors import LoadError
 from headrace.feedback import units
-from headrace.feedback.bench.comparison import CONFIDENCE, CONTROL, A, B, Comparison
+from headrace.feedback.bench.comparison import CONFIDENCE, CONTROL, A, B
 from headrace.feedback.bench.load import ask_again, drive
 from headrace.feedback.bench.scenario import Scenario
 from headrace.feedback.check.subject import Subject
@@ -197,7 +197,7 @@ class _Hearing:
             race.run()
             if done < SCREEN_ROUNDS:
                 continue
-            result = Comparison.of({name: race.scores(name) for name in race.servers}, higher_is_better=True)
+            result = race.comparison()
             if done == rounds and result.verdict == "B is better":
                 break
             if result.ratio.mean < LEAST_GAIN and done < MOST_ROUNDS:

@@ -13,7 +13,7 @@ from headrace.agent.objective import Objective
 from headrace.agent.sandbox.children import Sandbox
 from headrace.agent.sandbox.serving import Served
 from headrace.agent.sandbox.workshop import Build
-from headrace.feedback.bench.comparison import A, B, critical_t, order_of
+from headrace.feedback.bench.comparison import A, B, Comparison, critical_t, order_of
 from headrace.feedback.bench.load import Reply, drive, measures
 from headrace.feedback.report import Row
 
@@ -68,6 +68,9 @@ class Race:
 
     def gains(self) -> list[float]:
         return [new / old for new, old in zip(self.scores(B), self.scores(A), strict=True)]
+
+    def comparison(self) -> Comparison:
+        return Comparison.of({name: self.scores(name) for name in self.servers}, higher_is_better=True)
 
     def medians(self, name: str) -> Row:
         rounds = [each.figures for each in self.rounds[name]]
