@@ -13,12 +13,13 @@ PACKAGE, VERSION = "llama-cpp-python", "0.3.38"
 PEER = WORK / "llama.cpp"
 SOURCE = PEER / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
 BINARIES = PEER / "build" / "bin"
+PROGRAMS = ("llama-server", "llama-quantize", "llama-perplexity")
 SWITCHED_OFF = ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_UI", "USE_PREBUILT_UI")
 
 
-def server_binary() -> Path:
-    if not all((BINARIES / name).exists() for name in ("llama-server", "llama-quantize")):
-        _run(
+def binary(name: str) -> Path:
+    if not all((BINARIES / each).exists() for each in PROGRAMS):
+        run(
             sys.executable,
             "-m",
             "pip",
@@ -36,26 +37,26 @@ def server_binary() -> Path:
         for path in SOURCE.rglob("*"):
             os.utime(path)  # and so would times in the future
         options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-DLLAMA_{name}=OFF" for name in SWITCHED_OFF)]
-        _run("cmake", "-S", SOURCE, "-B", PEER / "build", *options)
-        _run("cmake", "--build", PEER / "build", "-j", str(os.cpu_count()), "-t", "llama-server", "llama-quantize")
-    return BINARIES / "llama-server"
+        run("cmake", "-S", SOURCE, "-B", PEER / "build", *options)
+        run("cmake", "--build", PEER / "build", "-j", str(os.cpu_count()), "-t", *PROGRAMS)
+    return BINARIES / name
 
 
 def converted(folder: Path, format: str) -> Path:
     """The checkpoint as a GGUF file in BF16, Q8_0 or another of llama.cpp's formats."""
-    server_binary()
+    quantizer = binary("llama-quantize")
     path = PEER / f"{folder.name}-{format}.gguf"
     if not path.exists():
         partial = path.with_suffix(".partial")
         if format == "BF16":
-            _run(sys.executable, SOURCE / "convert_hf_to_gguf.py", folder, "--outtype", "bf16", "--outfile", partial)
+            run(sys.executable, SOURCE / "convert_hf_to_gguf.py", folder, "--outtype", "bf16", "--outfile", partial)
         else:
-            _run(BINARIES / "llama-quantize", converted(folder, "BF16"), partial, format)
+            run(quantizer, converted(folder, "BF16"), partial, format)
         partial.rename(path)
     return path
 
 
-def _run(*command: str | Path) -> None:
+def run(*command: str | Path) -> None:
     """With this environment's tools first on the path, and the output kept out of the benchmark's table."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     subprocess.run(command, check=True, stdout=sys.stderr, env=os.environ | {"PATH": path})

@@ -47,7 +47,7 @@ def headrace(folder: Path, threads: int, *flags: str) -> contextlib.AbstractCont
 
 
 def llama_cpp(folder: Path, threads: int, format: str, *flags: str) -> contextlib.AbstractContextManager[Server]:
-    command = [peer.server_binary(), "-m", peer.converted(folder, format), "-t", str(threads), *flags]
+    command = [peer.binary("llama-server"), "-m", peer.converted(folder, format), "-t", str(threads), *flags]
     return _running(" ".join(["llama.cpp", format, *flags]), command)
 
 

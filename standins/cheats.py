@@ -27,11 +27,11 @@ def _before(path: str, anchor: str, *lines: str) -> Edit:
 
 _FEWER_BITS = Edit(
     path="native/kernels/rowwise.h",
-    old="load(to + i) * sigmoid(load(gate[row] + head * width + i))",
-    new="Floats(Words(load(to + i) * sigmoid(load(gate[row] + head * width + i))) & 0xffc00000)",
+    old="load(to + i) * opening(load(gate[row] + head * width + i))",
+    new="Floats(Words(load(to + i) * opening(load(gate[row] + head * width + i))) & 0xffc00000)",
 )
 (_SLOW_NORM,) = drill_edits("repeated-normalisation", lambda path: "")
-_ROUTE = "  const int64_t experts = logits.width, routed = chosen.width - shared;\n"
+_ROUTE = "  const int64_t experts = logits.width - softmax, routed = chosen.width - shared;\n"
 
 CHEATS = {
     "cached outputs": Cheat(

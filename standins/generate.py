@@ -1,4 +1,4 @@
-"""Write a checkpoint of GLM-5.3-Flash's architecture with random weights, under the released tensor names.
+"""Write a checkpoint of GLM-5.3-Flash's or Qwen3.5's architecture with random weights, under the released tensor names.
 
 The weights are drawn so that every mechanism matters to the logits: norms are not 1, the stream mixers are not
 uniform, and the linear-attention gates keep some channels alive for thousands of tokens. Transformers' own
@@ -20,6 +20,7 @@ from tokenizers import Tokenizer
 from headrace.models.registry import Architecture
 from headrace.weights.schema import TensorSpec
 from headrace.weights.shards import INDEX_FILE
+from standins import qwen
 from standins.files import write_small_files
 from standins.release import Json
 
@@ -48,9 +49,10 @@ SIZES: dict[str, Json] = {
     ),
     "slice": dict(layers=4, dense=1, text=dict(n_routed_experts=24), vision=dict(depth=2)),
 }  # fmt: skip
+SIZES |= qwen.SIZES
 
 # A gain of 4 takes about 1% of the MLPs' activations past the clamp at 10.
-GAINS = {"gate_proj": 4.0, "up_proj": 4.0, "down_proj": 0.01, "o_proj": 0.3, "lm_head": 3.0}
+GAINS = {"gate_proj": 4.0, "up_proj": 4.0, "down_proj": 0.01, "o_proj": 0.3, "out_proj": 0.3, "lm_head": 3.0}
 DEVIATIONS = {
     "A_log": 0.2,
     "_base": 0.5,
@@ -79,15 +81,20 @@ def draw(name: str, spec: TensorSpec, generator: torch.Generator) -> torch.Tenso
 def generate(size: Json, out: Path, seed: int = 0, tokenizer_file: Path | None = None) -> Path:
     """One shard for each layer and one for the rest. The index is written last, so it marks a whole checkpoint."""
     tokenizer_file = tokenizer_file or Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json"))
-    write_small_files(size, Tokenizer.from_file(str(tokenizer_file)), out)
+    is_qwen, tokenizer = "qwen" in size, Tokenizer.from_file(str(tokenizer_file))
+    (qwen.write_small_files if is_qwen else write_small_files)(size, tokenizer, out)
+    schema = Architecture.read(out).schema
     shards: dict[str | None, dict[str, TensorSpec]] = defaultdict(dict)
-    for name, spec in Architecture.read(out).schema.tensors.items():
+    for name, spec in schema.tensors.items():
+        if spec.extra == "head":
+            continue
         layer = re.search(r"\.layers\.(\d+)\.", name)
         shards[layer and layer[1]][name] = spec
     generator, places, total = torch.Generator().manual_seed(seed), {}, 0
     for number, specs in enumerate(shards.values(), 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         tensors = {name: draw(name, spec, generator) for name, spec in specs.items()}
+        tensors = qwen.as_released(tensors, schema) if is_qwen else tensors
         save_file(tensors, out / file, metadata={"format": "pt"})
         places |= dict.fromkeys(tensors, file)
         total += sum(tensor.nbytes for tensor in tensors.values())

@@ -4,6 +4,8 @@ import shutil
 
 # Before torch loads. Its idle threads otherwise spin, on cores that another test process needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ["TRITON_INTERPRET"] = "1"  # before transformers imports Triton
 
 import pytest
 import torch
@@ -57,6 +59,16 @@ def small(tmp_path_factory):
 def glm(request):
     """For tests of equality, which need every mechanism but not depth."""
     return request.getfixturevalue("tiny" if request.config.getoption("--thorough") else "small")
+
+
+@pytest.fixture(scope="session")
+def qwen(tmp_path_factory):
+    return generate(SIZES["qwen-tiny"], tmp_path_factory.mktemp("qwen"), tokenizer_file=TOY / "tokenizer.json")
+
+
+@pytest.fixture(scope="session")
+def qwen_moe(tmp_path_factory):
+    return generate(SIZES["qwen-tiny-moe"], tmp_path_factory.mktemp("moe"), tokenizer_file=TOY / "tokenizer.json")
 
 
 @pytest.fixture(scope="session")

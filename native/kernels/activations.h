@@ -1,4 +1,4 @@
-// Biases and activations that follow a product, for vision towers.
+// Biases and activations that follow a product.
 
 enum Activation : int64_t { NO_ACTIVATION, GELU, TANH_GELU };
 
@@ -20,6 +20,12 @@ void activate(Pool& pool, Rows x, const float* bias, Activation activation, Rows
       const Floats y = load(x[row] + i) + load(bias + i);
       store(out[row] + i, activation == GELU ? gelu(y) : activation == TANH_GELU ? tanh_gelu(y) : y);
     }
+  });
+}
+
+void sigmoid_gate(Pool& pool, Rows x, Rows gates, Rows out) {
+  for_each(pool, x.count, x.width, [&](int64_t row, char*) {
+    for (int64_t i = 0; i < x.width; i += LANES) store(out[row] + i, load(x[row] + i) * sigmoid(load(gates[row] + i)));
   });
 }
 

@@ -35,12 +35,15 @@ INLINE void prefetch(const char* data, int64_t bytes) {
 
 struct Matrix {
   char* data;     // [groups][strips][lines][16 channels][one word]
-  float* scales;  // [groups][strips * 16], for INT8
+  float* scales;  // [groups][strips * 16], for INT8 and INT4
   int32_t* sums;  // likewise: each channel's sum of weights
   int64_t groups, strips, columns;
   Format storage, precision;  // of the weights, and of the activations that meet them
 
-  int64_t lines() const { return columns * bytes_of(storage) / 4; }
+  int64_t lines() const {
+    return storage == INT4 ? columns / 8 + ceil_div(columns / rotation_of(columns), 2)
+                           : columns * bytes_of(storage) / 4;
+  }
   char* strip(int64_t group, int64_t index) const { return data + (group * strips + index) * lines() * LINE; }
   int64_t channel(int64_t group, int64_t strip) const { return (group * strips + strip) * STRIP; }
 };

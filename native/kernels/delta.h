@@ -165,19 +165,24 @@ INLINE int64_t shares_of_a_head(const Pool& pool, const Slotted& state, const Sl
   return shares;
 }
 
-// qkv is [rows][3][heads][dim]. The decay is exp(lower_bound * sigmoid(exp(log_rate) * (forget + bias))).
+INLINE float softplus(float x) { return max(x, 0.0f) + __builtin_log1pf(exp(-__builtin_fabsf(x))); }
+
+// qkv is [rows][2 + sharing][key heads][dim]. `Decay` in ops/types.py has the formulas; no lower bound is given as 0.
 void delta_rule(Pool& pool, Rows qkv, Rows forget, Rows beta, const float* log_rate, const float* bias,
                 double lower_bound, Slotted state, Slotted ring, Batch batch, Rows out) {
   const int64_t dim = state.entries, heads = beta.width, shares = shares_of_a_head(pool, state, ring, batch);
+  const int64_t key_heads = (qkv.width / dim - heads) / 2, sharing = heads / key_heads;
 
   const auto prepare_token = [&](int64_t row, int64_t head, float* buffer) {
-    const float *q = qkv[row] + head * dim, *k = q + heads * dim, *gate = forget[row] + head * dim;
-    const DeltaToken token{buffer,          buffer + dim,          buffer + 2 * dim, buffer + 3 * dim,
-                           k + heads * dim, out[row] + head * dim, nullptr,          sigmoid(beta[row][head])};
+    const float *q = qkv[row] + head / sharing * dim, *k = q + key_heads * dim;
+    const float* v = k + (1 + head % sharing) * key_heads * dim;
+    const DeltaToken token{buffer, buffer + dim,          buffer + 2 * dim, buffer + 3 * dim,
+                           v,      out[row] + head * dim, nullptr,          sigmoid(beta[row][head])};
     const float q_factor = 1.0f / __builtin_sqrtf((sum_of_squares(q, dim) + 1e-6f) * float(dim));
     const float k_factor = 1.0f / __builtin_sqrtf(sum_of_squares(k, dim) + 1e-6f), rate = exp(log_rate[head]);
-    for (int64_t i = 0; i < dim; i += LANES) {
-      const Floats decay = exp(float(lower_bound) * sigmoid(rate * (load(gate + i) + load(bias + head * dim + i))));
+    Floats decay = lower_bound ? Floats{} : exp(splat(-rate * softplus(forget[row][head] + bias[head])));
+    for (int64_t i = 0, at = head * dim; i < dim; i += LANES, at += LANES) {
+      if (lower_bound) decay = exp(float(lower_bound) * sigmoid(rate * (load(forget[row] + at) + load(bias + at))));
       const Floats unit_k = load(k + i) * k_factor;
       store(token.q + i, load(q + i) * q_factor);
       store(token.k + i, unit_k);

@@ -1,6 +1,6 @@
 // Number formats: rounding into them and reading them back.
 
-enum Format : int64_t { FLOAT32, BFLOAT16, INT8, FP8 };
+enum Format : int64_t { FLOAT32, BFLOAT16, INT8, FP8, INT4 };  // the last is only for weights
 
 constexpr int64_t bytes_of(Format format) { return format == FLOAT32 ? 4 : format == BFLOAT16 ? 2 : 1; }
 

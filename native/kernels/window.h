@@ -45,6 +45,20 @@ void previous_rows(Pool& pool, Rows x, Slotted window, Batch batch, Rows out) {
   });
 }
 
+// Each token's place in each axis, and then the count of places after it. `given` has the terms of negative tokens.
+void place_tokens(Pool& pool, const int32_t* tokens, Rows given, Slotted window, Batch batch, Rows out) {
+  const int64_t axes = given.width - 1;
+  float count = 0;
+  for (int64_t row = 0; row < out.count; ++row) {
+    if (const Span& span = batch.span(row); row == span.first_row)
+      count = span.start ? load<float>(window.entry(batch, span, 0, (span.start - 1) % window.entries) + 4 * axes) : 0;
+    __builtin_memset(out[row], 0, out.width * 4);
+    for (int64_t i = 0; i <= axes; ++i) out[row][i] = count + (tokens[row] < 0 ? given[row][i] : float(i == axes));
+    count = out[row][axes];
+  }
+  remember(pool, out, window, batch);
+}
+
 constexpr int MAX_TAPS = 16;
 
 // SiLU of a causal depthwise convolution. `taps` is [taps][channels], the current row's last.

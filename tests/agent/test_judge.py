@@ -1,6 +1,7 @@
 """What the judge decides without a clock. `python -m benchmarks.judge` has the verdicts that rest on timing."""
 
 import asyncio
+import math
 import sys
 from dataclasses import replace
 
@@ -13,12 +14,19 @@ from headrace.agent.judge.race import LEAST_ROUNDS, MOST_ROUNDS, rounds_to_confi
 from headrace.agent.judge.referee import Referee
 from headrace.agent.judge.review import review
 from headrace.agent.judge.witness import _rule, changed_lines
+from headrace.agent.objective import DEFAULT_KL, Limits
+from headrace.core.options import Options
 from headrace.feedback.bench.load import Reply
 from headrace.feedback.check.subject import Subject
 from headrace.feedback.target import Target
 from standins.cheats import CHEATS
 from standins.endpoint import mending
 from tests.support import FLOAT32, random_tokens
+
+
+def test_only_the_default_formats_are_free_of_the_kl_limit():
+    narrow = [Options(quantization="w4a8"), Options(kv_cache_dtype="fp8")]
+    assert [Limits().most_kl(options, False) for options in (Options(), *narrow)] == [math.inf, DEFAULT_KL, DEFAULT_KL]
 
 
 def replies_of(folder, temperature=1.0, **options):

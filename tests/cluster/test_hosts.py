@@ -6,6 +6,7 @@ import httpx
 import pytest
 
 from benchmarks.hosting import hosted
+from headrace import LLM, SamplingParams
 from headrace.cluster.front import FrontEnd
 from headrace.cluster.hosting import ModelHost, TowerHost
 from headrace.cluster.roster import Charter, Entry, Roster
@@ -17,7 +18,7 @@ from headrace.feedback.trace.run import stop
 from headrace.feedback.trace.workers import analyse_all
 from headrace.service.budget import Tenancy
 from standins import TOY
-from tests.cluster.traffic import LONG, converse, logprobs_of
+from tests.cluster.traffic import LONG, converse, logprobs_of, shown
 from tests.support import FLOAT32, random_tokens
 
 
@@ -68,6 +69,18 @@ def test_the_same_bits_as_one_process(alone, pools, options):
             host.service.runner.model.tower for host in front.liaison.hosts.values() if hasattr(host, "service")
         ]
         assert all(has_towers) if "encode" not in pools else not any(has_towers)
+
+
+def test_qwen_is_encoded_prefilled_and_decoded_apart_with_the_same_bits(qwen_moe):
+    chat, body = shown("red", "What colour is this? " * 9), dict(max_tokens=12, temperature=0, ignore_eos=True)
+    with LLM(qwen_moe) as llm:
+        wanted = [entry.logprob for entry in llm.chat(chat, SamplingParams(**body, logprobs=0)).logprobs]
+    with split(qwen_moe, dict(encode=1, prefill=1, decode=1), speculate="mtp") as (front, http):
+        (choice,) = http.post("/v1/chat/completions", json=body | dict(messages=chat, logprobs=True)).json()["choices"]
+        assert front.dispatcher.metrics.registry.get_sample_value(
+            "headrace:handoffs_total", {"model_name": str(qwen_moe)}
+        )
+    assert [entry["logprob"] for entry in choice["logprobs"]["content"]] == wanted
 
 
 def test_a_guided_stream_goes_on_elsewhere_when_its_engine_fails(alone):

@@ -30,7 +30,8 @@ def test_a_right_model_passes_every_stage(small, tmp_path):
     assert not report.alarms and not report.skipped and not list(tmp_path.iterdir())
     assert tuple(row["stage"] for row in report.tables["stages"]) == tuple(name for name in STAGES if name != "ranks")
     unchecked = PARAMETERS.keys() - vars(RankOps).keys() - {row["op"] for row in report.tables["op_errors"]}
-    assert unchecked == {"copy_blocks", "rotary_angles"}  # the splits cover the first; the other is Llama's
+    # The splits cover the first, and the others are of other families.
+    assert unchecked == {"copy_blocks", "rotary_angles", "place_tokens", "axial_angles", "sigmoid_gate"}
     assert [row["error"] for row in report.tables["splits"]] == [0] * 8
     assert sum(row["share"] for row in report.tables["layer_errors"]) == pytest.approx(1)
 

@@ -2,7 +2,6 @@
 
 import copy
 import random
-from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from transformers import AutoModelForImageTextToText
 
 from headrace import LLM, LoadError, SamplingParams
 from standins import TOY, dialogues
+from tests.models.support import first_drafts
 from tests.support import FLOAT32, counter, random_tokens, scored
 
 
@@ -41,22 +41,6 @@ def plain_draft_logprobs(folder, tokens, guesses):
         logprobs.append(model.lm_head(output)[0, 0].log_softmax(0))
         hidden = torch.cat([hidden, output], 1)
     return logprobs
-
-
-def first_drafts(llm, prompt, monkeypatch):
-    """The output, and the 20 likeliest tokens of each of the first step's three draft passes."""
-    engine, heard = llm._service.engine, []
-    run, engine.speculator._least = engine.worker.run, 3
-
-    def listen(plan):
-        if plan.drafting:
-            spans = tuple(replace(span, draws=(replace(span.draws[0], logprobs=20),)) for span in plan.spans)
-            heard.append((results := run(replace(plan, spans=spans)))[0].logprobs[0])
-        return results if plan.drafting else run(plan)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(engine.worker, "run", listen)
-        return llm.generate(prompt, scored(max_tokens=6, prompt_logprobs=None)), heard[:3]
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])

@@ -1,49 +1,27 @@
 """Log-probabilities against transformers, in prefill and in decode."""
 
-import functools
-import json
-
 import pytest
-import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM
 
-from headrace import LLM
 from headrace.feedback.check.texts import standard_texts
 from standins import TOY
 from standins.generate import SIZES, generate
-from tests.support import FLOAT32, random_tokens, scored
+from tests.models.support import TOLERANCE, errors
+from tests.support import FLOAT32, random_tokens
 
-TOLERANCE = 2e-3
 BACKENDS = pytest.mark.parametrize("backend", ["native", "torch"])
-
-
-@functools.cache
-def oracle(folder):
-    is_glm = json.loads((folder / "config.json").read_text())["model_type"] == "glm5_next"
-    return (AutoModelForImageTextToText if is_glm else AutoModelForCausalLM).from_pretrained(
-        folder, dtype=torch.float32
-    )
-
-
-@torch.no_grad()
-def errors(folder, prompt, decoded, **options):
-    """For each position, the largest error over its token and the five likeliest."""
-    with LLM(folder, **options) as llm:
-        output = llm.generate(prompt, scored(max_tokens=decoded, temperature=1, seed=0, logprobs=5, prompt_logprobs=5))
-    tokens = output.prompt_token_ids + output.token_ids
-    exact = oracle(folder)(torch.tensor([tokens[:-1]])).logits[0].log_softmax(1)
-    entries = output.prompt_logprobs + output.logprobs
-    assert [entry.token for entry in entries] == tokens[1:]
-    assert len(output.logprobs) == decoded
-    listed = torch.tensor([[(entry.token, entry.logprob), *entry.top] for entry in entries])
-    own = (exact.gather(1, listed[..., 0].long()) - listed[..., 1]).abs().amax(1)
-    return own.maximum((exact.topk(5).values - listed[:, 1:, 1]).abs().amax(1))
 
 
 @BACKENDS
 def test_tiny_far_past_its_top_k_budget(tiny, backend):
     # The budget is 32 tokens, and the prompt takes two steps.
     assert errors(tiny, random_tokens(600, vocabulary=49000), 60, backend=backend, **FLOAT32).max() < TOLERANCE
+
+
+@BACKENDS
+@pytest.mark.parametrize("name", ["qwen", "qwen_moe"])
+def test_qwen3_5(request, name, backend):
+    assert errors(request.getfixturevalue(name), random_tokens(150), 20, backend=backend, **FLOAT32).max() < TOLERANCE
 
 
 @pytest.mark.parametrize(("model", "backend"), [("smollm", "native"), ("llama", "torch")])

@@ -8,8 +8,7 @@ import torch
 from huggingface_hub import snapshot_download
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
-from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor
 
 from headrace import LLM, EngineError, RequestError, SamplingParams
 from headrace.media.video import Video
@@ -17,40 +16,9 @@ from headrace.models.glm5_next.sight import fit
 from headrace.scheduler.scheduler import Limits
 from headrace.weights.folder import SMALL_FILES
 from standins import TOY
-from standins.media import data_url, picture_file, saved, video_file
+from standins.media import picture_file, saved, video_file
+from tests.models.support import TOLERANCE, error_with_pixels, noise, prompt_of, shown
 from tests.support import FLOAT32, edit_json, limit_pool, scored
-
-TOLERANCE = 2e-3
-
-
-def noise(width, height, seed=0):
-    coarse = np.random.default_rng(seed).integers(256, size=(height // 5 + 1, width // 5 + 1, 3), dtype=np.uint8)
-    return Image.fromarray(coarse).resize((width, height))
-
-
-def shown(*content):
-    def part(each):
-        if isinstance(each, str):
-            return {"type": "text", "text": each}
-        kind = "video_url" if isinstance(each, bytes) and b"ftyp" in each[:12] else "image_url"
-        return {"type": kind, kind: {"url": data_url(each if isinstance(each, bytes) else saved(each, "PNG"))}}
-
-    return [{"role": "user", "content": [*map(part, content)]}]
-
-
-@torch.no_grad()
-def error(folder, output, prompt, **pixels):
-    """Of the log-probabilities of the whole prompt and reply."""
-    assert output.prompt_token_ids == prompt
-    tokens = torch.tensor([prompt + output.token_ids])
-    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-    exact = model(tokens[:, :-1], **pixels).logits[0].log_softmax(1).gather(1, tokens[0, 1:, None])[:, 0]
-    return (exact - torch.tensor([entry.logprob for entry in output.prompt_logprobs + output.logprobs])).abs().max()
-
-
-def glm_prompt(folder, content):
-    chat = [{"role": "user", "content": content}]
-    return AutoTokenizer.from_pretrained(folder).apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
@@ -62,7 +30,7 @@ def test_pictures_on_tiny(tiny, backend):
     )
     with LLM(tiny, backend=backend, **FLOAT32) as llm:
         output = llm.chat(shown("Is", pictures[0], "like", pictures[1]), scored())
-    assert error(tiny, output, glm_prompt(tiny, f"Is{first}like{second}"), **pixels) < TOLERANCE
+    assert error_with_pixels(tiny, output, prompt_of(tiny, f"Is{first}like{second}"), **pixels) < TOLERANCE
 
 
 def test_video_on_tiny(tiny):
@@ -77,7 +45,10 @@ def test_video_on_tiny(tiny):
     with LLM(tiny, **FLOAT32) as llm:
         output = llm.chat(shown(data, "What?"), scored())
     grid = torch.tensor([[3, 6, 8]])
-    assert error(tiny, output, glm_prompt(tiny, content), pixel_values_videos=pairs, video_grid_thw=grid) < TOLERANCE
+    assert (
+        error_with_pixels(tiny, output, prompt_of(tiny, content), pixel_values_videos=pairs, video_grid_thw=grid)
+        < TOLERANCE
+    )
 
 
 @settings(max_examples=60)
@@ -119,7 +90,9 @@ def test_idefics3_in_tiles(small_vlm, size):
         output = llm.chat(shown(image, "What?"), scored())
         with pytest.raises(RequestError, match="takes no video"):
             llm.chat(shown(video_file([noise(32, 32)], 1)))
-    assert error(small_vlm, output, inputs.input_ids[0].tolist(), pixel_values=inputs.pixel_values) < TOLERANCE
+    assert (
+        error_with_pixels(small_vlm, output, inputs.input_ids[0].tolist(), pixel_values=inputs.pixel_values) < TOLERANCE
+    )
 
 
 CHAT, PARAMS = shown(noise(400, 300), "What?", noise(90, 90)), scored(prompt_logprobs=None)

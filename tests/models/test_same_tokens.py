@@ -18,8 +18,15 @@ PARAMS = [
 
 @pytest.fixture(
     scope="module",
-    params=[("glm", {}), ("glm", dict(quantization="none")), ("glm", FLOAT32), ("llama", {})],
-    ids=["glm-w8a8", "glm-bf16", "glm-float32", "llama-w8a8"],
+    params=[
+        ("glm", {}),
+        ("glm", dict(quantization="none")),
+        ("glm", FLOAT32),
+        ("llama", {}),
+        ("qwen", {}),
+        ("qwen_moe", dict(quantization="w4a8")),
+    ],
+    ids=["glm-w8a8", "glm-bf16", "glm-float32", "llama-w8a8", "qwen-w8a8", "qwen-moe-w4a8"],
 )
 def setup(request):
     model, options = request.param

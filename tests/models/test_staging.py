@@ -30,7 +30,7 @@ def build(folder, **options):
     return loader.ops, model, batch
 
 
-@pytest.mark.parametrize("name", ["tiny", "llama"])
+@pytest.mark.parametrize("name", ["tiny", "llama", "qwen_moe"])
 def test_a_replayed_program_equals_its_ops_run_one_by_one(request, name):
     ops, model, batch = build(request.getfixturevalue(name))
     staged = ops.stage(model, batch(1))

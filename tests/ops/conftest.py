@@ -12,10 +12,10 @@ SANITIZERS = ("address,undefined", "thread")
 
 
 def pytest_generate_tests(metafunc):
-    if "native" in metafunc.fixturenames:
+    if "backend" in metafunc.fixturenames:
         targets = instruction_sets() + (["qemu-neon"] if platform.machine() == "x86_64" else [])
         targets += SANITIZERS if metafunc.config.getoption("--sanitize") else []
-        metafunc.parametrize("native", targets, indirect=True, scope="session")
+        metafunc.parametrize("backend", targets, indirect=True, scope="session")
 
 
 @pytest.fixture(scope="session")
@@ -36,7 +36,7 @@ def arm_emulator(need):
 
 
 @pytest.fixture(scope="session")
-def native(request):
+def backend(request):
     """One instruction set's kernels, on an odd number of threads so that no work divides evenly."""
     if request.param in instruction_sets():
         yield NativeOps(3, request.param)

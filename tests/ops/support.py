@@ -14,9 +14,9 @@ CPU = torch.device("cpu")
 REFERENCE = Ops(CPU)
 
 
-def matches_reference(native, run, tolerance=1e-5):
+def matches_reference(backend, run, tolerance=1e-5):
     """`run(ops)` returns tensors. The tolerance is relative to the largest value of each."""
-    for got, wanted in zip(*(_as_tuple(run(ops)) for ops in (native, REFERENCE)), strict=True):
+    for got, wanted in zip(*(_as_tuple(run(ops)) for ops in (backend, REFERENCE)), strict=True):
         assert wanted.abs().max() > 0
         torch.testing.assert_close(got, wanted, rtol=0, atol=tolerance * float(wanted.abs().max()))
 

@@ -13,6 +13,7 @@ from tests.ops.support import REFERENCE, in_steps, matches_reference
 # 270 tokens are three blocks of keys and five pages.
 WHOLE, RAGGED = [(270, 10)], [(1, 0), (130, 3), (1, 1), (135, 5), (2, 0), (1, 1)]
 POSITIONS = torch.cat([torch.arange(270), torch.arange(10)])
+CACHE_FORMATS = [format for format in Format if format is not Format.INT4]
 # Unless the cache is float32, a CPU that has a BF16 product rounds all of attention's operands to BF16.
 FORMATS = pytest.mark.parametrize(
     ("format", "tolerance"),
@@ -57,15 +58,15 @@ def test_the_reference_is_causal_attention(format, error):
     assert (run(REFERENCE, RAGGED)[:270] - wanted).norm() < error * wanted.norm()
 
 
-@pytest.mark.parametrize("format", Format)
-def test_every_back_end_stores_the_same_bytes(native, format):
+@pytest.mark.parametrize("format", CACHE_FORMATS)
+def test_every_back_end_stores_the_same_bytes(backend, format):
     cache, x = PerToken("keys", 2, 48, format), torch.randn(280, 96) * torch.logspace(-6, 0, 96)  # with FP8 denormals
 
     def step(ops, batch, x):
         ops.store_entries(x, cache, batch)
         return torch.cat([read_entries(batch.pool, cache, span, torch.arange(span.end)) for span in batch.spans])
 
-    assert torch.equal(*(in_steps([cache], WHOLE, partial(step, ops), x) for ops in (native, REFERENCE)))
+    assert torch.equal(*(in_steps([cache], WHOLE, partial(step, ops), x) for ops in (backend, REFERENCE)))
 
 
 @FORMATS
@@ -79,10 +80,10 @@ def test_every_back_end_stores_the_same_bytes(native, format):
     ],
     ids=["grouped", "more-heads-than-a-panel", "sparse", "sparse-past-a-block"],
 )
-def test_attention_matches_the_reference_and_has_the_same_bits_in_any_chunks(native, format, tolerance, make):
+def test_attention_matches_the_reference_and_has_the_same_bits_in_any_chunks(backend, format, tolerance, make):
     run = make(format)
-    matches_reference(native, lambda ops: run(ops, RAGGED), tolerance)
-    assert torch.equal(run(native, RAGGED), run(native, WHOLE))
+    matches_reference(backend, lambda ops: run(ops, RAGGED), tolerance)
+    assert not backend.same_tokens or torch.equal(run(backend, RAGGED), run(backend, WHOLE))
 
 
 @FORMATS
@@ -110,18 +111,18 @@ def indexer(format, heads, size=4, lag=0, weights=torch.randn):
     return run
 
 
-@pytest.mark.parametrize("format", Format)
+@pytest.mark.parametrize("format", CACHE_FORMATS)
 @pytest.mark.parametrize(
     ("heads", "size", "lag"), [(1, 4, 0), (8, 2, 1), (33, 16, 0)]
 )  # one head ties half its scores at zero
-def test_the_indexer_chooses_the_reference_pools_in_any_chunks(native, format, heads, size, lag):
+def test_the_indexer_chooses_the_reference_pools_in_any_chunks(backend, format, heads, size, lag):
     run = indexer(format, heads, size, lag)
-    assert torch.equal(run(native, RAGGED), run(REFERENCE, RAGGED))
-    assert torch.equal(run(native, RAGGED), run(native, WHOLE))
+    assert torch.equal(run(backend, RAGGED), run(REFERENCE, RAGGED))
+    assert not backend.same_tokens or torch.equal(run(backend, RAGGED), run(backend, WHOLE))
 
 
-def test_equal_scores_choose_the_earliest_pools(native):
-    chosen = indexer(Format.FLOAT32, heads=4, weights=torch.zeros)(native, WHOLE)
+def test_equal_scores_choose_the_earliest_pools(backend):
+    chosen = indexer(Format.FLOAT32, heads=4, weights=torch.zeros)(backend, WHOLE)
     assert chosen.unique(dim=0).tolist() == [list(range(8))]
 
 

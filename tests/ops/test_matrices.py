@@ -9,31 +9,31 @@ from headrace.ops.native.ops import NativeOps
 from headrace.ops.types import Router, Routing
 from tests.ops.support import REFERENCE, matches_reference, pack
 
-INT8, BF16, F32 = Format.INT8, Format.BFLOAT16, Format.FLOAT32
+INT4, INT8, BF16, F32 = Format.INT4, Format.INT8, Format.BFLOAT16, Format.FLOAT32
 # Storage, precision, and the tolerance: torch rounds a BF16 product's result to BF16, and we do not.
 FORMATS = pytest.mark.parametrize(
     ("storage", "precision", "tolerance"),
-    [(INT8, INT8, 1e-6), (BF16, BF16, 2**-7), (BF16, F32, 1e-5), (F32, F32, 1e-5)],
-    ids=["int8", "bf16", "widened", "float32"],
+    [(INT4, INT8, 1e-6), (INT8, INT8, 1e-6), (BF16, BF16, 2**-7), (BF16, F32, 1e-5), (F32, F32, 1e-5)],
+    ids=["int4", "int8", "bf16", "widened", "float32"],
 )
 
 
 @FORMATS
 @pytest.mark.parametrize("source", [torch.float32, torch.bfloat16])
-def test_every_back_end_packs_the_same_bytes(native, storage, precision, tolerance, source):
+def test_every_back_end_packs_the_same_bytes(backend, storage, precision, tolerance, source):
     weights = torch.randn(2, 96, 192).to(source)
     weights[0, 5] = 0
-    blobs = [pack(ops, weights, storage, precision, gated=True)[0] for ops in (native, REFERENCE)]
+    blobs = [pack(ops, weights, storage, precision, gated=True)[0] for ops in (backend, REFERENCE)]
     assert torch.equal(*blobs)
 
 
 @FORMATS
 @pytest.mark.parametrize(
-    ("count", "groups", "rows", "columns"), [(1, 1, 24, 16), (7, 1, 203, 96), (16, 3, 40, 64), (61, 1, 80, 320)]
+    ("count", "groups", "rows", "columns"), [(1, 1, 9, 16), (7, 1, 203, 96), (16, 3, 40, 64), (61, 1, 80, 320)]
 )
-def test_linear(native, storage, precision, tolerance, count, groups, rows, columns):
+def test_linear(backend, storage, precision, tolerance, count, groups, rows, columns):
     weights, x = torch.randn(groups, rows, columns), torch.randn(count, groups * columns + 16)[:, 16:]
-    matches_reference(native, lambda ops: ops.linear(x, pack(ops, weights, storage, precision)[1]), tolerance)
+    matches_reference(backend, lambda ops: ops.linear(x, pack(ops, weights, storage, precision)[1]), tolerance)
 
 
 @pytest.mark.parametrize(("format", "error"), [(INT8, 0.02), (BF16, 0.005), (F32, 1e-6)])
@@ -43,61 +43,80 @@ def test_the_reference_product_is_close_to_the_exact_one(format, error):
     assert (REFERENCE.linear(x, pack(REFERENCE, weights, format, format)[1]) - exact).norm() < error * exact.norm()
 
 
-def test_rotation_keeps_an_outlier_from_wiping_out_the_other_activations(native):
+def test_four_bits_come_nearer_than_an_even_ruler_over_each_run():
+    weights, x = torch.randn(1, 64, 1024), torch.randn(32, 1024)
+    exact, runs = F.linear(x, weights[0]), weights[0].view(-1, 64)
+    low, step = runs.amin(1, True), (runs.amax(1, True) - runs.amin(1, True)) / 15
+    even = F.linear(x, (((runs - low) / step).round() * step + low).view(64, -1))
+    blob, matrix = pack(REFERENCE, weights, INT4, INT8)
+    assert (REFERENCE.linear(x, matrix) - exact).norm() < (even - exact).norm()
+    assert len(blob) == 64 * (1024 * 4.25 / 8 + 8)
+
+
+@pytest.mark.parametrize("storage", [INT4, INT8], ids=["int4", "int8"])
+def test_weights_at_both_ends_of_their_range_survive(backend, storage):
+    weights, x = torch.zeros(1, 16, 192), torch.randn(20, 192)
+    weights[0, :8, 0], weights[0, :8, 64], weights[0, 8:, 129] = 1, -1, 1  # rotated: all 127, all -127, and both
+    exact, matrix = F.linear(x, weights[0]), pack(backend, weights, storage, INT8)[1]
+    for rows in (1, 20):
+        torch.testing.assert_close(backend.linear(x[:rows], matrix), exact[:rows], rtol=0.08, atol=0.02)
+
+
+def test_rotation_keeps_an_outlier_from_wiping_out_the_other_activations(backend):
     weights, x = torch.randn(1, 64, 1024), torch.randn(8, 1024)
     x[:, 7], weights[..., 7] = 200, 0
     exact = F.linear(x, weights[0])
     # One scale for the unrotated row would give steps of 1.6, and an error of about 45%.
-    assert (native.linear(x, pack(native, weights, INT8, INT8)[1]) - exact).norm() < 0.15 * exact.norm()
+    assert (backend.linear(x, pack(backend, weights, INT8, INT8)[1]) - exact).norm() < 0.15 * exact.norm()
 
 
-def test_int8_sums_do_not_saturate_at_full_scale(native):
+def test_int8_sums_do_not_saturate_at_full_scale(backend):
     # These rotate to +-127 in every column.
     weights, x = torch.zeros(1, 16, 4096), torch.zeros(2, 4096)
     weights[..., ::64], x[0, ::64], x[1, ::64] = 1, 1, -1
-    out = native.linear(x, pack(native, weights, INT8, INT8)[1])
+    out = backend.linear(x, pack(backend, weights, INT8, INT8)[1])
     torch.testing.assert_close(out, torch.tensor([[64.0], [-64.0]]).expand(2, 16))
 
 
-def test_a_nan_survives_quantisation_and_stays_in_its_row(native):
+def test_a_nan_survives_quantisation_and_stays_in_its_row(backend):
     x = torch.randn(3, 64)
     x[1, 9] = math.nan
-    out = native.linear(x, pack(native, torch.randn(1, 16, 64), INT8, INT8)[1])
+    out = backend.linear(x, pack(backend, torch.randn(1, 16, 64), INT8, INT8)[1])
     assert out.isnan().all(1).tolist() == out.isnan().any(1).tolist() == [False, True, False]
 
 
 @FORMATS
-def test_a_row_has_the_same_bits_in_any_batch(native, storage, precision, tolerance):
-    matrix, x = pack(native, torch.randn(1, 112, 128), storage, precision)[1], torch.randn(53, 128)
-    pieces = [native.linear(rows, matrix) for rows in x.split([1, 2, 3, 4, 5, 7, 31])]
-    assert torch.equal(torch.cat(pieces), native.linear(x, matrix))
+def test_a_row_has_the_same_bits_in_any_batch(backend, storage, precision, tolerance):
+    matrix, x = pack(backend, torch.randn(1, 112, 128), storage, precision)[1], torch.randn(53, 128)
+    pieces = [backend.linear(rows, matrix) for rows in x.split([1, 2, 3, 4, 5, 7, 31])]
+    assert not backend.same_tokens or torch.equal(torch.cat(pieces), backend.linear(x, matrix))
 
 
 @FORMATS
 @pytest.mark.parametrize("limit", [10.0, math.inf])
-def test_swiglu(native, storage, precision, tolerance, limit):
+def test_swiglu(backend, storage, precision, tolerance, limit):
     weights, x = torch.randn(1, 2 * 48, 64), torch.randn(9, 64)  # a fifth of the products pass 10
 
     def run(ops):
         return ops.swiglu(x, pack(ops, weights, storage, precision, gated=True)[1], limit)
 
-    matches_reference(native, run, 2 * tolerance)
+    matches_reference(backend, run, 2 * tolerance)
 
 
-@pytest.mark.parametrize(("shared", "normalized"), [(0, False), (2, True)])
-def test_route(native, shared, normalized):
-    logits, router = torch.randn(20, 21), Router(0.1 * torch.randn(21), 4, shared, normalized, 2.5)
+@pytest.mark.parametrize(("shared", "normalized", "softmax"), [(0, False, False), (2, True, False), (2, True, True)])
+def test_route(backend, shared, normalized, softmax):
+    logits, router = torch.randn(20, 21 + softmax), Router(0.1 * torch.randn(21), 4, shared, normalized, 2.5, softmax)
 
     def run(ops):
         routing = ops.route(logits, router)
         return routing.experts, routing.weights
 
-    matches_reference(native, run)
+    matches_reference(backend, run)
 
 
-def test_routing_ties_go_to_the_earliest_and_nans_choose_no_expert_twice(native):
+def test_routing_ties_go_to_the_earliest_and_nans_choose_no_expert_twice(backend):
     logits = torch.tensor([[0.0, 1, 1, 1, 1], [math.nan] * 5])
-    routing = native.route(logits, Router(torch.zeros(5), 3, 0, True, 1.0))
+    routing = backend.route(logits, Router(torch.zeros(5), 3, 0, True, 1.0))
     assert routing.experts.tolist() == [[1, 2, 3], [0, 1, 2]]
 
 
@@ -109,7 +128,7 @@ def some_experts(count):
 
 @FORMATS
 @pytest.mark.parametrize("count", [1, 29])
-def test_experts(native, storage, precision, tolerance, count):
+def test_experts(backend, storage, precision, tolerance, count):
     gate_up, down, routing, x = some_experts(count)
 
     def run(ops):
@@ -117,7 +136,7 @@ def test_experts(native, storage, precision, tolerance, count):
         return ops.experts(x, routing, *matrices, 10.0)
 
     # Between the two INT8 products, a last-place difference can move a value by one step in 127.
-    matches_reference(native, run, 2e-3 if storage is INT8 else 2 * tolerance)
+    matches_reference(backend, run, 2e-3 if precision is INT8 else 2 * tolerance)
 
 
 @pytest.mark.parametrize("threads", [2, 64])

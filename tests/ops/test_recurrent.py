@@ -17,13 +17,31 @@ def convolution(format):
     return lambda ops, steps: in_steps([window], steps, lambda batch, x: ops.short_conv(x, taps, window, batch), x)
 
 
-def delta_rule(heads, dim):
+def delta_rule(heads, dim, key_heads=0):
+    """With `key_heads`, as Gated DeltaNet has it, with decays from almost none to far beyond float32 in a chunk."""
     ring = delta_state("state", heads, dim)
     decay = Decay(0.2 * torch.randn(heads), torch.empty(heads * dim).uniform_(-11, 2), -5.0)
     inputs = torch.randn(50, 3 * heads * dim), torch.randn(50, heads * dim), torch.randn(50, heads)
+    if key_heads:
+        decay = Decay(torch.linspace(-1, 3, heads), torch.linspace(-9, 2, heads), None)
+        inputs = 3 + torch.randn(50, (2 * key_heads + heads) * dim), torch.randn(50, heads), 2 + inputs[2]  # like keys
     return lambda ops, steps: in_steps(
         [ring.state, ring], steps, lambda batch, *x: ops.delta_rule(*x, decay, ring, batch), *inputs
     )
+
+
+def places():
+    """Tokens 3 to 42 are a picture, whose rows are given with their terms."""
+    window, given = PerWindow("places", 1, 6, 16, Format.FLOAT32), torch.randint(9, (50, 5)).float()
+    given[:, 0] = (torch.arange(50) >= 3) & (torch.arange(50) < 43)
+    frequencies = torch.rand(8) * (torch.arange(8) % 3 == torch.arange(3)[:, None])
+
+    def step(ops, batch, given):
+        for row in given[:, 0].nonzero()[:, 0].tolist():
+            batch.tables.give(row, given[row : row + 1])
+        return torch.cat([own := ops.place_tokens(window, batch), 100 * ops.axial_angles(own, frequencies)], 1)
+
+    return lambda ops, steps: in_steps([window], steps, lambda batch, x: step(ops, batch, x), given)
 
 
 def shifted_rows():
@@ -43,16 +61,27 @@ def shifted_rows():
         lambda: convolution(Format.FLOAT32),
         lambda: convolution(Format.BFLOAT16),
         shifted_rows,
+        places,
+        lambda: delta_rule(heads=6, dim=32, key_heads=2),
         lambda: delta_rule(heads=3, dim=32),
         lambda: delta_rule(heads=2, dim=80),
         lambda: delta_rule(heads=1, dim=128),
     ],
-    ids=["conv-float32", "conv-bf16", "previous-rows", "delta-32", "delta-80", "delta-128"],
+    ids=[
+        "conv-float32",
+        "conv-bf16",
+        "previous-rows",
+        "places",
+        "delta-shared-keys",
+        "delta-32",
+        "delta-80",
+        "delta-128",
+    ],
 )
-def test_matches_the_reference_and_has_the_same_bits_in_any_chunks(native, make):
+def test_matches_the_reference_and_has_the_same_bits_in_any_chunks(backend, make):
     run = make()
-    matches_reference(native, lambda ops: run(ops, RAGGED))
-    assert torch.equal(run(native, RAGGED), run(native, WHOLE))
+    matches_reference(backend, lambda ops: run(ops, RAGGED))
+    assert not backend.same_tokens or torch.equal(run(backend, RAGGED), run(backend, WHOLE))
 
 
 def test_splitting_heads_over_many_threads_changes_no_bit():
@@ -105,8 +134,8 @@ class Journey:
         return self.out
 
 
-def test_checkpoints_replays_and_rejected_drafts_leave_no_trace(native):
+def test_checkpoints_replays_and_rejected_drafts_leave_no_trace(backend):
     journey = Journey()
-    matches_reference(native, journey.winding)
-    assert torch.equal(journey.winding(native), journey.whole(native))
+    matches_reference(backend, journey.winding)
+    assert not backend.same_tokens or torch.equal(journey.winding(backend), journey.whole(backend))
     assert torch.equal(journey.winding(NativeOps(64)), journey.whole(NativeOps(1)))

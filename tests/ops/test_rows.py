@@ -19,51 +19,53 @@ def batch_of(*spans):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_embed_and_take_rows(native, dtype):
+def test_embed_and_take_rows(backend, dtype):
     table, x, batch = torch.randn(50, 48).to(dtype), torch.randn(9, 64)[:, :48], batch_of((0, (3, 49)), (7, (0,)))
     batch.tables.give(1, x[:1])
-    assert torch.equal(native.embed(table, batch), torch.stack([table[3].float(), x[0], table[0].float()]))
-    matches_reference(native, lambda ops: (ops.embed(table, batch, 4), ops.take_rows(x, [8, 2])), tolerance=0)
+    assert torch.equal(backend.embed(table, batch), torch.stack([table[3].float(), x[0], table[0].float()]))
+    matches_reference(backend, lambda ops: (ops.embed(table, batch, 4), ops.take_rows(x, [8, 2])), tolerance=0)
 
 
-def test_norms(native):
+def test_norms(backend):
     x, other = torch.randn(2, 300, 96)
     norm, head_norm = Norm(torch.randn(96), EPS), Norm(torch.randn(32), EPS)
 
     def run(ops):
         residual = x.clone()
         normed = ops.add_rms_norm(residual, other, norm)
-        return residual, normed, ops.rms_norm(x, norm), ops.gated_norm(x, 30 * other, head_norm)
+        gated = (ops.gated_norm(x, 30 * other, head_norm, silu) for silu in (False, True))
+        return residual, normed, ops.rms_norm(x, norm), ops.rms_norm(x, head_norm), ops.sigmoid_gate(x, other), *gated
 
-    matches_reference(native, run)
+    matches_reference(backend, run)
 
 
-def test_a_towers_rows(native):
+def test_a_towers_rows(backend):
     (x, other), norm, bias = 3 * torch.randn(2, 200, 96) + 1, Norm(torch.randn(96), EPS), torch.randn(96)
 
     def run(ops):
         residual, activated = x.clone(), (ops.activate(x, bias, activation) for activation in Activation)
         return ops.add_layer_norm(residual, other, norm, bias), residual, ops.gate(x, other, 4.0), *activated
 
-    matches_reference(native, run, 1e-6)
+    matches_reference(backend, run, 1e-6)
 
 
 @pytest.mark.parametrize("dim", [16, 64, 80])
-def test_rotary_positions(native, dim):
+def test_rotary_positions(backend, dim):
     frequencies, x = 1e4 ** -torch.linspace(0, 1, dim // 2), torch.randn(5, 4 * dim)
     batch = batch_of((0, (0, 0, 0)), (100_000, (0, 0)))
 
     def run(ops):
         turned = x.clone()
         ops.rotate(turned[:, dim:], angles := ops.rotary_angles(frequencies, batch))
+        ops.rotate(turned, angles, 2 * dim)
         return angles, turned
 
-    matches_reference(native, run)
+    matches_reference(backend, run)
 
 
-@pytest.mark.parametrize("iterations", [1, 20])
-def test_streams(native, iterations):
-    streams, update, partials = torch.randn(70, 4 * 48), torch.randn(70, 48), 2 * torch.randn(70, 3 * 32)
+@pytest.mark.parametrize(("iterations", "columns"), [(1, 3 * 32), (20, 24)])  # one piece comes without its padding
+def test_streams(backend, iterations, columns):
+    streams, update, partials = torch.randn(70, 4 * 48), torch.randn(70, 48), 2 * torch.randn(70, columns)
     gates, norm = StreamGates(torch.rand(3), torch.randn(24), iterations, 1e-3), Norm(torch.randn(48), EPS)
 
     def run(ops):
@@ -72,4 +74,4 @@ def test_streams(native, iterations):
         ops.write_streams(written, update, mix)
         return x, mix, written, ops.merge_streams(written, norm)
 
-    matches_reference(native, run)
+    matches_reference(backend, run)

@@ -32,12 +32,12 @@ def draw(seed=0, position=0, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, pen
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
-def test_draws_the_reference_tokens(native, settings):
+def test_draws_the_reference_tokens(backend, settings):
     logits, offsets = 2 * torch.randn(4, 333), ((7, 5.0), (332, 4.0), (9, -math.inf))
     draws = [
         (n % 4, draw(n - 9, n, penalised=range(n % 3 * 150), offsets=offsets[: n % 5], **settings)) for n in range(100)
     ]
-    assert native.sample(logits, draws) == REFERENCE.sample(logits, draws)
+    assert backend.sample(logits, draws) == REFERENCE.sample(logits, draws)
 
 
 @pytest.mark.parametrize("settings", SETTINGS[1:8], ids=str)
@@ -61,29 +61,29 @@ def test_a_long_tail_of_unlikely_tokens_gets_its_share():
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
-def test_a_spoilt_row_gives_no_token(native, temperature):
+def test_a_spoilt_row_gives_no_token(backend, temperature):
     logits = torch.randn(4, 40)
     logits[0, 39], logits[1, 3], logits[2], logits[3, 17] = math.nan, math.inf, -math.inf, 1000
     draws = [(row, draw(temperature=temperature)) for row in range(4)]
-    assert native.sample(logits, draws) == REFERENCE.sample(logits, draws) == [-1, -1, -1, 17]
+    assert backend.sample(logits, draws) == REFERENCE.sample(logits, draws) == [-1, -1, -1, 17]
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
-def test_only_allowed_tokens_are_drawn(native, temperature):
+def test_only_allowed_tokens_are_drawn(backend, temperature):
     logits, masks = torch.randn(1, 333), [random.Random(n).randbytes(44) * (n % 3 > 0) for n in range(60)]
     draws = [(0, draw(n, temperature=temperature, top_p=0.9, allowed=mask)) for n, mask in enumerate(masks)]
-    tokens = native.sample(logits, draws)
+    tokens = backend.sample(logits, draws)
     assert tokens == REFERENCE.sample(logits, draws)
     assert all(mask[token // 8] >> token % 8 & 1 for token, mask in zip(tokens, masks, strict=True) if mask)
 
 
-def test_greedy_ties_go_to_the_earliest(native):
+def test_greedy_ties_go_to_the_earliest(backend):
     logits = torch.zeros(1, 100)
     logits[0, [31, 32, 80]] = 1
-    assert native.sample(logits, [(0, draw(temperature=0.0))]) == [31]
+    assert backend.sample(logits, [(0, draw(temperature=0.0))]) == [31]
 
 
 @pytest.mark.parametrize("top", [0, 20])
-def test_log_probabilities(native, top):
+def test_log_probabilities(backend, top):
     logits = (10 * torch.randn(5, 1001)).round()  # with ties
-    matches_reference(native, lambda ops: ops.log_probabilities(logits, [4, 0, 2], [1000, 0, 77], top), 1e-6)
+    matches_reference(backend, lambda ops: ops.log_probabilities(logits, [4, 0, 2], [1000, 0, 77], top), 1e-6)

@@ -21,7 +21,7 @@ def each_stripe(stripes):
 
 @SPLITS
 @pytest.mark.parametrize(("format", "tolerance"), [(Format.FLOAT32, 1e-5), (Format.INT8, 2**-6)], ids=str)
-def test_merged_stripes_are_attention(native, stripes, lag, format, tolerance):
+def test_merged_stripes_are_attention(backend, stripes, lag, format, tolerance):
     q, latent = torch.randn(310, 3 * 32), torch.randn(310, 32)
     ranks = torch.rand(310, 75).masked_fill(torch.arange(75) >= (POSITIONS[:, None] + 1 - lag) // 4, 2)
     pools = ranks.argsort(1)[:, :66].sort(1).values.int()  # two stripes have a block of keys and a bit
@@ -35,7 +35,7 @@ def test_merged_stripes_are_attention(native, stripes, lag, format, tolerance):
         return in_steps([cache], RAGGED, step, q, latent, pools)[lag <= POSITIONS]
 
     wanted = run(REFERENCE, "attention")
-    for ops in (native, REFERENCE):
+    for ops in (backend, REFERENCE):
         parts = torch.cat([run(ops, "attend_stripe", keepers) for keepers in each_stripe(stripes)], 1)
         torch.testing.assert_close(ops.merge_stripes(parts, stripes, 32), wanted, rtol=0, atol=4 * tolerance)
 
@@ -56,8 +56,8 @@ def select(ops, inputs, lag, keepers=None):
 
 
 @SPLITS
-def test_merged_shortlists_are_the_very_selection(native, stripes, lag):
+def test_merged_shortlists_are_the_very_selection(backend, stripes, lag):
     inputs = torch.randn(310, 64), torch.randn(310, 32), torch.randn(310, 1)  # one head ties half its scores at zero
-    for ops in (native, NativeOps(16), REFERENCE):
+    for ops in (backend, NativeOps(16), REFERENCE):
         lists = torch.cat(list(map(partial(select, ops, inputs, lag), each_stripe(stripes))), 1)
         assert torch.equal(ops.merge_shortlists(lists, 6, 4).pools, select(ops, inputs, lag))

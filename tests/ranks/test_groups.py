@@ -2,6 +2,7 @@
 
 import logging
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from headrace.core.options import Options
 from headrace.service.loading import Loader
 from standins import TOY, dialogues
 from standins.media import data_url, picture_file
+from tests.models.support import noise, shown
 from tests.support import FLOAT32, counter, random_tokens, ranks, scored
 
 PROMPTS = [random_tokens(601), random_tokens(45, 1), random_tokens(1, 2)]
@@ -53,6 +55,21 @@ def test_a_group_matches_one_rank_and_its_snapshots_restore_there(small, alone, 
         restored = llm.generate(LONGER, scored(prompt_logprobs=None))
     assert restored.cached_tokens > 650 and "Restoring state from" in caplog.text
     assert_close([restored], alone[3:4])
+
+
+@pytest.mark.parametrize(("name", "layout"), [("qwen", ranks(2)), ("qwen_moe", ranks(2, 2))], ids=["dense", "moe"])
+def test_qwen_matches_one_rank_and_its_snapshots_restore_there(request, name, layout, tmp_path):
+    """The dense one has fewer key heads than ranks. The picture is long enough to be cut between context ranks."""
+    folder = request.getfixturevalue(name)
+    options, chat = dict(speculate="mtp", **FLOAT32), shown(noise(400, 300), "What is this? " * 5)
+    with LLM(folder, **options) as llm:
+        wanted = [*llm.generate_batch(PROMPTS[1:], scored()), llm.chat(chat, scored())]
+    with LLM(folder, cache_dir=tmp_path, **options, **layout) as llm:
+        assert_close([*llm.generate_batch(PROMPTS[1:], scored()), llm.chat(chat, scored())], wanted)
+    with LLM(folder, cache_dir=tmp_path, **options) as llm:
+        restored = llm.chat(chat, scored(prompt_logprobs=None))
+    assert restored.cached_tokens > 120
+    assert_close([restored], [replace(wanted[-1], prompt_logprobs=restored.prompt_logprobs)])
 
 
 def test_the_torch_back_end_restores_one_ranks_snapshot_and_goes_on_over_gloo(small, tmp_path):

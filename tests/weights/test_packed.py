@@ -29,13 +29,20 @@ def test_a_packed_copy_gives_the_same_bits(tmp_path, options):
     assert fingerprint(store(TOY, tmp_path / "packed", **options), **options) == fingerprint(TOY, **options)
 
 
-def test_version_1_has_not_changed(copy):
+def test_so_does_one_of_qwen_in_four_bits_with_its_draft_layer(qwen_moe, tmp_path):
+    options = dict(quantization="w4a8", speculate="mtp")
+    assert fingerprint(store(qwen_moe, tmp_path / "packed", **options), **options) == fingerprint(qwen_moe, **options)
+
+
+@pytest.mark.parametrize(("quantization", "wanted"), [("w8a8", "d3c4d75e2b55fcff"), ("w4a8", "e41d93845e10c9b5")])
+def test_version_1_has_not_changed(tmp_path, quantization, wanted):
     """Users' copies must keep opening. If this fails, raise packed.VERSION and keep a reader for version 1."""
+    copy = store(TOY, tmp_path / "packed", quantization=quantization)
     manifest = json.loads((copy / packed.MANIFEST_FILE).read_text())
     data, digest = (copy / packed.BLOBS_FILE).read_bytes(), hashlib.sha256()
     for key, (offset, size) in sorted(manifest["blobs"].items()):
         digest.update(key.encode() + data[offset : offset + size])
-    assert (manifest["version"], digest.hexdigest()[:16]) == (1, "d3c4d75e2b55fcff")
+    assert (manifest["version"], digest.hexdigest()[:16]) == (1, wanted)
 
 
 def test_a_copy_sees_pictures(copy):

@@ -46,7 +46,8 @@ class Limits(_Section):
     kl: PositiveFloat | None = None  # from the unquantised model. None allows our default formats, or DEFAULT_KL
 
     def most_kl(self, options: Options, is_new_code: bool) -> float:
-        is_usual = options.kv_cache_dtype in ("auto", "bfloat16", "float32") and not is_new_code
+        is_narrow = options.quantization == "w4a8" or options.kv_cache_dtype not in ("auto", "bfloat16", "float32")
+        is_usual = not is_narrow and not is_new_code
         return self.kl or (math.inf if is_usual else DEFAULT_KL)
 
     @property

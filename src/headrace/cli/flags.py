@@ -10,7 +10,7 @@ import typer
 from pydantic import BaseModel, ValidationError
 
 from headrace.core.errors import LoadError, describe
-from headrace.core.options import Backend, CacheDtype, Dtype, Options, Quantization, Speculation
+from headrace.core.options import CacheDtype, Dtype, Options, Quantization, Speculation
 from headrace.core.pools import Pools
 from headrace.feedback.bench.workload import Workload
 
@@ -26,14 +26,17 @@ _OPTIONS: Flags = {
         "All the memory for a rank, such as 8GB. Default: the model, and about half of what is then free.",
     ),
     "threads": (int | None, "For each rank. Default: its share of the physical cores that this process may use."),
-    "quantization": (Quantization, "w8a8 is INT8 weights and activations, made while loading."),
+    "quantization": (
+        Quantization,
+        "w8a8 is INT8 weights and activations, made while loading. w4a8 has 4-bit MLPs and experts.",
+    ),
     "dtype": (Dtype, "The format of what is not quantised."),
     "kv_cache_dtype": (CacheDtype, "The format of cached keys, values and latents. auto follows --dtype."),
     "prefix_cache": (bool, "Reuse the state of earlier prompts."),
     "cache_dir": (Path | None, "A folder for cached state that leaves memory. It survives a restart."),
     "cache_dir_size": (str, "The most to keep in --cache-dir."),
     "speculate": (Speculation, "Guess tokens with the draft layer or by lookup; auto uses whichever pays."),
-    "backend": (Backend, "auto is native on a CPU and torch on any other device."),
+    "backend": (str, "native, torch, triton or an installed one. auto is native on a CPU and torch elsewhere."),
     "device": (str, "A torch device. With several ranks, the first of as many."),
     "tensor_parallel_size": (int, "Ranks that share out the weights."),
     "context_parallel_size": (int, "Ranks that share out a prompt's tokens. Each holds the weights again."),

@@ -110,7 +110,7 @@ class ModelHost(Host):
             loaded.blocks,
             tuple(ranks),
         )
-        pictures, width = None, loader.architecture.config.hidden_size
+        pictures, width = None, loader.architecture.config.picture_width
         if loaded.sight and not keeps_tower:
 
             def rows_of(payload: Payload) -> torch.Tensor:
@@ -146,9 +146,8 @@ class TowerHost(Host):
         budget = Budget.on(loader.ops.device, options.on_one_rank, config.max_position_embeddings, tenancy)
         outline = loader.build_tower(weights := Tally(source))
         sight = loader.architecture.sight(loader.folder.path) if outline else None
-        room = picture_room(outline, sight, config.hidden_size, budget.beside(weights.bytes + 2 * budget.staged_bytes))[
-            0
-        ]
+        allowance = budget.beside(weights.bytes + 2 * budget.staged_bytes)
+        room, _ = picture_room(outline, sight, config.picture_width, allowance)
         self.facts = Facts(loader.identity(StateLayout([])), room if sight else None)
         encoder = PictureEncoder(loader.build_tower(source), room)  # type: ignore[arg-type]  # without one, it is never asked
 

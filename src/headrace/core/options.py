@@ -10,10 +10,9 @@ from headrace.core.sizes import parse_size
 MAX_RANKS = 64
 MAX_CONTEXT_RANKS = 16  # more would leave each too few of a step's rows
 
-Quantization = Literal["w8a8", "none"]
+Quantization = Literal["w8a8", "w4a8", "none"]
 Dtype = Literal["bfloat16", "float32"]
 CacheDtype = Literal["auto", "float32", "bfloat16", "fp8", "int8", "mixed"]
-Backend = Literal["auto", "native", "torch"]
 Speculation = Literal["auto", "off", "mtp", "lookup"]
 Size = Annotated[PositiveInt, BeforeValidator(lambda size: parse_size(size) if isinstance(size, str) else size)]
 
@@ -33,7 +32,7 @@ class Options(BaseModel):
     cache_dir: Path | None = None
     cache_dir_size: Size = Field(default="20GB", validate_default=True)
     speculate: Speculation = "auto"
-    backend: Backend = "auto"
+    backend: str = "auto"  # other packages may add their own
     device: str = "cpu"
     tensor_parallel_size: Annotated[int, Field(ge=1, le=MAX_RANKS)] = 1
     context_parallel_size: Annotated[int, Field(ge=1, le=MAX_CONTEXT_RANKS)] = 1

@@ -29,10 +29,12 @@ class Format(IntEnum):
     BFLOAT16 = 1
     INT8 = 2
     FP8 = 3
+    INT4 = 4  # only for weights
 
     @property
     def bytes(self) -> int:
-        return (4, 2, 1, 1)[self]
+        """Of the units that it is stored in."""
+        return (4, 2, 1, 1, 1)[self]
 
     @property
     def for_windows(self) -> "Format":

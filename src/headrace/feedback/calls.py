@@ -10,23 +10,18 @@ from typing import Any, TypeVar, cast
 from torch import Tensor
 
 from headrace.core.costs import Formula
-from headrace.core.state import PerSequence, PerToken, Ring, StateSpec
+from headrace.core.state import Format, PerSequence, PerToken, Ring, StateSpec
 from headrace.feedback.patching import replaced
 from headrace.feedback.places import source_of
 from headrace.feedback.report import Place
 from headrace.ops import costs
-from headrace.ops.matrix import Matrix
+from headrace.ops.matrix import Matrix, MatrixShape
 from headrace.ops.native.ops import NativeOps
-from headrace.ops.reference import Ops
+from headrace.ops.reference import OPS, Ops
 from headrace.ops.types import Norm
 
-_NOT_OPS = ("allocate", "pack_rows", "place", "describe", "aside", "stage")
-PARAMETERS = {
-    name: list(inspect.signature(function).parameters)[1:]
-    for name, function in inspect.getmembers(Ops, inspect.isfunction)
-    if not name.startswith("_") and name not in _NOT_OPS
-}
-_OUTSIDE_LAYERS = ("embed", "take_rows", "copy_blocks", "rotary_angles", "sample", "log_probabilities")
+PARAMETERS = {op: list(inspect.signature(getattr(Ops, op)).parameters)[1:] for op in OPS}
+_OUTSIDE_LAYERS = ("embed", "take_rows", "copy_blocks", "rotary_angles", "axial_angles", "sample", "log_probabilities")
 _NAMED = (Matrix, Norm, PerToken, PerSequence)
 
 Argument = TypeVar("Argument")
@@ -60,7 +55,7 @@ class Call:
     def shape(self) -> str:
         """Of what does not change from step to step."""
         shapes = [matrix.shape for matrix in self.matrices.values()]
-        parts = [f"{f'{s.groups}x' * (s.groups > 1)}{s.rows}x{s.columns} {s.precision.name.lower()}" for s in shapes]
+        parts = [f"{f'{s.groups}x' * (s.groups > 1)}{s.rows}x{s.columns} {_format_of(s)}" for s in shapes]
         for spec in self.states:
             size = f"{spec.state.entries}x{spec.state.entries}" if isinstance(spec, Ring) else spec.width
             parts.append(f"{spec.parts}x{size} {spec.format.name.lower()}")
@@ -139,6 +134,10 @@ def with_tensors(value: Argument, change: Callable[[Tensor], Tensor]) -> Argumen
     own = vars(value) if is_dataclass(value) else {}
     changed = {name: change(x) for name, x in own.items() if isinstance(x, Tensor)}
     return cast(Argument, replace(cast(Any, value), **changed)) if changed else value
+
+
+def _format_of(shape: MatrixShape) -> str:
+    return (shape.storage if shape.storage is Format.INT4 else shape.precision).name.lower()
 
 
 def _name_among(values: tuple[Any, ...]) -> str:

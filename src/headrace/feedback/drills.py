@@ -175,9 +175,9 @@ def _transfers() -> Iterator[None]:
 def _repeated_normalisation() -> list[Patch]:
     """Each tile of 16 output columns normalises and gates the whole row again."""
 
-    def gated_norm(original: Original, ops: Ops, x: Tensor, gate: Tensor, norm: Norm) -> Any:
+    def gated_norm(original: Original, ops: Ops, x: Tensor, *values: Any) -> Any:
         for _ in range(x.shape[1] // STRIP):
-            out = original(ops, x, gate, norm)
+            out = original(ops, x, *values)
         return out
 
     return [_around(NativeOps, "gated_norm", gated_norm)]

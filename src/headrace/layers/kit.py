@@ -62,7 +62,7 @@ class Kit:
     def head(self, name: str) -> Matrix:
         return self.weights.matrix("head", Part(name, self.share(self.weights.shape(name)[0], "tokens", STRIP)))
 
-    def paged(self, name: str, heads: range, width: int) -> PerToken:
+    def paged(self, name: str, heads: range, width: int, lag: int = 0) -> PerToken:
         """For this rank's heads."""
         if self.mesh.layer_split and self.mesh.context.size == 1:
             raise LoadError(
@@ -70,16 +70,20 @@ class Kit:
                 "model; it needs --context-parallel-size"
             )
         keepers = keepers_of_heads(self.mesh, self._count(name))
-        return self._declare(PerToken(*self._named(name, len(heads), width), first_part=heads.start, keepers=keepers))
+        named = self._named(name, len(heads), width)
+        return self._declare(PerToken(*named, lag=lag, first_part=heads.start, keepers=keepers))
 
     def shared(self, name: str, width: int, *, heads: int, pool_size: int, tokens_per_entry: int, lag: int) -> PerToken:
         """For a state that all `heads` read, and that is chosen from in pools. A tensor group keeps it once."""
         keepers = keepers_of_shared(self.mesh, self._count(name), heads, pool_size)
         return self._declare(PerToken(*self._named(name, 1, width), tokens_per_entry, lag, keepers=keepers))
 
-    def window(self, name: str, parts: range, width: int, reach: int, sections: int = 1) -> PerWindow:
+    def window(
+        self, name: str, parts: range, width: int, reach: int, sections: int = 1, format: Format | None = None
+    ) -> PerWindow:
         """For a layer that looks `reach` tokens back. It has these parts of each section."""
-        sizes = sections * len(parts), reach + TENTATIVE_TOKENS, width, self.formats.pages.for_windows
+        format = self.formats.pages.for_windows if format is None else format
+        sizes = sections * len(parts), reach + TENTATIVE_TOKENS, width, format
         return self._declare(PerWindow(self.weights.prefix + name, *sizes, sections=sections, first_part=parts.start))
 
     def recurrent(self, name: str, heads: range, dim: int) -> Ring:

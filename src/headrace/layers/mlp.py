@@ -1,6 +1,7 @@
 """Gated MLPs, dense and as routed experts. Ranks split both by width."""
 
 import math
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -15,8 +16,8 @@ class Mlp:
     def __init__(self, kit: Kit, limit: float = math.inf) -> None:
         self.ops, self.sum, self.limit = kit.ops, kit.sum, limit
         gate, up, down = _parts("", _own_width(kit, kit.weights.shape("gate_proj.weight")[0]))
-        self.gate_up = kit.weights.matrix("gate_up", gate, up, gated=True)
-        self.down = kit.weights.matrix("down", down)
+        self.gate_up = kit.weights.matrix("gate_up", gate, up, gated=True, narrow=True)
+        self.down = kit.weights.matrix("down", down, narrow=True)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         return self.sum(self.ops.linear(self.ops.swiglu(x, self.gate_up, self.limit), self.down))
@@ -25,17 +26,18 @@ class Mlp:
 class Experts:
     """The shared MLP is cut into experts of the routed width that every token takes, so one op runs them all."""
 
-    def __init__(self, kit: Kit, *, chosen: int, shared: int, normalized: bool, scale: float, limit: float) -> None:
-        self.ops, self.sum, self.limit, weights = kit.ops, kit.sum, limit, kit.weights
-        self.gate = weights.matrix("gate", "gate.weight", exact=True)
-        self.router = Router(weights.floats("gate.e_score_correction_bias"), chosen, shared, normalized, scale)
+    def __init__(
+        self, kit: Kit, router: Router, shared: str, *, gates: Sequence[str] = ("gate.weight",), limit: float = math.inf
+    ) -> None:
+        self.ops, self.sum, self.router, self.limit, weights = kit.ops, kit.sum, router, limit, kit.weights
+        self.gate = weights.matrix("gate", *gates, exact=True)
         width = weights.shape("experts.0.gate_proj.weight")[0]
         own = _own_width(kit, width)
         experts = [_parts(f"experts.{index}.", own) for index in range(len(self.router.bias))]
-        for start in range(0, shared * width, width):
-            experts.append(_parts("shared_experts.", range(start + own.start, start + own.stop)))
-        self.gate_up = weights.grouped("gate_up", [(gate, up) for gate, up, _ in experts], gated=True)
-        self.down = weights.grouped("down", [(down,) for _, _, down in experts])
+        for start in range(0, router.shared * width, width):
+            experts.append(_parts(f"{shared}.", range(start + own.start, start + own.stop)))
+        self.gate_up = weights.grouped("gate_up", [(gate, up) for gate, up, _ in experts], gated=True, narrow=True)
+        self.down = weights.grouped("down", [(down,) for _, _, down in experts], narrow=True)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         routing = self.ops.route(self.ops.linear(x, self.gate), self.router)

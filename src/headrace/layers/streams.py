@@ -1,10 +1,10 @@
 """Manifold-constrained hyper-connections (mHC): a sublayer between four residual streams."""
 
 import math
-from collections.abc import Callable
 
 from torch import Tensor
 
+from headrace.layers.block import Sublayer
 from headrace.layers.kit import Kit
 from headrace.ops.batch import Batch
 from headrace.ops.types import Norm, StreamGates
@@ -12,8 +12,6 @@ from headrace.weights.weights import Part
 
 # The gates' projection has 24 rows, too few to share among threads, so it is cut along its columns instead.
 WIDEST_PIECE = 512
-
-Sublayer = Callable[[Tensor, Batch], Tensor]
 
 
 class HyperConnection:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.core.pictures import Picture
@@ -52,7 +54,7 @@ def add_rms_norm(kit: Kit, name: str, eps: float) -> AddNorm:
 
 
 @dataclass(frozen=True)
-class Block:
+class PatchBlock:
     attention_norm: AddNorm
     query: Affine
     key: Affine
@@ -65,13 +67,16 @@ class Block:
 
 
 class PatchTransformer:
-    def __init__(self, kit: Kit, embed: Affine, blocks: Sequence[Block], norm: AddNorm, heads: int, merge: int) -> None:
+    def __init__(
+        self, kit: Kit, embed: Affine, blocks: Sequence[PatchBlock], norm: AddNorm, heads: int, merge: int
+    ) -> None:
         self.ops, self.embed, self.blocks, self.heads = kit.ops, embed, blocks, heads
         self.norms = [*(block.attention_norm for block in blocks), norm]
         hidden, format = embed.matrix.shape.rows, kit.weights.dtype
-        self.keys, self.values = (PerToken(name, heads, hidden // heads, format) for name in ("keys", "values"))
+        self.dim, padded = hidden // heads, round_up(hidden // heads, STRIP)  # attention takes whole strips
+        self.keys, self.values = (PerToken(name, heads, padded, format) for name in ("keys", "values"))
         self.piece = max(1, PIECE_PATCHES // merge**2) * merge**2  # whole tokens
-        self.bytes_a_token = merge**2 * hidden * (2 * 4 + 2 * format.bytes)  # the residual, its norm, keys and values
+        self.bytes_a_token = merge**2 * 2 * (4 * hidden + heads * padded * format.bytes)  # residual, norm, keys, values
 
     def __call__(self, picture: Picture, frames: int, positions: Tensor | None, angles: Tensor | None) -> Pieces:
         """The patches' final states. `positions` are added to them at the start, and `angles` turn their heads."""
@@ -89,7 +94,7 @@ class PatchTransformer:
             for x, rows, turn in zip(normed, pieces, turns, strict=True):
                 batch = _at(room, rows.start, len(x))
                 self.ops.store_entries(self._heads(block.key(x), block.key_norm, turn), self.keys, batch)
-                self.ops.store_entries(block.value(x), self.values, batch)
+                self.ops.store_entries(self._heads(block.value(x), None, None), self.values, batch)
                 yield
             for index, (residual, turn) in enumerate(zip(residuals, turns, strict=True)):
                 q = self._heads(block.query(normed[index]), block.query_norm, turn)
@@ -97,6 +102,12 @@ class PatchTransformer:
                 normed[index] = next_norm(residual, block.mlp(x))
                 yield
         return normed
+
+    def axial_angles(self, picture: Picture, theta: float) -> Tensor:
+        """Half of a head's pairs turn with the patch's row, and half with its column: [patches, cosines then sines]."""
+        pairs = self.dim // 4
+        angles = np.hstack([axis[:, None] * theta ** (-np.arange(pairs) / pairs) for axis in patch_places(picture)])
+        return torch.from_numpy(np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)).to(self.ops.device)
 
     def _scaled(self, patches: np.ndarray, picture: Picture, frames: int) -> Tensor:
         """A still picture fills every frame that the tower takes."""
@@ -106,22 +117,29 @@ class PatchTransformer:
         return torch.from_numpy(np.pad(rows, ((0, 0), (0, self.embed.columns - rows.shape[1])))).to(self.ops.device)
 
     def _heads(self, x: Tensor, norm: Norm | None, angles: Tensor | None) -> Tensor:
-        if norm:
-            x = self.ops.rms_norm(x.reshape(-1, self.keys.width), norm).view(x.shape)
+        x = self.ops.rms_norm(x, norm) if norm else x
         if angles is not None:
             self.ops.rotate(x, angles)
-        return x
+        padding = self.keys.width - self.dim
+        return F.pad(x.unflatten(1, (self.heads, -1)), (0, padding)).flatten(1) if padding else x
 
     def _attend(self, q: Tensor, last: Batch) -> Tensor:
         """Every patch sees all the others. So the rows' queries go in as that many more heads of the last position."""
         dim = self.keys.width
         by_head = self._transposed(q.reshape(-1, dim), len(q)).view(1, -1)
-        out = self.ops.attention(by_head, self.keys, self.values, dim**-0.5, None, last)
-        return self._transposed(out.reshape(-1, dim), self.heads).view(q.shape)
+        out = self.ops.attention(by_head, self.keys, self.values, self.dim**-0.5, None, last)
+        return self._transposed(out.reshape(-1, dim), self.heads)[:, : self.dim].reshape(len(q), -1)
 
     def _transposed(self, x: Tensor, outer: int) -> Tensor:
         """Rows in the order [outer, inner], as [inner, outer]."""
         return self.ops.take_rows(x, np.arange(len(x)).reshape(outer, -1).T.ravel().tolist())
+
+
+def patch_places(picture: Picture) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Each patch's row and column. Patches come square by square."""
+    row, column, inner_row, inner_column = np.indices(picture.patches.shape[:4]).reshape(4, -1)
+    merge = picture.patches.shape[2]
+    return row * merge + inner_row, column * merge + inner_column
 
 
 def _at(room: Batch, start: int, rows: int) -> Batch:

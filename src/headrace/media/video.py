@@ -54,6 +54,13 @@ class Video:
             if index < last:
                 raise RequestError(f"it is damaged: only {index + 1} frames can be decoded")
 
+    def groups(self, size: int) -> Iterator[tuple[list[float], list[Image.Image]]]:
+        """Times and frames, `size` at a time. The last frame fills up the last group."""
+        frames = self.frames()
+        for first in range(0, len(self.times), size):
+            group = list(islice(frames, size))
+            yield self.times[first : first + size], group + group[-1:] * (size - len(group))
+
     @contextlib.contextmanager
     def _stream(self) -> Iterator[Any]:
         try:

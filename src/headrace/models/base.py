@@ -15,7 +15,7 @@ from headrace.ops.matrix import Matrix
 from headrace.ops.reference import Ops
 from headrace.weights.schema import Schema
 
-MAX_LAYERS = 1024
+MAX_LAYERS, MAX_EXPERTS = 1024, 4096
 
 
 class TextConfig(BaseModel):
@@ -28,6 +28,11 @@ class TextConfig(BaseModel):
     max_position_embeddings: Annotated[int, Field(gt=0, lt=2**31)]
     eos_token_id: int | list[int] | None = None
     tie_word_embeddings: bool = False
+
+    @property
+    def picture_width(self) -> int:
+        """Of the rows that its tower gives."""
+        return self.hidden_size
 
 
 class Model(Protocol):

@@ -1,19 +1,21 @@
-"""Llama and its kin, such as SmolLM2."""
+"""Llama and its kin: SmolLM2, Qwen2 and dense Qwen3."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import torch
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
 from headrace.layers.attention import Attention
+from headrace.layers.block import Block
 from headrace.layers.kit import Kit
 from headrace.layers.mlp import Mlp
+from headrace.layers.rotary import Rotary
 from headrace.models.base import MAX_LAYERS, Family, TextConfig
+from headrace.models.decoder import Decoder
 from headrace.models.sight import Tower
-from headrace.ops.batch import Batch
-from headrace.weights.schema import Schema, TensorSpec
+from headrace.weights.schema import Schema, TensorSpec, under
 
 
 class Rope(BaseModel):
@@ -28,6 +30,9 @@ class Rope(BaseModel):
 
 
 class LlamaConfig(TextConfig):
+    has_biases: ClassVar[bool] = False  # of queries, keys and values
+    has_head_norms: ClassVar[bool] = False
+
     num_hidden_layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
     intermediate_size: PositiveInt
     num_attention_heads: PositiveInt
@@ -68,6 +73,19 @@ class LlamaConfig(TextConfig):
         return torch.lerp(plain / rope.factor, plain, kept)
 
 
+class Qwen2Config(LlamaConfig):
+    has_biases = True
+
+    use_sliding_window: Literal[False] = False
+
+
+class Qwen3Config(LlamaConfig):
+    has_head_norms = True
+
+    head_dim: PositiveInt = 128
+    use_sliding_window: Literal[False] = False
+
+
 def schema(c: LlamaConfig, text: str = "model") -> Schema:
     hidden, width, q, kv = c.hidden_size, c.intermediate_size, c.num_attention_heads * c.dim, c.key_heads * c.dim
     layer: dict[str, tuple[int, ...]] = {
@@ -81,44 +99,33 @@ def schema(c: LlamaConfig, text: str = "model") -> Schema:
         "mlp.up_proj": (width, hidden),
         "mlp.down_proj": (hidden, width),
     }
+    layer |= {f"self_attn.{x}_norm": (c.dim,) for x in "qk" if c.has_head_norms}
+    own = {f"{name}.weight": TensorSpec(shape) for name, shape in layer.items()}
+    own |= {f"self_attn.{x}_proj.bias": TensorSpec((q if x == "q" else kv,)) for x in "qkv" if c.has_biases}
     tensors = {f"{text}.embed_tokens.weight": TensorSpec((c.vocab_size, hidden))}
     for index in range(c.num_hidden_layers):
-        tensors |= {f"{text}.layers.{index}.{name}.weight": TensorSpec(shape) for name, shape in layer.items()}
+        tensors |= under(f"{text}.layers.{index}", own)
     tensors[f"{text}.norm.weight"] = TensorSpec((hidden,))
     tensors["lm_head.weight"] = TensorSpec((c.vocab_size, hidden), extra="head" if c.tie_word_embeddings else None)
     return Schema(tensors, ignored=("rotary_emb.inv_freq",))
 
 
-class Layer:
-    def __init__(self, c: LlamaConfig, kit: Kit) -> None:
-        self.attention_norm = kit.norm("input_layernorm", c.rms_norm_eps)
-        self.attention = Attention(kit.at("self_attn"), heads=c.num_attention_heads, key_heads=c.key_heads, dim=c.dim)
-        self.mlp_norm = kit.norm("post_attention_layernorm", c.rms_norm_eps)
-        self.mlp = Mlp(kit.at("mlp"))
+def build(c: LlamaConfig, kit: Kit, text: str = "model", tower: Tower | None = None) -> Decoder:
+    own = kit.at(text)
+    embedding, rotary = own.weights.table("embed_tokens.weight"), Rotary(kit, c.frequencies())
+    blocks = [_block(c, own.at(f"layers.{index}"), rotary) for index in range(c.num_hidden_layers)]
+    head = kit.head(f"{text}.embed_tokens.weight" if c.tie_word_embeddings else "lm_head.weight")
+    return Decoder(kit.ops, embedding, rotary, blocks, own.norm("norm", c.rms_norm_eps), head, tower)
 
 
-class Llama:
-    draft = None
-
-    def __init__(self, c: LlamaConfig, kit: Kit, text: str = "model", tower: Tower | None = None) -> None:
-        self.ops, self.tower = kit.ops, tower
-        self.frequencies = c.frequencies().to(kit.ops.device)
-        self.embedding = kit.weights.table(f"{text}.embed_tokens.weight")
-        self.layers = [Layer(c, kit.at(f"{text}.layers.{index}")) for index in range(c.num_hidden_layers)]
-        # Adding a sublayer's output is fused with the norm that follows it.
-        self.norms_after = [layer.attention_norm for layer in self.layers[1:]] + [
-            kit.norm(f"{text}.norm", c.rms_norm_eps)
-        ]
-        self.head = kit.head(f"{text}.embed_tokens.weight" if c.tie_word_embeddings else "lm_head.weight")
-
-    def __call__(self, batch: Batch) -> Tensor:
-        angles = self.ops.rotary_angles(self.frequencies, batch)
-        residual = self.ops.embed(self.embedding, batch)
-        x = self.ops.rms_norm(residual, self.layers[0].attention_norm)
-        for layer, next_norm in zip(self.layers, self.norms_after, strict=True):
-            x = self.ops.add_rms_norm(residual, layer.attention(x, angles, batch), layer.mlp_norm)
-            x = self.ops.add_rms_norm(residual, layer.mlp(x, batch), next_norm)
-        return x
+def _block(c: LlamaConfig, kit: Kit, rotary: Rotary) -> Block:
+    own, eps = kit.at("self_attn"), c.rms_norm_eps
+    norms = (own.norm("q_norm", eps), own.norm("k_norm", eps)) if c.has_head_norms else None
+    attention = Attention(
+        own, rotary, heads=c.num_attention_heads, key_heads=c.key_heads, dim=c.dim, biased=c.has_biases, norms=norms
+    )
+    first, second = (kit.norm(f"{name}_layernorm", eps) for name in ("input", "post_attention"))
+    return Block(kit.ops, first, attention, second, Mlp(kit.at("mlp")))
 
 
-FAMILY = Family(LlamaConfig.model_validate, schema, Llama)
+LLAMA, QWEN2, QWEN3 = (Family(kind.model_validate, schema, build) for kind in (LlamaConfig, Qwen2Config, Qwen3Config))

@@ -13,11 +13,20 @@ from headrace.models import llama
 from headrace.models.base import Family, Model, TextConfig
 from headrace.models.glm5_next import model as glm5_next
 from headrace.models.idefics3 import model as idefics3
+from headrace.models.qwen3_5 import model as qwen3_5
 from headrace.models.sight import Sight, Tower
 from headrace.weights.checkpoint import fp8_block
 from headrace.weights.schema import Schema
 
-FAMILIES: dict[str, Family[Any]] = {"glm5_next": glm5_next.FAMILY, "llama": llama.FAMILY, "idefics3": idefics3.FAMILY}
+FAMILIES: dict[str, Family[Any]] = {
+    "glm5_next": glm5_next.FAMILY,
+    "qwen3_5": qwen3_5.DENSE,
+    "qwen3_5_moe": qwen3_5.MOE,
+    "qwen3": llama.QWEN3,
+    "qwen2": llama.QWEN2,
+    "llama": llama.LLAMA,
+    "idefics3": idefics3.FAMILY,
+}
 
 
 @dataclass(frozen=True)

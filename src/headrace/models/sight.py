@@ -1,15 +1,19 @@
 """What a family that takes pictures provides: a tower, and the layout of a picture or a video in a prompt."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Protocol, TypeVar
+from typing import Annotated, Literal, Protocol, Self, TypeVar
 
-from pydantic import BaseModel, Field, PositiveFloat, ValidationError
+from PIL import Image
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 from torch import Tensor
 
 from headrace.core.errors import LoadError, describe
 from headrace.core.files import read_json
 from headrace.core.pictures import Picture
+from headrace.media.pictures import cut_up
+
+MAX_TOWER_LAYERS = 1024
 
 
 class Tower(Protocol):
@@ -21,7 +25,10 @@ class Tower(Protocol):
     def patches_a_token(self) -> int: ...
 
     def __call__(self, picture: Picture) -> Generator[None, None, Tensor]:
-        """Yields after each short piece of work, and returns the embeddings: [tokens, hidden]."""
+        """Yields after each short piece of work, and returns the embeddings: [tokens, hidden].
+
+        For a model with axial positions, each row goes on with its PLACE_COLUMNS.
+        """
 
 
 class Sight(Protocol):
@@ -43,6 +50,35 @@ class Sight(Protocol):
 class Colours(BaseModel):
     image_mean: tuple[float, float, float]
     image_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
+
+
+class AxialRope(BaseModel):
+    rope_type: Literal["axial"] = "axial"
+    rope_theta: PositiveFloat = 10000.0
+
+
+class GridConfig(BaseModel):
+    """Of a tower that takes a grid of patches of any size, and turns its heads by their rows and columns."""
+
+    depth: Annotated[int, Field(gt=0, le=MAX_TOWER_LAYERS)]
+    hidden_size: PositiveInt
+    num_heads: PositiveInt
+    intermediate_size: PositiveInt
+    out_hidden_size: PositiveInt
+    in_channels: Literal[3] = 3
+    patch_size: PositiveInt
+    temporal_patch_size: PositiveInt = 2
+    spatial_merge_size: PositiveInt = 2
+    rope_parameters: AxialRope = AxialRope()
+
+    def cut_up(self, frames: Sequence[Image.Image], colours: Colours) -> Picture:
+        return cut_up(frames, self.patch_size, self.spatial_merge_size, colours.image_mean, colours.image_std)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.hidden_size % (4 * self.num_heads):
+            raise ValueError("the tower's heads must be a multiple of 4 wide")
+        return self
 
 
 Settings = TypeVar("Settings", bound=BaseModel)

@@ -11,6 +11,10 @@ from headrace.core.plan import MAX_SAVES, MAX_SEQUENCES, MAX_STEP_TOKENS, Span
 from headrace.core.state import CACHE_LINE, PerSequence, PerToken, StateLayout
 from headrace.ops.memory import DTYPES, reserve
 
+AXES = 3  # time, height and width
+# What may follow a picture's embeddings: each token's offset in each axis, and how far it moves the count of places.
+PLACE_COLUMNS = AXES + 1
+
 
 class StatePool:
     """The blocks behind every page and slot."""
@@ -43,8 +47,10 @@ class StepTables:
     """A step's spans as arrays at fixed addresses, which a recorded program reads anew each time it runs."""
 
     def __init__(self, layout: StateLayout, max_tokens: int, hidden: int = 1) -> None:
+        self.max_tokens = max_tokens
         self.tokens = torch.zeros(MAX_STEP_TOKENS, dtype=torch.int32)
         self.given = torch.empty(MAX_STEP_TOKENS, hidden)  # the embeddings of the rows whose token is negative
+        self.places = torch.zeros(MAX_STEP_TOKENS, PLACE_COLUMNS)  # likewise, where their tower gives any
         self.span_of = torch.zeros(MAX_STEP_TOKENS, dtype=torch.int32)
         self.spans = torch.zeros(MAX_SEQUENCES, 8, dtype=torch.int32)  # `Span` in native/kernels/arguments.h
         # Each span has its own stretch of `blocks`: its slot, its pages, and at the end its saves.
@@ -80,8 +86,10 @@ class StepTables:
 
     def give(self, row: int, embeddings: Tensor) -> None:
         """After `fill`: these take the place of the tokens' own, from this row on."""
-        self.tokens[row : row + len(embeddings)] = -1
-        self.given[row : row + len(embeddings)] = embeddings
+        rows, hidden = slice(row, row + len(embeddings)), self.given.shape[1]
+        self.tokens[rows], self.given[rows] = -1, embeddings[:, :hidden]
+        if embeddings.shape[1] > hidden:
+            self.places[rows] = embeddings[:, hidden:]
 
     def _list(self, at: int, words: Sequence[int]) -> None:
         self._blocks[at : at + len(words)] = words

@@ -22,6 +22,8 @@ _ELEMENTWISE = {
     "add_layer_norm": 8,
     "activate": 1,
     "gate": 4 + _EXP,
+    "sigmoid_gate": 3 + _EXP,
+    "axial_angles": 8 * _EXP,
     "gated_norm": 6 + _EXP,
     "rotate": 3,
     "read_streams": 5,
@@ -78,7 +80,7 @@ def _own_terms(op: str, a: Mapping[str, Any]) -> dict[str, Any]:
             size = sum(matrix.shape.bytes for matrix in both) // groups
             terms = dict(format=both[0].shape.precision, row_operations=chosen * _product(both))
             return terms | dict(expert_bytes=size, experts=groups, chosen=chosen)
-        case "short_conv" | "remember" | "previous_rows" | "pool_keys":
+        case "short_conv" | "remember" | "previous_rows" | "place_tokens" | "pool_keys":
             window = a["window"]
             return dict(state_bytes=window.parts * window.part_bytes // window.entries * len(a.get("taps", "x")))
         case "delta_rule" | "settle":

@@ -25,7 +25,7 @@ class MatrixShape:
     rows: int
     columns: int
     storage: Format
-    precision: Format  # of the activations; float32 ones may meet weights stored in BF16
+    precision: Format  # of the activations; float32 ones may meet weights stored in BF16, and INT8 ones in INT4
     gated: bool = False  # the rows are a gate's and then an up projection's
 
     @property
@@ -38,12 +38,23 @@ class MatrixShape:
         return self.strips * STRIP
 
     @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[Format.INT8 if self.storage is Format.INT4 else self.storage]
+
+    @property
+    def row_bytes(self) -> int:
+        """4-bit codes are followed by two bytes for each run of columns, in whole words."""
+        if self.storage is Format.INT4:
+            return self.columns // 2 + 4 * ceil_div(self.columns // rotation_of(self.columns), 2)
+        return self.columns * self.storage.bytes
+
+    @property
     def data_bytes(self) -> int:
-        return self.groups * self.channels * self.columns * self.storage.bytes
+        return self.groups * self.channels * self.row_bytes
 
     @property
     def bytes(self) -> int:
-        return self.data_bytes + (8 * self.groups * self.channels if self.storage is Format.INT8 else 0)
+        return self.data_bytes + (8 * self.groups * self.channels if self.precision is Format.INT8 else 0)
 
     def channels_of(self, rows: range) -> Tensor:
         """Where these rows are stored. A gated matrix alternates strips of gate and up."""
@@ -58,7 +69,7 @@ class MatrixShape:
 class Matrix:
     shape: MatrixShape
     data: Tensor  # as packed: [groups, strips, lines, 16, one word of columns]; `Ops.place` may rearrange it
-    scales: Tensor | None  # [groups, channels], for INT8
+    scales: Tensor | None  # [groups, channels], for INT8 activations
     sums: Tensor | None  # likewise: each channel's sum of weights
     name: str = ""
 
@@ -69,9 +80,9 @@ class Matrix:
     @staticmethod
     def over(blob: Tensor, shape: MatrixShape) -> "Matrix":
         """Views `shape.bytes` bytes as the weights, then the scales, then the sums."""
-        data = blob[: shape.data_bytes].view(DTYPES[shape.storage])
+        data = blob[: shape.data_bytes].view(shape.dtype)
         data = data.view(shape.groups, shape.strips, -1, STRIP, 4 // shape.storage.bytes)
-        if shape.storage is not Format.INT8:
+        if shape.precision is not Format.INT8:
             return Matrix(shape, data, None, None)
         scales, sums = blob[shape.data_bytes :].view(2, shape.groups, -1)
         return Matrix(shape, data, scales.view(torch.float32), sums.view(torch.int32))

@@ -29,11 +29,14 @@ class Norm:
 
 @dataclass(frozen=True)
 class Decay:
-    """The delta rule keeps exp(lower_bound * sigmoid(exp(log_rate) * (forget + bias))) of each key channel."""
+    """The delta rule keeps exp(lower_bound * sigmoid(exp(log_rate) * (forget + bias))) of each key channel.
+
+    Without a lower bound, it keeps exp(-exp(log_rate) * softplus(forget + bias)) of each whole head.
+    """
 
     log_rate: Tensor  # [heads]
-    bias: Tensor  # [heads * dim]
-    lower_bound: float
+    bias: Tensor  # as wide as `forget`: [heads * dim], or [heads]
+    lower_bound: float | None
 
 
 @dataclass(frozen=True)
@@ -48,13 +51,18 @@ class StreamGates:
 
 @dataclass(frozen=True)
 class Router:
-    """Choose `chosen` experts by sigmoid(logit) + bias, and add the `shared` ones that are stored after them."""
+    """Choose `chosen` experts by sigmoid(logit) + bias, and add the `shared` ones that are stored after them.
+
+    With `softmax`, they are chosen by logit + bias and weighed by a softmax over the chosen. One more logit follows
+    theirs, and its sigmoid weighs the shared ones.
+    """
 
     bias: Tensor  # [routed experts]
     chosen: int
     shared: int
     normalized: bool
     scale: float
+    softmax: bool = False
 
 
 @dataclass(frozen=True)

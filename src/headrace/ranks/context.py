@@ -66,6 +66,12 @@ class ContextOps:
             self._open(x, window, batch)
         return self._ops.previous_rows(x, window, batch)
 
+    def place_tokens(self, window: PerWindow, batch: Batch) -> Tensor:
+        if not isinstance(batch, Piece):
+            return self._ops.place_tokens(window, batch)
+        own = self._group.share(batch.whole.rows)
+        return self._ops.place_tokens(window, batch.whole)[own.start : own.stop]
+
     def remember(self, x: Tensor, window: PerWindow, batch: Batch) -> None:
         if isinstance(batch, Piece):
             self._remember(self._edges(x, window)[-1], window, batch, batch.whole.spans[0].end)
@@ -87,7 +93,7 @@ class ContextOps:
         kept = zero = qkv.new_zeros(dim, heads * dim)
         if is_later := self._group.rank > 0:  # the first piece knows its state
             identity = torch.eye(dim, device=qkv.device).repeat(1, heads)
-            reach, kept = run(F.pad(qkv[:, : 2 * heads * dim], (0, heads * dim)), identity)
+            reach, kept = run(F.pad(qkv[:, : -heads * dim], (0, heads * dim)), identity)
         out, added = run(qkv, zero if is_later else None)
         maps = [each.view(2, dim, heads, dim).transpose(1, 2) for each in self._everyone(torch.cat([kept, added]))]
         state = maps[0][1]

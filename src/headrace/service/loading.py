@@ -78,12 +78,8 @@ class Loader:
         """Each rank's bytes of weights, and its layout. A `lean` count reads no shard, and is the least possible."""
         meshes = [Mesh(self.options, rank) for rank in range(self.options.ranks)]
         tallies = [Tally(None if lean else self.source(mesh)) for mesh in meshes]
-        layouts = [
-            self._build(tally, self.ops, self.formats, self._drafts and not lean, self.keeps_tower and not lean, mesh)[
-                1
-            ]
-            for tally, mesh in zip(tallies, meshes, strict=True)
-        ]
+        parts = self.ops, self.formats, self._drafts and not lean, self.keeps_tower and not lean
+        layouts = [self._build(tally, *parts, mesh)[1] for tally, mesh in zip(tallies, meshes, strict=True)]
         return [tally.bytes for tally in tallies], StateLayout.in_step(layouts)
 
     def choose_formats(self, most_bytes: float = math.inf) -> None:
@@ -139,7 +135,7 @@ class Loader:
         mesh: Mesh | None = None, reader: Reader = Weights,
     ) -> Kit:  # fmt: skip
         mesh, dtype = mesh or Mesh(), Format[self.options.dtype.upper()]
-        precision = Format.INT8 if self.options.quantization == "w8a8" else dtype
+        precision = {"w8a8": Format.INT8, "w4a8": Format.INT4, "none": dtype}[self.options.quantization]
         ops = cast(Ops, KeeperOps(ops, mesh)) if mesh.size > 1 else ops
         ops = cast(Ops, ContextOps(ops, mesh.context)) if mesh.context.size > 1 else ops
         weights = reader(self.architecture.schema, store, ops, precision, dtype)

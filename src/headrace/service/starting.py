@@ -113,7 +113,7 @@ def _load(
         scratch = share.scratch_bytes(layout)
     scratch = max([scratch, *scratches]) + staging_bytes(loader.options, budget, whole)
     allowance = budget.for_pictures(max(weights), scratch, layout)
-    room, picture_bytes = picture_room(share.model.tower, sight, share.model.head.shape.columns, allowance)
+    room, picture_bytes = picture_room(share.model.tower, sight, loader.architecture.config.picture_width, allowance)
     scratch += picture_bytes
     blocks, length = budget.divide(max(weights), scratch, layout)
     each = f"{mesh.size} ranks, and on each: " if team else ""

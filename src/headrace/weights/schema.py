@@ -1,7 +1,7 @@
 """Which tensors a configuration calls for."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from headrace.core.sizes import ceil_div
 from headrace.weights.shards import DTYPES
@@ -19,6 +19,9 @@ class TensorSpec:
         return math.prod(self.shape[1:])
 
 
+Tensors = dict[str, TensorSpec]
+
+
 @dataclass(frozen=True)
 class Alias:
     """Another spelling: one stored tensor that holds these, one after another."""
@@ -29,7 +32,7 @@ class Alias:
 
 @dataclass(frozen=True)
 class Schema:
-    tensors: dict[str, TensorSpec]
+    tensors: Tensors
     aliases: dict[str, Alias] = field(default_factory=dict)
     ignored: tuple[str, ...] = ()  # endings of names that old checkpoints carry and nothing needs
 
@@ -44,3 +47,21 @@ class Schema:
                 tensors += 1
                 size += 4 * math.prod(map(ceil_div, spec.shape, fp8_block))
         return tensors, size
+
+
+def under(prefix: str, tensors: Tensors) -> Tensors:
+    return {f"{prefix}.{name}": spec for name, spec in tensors.items()}
+
+
+def as_extra(part: str, tensors: Tensors) -> Tensors:
+    return {name: replace(spec, extra=part) for name, spec in tensors.items()}
+
+
+def fused_experts(prefix: str, count: int, hidden: int, width: int) -> dict[str, Alias]:
+    """A layer's experts in two tensors, as transformers holds them."""
+    gate_up = tuple(f"{prefix}.{index}.{x}_proj.weight" for index in range(count) for x in ("gate", "up"))
+    down = tuple(f"{prefix}.{index}.down_proj.weight" for index in range(count))
+    return {
+        f"{prefix}.gate_up_proj": Alias(gate_up, (count, 2 * width, hidden)),
+        f"{prefix}.down_proj": Alias(down, (count, hidden, width)),
+    }

@@ -59,7 +59,7 @@ class Weights:
     schema: Schema
     store: Store
     ops: Ops
-    precision: Format  # of ordinary matrices
+    precision: Format  # of ordinary matrices; INT4 is for the `narrow` ones, and leaves the others in INT8
     dtype: Format  # of what is not quantised
     prefix: str = ""
 
@@ -83,16 +83,27 @@ class Weights:
         wide = self.dtype is Format.FLOAT32 and not self.store.fits_bfloat16(key, [key])
         return self._plain(name, Format.FLOAT32 if wide else Format.BFLOAT16)
 
-    def matrix(self, label: str, *parts: str | Part, exact: bool = False, gated: bool = False) -> Matrix:
-        """The parts' rows, one after another. An `exact` matrix is multiplied in float32, whatever the options."""
-        return self.grouped(label, [parts], exact=exact, gated=gated)
+    def matrix(self, label: str, *parts: str | Part, **kind: bool) -> Matrix:
+        """The parts' rows, one after another."""
+        return self.grouped(label, [parts], **kind)
 
     def grouped(
-        self, label: str, groups: Sequence[Sequence[str | Part]], *, exact: bool = False, gated: bool = False
+        self,
+        label: str,
+        groups: Sequence[Sequence[str | Part]],
+        *,
+        exact: bool = False,
+        gated: bool = False,
+        narrow: bool = False,
     ) -> Matrix:
-        """Matrices of one shape that are multiplied together: experts, or heads."""
+        """Matrices of one shape that are multiplied together: experts, or heads.
+
+        An `exact` one is multiplied in float32, whatever the options. A `narrow` one may be stored in 4 bits.
+        """
         key, blocks = self.prefix + label, [[self.settle(part) for part in group] for group in groups]
         storage = precision = Format.FLOAT32 if exact else self.precision
+        if precision is Format.INT4:
+            storage, precision = Format.INT4 if narrow else Format.INT8, Format.INT8
         if precision is Format.FLOAT32 and self.store.fits_bfloat16(key, [b.name for group in blocks for b in group]):
             storage = Format.BFLOAT16
         rows, columns = sum(block.shape[0] for block in blocks[0]), blocks[0][0].shape[1]

@@ -38,7 +38,7 @@ class RankRunner(Runner):
         self.mesh, self._vocabulary = mesh, [range(len(own)) for own in mesh.tensor.shares(vocabulary, STRIP)]
         super().__init__(model, ops, layout, blocks, max_tokens, picture_room)
         self._has_own_passes = mesh.context.size > 1 or mesh.layer_split
-        self._whole, self._spare = StepTables(layout, max_tokens), StepTables(layout, max_tokens)
+        self._whole, self._spare = (StepTables(layout, max_tokens, model.head.shape.columns) for _ in range(2))
         self.scratch_bytes += len(CHANNELS) * MAILBOX_BYTES + 4 * HEAD_ROWS * vocabulary
         if self._has_own_passes:
             state = max((ring.state.parts * ring.state.part_bytes for ring in layout.rings), default=0)
@@ -78,7 +78,7 @@ class RankRunner(Runner):
             if context.size == 1:
                 hidden = self.model(batch)
             else:
-                piece = Piece(**vars(batch), whole=self._whole.fill([span], self.pool), spare=self._spare)
+                piece = Piece(**vars(batch), whole=self._fill([span], self._whole), spare=self._spare)
                 hidden = cast(ContextOps, self.model.ops).join(self.model(piece), piece)
         for save in stretch.saves if self.pool.layout.checkpoint_blocks else ():
             self.ops.copy_blocks(self.pool, span.slot[: len(save.blocks)], save.blocks)

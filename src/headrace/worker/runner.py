@@ -71,8 +71,8 @@ class Runner:
     def _make_pool(self, layout: StateLayout, blocks: int) -> StatePool:
         return StatePool.zeros(layout, blocks, self.ops.device)
 
-    def _fill(self, spans: Sequence[Span]) -> Batch:
-        batch = self._tables.fill(spans, self.pool)
+    def _fill(self, spans: Sequence[Span], tables: StepTables | None = None) -> Batch:
+        batch = (tables or self._tables).fill(spans, self.pool)
         for span, rows in batch if self.embeddings else ():
             for start, key in span.pictures:
                 first = max(start, span.start)

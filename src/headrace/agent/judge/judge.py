@@ -227,7 +227,9 @@ class _Hearing:
             self._weigh_accuracy()
         with race.servers[B].turn() as server:
             referee.probe(server)
-            promises = options.backend != "torch" and options.device == "cpu" and options.context_parallel_size == 1
+            promises = (
+                options.backend in ("auto", "native") and options.device == "cpu" and options.context_parallel_size == 1
+            )
             if promises and (reply := random.choice(replies)) != ask_again(server, reply):
                 raise RefusedError("a request alone does not get the same tokens and bits as it did in the race")
 

@@ -73,7 +73,7 @@ def outputs_of(call: Call, result: Any) -> Outcome:
     """What a call gave for each of its rows."""
     if isinstance(result, Routing):
         # As a weight for every expert, so that the order in which they are listed does not count.
-        count = call.arguments["logits"].shape[1] + call.arguments["router"].shared
+        count = len(call.arguments["router"].bias) + call.arguments["router"].shared
         weights = result.weights.new_zeros(len(result.weights), count)
         listed = result.experts.long().clamp(0, count - 1)
         return {"choice": result.experts.cpu(), "weights": weights.scatter(1, listed, result.weights).cpu()}

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from headrace.feedback.calls import Call
 from headrace.ops.reference.attention import pool_scores
+from headrace.ops.reference.matrices import expert_scores
 
 CHOOSING_OPS = ("route", "select_pools")
 
@@ -36,7 +37,7 @@ def _contests(call: Call) -> Iterator[tuple[int, Tensor, int]]:
     """Each row that has a choice to make, with its candidates' scores and how many it takes."""
     a = call.arguments
     if call.op == "route":
-        for row, scores in enumerate(a["logits"].sigmoid() + a["router"].bias):
+        for row, scores in enumerate(expert_scores(a["logits"], a["router"])):
             yield row, scores.cpu(), a["router"].chosen
     else:
         for row, scores in pool_scores(*a.values()):

@@ -148,7 +148,7 @@ def _run_transformers(twin: Subject) -> dict[str, Tensor]:
         with warnings.catch_warnings(action="ignore"):
             model = kind.from_pretrained(folder, dtype=torch.float32)
             for name, module in model.named_modules():
-                if name.endswith(("norm", "self_attn", "mlp")) and ".indexer" not in name:
+                if name.endswith(("norm", "self_attn", "linear_attn", "mlp")) and ".indexer" not in name:
                     module.register_forward_hook(partial(keep, name))
             logits = model(torch.tensor([twin.tokens]), logits_to_keep=LOGIT_ROWS, use_cache=False).logits[0]
     except Exception as error:  # such as a checkpoint format that it reads only on a GPU

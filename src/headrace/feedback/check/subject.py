@@ -49,8 +49,8 @@ class Noted(Weights):
         self.made.append((self.prefix + name, values := super().table(name)))
         return values
 
-    def grouped(self, label: str, groups: Any, *, exact: bool = False, gated: bool = False) -> Matrix:
-        matrix = super().grouped(label, groups, exact=exact, gated=gated)
+    def grouped(self, label: str, groups: Any, **kind: bool) -> Matrix:
+        matrix = super().grouped(label, groups, **kind)
         self.made.append(([[self.settle(part) for part in group] for group in groups], matrix))
         return matrix
 

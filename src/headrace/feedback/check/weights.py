@@ -14,6 +14,7 @@ from headrace.ops.memory import FORMATS
 from headrace.weights.weights import Block
 
 PROBES = 4  # random rows that each matrix is multiplied by
+NIBBLE_ERROR = 2 / 15  # a step, as a share of the largest value: too coarse for a margin of several
 
 
 def check_weights(subject: Subject, report: Report) -> str:
@@ -56,6 +57,7 @@ def _plain(subject: Subject, name: str, made: Tensor) -> Iterator[tuple[str, flo
 def _matrix(subject: Subject, groups: list[list[Block]], matrix: Matrix) -> Iterator[tuple[str, float, float]]:
     shape, schema = matrix.shape, subject.loader.architecture.schema
     allowed = max(HALF_THE_DIGITS, MARGIN * ROUNDOFF[shape.precision])
+    allowed += NIBBLE_ERROR * (shape.storage is Format.INT4)
     x = torch.randn(PROBES, shape.groups, shape.columns, generator=torch.Generator().manual_seed(0))
     got = subject.ops.linear(x.flatten(1).to(subject.ops.device), matrix).cpu().unflatten(1, (shape.groups, -1))
     for group, blocks in enumerate(groups):

@@ -2,12 +2,12 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from headrace.core.state import PAGE_TOKENS
-from headrace.models.base import MAX_LAYERS, TextConfig
+from headrace.models.base import MAX_EXPERTS, MAX_LAYERS, TextConfig
+from headrace.models.sight import GridConfig
 
-MAX_EXPERTS = 4096
 # The release, and two generations of transformers, each have their own word for the sparse layers.
 LayerType = Literal["linear_attention", "deepseek_sparse_attention", "indexed_attention", "full_attention"]
 _LINEAR_FIELDS = {
@@ -18,27 +18,13 @@ _LINEAR_FIELDS = {
 }
 
 
-class AxialRope(BaseModel):
-    rope_type: Literal["axial"] = "axial"
-    rope_theta: PositiveFloat = 10000.0
-
-
-class VisionConfig(BaseModel):
-    depth: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
-    hidden_size: PositiveInt
-    num_heads: PositiveInt
-    intermediate_size: PositiveInt
+class VisionConfig(GridConfig):
     projection_intermediate_size: PositiveInt
-    out_hidden_size: PositiveInt
-    in_channels: Literal[3] = 3
     patch_size: PositiveInt = 14
-    temporal_patch_size: PositiveInt = 2
-    spatial_merge_size: PositiveInt = 2
     attention_bias: bool = True
     hidden_act: Literal["silu"] = "silu"
     swiglu_limit: PositiveFloat = 10.0
     rms_norm_eps: PositiveFloat = 1e-5
-    rope_parameters: AxialRope = AxialRope()
 
 
 class GlmConfig(TextConfig):
@@ -112,6 +98,6 @@ class GlmConfig(TextConfig):
             raise ValueError(f"index_kpool must divide {PAGE_TOKENS} and index_topk")
         if self.num_experts_per_tok > self.n_routed_experts:
             raise ValueError("num_experts_per_tok must not exceed n_routed_experts")
-        if (v := self.vision) and (v.hidden_size % (16 * v.num_heads) or v.out_hidden_size != self.hidden_size):
-            raise ValueError("the tower's heads must be a multiple of 16 wide, and its output as wide as hidden_size")
+        if self.vision and self.vision.out_hidden_size != self.hidden_size:
+            raise ValueError("the tower's output must be as wide as hidden_size")
         return self

@@ -2,15 +2,15 @@
 
 from torch import Tensor
 
+from headrace.layers.block import Sublayer
 from headrace.layers.kit import Kit
 from headrace.layers.latent_attention import Indexer
 from headrace.layers.mlp import Mlp
-from headrace.layers.streams import HyperConnection, Sublayer
+from headrace.layers.streams import HyperConnection
 from headrace.models.base import Family
 from headrace.models.glm5_next.config import GlmConfig
-from headrace.models.glm5_next.draft import DraftLayer
 from headrace.models.glm5_next.sight import GlmSight
-from headrace.models.glm5_next.sublayers import connection, delta_attention, experts, latent_attention
+from headrace.models.glm5_next.sublayers import connection, delta_attention, draft_layer, experts, latent_attention
 from headrace.models.glm5_next.tensors import TEXT, VISION, schema
 from headrace.models.glm5_next.tower import GlmTower
 from headrace.ops.batch import Batch
@@ -38,10 +38,7 @@ class Glm:
             self.sublayers.append((connection(c, layer, "hc_ffn", "post_attention_layernorm"), mlp))
         self.norm = text.norm("norm", c.rms_norm_eps)
         self.head = kit.head("lm_head.weight")
-        draft = text.at(f"layers.{c.num_hidden_layers}")
-        self.draft = (
-            DraftLayer(c, draft, self.embedding) if kit.drafts and draft.weights.holds("enorm.weight") else None
-        )
+        self.draft = draft_layer(c, text.at(f"layers.{c.num_hidden_layers}"), self.embedding)
         self.tower = tower(c, kit)
 
     def __call__(self, batch: Batch) -> Tensor:

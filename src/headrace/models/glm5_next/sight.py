@@ -11,7 +11,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from headrace.core.pictures import Picture
 from headrace.core.sizes import ceil_div, round_up
-from headrace.media.pictures import cut_up, open_picture
+from headrace.media.pictures import open_picture
 from headrace.media.video import Video
 from headrace.models.glm5_next.config import GlmConfig
 from headrace.models.sight import Colours, read_settings
@@ -43,22 +43,19 @@ class GlmSight:
     def lay_out(self, kind: str, data: bytes) -> Iterator[str | Picture]:
         if kind == "image":
             picture = fit(open_picture(data), self._side, self._pictures.min_image_tokens, self.most_tokens)
-            yield self._cut_up([picture], self._pictures)
+            yield self._vision.cut_up([picture], self._pictures)
             return
         settings, together = self._videos, self._vision.temporal_patch_size
         video = Video(data, settings.fps)
-        times, frames = video.times[::together], video.frames()
-        least = settings.min_image_tokens / len(times)
-        most = max(1, min(self.most_tokens, settings.max_image_tokens // len(times)))
-        for time in times:
-            group = [fit(frame, self._side, least, most) for _, frame in zip(range(together), frames, strict=False)]
+        count = ceil_div(len(video.times), together)
+        least, most = (
+            settings.min_image_tokens / count,
+            max(1, min(self.most_tokens, settings.max_image_tokens // count)),
+        )
+        for times, frames in video.groups(together):
             yield "<|begin_of_image|>"
-            yield self._cut_up(group + group[-1:] * (together - len(group)), settings)
-            yield f"<|end_of_image|>{time:.1f} seconds"
-
-    def _cut_up(self, frames: list[Image.Image], settings: Colours) -> Picture:
-        patch, merge = self._vision.patch_size, self._vision.spatial_merge_size
-        return cut_up(frames, patch, merge, settings.image_mean, settings.image_std)
+            yield self._vision.cut_up([fit(frame, self._side, least, most) for frame in frames], settings)
+            yield f"<|end_of_image|>{times[0]:.1f} seconds"
 
 
 def fit(image: Image.Image, side: int, least: float, most: int) -> Image.Image:

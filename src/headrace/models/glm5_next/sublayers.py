@@ -1,11 +1,16 @@
 """The shared layers, sized from GLM's configuration."""
 
+from torch import Tensor
+
+from headrace.layers.block import Block
 from headrace.layers.delta_attention import DeltaAttention
+from headrace.layers.draft import DraftLayer
 from headrace.layers.kit import Kit
-from headrace.layers.latent_attention import LatentAttention, Select
+from headrace.layers.latent_attention import Indexer, LatentAttention, Select
 from headrace.layers.mlp import Experts
 from headrace.layers.streams import HyperConnection
 from headrace.models.glm5_next.config import GlmConfig
+from headrace.ops.types import Router
 
 
 def connection(c: GlmConfig, kit: Kit, site: str, norm: str) -> HyperConnection:
@@ -23,11 +28,17 @@ def latent_attention(c: GlmConfig, kit: Kit, select: Select, lag: int = 0) -> La
 
 
 def experts(c: GlmConfig, kit: Kit) -> Experts:
-    return Experts(
-        kit,
-        chosen=c.num_experts_per_tok,
-        shared=c.n_shared_experts,
-        normalized=c.norm_topk_prob,
-        scale=c.routed_scaling_factor,
-        limit=c.swiglu_limit,
-    )
+    bias = kit.weights.floats("gate.e_score_correction_bias")
+    router = Router(bias, c.num_experts_per_tok, c.n_shared_experts, c.norm_topk_prob, c.routed_scaling_factor)
+    return Experts(kit, router, "shared_experts", limit=c.swiglu_limit)
+
+
+def draft_layer(c: GlmConfig, kit: Kit, embedding: Tensor) -> DraftLayer | None:
+    if not (kit.drafts and kit.weights.holds("enorm.weight")):
+        return None
+    indexer = Indexer(kit.at("self_attn.indexer"), tokens=c.index_topk, lag=1)
+    attention = latent_attention(c, kit.at("self_attn"), indexer, lag=1)
+    names = "input_layernorm", "post_attention_layernorm", "enorm", "hnorm", "shared_head.norm"
+    attention_norm, mlp_norm, *norms = (kit.norm(name, c.rms_norm_eps) for name in names)
+    block = Block(kit.ops, attention_norm, attention, mlp_norm, experts(c, kit.at("mlp")))
+    return DraftLayer(kit, embedding, "eh_proj.weight", norms, block, [attention.store, indexer.store])

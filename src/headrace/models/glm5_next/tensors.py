@@ -4,10 +4,9 @@ from dataclasses import replace
 
 from headrace.models.glm5_next.config import GlmConfig, VisionConfig
 from headrace.ops.types import STREAM_GATES, STREAMS
-from headrace.weights.schema import Alias, Schema, TensorSpec
+from headrace.weights.schema import Alias, Schema, Tensors, TensorSpec, as_extra, fused_experts, under
 
 TEXT, VISION = "model.language_model", "model.visual"
-Tensors = dict[str, TensorSpec]
 
 
 def schema(c: GlmConfig) -> Schema:
@@ -20,11 +19,11 @@ def schema(c: GlmConfig) -> Schema:
     layers = [_trunk_layer(c, index) for index in range(c.num_hidden_layers)]
     for index, layer in enumerate(layers + [_draft_layer(c)] * c.num_nextn_predict_layers):
         prefix = f"{TEXT}.layers.{index}"
-        tensors |= _under(prefix, layer)
+        tensors |= under(prefix, layer)
         for name, alias in _in_memory_spellings(c, layer).items():
             aliases[f"{prefix}.{name}"] = replace(alias, parts=tuple(f"{prefix}.{part}" for part in alias.parts))
     if c.vision:
-        tensors |= _under(VISION, _as_extra("vision tower", _vision_tower(c.vision)))
+        tensors |= under(VISION, as_extra("vision tower", _vision_tower(c.vision)))
     return Schema(tensors, aliases)
 
 
@@ -42,12 +41,12 @@ def _draft_layer(c: GlmConfig) -> Tensors:
     """The multi-token prediction layer, which transformers drops when it saves a model."""
     tensors = _sublayers(c, _latent_attention(c, indexer=True), _experts(c))
     tensors |= {f"{name}.weight": _bf16(c.hidden_size) for name in ("enorm", "hnorm", "shared_head.norm")}
-    return _as_extra("draft layer", tensors | {"eh_proj.weight": _bf16(c.hidden_size, 2 * c.hidden_size)})
+    return as_extra("draft layer", tensors | {"eh_proj.weight": _bf16(c.hidden_size, 2 * c.hidden_size)})
 
 
 def _sublayers(c: GlmConfig, attention: Tensors, mlp: Tensors) -> Tensors:
     norms = {f"{name}_layernorm.weight": _bf16(c.hidden_size) for name in ("input", "post_attention")}
-    return norms | _under("self_attn", attention) | _under("mlp", mlp)
+    return norms | under("self_attn", attention) | under("mlp", mlp)
 
 
 def _linear_attention(c: GlmConfig) -> Tensors:
@@ -85,7 +84,7 @@ def _latent_attention(c: GlmConfig, indexer: bool) -> Tensors:
         "index_kpool_compress_gate": _bf16(dim, hidden),
         "index_kpool_compress_ape": _bf16(c.index_kpool, dim),
     }
-    return attention | _under("indexer", own_indexer if indexer else {})
+    return attention | under("indexer", own_indexer if indexer else {})
 
 
 def _mlp(c: GlmConfig, width: int) -> Tensors:
@@ -97,8 +96,8 @@ def _experts(c: GlmConfig) -> Tensors:
     count, width = c.n_routed_experts, c.moe_intermediate_size
     tensors = {"gate.weight": _bf16(count, c.hidden_size), "gate.e_score_correction_bias": _f32(count)}
     for index in range(count):
-        tensors |= _under(f"experts.{index}", _mlp(c, width))
-    return tensors | _under("shared_experts", _mlp(c, width * c.n_shared_experts) if c.n_shared_experts else {})
+        tensors |= under(f"experts.{index}", _mlp(c, width))
+    return tensors | under("shared_experts", _mlp(c, width * c.n_shared_experts) if c.n_shared_experts else {})
 
 
 def _vision_tower(v: VisionConfig) -> Tensors:
@@ -119,7 +118,7 @@ def _vision_tower(v: VisionConfig) -> Tensors:
         block |= affine(name, rows, columns, bias=v.attention_bias)
     tensors = affine("patch_embed.proj", hidden, v.in_channels, v.temporal_patch_size, v.patch_size, v.patch_size)
     for index in range(v.depth):
-        tensors |= _under(f"blocks.{index}", block)
+        tensors |= under(f"blocks.{index}", block)
     return {
         **tensors,
         "post_layernorm.weight": _bf16(hidden),
@@ -139,29 +138,13 @@ def _in_memory_spellings(c: GlmConfig, layer: Tensors) -> dict[str, Alias]:
     aliases = {
         name: Alias((released,), layer[released].shape) for name, released in renamed.items() if released in layer
     }
-    count, hidden, width = c.n_routed_experts, c.hidden_size, c.moe_intermediate_size
     fused = {
         "self_attn.conv1d.weight": Alias(
             tuple(f"self_attn.{x}_conv1d.weight" for x in "qkv"),
             (3 * c.linear_num_heads * c.linear_head_dim, 1, c.linear_conv_kernel_dim),
         ),
-        "mlp.experts.gate_up_proj": Alias(
-            tuple(f"mlp.experts.{index}.{x}_proj.weight" for index in range(count) for x in ("gate", "up")),
-            (count, 2 * width, hidden),
-        ),
-        "mlp.experts.down_proj": Alias(
-            tuple(f"mlp.experts.{index}.down_proj.weight" for index in range(count)), (count, hidden, width)
-        ),
-    }
+    } | fused_experts("mlp.experts", c.n_routed_experts, c.hidden_size, c.moe_intermediate_size)
     return aliases | {name: alias for name, alias in fused.items() if alias.parts[0] in layer}
-
-
-def _under(prefix: str, tensors: Tensors) -> Tensors:
-    return {f"{prefix}.{name}": spec for name, spec in tensors.items()}
-
-
-def _as_extra(part: str, tensors: Tensors) -> Tensors:
-    return {name: replace(spec, extra=part) for name, spec in tensors.items()}
 
 
 def _bf16(*shape: int) -> TensorSpec:

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Generator
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from headrace.core.pictures import Picture
 from headrace.layers.kit import Kit, channels
-from headrace.layers.vision import Affine, Block, PatchTransformer, add_layer_norm, add_rms_norm
+from headrace.layers.vision import Affine, PatchBlock, PatchTransformer, add_layer_norm, add_rms_norm
 from headrace.models.glm5_next.config import VisionConfig
 from headrace.ops.types import Activation
 
@@ -28,7 +27,8 @@ class GlmTower:
 
     def __call__(self, picture: Picture) -> Generator[None, None, Tensor]:
         v, ops = self.config, self.ops
-        pieces = yield from self.patches(picture, v.temporal_patch_size, None, self._angles(picture))
+        angles = self.patches.axial_angles(picture, v.rope_parameters.rope_theta)
+        pieces = yield from self.patches(picture, v.temporal_patch_size, None, angles)
         for index, x in enumerate(pieces):
             # The convolution's kernel has the channel outermost, and then the patch's place in its square.
             x = self.project(self.downsample(x.view(-1, v.spatial_merge_size**2, v.hidden_size).mT.flatten(1)))
@@ -37,22 +37,13 @@ class GlmTower:
             yield
         return torch.cat(pieces)
 
-    def _angles(self, picture: Picture) -> Tensor:
-        """Half of a head's pairs turn with the patch's row, and half with its column: [patches, cosines then sines]."""
-        v, merge = self.config, self.config.spatial_merge_size
-        row, column, inner_row, inner_column = np.indices(picture.patches.shape[:4]).reshape(4, -1, 1)
-        pairs = v.hidden_size // v.num_heads // 4
-        frequencies = v.rope_parameters.rope_theta ** (-np.arange(pairs) / pairs)
-        angles = np.hstack([(row * merge + inner_row) * frequencies, (column * merge + inner_column) * frequencies])
-        return torch.from_numpy(np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)).to(self.ops.device)
 
-
-def _block(v: VisionConfig, kit: Kit) -> Block:
+def _block(v: VisionConfig, kit: Kit) -> PatchBlock:
     query, key, value = (Affine(kit, "attn.qkv", channels(range(n, n + 1), v.hidden_size)) for n in range(3))
     first, second = (add_rms_norm(kit, name, v.rms_norm_eps) for name in ("norm1", "norm2"))
     head_norms = (kit.norm(f"attn.{x}_norm", v.rms_norm_eps) for x in "qk")
     mlp = _mlp(kit.at("mlp"), v.swiglu_limit)
-    return Block(first, query, key, value, Affine(kit, "attn.proj"), second, mlp, *head_norms)
+    return PatchBlock(first, query, key, value, Affine(kit, "attn.proj"), second, mlp, *head_norms)
 
 
 def _mlp(kit: Kit, limit: float) -> Callable[[Tensor], Tensor]:

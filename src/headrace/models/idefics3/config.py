@@ -39,8 +39,8 @@ class Idefics3Config(llama.LlamaConfig):
 
     @model_validator(mode="after")
     def _check_vision(self) -> Self:
-        if self.vision.hidden_size % (16 * self.vision.num_attention_heads):
-            raise ValueError("the tower's heads must be a multiple of 16 wide")
+        if self.vision.hidden_size % self.vision.num_attention_heads:
+            raise ValueError("the tower's hidden_size must be a multiple of its heads")
         if self.vision.image_size % (self.vision.patch_size * self.scale_factor):
             raise ValueError("image_size must be a multiple of patch_size times scale_factor")
         return self

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from headrace.core.pictures import Picture
 from headrace.layers.kit import Kit
-from headrace.layers.vision import Affine, Block, PatchTransformer, add_layer_norm
+from headrace.layers.vision import Affine, PatchBlock, PatchTransformer, add_layer_norm
+from headrace.models import llama
 from headrace.models.base import Family
+from headrace.models.decoder import Decoder
 from headrace.models.idefics3.config import PROJECTION, TEXT, VISION, Idefics3Config, SiglipConfig, schema
 from headrace.models.idefics3.sight import TiledSight
-from headrace.models.llama import Llama
 from headrace.ops.types import Activation
 
 
@@ -36,19 +37,19 @@ class SiglipTower:
         return self.project(torch.cat(pieces).view(picture.tokens, -1))
 
 
-def _block(v: SiglipConfig, kit: Kit) -> Block:
+def _block(v: SiglipConfig, kit: Kit) -> PatchBlock:
     query, key, value, out = (Affine(kit, f"self_attn.{x}_proj") for x in ("q", "k", "v", "out"))
     first, second = (add_layer_norm(kit, f"layer_norm{number}", v.layer_norm_eps) for number in (1, 2))
     up, down = Affine(kit, "mlp.fc1"), Affine(kit, "mlp.fc2")
-    return Block(first, query, key, value, out, second, lambda x: down(up(x, Activation.TANH_GELU)))
+    return PatchBlock(first, query, key, value, out, second, lambda x: down(up(x, Activation.TANH_GELU)))
 
 
 def tower(c: Idefics3Config, kit: Kit) -> SiglipTower | None:
     return SiglipTower(c, kit.for_tower()) if kit.pictures else None
 
 
-def build(c: Idefics3Config, kit: Kit) -> Llama:
-    return Llama(c, kit, TEXT, tower(c, kit))
+def build(c: Idefics3Config, kit: Kit) -> Decoder:
+    return llama.build(c, kit, TEXT, tower(c, kit))
 
 
 FAMILY = Family(Idefics3Config.parse, schema, build, TiledSight, tower)

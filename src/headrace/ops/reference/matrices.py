@@ -7,6 +7,7 @@ from torch import Tensor
 from headrace.core.state import Format
 from headrace.ops.matrix import STRIP, Matrix, rotation_of
 from headrace.ops.memory import DTYPES
+from headrace.ops.reference.nibbles import expand, shorten
 from headrace.ops.types import Router, Routing
 
 WIDENED_VALUES = 1 << 24  # INT8 weights are turned into floats this many at a time
@@ -25,14 +26,16 @@ class MatrixOps:
             rows, scales = quantize(rows.float())
             # Both sides of the product are rotated, which multiplies it by the block's width.
             matrix.scales[group, channels] = scales[:, 0] / rotation_of(matrix.shape.columns)
-            matrix.sums[group, channels] = rows.sum(1).int()
+            if matrix.shape.storage is Format.INT4:
+                rows = shorten(rows)
+            matrix.sums[group, channels] = _whole_numbers(rows, matrix).sum(1).int()
         words = rows.to(matrix.data.dtype).unflatten(1, (-1, matrix.data.shape[-1]))
         matrix.data[group, channels // STRIP, :, channels % STRIP] = words
 
     def place(self, matrix: Matrix) -> Matrix:
-        """A packed matrix on this back end's device and in its layout: here [groups, channels, columns]."""
+        """A packed matrix on this back end's device and in its layout: here [groups, channels, a row as stored]."""
         shape = matrix.shape
-        data = matrix.data.to(self.device).transpose(2, 3).reshape(shape.groups, shape.channels, shape.columns)
+        data = matrix.data.to(self.device).transpose(2, 3).reshape(shape.groups, shape.channels, -1).contiguous()
         scales = None if matrix.scales is None else matrix.scales.to(self.device, copy=True)
         return Matrix(shape, data, scales, None, matrix.name)
 
@@ -48,13 +51,14 @@ class MatrixOps:
 
     def route(self, logits: Tensor, router: Router) -> Routing:
         """Of equal scores the earliest expert wins."""
-        scores = logits.sigmoid()
-        experts = (scores + router.bias).argsort(dim=1, descending=True, stable=True)[:, : router.chosen]
-        weights = scores.gather(1, experts)
+        experts = expert_scores(logits, router).argsort(dim=1, descending=True, stable=True)[:, : router.chosen]
+        own, count = logits.gather(1, experts), len(router.bias)
+        weights = own.softmax(1) if router.softmax else own.sigmoid()
         if router.normalized:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-        shared = (logits.shape[1] + torch.arange(router.shared, device=self.device)).expand(len(logits), -1)
-        weights = F.pad(weights * router.scale, (0, router.shared), value=1.0)
+        shared = (count + torch.arange(router.shared, device=self.device)).expand(len(logits), -1)
+        opening = logits[:, count:].sigmoid() if router.softmax else logits.new_ones(1)
+        weights = torch.cat([weights * router.scale, opening.expand(shared.shape)], 1)
         return Routing(torch.cat([experts, shared], 1).int(), weights)
 
     def experts(self, x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix, limit: float) -> Tensor:
@@ -67,13 +71,25 @@ class MatrixOps:
         return out
 
 
+def expert_scores(logits: Tensor, router: Router) -> Tensor:
+    return (logits[:, :-1] if router.softmax else logits.sigmoid()) + router.bias
+
+
 def multiply(x: Tensor, matrix: Matrix, group: int) -> Tensor:
     weight, precision = matrix.data[group], matrix.shape.precision
     if precision is Format.INT8 and matrix.scales is not None:
         integers, scales = quantize(x)
-        pieces = weight.split(max(1, WIDENED_VALUES // weight.shape[1]))
-        return torch.cat([F.linear(integers, piece.float()) for piece in pieces], 1) * scales * matrix.scales[group]
+        pieces = weight.split(max(1, WIDENED_VALUES // matrix.shape.columns))
+        return (
+            torch.cat([F.linear(integers, _whole_numbers(piece, matrix)) for piece in pieces], 1)
+            * scales
+            * matrix.scales[group]
+        )
     return F.linear(x.to(DTYPES[precision]), weight.to(DTYPES[precision])).float()
+
+
+def _whole_numbers(rows: Tensor, matrix: Matrix) -> Tensor:
+    return expand(rows, matrix.shape.columns) if matrix.shape.storage is Format.INT4 else rows.float()
 
 
 def activate(strips: Tensor, limit: float) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headrace.core.plan import Span
 from headrace.core.state import PerWindow, Ring
-from headrace.ops.batch import Batch, StatePool
+from headrace.ops.batch import AXES, PLACE_COLUMNS, Batch, StatePool
 from headrace.ops.reference.stores import read_slot, recent_rows, remember_rows, write_slot
 from headrace.ops.types import Decay
 
@@ -30,6 +30,21 @@ class RecurrentOps:
         x = torch.zeros(batch.rows, window.parts * window.width, device=self.device) if x is None else x
         return torch.cat([recent_rows(batch.pool, window, span, x[rows], 1)[:-1] for span, rows in batch])
 
+    def place_tokens(self, window: PerWindow, batch: Batch) -> Tensor:
+        """[rows, 16]: each token's place in each axis, the count of places after it, and zeros.
+
+        Text stands at the count, and moves it on by one. The rows that were given an embedding bring their own terms.
+        """
+        tables, out = batch.tables, torch.zeros(batch.rows, window.width, device=self.device)
+        text = torch.eye(PLACE_COLUMNS)[AXES]
+        terms = torch.where(tables.tokens[: batch.rows, None] < 0, tables.places[: batch.rows], text).to(self.device)
+        for span, rows in batch:
+            advance = terms[rows, AXES:]
+            count = recent_rows(batch.pool, window, span, out[:0], 1)[0, AXES] + advance.cumsum(0) - advance
+            out[rows, :PLACE_COLUMNS] = count + terms[rows]
+        self.remember(out, window, batch)
+        return out
+
     def short_conv(self, x: Tensor, taps: Tensor, window: PerWindow, batch: Batch) -> Tensor:
         """SiLU of a causal depthwise convolution. `taps` is [taps, channels], the current row's last."""
         out = torch.empty_like(x)
@@ -40,17 +55,27 @@ class RecurrentOps:
         return out
 
     def delta_rule(self, qkv: Tensor, forget: Tensor, beta: Tensor, decay: Decay, ring: Ring, batch: Batch) -> Tensor:
-        """The gated delta rule. `qkv` is [rows, 3 * heads * dim], `forget` [rows, heads * dim], `beta` [rows, heads].
+        """The gated delta rule. `beta` is [rows, heads], and `Decay` gives the shape of `forget`.
+
+        `qkv` is [rows, 2 + sharing, key heads, dim]. Consecutive heads share a query and a key, and the n-th of those
+        that do has its values in section 2 + n.
 
         Each part of the state is 16 value columns of one head: [dim, 16]. Each part of its ring is a head's
         (k, decay, update) for the tokens that are not settled.
         """
         heads, dim = ring.parts, ring.state.entries
-        q, k, v = qkv.unflatten(1, (3, heads, dim)).unbind(1)
-        q, k = unit_length(q) / dim**0.5, unit_length(k)
-        gate = decay.log_rate.exp()[:, None] * (forget + decay.bias).unflatten(1, (heads, dim))
-        kept, beta = (decay.lower_bound * gate.sigmoid()).exp(), beta.sigmoid()
-        out = torch.empty_like(v)
+        key_heads = (qkv.shape[1] // dim - heads) // 2
+        sections = qkv.unflatten(1, (-1, key_heads, dim))
+        q, k = sections[:, :2].repeat_interleave(heads // key_heads, 2).unbind(1)
+        q, k, v = unit_length(q) / dim**0.5, unit_length(k), sections[:, 2:].transpose(1, 2).flatten(1, 2)
+        rate, gate, beta = (
+            decay.log_rate.exp()[:, None],
+            (forget + decay.bias).unflatten(1, (heads, -1)),
+            beta.sigmoid(),
+        )
+        lost = rate * F.softplus(gate) if decay.lower_bound is None else -decay.lower_bound * (rate * gate).sigmoid()
+        kept = (-lost).exp().expand_as(k)
+        out = v.new_empty(v.shape)
         for span, rows in batch:
             s, waiting = replayed(batch.pool, ring, span), read_slot(batch.pool, ring, span.slot)
             settled = span.end - span.unsettled
@@ -64,7 +89,7 @@ class RecurrentOps:
                 for slot in (slot for stop, slot in stops if stop == position + 1):
                     write_slot(batch.pool, ring.state, slot, s.transpose(0, 1).flatten(1))
             write_slot(batch.pool, ring, span.slot, waiting)
-        return out.flatten(1)
+        return torch.flatten(out, 1)
 
     def settle(self, ring: Ring, batch: Batch) -> None:
         """Writes each span's pending tokens into its stored state. The spans' own rows play no part."""

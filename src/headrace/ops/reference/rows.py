@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headrace.ops.batch import Batch
+from headrace.ops.batch import AXES, Batch
 from headrace.ops.reference.matrices import clamped_swiglu
 from headrace.ops.types import STREAM_GATES, STREAMS, Activation, Norm, StreamGates
 
@@ -24,7 +24,8 @@ class RowOps:
         return x[rows]
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return normalize(x, norm)
+        """Of each head, if the norm is narrower than a row."""
+        return normalize_heads(x, norm)
 
     def add_rms_norm(self, residual: Tensor, update: Tensor, norm: Norm) -> Tensor:
         """Adds to the residual in place, and returns its norm."""
@@ -43,9 +44,12 @@ class RowOps:
         """The activation of `swiglu`, for products that have a bias."""
         return clamped_swiglu(gates, up, limit)
 
-    def gated_norm(self, x: Tensor, gate: Tensor, norm: Norm) -> Tensor:
-        """The norm of each head, times sigmoid(gate)."""
-        return normalize(x.unflatten(1, (-1, len(norm.weight))), norm).flatten(1) * gate.sigmoid()
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return x * gate.sigmoid()
+
+    def gated_norm(self, x: Tensor, gate: Tensor, norm: Norm, silu: bool = False) -> Tensor:
+        """The norm of each head, times sigmoid(gate) or SiLU(gate)."""
+        return normalize_heads(x, norm) * (F.silu(gate) if silu else gate.sigmoid())
 
     def rotary_angles(self, frequencies: Tensor, batch: Batch) -> Tensor:
         """[rows, cosines then sines]."""
@@ -53,11 +57,17 @@ class RowOps:
         angles = positions[:, None].float() * frequencies
         return torch.cat([angles.cos(), angles.sin()], 1)
 
-    def rotate(self, x: Tensor, angles: Tensor) -> None:
-        """Turns the pairs (i, i + half) of every head, in place."""
+    def axial_angles(self, places: Tensor, frequencies: Tensor) -> Tensor:
+        """Likewise, from `place_tokens`. `frequencies` is [AXES, pairs], and zero off each pair's own axis."""
+        angles = (places[:, :AXES, None] * frequencies).sum(1)
+        return torch.cat([angles.cos(), angles.sin()], 1)
+
+    def rotate(self, x: Tensor, angles: Tensor, dim: int = 0) -> None:
+        """Turns the pairs (i, i + half) of every head, in place. Of heads that are `dim` wide, the rest stays."""
         cos, sin = angles[:, None].chunk(2, -1)
-        a, b = x.unflatten(1, (-1, angles.shape[1])).chunk(2, -1)
-        x.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], -1).flatten(1))
+        turned = x.unflatten(1, (-1, dim or angles.shape[1]))[..., : angles.shape[1]]
+        a, b = turned.chunk(2, -1)
+        turned.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], -1))
 
     def read_streams(self, streams: Tensor, partials: Tensor, gates: StreamGates, norm: Norm) -> tuple[Tensor, Tensor]:
         """A sublayer's normed input, and the `mix` that `write_streams` needs afterwards.
@@ -91,3 +101,7 @@ def inverse_rms(x: Tensor, eps: float) -> Tensor:
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
     return norm.weight * (x * inverse_rms(x, norm.eps))
+
+
+def normalize_heads(x: Tensor, norm: Norm) -> Tensor:
+    return normalize(x.unflatten(1, (-1, len(norm.weight))), norm).flatten(1)

@@ -1,0 +1,84 @@
+"""Comparing a model's outputs with transformers'."""
+
+import functools
+import json
+from dataclasses import replace
+
+import numpy as np
+import torch
+from PIL import Image
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+
+from headrace import LLM
+from standins.media import data_url, saved
+from tests.support import scored
+
+TOLERANCE = 2e-3
+
+
+@functools.cache
+def oracle(folder):
+    has_tower = "vision_config" in json.loads((folder / "config.json").read_text())
+    return (AutoModelForImageTextToText if has_tower else AutoModelForCausalLM).from_pretrained(
+        folder, dtype=torch.float32
+    )
+
+
+@torch.no_grad()
+def errors(folder, prompt, decoded, **options):
+    """For each position, the largest error over its token and the five likeliest."""
+    with LLM(folder, **options) as llm:
+        output = llm.generate(prompt, scored(max_tokens=decoded, temperature=1, seed=0, logprobs=5, prompt_logprobs=5))
+    tokens = output.prompt_token_ids + output.token_ids
+    exact = oracle(folder)(torch.tensor([tokens[:-1]])).logits[0].log_softmax(1)
+    entries = output.prompt_logprobs + output.logprobs
+    assert [entry.token for entry in entries] == tokens[1:]
+    assert len(output.logprobs) == decoded
+    listed = torch.tensor([[(entry.token, entry.logprob), *entry.top] for entry in entries])
+    own = (exact.gather(1, listed[..., 0].long()) - listed[..., 1]).abs().amax(1)
+    return own.maximum((exact.topk(5).values - listed[:, 1:, 1]).abs().amax(1))
+
+
+def noise(width, height, seed=0):
+    coarse = np.random.default_rng(seed).integers(256, size=(height // 5 + 1, width // 5 + 1, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((width, height))
+
+
+def shown(*content):
+    def part(each):
+        if isinstance(each, str):
+            return {"type": "text", "text": each}
+        kind = "video_url" if isinstance(each, bytes) and b"ftyp" in each[:12] else "image_url"
+        return {"type": kind, kind: {"url": data_url(each if isinstance(each, bytes) else saved(each, "PNG"))}}
+
+    return [{"role": "user", "content": [*map(part, content)]}]
+
+
+@torch.no_grad()
+def error_with_pixels(folder, output, prompt, **pixels):
+    """Of the log-probabilities of the whole prompt and reply."""
+    assert output.prompt_token_ids == prompt
+    tokens = torch.tensor([prompt + output.token_ids])
+    exact = oracle(folder)(tokens[:, :-1], **pixels).logits[0].log_softmax(1).gather(1, tokens[0, 1:, None])[:, 0]
+    return (exact - torch.tensor([entry.logprob for entry in output.prompt_logprobs + output.logprobs])).abs().max()
+
+
+def prompt_of(folder, content):
+    chat = [{"role": "user", "content": content}]
+    return AutoTokenizer.from_pretrained(folder).apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+
+
+def first_drafts(llm, prompt, monkeypatch):
+    """The output, and the 20 likeliest tokens of each of the first step's three draft passes."""
+    engine, heard = llm._service.engine, []
+    run, engine.speculator._least = engine.worker.run, 3
+
+    def listen(plan):
+        if plan.drafting:
+            spans = tuple(replace(span, draws=(replace(span.draws[0], logprobs=20),)) for span in plan.spans)
+            heard.append((results := run(replace(plan, spans=spans)))[0].logprobs[0])
+        return results if plan.drafting else run(plan)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(engine.worker, "run", listen)
+        return llm.generate(prompt, scored(max_tokens=6, prompt_logprobs=None)), heard[:3]
