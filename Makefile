@@ -10,7 +10,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 KERNELS := CMakeLists.txt $(wildcard native/*.* native/*/*.*)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: serve chat test lint benchmark
+.PHONY: serve chat test lint benchmark gpu
 
 serve chat: .venv/built
 	$(BIN)/headrace $@ "$(MODEL)" $(ARGS)
@@ -27,6 +27,9 @@ lint: .venv/dev
 
 benchmark: .venv/dev
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+gpu: .venv/dev
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 .venv/tools: constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Headrace needs Python 3.11 or later: set PYTHON=")'

@@ -3,6 +3,8 @@ import shutil
 
 import pytest
 
+from headrace.core.options import Options
+from headrace.ops.backends import open_backend
 from headrace.ops.native.library import instruction_sets
 from headrace.ops.native.ops import NativeOps
 from tests.ops import emulator
@@ -13,7 +15,7 @@ SANITIZERS = ("address,undefined", "thread")
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        targets = instruction_sets() + (["qemu-neon"] if platform.machine() == "x86_64" else [])
+        targets = [*instruction_sets(), "triton"] + (["qemu-neon"] if platform.machine() == "x86_64" else [])
         targets += SANITIZERS if metafunc.config.getoption("--sanitize") else []
         metafunc.parametrize("backend", targets, indirect=True, scope="session")
 
@@ -37,9 +39,13 @@ def arm_emulator(need):
 
 @pytest.fixture(scope="session")
 def backend(request):
-    """One instruction set's kernels, on an odd number of threads so that no work divides evenly."""
+    """One instruction set's kernels, on an odd number of threads so that no work divides evenly; or Triton's."""
     if request.param in instruction_sets():
         yield NativeOps(3, request.param)
+        return
+    if request.param == "triton":
+        pytest.importorskip("triton")
+        yield open_backend(Options(backend="triton"))
         return
     if request.param == "qemu-neon":
         ops = emulator.EmulatedOps(request.getfixturevalue("arm_emulator")("neoverse-n1"), "neon", 3)

@@ -1,0 +1,120 @@
+"""Compiles the Triton kernels for GPUs that this machine need not have, at the shapes of the released models."""
+
+import argparse
+import itertools
+import json
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from benchmarks.report import print_table
+from headrace.core.options import Options
+from headrace.core.plan import MAX_STEP_TOKENS, Draw, Span
+from headrace.ops.batch import StatePool, StepTables
+from headrace.ops.matrix import Matrix
+from headrace.ops.memory import reserve
+from headrace.ops.triton.ops import TritonOps
+from headrace.service.loading import Loader
+from headrace.weights.stores import Fill, Tally
+from standins import qwen, release
+
+# Each with the shared memory that one program may have there.
+TARGETS = {"sm_90": (GPUTarget("cuda", 90, 32), 227 << 10), "gfx942": (GPUTarget("hip", "gfx942", 64), 64 << 10)}
+# Four layers have every kind of layer.
+MODELS = {
+    "GLM-5.3-Flash": release.configuration(layers=4),
+    "Qwen3.5-35B-A3B": qwen.configuration(qwen.LARGE_MOE | dict(num_hidden_layers=4)),
+}
+FORMATS: list[dict[str, Any]] = [
+    dict(),
+    dict(quantization="w4a8", kv_cache_dtype="int8"),
+    dict(quantization="none", kv_cache_dtype="fp8"),
+    dict(quantization="none", dtype="float32"),
+]
+STEPS = [1], [3] * 64, [MAX_STEP_TOKENS]  # the lengths of their spans
+
+
+class Absent:
+    """A driver that only names its target."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def get_current_device(self) -> str:
+        return self._name
+
+    def get_current_stream(self, device: str) -> int:
+        return 0
+
+    def get_current_target(self) -> GPUTarget:
+        return TARGETS[self._name][0]
+
+
+class Compiling(TritonOps):
+    """Specialises and compiles each kernel just as a launch would, and runs nothing."""
+
+    def __init__(self, once: bool) -> None:
+        super().__init__(torch.device("cpu"))
+        self._once, self.compiled = once, defaultdict[str, dict[str, Any]](dict)
+
+    def place(self, matrix: Matrix) -> Matrix:
+        return matrix
+
+    def _launch(self, function: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        if not (self._once and function.__name__ in self.compiled):
+            kernel = function.warmup(*arguments, grid=grid, **constants)
+            self.compiled[function.__name__][kernel.hash] = kernel
+
+
+class Untouched(Tally):
+    def blob(self, key: str, size: int, fill: Fill) -> torch.Tensor:
+        return reserve(size, huge=False)
+
+
+def exercise(ops: TritonOps, config: release.Json, options: Options) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        loader = Loader(folder, options)
+    loader.ops, loader.keeps_tower, context = ops, False, loader.architecture.config.max_position_embeddings
+    model, layout = loader.build(Untouched(None))
+    pool, tables = StatePool.zeros(layout, 1, ops.device), StepTables(layout, context, model.head.shape.columns)
+    for lengths in STEPS:
+        batch = tables.fill([Span(0, (0,) * length, (), ()) for length in lengths], pool)
+        logits = ops.linear(ops.take_rows(model(batch), [0]), model.head)
+        if model.draft and lengths == [1]:
+            model.draft(batch)
+    ops.sample(logits, [(0, Draw(0, 0, 1.0, 0, 1.0, 0.0))])
+    ops.settle(layout.rings[0], batch)
+    ops.copy_blocks(pool, [0], [0])
+
+
+def compile_for(target: str, once: bool) -> Iterator[tuple[str, int, int]]:
+    """Each kernel with its number of variants, and the most shared memory that one takes."""
+    triton.runtime.driver.set_active(Absent(target))
+    ops = Compiling(once)
+    for config, formats in itertools.product(MODELS.values(), FORMATS):
+        exercise(ops, config, Options(backend="torch", **formats))
+    for name, variants in ops.compiled.items():
+        assert all(each.asm["cubin" if target.startswith("sm") else "hsaco"] for each in variants.values())
+        yield name, len(variants), max(each.metadata.shared for each in variants.values())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--targets", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--once", action="store_true", help="only the first variant of each kernel")
+    given = parser.parse_args()
+    rows = [[target, *row] for target in given.targets for row in compile_for(target, given.once)]
+    print_table(["Target", "Kernel", "Variants", "Most bytes of shared memory"], rows)
+    if oversized := [f"{name} on {target}" for target, name, _, shared in rows if shared > TARGETS[target][1]]:
+        raise SystemExit(f"These need more shared memory than the device has: {', '.join(oversized)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""Checks the whole triton back end on a device, and then times it against the torch back end."""
+
+import argparse
+import random
+import subprocess
+import sys
+
+from benchmarks.models import model_folder
+from benchmarks.report import print_table
+from headrace import LLM, SamplingParams
+from standins import TOY, dialogues
+
+# Between them, these have every op and every number format. `splits` decodes through captured graphs.
+CHECKS = [
+    "tiny",
+    "tiny --quantization w4a8 --kv-cache-dtype int8 --only ops,splits",
+    "qwen-tiny-moe --quantization none --kv-cache-dtype fp8",
+    "mini --only ops",
+]
+TIMINGS = [
+    "mini --op all --against backend=torch",
+    "mini --speculate off --concurrency 1 --against backend=torch --rounds 3",
+    "mini --speculate off --concurrency 64",
+]
+
+
+def toy_answers(device: str) -> bool:
+    random.seed(0)
+    chats = [task() for task in (dialogues.greet, dialogues.repeat, dialogues.count, dialogues.recall)]
+    with LLM(TOY, backend="triton", device=device) as llm:
+        replies = [llm.chat(chat[:-1], SamplingParams(temperature=0, max_tokens=200)).text for chat in chats]
+    return replies == [chat[-1]["content"] for chat in chats]
+
+
+def passes(command: str, line: str, device: str) -> bool:
+    model, *flags = line.split()
+    words = [command, str(model_folder(model)), "--backend", "triton", "--device", device, *flags]
+    print(f"\nheadrace {' '.join(words)}", flush=True)
+    return subprocess.run([sys.executable, "-m", "headrace", *words], check=False).returncode == 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda", help="AMD's are `cuda` too")
+    device = parser.parse_args().device
+    results = {"The toy's answers": toy_answers(device)}
+    results |= {f"check {line}": passes("check", line, device) for line in CHECKS}
+    if all(results.values()):
+        results |= {f"bench {line}": passes("bench", line, device) for line in TIMINGS}
+    print_table(["Step", "Result"], [[step, "passed" if passed else "FAILED"] for step, passed in results.items()])
+    sys.exit(not all(results.values()))
+
+
+if __name__ == "__main__":
+    main()

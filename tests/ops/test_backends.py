@@ -1,0 +1,72 @@
+"""A back end that another package registers."""
+
+import sys
+
+import pytest
+
+from headrace import LLM, LoadError
+from headrace.core.options import Options
+from headrace.feedback.check.run import Scope, check
+from headrace.feedback.target import Target
+from headrace.ops.backends import open_backend
+from standins import TOY
+from tests.support import random_tokens, scored
+
+PLUGIN = """
+import torch.nn.functional as F
+from headrace.ops.reference import Ops
+
+class AcmeOps(Ops):
+    name, calls = "acme 1", 0
+
+    def rms_norm(self, x, norm):
+        AcmeOps.calls += 1
+        heads = x.unflatten(1, (-1, len(norm.weight)))
+        return F.rms_norm(heads, norm.weight.shape, norm.weight, norm.eps).flatten(1)
+
+class Careless(AcmeOps):
+    def rms_norm(self, x, norm):
+        return 1.001 * super().rms_norm(x, norm)
+"""
+
+
+@pytest.fixture(autouse=True)
+def installed(tmp_path, monkeypatch):
+    (tmp_path / "acme.py").write_text(PLUGIN)
+    (record := tmp_path / "acme-1.dist-info").mkdir()
+    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: acme\nVersion: 1\n")
+    names = dict(acme="acme:AcmeOps", careless="acme:Careless", absent="acme_driver:Ops", other="acme:F")
+    (record / "entry_points.txt").write_text(
+        "[headrace.backends]\n" + "".join(f"{k} = {v}\n" for k, v in names.items())
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    yield
+    sys.modules.pop("acme", None)
+
+
+def test_it_serves_and_says_what_runs_where():
+    with LLM(TOY, backend="acme") as llm:
+        assert len(llm.generate(random_tokens(5), scored(max_tokens=2)).token_ids) == 2
+    ops = open_backend(Options(backend="acme"))
+    assert ops.calls and ops.describe() == "rms_norm in acme 1 and the other ops in torch, on cpu"
+    kinds = ("acme", "careless", "torch")  # no two may share cached state
+    assert len({open_backend(Options(backend=kind)).arithmetic for kind in kinds}) == 3
+
+
+@pytest.mark.parametrize(("name", "wrong"), [("acme", []), ("careless", ["rms_norm"])])
+def test_check_judges_its_op(name, wrong, tmp_path):
+    report = check(Target(str(TOY), Options(backend=name)), Scope(op="rms_norm", length=256, folder=tmp_path))
+    assert [finding.place.op for finding in report.alarms] == wrong and report.tables["op_errors"]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("acne", "there are auto, native, torch, triton, absent, acme"),
+        ("absent", "did not load from acme_driver:Ops"),
+        ("other", "must be a subclass of Ops"),
+    ],
+)
+def test_a_wrong_name_or_package_is_named(name, words):
+    with pytest.raises(LoadError, match=words):
+        LLM(TOY, backend=name)

@@ -1,0 +1,94 @@
+"""The triton back end as a whole, in Triton's interpreter. Its ops are tested with the other back ends'."""
+
+import os
+import random
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from headrace import LLM, SamplingParams
+from headrace.core.options import Options
+from headrace.feedback.patching import replaced
+from headrace.ops.batch import one_span
+from headrace.service.loading import Loader
+from standins import TOY, dialogues
+from tests.support import random_tokens
+
+pytest.importorskip("triton")
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_toy_answers_with_drafts():
+    random.seed(0)
+    *chat, wanted = dialogues.greet()
+    with LLM(TOY, backend="triton", speculate="mtp", kv_cache_dtype="int8", memory="2GB") as llm:
+        reply = llm.chat(chat, SamplingParams(temperature=0, max_tokens=60))
+    assert (reply.reasoning, reply.text) == (wanted["reasoning_content"], wanted["content"])
+
+
+class SimulatedGraph(TorchDispatchMode):
+    """Notes launches and torch's own kernels with their very arguments, as a GPU's capture does."""
+
+    WAITS = ("_local_scalar_dense", "nonzero", "unique", "lift_fresh")  # for the device, or for a copy to it
+
+    def __init__(self, ops, work):
+        super().__init__()
+        self.steps, launch = [], ops._launch
+
+        def note(*arguments, **constants):
+            self.steps.append(lambda: launch(*arguments, **constants))
+
+        with self, replaced(ops, "_launch", note):
+            work()
+
+    def __torch_dispatch__(self, function, types, arguments=(), named=None):
+        assert not any(word in str(function) for word in self.WAITS), f"{function} cannot be captured"
+        result = function(*arguments, **named or {})
+        if not function.is_view and "empty" not in str(function):
+            self.steps.append(lambda: result.copy_(function(*arguments, **named or {})))
+        return result
+
+    def __call__(self):
+        for step in self.steps:
+            step()
+
+
+@pytest.mark.parametrize("name", ["small", "qwen_moe"])
+def test_a_captured_step_replays_right_on_other_tokens_positions_and_blocks(request, name):
+    loader = Loader(request.getfixturevalue(name), Options(backend="triton", speculate="off"))
+    (model, layout), ops, graphs = loader.build(), loader.ops, []
+    ops.capture = lambda work: graphs.append(SimulatedGraph(ops, work)) or graphs[-1]
+    room = one_span(layout, (0,), ops.device, room=256)
+    staged, span = ops.stage(model, room), room.spans[0]
+    moved = replace(span, pages=span.pages[::-1])
+    steps = [
+        replace(span, tokens=(1,)),
+        replace(span, start=1, tokens=(2,), unsettled=1),  # captured here: dense, and into the ring
+        replace(moved, tokens=tuple(random_tokens(70))),
+        replace(moved, start=70, tokens=(3,)),  # sparse, in other pages, and settling
+    ]
+    for step in steps:
+        before = room.pool.memory.clone()
+        got = staged.run(room.tables.fill([step], room.pool)).clone()
+    after = room.pool.memory.clone()
+    room.pool.memory.copy_(before)
+    assert len(graphs) == 1
+    assert torch.equal(got, model(room.tables.fill([step], room.pool))) and torch.equal(after, room.pool.memory)
+
+
+def test_every_kernel_compiles_for_both_targets_at_the_released_shapes(request):
+    once = [] if request.config.getoption("--thorough") else ["--once"]
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "benchmarks.compiling", *once]
+    table = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+    source = "".join(path.read_text() for path in (ROOT / "src/headrace/ops/triton").glob("*.py"))
+    kernels = re.findall(r"@kernel\ndef (\w+)", source)
+    assert sorted(re.findall(r"\| (sm_90|gfx942) \| (\w+)", table)) == sorted(
+        (target, name) for target in ("sm_90", "gfx942") for name in kernels
+    )
