@@ -30,7 +30,11 @@ TARGETS = {"sm_90": (GPUTarget("cuda", 90, 32), 227 << 10), "gfx942": (GPUTarget
 MODELS = {
     "GLM-5.3-Flash": release.configuration(layers=4),
     "Qwen3.5-35B-A3B": qwen.configuration(qwen.LARGE_MOE | dict(num_hidden_layers=4)),
-}
+    "SmolLM2-360M": dict(
+        model_type="llama", num_hidden_layers=1, hidden_size=960, intermediate_size=2560, num_attention_heads=15,
+        num_key_value_heads=5, vocab_size=49152, max_position_embeddings=8192,
+    ),
+}  # fmt: skip
 FORMATS: list[dict[str, Any]] = [
     dict(),
     dict(quantization="w4a8", kv_cache_dtype="int8"),
@@ -90,7 +94,8 @@ def exercise(ops: TritonOps, config: release.Json, options: Options) -> None:
         if model.draft and lengths == [1]:
             model.draft(batch)
     ops.sample(logits, [(0, Draw(0, 0, 1.0, 0, 1.0, 0.0))])
-    ops.settle(layout.rings[0], batch)
+    for ring in layout.rings[:1]:
+        ops.settle(ring, batch)
     ops.copy_blocks(pool, [0], [0])
 
 

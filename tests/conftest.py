@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import shutil
@@ -26,6 +27,10 @@ def pytest_addoption(parser):
     parser.addoption("--require-emulators", action="store_true", help="fail, not skip, without QEMU or its compiler")
     parser.addoption("--sanitize", action="store_true", help="also run the kernels under the sanitizers")
     parser.addoption("--thorough", action="store_true", help="use whole models, and run the agent's long repair")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # closing a model collects garbage, which would otherwise walk all that the tests have imported
 
 
 @pytest.fixture(autouse=True)

@@ -24,7 +24,9 @@ def copy(tmp_path):
     return store(TOY, tmp_path / "packed")
 
 
-@pytest.mark.parametrize("options", [{}, dict(quantization="none"), FLOAT32, dict(backend="torch")], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, dict(quantization="none"), FLOAT32, dict(backend="torch", speculate="off")], ids=str
+)
 def test_a_packed_copy_gives_the_same_bits(tmp_path, options):
     assert fingerprint(store(TOY, tmp_path / "packed", **options), **options) == fingerprint(TOY, **options)
 

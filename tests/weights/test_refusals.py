@@ -48,11 +48,11 @@ def test_wrong_tensors(toy_copy, change, cause):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda c: c.update(model_type="mamba"), "model_type 'mamba'; Headrace runs glm5_next, llama"),
+        (lambda c: c.update(model_type="mamba"), "model_type 'mamba'; Headrace runs glm5_next, qwen3_5"),
         (lambda c: c["text_config"].pop("index_kpool"), "index_kpool: Field required"),
         (lambda c: c["text_config"].update(qk_rope_head_dim=64), "qk_rope_head_dim"),
         (lambda c: c["text_config"].update(num_hidden_layers=5), "an entry for each of the 5 layers"),
-        (lambda c: c["text_config"].update(hidden_size=120), "multiple of 16"),
+        (lambda c: c["text_config"].update(q_lora_rank=120), "multiple of 16"),
         (lambda c: c["text_config"].update(vocab_size=500), "has 511 tokens, and the model only 500"),
         (lambda c: c.update(quantization_config="fp8"), "must be an object"),
         (lambda c: c.update(quantization_config={"quant_method": "awq"}), "'awq' is not supported"),

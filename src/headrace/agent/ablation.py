@@ -36,10 +36,7 @@ def ablate(target: Target, name: str, objective: Objective, premises: Premises) 
             race.run()
         result = race.comparison()
     report = Report(command="optimize", target=str(target), setup={A: f"without {name}", B: "with it"})
-    figures = dict(
-        b_over_a=result.ratio.mean, low=result.ratio.low, high=result.ratio.high, control=result.control.mean
-    )
-    report.tables["comparisons"] = [{"metric": evidence.metric, **figures, "verdict": result.verdict}]
+    report.tables["comparisons"] = [result.row(evidence.metric)]
     report.findings = [
         Finding(
             severity="note",

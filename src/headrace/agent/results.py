@@ -18,6 +18,7 @@ from headrace.core.system import usable_threads
 from headrace.feedback.page import render
 from headrace.feedback.report import Finding, Place, Report, Row
 from headrace.feedback.target import Target
+from headrace.feedback.units import direction
 from headrace.ops.native.library import instruction_sets
 
 CONFIG, PATCHES, PAGE = "serve.toml", "patches", "report.html"
@@ -68,7 +69,7 @@ def _attempts(record: Record, objective: Objective) -> list[Row]:
     column, rows = objective.column, []
     best = next((float(v.before[column] or 0) for _, v in record.judged() if column in v.before), None)
     for attempt, verdict in record.judged():
-        gain = verdict.gain and verdict.gain ** (1 if column.endswith("_per_second") else -1)
+        gain = verdict.gain and verdict.gain ** direction(column)
         own = best * gain if best and gain else None
         best = own if verdict.accepted else best
         row: Row = dict(attempt=attempt.number, seconds=verdict.seconds, hypothesis=attempt.hypothesis)

@@ -55,3 +55,8 @@ def cell(column: str, value: Cell) -> str:
     if column.endswith("_per_second") and value >= 1e8:
         return f"{number(value / 1e9)} G"
     return f"{value:,}" if isinstance(value, int) else number(value)
+
+
+def direction(column: str) -> int:
+    """1 where more is better, as for a rate, and -1 where less is."""
+    return 1 if column.endswith("_per_second") else -1

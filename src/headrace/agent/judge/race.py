@@ -16,6 +16,7 @@ from headrace.agent.sandbox.workshop import Build
 from headrace.feedback.bench.comparison import A, B, Comparison, critical_t, order_of
 from headrace.feedback.bench.load import Reply, drive, measures
 from headrace.feedback.report import Row
+from headrace.feedback.units import direction
 
 LEAST_ROUNDS, MOST_ROUNDS = 4, 12
 LEAST_NOISE = 0.05  # of one round's ratio; a few rounds can agree by luck
@@ -64,7 +65,7 @@ class Race:
         values = [each.figures[column] for each in self.rounds[name]]
         if None in values:
             raise RefusedError(f"the workload's replies are too short to measure {self._objective.metric}")
-        return [max(value or 0, 1e-9) ** (1 if column.endswith("_per_second") else -1) for value in values]
+        return [max(value or 0, 1e-9) ** direction(column) for value in values]
 
     def gains(self) -> list[float]:
         return [new / old for new, old in zip(self.scores(B), self.scores(A), strict=True)]

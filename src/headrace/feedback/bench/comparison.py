@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TypeVar
 
+from headrace.feedback.report import Row
+
 CONFIDENCE = 0.99
 LEAST_ROUNDS = 3
 A, CONTROL, B = "A", "A again", "B"
@@ -65,6 +67,10 @@ class Comparison:
         if self.ratio.low > offset or self.ratio.high < 1 / offset:
             return "B is better" if (self.ratio.mean > 1) == self.higher_is_better else "B is worse"
         return "no difference"
+
+    def row(self, metric: str) -> Row:
+        figures = dict(b_over_a=self.ratio.mean, low=self.ratio.low, high=self.ratio.high, control=self.control.mean)
+        return {"metric": metric, **figures, "verdict": self.verdict}
 
     @property
     def loss(self) -> tuple[float, float]:

@@ -14,6 +14,7 @@ from headrace.feedback.bench.scenario import COLUMNS, Budget, Metric, Scenario
 from headrace.feedback.report import Finding, Report, Row
 from headrace.feedback.servers import Server, reach
 from headrace.feedback.target import Target
+from headrace.feedback.units import direction
 
 log = logging.getLogger(__name__)
 
@@ -74,24 +75,14 @@ def _median(rounds: Rounds, variant: str, column: str) -> float | None:
 def _comparison(rounds: Rounds, metric: Metric) -> Comparison | None:
     """None where a round has no figure to take a ratio of."""
     values = {name: [figures[COLUMNS[metric]] or 0.0 for figures in own] for name, own in rounds.items()}
-    is_rate = COLUMNS[metric].endswith("_per_second")
+    is_rate = direction(COLUMNS[metric]) > 0
     return Comparison.of(values, higher_is_better=is_rate) if all(map(all, values.values())) else None
 
 
 def _compare(rounds: Rounds, report: Report, more_rounds: str, trace: str) -> None:
     metrics: tuple[Metric, ...] = ("throughput", "ttft", "tpot")
     compared = {metric: comparison for metric in metrics if (comparison := _comparison(rounds, metric))}
-    report.tables["comparisons"] = [
-        dict(
-            metric=metric,
-            b_over_a=c.ratio.mean,
-            low=c.ratio.low,
-            high=c.ratio.high,
-            control=c.control.mean,
-            verdict=c.verdict,
-        )
-        for metric, c in compared.items()
-    ]
+    report.tables["comparisons"] = [c.row(metric) for metric, c in compared.items()]
     for metric, c in sorted(compared.items(), key=lambda item: item[1].verdict == "no difference"):
         is_same = c.verdict == "no difference"
         report.findings.append(

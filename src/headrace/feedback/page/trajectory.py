@@ -12,7 +12,7 @@ def trajectory(rows: list[dict[str, Any]]) -> Figure | None:
     if not (measured := [row for row in rows if row[own]]):
         return None
     first = measured[0]
-    level = first[own] / first["gain"] ** (1 if own.endswith("_per_second") else -1)
+    level = first[own] / first["gain"] ** units.direction(own)
     across = Axis("time", 0, rows[-1]["seconds"] * 1.03, units.seconds)
     up = Axis(units.heading(own), 0, max(level, *(row[own] for row in measured)) * 1.15, units.number)
     caption = (
