@@ -1,6 +1,5 @@
-"""W4A8 against llama.cpp's Q4_0: each one's KL divergence from transformers in float32, on the same tokens."""
+"""W4A8 against llama.cpp's Q4_0 on SmolLM2-360M: their KL from transformers in float32, on the same tokens."""
 
-import argparse
 import tempfile
 from pathlib import Path
 
@@ -42,9 +41,7 @@ def peers_logprobs(folder: Path, format: str) -> tuple[list[list[int]], Tensor]:
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default=SMOLLM2)
-    folder = model_folder(parser.parse_args().model)
+    folder = model_folder(SMOLLM2)
     chunks, theirs = peers_logprobs(folder, "Q4_0")
     oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     exact = torch.cat([oracle(torch.tensor([chunk])).logits[0, SCORED].log_softmax(1) for chunk in chunks])

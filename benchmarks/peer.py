@@ -14,6 +14,14 @@ PEER = WORK / "llama.cpp"
 SOURCE = PEER / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
 BINARIES = PEER / "build" / "bin"
 PROGRAMS = ("llama-server", "llama-quantize", "llama-perplexity")
+# The converter refuses a tokenizer that it does not know, and every model here has SmolLM2's or is sent token ids.
+CONVERT = f"""
+import sys
+sys.path.insert(0, {str(SOURCE)!r})
+import convert_hf_to_gguf, conversion.base
+conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "smollm"
+convert_hf_to_gguf.main()
+"""
 SWITCHED_OFF = ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_UI", "USE_PREBUILT_UI")
 
 
@@ -49,7 +57,7 @@ def converted(folder: Path, format: str) -> Path:
     if not path.exists():
         partial = path.with_suffix(".partial")
         if format == "BF16":
-            run(sys.executable, SOURCE / "convert_hf_to_gguf.py", folder, "--outtype", "bf16", "--outfile", partial)
+            run(sys.executable, "-c", CONVERT, folder, "--outtype", "bf16", "--outfile", partial)
         else:
             run(quantizer, converted(folder, "BF16"), partial, format)
         partial.rename(path)

@@ -132,9 +132,14 @@ def test_a_new_question_reuses_all_up_to_the_turns_that_the_template_rewrites(qw
 
 def test_check_covers_its_ops_in_four_bits(qwen_moe, tmp_path):
     target = Target(str(qwen_moe)).changed(dict(quantization="w4a8"))
-    report = check(target, Scope(("ops", "weights", "oracle"), length=256, folder=tmp_path))
+    report = check(target, Scope(("ops", "weights", "oracle", "layers"), length=256, folder=tmp_path))
     assert not report.alarms and not report.skipped
     assert {"place_tokens", "axial_angles", "sigmoid_gate"} < {row["op"] for row in report.tables["op_errors"]}
+    assert [row["layer"] for row in report.tables["layer_errors"]] == [
+        *(f"layers.{n}" for n in range(4)),
+        "head",
+        "caches",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,8 @@ def check_layers(subject: Subject, report: Report) -> str:
     tokens = tuple(token for text in texts for token in subject.encode(text, TOKENS_FOR_LAYERS // len(texts)))
     rounded, exact = (_matrices(each) for each in (subject, twin))
     trunk = [each.call for each in subject.calls]
-    trunk = trunk[: next((index for index, call in enumerate(trunk) if index and call.op == "embed"), None)]
+    _, *of_drafts = (index for index, call in enumerate(trunk) if call.op == "embed")
+    trunk = trunk[: min(of_drafts, default=None)]
     hidden = _forward(twin, tokens, exact, ())
     wanted = logprobs_of(twin, hidden)
 
