@@ -1,6 +1,7 @@
 """Checks the whole triton back end on a device, and then times it against the torch back end."""
 
 import argparse
+import multiprocessing
 import random
 import subprocess
 import sys
@@ -24,12 +25,13 @@ TIMINGS = [
 ]
 
 
-def toy_answers(device: str) -> bool:
+def toy_answers(device: str) -> None:
     random.seed(0)
     chats = [task() for task in (dialogues.greet, dialogues.repeat, dialogues.count, dialogues.recall)]
-    with LLM(TOY, backend="triton", device=device) as llm:
+    with LLM(TOY, backend="triton", device=device, max_model_len=1024) as llm:
         replies = [llm.chat(chat[:-1], SamplingParams(temperature=0, max_tokens=200)).text for chat in chats]
-    return replies == [chat[-1]["content"] for chat in chats]
+    print(replies)
+    sys.exit(replies != [chat[-1]["content"] for chat in chats])
 
 
 def passes(command: str, line: str, device: str) -> bool:
@@ -43,7 +45,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda", help="AMD's are `cuda` too")
     device = parser.parse_args().device
-    results = {"The toy's answers": toy_answers(device)}
+    # In a process of its own, which gives the device's memory back and may crash.
+    toy = multiprocessing.get_context("spawn").Process(target=toy_answers, args=(device,))
+    toy.start()
+    toy.join()
+    results = {"The toy's answers": toy.exitcode == 0}
     results |= {f"check {line}": passes("check", line, device) for line in CHECKS}
     if all(results.values()):
         results |= {f"bench {line}": passes("bench", line, device) for line in TIMINGS}

@@ -28,7 +28,7 @@ SETTINGS = dict(
     quantization=["w8a8", "none"],
     kv_cache_dtype=["float32", "bfloat16", "int8"],
 )
-ROUNDS = 5
+ROUNDS = 20
 
 
 def at_random(lab: Lab, seed: int) -> None:

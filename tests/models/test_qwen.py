@@ -12,10 +12,15 @@ from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoTo
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from headrace import LLM, LoadError, RequestError
+from headrace.feedback.calls import Call
+from headrace.feedback.check import reproducer
+from headrace.feedback.check.case import Case
 from headrace.feedback.check.run import Scope, check
 from headrace.feedback.target import Target
 from headrace.media.video import Video
 from headrace.models.qwen3_5.sight import END, START, fit
+from headrace.ops.native.ops import NativeOps
+from headrace.ops.types import Activation
 from headrace.scheduler.scheduler import Limits
 from standins import TOY
 from standins.media import video_file
@@ -140,6 +145,22 @@ def test_check_covers_its_ops_in_four_bits(qwen_moe, tmp_path):
         "head",
         "caches",
     ]
+
+
+def test_check_finds_a_back_end_that_swaps_a_pictures_axes_and_its_reproducer_fails_alone(qwen, tmp_path, monkeypatch):
+    def place_tokens(ops, *values, right=NativeOps.place_tokens):
+        return right(ops, *values)[:, [0, 2, 1, *range(3, 16)]]
+
+    monkeypatch.setattr(NativeOps, "place_tokens", place_tokens)
+    for name in (qwen, tmp_path / "place_tokens.case"):
+        report = check(Target(str(name)), Scope(op="place_tokens", length=256, folder=tmp_path))
+        assert [finding.place.op for finding in report.alarms] == ["place_tokens"]
+
+
+def test_a_reproducer_of_a_bias_loads(tmp_path):
+    call = Call("activate", dict(x=torch.ones(1, 16), bias=torch.ones(16), activation=Activation.GELU))
+    reproducer.save(Case(call), tmp_path / "a.case")
+    assert reproducer.load(tmp_path / "a.case").call.arguments["activation"] is Activation.GELU
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,15 @@
 import sys
 
 import pytest
+import torch
 
 from headrace import LLM, LoadError
 from headrace.core.options import Options
 from headrace.feedback.check.run import Scope, check
 from headrace.feedback.target import Target
+from headrace.feedback.trace.launches import LaunchRecorder
 from headrace.ops.backends import open_backend
+from headrace.ops.types import Staged
 from standins import TOY
 from tests.support import random_tokens, scored
 
@@ -57,6 +60,15 @@ def test_it_serves_and_says_what_runs_where():
 def test_check_judges_its_op(name, wrong, tmp_path):
     report = check(Target(str(TOY), Options(backend=name)), Scope(op="rms_norm", length=256, folder=tmp_path))
     assert [finding.place.op for finding in report.alarms] == wrong and report.tables["op_errors"]
+
+
+def test_a_trace_sees_the_ops_of_a_pass_that_is_staged_out_of_sight(monkeypatch):
+    with LLM(TOY, backend="acme", speculate="off") as llm:
+        runner = llm._service.runner
+        monkeypatch.setattr(runner, "_forward", Staged(lambda batch: torch.zeros(batch.rows, 128), 0))
+        with (recorder := LaunchRecorder(runner)).attached:
+            llm.generate([1], scored(max_tokens=1))
+    assert "delta_rule" in {site.place.op for site in recorder.own_capture(0).sites}
 
 
 @pytest.mark.parametrize(

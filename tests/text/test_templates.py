@@ -64,6 +64,14 @@ def test_broken_arguments_and_late_system_messages_keep_their_places(rendered, n
     assert places == sorted(places) and "Sums é" in text
 
 
+@pytest.mark.parametrize("name", ["glm5_3_flash", "qwen3_5_think"])
+def test_a_message_to_continue_is_written_as_the_template_writes_a_whole_one(rendered, tmp_path, name):
+    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "Well", "reasoning_content": "So."}]
+    ours, _ = rendered(name, chat, continue_final_message=True, add_generation_prompt=False)
+    assert AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(chat, tokenize=False).startswith(ours)
+    assert ours.endswith("Well")
+
+
 def test_pictures_follow_their_results_when_the_template_sorts_those(rendered):
     results = [[{"type": "image_url", "image_url": {"url": name}}] for name in ("for a", "for b")]
     text, media = rendered("glm5_3_flash", loop("{}", "{}", results))

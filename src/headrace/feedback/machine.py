@@ -43,7 +43,7 @@ def time_call(ops: Ops, work: Callable[[], object]) -> float:
 
 def synchronize(ops: Ops) -> None:
     if ops.device.type != "cpu":
-        torch.get_device_module(ops.device).synchronize()
+        torch.get_device_module(ops.device).synchronize(ops.device)
 
 
 def _kernel_time(ops: NativeOps, work: Callable[[], object]) -> tuple[float, int]:

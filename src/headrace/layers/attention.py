@@ -35,20 +35,18 @@ class Attention:
         x = self.ops.linear(x, self.qkv)
         x = x if self.bias is None else self.ops.activate(x, self.bias, Activation.NONE)
         q, gate, k, v = torch.split(x, self.widths, 1)
-        self.ops.store_entries(self._turned(k, self.norms and self.norms[1]), self.keys, batch)
+        k = self.ops.rms_norm(k, self.norms[1]) if self.norms else k
+        self.ops.rotate(k, self.rotary.angles, self.dim)
+        self.ops.store_entries(k, self.keys, batch)
         self.ops.store_entries(v, self.values, batch)
         return q, gate
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         q, gate = self.store(x, batch)
-        q = self._turned(q, self.norms and self.norms[0])
+        q = self.ops.rms_norm(q, self.norms[0]) if self.norms else q
+        self.ops.rotate(q, self.rotary.angles, self.dim)
         y = self.ops.attention(q, self.keys, self.values, self.dim**-0.5, None, batch)
         return self.sum(self.ops.linear(self.ops.sigmoid_gate(y, gate) if self.gated else y, self.out))
-
-    def _turned(self, heads: Tensor, norm: Norm | None) -> Tensor:
-        heads = self.ops.rms_norm(heads, norm) if norm else heads
-        self.ops.rotate(heads, self.rotary.angles, self.dim)
-        return heads
 
 
 def _own_heads(kit: Kit, heads: int, key_heads: int) -> tuple[range, range]:

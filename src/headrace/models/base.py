@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Generic, Protocol, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Protocol, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 from torch import Tensor
@@ -22,6 +22,8 @@ class TextConfig(BaseModel):
     """A field that the model would ignore is typed as the one value that it implements, so others are refused."""
 
     model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
+
+    suits_int8_caches: ClassVar[bool] = True  # or the planner does not choose them
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt

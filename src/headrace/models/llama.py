@@ -75,6 +75,7 @@ class LlamaConfig(TextConfig):
 
 class Qwen2Config(LlamaConfig):
     has_biases = True
+    suits_int8_caches = False  # a key's bias would set its scale
 
     use_sliding_window: Literal[False] = False
 

@@ -14,6 +14,7 @@ from headrace.ops.reference import Ops
 
 ENTRY_POINTS = "headrace.backends"  # each names a subclass of `Ops`, which is made from a device
 BUILT_IN = ("auto", "native", "torch", "triton")
+LEAST_TRITON = (3, 7)
 
 
 def open_backend(options: Options, rank: int = 0) -> Ops:
@@ -31,16 +32,19 @@ def open_backend(options: Options, rank: int = 0) -> Ops:
     return NativeOps(threads) if is_native else _triton(device) if options.backend == "triton" else Ops(device)
 
 
-def load_triton(interpreted: bool) -> None:
+def _load_triton(interpreted: bool) -> None:
     """Triton decides when it is imported whether to compile kernels or to interpret them."""
     if "triton" not in sys.modules and interpreted:
         os.environ["TRITON_INTERPRET"] = "1"
     try:
-        language = import_module("triton.language")
-        compiles = isinstance(language.sum, import_module("triton").JITFunction)
+        triton = import_module("triton")
     except ImportError as error:
         raise LoadError(f"the triton back end needs the extra `gpu`: install headrace[gpu] ({error})") from error
-    if compiles == interpreted:
+    if tuple(map(int, triton.__version__.split(".")[:2])) < LEAST_TRITON:
+        raise LoadError(
+            f"the triton back end needs Triton {LEAST_TRITON[0]}.{LEAST_TRITON[1]}, not {triton.__version__}"
+        )
+    if isinstance(triton.language.sum, triton.JITFunction) == interpreted:
         wanted = "be 1 before Triton is imported, to run it on a CPU" if interpreted else "not be set, to compile"
         raise LoadError(f"TRITON_INTERPRET must {wanted}")
 
@@ -57,7 +61,7 @@ def _device(name: str, rank: int) -> torch.device:
 
 
 def _triton(device: torch.device) -> Ops:
-    load_triton(interpreted=device.type == "cpu")
+    _load_triton(interpreted=device.type == "cpu")
     from headrace.ops.triton.ops import TritonOps
 
     return TritonOps(device)

@@ -8,6 +8,9 @@ from pydantic import BaseModel, ValidationError
 from headrace.core.errors import LoadError, RequestError, describe
 from headrace.core.files import read_json
 from headrace.core.sampling import SamplingParams
+from headrace.models.base import TextConfig
+from headrace.text.template import Template
+from headrace.text.tokenizer import Tokenizer
 
 
 class GenerationDefaults(BaseModel):
@@ -29,6 +32,16 @@ class GenerationDefaults(BaseModel):
         except RequestError as error:
             raise LoadError(f"{path}: {error}") from error
         return defaults
+
+    def end_tokens(self, config: TextConfig, template: Template, tokenizer: Tokenizer) -> set[int]:
+        """Those that any of the model's files names. Some releases have the end of a turn in only one."""
+        endings = (
+            config.eos_token_id,
+            self.eos_token_id,
+            tokenizer.token_id(template.special_tokens.get("eos_token", "")),
+        )
+        listed = [token for ids in endings if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
+        return {token for token in listed if 0 <= token < config.vocab_size}
 
     def fill(self, params: SamplingParams) -> SamplingParams:
         values = self.model_dump(exclude={"eos_token_id"}, exclude_none=True)

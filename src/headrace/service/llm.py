@@ -7,6 +7,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self
 
+import torch
 from pydantic import ValidationError
 
 from headrace.core.errors import EngineError, LoadError, describe, refusal
@@ -77,6 +78,8 @@ class LLM:
         self._close()
         self._running = None
         gc.collect()  # the prefix tree's nodes point both ways
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
 
     def __enter__(self) -> Self:
         return self

@@ -45,10 +45,7 @@ class Service(ABC):
         self.name, self._sources = name, Sources(media_hosts)
         self.prompts = Prompts(folder, config.vocab_size, config.max_position_embeddings)
         self.tokenizer, self._defaults = self.prompts.tokenizer, GenerationDefaults.read(folder)
-        end_of_turn = self.tokenizer.token_id(self.prompts.template.special_tokens.get("eos_token", ""))
-        endings = (config.eos_token_id, self._defaults.eos_token_id, end_of_turn)
-        listed = [token for ids in endings if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
-        self._end_tokens = {token for token in listed if 0 <= token < config.vocab_size}
+        self._end_tokens = self._defaults.end_tokens(config, self.prompts.template, self.tokenizer)
         self.guides = Guides(self.tokenizer, config.vocab_size, self._end_tokens)
         self._call_format = self.prompts.template.call_format or HERMES
 

@@ -41,7 +41,8 @@ def render(conversation: Conversation, template: Template, tokenizer: Tokenizer)
     if conversation.continues:
         if any(isinstance(part, Media) for part in last.content):
             raise RequestError("the message to continue must be only text", "messages")
-        thought = tokenizer.guard(last.reasoning) + "</think>" if text.rstrip().endswith("<think>") else ""
+        closing = "\n</think>\n\n" if text.endswith("\n") else "</think>"  # as Qwen writes it, and as GLM does
+        thought = tokenizer.guard(last.reasoning) + closing if text.rstrip().endswith("<think>") else ""
         text += thought + tokenizer.guard("\n".join(map(str, last.content)))
     return writer.finish(text)
 

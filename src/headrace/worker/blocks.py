@@ -25,12 +25,18 @@ class PoolBlocks:
                 self._ops.settle(ring, batch)
 
     def read(self, kind: Kind, blocks: Sequence[int]) -> Iterator[memoryview]:
-        return (run.cpu().numpy().data for run in self._runs(kind, blocks))
+        return (run.numpy().data for run in self._runs(kind, self._on_host(blocks)))
 
     def write(self, kind: Kind, blocks: Sequence[int], data: memoryview) -> None:
-        for run in self._runs(kind, blocks):
+        for run in self._runs(kind, hosted := self._on_host(blocks)):
             run.copy_(torch.frombuffer(data, dtype=torch.uint8, count=len(run)))
             data = data[len(run) :]
+        for block, contents in zip(blocks, hosted, strict=True):
+            self._pool.memory[block].copy_(contents)  # which on the host is itself, and costs nothing
 
-    def _runs(self, kind: Kind, blocks: Sequence[int]) -> Iterator[Tensor]:
-        return (self._pool.memory[blocks[index], at : at + size] for index, at, size in self._pool.layout.runs[kind])
+    def _on_host(self, blocks: Sequence[int]) -> list[Tensor]:
+        """A device's blocks move whole: a checkpoint has thousands of runs, and each copy waits."""
+        return [self._pool.memory[block].cpu() for block in blocks]
+
+    def _runs(self, kind: Kind, blocks: Sequence[Tensor]) -> Iterator[Tensor]:
+        return (blocks[index][at : at + size] for index, at, size in self._pool.layout.runs[kind])

@@ -57,6 +57,10 @@ class Runner:
     def forward(self, batch: Batch, drafting: bool) -> Tensor:
         return (self._draft if drafting and self._draft else self._forward).run(batch)
 
+    def op_by_op(self, batch: Batch, drafting: bool) -> Tensor:
+        """The same pass, for instruments that must see each call."""
+        return self.model.draft(batch) if drafting and self.model.draft else self.model(batch)
+
     def run(self, plan: StepPlan) -> StepResult:
         hidden, results = self.advance(plan), [SpanResult() for _ in plan.spans]
         readings = _readings(plan.spans, results)

@@ -18,6 +18,7 @@ from headrace.feedback.check.subject import Subject
 from headrace.feedback.servers import Server
 from headrace.ops.draws import tabulate, uniforms
 from headrace.service.defaults import GenerationDefaults
+from headrace.text.template import Template
 
 # Nats, for one token. Rounding stays below it, even where it flips an expert; a token from elsewhere lies far above.
 WORST = 3.0
@@ -34,8 +35,8 @@ class Referee:
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
         self.vocabulary: int = subject.loader.architecture.config.vocab_size
-        ends = GenerationDefaults.read(subject.loader.folder.path).eos_token_id
-        self._ends = [ends] if isinstance(ends, int) else ends or []
+        folder, config = subject.loader.folder.path, subject.loader.architecture.config
+        self._ends = sorted(GenerationDefaults.read(folder).end_tokens(config, Template(folder), subject.tokenizer))
 
     def read(self, replies: Sequence[Reply]) -> Accuracy:
         """Each token must have the log-probability that was claimed, and be the one that its seed draws, or nearly."""

@@ -94,7 +94,12 @@ def _sample(specimen: Specimen, variant: Outline, count: int, weights: Arena, st
     """The calls are made ready first and run close together, after one that wakes the threads."""
     ops, calls = variant.ops, [specimen.take(weights, state) for _ in range(count + (count > 1))]
     time.sleep(PAUSE_SECONDS)
-    return statistics.median([time_call(ops, partial(call.run, ops)) for call in calls][-count:])
+    seconds = []
+    for call in calls:
+        if ops.device.type != "cpu":  # compiles it and sends its tables, which a step does not do for each op
+            call.run(ops)
+        seconds.append(time_call(ops, partial(call.run, ops)))
+    return statistics.median(seconds[-count:])
 
 
 def _describe(case: _Case, variant: Outline) -> str:

@@ -57,7 +57,7 @@ class Audit:
         """Meanwhile, passes run op by op, and each op is set against the reference at this rank's own shapes."""
         self._scrutiny.close()
         if is_on and self._runner.ops.same_tokens:
-            self._scrutiny.enter_context(replaced(self._runner, "forward", lambda batch, _: self._runner.model(batch)))
+            self._scrutiny.enter_context(replaced(self._runner, "forward", self._runner.op_by_op))
             self._scrutiny.enter_context(intercept(self._runner.ops, self._against_the_reference))
 
     def finish(self) -> list[Result]:

@@ -12,7 +12,7 @@ from headrace.core.state import PerToken
 from headrace.feedback.calls import Call, with_tensors
 from headrace.feedback.check.states import name_of, state_after
 from headrace.feedback.specimens import layout_of
-from headrace.ops.batch import Batch, StatePool, StepTables
+from headrace.ops.batch import PLACE_COLUMNS, Batch, StatePool, StepTables
 from headrace.ops.costs import IN_PLACE, activations
 from headrace.ops.matrix import Matrix
 from headrace.ops.reference import Ops
@@ -27,6 +27,7 @@ class Case:
     call: Call  # on the CPU, and without its batch
     spans: tuple[Span, ...] = ()
     memory: Tensor | None = None  # the blocks of a pool that has only the call's states
+    given: dict[int, Tensor] | None = None  # for the rows of pictures: each one's embedding and place
 
     @staticmethod
     def of(call: Call, rows: Sequence[int] | None = None) -> "Case":
@@ -39,12 +40,13 @@ class Case:
             arguments |= _only_the_chosen(arguments)
         batch: Batch | None = arguments.pop("batch", None)
         spans = [span for span, own in batch or () if rows is None or own.start == rows[0]]
+        given = _given(batch, spans) if batch and call.op in ("embed", "place_tokens") else None
         if call.op == "embed":
             tokens = sorted({token for span in spans for token in span.tokens})
             arguments["table"] = arguments["table"][tokens]
             spans = [replace(span, tokens=tuple(map(tokens.index, span.tokens))) for span in spans]
         on_cpu = replace(call, arguments={name: with_tensors(value, Tensor.cpu) for name, value in arguments.items()})
-        return Case(on_cpu, *_copy_state(call, batch.pool, spans)) if batch else Case(on_cpu)
+        return Case(on_cpu, *_copy_state(call, batch.pool, spans), given) if batch else Case(on_cpu)
 
     def bind(self, ops: Ops, jitter: float = 0.0) -> Call:
         """A call that may change its arguments. `jitter` moves each activation by up to that share, at random."""
@@ -58,8 +60,11 @@ class Case:
                 arguments[name] = ops.place(matrix)
         if self.memory is not None:
             layout = layout_of(self.call.states)
-            tables = StepTables(layout, max(span.end for span in self.spans) + 64)
+            hidden = max((len(row) - PLACE_COLUMNS for row in (self.given or {}).values()), default=1)
+            tables = StepTables(layout, max(span.end for span in self.spans) + 64, hidden)
             batch = tables.fill(self.spans, StatePool(layout, self.memory.to(ops.device, copy=True)))
+            for row, values in (self.given or {}).items():
+                tables.give(row, values[None])
             copies = {"copies": arguments.pop("copies")} if "copies" in arguments else {}
             arguments |= {"batch": batch} | copies
         return replace(self.call, arguments=arguments)
@@ -101,6 +106,12 @@ def outcome_of(call: Call, result: Any) -> Outcome:
         rows = [state for span in ends if (state := state_after(batch.pool, spec, span)) is not None]
         outcome[f"state {name_of(spec)}"] = torch.cat(rows)
     return outcome
+
+
+def _given(batch: Batch, spans: Sequence[Span]) -> dict[int, Tensor]:
+    tables, rows = batch.tables, [row for span, own in batch if span in spans for row in range(own.start, own.stop)]
+    shown = ((index, row) for index, row in enumerate(rows) if tables.tokens[row] < 0)
+    return {index: torch.cat([tables.given[row], tables.places[row]]) for index, row in shown}
 
 
 def _only_the_chosen(arguments: dict[str, Any]) -> dict[str, Any]:

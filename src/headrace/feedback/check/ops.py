@@ -74,6 +74,9 @@ def check_ops(subject: Subject, report: Report, only: str | None, folder: Path) 
         return result
 
     runner = Stepwise(subject, sequences=3)
+    # A made-up picture, in whole numbers so that they can be its places too.
+    shape, seeded = (3, subject.loader.architecture.config.picture_width), torch.Generator().manual_seed(0)
+    runner.embeddings[b""] = torch.randint(-4, 5, shape, generator=seeded).float()
     for step, scrutiny in _steps(subject.tokens, runner):
         with_state = scrutiny == "all"
         if scrutiny == "none":
@@ -123,7 +126,12 @@ def _steps(tokens: list[int], runner: Stepwise) -> Iterator[tuple[Callable[[], o
         return lambda: runner.run(StepPlan(spans, drafting))
 
     save = (Save(21, spare[: layout.checkpoint_blocks]),)
-    yield step(span(long, 0, FIRST_ROWS, draws=1, saves=save), span(short, 0, 5, draws=2, shift=99)), "all"
+    yield (
+        step(
+            span(long, 0, FIRST_ROWS, draws=1, saves=save), span(short, 0, 5, draws=2, shift=99, pictures=((1, b""),))
+        ),
+        "all",
+    )
     for start in range(FIRST_ROWS, length - LAST_ROWS, MAX_STEP_TOKENS):
         count = min(MAX_STEP_TOKENS, length - LAST_ROWS - start)
         yield step(span(long, start, count)), "stateless" if start == FIRST_ROWS else "none"

@@ -44,9 +44,7 @@ class Stepwise(Runner):
         self.pool.memory.fill_(0xFF)
 
     def forward(self, batch: Batch, drafting: bool) -> Tensor:
-        if self.recorded:
-            return super().forward(batch, drafting)
-        return self.model.draft(batch) if drafting and self.model.draft else self.model(batch)
+        return super().forward(batch, drafting) if self.recorded else self.op_by_op(batch, drafting)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from headrace.core.state import Format, Keepers, PerSequence, PerToken, PerWindo
 from headrace.feedback.calls import PARAMETERS, Call
 from headrace.feedback.check.case import Case
 from headrace.ops.matrix import Matrix, MatrixShape
-from headrace.ops.types import Decay, Norm, Router, Routing, Selection, StreamGates
+from headrace.ops.types import Activation, Decay, Norm, Router, Routing, Selection, StreamGates
 
 VERSION = 1
 SUFFIX = ".case"
@@ -48,8 +48,8 @@ def load(path: Path) -> Case:
 def _plain(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.clone()  # or a view would take its whole storage along
-    if isinstance(value, Format):
-        return {"kind": "Format", "name": value.name}
+    if isinstance(value, Format | Activation):
+        return {"kind": type(value).__name__, "name": value.name}
     if is_dataclass(value):
         own = {each.name: _plain(getattr(value, each.name)) for each in fields(value)}
         return {"kind": type(value).__name__, "fields": own}
@@ -64,6 +64,8 @@ def _typed(value: Any) -> Any:
     match value:
         case {"kind": "Format", "name": name}:
             return Format[name]
+        case {"kind": "Activation", "name": name}:
+            return Activation[name]
         case {"kind": "bytes", "hex": digits}:
             return bytes.fromhex(digits)
         case {"kind": kind, "fields": own}:

@@ -1,6 +1,7 @@
 """One way to build a worker on a device: what it holds, and how fast it steps."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from headrace.core.options import Options
 from headrace.core.state import StateLayout
@@ -8,6 +9,8 @@ from headrace.feedback.outline import Outline
 from headrace.feedback.plan.device import Device
 from headrace.feedback.plan.pace import Pace
 from headrace.feedback.plan.timings import Timings
+from headrace.models.base import TextConfig
+from headrace.models.registry import Architecture
 from headrace.service.budget import BLOCK_BOOKKEEPING_BYTES, DEFAULT_SHARE, Budget
 from headrace.service.loading import Loader
 from headrace.service.starting import picture_room, staging_bytes
@@ -39,13 +42,17 @@ class Designer:
         self._folder, self._device, self._timings, self._runtime_bytes = folder, device, timings, runtime_bytes
         self._outlines: dict[Options, tuple[Loader, Outline]] = {}
 
+    @cached_property
+    def config(self) -> TextConfig:
+        return Architecture.read(self._folder.path).config
+
     def outline(self, options: Options) -> Outline:
         return self._outlined(options)[1]
 
     def design(self, options: Options, longest: int, hands_over: bool) -> Design:
         """Raises LoadError, as `serve` would, if a request of the longest length does not fit."""
         loader, own = self._outlined(options)
-        whole, config = self.outline(options.on_one_rank).layout, loader.architecture.config
+        whole, config = self.outline(options.on_one_rank).layout, self.config
         memory = options.memory or int(DEFAULT_SHARE * self._device.memory)
         limits = options.model_copy(update=dict(memory=memory, max_model_len=options.max_model_len or longest))
         budget = Budget(limits, config.max_position_embeddings, self._device.memory, self._runtime_bytes, hands_over)
@@ -54,7 +61,7 @@ class Designer:
         reserved = staging_bytes(options, budget, whole)
         sight = loader.architecture.sight(self._folder.path) if own.model.tower else None
         allowance = budget.for_pictures(own.weight_bytes, scratch + reserved, own.layout)
-        reserved += picture_room(own.model.tower, sight, config.hidden_size, allowance)[1]
+        reserved += picture_room(own.model.tower, sight, config.picture_width, allowance)[1]
         blocks = budget.divide(own.weight_bytes, scratch + reserved, own.layout)[0]
         steps = self.outline(options.model_copy(update=dict(layer_split=False, context_parallel_size=1)))
         sizes = {str(kind): whole.snapshot_bytes(kind) for kind in whole.stored}

@@ -74,7 +74,8 @@ def candidates(
 ) -> list[Candidate]:
     """The best first. The fields of `options` that are `given` are kept."""
     found, refusal = [], LoadError(f"a node of {device.per_node} devices cannot hold so many ranks")
-    for formats in [options.kv_cache_dtype] if "kv_cache_dtype" in given else [options.kv_cache_dtype, "int8"]:
+    may_narrow = "kv_cache_dtype" not in given and designer.config.suits_int8_caches
+    for formats in [options.kv_cache_dtype, "int8"] if may_narrow else [options.kv_cache_dtype]:
         designs = []
         for each in _layouts(designer, options.model_copy(update={"kv_cache_dtype": formats}), given, device):
             try:

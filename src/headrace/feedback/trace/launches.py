@@ -100,6 +100,8 @@ class LaunchRecorder:
             self._within = -1
 
     def _forward(self, forward: Callable[[Batch, bool], Tensor], batch: Batch, drafting: bool) -> Tensor:
+        if not self._programs:  # a graph would hide its ops, and cannot be captured while they are timed
+            return self._runner.op_by_op(batch, drafting)
         hidden = forward(batch, drafting)
         if self._heard:  # a recorded program ran, and no op was called
             self._note_launch(self._programs[drafting], batch.rows)

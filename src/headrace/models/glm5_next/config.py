@@ -98,6 +98,6 @@ class GlmConfig(TextConfig):
             raise ValueError(f"index_kpool must divide {PAGE_TOKENS} and index_topk")
         if self.num_experts_per_tok > self.n_routed_experts:
             raise ValueError("num_experts_per_tok must not exceed n_routed_experts")
-        if self.vision and self.vision.out_hidden_size != self.hidden_size:
-            raise ValueError("the tower's output must be as wide as hidden_size")
+        if (v := self.vision) and (v.hidden_size % (16 * v.num_heads) or v.out_hidden_size != self.hidden_size):
+            raise ValueError("the tower's heads must be a multiple of 16 wide, and its output as wide as hidden_size")
         return self

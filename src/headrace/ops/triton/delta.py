@@ -103,6 +103,12 @@ def replayed(
 
 
 @triton.jit
+def kept_after(loss: tensor) -> tensor:
+    """exp(-loss). A device's own is approximate, and for a slow decay its error would add up token after token."""
+    return tl.where(loss < 0.03, 1 - loss * (1 - loss * (1 / 2 - loss * (1 / 6 - loss / 24))), tl.exp(-loss))
+
+
+@triton.jit
 def prepared(
     x: Inputs, row: tensor, live: tensor, head: tensor, key: tensor, column: tensor
 ) -> tuple[tensor, tensor, tensor, tensor, tensor]:
@@ -118,11 +124,11 @@ def prepared(
         small = tl.exp(-tl.abs(gate))
         # log(1 + small), whose sum would lose the digits of a slow decay.
         tail = tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
-        kept = tl.where(live, tl.exp(-rate * (tl.maximum(gate, 0.0) + tail)), 1.0)
+        kept = tl.where(live, kept_after(rate * (tl.maximum(gate, 0.0) + tail)), 1.0)
     else:
         channel = head * x.DIM + key
         gate = tl.load(forget + channel, has_key, 0.0) + tl.load(x.bias + channel, key < x.DIM, 0.0)
-        kept = tl.where(has_key, tl.exp(sigmoid(rate * gate) * x.LOWER_BOUND), 1.0)
+        kept = tl.where(has_key, kept_after(-sigmoid(rate * gate) * x.LOWER_BOUND), 1.0)
     return q, k, v, kept, sigmoid(tl.load(x.beta.data + row * x.beta.stride + head, live, 0.0))
 
 

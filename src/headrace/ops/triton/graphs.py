@@ -1,5 +1,6 @@
 """Decode steps as captured graphs."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,18 +18,25 @@ Capture = Callable[[Callable[[], object]], Replay]  # notes what the work would 
 
 
 class CudaCapture:
-    """Its graphs share one pool of memory, which is safe since no two run at once and none keeps anything there."""
+    """Its graphs share one pool of memory, which is safe since no two run at once and none leaves a result there."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._pool = device, torch.cuda.graph_pool_handle()
+        # Torch reuses a block only on the stream that it came from.
+        self._device, self._pool, self._stream = device, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        self._first: torch.cuda.CUDAGraph | None = None  # a pool whose graphs have all died cannot be used again
 
     def __call__(self, work: Callable[[], object]) -> Replay:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self._device):
+        graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # freeing another graph meanwhile would abort the capture
+        try:
             # Another thread may be copying state meanwhile.
-            stream, mode = torch.cuda.Stream(), "thread_local"
-            with torch.cuda.graph(graph, self._pool, stream, capture_error_mode=mode):
+            capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+            with torch.cuda.device(self._device), capturing:
                 work()
+        finally:
+            if was_collecting:
+                gc.enable()
+        self._first = self._first or graph
         return graph.replay
 
 
