@@ -7,6 +7,7 @@ import logging
 import random
 import statistics
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -88,9 +89,24 @@ class Judge:
                     hear()
                 except RefusedError as error:
                     self.workshop.sandbox.patience()  # if it was the budget that stopped a child, that is no verdict
-                    hearing.found["reason"] = str(error)
-                    return Verdict(number=attempt.number, stage=stage, **hearing.found)
-            return Verdict(number=attempt.number, accepted=True, stage=stage, **hearing.found)
+                    hearing.found.reason = str(error)
+                    return Verdict(number=attempt.number, stage=stage, **vars(hearing.found))
+            return Verdict(number=attempt.number, accepted=True, stage=stage, **vars(hearing.found))
+
+
+@dataclass
+class _Found:
+    """The fields of a `Verdict` that the stages fill in."""
+
+    reason: str = ""
+    state: State | None = None
+    patch: str = ""
+    review: list[str] = field(default_factory=list)
+    op_gain: float | None = None
+    gain: float | None = None
+    interval: tuple[float, float] | None = None
+    before: dict[str, float] = field(default_factory=dict)
+    after: dict[str, float] = field(default_factory=dict)
 
 
 class _Hearing:
@@ -103,7 +119,7 @@ class _Hearing:
     def __init__(self, judge: Judge, attempt: Attempt, stack: contextlib.ExitStack) -> None:
         self.judge, self.attempt, self.objective, self.workshop = judge, attempt, judge.objective, judge.workshop
         self.race = Race(stack, judge.workshop.sandbox, judge.objective, judge.vocabulary)
-        self.found: dict[str, Any] = dict(review=[], patch="")
+        self.found = _Found()
         self.has_same_bits = True
 
     def for_speed(self) -> dict[str, Callable[[], None]]:
@@ -132,25 +148,22 @@ class _Hearing:
         stages: dict[str, Callable[[], None]] = dict(rules=self.rules, build=self.build, check=self.check)
         stages |= dict(ran=self.ran) if self.attempt.change.edits else {}
         if any(fault.kind in ("model", "weight") for fault in faults):
-            self.found["review"].append(
-                "unproven: the referee shares this fault, so only the candidate's check says so"
-            )
+            self.found.review.append("unproven: the referee shares this fault, so only the candidate's check says so")
         else:
             stages["outputs"] = self.outputs_alone
         return stages | {"limits": self.mended}
 
     def rules(self) -> None:
         parent, repository = self.attempt.parent, self.workshop.repository
-        self.found["state"], self.lines = state, _ = self.judge.state_after(
-            parent, self.attempt.change, self.attempt.hypothesis
-        )
+        state, self.lines = self.judge.state_after(parent, self.attempt.change, self.attempt.hypothesis)
+        self.found.state = state
         if repository and parent.commit and state.commit:
-            self.found["patch"] = repository.patch(parent.commit, state.commit)
+            self.found.patch = repository.patch(parent.commit, state.commit)
 
     def build(self) -> None:
-        self.best, self.candidate = best, candidate = [
-            self.workshop.build(state) for state in (self.attempt.parent, self.found["state"])
-        ]
+        assert self.found.state
+        self.best = best = self.workshop.build(self.attempt.parent)
+        self.candidate = candidate = self.workshop.build(self.found.state)
         if best.tree and candidate.tree and filecmp.cmp(best.tree / LIBRARY, candidate.tree / LIBRARY, shallow=False):
             self.lines = {(path, line) for path, line in self.lines if path.endswith(".py")}
         if not self.lines and (self.attempt.change.edits or best.target == candidate.target):
@@ -167,25 +180,25 @@ class _Hearing:
         texts = (each.model_dump_json(exclude_unset=True) for each in (target.options, scenario))
         command = [self.candidate.python, "-P", "-m", duel.__name__, target.name, *texts, self.attempt.op]
         report = self.workshop.report_of([*command, self.best.tree / LIBRARY], self.candidate)
-        self.found["op_gain"] = gain = _op_gain(report)
+        self.found.op_gain = gain = _op_gain(report)
         if gain < LEAST_GAIN:
             raise RefusedError(f"alone, {self.attempt.op} runs at {gain:.3f} times its speed")
 
     def ran(self) -> None:
         workload = self.objective.workload
         load = partial(drive, workload=workload, conversations=workload.conversations(), salt="witness")
-        self.found["review"] += witness(self.workshop, self.candidate, self.lines, self.judge.vocabulary, load)
+        self.found.review += witness(self.workshop, self.candidate, self.lines, self.judge.vocabulary, load)
 
     def screen(self) -> None:
         for _ in range(SCREEN_ROUNDS):
             self.race.run()
-            self.found["gain"] = gain = statistics.geometric_mean(self.race.gains())
+            self.found.gain = gain = statistics.geometric_mean(self.race.gains())
             if not 1 / PLAIN_GAIN < gain < PLAIN_GAIN:
                 break
         self._note_figures()
 
     def first_look(self) -> None:
-        if (gain := self.found["gain"]) < LEAST_GAIN:
+        if (gain := self.found.gain or 0) < LEAST_GAIN:
             raise RefusedError(f"{self.objective.metric} is {gain:.3f} times as good")
 
     def confirm(self) -> None:
@@ -201,13 +214,13 @@ class _Hearing:
             if done == rounds and result.verdict == "B is better":
                 break
             if result.ratio.mean < LEAST_GAIN and done < MOST_ROUNDS:
-                self.found["gain"] = result.ratio.mean
+                self.found.gain = result.ratio.mean
                 raise RefusedError(
                     f"{self.objective.metric} is {result.ratio.mean:.3f} times as good, over {done} rounds"
                 )
         self._note_figures()
-        self.found |= dict(gain=result.ratio.mean, interval=(result.ratio.low, result.ratio.high))
-        self.found["reason"] = reason = (
+        self.found.gain, self.found.interval = result.ratio.mean, (result.ratio.low, result.ratio.high)
+        self.found.reason = reason = (
             f"{self.objective.metric} is {result.ratio} times as good, as a {CONFIDENCE:.0%} interval over {done} "
             f"rounds; a second copy of the best is {result.control.mean:.3f} times the first"
         )
@@ -237,7 +250,7 @@ class _Hearing:
         referee, is_new_code = self.judge.referee, self.attempt.is_new_code
         limit = self.objective.limits.most_kl(self.candidate.target.options, is_new_code)
         self.has_same_bits, got = False, referee.read(self.race.replies(B))
-        self.found["after"]["kl"] = got.kl
+        self.found.after["kl"] = got.kl
         if got.kl <= limit and not is_new_code:
             return
         before = referee.read(self.race.replies(A))
@@ -252,26 +265,26 @@ class _Hearing:
     def outputs_alone(self) -> None:
         self.race.enter({B: self.candidate})
         self.race.run()
-        self.found["after"] = self.race.medians(B) | {"kl": self.judge.referee.read(self.race.replies(B)).kl}
+        self.found.after = self.race.medians(B) | {"kl": self.judge.referee.read(self.race.replies(B)).kl}
         with self.race.servers[B].turn() as server:
             self.judge.referee.probe(server)
 
     def mended(self) -> None:
-        self.has_same_bits, self.found["reason"] = False, "check raises no alarm"
+        self.has_same_bits, self.found.reason = False, "check raises no alarm"
         self.limits()
 
     def limits(self) -> None:
         """One that the best breaks too may be broken, by no more."""
-        before, after = self.found.get("before", {}), self.found.get("after", {})
+        before, after = self.found.before, self.found.after
         limits = self.objective.limits
         for column, most in (limits.by_column | ({"kl": limits.kl} if limits.kl and not before else {})).items():
             if after.get(column, 0) > max(most, before.get(column, 0)):
                 figures = [units.cell(column, value) for value in (after[column], most)]
                 raise RefusedError(f"its {units.heading(column)} is {figures[0]}, and the limit {figures[1]}")
-        self.found["review"][:0] = review(self.attempt.change, self.found["patch"], self.has_same_bits)
+        self.found.review[:0] = review(self.attempt.change, self.found.patch, self.has_same_bits)
 
     def _note_figures(self) -> None:
-        self.found |= dict(before=self.race.medians(A), after=self.race.medians(B))
+        self.found.before, self.found.after = self.race.medians(A), self.race.medians(B)
 
 
 def _op_gain(report: Report) -> float:

@@ -15,7 +15,6 @@ from headrace.agent.sandbox.serving import Served
 from headrace.agent.sandbox.workshop import Build
 from headrace.feedback.bench.comparison import A, B, Comparison, critical_t, order_of
 from headrace.feedback.bench.load import Reply, drive, measures
-from headrace.feedback.report import Row
 from headrace.feedback.units import direction
 
 LEAST_ROUNDS, MOST_ROUNDS = 4, 12
@@ -73,10 +72,10 @@ class Race:
     def comparison(self) -> Comparison:
         return Comparison.of({name: self.scores(name) for name in self.servers}, higher_is_better=True)
 
-    def medians(self, name: str) -> Row:
+    def medians(self, name: str) -> dict[str, float]:
         rounds = [each.figures for each in self.rounds[name]]
         known = {column: [value for each in rounds if (value := each[column]) is not None] for column in rounds[0]}
-        medians: Row = {column: statistics.median(values) for column, values in known.items() if values}
+        medians = {column: statistics.median(values) for column, values in known.items() if values}
         return medians | {"peak_bytes": self.servers[name].peak_bytes}
 
 
