@@ -231,7 +231,7 @@ class _Hearing:
         """Of the rounds that were timed. Where their bits are the best's, they are as right as it is."""
         race, options = self.race, self.candidate.target.options
         fastest = min(each.figures["seconds"] or 0 for each in race.rounds[B])
-        if fastest < (least := least_seconds(self.candidate.target, self.objective.workload)):
+        if fastest < (least := self._least_seconds):
             raise RefusedError(
                 f"it is beyond the roofline: a round took {units.seconds(fastest)}, and needs {units.seconds(least)}"
             )
@@ -245,6 +245,10 @@ class _Hearing:
             )
             if promises and (reply := random.choice(replies)) != ask_again(server, reply):
                 raise RefusedError("a request alone does not get the same tokens and bits as it did in the race")
+
+    @cached_property
+    def _least_seconds(self) -> float:
+        return least_seconds(self.candidate.target, self.objective.workload)
 
     def _weigh_accuracy(self) -> None:
         referee, is_new_code = self.judge.referee, self.attempt.is_new_code
