@@ -179,8 +179,8 @@ class Lab:
         return self.publish()
 
     def publish(self) -> Report:
-        results.write_skeletons(self.record, self.objective, self.target, self.learned)
-        self.library = read_library(self.learned)
+        if results.write_skeletons(self.record, self.objective, self.target, self.learned):
+            self.library = read_library(self.learned)
         return results.publish(self.record, self.objective, self.target, self.folder, self.caveats)
 
 

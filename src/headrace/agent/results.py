@@ -78,14 +78,17 @@ def _attempts(record: Record, objective: Objective) -> list[Row]:
     return rows
 
 
-def write_skeletons(record: Record, objective: Objective, target: Target, folder: Path) -> None:
-    """One for each accepted gain. A file that is there may have been edited, and is left alone."""
+def write_skeletons(record: Record, objective: Objective, target: Target, folder: Path) -> list[Path]:
+    """One for each accepted gain. Returns the new files: one that is there may have been edited, and is left alone."""
+    written = []
     for attempt, verdict in record.accepted():
         digest = hashlib.sha256(attempt.change.model_dump_json().encode()).hexdigest()[:6]
         if verdict.gain and not (path := folder / f"{_slug(attempt)}-{digest}.toml").exists():
             skeleton = _learned(attempt, verdict, objective, target)
             fields = skeleton.model_dump(mode="json", exclude_defaults=True, exclude_none=True)
             _write(path, tomli_w.dumps({"version": 1} | fields, multiline_strings=True))
+            written.append(path)
+    return written
 
 
 def _learned(attempt: Attempt, verdict: Verdict, objective: Objective, target: Target) -> Skeleton:
