@@ -17,7 +17,7 @@ from headrace.core.options import Options
 from headrace.core.system import usable_threads
 from headrace.feedback.report import Finding
 
-MOST_FAILURES = 4  # in a row, of one skeleton's parameters
+FAILURES_TO_GO_LAST = 4  # in a row, of one skeleton's parameters
 RANDOM_TRIALS = 3  # before the search trusts its model
 MOST_DRAWS = 50  # for a point that has not been tried
 
@@ -70,13 +70,14 @@ def _settings(lab: Lab, leads: Leads, now: dict[str, object]) -> Iterator[_Idea]
 
 
 def _parameters(lab: Lab, leads: Leads, seed: int) -> Iterator[_Idea]:
-    """A skeleton falls back in the order with each failure."""
+    """A skeleton falls back in the order with each failure, and drops out when the search finds no new point."""
     trials = {name: [(a, v) for a, v in lab.record.judged() if a.skeleton == name and a.parameters] for name in leads}
     failures = {name: _failures(own) for name, own in trials.items()}
-    for name in sorted(leads, key=lambda name: leads[name][0] * (1 + failures[name]) ** 2):
+    order = {name: (n >= FAILURES_TO_GO_LAST, leads[name][0] * (1 + n) ** 2) for name, n in failures.items()}
+    for name in sorted(leads, key=order.__getitem__):
         skeleton = lab.library[name]
         is_closed = any(lab.objective.changes.refusal(each.file) for each in skeleton.parameters.values())
-        if not skeleton.parameters or is_closed or failures[name] >= MOST_FAILURES:
+        if not skeleton.parameters or is_closed:
             continue
         with contextlib.suppress(RefusedError):  # the source no longer has such a constant
             if point := _search(lab, name, trials[name], seed):
