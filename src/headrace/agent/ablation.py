@@ -40,7 +40,7 @@ def ablate(target: Target, name: str, objective: Objective, premises: Premises) 
     report.findings = [
         Finding(
             severity="note",
-            kind="no difference" if result.verdict == "no difference" else "difference",
+            kind=result.kind,
             title=f"{skeleton.title}: {evidence.metric} is {result.ratio} times as good with it",
             evidence=f"That is a {CONFIDENCE:.0%} interval over {ROUNDS} rounds. The library has "
             f"{evidence.gain[0]:.2f}, for {evidence.model} on {evidence.machine}.",

@@ -68,9 +68,18 @@ class Comparison:
             return "B is better" if (self.ratio.mean > 1) == self.higher_is_better else "B is worse"
         return "no difference"
 
-    def row(self, metric: str) -> Row:
+    @property
+    def kind(self) -> str:
+        """Of the finding that reports it."""
+        return "no difference" if self.verdict == "no difference" else "difference"
+
+    @property
+    def columns(self) -> Row:
         figures = dict(b_over_a=self.ratio.mean, low=self.ratio.low, high=self.ratio.high, control=self.control.mean)
-        return {"metric": metric, **figures, "verdict": self.verdict}
+        return {**figures, "verdict": self.verdict}
+
+    def row(self, metric: str) -> Row:
+        return {"metric": metric, **self.columns}
 
     @property
     def loss(self) -> tuple[float, float]:

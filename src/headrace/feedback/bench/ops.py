@@ -115,9 +115,8 @@ def _row(case: _Case, variant: Outline, times: dict[str, list[float]]) -> Row:
         step=_describe(case, variant), calls=case.calls, a_seconds=seconds, roofline_share=case.least_seconds / seconds
     )
     if B in times:
-        c = Comparison.of(times, higher_is_better=False)
-        row |= dict(b_seconds=statistics.median(times[B]), b_over_a=c.ratio.mean, low=c.ratio.low, high=c.ratio.high)
-        row |= dict(control=c.control.mean, verdict=c.verdict)
+        row["b_seconds"] = statistics.median(times[B])
+        row |= Comparison.of(times, higher_is_better=False).columns
     return row
 
 
@@ -128,7 +127,7 @@ def _finding(case: _Case, variant: Outline, times: dict[str, list[float]], targe
     evidence += f"The workload makes about {case.calls:,} such calls."
     if B in times:
         c = Comparison.of(times, higher_is_better=False)
-        kind, outcome = "no difference" if c.verdict == "no difference" else "difference", c.verdict
+        kind, outcome = c.kind, c.verdict
         evidence += f" B's time over A's is {c.ratio}, as a {CONFIDENCE:.0%} interval; A's over its own is {c.control}."
     return Finding(
         severity="note",

@@ -88,7 +88,7 @@ def _compare(rounds: Rounds, report: Report, more_rounds: str, trace: str) -> No
         report.findings.append(
             Finding(
                 severity="note",
-                kind="no difference" if is_same else "difference",
+                kind=c.kind,
                 title=f"{metric}: {c.verdict}" + ("" if is_same else f", at {c.ratio.mean:.2f} times A's"),
                 evidence=f"B over A is {c.ratio}, as a {CONFIDENCE:.0%} interval over {len(rounds[A])} interleaved "
                 f"rounds. A second A over the first is {c.control}.",
