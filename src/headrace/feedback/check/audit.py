@@ -12,11 +12,9 @@ from headrace.comm.follower import Seat
 from headrace.core.plan import Span
 from headrace.core.state import Format, Ring
 from headrace.feedback.calls import Call, intercept
-from headrace.feedback.check.case import Case, outcome_of
-from headrace.feedback.check.ops import sample_of
+from headrace.feedback.check.ops import run_and_judge
 from headrace.feedback.check.precision import MARGIN, ROUNDOFF, row_errors
 from headrace.feedback.check.states import name_of, state_after
-from headrace.feedback.check.verdict import judge
 from headrace.feedback.patching import replaced
 from headrace.feedback.report import Place
 from headrace.ops.batch import Batch, StepTables
@@ -68,9 +66,8 @@ class Audit:
     def _against_the_reference(self, call: Call, run: Callable[..., Any]) -> Any:
         if call.op in _NOT_JUDGED:
             return run(*call.arguments.values())
-        case, place = Case.of(call, rows := sample_of(call)), call.place
-        result = run(*call.arguments.values())
-        verdict = judge(case, {part: x[rows] if rows else x for part, x in outcome_of(call, result).items()})
+        place = call.place
+        result, _, verdict = run_and_judge(call, run)
         self._note(Result("the reference", place, verdict.error, verdict.tolerance, str(verdict)))
         return result
 

@@ -59,10 +59,8 @@ def check_ops(subject: Subject, report: Report, only: str | None, folder: Path) 
     def shadow(call: Call, run: Callable[..., Any]) -> Any:
         if only not in (None, call.op) or call.op == "copy_blocks" or (call.states and not with_state):
             return run(*call.arguments.values())
-        rows = sample_of(call)
-        case, place = Case.of(call, rows), call.place
-        result = run(*call.arguments.values())
-        verdict = judge(case, {part: x[rows] if rows else x for part, x in outcome_of(call, result).items()})
+        place = call.place
+        result, case, verdict = run_and_judge(call, run)
         record = records.setdefault(call.op, _Record(verdict, set()))
         record.worst = max(record.worst, verdict, key=lambda each: each.excess)
         record.shapes.add(str(place.shape))
@@ -155,7 +153,14 @@ def _encode_a_picture(subject: Subject, tower: Tower) -> None:
         deque(tower(picture), 0)
 
 
-def sample_of(call: Call) -> list[int] | None:
+def run_and_judge(call: Call, run: Callable[..., Any]) -> tuple[Any, Case, Verdict]:
+    """The call's result, and a verdict on a sample of its rows. The case is cut first: an op may change its inputs."""
+    case = Case.of(call, rows := _sample_of(call))
+    result = run(*call.arguments.values())
+    return result, case, judge(case, {part: x[rows] if rows else x for part, x in outcome_of(call, result).items()})
+
+
+def _sample_of(call: Call) -> list[int] | None:
     is_large = call.op == "experts" and call.arguments["down"].shape.bytes > LARGE_EXPERTS_BYTES
     most = MOST_ROWS_FOR_LARGE_EXPERTS if is_large else MOST_ROWS
     if "batch" in call.arguments or call.op in _LISTS_ITS_ROWS or call.rows <= most:

@@ -14,7 +14,7 @@ from headrace.feedback.check.audit import Audit, Result
 from headrace.feedback.check.group import play, span_of, started
 from headrace.feedback.check.precision import row_errors
 from headrace.feedback.check.rehearsal import Stepwise
-from headrace.feedback.check.states import name_of, state_after
+from headrace.feedback.check.states import all_states_after
 from headrace.feedback.check.subject import SkippedError, Subject
 from headrace.feedback.report import Finding, Place, Report, Row
 from headrace.worker.leader import Leader
@@ -145,8 +145,7 @@ def _steps(subject: Subject) -> Iterator[range]:
 
 def _states(alone: Runner, subject: Subject) -> dict[str, Tensor]:
     end = span_of(alone, subject.tokens, range(len(subject.tokens) - 1, len(subject.tokens) - 1))
-    states = {name_of(spec): state_after(alone.pool, spec, end) for spec in subject.layout.specs}
-    return {name: rows for name, rows in states.items() if rows is not None}
+    return all_states_after(alone.pool, end)
 
 
 def _alarm(subject: Subject, title: str, place: Place, evidence: str, limits: str) -> Finding:

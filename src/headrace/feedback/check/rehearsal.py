@@ -17,7 +17,7 @@ from headrace.core.request import Request, Update
 from headrace.core.sampling import SamplingParams
 from headrace.engine.engine import Engine
 from headrace.engine.metrics import Metrics
-from headrace.feedback.check.states import name_of, state_after
+from headrace.feedback.check.states import all_states_after
 from headrace.feedback.check.subject import Subject
 from headrace.ops.batch import Batch
 from headrace.scheduler import sequence
@@ -107,10 +107,9 @@ class Rehearsal(Stepwise):
         """The back end settles the rings itself, since the reference's replay has other bits. That is then undone."""
         slot = self.pool.memory[list(span.slot)]
         self.blocks.settle(span.slot, span.end, span.unsettled)
-        span = replace(span, unsettled=0)
-        states = {name_of(spec): state_after(self.pool, spec, span) for spec in self.pool.layout.specs}
+        states = all_states_after(self.pool, replace(span, unsettled=0))
         self.pool.memory[list(span.slot)] = slot
-        return {name: rows for name, rows in states.items() if rows is not None}
+        return states
 
     def run(self, plan: StepPlan) -> StepResult:
         super().run(plan)

@@ -27,5 +27,10 @@ def state_after(pool: StatePool, spec: StateSpec, span: Span) -> Tensor | None:
     return None
 
 
+def all_states_after(pool: StatePool, span: Span) -> dict[str, Tensor]:
+    states = {name_of(spec): state_after(pool, spec, span) for spec in pool.layout.specs}
+    return {name: rows for name, rows in states.items() if rows is not None}
+
+
 def name_of(spec: StateSpec) -> str:
     return spec.state.name if isinstance(spec, Ring) else spec.name

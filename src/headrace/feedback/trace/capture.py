@@ -87,6 +87,9 @@ class RankCapture(BaseModel):
     passes: list[Pass]
     ops: list[OpRun]
 
+    def time_in(self, interval: str) -> int:
+        return sum(each.end - each.start for each in self.intervals if each.name == interval)
+
 
 class Capture(RankCapture):
     """The first rank's, which runs in the server's own process, with the others'."""

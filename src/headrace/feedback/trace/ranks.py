@@ -22,8 +22,8 @@ def table(capture: Capture) -> list[Row]:
             "op_seconds": _op_times(own).total(),
             "collective_seconds": sum(run.end - run.start for run in exchanges) - waited,
             "waiting_seconds": waited,
-            "loan_seconds": _time_in(own, "lend a layer"),
-            "late_loan_seconds": _time_in(own, "loan is late"),
+            "loan_seconds": own.time_in("lend a layer"),
+            "late_loan_seconds": own.time_in("loan is late"),
         }
         rows.append(dict(rank=rank, collectives=len(exchanges)) | {name: time / 1e9 for name, time in times.items()})
     return rows
@@ -70,7 +70,3 @@ def _op_times(own: RankCapture) -> Counter[tuple[str | None, str, str | None]]:
         if not own.sites[run.site].is_collective:
             times[kinds[run.site]] += run.end - run.start
     return times
-
-
-def _time_in(own: RankCapture, name: str) -> int:
-    return sum(each.end - each.start for each in own.intervals if each.name == name)

@@ -29,10 +29,7 @@ def analyse_all(captures: Mapping[str, Capture], target: Target) -> Report:
 
 def _row(name: str, capture: Capture) -> Row:
     accounts = account_for(capture)
-
-    def seconds_in(interval: str) -> float:
-        return sum(each.end - each.start for each in capture.intervals if each.name == interval) / 1e9
-
     in_steps = sum(step.end - step.start for step, _ in accounts.steps) / 1e9
     row: Row = dict(worker=name, busy_share=in_steps / accounts.seconds, passes=len(capture.passes))
-    return row | dict(between_steps_seconds=seconds_in("hand-off"), sending_seconds=seconds_in("send"))
+    row["between_steps_seconds"] = capture.time_in("hand-off") / 1e9
+    return row | dict(sending_seconds=capture.time_in("send") / 1e9)
