@@ -27,7 +27,6 @@ KEPT_TREES = 3
 
 @dataclass(frozen=True)
 class Build:
-    state: State
     target: Target
     python: str
     tree: Path | None = None
@@ -55,12 +54,12 @@ class Workshop:
         except LoadError as error:
             raise RefusedError(str(error)) from error
         if not state.commit:
-            return Build(state, target, sys.executable)
+            return Build(target, sys.executable)
         # Last in the order is last used.
         self._trees[state.commit] = tree = self._trees.pop(state.commit, None) or self._new_tree(state.commit)
         for commit in list(self._trees)[:-KEPT_TREES]:
             shutil.rmtree(self._trees.pop(commit))
-        return Build(state, target, self._python, tree, {"PYTHONPATH": str(tree / "src")})
+        return Build(target, self._python, tree, {"PYTHONPATH": str(tree / "src")})
 
     def _new_tree(self, commit: str) -> Path:
         assert self.repository

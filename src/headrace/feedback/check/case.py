@@ -53,8 +53,8 @@ class Case:
         arguments = {name: with_tensors(x, lambda t: t.to(ops.device)) for name, x in self.call.arguments.items()}
         random = torch.Generator().manual_seed(0)
         for name, x in activations(self.call.arguments).items():
-            noise = (2 * torch.rand(x.shape, generator=random) - 1) * jitter if jitter else 0
-            arguments[name] = (x + x * noise if jitter else x.clone()).to(ops.device)
+            moved = x + x * ((2 * torch.rand(x.shape, generator=random) - 1) * jitter) if jitter else x.clone()
+            arguments[name] = moved.to(ops.device)
         for name, matrix in self.call.matrices.items():
             if matrix.is_packed:
                 arguments[name] = ops.place(matrix)

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
-from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -130,7 +129,7 @@ def _forward(subject: Subject, tokens: tuple[int, ...], others: dict[str, Matrix
 
     def swap(call: Call, run: Callable[..., Any]) -> Any:
         swapped = {name: others[m.name] for name, m in call.matrices.items() if layer_of(m.name) in layers}
-        return run(*replace(call, arguments=call.arguments | swapped).arguments.values())
+        return run(*(call.arguments | swapped).values())
 
     with intercept(subject.ops, swap):
         return subject.model(one_span(subject.layout, tokens, subject.ops.device))

@@ -47,7 +47,7 @@ def check(target: Target, scope: Scope) -> Report:
         _run("ops", partial(check_case, target), report)
         return report
     texts = {scope.text.name: [read_text(scope.text)]} if scope.text else standard_texts()
-    if scope.text and len(read_text(scope.text).split()) < 2:
+    if scope.text and len(texts[scope.text.name][0].split()) < 2:
         raise LoadError(f"{scope.text} holds no text to check on")
     subject = Subject(target, texts, scope.length)
     report.setup = dict(backend=subject.ops.describe(), tokens=len(subject.tokens))
