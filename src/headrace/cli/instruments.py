@@ -31,7 +31,7 @@ def check(
     options: Options,
     only: Annotated[
         list[str] | None,
-        typer.Option(help="A stage: ops, weights, oracle, splits, scratch, quality or layers. May be repeated."),
+        typer.Option(help="A stage: ops, weights, oracle, splits, ranks, scratch, quality or layers. May be repeated."),
     ] = None,
     op: Annotated[str | None, typer.Option(help="Check this one op against its reference, and nothing else.")] = None,
     length: Annotated[
