@@ -1,7 +1,6 @@
 """The commands that change things: optimize, and mcp for an agent of the user's own."""
 
 import contextlib
-import importlib.util
 import logging
 import os
 from pathlib import Path
@@ -11,6 +10,7 @@ import typer
 
 from headrace.agent.change import OutOfTimeError
 from headrace.agent.objective import Objective
+from headrace.cli.extras import require, require_for
 from headrace.cli.flags import Model, with_options
 from headrace.cli.instruments import Json, deliver
 from headrace.core.errors import LoadError
@@ -48,6 +48,8 @@ def optimize(
         raise LoadError("--endpoint-model needs --endpoint")
     if endpoint is not None and not endpoint.startswith(("http://", "https://")):
         raise LoadError("--endpoint takes a URL such as http://127.0.0.1:8000/v1")
+    require("agent", "optimize")
+    require_for(options)
     wanted, premises = Objective.read(objective) if objective else Objective(), _premises(output)
     target = Target(model, options, context.obj)
     if target.is_url:
@@ -82,6 +84,8 @@ def mcp(
     output: Output = OUTPUT,
 ) -> None:
     """Offer the instruments, the judge and the skeletons to a coding agent, by MCP on standard input and output."""
+    require("agent", "mcp")
+    require_for(options)
     wanted, premises = Objective.read(objective) if objective else Objective(), _premises(output)
     from headrace.agent import outside
     from headrace.agent.lab import Lab
@@ -93,8 +97,6 @@ def mcp(
 
 
 def _premises(output: Path) -> "Premises":
-    if not all(map(importlib.util.find_spec, ("mcp", "openai", "optuna", "tomli_w"))):
-        raise LoadError("this command needs the extra `agent`: pip install 'headrace[agent]'")
     from headrace.agent.lab import Premises
     from headrace.agent.sandbox.repository import find_checkout
 

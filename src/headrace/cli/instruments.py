@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 from pydantic import ValidationError
 
+from headrace.cli.extras import require_for
 from headrace.cli.flags import Model, with_options, with_pools, with_workload
 from headrace.core.errors import LoadError, describe
 from headrace.core.options import Options
@@ -43,6 +44,7 @@ def check(
     html: Html = None,
 ) -> None:
     """Is it right? Compare every op, split and weight with a reference. MODEL may also be a saved .case file."""
+    require_for(options)
     from headrace.feedback.check import run
 
     stages = [stage for each in only or () for stage in each.split(",")]
@@ -66,9 +68,10 @@ def trace(
     html: Html = None,
 ) -> None:
     """Where does the time go? Record a timeline, and set each op against this machine's roofline."""
+    target = Target(model, options, context.obj, api_key, pools)
+    require_for(options, pools)
     from headrace.feedback.trace import run
 
-    target = Target(model, options, context.obj, api_key, pools)
     deliver(lambda: run.trace(target, workload, seconds, timeline), as_json, html)
 
 
@@ -102,21 +105,24 @@ def bench(
     if against:
         fields["b"] = (stored.b or {}) | dict(map(_setting, against))
     try:
-        plan = Scenario.model_validate(fields)
+        wanted = Scenario.model_validate(fields)
     except ValidationError as error:
         raise LoadError(describe(error)) from error
-    if op and plan.budgets:
+    if op and wanted.budgets:
         raise LoadError("budgets are judged end to end, so they do not go with --op")
     if op and pools.are_used:
         raise LoadError("--op times ops in this process, so it does not go with --decode")
+    first = target.changed(wanted.a)
+    for variant in (first, first.changed(wanted.b or {})):
+        require_for(variant.options, variant.pools)
     if op:
         from headrace.feedback.bench.ops import bench_ops
 
-        deliver(lambda: bench_ops(target, plan, op), as_json, html)
+        deliver(lambda: bench_ops(target, wanted, op), as_json, html)
     else:
         from headrace.feedback.bench.serving import bench_serving
 
-        deliver(lambda: bench_serving(target, plan, _this_command(api_key)), as_json, html)
+        deliver(lambda: bench_serving(target, wanted, _this_command(api_key)), as_json, html)
 
 
 @with_options()

@@ -12,6 +12,7 @@ import typer
 
 from headrace.cli import agent, instruments
 from headrace.cli.config import apply_config
+from headrace.cli.extras import require_for
 from headrace.cli.flags import Model, with_options, with_pools
 from headrace.core.errors import HeadraceError, LoadError
 from headrace.core.options import Options
@@ -40,9 +41,9 @@ def _main(
     drill: Annotated[str | None, typer.Option(help="Plant a known fault, to practise finding it.")] = None,
 ) -> None:
     if drill:
-        from headrace.feedback.drills import plant
-
         if context.invoked_subcommand not in ("optimize", "mcp"):  # these plant it in their copy of the source
+            from headrace.feedback.drills import plant
+
             context.with_resource(plant(drill))
         context.obj = drill
         logging.getLogger(__name__).warning("The fault %s is planted", drill)
@@ -78,6 +79,7 @@ def serve(
     """Serve a model over OpenAI's and Anthropic's APIs."""
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise LoadError("--api-key must not be empty, nor begin or end with white space")
+    require_for(options, pools)
     from headrace.api import server
     from headrace.api.app import create_app
     from headrace.api.gate import Gate
@@ -103,6 +105,7 @@ def chat(
     temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's own.")] = None,
 ) -> None:
     """Chat with a model in the terminal."""
+    require_for(options)
     from headrace.cli.chat import converse
     from headrace.service.llm import LLM
 
