@@ -12,9 +12,10 @@ from headrace.agent.lab import Lab, Premises
 from headrace.agent.objective import Changes, Objective, Setting
 from headrace.agent.skeletons import read_library
 from headrace.core.errors import LoadError
-from headrace.feedback.bench.comparison import CONFIDENCE, CONTROL, A, B
+from headrace.feedback.bench.comparison import CONFIDENCE, CONTROL, A, B, Comparison
 from headrace.feedback.report import Finding, Report
 from headrace.feedback.target import Target
+from headrace.feedback.units import direction
 
 ROUNDS = 6
 
@@ -36,7 +37,10 @@ def ablate(target: Target, name: str, objective: Objective, premises: Premises) 
             race.run()
         result = race.comparison()
     report = Report(command="optimize", target=str(target), setup={A: f"without {name}", B: "with it"})
-    report.tables["comparisons"] = [result.row(evidence.metric)]
+    # A race's scores are the reciprocals of a latency, and the table has the measure itself, as bench's does.
+    sign = direction(objective.column)
+    measured = {key: [score**sign for score in race.scores(key)] for key in race.servers}
+    report.tables["comparisons"] = [Comparison.of(measured, higher_is_better=sign > 0).row(evidence.metric)]
     report.findings = [
         Finding(
             severity="note",
