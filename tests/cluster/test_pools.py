@@ -1,5 +1,7 @@
 """The flags, and how many workers there are and what each gets."""
 
+import sys
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -83,3 +85,9 @@ def test_a_pool_follows_a_queue_that_lasts_within_its_range():
             sizer.observe([load] * sizer.wanted, now := now + 1)
         sizes.append(sizer.wanted)
     assert sizes == [1, 1, 2, 3, 3, 2, 1]
+
+
+def test_without_ray_the_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(LoadError, match=r"pip install 'headrace\[cluster\]'"), joined(None):
+        pass

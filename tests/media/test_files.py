@@ -1,5 +1,7 @@
 """Pictures and videos as people have them."""
 
+import sys
+
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
@@ -106,3 +108,9 @@ def test_refused_videos(tmp_path, monkeypatch):
     monkeypatch.setattr("headrace.media.video.MAX_FRAMES", 5)
     with pytest.raises(RequestError, match="more than 5 frames"):
         Video(video_file([UPRIGHT] * 6, 1), 2)
+
+
+def test_without_pyav_the_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(RequestError, match=r"pip install 'headrace\[video\]'"):
+        Video(b"", 2)

@@ -37,7 +37,7 @@ def quiet_environment(home: Path) -> dict[str, str]:
 def joined(address: str | None) -> Iterator[Mapping[str, str]]:
     """Before anything imports Ray, which reads its settings then. Gives what to set in the processes that it starts."""
     if not importlib.util.find_spec("ray"):
-        raise LoadError("--decode needs Ray: install the extra `cluster`, as in pip install '.[cluster]'")
+        raise LoadError("--decode needs the extra `cluster`: pip install 'headrace[cluster]'")
     for name in ("RAY_DEDUP_LOGS", "RAY_COLOR_PREFIX"):  # workers' lines arrive whole and plain
         os.environ.setdefault(name, "0")
     with contextlib.ExitStack() as stack:

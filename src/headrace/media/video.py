@@ -66,7 +66,7 @@ class Video:
         try:
             import av
         except ImportError as error:
-            raise RequestError("this server cannot read video until headrace[video] is installed") from error
+            raise RequestError("this server needs the extra `video`: pip install 'headrace[video]'") from error
         try:
             with av.open(io.BytesIO(self._data), "r", options=_OPTIONS, metadata_errors="ignore") as container:
                 if not container.streams.video or container.streams.video[0].codec_context is None:
