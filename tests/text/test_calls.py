@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from headrace.text.conversation import Tool
+from headrace.text.conversation import Conversation, Message, Tool
+from headrace.text.grammar import answer_grammars
 from headrace.text.tokenizer import Tokenizer
 from headrace.text.tools.formats import GLM, HERMES, MARKERS, QWEN, call_format_of
 from headrace.text.tools.parser import CallParser
@@ -155,3 +156,13 @@ def test_a_marker_that_is_only_spelt_is_not_one():
 def test_calls_as_models_stray_into_writing_them(format, text, arguments):
     ((name, heard),) = parse(format, text)
     assert (name, json.loads(heard)) == ("run", arguments)
+
+
+@pytest.mark.parametrize("format", [GLM, QWEN], ids=["glm", "qwen"])
+def test_a_forced_call_takes_true_as_the_schema_that_allows_anything(format):
+    def grammars(schema):
+        parameters = {"properties": {"count": schema}, "allOf": [{"properties": {"count": {"type": "integer"}}}]}
+        conversation = Conversation([Message("user", ["?"])], [Tool("run", "", parameters)], "required")
+        return answer_grammars(None, conversation, format, tokenizer(True))
+
+    assert grammars(True) == grammars({})

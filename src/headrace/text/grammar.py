@@ -73,8 +73,8 @@ class _Lark:
             return [self._any_tagged(f)] if parameters.keys() - {"type"} else []
         arguments = []
         for key, schema in properties.items():
-            listed = schema.get("enum") if isinstance(schema, dict) else None
-            if isinstance(listed, list) and listed:
+            schema = schema if isinstance(schema, dict) else {}  # `true` is a schema too
+            if isinstance(listed := schema.get("enum"), list) and listed:
                 values = (_literal(each if isinstance(each, str) else json.dumps(each)) for each in listed)
                 value = f"({' | '.join(values)}) {self._spelt(f.after_value)}"
             elif "string" in types_of(parameters, key):
