@@ -12,8 +12,8 @@ from headrace.core.fields import Json
 from headrace.core.structure import MAX_STRUCTURE_CHARACTERS, StructuredOutputs
 from headrace.text.conversation import Conversation, Tool
 from headrace.text.tokenizer import Tokenizer
-from headrace.text.tools.arguments import types_of
-from headrace.text.tools.formats import MARKERS, CallFormat, Tagged
+from headrace.text.tools.arguments import quoted, types_of
+from headrace.text.tools.formats import MARKERS, CallFormat, Tagged, marker_tokens
 
 # One way of spacing, which is the commonest. Given the choice, a small model can write white space for ever.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -45,11 +45,11 @@ class _Lark:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.rules: list[str] = []
-        self._tokens = {marker: token for marker in MARKERS if (token := tokenizer.token_id(marker)) is not None}
+        self._tokens = marker_tokens(tokenizer.token_id)
 
     def structure(self, s: StructuredOutputs) -> str:
         if s.choice is not None:
-            return self._rule(" | ".join(map(_literal, s.choice)))
+            return self._rule(" | ".join(map(quoted, s.choice)))
         if s.regex is not None:
             return self._rule(f"/{llguidance.regex_to_lark(s.regex, 'd')}/" if s.regex else '""')
         return self._json({"type": "object"} if s.json is None else s.json)
@@ -75,14 +75,14 @@ class _Lark:
         for key, schema in properties.items():
             schema = schema if isinstance(schema, dict) else {}  # `true` is a schema too
             if isinstance(listed := schema.get("enum"), list) and listed:
-                values = (_literal(each if isinstance(each, str) else json.dumps(each)) for each in listed)
+                values = (quoted(each if isinstance(each, str) else json.dumps(each)) for each in listed)
                 value = f"({' | '.join(values)}) {self._spelt(f.after_value)}"
             elif "string" in types_of(parameters, key):
                 value = self._text_up_to(f.after_value)
             else:
                 shared = {name: parameters[name] for name in ("$defs", "definitions") if name in parameters}
                 value = f"{self._json(schema | shared, lenient=True)} {self._spelt(f.after_value)}"
-            argument = f"({self._spelt(f.before_key)} {_literal(key)} {self._spelt(f.after_key)} {value})"
+            argument = f"({self._spelt(f.before_key)} {quoted(key)} {self._spelt(f.after_key)} {value})"
             arguments.append(argument if isinstance(required, list) and key in required else f"{argument}?")
         return arguments
 
@@ -94,12 +94,12 @@ class _Lark:
     def _text_up_to(self, ending: str) -> str:
         if ending in self._tokens:
             return f"{_ANY_TEXT} {self._spelt(ending)}"
-        return self._rule(f"{_ANY_TEXT} {_literal(ending)}", "[lazy]")
+        return self._rule(f"{_ANY_TEXT} {quoted(ending)}", "[lazy]")
 
     def _spelt(self, text: str) -> str:
         """A format's own text, with its markers as tokens."""
         pieces = filter(None, re.split(f"({'|'.join(MARKERS)})", text))
-        return " ".join(f"<[{self._tokens[piece]}]>" if piece in self._tokens else _literal(piece) for piece in pieces)
+        return " ".join(f"<[{self._tokens[piece]}]>" if piece in self._tokens else quoted(piece) for piece in pieces)
 
     def _json(self, schema: Any, lenient: bool = False) -> str:
         options = _STYLE | {"lenient": lenient, "coerce_one_of": lenient}
@@ -108,7 +108,3 @@ class _Lark:
     def _rule(self, body: str, attributes: str = "") -> str:
         self.rules.append(f"rule{len(self.rules)}{attributes}: {body}")
         return f"rule{len(self.rules) - 1}"
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

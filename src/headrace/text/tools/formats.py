@@ -1,5 +1,6 @@
 """The ways that models write a call. Each starts with <tool_call> and ends with </tool_call>."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -40,3 +41,8 @@ def call_format_of(template: str) -> CallFormat | None:
     if OPEN not in template or "tools" not in template:
         return None
     return GLM if "<arg_key>" in template else QWEN if "<function=" in template else HERMES
+
+
+def marker_tokens(token_id: Callable[[str], int | None]) -> dict[str, int]:
+    """The markers that a vocabulary has tokens for. A grammar writes these as tokens, and a parser reads only those."""
+    return {marker: token for marker in MARKERS if (token := token_id(marker)) is not None}

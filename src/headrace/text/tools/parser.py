@@ -10,7 +10,7 @@ from headrace.core.fields import Json
 from headrace.text.conversation import TOOL_NAME, Tool
 from headrace.text.tokenizer import Tokenizer
 from headrace.text.tools.arguments import as_json, may_be_other_than_text, quoted, read_arguments, types_of
-from headrace.text.tools.formats import CLOSE, MARKERS, OPEN, CallFormat, Tagged
+from headrace.text.tools.formats import CLOSE, OPEN, CallFormat, Tagged, marker_tokens
 from headrace.text.tools.reader import END, FIRST_MARKER, Reader, Reading
 
 SPACE = r"\s{0,16}"  # bounded, so that a long run of it is not held back and searched again and again
@@ -33,7 +33,7 @@ class CallParser:
     ) -> None:
         self._format, self._several, self._listener = format, several, listener
         self._schemas = {tool.name: tool.parameters for tool in tools}
-        known = [(marker, token) for marker in MARKERS if (token := tokenizer.token_id(marker)) is not None]
+        known = marker_tokens(tokenizer.token_id).items()
         self.markers = {token: chr(FIRST_MARKER + index) for index, (_, token) in enumerate(known)}  # to feed for each
         self._spellings = {ord(END): ""} | {ord(self.markers[token]): marker for marker, token in known}
         self._reader, self._held = Reader(), list[str]()  # the latter is read, and may yet turn out to be text
