@@ -40,7 +40,7 @@ class Worker:
         from headrace.cluster.hosting import ModelHost, TowerHost
         from headrace.service.budget import Tenancy
 
-        self._prepared = charter.prepare and charter.prepare()
+        self._prepared = charter.prepare and charter.prepare()  # its effect lasts while this is kept
         options = charter.pools.options_of(role, charter.options)
         folder = options.cache_dir and options.cache_dir / f"{role}-{slot}"
         options = options.model_copy(update=dict(threads=claim.threads, cache_dir=folder))

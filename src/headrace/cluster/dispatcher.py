@@ -29,7 +29,7 @@ from headrace.cluster.messages import (
     Started,
     Updated,
     Wants,
-)  # fmt: skip
+)
 from headrace.cluster.router import Member, Needs, Router, Stop
 from headrace.core.errors import OverloadError
 from headrace.core.load import Load
@@ -119,7 +119,7 @@ class Dispatcher:
     def _take_report(self, member: Member, report: Report) -> None:
         is_new, member.load, member.token_seconds = member.load is None, report.load, report.token_seconds
         self.preemptions += report.preemptions
-        self.metrics.scheduled(())
+        self.metrics.scheduled(())  # it counts the preemptions
         for drafts, accepted in report.verdicts:
             self.metrics.verified(drafts, accepted)
         for change in report.changes:

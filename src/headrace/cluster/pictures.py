@@ -16,7 +16,7 @@ from headrace.cluster.messages import (
     Message,
     Payload,
     Report,
-)  # fmt: skip
+)
 from headrace.core.load import Load
 from headrace.core.pictures import Encoder, EncodingError, Picture, Shelf
 

@@ -65,7 +65,7 @@ class Needs:
 
 class Router:
     def route(self, members: Sequence[Member], needs: Needs) -> list[Stop]:
-        """Perhaps a lender, perhaps a prefill worker, and the worker that replies. None while no worker can."""
+        """Perhaps a lender, perhaps a prefill worker, and the worker that replies. Empty while no worker can."""
         trail, ready = needs.trail, [member for member in members if member.takes_work]
         prefill, decode = ([member for member in ready if member.role == role] for role in ("prefill", "decode"))
         depths = {m: 0 if needs.is_scored else m.directory.restorable(trail) for m in members if m.role != "encode"}

@@ -30,7 +30,7 @@ from headrace.cluster.messages import (
     Submit,
     Updated,
     Wants,
-)  # fmt: skip
+)
 from headrace.cluster.pictures import DeliveredPictures
 from headrace.core.load import Load
 from headrace.core.request import Guide, Rules, Update
@@ -63,7 +63,7 @@ class _Leg:
     started: float | None = None
     taking: Taking | None = None
     giving: Giving | None = None
-    reminded: dict[bytes, float] = field(default_factory=dict)
+    reminded: dict[bytes, float] = field(default_factory=dict)  # of the one picture that it waits for, and when
 
 
 class Station:

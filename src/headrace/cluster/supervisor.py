@@ -16,6 +16,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from headrace.cluster.actor import Worker, settle_in
 from headrace.cluster.claims import as_ray_counts
+from headrace.cluster.messages import Address
 from headrace.cluster.roster import Charter, Claim, Entry, Facts, Roster
 from headrace.cluster.sizing import Sizer
 from headrace.core.errors import HeadraceError, LoadError
@@ -164,7 +165,7 @@ class Supervisor:
             if post.idle_rounds >= DRAINED_ROUNDS:
                 post.question, post.is_closing = post.actor.close.remote(), True
 
-    def _admit(self, post: _Post, address: Any, facts: Facts) -> None:
+    def _admit(self, post: _Post, address: Address, facts: Facts) -> None:
         """A stream moves between workers, so all must give the same bits."""
         for known in filter(None, (self._facts, *(other.facts for other in self._posts))):
             states = {facts.state_identity, known.state_identity} - {b""}

@@ -28,7 +28,10 @@ Pieces = Generator[None, None, list[Tensor]]  # yields wherever other work may g
 
 
 class Affine:
-    """A matrix with its bias, if it has one. A convolution's kernel is flattened, and padded to whole strips."""
+    """A matrix with its bias, if it has one; only then can it take an activation.
+
+    A convolution's kernel is flattened, and padded to whole strips.
+    """
 
     def __init__(self, kit: Kit, name: str, rows: range | None = None, exact: bool = False) -> None:
         self.ops, weights = kit.ops, kit.weights

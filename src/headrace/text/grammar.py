@@ -23,7 +23,7 @@ _ANY_TEXT = r"/(.|\n)*/"
 def answer_grammars(
     structure: StructuredOutputs | None, conversation: Conversation | None, format: CallFormat, tokenizer: Tokenizer
 ) -> list[str]:
-    """None if the answer is free. A tool's schema may have what no grammar can, so a second one then does without."""
+    """Empty if the answer is free. A tool's schema may have what no grammar can, so a second one then does without."""
     tools = conversation.callable_tools if conversation else []
     must_call = bool(conversation and conversation.tool_choice == "required")
     if not structure and not must_call:

@@ -56,7 +56,7 @@ class TiledSight:
         """Its other side keeps the proportion, and is then stretched to a multiple of `unit`."""
         shape = image.width / image.height
         other = max(1, round_up(int(longest / shape if shape >= 1 else longest * shape), unit))
-        other = round_up(other, unit) if unit == self._tile else other
+        other = round_up(other, unit) if unit == self._tile else other  # a side that came to nothing fills one tile
         return image.resize((longest, other) if shape >= 1 else (other, longest), self._settings.resample)
 
     def _cut_up(self, tile: Image.Image) -> Picture:

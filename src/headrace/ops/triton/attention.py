@@ -22,7 +22,7 @@ from headrace.ops.triton.arguments import (
     locate,
     read_entries,
     write_entries,
-)  # fmt: skip
+)
 from headrace.ops.triton.formats import dot
 from headrace.ops.triton.launching import Launcher, kernel, longest_span, padded, row_tile, tile
 from headrace.ops.types import Selection

@@ -29,7 +29,7 @@ from headrace.ops.triton.arguments import (
     Step,
     save_of,
     slot_entry,
-)  # fmt: skip
+)
 from headrace.ops.triton.formats import FLOAT32, dot, sigmoid
 from headrace.ops.triton.launching import Launcher, kernel, longest_span, padded, tile
 from headrace.ops.types import Decay

@@ -23,7 +23,7 @@ from headrace.ops.triton.arguments import (
     change_basis,
     locate,
     read_entries,
-)  # fmt: skip
+)
 from headrace.ops.triton.formats import dot
 from headrace.ops.triton.launching import Launcher, kernel, longest_span, padded, tile
 from headrace.ops.triton.ranking import rank_of, threshold

@@ -26,7 +26,7 @@ from headrace.ops.triton.arguments import (
     save_of,
     slot_entry,
     write_entries,
-)  # fmt: skip
+)
 from headrace.ops.triton.formats import load_values, rounded, sigmoid, store_values
 from headrace.ops.triton.launching import Launcher, column_tile, kernel, padded, row_tile, tile
 from headrace.ops.types import Norm

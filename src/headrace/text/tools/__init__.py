@@ -1,1 +1,1 @@
-"""Tool calls: the ways that models write them, reading them as they are written, and forcing them."""
+"""Tool calls: the ways that models write them, and reading them as they are written. text/grammar.py forces them."""
