@@ -4,18 +4,22 @@ constexpr int LANES = 8;
 // 10 accumulators leave 6 of the 16 registers for the operands of dot_int8.
 constexpr int TILE_ROWS = 5, TILE_STRIPS = 1;
 constexpr int DELTA_STRIPS = 1;  // of a recurrent state, swept together
-constexpr int INT8_SHIFT = 0;
 
 #include "vectors.h"
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
-// maddubs wants one unsigned operand and saturates at 16 bits. Moving the activations' signs onto the weights
-// keeps both within 127, so a pair of products always fits.
-INLINE Ints dot_int8(Ints sum, Ints weights, int32_t activations) {
-  const __m256i x = _mm256_set1_epi32(activations);
-  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(x), _mm256_sign_epi8(__m256i(weights), x));
-  return sum + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+// maddubs wants one unsigned operand and saturates at 16 bits. Moving the activations' signs onto the weights keeps
+// a pair of products within that. Negating a byte would take a turn on the multipliers, which are the limit, so its
+// bits are flipped instead. That gives -w - 1, and what the -1 adds up to is known for each row beforehand.
+constexpr Int8Form INT8_FORM = SPLIT;
+
+INLINE Ints dot_int8(Ints sum, Ints weights, const char* x) {
+  // Some CPUs broadcast a float in the load itself, and an integer only with a vector unit.
+  const Ints sizes = Ints(_mm256_set1_ps(load<float>(x))), signs = Ints(_mm256_set1_ps(load<float>(x + 4)));
+  const __m256i pairs = _mm256_maddubs_epi16(__m256i(sizes), __m256i(weights ^ signs));
+  asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+  return sum;
 }
 
 INLINE Words load_halves(const void* from) { return Words(_mm256_cvtepu16_epi32(load<__m128i>(from))); }

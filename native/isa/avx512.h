@@ -11,21 +11,19 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c
 
 #ifdef __AVX512VNNI__
 // VNNI multiplies unsigned by signed bytes, so activations are shifted up and the shift is taken out afterwards.
-constexpr int INT8_SHIFT = 128;
+constexpr Int8Form INT8_FORM = SHIFTED;
 
-INLINE Ints dot_int8(Ints sum, Ints weights, int32_t activations) {
+INLINE Ints dot_int8(Ints sum, Ints weights, const char* x) {
   // As an intrinsic, GCC copies each accumulator to another register and back on every step.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(_mm512_set1_epi32(activations)), "v"(weights));
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(_mm512_set1_epi32(load<int32_t>(x))), "v"(weights));
   return sum;
 }
 #else
-constexpr int INT8_SHIFT = 0;
+constexpr Int8Form INT8_FORM = SPLIT;  // as in avx2.h
 
-// As in avx2.h, but AVX-512 has no instruction that copies signs, so a mask negates the weights.
-INLINE Ints dot_int8(Ints sum, Ints weights, int32_t activations) {
-  const __m512i x = _mm512_set1_epi32(activations), w = __m512i(weights);
-  const __m512i signed_weights = _mm512_mask_sub_epi8(w, _mm512_movepi8_mask(x), _mm512_setzero_si512(), w);
-  const __m512i pairs = _mm512_maddubs_epi16(_mm512_maskz_abs_epi8(~0ull, x), signed_weights);
+INLINE Ints dot_int8(Ints sum, Ints weights, const char* x) {
+  const __m512i pairs =
+      _mm512_maddubs_epi16(_mm512_set1_epi32(load<int32_t>(x)), __m512i(weights ^ load<int32_t>(x + 4)));
   asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1))));
   return sum;
 }

@@ -4,7 +4,6 @@ constexpr int LANES = 4;
 // 24 accumulators, a strip's 4 vectors and the broadcast fit in 32 registers.
 constexpr int TILE_ROWS = 6, TILE_STRIPS = 1;
 constexpr int DELTA_STRIPS = 1;  // of a recurrent state, swept together
-constexpr int INT8_SHIFT = 0;
 
 #include "vectors.h"
 
@@ -12,8 +11,10 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
   return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
 }
 
-INLINE Ints dot_int8(Ints sum, Ints weights, int32_t activations) {
-  return Ints(vdotq_s32(int32x4_t(sum), int8x16_t(weights), int8x16_t(vdupq_n_s32(activations))));
+constexpr Int8Form INT8_FORM = SIGNED;
+
+INLINE Ints dot_int8(Ints sum, Ints weights, const char* x) {
+  return Ints(vdotq_s32(int32x4_t(sum), int8x16_t(weights), int8x16_t(vdupq_n_s32(load<int32_t>(x)))));
 }
 
 INLINE Words load_halves(const void* from) { return Words(vmovl_u16(load<uint16x4_t>(from))); }

@@ -3,18 +3,19 @@
 constexpr int LANES = 4;
 constexpr int TILE_ROWS = 2, TILE_STRIPS = 1;
 constexpr int DELTA_STRIPS = 1;  // of a recurrent state, swept together
-constexpr int INT8_SHIFT = 0;
 
 #include "vectors.h"
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
+constexpr Int8Form INT8_FORM = SIGNED;
+
 // Multiplies in 16 bits, which every vector unit can: with both operands within 127, a pair of products fits.
-INLINE Ints dot_int8(Ints sum, Ints weights, int32_t activations) {
+INLINE Ints dot_int8(Ints sum, Ints weights, const char* activations) {
   using Shorts = int16_t __attribute__((vector_size(16)));
   const auto even = [](Ints bytes) { return Shorts(Words(bytes) << 8) >> 8; };
   const auto odd = [](Ints bytes) { return Shorts(bytes) >> 8; };
-  const Ints x = Ints{} + activations;
+  const Ints x = Ints{} + load<int32_t>(activations);
   const Ints pairs = Ints(even(weights) * even(x) + odd(weights) * odd(x));
   return sum + (Ints(Words(pairs) << 16) >> 16) + (pairs >> 16);
 }
