@@ -49,7 +49,7 @@ def steps(norm_ms, extra=(), ticks=()):
         ops.append(OpRun(0, index, 1, at + 3 * MS, at + 9 * MS, 0, [6 * MS, 4 * MS]))
         ops.append(OpRun(1, index, 1, at + 9 * MS, at + 9 * MS + (length := int(norm_ms * MS)), 0, [length, length]))
     timing = dict(intervals=intervals, passes=passes, ops=ops, ticks=list(ticks))
-    return Capture(start=0, end=310 * MS, backend="", threads=2, machine=MACHINE, sites=SITES, **timing)
+    return Capture(start=0, end=310 * MS, backend="", machine=MACHINE, sites=SITES, **timing)
 
 
 def test_every_nanosecond_has_one_cause():

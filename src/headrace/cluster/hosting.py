@@ -1,7 +1,6 @@
 """A worker's process: the model, its station on the engine's thread, and a port."""
 
 import contextlib
-import logging
 import socket
 import threading
 from collections.abc import Callable
@@ -28,8 +27,6 @@ from headrace.service.starting import picture_room
 from headrace.text.guide import ReplyGuide
 from headrace.weights.stores import Tally
 from headrace.worker.encoder import PictureEncoder
-
-log = logging.getLogger(__name__)
 
 
 class Host:

@@ -97,7 +97,6 @@ class Capture(RankCapture):
     start: int
     end: int
     backend: str
-    threads: int
     machine: Machine
     followers: list[RankCapture] = []
     exchanges: list[Exchange] = []

@@ -15,7 +15,6 @@ from headrace.feedback.trace import launches
 from headrace.feedback.trace.capture import ENGINE, MOST_OPS, Capture, Exchange, Interval, RankCapture, now
 from headrace.feedback.trace.launches import LaunchRecorder
 from headrace.feedback.trace.watcher import Watcher
-from headrace.ops.native.ops import NativeOps
 from headrace.service.local import LocalService
 
 
@@ -74,7 +73,6 @@ class Recorder(LaunchRecorder):
             start=self._start,
             end=self._end,
             backend=self._ops.describe(),
-            threads=self._ops.threads if isinstance(self._ops, NativeOps) else 1,
             machine=self._machine,
             followers=self._followers,
             exchanges=[exchange._replace(sent=list(exchange.sent)) for exchange in self.exchanges],
