@@ -1,4 +1,4 @@
-"""Byte counts, as people write and read them."""
+"""Byte counts as people write and read them, and rounding a count up to whole units."""
 
 import re
 

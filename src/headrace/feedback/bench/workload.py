@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, V
 
 from headrace.core.errors import LoadError, describe
 from headrace.core.files import read_text
+from headrace.core.sizes import ceil_div
 
 MOST_TOKENS = 1 << 24  # of one prompt or reply
 MOST_REQUESTS = 1_000_000
@@ -42,7 +43,7 @@ class Conversations:
     def prompt(self, turn: Turn, own: str, salt: str, vocabulary: int) -> list[int]:
         """Blocks are equal under one `salt`. The tokens are ordinary ones: the special sit at a vocabulary's ends."""
         ordinary = range(vocabulary // 50, vocabulary * 9 // 10)
-        names = turn.hash_ids[: -(-turn.input_length // self.block)]
+        names = turn.hash_ids[: ceil_div(turn.input_length, self.block)]
         tokens = [token for name in names for token in random.Random(f"{salt} {name}").choices(ordinary, k=self.block)]
         rest = random.Random(f"{salt} {own}.").choices(ordinary, k=max(0, turn.input_length - len(tokens)))
         return tokens[: turn.input_length] + rest

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from headrace.core.sizes import ceil_div
 from headrace.feedback import units
 from headrace.feedback.page import plans
 from headrace.feedback.page.figure import COLOURS, Axis, Figure
@@ -45,7 +46,7 @@ def _timeline(steps: Rows) -> Figure:
     end = steps[-1]["start_seconds"] + steps[-1]["seconds"]
     caption = "Each column is a step, as wide as it was long, and shows what its time went to."
     figure = Figure("Timeline", caption, Axis("time", 0, end, units.seconds), Axis("of the step", 0, 1, _percent), 240)
-    merged = -(-len(steps) // MOST_COLUMNS)
+    merged = ceil_div(len(steps), MOST_COLUMNS)
     for own in (steps[first : first + merged] for first in range(0, len(steps), merged)):
         across, below = (own[0]["start_seconds"], own[-1]["start_seconds"] + own[-1]["seconds"]), 0.0
         whole = sum(step["seconds"] for step in own)

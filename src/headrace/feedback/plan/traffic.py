@@ -8,6 +8,7 @@ from itertools import cycle
 import numpy as np
 
 from headrace.core.errors import LoadError
+from headrace.core.sizes import ceil_div
 from headrace.core.tokens import Tokens
 from headrace.feedback.bench.workload import Conversations, Turn
 
@@ -52,7 +53,7 @@ class Traffic:
     def prompt(self, conversation: int, turn: Turn) -> Tokens:
         """A block is one number over and over: the simulated model reads no token."""
         repeat, self._own_tokens = conversation // self._originals, self._own_tokens + 1
-        names = turn.hash_ids[: -(-turn.input_length // self._block)]
+        names = turn.hash_ids[: ceil_div(turn.input_length, self._block)]
         numbers = [self._names.setdefault((repeat, name), len(self._names) + 1) for name in names]
         tokens = np.full(turn.input_length, -self._own_tokens, np.int32)
         known = np.repeat(np.array(numbers, np.int32), self._block)[: turn.input_length]
