@@ -5,10 +5,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
-from headrace.core.errors import LoadError, describe
-from headrace.core.files import read_toml
+from headrace.core.files import read_toml, validated
 from headrace.core.options import Options, Size
 from headrace.feedback.bench.scenario import COLUMNS, Metric
 from headrace.feedback.bench.workload import Workload
@@ -100,7 +99,4 @@ class Objective(_Section):
         for section, key in ((fields, "skeletons"), (fields.get("workload"), "trace")):
             if isinstance(section, dict) and isinstance(section.get(key), str):
                 section[key] = (path.parent / Path(section[key]).expanduser()).absolute()
-        try:
-            return Objective.model_validate(fields)
-        except ValidationError as error:
-            raise LoadError(f"{path}: {describe(error)}") from error
+        return validated(Objective, fields, path)

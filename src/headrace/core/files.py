@@ -4,9 +4,13 @@ import codecs
 import json
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from headrace.core.errors import LoadError
+from pydantic import BaseModel, ValidationError
+
+from headrace.core.errors import LoadError, describe
+
+Contents = TypeVar("Contents", bound=BaseModel)
 
 
 def read_text(path: Path) -> str:
@@ -39,3 +43,11 @@ def read_toml(path: Path) -> dict[str, Any]:
         return tomllib.loads(read_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise LoadError(f"{path} is not valid TOML: {error}") from error
+
+
+def validated(kind: type[Contents], fields: Any, path: Path) -> Contents:
+    """What was read from `path`, as that kind. A fault is put down to the file."""
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise LoadError(f"{path}: {describe(error)}") from error

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Annotated, Literal, Protocol, Self, TypeVar
 
 from PIL import Image
-from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
-from headrace.core.errors import LoadError, describe
-from headrace.core.files import read_json
+from headrace.core.files import read_json, validated
 from headrace.core.pictures import Picture
 from headrace.media.pictures import cut_up
 
@@ -91,7 +90,4 @@ def read_settings(kind: type[Settings], folder: Path, processor: str) -> Setting
     if (fields := read_json(path, optional=True).get(f"{processor}_processor")) is None:
         path = folder / f"{'video_' * (processor == 'video')}preprocessor_config.json"
         fields = read_json(path, optional=True)
-    try:
-        return kind.model_validate(fields)
-    except ValidationError as error:
-        raise LoadError(f"{path}: {describe(error)}") from error
+    return validated(kind, fields, path)

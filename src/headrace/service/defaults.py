@@ -3,10 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from headrace.core.errors import LoadError, RequestError, describe
-from headrace.core.files import read_json
+from headrace.core.errors import LoadError, RequestError
+from headrace.core.files import read_json, validated
 from headrace.core.sampling import SamplingParams
 from headrace.models.base import TextConfig
 from headrace.text.template import Template
@@ -24,11 +24,9 @@ class GenerationDefaults(BaseModel):
     @staticmethod
     def read(folder: Path) -> "GenerationDefaults":
         path = folder / "generation_config.json"
+        defaults = validated(GenerationDefaults, read_json(path, optional=True), path)
         try:
-            defaults = GenerationDefaults.model_validate(read_json(path, optional=True))
             defaults.fill(SamplingParams())
-        except ValidationError as error:
-            raise LoadError(f"{path}: {describe(error)}") from error
         except RequestError as error:
             raise LoadError(f"{path}: {error}") from error
         return defaults

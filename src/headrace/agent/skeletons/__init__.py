@@ -6,11 +6,10 @@ from importlib import resources
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from headrace.agent.change import Change, Edit, Plain, RefusedError, Settings
-from headrace.core.errors import LoadError, describe
-from headrace.core.files import read_toml
+from headrace.core.files import read_toml, validated
 from headrace.core.system import usable_threads
 from headrace.feedback.bench.scenario import Metric
 from headrace.feedback.bench.workload import Workload
@@ -90,10 +89,7 @@ def read_library(learned: Path | None = None) -> dict[str, Skeleton]:
     library = {}
     for folder in filter(None, (Path(str(resources.files(__name__))), learned)):
         for path in sorted(folder.glob("[!.]*.toml")):
-            try:
-                library[path.stem] = Skeleton.model_validate(read_toml(path))
-            except ValidationError as error:
-                raise LoadError(f"{path}: {describe(error)}") from error
+            library[path.stem] = validated(Skeleton, read_toml(path), path)
     return library
 
 

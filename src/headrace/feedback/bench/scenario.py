@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from headrace.core.errors import LoadError, describe
-from headrace.core.files import read_toml
+from headrace.core.files import read_toml, validated
 from headrace.feedback.bench.comparison import LEAST_ROUNDS
 from headrace.feedback.bench.workload import Workload
 
@@ -57,10 +56,7 @@ class Scenario(BaseModel):
 
     @staticmethod
     def read(path: Path) -> "Scenario":
-        try:
-            fields = read_toml(path)
-            if isinstance(workload := fields.get("workload"), dict) and isinstance(workload.get("trace"), str):
-                workload["trace"] = path.parent / Path(workload["trace"]).expanduser()
-            return Scenario.model_validate(fields)
-        except ValidationError as error:
-            raise LoadError(f"{path}: {describe(error)}") from error
+        fields = read_toml(path)
+        if isinstance(workload := fields.get("workload"), dict) and isinstance(workload.get("trace"), str):
+            workload["trace"] = path.parent / Path(workload["trace"]).expanduser()
+        return validated(Scenario, fields, path)

@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat
 
 from headrace.core.costs import Machine
-from headrace.core.errors import LoadError, describe
-from headrace.core.files import read_toml
+from headrace.core.files import read_toml, validated
 from headrace.core.options import MAX_RANKS, Options, Size
 from headrace.core.system import available_memory, usable_threads
 from headrace.feedback.machine import measure_machine
@@ -51,10 +50,7 @@ class Device(BaseModel):
 
     @staticmethod
     def read(path: Path) -> "Device":
-        try:
-            return Device.model_validate(read_toml(path))
-        except ValidationError as error:
-            raise LoadError(f"{path}: {describe(error)}") from error
+        return validated(Device, read_toml(path), path)
 
     @staticmethod
     def here(options: Options) -> "Device":
