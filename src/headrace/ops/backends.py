@@ -39,7 +39,8 @@ def _load_triton(interpreted: bool) -> None:
     try:
         triton = import_module("triton")
     except ImportError as error:
-        raise LoadError(f"the triton back end needs the extra `gpu`: install headrace[gpu] ({error})") from error
+        advice = "pip install 'headrace[gpu]'"
+        raise LoadError(f"the triton back end needs the extra `gpu`: {advice} ({error})") from error
     if tuple(map(int, triton.__version__.split(".")[:2])) < LEAST_TRITON:
         raise LoadError(
             f"the triton back end needs Triton {LEAST_TRITON[0]}.{LEAST_TRITON[1]}, not {triton.__version__}"
