@@ -29,8 +29,8 @@ INLINE Workspace thread_scratch(char* scratch) { return {scratch, THREAD_SCRATCH
 // consecutive inputs. That is the operand of every instruction set's dot product, so one layout serves all.
 constexpr int STRIP = 16, LINE = 64;
 
-INLINE void prefetch(const char* data, int64_t bytes) {
-  for (int64_t at = 0; at < bytes; at += LINE) __builtin_prefetch(data + at, 0, 2);
+INLINE void prefetch(const void* data, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += LINE) __builtin_prefetch(static_cast<const char*>(data) + at, 0, 2);
 }
 
 struct Matrix {

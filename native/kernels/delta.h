@@ -71,12 +71,15 @@ void advance_strips(float* const* from, float* const* to, float* const* ahead, i
       const Floats q = splat(token.q[i]), k = splat(token.k[i]), decay = splat(token.decay[i]), next = splat(next_k[i]);
       if (ahead)
         for (int64_t s = early; s < STRIPS; ++s) __builtin_prefetch(ahead[s] + i * STRIP, 0, 2);
+      // Strips are a multiple of 4 KB apart, so a load that followed another strip's store would seem to depend on it.
+      Floats s[VECTORS];
+#pragma GCC unroll 4
+      for (int v = 0; v < VECTORS; ++v) s[v] = fma(k, update[v], load(state[v] + i * STRIP) * decay);
 #pragma GCC unroll 4
       for (int v = 0; v < VECTORS; ++v) {
-        const Floats s = fma(k, update[v], load(state[v] + i * STRIP) * decay);
-        store(state[v] + i * STRIP, s);
-        out[v] = fma(q, s, out[v]);
-        recalled[v] = fma(next, s, recalled[v]);
+        store(state[v] + i * STRIP, s[v]);
+        out[v] = fma(q, s[v], out[v]);
+        recalled[v] = fma(next, s[v], recalled[v]);
       }
     }
 #pragma GCC unroll 4
@@ -173,9 +176,15 @@ void delta_rule(Pool& pool, Rows qkv, Rows forget, Rows beta, const float* log_r
   const int64_t dim = state.entries, heads = beta.width, shares = shares_of_a_head(pool, state, ring, batch);
   const int64_t key_heads = (qkv.width / dim - heads) / 2, sharing = heads / key_heads;
 
-  const auto prepare_token = [&](int64_t row, int64_t head, float* buffer) {
+  // A head's values in one row are far from those in the next, and the hardware does not see them coming.
+  const auto prepare_token = [&](int64_t row, int64_t head, float* buffer, bool has_later) {
     const float *q = qkv[row] + head / sharing * dim, *k = q + key_heads * dim;
     const float* v = k + (1 + head % sharing) * key_heads * dim;
+    if (has_later) {
+      for (const float* input : {q, k, v}) prefetch(input + DELTA_TOKENS * qkv.stride, 4 * dim);
+      if (lower_bound) prefetch(forget[row + DELTA_TOKENS] + head * dim, 4 * dim);
+      prefetch(out[row + DELTA_TOKENS] + head * dim, 4 * dim);
+    }
     const DeltaToken token{buffer, buffer + dim,          buffer + 2 * dim, buffer + 3 * dim,
                            v,      out[row] + head * dim, nullptr,          sigmoid(beta[row][head])};
     const float q_factor = 1.0f / __builtin_sqrtf((sum_of_squares(q, dim) + 1e-6f) * float(dim));
@@ -205,7 +214,8 @@ void delta_rule(Pool& pool, Rows qkv, Rows forget, Rows beta, const float* log_r
       const int64_t stop = saves ? batch.save(span, saved).rows : settles ? settled_rows : span.rows;
       pass.token_count = min<int64_t>(DELTA_TOKENS, stop - done);
       for (int64_t t = 0; t < pass.token_count; ++t) {
-        pass.tokens[t] = prepare_token(span.first_row + done + t, head, buffers + t * 4 * dim);
+        pass.tokens[t] =
+            prepare_token(span.first_row + done + t, head, buffers + t * 4 * dim, done + t + DELTA_TOKENS < span.rows);
         if (settles) continue;
         float* entry = stored.ring_entry(span.start + done + t);
         pass.tokens[t].kept_update = entry + 2 * dim;

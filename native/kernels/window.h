@@ -62,20 +62,38 @@ void place_tokens(Pool& pool, const int32_t* tokens, Rows given, Slotted window,
 constexpr int MAX_TAPS = 16;
 
 // SiLU of a causal depthwise convolution. `taps` is [taps][channels], the current row's last.
+//
+// A task has a run of rows and some of the parts. It keeps their latest inputs in a ring, so each is read and rounded
+// once, and all that a row needs is in the L1 cache.
 void short_conv(Pool& pool, Rows x, Rows taps, Slotted window, Batch batch, Rows out) {
-  const int64_t width = window.width;
-  for_each_part(pool, x.count, window.parts, taps.count * width, [&](int64_t row, int64_t part) {
-    const int64_t position = batch.position(row), reach = min(taps.count, position + 1);
-    Recent inputs[MAX_TAPS];
-    for (int64_t back = 0; back < reach; ++back)
-      inputs[back] = Recent(x, window, batch, batch.span(row), position - back, part);
-    const float* newest_tap = taps[taps.count - 1] + part * width;
-    float* to = out[row] + part * width;
-    for (int64_t i = 0, stride = taps.stride; i < width; i += LANES) {
-      Floats sum{};
-      for (int64_t back = 0; back < reach; ++back)
-        sum = fma(inputs[back][i], load(newest_tap - back * stride + i), sum);
-      store(to + i, silu(sum));
+  constexpr int64_t RUN_ROWS = 32, RUN_WIDTH = 1024;
+  const int64_t width = window.width, parts = max<int64_t>(1, RUN_WIDTH / width),
+                pieces = ceil_div(window.parts, parts);
+  run_tasks(pool, ceil_div(x.count, RUN_ROWS) * pieces, [&](int64_t task, char* scratch) {
+    const int64_t first_row = task / pieces * RUN_ROWS, first_part = task % pieces * parts;
+    const int64_t end_part = min(window.parts, first_part + parts), channels = (end_part - first_part) * width;
+    float* const ring = thread_scratch(scratch).take<float>(taps.count * channels);
+    for (int64_t row = first_row; row < min(x.count, first_row + RUN_ROWS); ++row) {
+      const Span& span = batch.span(row);
+      const int64_t position = batch.position(row), reach = min(taps.count, position + 1);
+      const int64_t unread = row == first_row || row == span.first_row ? reach : 1;
+      const float *inputs[MAX_TAPS], *weights[MAX_TAPS];
+      for (int64_t back = 0; back < reach; ++back) {
+        float* kept = ring + (position - back) % taps.count * channels;
+        inputs[back] = kept, weights[back] = taps[taps.count - 1 - back] + first_part * width;
+        for (int64_t part = first_part; back < unread && part < end_part; ++part, kept += width) {
+          const Recent input(x, window, batch, span, position - back, part);
+          for (int64_t i = 0; i < width; i += LANES) store(kept + i, input[i]);
+        }
+      }
+      const float* next = x[min(row + 1, x.count - 1)] + first_part * width;
+      float* to = out[row] + first_part * width;
+      for (int64_t i = 0; i < channels; i += LANES) {
+        __builtin_prefetch(next + i);
+        Floats sum{};
+        for (int64_t back = 0; back < reach; ++back) sum = fma(load(inputs[back] + i), load(weights[back] + i), sum);
+        store(to + i, silu(sum));
+      }
     }
   });
   remember(pool, x, window, batch);
