@@ -103,11 +103,15 @@ class Program:
         self._counts_a_row = self._words[self._counts]
         start = self._scratch[address(output) - self._scratch.data_ptr() :]
         self._output = start.view(output.dtype).as_strided((MAX_STEP_TOKENS, output.shape[1]), output.stride())
+        self._rows, self._written = 1, self._output[:1]
 
     def __call__(self, batch: Batch) -> Tensor:
-        self._words[self._counts] = self._counts_a_row * batch.rows
+        # A step's weights flush every cache, and then a call into torch or numpy takes tens of microseconds.
+        if batch.rows != self._rows:
+            self._words[self._counts] = self._counts_a_row * batch.rows
+            self._rows, self._written = batch.rows, self._output[: batch.rows]
         self._runtime.run(self._address, len(self._words), len(self._calls))
-        return self._output[: batch.rows]
+        return self._written
 
 
 def _lay_out(recording: Recording, output: Tensor) -> tuple[dict[int, int], int]:
