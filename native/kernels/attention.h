@@ -34,7 +34,7 @@ struct Queries {
         lines(width * bytes_of(OPERAND) / 4),
         strips(ceil_div(count, STRIP)),
         packed(space.take<char>(strips * lines * LINE)),
-        staging(space.take<float>(TILE_ROWS * width)) {
+        staging(space.take<float>(TALL_ROWS * width)) {
     if (count % STRIP) __builtin_memset(packed + (strips - 1) * lines * LINE, 0, lines * LINE);
   }
 
@@ -48,13 +48,19 @@ struct Queries {
 
   // scores is [key_count][PANEL].
   void score(const char* const* keys, int64_t key_count, float* scores) const {
-    for_each_tile(key_count, [&](int64_t first, int64_t height) {
-      const char* rows[TILE_ROWS];
+    const char* rows[TALL_ROWS];
+    const auto tile_at = [&](int64_t first, int64_t height) {
       for (int64_t j = first + KEYS_AHEAD; j < min(key_count, first + KEYS_AHEAD + height); ++j)
         prefetch(keys[j], entry_bytes(key_format, width));
       for (int64_t r = 0; r < height; ++r)
         rows[r] = entry_as<OPERAND>(key_format, keys[first + r], width, reinterpret_cast<char*>(staging + r * width));
-      multiply_panel<Dot>({rows, 4, packed, lines * LINE, lines, scores + first * PANEL, nullptr, 0}, height, strips);
+      return Tile{rows, 4, packed, lines * LINE, lines, scores + first * PANEL, nullptr, 0};
+    };
+    int64_t done = 0;
+    for (; strips == 1 && done + TALL_ROWS <= key_count; done += TALL_ROWS)
+      multiply_tile<Dot, TALL_ROWS, 1>(tile_at(done, TALL_ROWS));
+    for_each_tile(key_count - done, [&](int64_t first, int64_t height) {
+      multiply_panel<Dot>(tile_at(done + first, height), height, strips);
     });
   }
 };
@@ -166,6 +172,8 @@ class BlockAttention {
         queries_(group.count(), call.keys, space),
         weights_(space.take<float>(KEY_BLOCK * PANEL)),
         staged_(space.take<char>(PANEL_STRIPS * KEY_BLOCK * LINE)) {
+    for (int64_t row = group.first_row; row < group.first_row + group.rows; ++row)
+      prefetch(call.queries[row] + group.first_head * call.keys.width, 4 * group.heads * call.keys.width);
     for (int64_t q = 0; q < group.count(); ++q) {
       queries_.set(q, call.queries[group.row(q)] + group.head(q) * call.keys.width, call.scale);
       visible_[q] = int32_t(call.key_count(group.row(q)));
