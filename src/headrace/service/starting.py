@@ -77,17 +77,17 @@ def start(loader: Loader, tenancy: Tenancy | None = None) -> Loaded:
     budget.divide(max(least), 0, layouts[0])
     weights, layouts = loader.weigh()
     budget.divide(max(weights), 0, layouts[0])
-    outline = loader.outline()[0]
+    outline, whole = loader.outline()
     if options.speculate == "mtp" and not outline.draft:
         raise LoadError("--speculate mtp needs a draft layer, and this checkpoint has none")
     sight = loader.architecture.sight(loader.folder.path) if outline.tower else None
     if options.kv_cache_dtype == "mixed":
         # On a CPU, the memory of the ranks that have yet to start is free for measuring too.
         loader.choose_formats(budget.total * (options.ranks if loader.ops.device.type == "cpu" else 1))
-        layouts = loader.weigh()[1]
+        layouts, whole = loader.weigh()[1], loader.outline()[1]
     team = Team(options, loader.cpus) if options.ranks > 1 else None
     try:
-        return _load(loader, team, budget, weights, layouts, sight)
+        return _load(loader, team, budget, weights, layouts, whole, sight)
     except BaseException as error:
         if team:
             team.close()
@@ -98,9 +98,9 @@ def start(loader: Loader, tenancy: Tenancy | None = None) -> Loaded:
 
 def _load(
     loader: Loader, team: Team | None, budget: Budget, weights: list[int], layouts: list[StateLayout],
-    sight: Sight | None,
+    whole: StateLayout, sight: Sight | None,
 ) -> Loaded:  # fmt: skip
-    mesh, layout, whole = team.mesh if team else Mesh(), layouts[0], loader.outline()[1]
+    mesh, layout = team.mesh if team else Mesh(), layouts[0]
     others = team.meanwhile(_load_share, loader.folder, loader.formats, each=layouts) if team else None
     with others or contextlib.nullcontext(list[int]()) as scratches, progress("Loading", weights[0]) as advance:
 

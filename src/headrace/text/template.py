@@ -74,5 +74,6 @@ def _find_source(folder: Path, settings: dict[str, Any]) -> str:
         return read_text(path)
     template = (settings | read_json(folder / "chat_template.json", optional=True)).get("chat_template")
     if isinstance(template, list):  # of named templates
-        template = {entry.get("name"): entry.get("template") for entry in template}.get("default")
+        named = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")
+        template = next(named, {}).get("template")
     return template if isinstance(template, str) else ""
