@@ -1,6 +1,7 @@
 """Starts servers on loopback and sends them completions."""
 
 import contextlib
+import re
 import socket
 import subprocess
 import sys
@@ -15,7 +16,9 @@ import httpx
 
 from benchmarks import peer
 from benchmarks.models import WORK
+from headrace.core.state import PAGE_TOKENS
 
+HEADRACE = Path(sys.executable).with_name("headrace")
 START_SECONDS = 900
 
 
@@ -26,8 +29,8 @@ class Server:
     client: httpx.Client
 
     def complete(self, prompt: list[int], tokens: int, **fields: Any) -> dict[str, Any]:
-        """A greedy reply of exactly this many tokens."""
-        body = dict(prompt=prompt, max_tokens=tokens, temperature=0, ignore_eos=True, **fields)
+        """A reply of exactly this many tokens, greedy unless the fields say otherwise."""
+        body = dict(prompt=prompt, max_tokens=tokens, temperature=0, ignore_eos=True) | fields
         reply: dict[str, Any] = self.client.post("/v1/completions", json=body).raise_for_status().json()
         if (usage := reply["usage"])["completion_tokens"] != tokens or usage["prompt_tokens"] != len(prompt):
             raise RuntimeError(f"{self.name} did other work than {len(prompt)} tokens in and {tokens} out: {usage}")
@@ -40,9 +43,17 @@ class Server:
             list(pool.map(lambda prompt: self.complete(prompt, tokens), prompts))
             return time.perf_counter() - started
 
+    def cache_tokens(self) -> int:
+        """How many tokens' pages our pool would hold, if it held nothing else."""
+        return PAGE_TOKENS * int(re.search(r'num_gpu_blocks="(\d+)"', self.client.get("/metrics").text)[1])
 
-def headrace(folder: Path, threads: int, *flags: str) -> contextlib.AbstractContextManager[Server]:
-    command = [Path(sys.executable).with_name("headrace"), "serve", folder, "--threads", str(threads), *flags]
+
+def headrace(
+    folder: Path, threads: int, *flags: str, program: str | None = None
+) -> contextlib.AbstractContextManager[Server]:
+    """A `program` is Python that runs in place of the `headrace` command."""
+    launch = [sys.executable, "-c", program] if program else [HEADRACE]
+    command = [*launch, "serve", folder, "--threads", str(threads), *flags]
     return _running(" ".join(["Headrace", *flags]), command)
 
 

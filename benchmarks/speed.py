@@ -1,17 +1,20 @@
-"""Headrace against llama.cpp over HTTP, in one interleaved run: prefill, decode, and 16 streams."""
+"""Headrace over HTTP against llama.cpp or OpenVINO, in one interleaved run: prefill, decode, and 16 streams."""
 
 import argparse
-import contextlib
 import json
 import random
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
-from benchmarks import peer, servers
+from benchmarks import openvino_peer, peer, servers
 from benchmarks.models import SMOLLM2, model_folder, random_prompt
+from benchmarks.plots import save_bars
 from benchmarks.report import print_table
 from headrace.core.options import Options
 from headrace.core.system import usable_threads
@@ -42,23 +45,29 @@ class Measure:
         return self.streams * self.decoded / (seconds[1 + self.decoded] - seconds[1])
 
 
-MEASURES = Measure("Prefill", 1, 512, 0), Measure("Decode", 1, 16, 128), Measure("16 streams", 16, 16, 32)
+PREFILL, DECODE = Measure("Prefill", 1, 512, 0), Measure("Decode", 1, 16, 128)
+MEASURES = PREFILL, DECODE, Measure("16 streams", 16, 16, 32)
 
 
-def compare(model: str, quantization: str, threads: int, rounds: int) -> dict[str, list[float]]:
+def llama_cpp(folder: Path, threads: int, quantization: str) -> Iterator[AbstractContextManager[servers.Server]]:
+    for format, attention in product(PEER_FORMATS[quantization], PEER_ATTENTION):
+        yield servers.llama_cpp(folder, threads, format, "-fa", attention, *PEER_FLAGS)
+
+
+def openvino(folder: Path, threads: int, _: str) -> Iterator[AbstractContextManager[openvino_peer.Pipeline]]:
+    return (openvino_peer.pipeline(folder, threads, setting) for setting in openvino_peer.SETTINGS)
+
+
+PEERS = {"llama.cpp": llama_cpp, "OpenVINO": openvino}
+
+
+def compare(model: str, against: str, quantization: str, threads: int, rounds: int) -> dict[str, list[float]]:
     """Tokens a second on each measure, for each server; ours is first."""
     folder = model_folder(model)
     vocabulary, tokens = Architecture.read(folder).config.vocab_size, random.Random(0)
-    with contextlib.ExitStack() as stack:
-        ours = servers.headrace(
-            folder, threads, "--quantization", quantization, "--speculate", "off", "--no-prefix-cache"
-        )
-        running = [stack.enter_context(ours)]
-        for format in PEER_FORMATS[quantization]:
-            for attention in PEER_ATTENTION:
-                running.append(
-                    stack.enter_context(servers.llama_cpp(folder, threads, format, "-fa", attention, *PEER_FLAGS))
-                )
+    ours = servers.headrace(folder, threads, "--quantization", quantization, "--speculate", "off", "--no-prefix-cache")
+    with ExitStack() as stack:
+        running = [stack.enter_context(each) for each in (ours, *PEERS[against](folder, threads, quantization))]
         best: dict[tuple[str, Measure], dict[int, float]] = defaultdict(dict)
         for number in range(rounds):
             print(f"{model}: round {number + 1} of {rounds}", file=sys.stderr)
@@ -72,13 +81,17 @@ def compare(model: str, quantization: str, threads: int, rounds: int) -> dict[st
     return {server.name: [measure.rate(best[server.name, measure]) for measure in MEASURES] for server in running}
 
 
-def print_rates(model: str, rates: dict[str, list[float]]) -> None:
-    ours, *theirs = rates.values()
-    ratios = [f"**{mine / max(others):.2f}x**" for mine, *others in zip(ours, *theirs, strict=True)]
+def gains(rates: dict[str, list[float]]) -> list[float]:
+    """Ours over the peer's best, on each measure."""
+    return [ours / max(theirs) for ours, *theirs in zip(*rates.values(), strict=True)]
+
+
+def print_rates(model: str, against: str, rates: dict[str, list[float]]) -> None:
     rows = [
         [name.removesuffix(" ".join(PEER_FLAGS)).strip(), *(f"{r:,.0f}" for r in own)] for name, own in rates.items()
     ]
-    print_table([model, *(measure.name for measure in MEASURES)], [*rows, ["Headrace over llama.cpp's best", *ratios]])
+    last = [f"Headrace over {against}'s best", *(f"**{gain:.2f}x**" for gain in gains(rates))]
+    print_table([model, *(measure.name for measure in MEASURES)], [*rows, last])
 
 
 def print_sizes(folder: Path, quantization: str) -> None:
@@ -94,18 +107,25 @@ def print_sizes(folder: Path, quantization: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["mini", SMOLLM2], help="stand-in sizes, hub names or folders")
+    parser.add_argument("--against", choices=PEERS, default="llama.cpp")
     parser.add_argument("--quantization", choices=PEER_FORMATS, default="w8a8")
     parser.add_argument("--threads", type=int, default=usable_threads())
     parser.add_argument("--rounds", type=int, default=3, help="each time is the best of this many")
     parser.add_argument("--json", action="store_true")
-    arguments = parser.parse_args()
+    parser.add_argument("--plot", type=Path, help="an SVG file to write")
+    arguments, bars = parser.parse_args(), []
     for model in arguments.models:
-        rates = compare(model, arguments.quantization, arguments.threads, arguments.rounds)
+        rates = compare(model, arguments.against, arguments.quantization, arguments.threads, arguments.rounds)
+        for measure, gain in zip(MEASURES, gains(rates), strict=True):
+            bars.append((f"{Path(model).name}: {measure.name.lower()}", gain, model))
         if arguments.json:
             print(json.dumps({"model": model, "measures": [measure.name for measure in MEASURES], "rates": rates}))
-        else:
-            print_rates(model, rates)
+            continue
+        print_rates(model, arguments.against, rates)
+        if arguments.against == "llama.cpp":
             print_sizes(model_folder(model), arguments.quantization)
+    if arguments.plot:
+        save_bars(arguments.plot, f"Tokens a second, over {arguments.against}'s best", bars)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,99 @@
+"""Whole requests against the machine's limits: decoding against its memory, and prefill against its INT8 peak.
+
+Each round measures the limits and then the requests. The bytes and operations are the least that the model needs: its
+weights and state, and its INT8 products. Everything else that a step does, Python included, counts only as time.
+"""
+
+import argparse
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from benchmarks.models import model_folder, random_prompt
+from benchmarks.report import interleave, print_table, ratio, seconds_of
+from benchmarks.speed import DECODE, PREFILL, Measure
+from headrace import LLM, SamplingParams
+from headrace.core.costs import Cost, Extent
+from headrace.core.state import Format
+from headrace.feedback.outline import OF_DRAWS, Outline
+from headrace.feedback.trace.accounts import account_for
+from headrace.feedback.trace.capture import MOST_SECONDS, Capture
+from headrace.feedback.trace.tapes import Tape
+from headrace.service.local import LocalService
+
+LEAST_SHOWN = 0.01  # of a phase's time
+
+
+def costs(outline: Outline, step: Extent) -> Iterator[Cost]:
+    for kind, call in outline.calls.items():
+        yield from [call.formula.cost(1 if kind in OF_DRAWS else step.rows, [step])] * outline.counts[kind]
+
+
+def traced(service: LocalService, work: Callable[[], object]) -> Capture:
+    tape = Tape(service, MOST_SECONDS)
+    work()
+    return Capture.model_validate_json(tape.stop()[""])
+
+
+def print_profile(capture: Capture, phase: str) -> None:
+    accounts, seconds, least = account_for(capture), Counter[str](), Counter[str]()
+    for account in accounts.ops:
+        op = account.site.place.op
+        name = f"{op}, {account.site.formula.format.name}" if op == "linear" else op
+        seconds[name] += account.seconds * (account.phase == phase)
+        least[name] += account.least_seconds * (account.phase == phase)
+    total = seconds.total() + (outside := accounts.busy_seconds - sum(account.seconds for account in accounts.ops))
+    shown = [(name, own) for name, own in seconds.most_common() if own >= LEAST_SHOWN * total]
+    rows = [[name, f"{own / total:.1%}", f"{least[name] / own:.0%}"] for name, own in shown]
+    rest = ["Other ops", f"{(seconds.total() - sum(own for _, own in shown)) / total:.1%}", ""]
+    print_table([phase.title(), "Time", "Of its roofline"], [*rows, rest, ["Python", f"{outside / total:.1%}", ""]])
+
+
+def compare(model: str, rounds: int) -> None:
+    source = random.Random(0)
+    with LLM(model_folder(model), speculate="off", prefix_cache=False) as llm:
+        service = llm._service
+        outline = Outline(service.loader)
+        middle = Extent(DECODE.prompt + DECODE.decoded // 2, 1)
+        token_bytes = sum(cost.memory_bytes for cost in costs(outline, middle))
+        products = (cost for cost in costs(outline, Extent(0, PREFILL.prompt)) if cost.format is Format.INT8)
+        token_operations = sum(cost.operations for cost in products) / PREFILL.prompt
+
+        def seconds(measure: Measure, length: int) -> float:
+            params = SamplingParams(max_tokens=length, temperature=0, ignore_eos=True)
+            return seconds_of(partial(llm.generate, random_prompt(measure.prompt, source), params))
+
+        def rate(measure: Measure) -> float:
+            return measure.rate({length: seconds(measure, length) for length in measure.reply_lengths})
+
+        work = {
+            "memory": lambda: traced(service, list).machine.memory_bytes_per_second,
+            "decode": lambda: token_bytes * rate(DECODE),
+            "peak": lambda: traced(service, list).machine.operations_per_second["int8"],
+            "prefill": lambda: token_operations * rate(PREFILL),
+        }
+        rates = interleave(work, rounds)
+        rows = [
+            [name, f"{each / 1e6:,.0f}", *(f"{max(rates[n]) / 1e9:,.1f}" for n in pair), ratio(*map(rates.get, pair))]
+            for name, each, pair in (
+                ("Decode, bytes", token_bytes, ("decode", "memory")),
+                ("Prefill, INT8 operations", token_operations, ("prefill", "peak")),
+            )
+        ]
+        print_table([model, "Millions a token", "Billions a second, at best", "The limit, likewise", "Share"], rows)
+        print_profile(traced(service, partial(seconds, DECODE, DECODE.decoded)), "decode")
+        print_profile(traced(service, partial(seconds, PREFILL, 1)), "prefill")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="*", default=["mini", "slice"])
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    for model in arguments.models:
+        compare(model, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
