@@ -5,6 +5,7 @@ from array import array
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 
 from headrace.ops.native.ops import NativeOps
@@ -45,6 +46,7 @@ class Remote(Immediate):
 
     def call(self, name, arguments):
         storages = {}
+        arguments = [torch.from_numpy(a.view(np.uint8)) if isinstance(a, np.ndarray) else a for a in arguments]
 
         def address(tensor):
             storage = tensor.untyped_storage()

@@ -1,7 +1,9 @@
 """Kernel arguments as words, in the order of the structs in native/kernels/arguments.h."""
 
 from dataclasses import dataclass
+from typing import Any
 
+from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.comm.mesh import Group
@@ -23,8 +25,9 @@ class Workspace:
     fixed: int = 0
 
 
-# A tensor stands for its address, and a float for the bits of a double.
-Word = int | float | Tensor | Workspace
+# A tensor or an array stands for its address, and a float for the bits of a double. Arrays are cheaper to make than
+# tensors, and are for calls that run at once.
+Word = int | float | Tensor | NDArray[Any] | Workspace
 Words = tuple[Word, ...]
 NO_ROWS: Words = (0, 0, 0, 0)
 

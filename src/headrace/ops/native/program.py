@@ -34,7 +34,7 @@ def encode(runtime: Runtime, call: Call, address: Callable[[Tensor], int], works
         elif isinstance(argument, Workspace):
             words += workspace.data_ptr(), workspace.shape[0]
         else:
-            words.append(address(argument))
+            words.append(argument.ctypes.data if isinstance(argument, np.ndarray) else address(argument))
     if len(words) != 1 + size:
         raise TypeError(f"{name} takes {size} words, not {len(words) - 1}: rebuild the native library")
     return words
