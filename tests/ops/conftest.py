@@ -10,13 +10,14 @@ from headrace.ops.native.ops import NativeOps
 from tests.ops import emulator
 
 ARM_COMPILER = "aarch64-linux-gnu-g++"
-SANITIZERS = ("address,undefined", "thread")
 
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         targets = [*instruction_sets(), "triton"] + (["qemu-neon"] if platform.machine() == "x86_64" else [])
-        targets += SANITIZERS if metafunc.config.getoption("--sanitize") else []
+        if metafunc.config.getoption("--sanitize"):  # threads do the same on every instruction set
+            targets += [f"address,undefined on {name}" for name in instruction_sets()]
+            targets.append(f"thread on {instruction_sets()[0]}")
         metafunc.parametrize("backend", targets, indirect=True, scope="session")
 
 
@@ -50,8 +51,9 @@ def backend(request):
     if request.param == "qemu-neon":
         ops = emulator.EmulatedOps(request.getfixturevalue("arm_emulator")("neoverse-n1"), "neon", 3)
     else:
-        flags = ["-g", f"-fsanitize={request.param}", "-fno-sanitize-recover=all"]
-        program = emulator.build(request.param.replace(",", "-"), "c++", flags=flags)
-        ops = emulator.EmulatedOps([program], instruction_sets()[0], 3)
+        sanitizers, instruction_set = request.param.split(" on ")
+        flags = ["-g", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
+        program = emulator.build(sanitizers.replace(",", "-"), "c++", flags=flags)
+        ops = emulator.EmulatedOps([program], instruction_set, 3)
     yield ops
     ops.close()
