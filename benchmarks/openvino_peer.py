@@ -19,28 +19,28 @@ HOME = WORK / "openvino"
 PACKAGES = "openvino-genai==2026.4.1.0", "optimum-intel==2.2.0", "openvino-telemetry==2026.5.1"
 # Or these packages would report their use to their maker.
 ENVIRONMENT = os.environ | {"OPENVINO_TELEMETRY_OPTOUT": "1"}
-# Its best on each measure counts: INT8 activations in groups of 32, one scale a token, or none of that.
-SETTINGS: dict[str, dict[str, int]] = {
+# Its best on each measure counts. By default, attention is paged and activations are INT8 in groups.
+SETTINGS: dict[str, dict[str, int | str]] = {
     "defaults": {},
+    "unpaged attention": {"ATTENTION_BACKEND": "SDPA"},
     "activations scaled by token": {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 2**64 - 1},
-    "activations in BF16": {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0},
+    "activations not quantised": {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0},
 }
 WORKER = """
 import json, sys, time
 import numpy, openvino, openvino_genai as genai
-scheduler = genai.SchedulerConfig()
-scheduler.cache_size, scheduler.max_num_batched_tokens, scheduler.enable_prefix_caching = 1, 512, False
 settings = {name: str(value) for name, value in json.loads(sys.argv[2]).items()}
-pipeline = genai.ContinuousBatchingPipeline(sys.argv[1], scheduler, "CPU", settings)
+pipeline = genai.LLMPipeline(sys.argv[1], "CPU", **settings)
 print(flush=True)
 for line in sys.stdin:
     prompts, tokens = json.loads(line)
     config = genai.GenerationConfig(max_new_tokens=tokens, ignore_eos=True, do_sample=False)
-    inputs = [openvino.Tensor(numpy.array([prompt], numpy.int64)) for prompt in prompts]
+    ids = numpy.array(prompts, numpy.int64)
+    inputs = genai.TokenizedInputs(openvino.Tensor(ids), openvino.Tensor(numpy.ones_like(ids)))
     started = time.perf_counter()
-    results = pipeline.generate(inputs, [config] * len(inputs))
+    replies = pipeline.generate(inputs, config).tokens
     seconds = time.perf_counter() - started
-    assert [len(result.m_generation_ids[0]) for result in results] == [tokens] * len(prompts)
+    assert list(map(len, replies)) == [tokens] * len(prompts)
     print(seconds, flush=True)
 """
 
@@ -77,6 +77,8 @@ def _converted(folder: Path) -> Path:
     if not converter.exists():
         _run(sys.executable, "-m", "venv", HOME)
         _run(HOME / "bin" / "pip", "install", "--quiet", f"torch=={version('torch').split('+')[0]}", *PACKAGES)
+        # A text model does not need it, and PyPI's build fails to load beside a torch for CPUs.
+        _run(HOME / "bin" / "pip", "uninstall", "--quiet", "--yes", "torchvision")
     if not out.exists():
         task, partial = ("--task", "text-generation-with-past"), out.with_suffix(".partial")
         _run(converter, "export", "openvino", "--model", folder, *task, "--weight-format", "int8", partial)
