@@ -78,3 +78,4 @@ class Request:
     banned: tuple[int, ...] = ()  # tokens that it never draws
     replied: Sequence[int] = ()  # the start of its reply, which another worker gave
     handover: Handover = Handover()
+    parent_id: int | None = None  # Shared by the requests of one call: its `n` choices, or its batch of prompts.

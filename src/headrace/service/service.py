@@ -80,8 +80,9 @@ class Service(ABC):
         It may have a grammar to compile, so it can take a moment.
         """
         grammar = cache(self._grammar)
+        parent_id = secrets.randbits(63)
         requests = [
-            self._request(job, grammar(job.prompt, job.params.structured_outputs), partial(deliver, index))
+            self._request(job, grammar(job.prompt, job.params.structured_outputs), partial(deliver, index), parent_id)
             for index, job in enumerate(jobs)
         ]
         self._submit(requests)
@@ -107,7 +108,9 @@ class Service(ABC):
     def _grammar(self, prompt: Prompt, structure: StructuredOutputs | None) -> str | None:
         return self.guides.choose(answer_grammars(structure, prompt.conversation, self._call_format, self.tokenizer))
 
-    def _request(self, job: Job, grammar: str | None, deliver: Callable[[Output | EngineError], None]) -> Request:
+    def _request(
+        self, job: Job, grammar: str | None, deliver: Callable[[Output | EngineError], None], parent_id: int
+    ) -> Request:
         prompt, params, conversation = job.prompt, self._defaults.fill(job.params), job.prompt.conversation
         room = self.max_model_len - len(prompt.tokens)
         if room == 0 and params.max_tokens != 0:
@@ -149,4 +152,5 @@ class Service(ABC):
             pictures=prompt.pictures,
             guide=guide,
             banned=banned,
+            parent_id=parent_id,
         )
