@@ -1,0 +1,15 @@
+"""Repairs text that cannot be encoded as UTF-8."""
+
+
+def replace_surrogates(text: str) -> str:
+    """Replaces each half of a surrogate pair that stands alone with U+FFFD, and joins the halves that belong together.
+
+    JavaScript clients cut tool output in the middle of an emoji, and then send the half with every later turn.
+    """
+    if text.isascii():
+        return text
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    return text
