@@ -26,16 +26,18 @@ from headrace.service.service import Service
 from headrace.service.starting import Loaded, start
 from headrace.speculation.mtp import Mtp
 from headrace.speculation.speculator import Speculator
+from headrace.weights.folder import ModelFolder
 
 
 class LocalService(Service):
     def __init__(
-        self, model: str | Path, options: Options, name: str | None = None, tenancy: Tenancy | None = None,
-        media_hosts: Sequence[str] = (), keeps_tower: bool = True,
+        self, model: str | Path | ModelFolder, options: Options, name: str | None = None,
+        tenancy: Tenancy | None = None, media_hosts: Sequence[str] = (), keeps_tower: bool = True,
     ) -> None:  # fmt: skip
         self.loader = loader = Loader(model, options)
         loader.keeps_tower = keeps_tower
-        super().__init__(name or str(model), loader.folder.path, loader.architecture.config, media_hosts)
+        given = (model.hub_name or model.path) if isinstance(model, ModelFolder) else model
+        super().__init__(name or str(given), loader.folder.path, loader.architecture.config, media_hosts)
         makers = options.tensor_parallel_size, options.context_parallel_size, options.layer_split
         files = Files(options.cache_dir.expanduser(), options.cache_dir_size, makers) if options.cache_dir else None
 

@@ -34,7 +34,8 @@ class ModelFolder:
     hub_name: str | None = None
 
     @staticmethod
-    def find(model: str | Path) -> "ModelFolder":
+    def find(model: str | Path, revision: str | None = None) -> "ModelFolder":
+        """`revision` is a branch, tag or commit of a hub model. It does not apply to a local folder."""
         path = Path(model).expanduser()
         if path.is_dir():
             return ModelFolder(path)
@@ -43,7 +44,7 @@ class ModelFolder:
         if isinstance(model, Path) or model.startswith((".", "/", "~")):
             raise LoadError(f"there is no folder {model}")
         with disable_progress_bars():
-            return ModelFolder(_download(model, [*SMALL_FILES, INDEX_FILE]), model)
+            return ModelFolder(_download(model, [*SMALL_FILES, INDEX_FILE], revision), model)
 
     def asset(self, kind: str, settings: str) -> Path:
         """A place, beside the hub's cache, for something made from exactly these files with these settings."""
