@@ -61,7 +61,7 @@ def test_metrics_count_tokens(http):
         (COMPLETIONS, {"suffix": "x"}, "suffix is not supported"),
         (CHAT, {"messages": None}, "messages: Field required"),
         (CHAT, {"temperature": -1}, "temperature must be between"),
-        (CHAT, {"max_tokens": -1}, "max_tokens must be at least 0"),
+        (CHAT, {"max_tokens": -2}, "max_tokens must be at least 0"),
         (CHAT, {"stop": ["a"] * 65}, "at most 64 strings"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, {"tools": [{"type": "function"}]}, "tools.0.function: Field required"),

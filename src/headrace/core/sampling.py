@@ -1,10 +1,11 @@
 """How a request wants its tokens chosen."""
 
+import copy
 import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
-from typing import Any
+from typing import Any, Self
 
 from headrace.core.errors import RequestError
 from headrace.core.structure import StructuredOutputs
@@ -22,7 +23,7 @@ class SamplingParams:
     order, each keeping all the tokens tied at its edge. Log-probabilities are the model's, from before all that.
     """
 
-    max_tokens: int | None = None  # None is all the room that is left
+    max_tokens: int | None = None  # None and -1 are all the room that is left
     min_tokens: int = 0
     temperature: float | None = None  # 0 is greedy
     top_k: int | None = None  # 0 and -1 are off
@@ -32,7 +33,7 @@ class SamplingParams:
     presence_penalty: float = 0.0  # this and the next: on tokens of the reply
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int | None = None
+    seed: int | None = None  # None and -1 are random
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
@@ -49,6 +50,10 @@ class SamplingParams:
                 object.__setattr__(self, each.name, {} if each.default is MISSING else each.default)
             elif each.name in _WHOLE_NUMBERS:
                 object.__setattr__(self, each.name, whole_number(value, each.name))
+        # llama.cpp's clients send -1 for a random seed, and for no limit on the reply.
+        for name in ("seed", "max_tokens"):
+            if getattr(self, name) == -1:
+                object.__setattr__(self, name, None)
         for name, (low, high) in _RANGES.items():
             value = getattr(self, name)
             if value is not None and not low <= value <= high:
@@ -70,6 +75,19 @@ class SamplingParams:
         if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
             limit = f"at most {MAX_STOP_STRINGS} strings of at most {MAX_STOP_LENGTH} characters"
             raise RequestError(f"stop takes {limit}", "stop")
+
+    def for_choice(self, index: int) -> Self:
+        """The parameters of one of a request's `n` choices. With a seed, each has its own stream of random numbers."""
+        if self.seed is None:
+            return self
+        # Only the seed's low 64 bits count. Wrapping it keeps a negative seed from reaching -1, which is random.
+        return self.with_checked(seed=(self.seed + index) % 2**64)
+
+    def with_checked(self, **values: Any) -> Self:
+        """A copy with values that are known to be valid. It shares the large fields, and does not check them again."""
+        changed = copy.copy(self)
+        vars(changed).update(values)
+        return changed
 
     @property
     def stop_strings(self) -> list[str]:

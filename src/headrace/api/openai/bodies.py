@@ -1,7 +1,6 @@
 """The bodies of chat and completion requests."""
 
 import json
-from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, StrictInt, Tag, model_validator
@@ -86,7 +85,7 @@ class Generation(Asking):
         """The parameters of each of the n choices. With a seed, each has its own stream of random numbers."""
         self.refuse(UNSUPPORTED)
         params = self.params(structured_outputs=self._structure(), **own)
-        return [params if self.seed is None else replace(params, seed=self.seed + index) for index in range(self.n)]
+        return [params.for_choice(index) for index in range(self.n)]
 
     def _structure(self) -> StructuredOutputs | None:
         format, own = self.response_format, self.structured_outputs
@@ -110,7 +109,7 @@ class Generation(Asking):
 
 
 class ChatBody(Generation, ChatFields):
-    max_completion_tokens: Annotated[int, Field(ge=0)] | None = None
+    max_completion_tokens: Annotated[int, Field(ge=-1)] | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
 
