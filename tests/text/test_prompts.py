@@ -76,7 +76,6 @@ def test_other_spellings_of_a_message():
         ([{"role": "wizard"}], {}, "messages.0.role"),
         ([{"role": "user", "content": 7}], {}, "a string or a list"),
         ([{"role": "user", "content": [{"type": "input_audio"}]}], {}, "'input_audio'.*does not match"),
-        ([{"role": "user", "content": "\ud83d"}], {}, "not valid Unicode"),
         (CHAT, {"chat_template": "{{ 1 }}"}, "cannot set chat_template"),
         (CHAT, {"deep": json.loads("[" * 80 + "]" * 80)}, "nest 64 deep"),
     ],

@@ -7,6 +7,8 @@ import regex
 from pydantic_core import from_json
 
 from headrace.core.fields import Json
+from headrace.core.json_input import parse_json
+from headrace.core.text import replace_surrogates
 
 ANY_TYPE = frozenset({"string", "number", "boolean", "null", "array", "object"})
 MOST_SCHEMAS = 256  # that are looked at for one value: references can go round in circles
@@ -24,8 +26,8 @@ _FORMS = {
 def read_arguments(text: str) -> Json:
     """Of a call in the history. What is not a JSON object is kept as text, so that the model can see its mistake."""
     try:
-        arguments = from_json(text.strip() or "{}")
-    except (ValueError, TypeError):
+        arguments = parse_json(replace_surrogates(text).strip().encode() or b"{}")
+    except ValueError:
         arguments = None
     return arguments if isinstance(arguments, dict) else {"invalid_json": text}
 

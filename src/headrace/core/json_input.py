@@ -1,0 +1,75 @@
+"""Parses the JSON that callers send.
+
+A parser holds the GIL from start to end, and a Python object takes far more memory than its JSON: `[]` takes 64 bytes.
+So the values of a large document are first counted, a piece at a time, and one with too many is refused unparsed.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from pydantic_core import from_json
+
+from headrace.core.errors import RequestError
+
+MAX_NODES = 500_000  # Strings, keys, objects and arrays.
+MAX_VALUES = 2_100_000  # Values of any type. This is two prompts of token ids that each fill the longest context.
+MAX_DIGITS = 16_000_000  # In all numbers together, because very long integers are slow to convert.
+PIECE_BYTES = 1 << 18
+
+_HALF = rb"\\u[dD][89a-fA-F][0-9a-fA-F]{2}"
+_PAIR = rb"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+# Matches a bounded run of sound text, and then captures the lone surrogate that follows it, if one does.
+_UP_TO_LONE_SURROGATE = re.compile(
+    rb"(?:[^\\]{1,256}|\\[^u]|%b|(?!%b)\\u){0,1024}(?:%b|(%b))?" % (_PAIR, _HALF, _PAIR, _HALF)
+)
+
+
+def parse_json(data: bytes | bytearray) -> Any:
+    """Raises ValueError if it is not JSON. Half of a surrogate pair reads as U+FFFD. See also `check_json_size`."""
+    try:
+        return from_json(data, cache_strings="keys")
+    except ValueError:
+        repaired = _replace_lone_surrogates(data)
+        if repaired == data:
+            raise
+    return from_json(repaired, cache_strings="keys")
+
+
+def check_json_size(documents: Iterable[bytes | bytearray], name: str) -> None:
+    """Refuses documents that together hold too many values. They need not be valid JSON."""
+    counts = np.zeros(256, np.int64)
+    for document in documents:
+        for piece_counts in _count_bytes_outside_strings(document):
+            counts += piece_counts
+    containers = counts[ord("[")] + counts[ord("{")]
+    if counts[ord('"')] + containers > MAX_NODES:
+        raise RequestError(f"{name} may hold at most {MAX_NODES:,} JSON strings, keys, objects and arrays")
+    if counts[ord(",")] >= MAX_VALUES:
+        raise RequestError(f"{name} may hold at most {MAX_VALUES:,} JSON values")
+    if counts[ord("0") : ord("9") + 1].sum() > MAX_DIGITS:
+        raise RequestError(f"the numbers in {name} may have at most {MAX_DIGITS:,} digits together")
+
+
+def _count_bytes_outside_strings(document: bytes | bytearray) -> Iterator[np.ndarray]:
+    """Yields a histogram for each piece of the document. A string counts as its closing quote."""
+    start = 0
+    starts_in_string = False
+    while start < len(document):
+        piece = document[start : start + PIECE_BYTES].replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        start += len(piece)
+        if piece.endswith(b"\\"):
+            start += 1  # Skip the character that it escapes.
+        codes = np.frombuffer(piece, np.uint8)
+        in_string = np.logical_xor.accumulate(codes == ord('"')) ^ starts_in_string
+        starts_in_string = bool(in_string[-1])
+        yield np.bincount(codes[~in_string], minlength=256)
+
+
+def _replace_lone_surrogates(data: bytes | bytearray) -> bytearray:
+    repaired = bytearray(data)
+    for match in _UP_TO_LONE_SURROGATE.finditer(data):
+        if match[1]:
+            repaired[match.start(1) : match.end(1)] = b"\\ufffd"
+    return repaired
