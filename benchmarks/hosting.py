@@ -12,10 +12,12 @@ from headrace.service.service import Service
 
 
 @contextlib.contextmanager
-def hosted(service: Service, api_key: str | None = None, max_queued: int = 1024) -> Iterator[str]:
+def hosted(
+    service: Service, api_key: str | None = None, max_queued: int = 1024, allowed_origins: frozenset[str] = frozenset()
+) -> Iterator[str]:
     """Its URL, on loopback. The service is closed with it."""
     gate = Gate(service, api_key, max_queued)
-    app = Traceable(create_app(service, gate), service)
+    app = Traceable(create_app(service, gate, allowed_origins), service)
     with server.bind("127.0.0.1", 0) as listener:
         listener.listen()
         running = server.Server(app, service, gate)

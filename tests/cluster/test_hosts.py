@@ -14,7 +14,7 @@ from headrace.core.options import Options
 from headrace.core.pools import ROLES, Pools
 from headrace.feedback.servers import Server
 from headrace.feedback.target import Target
-from headrace.feedback.trace.run import stop
+from headrace.feedback.trace.run import start, stop
 from headrace.feedback.trace.workers import analyse_all
 from headrace.service.budget import Tenancy
 from standins import TOY
@@ -114,7 +114,7 @@ def test_prefill_and_decode_may_differ_in_ranks(small):
 def test_a_trace_covers_every_worker_and_its_sending():
     with split(TOY, dict(prefill=1, decode=1)) as (_, http):
         server = Server(str(http.base_url))
-        server.post("/trace/start", {"seconds": 60})
+        start(server, 60)
         server.post("/v1/completions", LONG | dict(max_tokens=20))
         report = analyse_all(stop(server), Target("toy"))
     rows = {row["worker"]: row for row in report.tables["workers"]}

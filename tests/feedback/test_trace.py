@@ -7,28 +7,28 @@ from collections import Counter
 
 import httpx
 import pytest
-from fastapi.testclient import TestClient
 from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
+from benchmarks.hosting import hosted
 from headrace import LLM, SamplingParams
-from headrace.api.app import create_app
-from headrace.api.gate import Gate
 from headrace.core.costs import Extent, Formula, Machine
 from headrace.core.options import Options
 from headrace.core.state import Format
 from headrace.feedback.drills import plant
 from headrace.feedback.report import Place
+from headrace.feedback.servers import Server
 from headrace.feedback.target import Target
 from headrace.feedback.trace import accounts
+from headrace.feedback.trace.access import fetch_token
 from headrace.feedback.trace.capture import ENGINE, Capture, Interval, OpRun, Pass, Site, Suspect, Tick
 from headrace.feedback.trace.findings import analyse
 from headrace.feedback.trace.perfetto import write_timeline
 from headrace.feedback.trace.recorder import Recorder
-from headrace.feedback.trace.routes import Traceable
 from headrace.feedback.trace.stalls import holders
 from headrace.service.loading import Loader
+from headrace.service.local import LocalService
 from standins import TOY
 from tests.support import random_tokens, scored
 
@@ -155,17 +155,17 @@ def test_a_repeated_kernel_is_counted():
     assert {site.place.op for site in capture.sites if site.kernels > 1} == {"gated_norm"}
 
 
-def test_the_routes_take_one_trace_at_a_time_from_this_machine_alone(toy_llm):
-    service = toy_llm._service
-    app = Traceable(create_app(service, Gate(service, None, 9)), service)
-    with TestClient(app, client=("127.0.0.1", 1)) as local, TestClient(app, client=("192.0.2.1", 1)) as far:
-        assert far.post("/trace/start", json={"seconds": 1}).status_code == 403
-        assert local.post("/trace/start", json={"seconds": 1}, headers={"Origin": "http://x"}).status_code == 403
-        assert local.post("/trace/start", json={"seconds": 61}).status_code == 400
-        assert local.post("/trace/stop").status_code == 409
-        assert [local.post("/trace/start", json={"seconds": 60}).status_code for _ in "12"] == [200, 409]
-        local.post("/v1/completions", json={"prompt": "private words", "max_tokens": 3, "stream": True})
-        response: httpx.Response = local.post("/trace/stop")
+def test_the_routes_take_one_trace_at_a_time_and_not_from_a_local_proxy():
+    with hosted(LocalService(TOY, Options())) as url, httpx.Client(base_url=url, trust_env=False) as http:
+        # A proxy calls from loopback and may add no header, but it cannot reach the token's port.
+        for body in ({"seconds": 1}, {"seconds": 1, "token": "0" * 32}, {"token": "é"}):
+            assert {http.post(route, json=body).status_code for route in ("/trace/start", "/trace/stop")} == {403}
+        token = {"token": fetch_token(Server(url))}
+        assert http.post("/trace/start", json={"seconds": 61} | token).status_code == 400
+        assert http.post("/trace/stop", json=token).status_code == 409
+        assert [http.post("/trace/start", json={"seconds": 60} | token).status_code for _ in "12"] == [200, 409]
+        http.post("/v1/completions", json={"prompt": "private words", "max_tokens": 3, "stream": True})
+        response = http.post("/trace/stop", json=token)
     capture = TypeAdapter(dict[str, Capture]).validate_json(response.content)[""]
     assert [each.route for each in capture.exchanges] == ["/v1/completions"] and "private" not in response.text
     assert {"tokenise", "submit", "add", "schedule"} <= {each.name for each in capture.intervals}

@@ -18,10 +18,11 @@ from headrace.api.anthropic.bodies import MessagesBody
 from headrace.api.anthropic.messages import Messages, count_tokens
 from headrace.api.errors import UnknownModelError, error_response
 from headrace.api.gate import Gate
-from headrace.api.http import json_response, parse, read_body
+from headrace.api.http import json_response, large_json_response, parse, read_body
 from headrace.api.openai.chat import Chat
 from headrace.api.openai.completions import Completion
 from headrace.api.openapi import describe_bodies
+from headrace.api.origins import OriginMiddleware
 from headrace.api.responses.exchange import Responses
 from headrace.core.errors import HeadraceError
 from headrace.core.fields import Json
@@ -30,7 +31,7 @@ from headrace.service.service import Service
 Handler = Callable[[Service, Request], Awaitable[Response]]
 
 
-def create_app(service: Service, gate: Gate) -> FastAPI:
+def create_app(service: Service, gate: Gate, allowed_origins: frozenset[str] = frozenset()) -> FastAPI:
     app = FastAPI(title="Headrace", version=metadata.version("headrace"), redoc_url=None)
     bodies: dict[str, type[BaseModel]] = {}
 
@@ -44,7 +45,7 @@ def create_app(service: Service, gate: Gate) -> FastAPI:
     def answer(path: str, summary: str, body: type[BaseModel], work: Callable[[Service, Any], Json]) -> None:
         async def handle(service: Service, request: Request) -> Response:
             raw = await read_body(request)
-            return await asyncio.to_thread(lambda: json_response(work(service, parse(body, raw))))
+            return await asyncio.to_thread(lambda: large_json_response(work(service, parse(body, raw))))
 
         post(path, summary, body, handle)
 
@@ -64,6 +65,8 @@ def create_app(service: Service, gate: Gate) -> FastAPI:
     for kind in (HeadraceError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, report)
     app.add_middleware(gate.around)
+    # This is the outer one: a preflight carries no key, and a page must be able to read the gate's refusals.
+    app.add_middleware(OriginMiddleware, allowed_origins, gate.has_key)
     return app
 
 

@@ -12,7 +12,8 @@ from headrace.api import run
 from headrace.api.bodies import Asking
 from headrace.api.errors import UnknownModelError
 from headrace.api.gate import Ticket
-from headrace.api.http import event_stream, json_response, parse, read_body
+from headrace.api.http import event_stream, large_json_response, parse, read_body
+from headrace.api.json_output import in_chunks
 from headrace.core.errors import EngineError
 from headrace.core.fields import Json
 from headrace.service.service import Job, Service
@@ -20,6 +21,8 @@ from headrace.text.output import Output
 
 Body = TypeVar("Body", bound=Asking)
 Pieces = Mapping[int, Output]  # by job
+
+LARGE_PIECE_TOKENS = 256  # Events about more tokens than this are written off the event loop.
 
 
 class Exchange(ABC, Generic[Body]):
@@ -49,6 +52,10 @@ class Exchange(ABC, Generic[Body]):
     def opening(self) -> Iterable[bytes]:
         return ()
 
+    def is_large(self, arrived: Pieces) -> bool:
+        """Whether writing the events of these pieces would hold up the event loop."""
+        return sum(len(piece.token_ids) for piece in arrived.values()) > LARGE_PIECE_TOKENS
+
     @property
     def prompt_tokens(self) -> int:
         return sum(len(prompt.tokens) for prompt in {job.prompt for job in self.jobs})
@@ -71,20 +78,23 @@ class Exchange(ABC, Generic[Body]):
         if self.body.stream:
             return event_stream(self._stream(replies))
         outputs = self._counted(await replies.outputs())
-        return await asyncio.to_thread(lambda: json_response(self.whole(outputs)))
+        return await asyncio.to_thread(lambda: large_json_response(self.whole(outputs)))
 
     async def _stream(self, replies: run.Run) -> AsyncIterator[bytes]:
         yield b"".join(self.opening())
-        error, spoke = None, time.monotonic()
+        error = None
+        last_sent = time.monotonic()
         try:
             async for arrived in replies.pieces():
-                events = self.events(self._counted(arrived))
-                is_large = any(piece.prompt_logprobs for piece in arrived.values())
-                data = await asyncio.to_thread(b"".join, events) if is_large else b"".join(events)
+                is_large = self.is_large(arrived)
+                chunks = in_chunks(self.events(self._counted(arrived)))
+                while chunk := await asyncio.to_thread(next, chunks, b"") if is_large else next(chunks, b""):
+                    yield chunk
+                    last_sent = time.monotonic()
                 # Tokens may come for a long time and give nothing to send, as within a call's JSON argument.
-                if data or not arrived or time.monotonic() - spoke > run.KEEP_ALIVE_SECONDS:
-                    yield data or b"".join(self.keep_alive())
-                    spoke = time.monotonic()
+                if not arrived or time.monotonic() - last_sent > run.KEEP_ALIVE_SECONDS:
+                    yield b"".join(self.keep_alive())
+                    last_sent = time.monotonic()
         except EngineError as failure:
             error = failure
         yield b"".join(self.closing(error))

@@ -11,6 +11,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from headrace.api.connections import max_connections
 from headrace.api.errors import error_response
 from headrace.core.errors import OverloadError
 from headrace.core.sizes import format_size
@@ -19,6 +20,7 @@ from headrace.service.service import Service
 log = logging.getLogger(__name__)
 
 MAX_HELD_BYTES = 2_000_000_000  # of the bodies and the pixels of all requests together
+SPARE_CONNECTIONS = 16  # No request for a reply may hold these, so that /health can always be reached.
 OPEN_PATHS = ("/health", "/metrics", "/docs", "/openapi.json")
 
 
@@ -28,6 +30,7 @@ class Ticket:
 
     gate: "Gate"
     held: int = 0
+    has_body: bool = False  # Until all of it has come, the request holds no place in the queue.
     unfinished: Callable[[], int] = lambda: 1  # of its replies
     summary: Callable[[], str] = str  # for the log, so with nothing that the caller wrote
 
@@ -52,7 +55,7 @@ class Gate:
             ("headrace:open_requests", "POST requests in the server, at any stage", lambda: len(self.tickets)),
             ("headrace:held_request_bytes", "Their bodies and pixels", lambda: self.held),
         ):
-            Gauge(name, text, ["model_name"], registry=registry).labels(service.name).set_function(read)
+            Gauge(name, text, ["model_name"], registry=registry).labels(service.metrics.model_name).set_function(read)
 
     @property
     def has_key(self) -> bool:
@@ -74,6 +77,9 @@ class Gate:
             message = await receive()
             if body := message.get("body"):
                 ticket.hold(len(body))
+            if message["type"] == "http.request" and not message.get("more_body"):
+                self._check_room()
+                ticket.has_body = True
             return message
 
         async def give(message: Message) -> None:
@@ -103,10 +109,16 @@ class Gate:
             return
         if self.is_draining or not self._service.alive:
             raise HTTPException(503, "the server is stopping")
-        if self._service.waiting(sum(other.unfinished() for other in self.tickets)) >= self._max_queued:
-            raise OverloadError(f"{self._max_queued:,} requests are waiting already")
+        self._check_room()
         self.tickets.add(ticket)
         scope["ticket"] = ticket
+
+    def _check_room(self) -> None:
+        received = [ticket for ticket in self.tickets if ticket.has_body]
+        if self._service.waiting(sum(ticket.unfinished() for ticket in received)) >= self._max_queued:
+            raise OverloadError(f"{self._max_queued:,} requests are waiting already")
+        if received and len(received) >= max_connections() - SPARE_CONNECTIONS:
+            raise OverloadError(f"{len(received):,} requests are open, which is all that `ulimit -n` allows")
 
 
 def _keys(headers: Headers) -> list[bytes]:

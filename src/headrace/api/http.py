@@ -2,15 +2,17 @@
 
 import asyncio
 import codecs
-from collections.abc import AsyncIterable, Iterable
+from collections.abc import AsyncIterable, Iterable, Iterator
+from itertools import chain
 from typing import Any, TypeVar
 
 from fastapi import HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ValidationError
-from pydantic_core import to_json
 
-from headrace.core.errors import refusal
+from headrace.api.json_output import CHUNK_BYTES, dump_json, in_chunks, iter_json
+from headrace.core.errors import RequestError, refusal
+from headrace.core.json_input import check_json_size, parse_json
 from headrace.core.sizes import format_size
 
 MAX_BODY_BYTES = 64_000_000
@@ -19,40 +21,72 @@ PATIENCE_SECONDS = 120  # with a client that sends nothing more of its body, or 
 Body = TypeVar("Body", bound=BaseModel)
 
 
-async def read_body(request: Request) -> bytes:
-    too_large = HTTPException(413, f"the body must be at most {format_size(MAX_BODY_BYTES)}")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body, loop = bytearray(), asyncio.get_running_loop()
+async def read_body(request: Request, max_bytes: int | None = None) -> bytearray:
+    if request.headers.get("content-encoding", "").strip().lower() not in ("", "identity"):
+        advice = "a compressed body is not supported: send it without Content-Encoding"
+        raise HTTPException(415, advice, {"Accept-Encoding": "identity"})
+    max_bytes = max_bytes or MAX_BODY_BYTES
+    too_large = f"the body must be at most {format_size(max_bytes)}"
+    if int(request.headers.get("content-length", 0)) > max_bytes:
+        raise HTTPException(413, too_large)
+    body = bytearray()
+    loop = asyncio.get_running_loop()
     try:
         async with asyncio.timeout(PATIENCE_SECONDS) as patience:
             async for piece in request.stream():
                 body += piece
                 patience.reschedule(loop.time() + PATIENCE_SECONDS)
-                if len(body) > MAX_BODY_BYTES:
-                    raise too_large
+                if len(body) > max_bytes:
+                    raise HTTPException(413, too_large)
     except TimeoutError as error:
         raise HTTPException(408, "the rest of the body did not come") from error
-    return bytes(body.removeprefix(codecs.BOM_UTF8))
+    if body.startswith(codecs.BOM_UTF8):
+        del body[: len(codecs.BOM_UTF8)]
+    return body
 
 
-def parse(kind: type[Body], body: bytes) -> Body:
+def parse(kind: type[Body], body: bytes | bytearray) -> Body:
+    check_json_size([body], "a request")
     try:
-        return kind.model_validate_json(body)
+        fields = parse_json(body)
+    except ValueError as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from error
+    try:
+        return kind.model_validate(fields)
     except ValidationError as error:
         raise refusal(error) from error
 
 
 def json_response(content: Any, status: int = 200) -> Response:
-    return Response(to_json(content, inf_nan_mode="null"), status, media_type="application/json")
+    return Response(dump_json(content), status, media_type="application/json")
+
+
+def large_json_response(content: Any) -> Response:
+    """For content that may be large. This makes the first chunk, so call it off the event loop."""
+    chunks = in_chunks(iter_json(content))
+    first = next(chunks)
+    if len(first) < CHUNK_BYTES:
+        return Response(first, media_type="application/json")
+    return StreamingResponse(chain([first], chunks), media_type="application/json")
 
 
 def event(data: Any) -> bytes:
-    text = to_json(data, inf_nan_mode="null")
-    if not text.isascii():  # clients that read lines as httpx does would end one at each of these
+    return b"data: " + _on_one_line(dump_json(data)) + b"\n\n"
+
+
+def large_event(data: Any) -> Iterator[bytes]:
+    """As `event`, in pieces."""
+    yield b"data: "
+    yield from map(_on_one_line, iter_json(data))
+    yield b"\n\n"
+
+
+def _on_one_line(text: bytes) -> bytes:
+    """Clients that read lines as httpx does would end a line at each of these characters."""
+    if not text.isascii():
         for separator in "\x85\u2028\u2029":
             text = text.replace(separator.encode(), b"\\u%04x" % ord(separator))
-    return b"data: " + text + b"\n\n"
+    return text
 
 
 def typed_event(kind: str, **fields: Any) -> bytes:

@@ -8,11 +8,13 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
+from typing import cast
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from headrace.api import http
+from headrace.api.connections import KEEP_ALIVE_SECONDS, Acceptor, Connection, max_connections
 from headrace.api.gate import Gate
 from headrace.core.errors import LoadError
 from headrace.service.service import Service
@@ -21,8 +23,7 @@ log = logging.getLogger(__name__)
 
 LAST_WORDS_SECONDS = 5  # for clients to take their errors once the engine has stopped
 HELPER_THREADS = 64  # that prepare requests; most of a slow one's time is spent waiting for a picture's host
-# Longer than clients keep an idle connection, so that the server never closes one just as it is used again.
-IDLE_CONNECTION_SECONDS = 120
+BACKLOG = 2048
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -48,12 +49,16 @@ class Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             lifespan="off",
+            http=Connection,
             ws="none",
-            timeout_keep_alive=IDLE_CONNECTION_SECONDS,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=LAST_WORDS_SECONDS,
         )
         super().__init__(config)
         self._service, self._gate, self._drain_seconds = service, gate, drain_seconds
+        connections = cast(set[Connection], self.server_state.connections)
+        self._acceptor = Acceptor(self._make_connection, connections, max_connections())
+        self._accepting: list[asyncio.Task[None]] = []
 
     def listen(self, listener: socket.socket) -> None:
         """Until it is stopped."""
@@ -63,7 +68,7 @@ class Server(uvicorn.Server):
                 "Listening beyond this machine without --api-key: anyone who can reach the port can use the model"
             )
         try:
-            listener.listen()
+            listener.listen(BACKLOG)
         except OSError as error:  # another server that was also still loading got there first
             raise LoadError(f"cannot listen on {host} port {port}: {error}") from error
         log.info("Serving %s at http://%s:%d/v1", self._service.name, f"[{host}]" if ":" in host else host, port)
@@ -74,6 +79,8 @@ class Server(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         """A group that has failed cannot recover, so the process ends, for its supervisor to start another."""
         self.should_exit |= self._service.failure is not None
+        if counter % 10 == 0:  # uvicorn ticks ten times a second.
+            self._acceptor.close_expired()
         return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -83,7 +90,8 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(HELPER_THREADS, "headrace-helper"))
-        await super().startup(sockets)
+        await super().startup([])  # uvicorn gets no socket, because the acceptor does the accepting.
+        self._accepting = [asyncio.create_task(self._acceptor.accept_forever(listener)) for listener in sockets or ()]
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """The port stays open while it drains, so that health checks hear why. Whoever is left gets a proper error."""
@@ -92,4 +100,10 @@ class Server(uvicorn.Server):
         while self._gate.tickets and time.monotonic() - began < self._drain_seconds:
             await asyncio.sleep(0.05)
         await asyncio.to_thread(self._service.close)
+        for task in self._accepting:
+            task.cancel()
+        await asyncio.gather(*self._accepting, return_exceptions=True)
         await super().shutdown(sockets)
+
+    def _make_connection(self) -> Connection:
+        return Connection(config=self.config, server_state=self.server_state, app_state={})

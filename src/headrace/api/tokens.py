@@ -1,11 +1,13 @@
 """The tokenizer's routes, as vLLM has them."""
 
 from headrace.api.openai.bodies import TokenIds
-from headrace.core.errors import RequestError
+from headrace.core.errors import ContextError, RequestError
 from headrace.core.fields import Fields, Items, Json
 from headrace.service.prompts import MAX_COUNTED_TOKENS
 from headrace.service.service import Service
 from headrace.text.messages import ChatFields, ChatMessage
+
+MAX_DETOKENIZED_BYTES = 12_000_000  # In one response.
 
 
 class TokenizeBody(ChatFields):
@@ -26,18 +28,28 @@ def tokenize(service: Service, body: TokenizeBody) -> Json:
         raise RequestError("give either a prompt or messages", "prompt")
     if body.prompt is None:
         body.refuse({"add_generation_prompt": (not body.continue_final_message,), "chat_template": ()})
-        tokens = service.prompts.chat(body.conversation(), only_counted=True).tokens.tolist()
+        tokens = service.prompts.chat(body.conversation(), only_counted=True).tokens
     else:
+        service.prompts.check_length(len(body.prompt), MAX_COUNTED_TOKENS)
         tokens = service.prompts.encode(body.prompt, body.add_special_tokens, MAX_COUNTED_TOKENS)
-    pieces = [*map(service.tokenizer.backend.id_to_token, tokens)] if body.return_token_strs else None
+        if len(tokens) > MAX_COUNTED_TOKENS:
+            raise ContextError(len(tokens), MAX_COUNTED_TOKENS)
+    pieces = map(service.tokenizer.backend.id_to_token, tokens) if body.return_token_strs else None
     return {"count": len(tokens), "max_model_len": service.max_model_len, "tokens": tokens, "token_strs": pieces}
 
 
 def detokenize(service: Service, body: DetokenizeBody) -> Json:
-    if len(body.tokens) > MAX_COUNTED_TOKENS:
-        raise RequestError(f"tokens may hold at most {MAX_COUNTED_TOKENS:,}", "tokens")
-    tokens = service.prompts.token_ids(body.tokens, "tokens").tolist()
-    return {"prompt": service.tokenizer.backend.decode(tokens, skip_special_tokens=False)}
+    tokenizer = service.tokenizer
+    tokens = service.prompts.token_ids(body.tokens, "tokens")
+    check_text_size(tokenizer.count_bytes(tokens))
+    text = tokenizer.decode(tokens)
+    return {"prompt": text.removeprefix(" ") if tokenizer.adds_leading_space else text}
+
+
+def check_text_size(size: int) -> None:
+    """One token id can stand for a hundred bytes, so a small request can ask for a large text."""
+    if size > MAX_DETOKENIZED_BYTES:
+        raise RequestError(f"the tokens spell {size:,} bytes of text, and the most is {MAX_DETOKENIZED_BYTES:,}")
 
 
 def tokenizer_info(service: Service) -> Json:

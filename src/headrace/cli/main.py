@@ -66,6 +66,10 @@ def serve(
     allowed_media_domains: Annotated[
         list[str] | None, typer.Option(help="A host that pictures and videos may be fetched from. May be repeated.")
     ] = None,
+    allowed_origins: Annotated[
+        list[str] | None,
+        typer.Option(help="An origin whose web pages may call the server, beside local ones, or *. May be repeated."),
+    ] = None,
     max_queued_requests: Annotated[int, typer.Option(min=1, help="With this many waiting, answer 429.")] = 1024,
     shutdown_timeout: Annotated[
         float, typer.Option(min=0, help="Seconds that requests get to end after SIGTERM.")
@@ -83,16 +87,18 @@ def serve(
     from headrace.api import server
     from headrace.api.app import create_app
     from headrace.api.gate import Gate
+    from headrace.api.origins import parse_allowed_origins
     from headrace.cli.serving import open_service
     from headrace.feedback.trace.routes import Traceable
 
+    origins = parse_allowed_origins(allowed_origins or ())
     with (
         server.bind(host, port) if listener is None else socket.socket(fileno=listener) as bound,
         open_service(model, options, pools, served_model_name, allowed_media_domains or (), context.obj) as service,
     ):
         gc.freeze()  # or each full collection would stall the streams while it walks torch's objects
         gate = Gate(service, api_key, max_queued_requests)
-        app = Traceable(create_app(service, gate), service)
+        app = Traceable(create_app(service, gate, origins), service)
         server.Server(app, service, gate, shutdown_timeout).listen(bound)
 
 

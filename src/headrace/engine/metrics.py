@@ -1,8 +1,10 @@
 """Prometheus metrics. Those that vLLM also has keep its names, so that dashboards and routers work unchanged."""
 
+import contextlib
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -26,7 +28,8 @@ class Metrics:
     def __init__(self, model_name: str, scheduler: Scheduling, blocks: int = 0) -> None:
         """`blocks` is the size of the state pool, if the scheduler cannot tell yet."""
         self.registry = CollectorRegistry()
-        self._model_name, self._scheduler, load = model_name, scheduler, scheduler.load
+        self.model_name = model_name = _without_folders(model_name)
+        self._scheduler, load = scheduler, scheduler.load
         for name, text, read in (
             ("vllm:num_requests_running", "Requests that hold memory", lambda: load().running),
             ("vllm:num_requests_waiting", "Requests that wait for memory", lambda: load().waiting),
@@ -68,8 +71,8 @@ class Metrics:
         self._preemptions_seen = 0
 
     def describe_rank(self, rank: int, weight_bytes: int, cache_bytes_per_token: float) -> None:
-        self._weight_bytes.labels(self._model_name, rank).set(weight_bytes)
-        self._token_bytes.labels(self._model_name, rank).set(cache_bytes_per_token)
+        self._weight_bytes.labels(self.model_name, rank).set(weight_bytes)
+        self._token_bytes.labels(self.model_name, rank).set(cache_bytes_per_token)
 
     def scheduled(self, prompts: Iterable[Timing]) -> None:
         for timing in prompts:
@@ -99,10 +102,10 @@ class Metrics:
         self._drafted.inc(drafts)
         self._accepted.inc(accepted)
         for position in range(accepted):
-            self._accepted_at.labels(self._model_name, position).inc()
+            self._accepted_at.labels(self.model_name, position).inc()
 
     def ended(self, reason: FinishReason, timing: Timing, prompt_tokens: int, tokens: int) -> None:
-        self._ended.labels(self._model_name, reason).inc()
+        self._ended.labels(self.model_name, reason).inc()
         self._latency.observe(time.monotonic() - timing.arrived)
         self._prompt_sizes.observe(prompt_tokens)
         self._reply_sizes.observe(tokens)
@@ -111,7 +114,16 @@ class Metrics:
             self._pace.observe((timing.last_token - timing.first_token) / (tokens - 1))
 
     def counter(self, name: str, text: str) -> Counter:
-        return Counter(name, text, ["model_name"], registry=self.registry).labels(self._model_name)
+        return Counter(name, text, ["model_name"], registry=self.registry).labels(self.model_name)
 
     def _histogram(self, name: str, text: str, buckets: tuple[float, ...] = SECONDS) -> Histogram:
-        return Histogram(name, text, ["model_name"], registry=self.registry, buckets=buckets).labels(self._model_name)
+        return Histogram(name, text, ["model_name"], registry=self.registry, buckets=buckets).labels(self.model_name)
+
+
+def _without_folders(model_name: str) -> str:
+    """/metrics needs no key, so a model that is served under its local path is labelled with its folder's name."""
+    with contextlib.suppress(OSError, RuntimeError):  # A served name need not be a valid path.
+        path = Path(model_name).expanduser()
+        if path.is_dir():
+            return path.name or path.resolve().name
+    return model_name

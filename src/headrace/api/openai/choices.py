@@ -4,11 +4,12 @@ import time
 import uuid
 from abc import abstractmethod
 from collections.abc import Iterator
+from itertools import chain
 from typing import ClassVar, TypeVar
 
 from headrace.api.errors import openai_error
 from headrace.api.exchange import Exchange, Pieces
-from headrace.api.http import event
+from headrace.api.http import event, large_event
 from headrace.api.openai.bodies import Generation
 from headrace.core.errors import EngineError, RequestError
 from headrace.core.fields import Json
@@ -69,7 +70,15 @@ class Choices(Exchange[Body]):
         return self._message(outputs) | {"usage": self._usage()}
 
     def events(self, arrived: Pieces) -> Iterator[bytes]:
-        return (event(self._message({index: piece})) for index, piece in arrived.items())
+        for index, piece in arrived.items():
+            if self.is_large({index: piece}):
+                yield from large_event(self._message({index: piece}))
+            else:
+                yield event(self._message({index: piece}))
+
+    def is_large(self, arrived: Pieces) -> bool:
+        first_pieces = arrived.keys() - self._begun
+        return super().is_large(arrived) or any(self.entries_a_prompt_token(self.jobs[index]) for index in first_pieces)
 
     def keep_alive(self) -> Iterator[bytes]:
         yield b": keep-alive\n\n"
@@ -89,15 +98,17 @@ class Choices(Exchange[Body]):
             choice = {"index": index, **self.choice(index, piece, is_first), "finish_reason": piece.finish_reason}
             if is_first:
                 (message if self.has_one_prompt else choice).update(self._about_prompt(index, piece))
-            message["choices"].append(choice | ({"token_ids": piece.token_ids} if self.body.return_token_ids else {}))
+            message["choices"].append(
+                choice | ({"token_ids": iter(piece.token_ids)} if self.body.return_token_ids else {})
+            )
         return message
 
     def _about_prompt(self, index: int, piece: Output) -> Json:
-        fields: Json = (
-            {"prompt_token_ids": self.jobs[index].prompt.tokens.tolist()} if self.body.return_token_ids else {}
-        )
+        fields: Json = {}
+        if self.body.return_token_ids:
+            fields["prompt_token_ids"] = self.jobs[index].prompt.tokens
         if self.body.prompt_logprobs is not None:
-            fields["prompt_logprobs"] = [None, *map(self._by_token_id, piece.prompt_logprobs)]
+            fields["prompt_logprobs"] = chain([None], map(self._by_token_id, piece.prompt_logprobs))
         return fields
 
     def _usage(self) -> Json:

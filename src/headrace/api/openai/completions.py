@@ -1,9 +1,12 @@
 """POST /v1/completions."""
 
-from itertools import accumulate
+from array import array
+from collections.abc import Iterator
+from itertools import chain
 
 from headrace.api.openai.bodies import CompletionBody
 from headrace.api.openai.choices import Choices
+from headrace.api.tokens import check_text_size
 from headrace.core.fields import Json
 from headrace.core.plan import TokenLogprobs
 from headrace.service.service import Job
@@ -21,6 +24,8 @@ class Completion(Choices[CompletionBody]):
         wanted = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
         choices = body.choices(logprobs=body.logprobs, prompt_logprobs=max(wanted, default=None))
         prompts = [self.service.prompts.raw(prompt, framed=body.add_special_tokens) for prompt in body.prompts]
+        if body.echo:
+            check_text_size(body.n * sum(self.tokenizer.count_bytes(prompt.tokens) for prompt in prompts))
         self._characters = [0] * len(prompts) * body.n  # in each choice so far
         return self.jobs_of(prompts, choices)
 
@@ -28,20 +33,24 @@ class Completion(Choices[CompletionBody]):
         return max(super().entries_a_prompt_token(job), self.body.echo)
 
     def choice(self, index: int, piece: Output, is_first: bool) -> Json:
-        text, tokens = piece.text, piece.token_ids
-        entries: list[TokenLogprobs | None] = [*piece.logprobs]
-        shown = [b"" if self.is_hidden(token) else self.tokenizer.token_bytes(token) for token in tokens]
-        if self.body.echo and is_first:
-            prompt = self.jobs[index].prompt.tokens.tolist()
-            text, shown = self.tokenizer.decode(prompt) + text, [*map(self.tokenizer.token_bytes, prompt), *shown]
-            tokens, entries = prompt + tokens, [None, *piece.prompt_logprobs, *entries]
+        is_echoed = self.body.echo and is_first
+        prompt = self.jobs[index].prompt.tokens if is_echoed else array("i")
+        text = self.tokenizer.decode(prompt) + piece.text
         if self.body.logprobs is None:
             return {"text": text, "logprobs": None}
+
+        def entries() -> Iterator[TokenLogprobs | None]:
+            if is_echoed:
+                yield None
+                yield from piece.prompt_logprobs
+            yield from piece.logprobs
+
+        reply_bytes = (b"" if self.is_hidden(token) else self.tokenizer.token_bytes(token) for token in piece.token_ids)
         logprobs = {
-            "tokens": [self.token_text(token) for token in tokens],
-            "token_logprobs": [entry and entry.logprob for entry in entries],
-            "top_logprobs": [entry and self._alternatives(entry) for entry in entries],
-            "text_offset": self._offsets(index, shown),
+            "tokens": map(self.token_text, chain(prompt, piece.token_ids)),
+            "token_logprobs": (entry and entry.logprob for entry in entries()),
+            "top_logprobs": (entry and self._alternatives(entry) for entry in entries()),
+            "text_offset": self._offsets(index, chain(map(self.tokenizer.token_bytes, prompt), reply_bytes)),
         }
         return {"text": text, "logprobs": logprobs}
 
@@ -50,8 +59,8 @@ class Completion(Choices[CompletionBody]):
         listed = (*entry.top[: self.body.logprobs], (entry.token, entry.logprob))
         return {self.token_text(token): logprob for token, logprob in listed}
 
-    def _offsets(self, index: int, shown: list[bytes]) -> list[int]:
+    def _offsets(self, index: int, tokens: Iterator[bytes]) -> Iterator[int]:
         """How many characters of the choice begin before each token. A UTF-8 byte 10xxxxxx begins none."""
-        begun = (sum(byte >> 6 != 0b10 for byte in data) for data in shown)
-        *offsets, self._characters[index] = accumulate(begun, initial=self._characters[index])
-        return offsets
+        for data in tokens:
+            yield self._characters[index]
+            self._characters[index] += sum(byte >> 6 != 0b10 for byte in data)

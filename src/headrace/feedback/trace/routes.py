@@ -1,7 +1,6 @@
 """The routes through which `headrace trace` records a running server. Only that command should rely on them."""
 
 import asyncio
-import ipaddress
 import json
 from typing import Annotated
 
@@ -10,12 +9,19 @@ from pydantic import BaseModel, Field
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headrace.api.http import json_response, parse, read_body
+from headrace.feedback.trace.access import TokenPort
 from headrace.feedback.trace.capture import MOST_SECONDS, Exchange, now
 from headrace.feedback.trace.tapes import Tape
 from headrace.service.service import Service
 
+MAX_BODY_BYTES = 1000
 
-class _Start(BaseModel):
+
+class _Authorised(BaseModel):
+    token: str = ""
+
+
+class _Start(_Authorised):
     seconds: Annotated[float, Field(gt=0, le=MOST_SECONDS)]  # after which it stops by itself
 
 
@@ -26,6 +32,8 @@ class Traceable:
         self._app: ASGIApp = app
         self._service, self._turn = service, asyncio.Lock()
         self._tape: Tape | None = None
+        self._token_port = TokenPort()
+        app.post("/trace/token-port", include_in_schema=False)(self._open_token_port)
         app.post("/trace/start", include_in_schema=False)(self._start)
         app.post("/trace/stop", include_in_schema=False)(self._stop)
 
@@ -41,9 +49,13 @@ class Traceable:
 
         return await self._app(scope, receive, note)
 
+    async def _open_token_port(self) -> Response:
+        return json_response({"port": await self._token_port.open()})
+
     async def _start(self, request: Request) -> Response:
-        _require_loopback(request)
-        seconds = parse(_Start, await read_body(request)).seconds
+        body = await read_body(request, MAX_BODY_BYTES)
+        self._token_port.require(parse(_Authorised, body or b"{}").token)
+        seconds = parse(_Start, body).seconds
         async with self._turn:
             if self._tape and self._tape.is_recording:
                 raise HTTPException(409, "this server is being traced already")
@@ -51,7 +63,8 @@ class Traceable:
         return json_response({})
 
     async def _stop(self, request: Request) -> Response:
-        _require_loopback(request)
+        body = await read_body(request, MAX_BODY_BYTES)
+        self._token_port.require(parse(_Authorised, body or b"{}").token)
         async with self._turn:
             if not (tape := self._tape):
                 raise HTTPException(409, "no trace was started")
@@ -59,14 +72,3 @@ class Traceable:
             captures = await asyncio.to_thread(tape.stop)
         members = ",".join(f"{json.dumps(name)}:{capture}" for name, capture in captures.items())
         return Response(f"{{{members}}}", media_type="application/json")
-
-
-def _require_loopback(request: Request) -> None:
-    """A trace shows the sizes and times of other people's requests, and pauses them to measure the machine."""
-    try:
-        address = ipaddress.ip_address(request.client.host if request.client else "")
-        is_local = (getattr(address, "ipv4_mapped", None) or address).is_loopback
-    except ValueError:
-        is_local = False
-    if not is_local or "origin" in request.headers:  # a page in a local browser is not the operator
-        raise HTTPException(403, "a server can be traced only from its own machine")

@@ -12,6 +12,7 @@ from headrace.feedback.bench.workload import Workload
 from headrace.feedback.report import Report
 from headrace.feedback.servers import Server, reach
 from headrace.feedback.target import Target
+from headrace.feedback.trace.access import fetch_token
 from headrace.feedback.trace.capture import MOST_SECONDS, Capture
 from headrace.feedback.trace.perfetto import write_timeline
 from headrace.feedback.trace.workers import analyse_all
@@ -26,7 +27,7 @@ def trace(target: Target, workload: Workload, seconds: float, timeline: Path) ->
         if is_ours_to_load := not target.is_url or bool(workload.model_fields_set):
             drive(server, workload.warm_up(), workload.warm_up().conversations())
         log.info("Tracing")
-        server.post("/trace/start", {"seconds": MOST_SECONDS if is_ours_to_load else seconds})
+        start(server, MOST_SECONDS if is_ours_to_load else seconds)
         try:
             if is_ours_to_load:
                 drive(server, workload, conversations)
@@ -43,9 +44,14 @@ def trace(target: Target, workload: Workload, seconds: float, timeline: Path) ->
     return report
 
 
+def start(server: Server, seconds: float) -> None:
+    server.post("/trace/start", {"seconds": seconds, "token": fetch_token(server)})
+
+
 def stop(server: Server) -> dict[str, Capture]:
+    body = {"token": fetch_token(server)}
     try:
-        captures = TypeAdapter(dict[str, Capture]).validate_json(server.post("/trace/stop", {}))
+        captures = TypeAdapter(dict[str, Capture]).validate_json(server.post("/trace/stop", body))
     except ValidationError as error:
         raise LoadError(f"{server.url} runs another version of Headrace than this command") from error
     if not captures:
