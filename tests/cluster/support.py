@@ -94,12 +94,13 @@ class Cluster:
         for front in self.fronts:
             assert not front.flights and not front.errands.open and not front._by_leg
             for member in front.members.values():
-                assert not member.promised and not member.underway
+                assert not member.promised and not member.underway.pages
                 assert member.load.requests == member.load.used_blocks == member.load.backlog == 0
                 if member.role != "encode":
                     worker, true = self.network.listeners[member.address], Directory(self.layout is HYBRID)
                     count_every_block(worker.stepper)
                     assert not worker.station.legs and not worker.station.peers
+                    assert not any(each.prompts or each.samplings for each in worker.station.unpackers.values())
                     for change in worker.stepper.scheduler.cache.prefixes.contents():
                         true.apply(change)
                     assert vars(member.directory) == vars(true)

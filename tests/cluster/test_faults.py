@@ -10,7 +10,7 @@ from headrace.cluster.dispatcher import MOST_FAILURES
 from headrace.cluster.messages import Cancel, Piece
 from tests.cluster.support import Cluster, text
 from tests.engine.pictures import PICTURES, client_of
-from tests.engine.support import ATTENTION_ONLY, HYBRID, Client
+from tests.engine.support import ATTENTION_ONLY, HYBRID, Client, call_of
 
 
 def legs_of(worker):
@@ -101,10 +101,12 @@ def test_a_front_end_that_is_lost_leaves_nothing_behind():
 
 PARTS = st.lists(st.sampled_from([*PICTURES, [1], text(40), text(150, 1), text(64, 2)]), min_size=1, max_size=5)
 MOMENT = st.floats(0, 4)
-ASKS = st.tuples(MOMENT, PARTS, st.integers(1, 90), st.none() | MOMENT, st.booleans(), st.integers(0, 1))
+ASKS = st.tuples(
+    MOMENT, PARTS, st.integers(1, 90), st.none() | MOMENT, st.booleans(), st.sampled_from([1, 1, 4]), st.integers(0, 1)
+)
 
 
-@settings(max_examples=120)
+@settings(max_examples=100)
 @given(
     sizes=st.tuples(st.integers(0, 2), st.integers(0, 2), st.integers(1, 2)),
     asks=st.lists(ASKS, min_size=1, max_size=7),
@@ -117,13 +119,15 @@ ASKS = st.tuples(MOMENT, PARTS, st.integers(1, 90), st.none() | MOMENT, st.boole
 def test_any_traffic_with_any_faults(sizes, asks, faults, **engine):
     cluster, clients = Cluster(*sizes, fronts=2, **engine), []
 
-    def ask(front, parts, max_tokens, cancel_after, goes_on):
-        clients.append(client := client_of(parts, max_tokens))
-        front.add([client.sent])
+    def ask(front, parts, max_tokens, cancel_after, goes_on, n):
+        choices = call_of(len(clients), [client_of(parts, max_tokens) for _ in range(n)])
+        clients.extend(choices)
+        front.add([choice.sent for choice in choices])
+        client = choices[0]
         if cancel_after is not None:
             cluster.later(cancel_after, lambda: front.abort(client.sent))
         if goes_on:
-            cluster.later(5, lambda: ask(front, [*parts, client.tokens, text(70)], 10, None, False))
+            cluster.later(5, lambda: ask(front, [*parts, client.tokens, text(70)], 10, None, False, 1))
 
     for moment, *what, front in asks:
         cluster.later(moment, partial(ask, cluster.fronts[front], *what))

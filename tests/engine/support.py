@@ -1,6 +1,8 @@
 """The real engine, scheduler, cache and speculator around a worker without tensors."""
 
 from array import array
+from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
@@ -31,6 +33,10 @@ def fold(state, tokens):
 
 def next_token(state):
     return state % 3  # so few that lookup often guesses right, and often wrong
+
+
+def as_logprob(state):
+    return -float(state % 2**24)  # Exact in float32.
 
 
 class HashWorker:
@@ -98,7 +104,7 @@ class HashWorker:
         result = SpanResult([next_token(state) for state in states[len(states) - len(span.draws) :]])
         if scoring := span.scoring:
             rows = enumerate(scoring.tokens, scoring.first_row)
-            result.scored = [TokenLogprobs(token, states[row], ()) for row, token in rows]
+            result.scored = [TokenLogprobs(token, as_logprob(states[row]), ()) for row, token in rows]
         if span.draws:  # the last page vouches for no other, so sum them all
             checksum = self.memory[list(span.pages)].ravel()[: span.end - len(span.drafts)].sum()
             result.logprobs = [TokenLogprobs(0, int(checksum), ())] + [None] * len(span.drafts)
@@ -155,7 +161,7 @@ class Client:
         if self.finish_reason != "abort":
             assert (len(self.tokens) == request.max_tokens) or self.tokens[-1] in request.stop_tokens
             scored = [(entry.token, entry.logprob) for update in self.updates for entry in update.prompt_logprobs]
-            wanted = zip(request.prompt[1:], states[1:], strict=False)
+            wanted = zip(request.prompt[1:], map(as_logprob, states[1:]), strict=False)
             assert scored == ([] if request.params.prompt_logprobs is None else list(wanted))
         for update in self.updates[: len(self.tokens)]:
             assert update.token == next_token(states[-1])
@@ -163,6 +169,22 @@ class Client:
             states.append(fold(states[-1], [update.token]))
         assert len(self.tokens) <= request.max_tokens and not request.stop_tokens.intersection(self.tokens[:-1])
         assert [update.finish_reason is None for update in self.updates] == [True] * (len(self.updates) - 1) + [False]
+
+
+def call_of(parent_id, clients):
+    """Makes them the requests of one call. Those with equal prompts hold the very same one, as `n` choices do."""
+    first = clients[0].sent
+    for client in clients:
+        shared = (
+            dict(prompt=first.prompt, pictures=first.pictures)
+            if client.request.prompt == clients[0].request.prompt
+            else {}
+        )
+        is_sent_as_it_is = client.sent is client.request
+        client.sent = replace(client.sent, parent_id=parent_id, **shared)
+        if is_sent_as_it_is:
+            client.request = client.sent
+    return clients
 
 
 def drain(engine, most_steps=100_000):
@@ -187,11 +209,11 @@ def count_every_block(engine):
     """Each is free, or the tree's, or one running sequence's own: exactly one of those."""
     cache, owned, idle = engine.scheduler.cache, [], 0
     holdings = [sequence.holding for sequence in engine.scheduler.running]
-    paths = [node for holding in holdings for node in holding.tip.path()]
+    tips = Counter(holding.tip for holding in holdings)
     nodes = list(cache.prefixes._roots.values())
     for node in nodes:
         nodes += node.children.values()
-        assert node.users == paths.count(node)
+        assert node.users == tips[node] + sum(child.users > 0 for child in node.children.values())
         assert node.users or node.children or node.checkpoint is not None
         if node.parent:
             owned += [node.page, *(node.checkpoint or ())]

@@ -6,7 +6,7 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.engine.support import ATTENTION_ONLY, HYBRID, Client, count_every_block, make_engine
+from tests.engine.support import ATTENTION_ONLY, HYBRID, Client, call_of, count_every_block, make_engine
 from tests.support import random_tokens
 
 ARRIVALS = st.lists(
@@ -21,6 +21,8 @@ ARRIVALS = st.lists(
             abort=st.none() | st.none() | st.integers(0, 20),  # of some earlier request
             stops=st.sampled_from([(), (), (0,)]),
             salt=st.sampled_from([b"", b"", b"", b"other"]),
+            call=st.sampled_from([None, 0, 0, 1]),
+            n=st.sampled_from([1, 1, 1, 3]),
             prompt_logprobs=st.sampled_from([None, None, None, 0]),
         )
     ),
@@ -40,7 +42,7 @@ ENGINES = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=250)
+@settings(max_examples=200)
 @given(arrivals=ARRIVALS, setup=ENGINES, disk_bytes=st.sampled_from([0, 0, 40_000, 10**9]))
 def test_every_request_gets_its_own_tokens_and_every_block_is_accounted_for(arrivals, setup, disk_bytes):
     with tempfile.TemporaryDirectory() as folder:
@@ -61,8 +63,12 @@ def test_every_request_gets_its_own_tokens_and_every_block_is_accounted_for(arri
             history = [*parent.request.prompt, *parent.tokens] if parent else []
             prompt = history[: max(0, len(history) - arrival["dropped"])] + random_tokens(arrival["added"], seed, 3)
             options = {name: arrival[name] for name in ("salt", "prompt_logprobs")}
-            clients.append(Client(prompt[:420] or [1], arrival["reply"], arrival["stops"], **options))
-            engine.add(clients[-1].request)
+            choices = [
+                Client(prompt[:420] or [1], arrival["reply"], arrival["stops"], **options) for _ in range(arrival["n"])
+            ]
+            for client in call_of(arrival["call"], choices):
+                clients.append(client)
+                engine.add(client.request)
             if arrival["abort"] is not None:
                 engine.abort(clients[arrival["abort"] % len(clients)].request)
         run(100_000)

@@ -53,17 +53,28 @@ class Prefixes:
         return self._roots.get(salt) or Node(None, salt, 0)
 
     def pin(self, node: Node) -> None:
+        """Keeps this page and all before it. The time taken grows only with the pages that were idle."""
+        node.users += 1
+        while node.users == 1 and node.parent:
+            self.idle_blocks -= 1
+            node = node.parent
+            node.users += 1
         if node.parent is None:
             self._roots[node.key] = node
-        elif node.users == 0:
-            self.idle_blocks -= 1
-        node.users += 1
 
-    def unpin_path(self, tip: Node) -> None:
-        for node in tip.path():
+    def unpin(self, tip: Node) -> None:
+        node = tip
+        node.users -= 1
+        while node.users == 0 and node.parent:
+            self.idle_blocks += 1
+            node = node.parent
             node.users -= 1
-            self.idle_blocks += node.users == 0 and node.parent is not None
         self._prune(tip)
+
+    def move_pin(self, parent: Node, child: Node) -> Node:
+        self.pin(child)
+        self.unpin(parent)
+        return child
 
     def add_page(self, parent: Node, key: bytes, page: int) -> Node:
         """The caller pins it or gives it a checkpoint before anything else happens."""

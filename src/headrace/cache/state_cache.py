@@ -1,6 +1,9 @@
 """Hands the pool's blocks to sequences, starting each from the deepest state that is already known."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import cast
 
 from headrace.cache import policy
 from headrace.cache.allocator import Allocator
@@ -9,7 +12,7 @@ from headrace.cache.prefixes import Prefixes
 from headrace.cache.tree import Match, Node, find, page_key
 from headrace.core.plan import Blocks
 from headrace.core.state import PAGE_TOKENS, StateLayout
-from headrace.core.tokens import Tokens
+from headrace.core.tokens import Tokens, TokenView
 
 
 @dataclass
@@ -37,28 +40,28 @@ class StateCache:
     @property
     def used(self) -> int:
         """The blocks that running sequences hold. All others are free or can be freed."""
-        return self.blocks - self._allocator.free - self.prefixes.idle_blocks
+        return self.blocks - self.available
+
+    @property
+    def available(self) -> int:
+        return self._allocator.free + self.prefixes.idle_blocks
 
     @property
     def touched(self) -> int:
         """The blocks that have ever been used, and so take memory."""
         return self._allocator.touched
 
-    def find(self, tokens: Tokens, limit: int, salt: bytes) -> Match:
+    def find(self, tokens: TokenView, limit: int, salt: bytes) -> Match:
         """The deepest state for at most `limit` tokens, fetched from disk if need be. Valid until the cache changes."""
         while True:
             match = find(self.prefixes.root(salt), tokens, limit, bool(self.layout.checkpoint_blocks))
-            stored = self.disk.deepest(salt, tokens, limit) if self.disk else 0
-            if (
-                not self.disk
-                or stored <= match.position
-                or self.layout.blocks_for(len(tokens)) > self.blocks - self.used
-            ):
+            stored = self.disk.deepest(salt, cast(Tokens, tokens), limit) if self.disk else 0
+            if not self.disk or stored <= match.position or self.layout.blocks_for(len(tokens)) > self.available:
                 return match
-            with self.disk.open(salt, tokens, stored) as snapshot:
+            with self.disk.open(salt, cast(Tokens, tokens), stored) as snapshot:
                 self._fetch(snapshot, tokens, stored, salt)  # succeeds, or else the tier forgets the file at fault
 
-    def find_pages(self, tokens: Tokens, limit: int, salt: bytes) -> Match:
+    def find_pages(self, tokens: TokenView, limit: int, salt: bytes) -> Match:
         """The whole pages that are here already, for a sequence whose other state will be written into its blocks."""
         node = find(self.prefixes.root(salt), tokens, limit, needs_checkpoint=False).node
         while node.parent and (node.is_partial or node.key != page_key(tokens, node.parent.end, limit)):
@@ -72,18 +75,16 @@ class StateCache:
         also refused if it, or they, would have to evict a live conversation.
         """
         source = match.node
-        tip = source.parent if match.position % PAGE_TOKENS and source.parent else source
-        path = tip.path()
-        lacking = self.layout.blocks_for(tokens) - (len(path) - 1)
-        if lacking + spare + sum(not node.users for node in path[1:]) > self.blocks - self.used:
-            return None
-        for node in path:
-            self.prefixes.pin(node)
-        if prompts is not None and not self._fits_beside_conversations(source, lacking + spare, prompts):
-            self.prefixes.unpin_path(tip)
+        tip = _last_whole_page(match)
+        lacking = self._blocks_after(tip, tokens)
+        self.prefixes.pin(tip)
+        fits = lacking + spare <= self.available
+        if not fits or (prompts is not None and not self._fits_beside_conversations(source, lacking + spare, prompts)):
+            self.prefixes.unpin(tip)
             return None
         self.prefixes.now += 1
-        self._hit_rate += (match.position / tokens - self._hit_rate) / policy.HALF_LIFE
+        if tokens:  # A lender whose checkpoint has been evicted is left with none.
+            self._hit_rate += (match.position / tokens - self._hit_rate) / policy.HALF_LIFE
         checkpoint = source.checkpoint if match.position == source.end else None
         if checkpoint is not None:
             policy.note_hit(source)
@@ -98,9 +99,32 @@ class StateCache:
         fresh = list(self._allocator.take(lacking - len(moved)))
         state, last_page = (self._own_copy(blocks, moved, fresh) for blocks in (state, last_page))
         for_slot = self.layout.slot_blocks - len(state)
-        return Holding(
-            tip, (*state, *fresh[:for_slot]), (*(node.page for node in path[1:]), *last_page, *fresh[for_slot:])
-        )
+        shared_pages = [node.page for node in tip.path()[1:]]
+        return Holding(tip, (*state, *fresh[:for_slot]), (*shared_pages, *last_page, *fresh[for_slot:]))
+
+    def releases_needed(self, match: Match, tokens: int, spare: int, holdings: Iterable[Holding]) -> int | None:
+        """How many of `holdings`, from the first, must be released before `acquire` succeeds. None if all are too few.
+
+        Each release also lowers `spare` by one. Nothing is released here.
+        """
+        tip = _last_whole_page(match)
+        self.prefixes.pin(tip)
+        shortage = self._blocks_after(tip, tokens) + spare - self.available
+        lost_users = Counter[Node]()
+        count = 0
+        for holding in holdings:
+            count += 1
+            shortage -= len(holding.slot) + len(holding.own_pages) + 1
+            node = holding.tip
+            lost_users[node] += 1
+            while node.parent and lost_users[node] == node.users and shortage > 0:
+                shortage -= 1
+                node = node.parent
+                lost_users[node] += 1
+            if shortage <= 0:
+                break
+        self.prefixes.unpin(tip)
+        return count if shortage <= 0 else None
 
     def grow(self, holding: Holding, tokens: int) -> bool:
         """Makes room for this many tokens, or changes nothing and returns False."""
@@ -118,7 +142,7 @@ class StateCache:
         return self._allocator.take(blocks + 1) if fits else None  # the last is for a copy of an unfinished page
 
     def add_checkpoint(
-        self, holding: Holding, tokens: Tokens, position: int, reserved: tuple[int, ...], chance: float
+        self, holding: Holding, tokens: TokenView, position: int, reserved: tuple[int, ...], chance: float
     ) -> None:
         """Once a step has saved it. A sequence adds its checkpoints in order, and before it shares later pages."""
         self.share_pages(holding, tokens, position)
@@ -129,16 +153,15 @@ class StateCache:
     def cancel_checkpoint(self, reserved: tuple[int, ...]) -> None:
         self._allocator.give(reserved)
 
-    def share_pages(self, holding: Holding, tokens: Tokens, computed: int) -> None:
+    def share_pages(self, holding: Holding, tokens: TokenView, computed: int) -> None:
         """Gives the tree the pages that are now full. Where it has one already, the sequence uses that instead."""
         while self.reuse and holding.tip.end + PAGE_TOKENS <= computed:
             index, key = holding.tip.end // PAGE_TOKENS, page_key(tokens, holding.tip.end, computed)
-            holding.tip = self._child(holding.tip, key, holding.pages[index])
-            self.prefixes.pin(holding.tip)
+            holding.tip = self.prefixes.move_pin(holding.tip, self._child(holding.tip, key, holding.pages[index]))
             if holding.tip.page != holding.pages[index]:
                 holding.pages = (*holding.pages[:index], holding.tip.page, *holding.pages[index + 1 :])
 
-    def release(self, holding: Holding, tokens: Tokens, computed: int, pending: int) -> None:
+    def release(self, holding: Holding, tokens: TokenView, computed: int, pending: int) -> None:
         """Ends a sequence. What it `computed` is kept: its own blocks become the checkpoint, so nothing is copied."""
         if not self.reuse or not computed:
             self._allocator.give(holding.slot + holding.own_pages)
@@ -152,7 +175,10 @@ class StateCache:
             )
             self._allocator.give(holding.slot[state:] + own[1:])
             self._keep(holding.tip, key, own[0] if own else None, holding.slot[:state], policy.END)
-        self.prefixes.unpin_path(holding.tip)
+        self.prefixes.unpin(holding.tip)
+
+    def _blocks_after(self, tip: Node, tokens: int) -> int:
+        return self.layout.blocks_for(tokens) - tip.end // PAGE_TOKENS
 
     def _fits_beside_conversations(self, source: Node, blocks: int, prompts: int) -> bool:
         """Waiting for a running request to end is usually quicker than computing a conversation all over again."""
@@ -184,7 +210,7 @@ class StateCache:
         self._contents.copy(blocks, copy)
         return copy
 
-    def _fetch(self, snapshot: Snapshot, tokens: Tokens, position: int, salt: bytes) -> None:
+    def _fetch(self, snapshot: Snapshot, tokens: TokenView, position: int, salt: bytes) -> None:
         """Reads a snapshot into the tree, apart from the pages that are there already."""
         self.prefixes.pin(tip := self.prefixes.root(salt))
         while tip.end < position:
@@ -196,7 +222,7 @@ class StateCache:
                     self._allocator.give(page)
                     break
                 self.prefixes.add_page(tip, key, page[0])
-            self.prefixes.pin(tip := tip.children[key])
+            tip = self.prefixes.move_pin(tip, tip.children[key])
         else:
             self.prefixes.make_room(self.layout.checkpoint_blocks)
             state = self._allocator.take(self.layout.checkpoint_blocks)
@@ -205,4 +231,8 @@ class StateCache:
                 self.prefixes.add_checkpoint(tip, state, policy.TAIL)
             else:
                 self._allocator.give(state)
-        self.prefixes.unpin_path(tip)
+        self.prefixes.unpin(tip)
+
+
+def _last_whole_page(match: Match) -> Node:
+    return match.node.parent if match.position % PAGE_TOKENS and match.node.parent else match.node

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from xxhash import xxh3_64_intdigest
 
 from headrace.core.state import PAGE_TOKENS
-from headrace.core.tokens import TOKEN_BYTES, Tokens, common_length
+from headrace.core.tokens import TOKEN_BYTES, TokenView, common_length
 
 NO_PAGE = -1
 
@@ -20,7 +20,7 @@ class Node:
     end: int  # the position after its last token
     page: int = NO_PAGE
     children: dict[bytes, "Node"] = field(default_factory=dict)
-    users: int = 0  # running sequences whose pages include this one
+    users: int = 0  # The running sequences whose shared pages end here, plus the children that have users.
 
     checkpoint: tuple[int, ...] | None = None  # empty for a model that has only pages
     chance: float = 0.0  # that a later prompt will need this checkpoint
@@ -81,7 +81,7 @@ def digest_of(key: bytes, parent: int) -> int:
     return xxh3_64_intdigest(key, parent)
 
 
-def page_key(tokens: Tokens, start: int, limit: int) -> bytes:
+def page_key(tokens: TokenView, start: int, limit: int) -> bytes:
     """The tokens of the page that begins at `start`, up to `limit`."""
     return tokens[start : min(start + PAGE_TOKENS, limit)].tobytes()
 
@@ -93,7 +93,7 @@ class Match:
     shared: int  # how many some earlier sequence also had
 
 
-def find(root: Node, tokens: Tokens, limit: int, needs_checkpoint: bool) -> Match:
+def find(root: Node, tokens: TokenView, limit: int, needs_checkpoint: bool) -> Match:
     """The deepest state for the first `limit` tokens or fewer."""
     node = root
     while (child := node.children.get(page_key(tokens, node.end, limit))) and not child.is_partial:

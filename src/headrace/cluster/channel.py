@@ -23,7 +23,7 @@ from headrace.cluster.messages import Address, Listener, Message, Payload
 
 log = logging.getLogger(__name__)
 
-MAGIC = b"HEADRACE\1"  # ends in the protocol's version
+MAGIC = b"HEADRACE\2"  # ends in the protocol's version
 NONCE_BYTES = 16
 LENGTHS = struct.Struct("<IQ")
 MOST_MESSAGE_BYTES, MOST_PAYLOAD_BYTES = 1 << 30, 1 << 34

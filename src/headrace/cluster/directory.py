@@ -2,26 +2,56 @@
 
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Container
 
 from headrace.cache.prefixes import Change
 from headrace.cache.tree import digest_of, page_key
 from headrace.core.state import PAGE_TOKENS
-from headrace.core.tokens import Tokens
+from headrace.core.tokens import TokenView
 
 
 class Trail:
     """A prompt's way down any tree. Its last token is left out: whoever draws from that computes it."""
 
-    def __init__(self, keys: Tokens, salt: bytes) -> None:
-        self.keys, self.tokens = keys, len(keys) - 1
-        self.digests = [digest_of(salt, 0)]  # of the root, and then of each whole page
-        for start in range(0, self.tokens - PAGE_TOKENS + 1, PAGE_TOKENS):
-            self.digests.append(digest_of(page_key(keys, start, self.tokens), self.digests[-1]))
+    def __init__(self, keys: TokenView, salt: bytes, start: "Trail | None" = None) -> None:
+        """`start` is the trail of a prefix of these keys, whose pages need not be hashed again."""
+        self.keys = keys
+        self.tokens = len(keys) - 1
+        # The digest of the root, and then of each whole page.
+        self.digests: list[int] = start.digests[:] if start else [digest_of(salt, 0)]
+        for page in range(len(self.digests) - 1, self.tokens // PAGE_TOKENS):
+            self.digests.append(digest_of(page_key(keys, page * PAGE_TOKENS, self.tokens), self.digests[-1]))
 
-    def shared_with(self, other: "Trail") -> int:
-        """Tokens, in whole pages."""
-        pages = range(1, min(len(self.digests), len(other.digests)))
-        return PAGE_TOKENS * bisect_left(pages, True, key=lambda page: self.digests[page] != other.digests[page])
+    def tokens_among(self, digests: Container[int]) -> int:
+        """The tokens of its first whole pages, as far as those are among `digests`."""
+        pages = range(1, len(self.digests))
+        return PAGE_TOKENS * bisect_left(pages, True, key=lambda page: self.digests[page] not in digests)
+
+
+class Underway:
+    """The pages of the prompts that a worker is computing. Legs with the same trail cost no more than one."""
+
+    def __init__(self) -> None:
+        self._trail_of_leg: dict[str, Trail] = {}
+        self._legs_of_trail = Counter[Trail]()
+        self.pages = Counter[int]()
+
+    def add(self, leg: str, trail: Trail) -> None:
+        self._trail_of_leg[leg] = trail
+        self._legs_of_trail[trail] += 1
+        if self._legs_of_trail[trail] == 1:
+            self.pages.update(trail.digests)
+
+    def discard(self, leg: str) -> None:
+        if not (trail := self._trail_of_leg.pop(leg, None)):
+            return
+        self._legs_of_trail[trail] -= 1
+        if self._legs_of_trail[trail]:
+            return
+        del self._legs_of_trail[trail]
+        for digest in trail.digests:
+            if (others := self.pages.pop(digest) - 1) > 0:
+                self.pages[digest] = others
 
 
 class Directory:
@@ -46,8 +76,7 @@ class Directory:
 
     def paged(self, trail: Trail) -> int:
         """The tokens whose pages would not have to be sent there."""
-        pages = range(1, len(trail.digests))
-        return PAGE_TOKENS * bisect_left(pages, True, key=lambda page: trail.digests[page] not in self._pages)
+        return trail.tokens_among(self._pages)
 
     def restorable(self, trail: Trail) -> int:
         paged = self.paged(trail)

@@ -7,7 +7,7 @@ with the tokens that it has; caches make that cheap, and the same tokens follow.
 
 import logging
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from headrace.cluster import parcels
@@ -35,7 +35,7 @@ from headrace.core.errors import OverloadError
 from headrace.core.load import Load
 from headrace.core.pictures import cache_keys
 from headrace.core.request import Request, Update
-from headrace.core.tokens import Tokens
+from headrace.core.tokens import JoinedTokens, Tokens
 from headrace.engine.metrics import Metrics, Timing
 
 log = logging.getLogger(__name__)
@@ -48,6 +48,8 @@ LONGEST_WAIT_SECONDS = 600  # for a prompt's turn; OpenAI's and Anthropic's clie
 @dataclass(eq=False)
 class Flight:
     request: Request
+    prompt_keys: Tokens  # This and the next are shared by the choices of one prompt.
+    prompt_trail: Trail
     timing: Timing = field(default_factory=Timing)
     reply: Tokens = field(default_factory=lambda: array("i"))
     legs: dict[str, Stop] = field(default_factory=dict)  # that have not ended, in order; none while it has no route
@@ -85,11 +87,20 @@ class Dispatcher:
         """All of them, or none if they would wait too long."""
         ready = [member for member in self.members.values() if member.takes_work]
         pool = [m for m in ready if m.role == "prefill"] or [m for m in ready if m.role == "decode"]
-        if (wait := min((m.backlog * m.token_seconds for m in pool), default=0)) > LONGEST_WAIT_SECONDS:
+        if (wait := min(map(self._seconds_of_queue, pool), default=0)) > LONGEST_WAIT_SECONDS:
             raise OverloadError(f"the prompts that are waiting will take {wait:,.0f} seconds")
+        prompts: dict[Hashable, tuple[Tokens, Trail]] = {}
         for request in requests:
-            flight = self.flights[request] = Flight(request)
-            self._launch(flight)
+            identity = parcels.prompt_identity(request)
+            if identity not in prompts:
+                keys = cache_keys(request.prompt, request.pictures)
+                prompts[identity] = keys, Trail(keys, request.salt)
+            self.flights[request] = Flight(request, *prompts[identity])
+        self._launch([self.flights[request] for request in requests])
+
+    def waiting_calls(self) -> int:
+        """In the workers' queues, whichever front end sent them."""
+        return sum(member.queue.waiting for member in self.members.values())
 
     def abort(self, request: Request) -> None:
         if flight := self.flights.get(request):
@@ -112,12 +123,20 @@ class Dispatcher:
     def lose(self, link: Link) -> None:
         if member := self.members.pop(link, None):
             self.errands.reassign()
-            for flight in list(self.flights.values()):
-                if any(stop.member is member for stop in flight.legs.values()):
-                    self._resume(flight, f"{member.name} was lost")
+            stranded = [f for f in self.flights.values() if any(stop.member is member for stop in f.legs.values())]
+            self._resume(stranded, f"{member.name} was lost")
+
+    def _seconds_of_queue(self, member: Member) -> float:
+        """How long a new call would wait there. It takes turns with other calls, so each counts as one request."""
+        promised: dict[Hashable, int] = {}
+        for leg, tokens in member.promised.items():
+            request = self._by_leg[leg].request
+            promised.setdefault(leg if request.parent_id is None else request.parent_id, tokens)
+        return (member.queue.backlog + sum(promised.values())) * member.token_seconds
 
     def _take_report(self, member: Member, report: Report) -> None:
         is_new, member.load, member.token_seconds = member.load is None, report.load, report.token_seconds
+        member.queue = report.queue
         self.preemptions += report.preemptions
         self.metrics.scheduled(())  # it counts the preemptions
         for drafts, accepted in report.verdicts:
@@ -129,13 +148,12 @@ class Dispatcher:
                 self._take_event(flight, member, event)
         if is_new:
             self.errands.reassign()
-            for flight in [flight for flight in self.flights.values() if not flight.legs]:
-                self._launch(flight)
+            self._launch([flight for flight in self.flights.values() if not flight.legs])
 
     def _take_event(self, flight: Flight, member: Member, event: Event) -> None:
         match event:
             case Updated(update=update):
-                member.underway.pop(event.leg, None)
+                member.underway.discard(event.leg)
                 self._report(flight, update if flight.reply else replace(update, cached_tokens=flight.cached_tokens))
             case Queued():
                 member.promised.pop(event.leg, None)
@@ -147,24 +165,39 @@ class Dispatcher:
             case Gave():
                 self._forget(flight, event.leg)
             case Lost(cause=cause):
-                self._resume(flight, f"{member.name}: {cause}")
+                self._resume([flight], f"{member.name}: {cause}")
 
-    def _launch(self, flight: Flight) -> None:
+    def _launch(self, flights: Iterable[Flight]) -> None:
+        previous: Needs | None = None
+        for flight in flights:
+            needs = self._needs_of(flight)
+            if previous and previous.trail is needs.trail and previous.is_scored == needs.is_scored:
+                needs = replace(needs, depths=previous.depths)
+            self._route(flight, needs)
+            previous = needs
+
+    def _needs_of(self, flight: Flight) -> Needs:
         request = flight.request
-        trail = Trail(cache_keys(request.prompt, request.pictures) + flight.reply, request.salt)
-        needs = Needs(
+        trail = flight.prompt_trail
+        if flight.reply:
+            trail = Trail(JoinedTokens(flight.prompt_keys, flight.reply[:]), request.salt, start=trail)
+        return Needs(
             trail,
             is_scored=request.params.prompt_logprobs is not None and not flight.reply,
             is_brief=request.max_tokens - len(flight.reply) <= 1,
             may_borrow=flight.failures < BORROWS_BELOW,
             may_hand_off=flight.failures < HANDS_OFF_BELOW,
         )
+
+    def _route(self, flight: Flight, needs: Needs) -> None:
+        request = flight.request
+        trail = needs.trail
         for stop in self.router.route(list(self.members.values()), needs):
             member, handover, leg = *stop, next(self._names)
             flight.legs[leg], self._by_leg[leg] = stop, flight
             member.promised[leg] = 0 if handover.lends else trail.tokens - handover.expected
             if member.promised[leg] and self.reuses:
-                member.underway[leg] = trail
+                member.underway.add(leg, trail)
             for placement in request.pictures if self._encodes_apart and not handover.lends else ():
                 if placement.end > handover.expected:  # so that it is encoded while the text before it is prefilled
                     self.errands.order(flight, placement.picture, member.address)
@@ -176,7 +209,7 @@ class Dispatcher:
         member, handover = flight.legs[leg]
         flight.sent.add(leg)
         handover = replace(handover, takes=takes)
-        member.link.send(*parcels.pack(flight.request, flight.reply, leg, handover, source, not self._encodes_apart))
+        member.packer.submit(flight.request, flight.reply, leg, handover, source, not self._encodes_apart)
 
     def _pass_on(self, flight: Flight, event: Started) -> None:
         member, handover = flight.legs[event.leg]
@@ -193,16 +226,17 @@ class Dispatcher:
             gives = event.restored if handover.lends else handover.gives
             self._send(flight, legs[place + 1], gives, (member.address, event.leg))
 
-    def _resume(self, flight: Flight, cause: str) -> None:
-        self._ground(flight)
-        flight.failures += 1
-        if flight.failures >= MOST_FAILURES:
-            error = f"the request failed on {MOST_FAILURES} workers in a row; the last time, {cause}"
-            self._report(flight, Update(finish_reason="error", error=error))
-            return
-        log.info("Routing a request again after %d tokens: %s", len(flight.reply), cause)
-        self._resumed.inc()
-        self._launch(flight)
+    def _resume(self, flights: Sequence[Flight], cause: str) -> None:
+        for flight in flights:
+            self._ground(flight)
+            flight.failures += 1
+            if flight.failures >= MOST_FAILURES:
+                error = f"the request failed on {MOST_FAILURES} workers in a row; the last time, {cause}"
+                self._report(flight, Update(finish_reason="error", error=error))
+            else:
+                log.info("Routing a request again after %d tokens: %s", len(flight.reply), cause)
+                self._resumed.inc()
+        self._launch([flight for flight in flights if flight.request in self.flights])
 
     def _report(self, flight: Flight, update: Update) -> None:
         request, reason = flight.request, update.finish_reason
@@ -237,4 +271,5 @@ class Dispatcher:
         del self._by_leg[leg]
         flight.sent.discard(leg)
         member.promised.pop(leg, None)
-        member.underway.pop(leg, None)
+        member.underway.discard(leg)
+        member.packer.release(leg)

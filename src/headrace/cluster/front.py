@@ -80,7 +80,7 @@ class FrontEnd(Service):
         """The workers' queues also hold other front ends' requests."""
         with self._lock:
             streams = sum(bool(flight.reply) for flight in self.dispatcher.flights.values())
-            return max(unfinished - streams, self.dispatcher.load().waiting)
+            return max(unfinished - streams, self.dispatcher.waiting_calls())
 
     def workers(self) -> list[Json]:
         with self._lock:

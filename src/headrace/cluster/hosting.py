@@ -10,7 +10,7 @@ from time import monotonic
 import torch
 
 from headrace.cluster.channel import Channel, Port
-from headrace.cluster.messages import Address, Link, Message, Payload, Submit
+from headrace.cluster.messages import Address, Link, Message, Payload, SharedSampling
 from headrace.cluster.pictures import DeliveredPictures, EncodeStation
 from headrace.cluster.roster import Facts
 from headrace.cluster.station import Station, Terms
@@ -124,7 +124,7 @@ class ModelHost(Host):
         )
 
     def hear(self, link: Link, message: Message, payload: Payload) -> None:
-        if isinstance(message, Submit) and message.rules and message.rules.grammar:
+        if isinstance(message, SharedSampling) and message.rules and message.rules.grammar:
             self.service.guides.compile(message.rules.grammar)  # here, so that no stream waits for it
         super().hear(link, message, payload)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 
 from headrace.cache.prefixes import Change
-from headrace.core.load import Load
+from headrace.core.load import CallQueue, Load
 from headrace.core.request import Handover, Rules, Update
 from headrace.core.state import Kind
 
@@ -36,19 +36,38 @@ class Pixels(NamedTuple):
 class Hello(_Message, frozen=True): ...
 
 
-class Submit(_Message, frozen=True):
-    leg: str
-    prompt: bytes
-    replied: bytes
-    sampling: dict[str, Any]
-    max_tokens: int
-    seed: int
-    stop_tokens: list[int]
-    salt: bytes
+class SharedPrompt(_Message, frozen=True):
+    """Sent once for all the legs that use it, as is the next. The payload holds its pictures' patches."""
+
+    name: int
+    tokens: bytes
     boundaries: list[int]
     pictures: list[tuple[int, Pixels]]
+
+
+class SharedSampling(_Message, frozen=True):
+    name: int
+    params: dict[str, Any]
+    stop_tokens: list[int]
     rules: Rules | None
     banned: list[int]
+
+
+class Unshare(_Message, frozen=True):
+    """No later leg will use the shared prompt or sampling of this name."""
+
+    name: int
+
+
+class Submit(_Message, frozen=True):
+    leg: str
+    parent_id: int | None
+    prompt: int  # The name of a SharedPrompt.
+    sampling: int | None  # The name of a SharedSampling. A leg that only gives state has none.
+    replied: bytes
+    max_tokens: int
+    seed: int
+    salt: bytes
     handover: Handover
     source: tuple[Address, str] | None  # the worker and the leg that give what it takes
 
@@ -113,6 +132,7 @@ class Report(_Message, frozen=True):
     token_seconds: float = 0.0
     preemptions: int = 0  # this and the next: since the last report
     verdicts: list[tuple[int, int]] = []  # drafts verified, and accepted
+    queue: CallQueue = CallQueue()
 
 
 class Encoded(_Message, frozen=True):
@@ -147,7 +167,10 @@ class Refusal(_Message, frozen=True):
     cause: str
 
 
-Message = Hello | Submit | Cancel | Encode | Forget | Report | Encoded | Pull | Piece | Embeddings | Refusal
+Message = (
+    Hello | SharedPrompt | SharedSampling | Unshare | Submit | Cancel | Encode | Forget
+    | Report | Encoded | Pull | Piece | Embeddings | Refusal
+)  # fmt: skip
 
 
 class Link(Protocol):

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from headrace.cluster.directory import Directory, Trail
+from headrace.cluster.directory import Directory, Trail, Underway
 from headrace.cluster.messages import Address, Link
-from headrace.core.load import Load
+from headrace.cluster.parcels import Packer
+from headrace.core.load import CallQueue, Load
 from headrace.core.pools import Role
 from headrace.core.request import Handover
 from headrace.core.state import PAGE_TOKENS
@@ -34,7 +35,12 @@ class Member:
     token_seconds: float = 0.0
     # By leg: the tokens to compute of those that its load does not show yet; and the prompts that it is working on.
     promised: dict[str, int] = field(default_factory=dict)
-    underway: dict[str, Trail] = field(default_factory=dict)
+    underway: Underway = field(default_factory=Underway)
+    queue: CallQueue = field(default_factory=CallQueue)
+    packer: Packer = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.packer = Packer(self.link)
 
     @property
     def takes_work(self) -> bool:
@@ -61,6 +67,8 @@ class Needs:
     is_brief: bool = False  # one token at most, so it never decodes
     may_borrow: bool = True
     may_hand_off: bool = True
+    # What each worker could restore. Choices that are routed together share this, and so search each directory once.
+    depths: dict[Member, int] = field(default_factory=dict)
 
 
 class Router:
@@ -68,7 +76,10 @@ class Router:
         """Perhaps a lender, perhaps a prefill worker, and the worker that replies. Empty while no worker can."""
         trail, ready = needs.trail, [member for member in members if member.takes_work]
         prefill, decode = ([member for member in ready if member.role == role] for role in ("prefill", "decode"))
-        depths = {m: 0 if needs.is_scored else m.directory.restorable(trail) for m in members if m.role != "encode"}
+        depths = needs.depths
+        for member in members:
+            if member.role != "encode" and member not in depths:
+                depths[member] = 0 if needs.is_scored else member.directory.restorable(trail)
         if prefill and needs.is_brief and (needs.may_hand_off or not decode):
             return self._prefill(prefill, depths, needs, gives=None)
         if not decode:
@@ -93,8 +104,8 @@ class Router:
         trail, lender = needs.trail, max(depths, key=depths.__getitem__)
 
         def offer(member: Member) -> tuple[float, list[Stop]]:
-            coming = () if needs.is_scored else map(trail.shared_with, member.underway.values())
-            own = max(depths[member], *coming, 0)
+            coming = 0 if needs.is_scored else trail.tokens_among(member.underway.pages)
+            own = max(depths[member], coming)
             fee = LOAN + SENT_TOKEN * max(0, depths[lender] - member.directory.paged(trail))
             borrows = needs.may_borrow and depths[lender] - fee > own
             wait = _crowding(member) if member.role == "decode" else member.backlog + member.requests

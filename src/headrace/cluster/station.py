@@ -26,8 +26,11 @@ from headrace.cluster.messages import (
     Queued,
     Refusal,
     Report,
+    SharedPrompt,
+    SharedSampling,
     Started,
     Submit,
+    Unshare,
     Updated,
     Wants,
 )
@@ -78,6 +81,7 @@ class Station:
         self.legs: dict[str, _Leg] = {}
         self._relaying: dict[str, _Leg] = {}  # those that have yet to start, or that give
         self._fronts: dict[Link, list[Event]] = {}  # with what they have yet to hear
+        self.unpackers: dict[Link, parcels.Unpacker] = {}
         self.peers: dict[Link, _Leg] = {}  # a link stays here until it is lost, so that its unsent bytes count
         self._told: Load | None = None
         self._preemptions = 0
@@ -88,9 +92,13 @@ class Station:
             case Hello():
                 self._report()
                 self._fronts[link], scheduler = [], self.engine.scheduler
-                link.send(Report(scheduler.load(), changes=list(scheduler.cache.prefixes.contents())))
+                self.unpackers[link] = parcels.Unpacker(self._guide)
+                changes = list(scheduler.cache.prefixes.contents())
+                link.send(Report(scheduler.load(), changes=changes, queue=scheduler.queue()))
+            case SharedPrompt() | SharedSampling() | Unshare() if link in self._fronts:
+                self.unpackers[link].take(message, payload)
             case Submit() if link in self._fronts:
-                self._add(link, message, payload)
+                self._add(link, message)
             case Cancel(leg=name) if name in self.legs:
                 self._end(self.legs[name])
             case Pull():
@@ -106,6 +114,7 @@ class Station:
 
     def lose(self, link: Link) -> None:
         if self._fronts.pop(link, None) is not None:
+            del self.unpackers[link]
             for each in [each for each in self.legs.values() if each.front is link]:
                 self._end(each)
         elif leg := self.peers.pop(link, None):
@@ -121,8 +130,8 @@ class Station:
             self._remind(self._pictures.lacking)
         self._report()
 
-    def _add(self, front: Link, message: Submit, payload: Payload) -> None:
-        request = parcels.unpack(message, payload, partial(self._pass, message.leg), self._guide)
+    def _add(self, front: Link, message: Submit) -> None:
+        request = self.unpackers[front].request(message, partial(self._pass, message.leg))
         leg = _Leg(message.leg, front, self.engine.add(request), message.source)
         self.legs[leg.name] = self._relaying[leg.name] = leg
         self._tell(leg, Queued(leg.name))
@@ -141,7 +150,7 @@ class Station:
         if not leg.holding:
             return
         if sequence.holding is not leg.holding and (sequence.gives is not None or sequence.awaits_state):
-            self._end(leg, Lost(leg.name, "its memory was needed by older requests"))
+            self._end(leg, Lost(leg.name, "its memory was needed by other requests"))
         elif not sequence.awaits_state:
             self._go_on(leg)
         elif not leg.taking:
@@ -219,8 +228,9 @@ class Station:
             scheduler.preemptions - self._preemptions,
         )
         changes, verdicts = prefixes.journal or [], engine.verdicts or []
+        queue = scheduler.queue()
         for link, events in self._fronts.items():
             if events or changes or verdicts or preempted or load != self._told:
-                link.send(Report(load, events, changes, engine.token_seconds, preempted, verdicts))
+                link.send(Report(load, events, changes, engine.token_seconds, preempted, verdicts, queue))
                 self._fronts[link] = []
         prefixes.journal, engine.verdicts, self._told, self._preemptions = [], [], load, scheduler.preemptions

@@ -24,6 +24,14 @@ class Load:
         return self.used_blocks / max(1, self.blocks)
 
 
+@dataclass(frozen=True, slots=True)
+class CallQueue:
+    """What is ahead of a new call. A call's `n` choices, or its batch of prompts, count as one request here."""
+
+    waiting: int = 0
+    backlog: int = 0  # Prompt tokens.
+
+
 class Scheduling(Protocol):
     """Whatever decides where and when requests run."""
 

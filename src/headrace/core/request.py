@@ -1,9 +1,10 @@
 """A request as the engine sees it, and what the engine says about it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from headrace.core.logprobs import NO_LOGPROBS, FlatLogprobs
 from headrace.core.pictures import Placement
 from headrace.core.plan import TokenLogprobs
 from headrace.core.sampling import SamplingParams
@@ -18,8 +19,9 @@ class Update:
 
     token: int | None = None
     logprobs: TokenLogprobs | None = None
-    prompt_logprobs: tuple[TokenLogprobs, ...] = ()  # on the first update: every prompt token but the first
-    cached_tokens: int = 0  # likewise: how many prompt tokens were not computed
+    # On the first update: those of every prompt token but the first.
+    prompt_logprobs: FlatLogprobs = field(default_factory=lambda: NO_LOGPROBS)
+    cached_tokens: int = 0  # On the first update: how many prompt tokens were not computed.
     finish_reason: FinishReason | None = None
     error: str | None = None
 

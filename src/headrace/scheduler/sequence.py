@@ -1,15 +1,18 @@
 """One request's progress."""
 
 import math
+from array import array
 from bisect import bisect_right
-from collections.abc import Container, Iterator
+from collections.abc import Container, Hashable, Iterator
 from functools import cached_property
 from operator import attrgetter
 
 from headrace.cache.state_cache import Holding
+from headrace.core.logprobs import NO_LOGPROBS, FlatLogprobsBuilder
 from headrace.core.pictures import Placement, cache_keys
 from headrace.core.plan import MAX_STEP_TOKENS, NOT_FINITE, Save, Scoring, Span, SpanResult, TokenLogprobs
 from headrace.core.request import FinishReason, Request, Update
+from headrace.core.tokens import JoinedTokens, Tokens
 from headrace.scheduler.draws import Drawer
 
 _SPOILT = Update(finish_reason="error", error="the model's logits were not finite")
@@ -18,19 +21,24 @@ _SPOILT = Update(finish_reason="error", error="the model's logits were not finit
 class Sequence:
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.tokens = request.prompt  # shared with other requests until the reply's first token
-        self.keys = cache_keys(request.prompt, request.pictures)  # the very same array, unless there are pictures
-        self.arrival = self.steps_blocked = 0
+        self.call: Hashable = request if request.parent_id is None else request.parent_id
+        self._reply = array("i")
+        self.tokens = JoinedTokens(request.prompt, self._reply)
+        # To a worker that only computes state for another, the reply so far is more prompt.
+        self.prompt_length = len(request.prompt) + (0 if request.handover.gives is None else len(request.replied))
+        self.arrival = 0
+        self.steps_blocked = 0  # That it has spent at the head of the queue, without room.
+        self.blocked_at: int | None = None  # The scheduler's count of releases when it last found no room.
         self.holding: Holding | None = None
         self.computed = 0  # how many of the tokens the state has consumed
         self.settled = 0  # how many of those are in the stored state; the others wait in its rings
-        self.cached_tokens = len(request.prompt)  # the least that it has been admitted with
+        self.cached_tokens = self.prompt_length  # the least that it has been admitted with
         self.marks: dict[int, float] = {}  # positions ahead that should get a checkpoint, with its chance
         self.reserved: dict[int, tuple[int, ...]] = {}  # blocks for those that this step saves
         self.awaited: tuple[Sequence, int] | None = None  # who is computing its opening, and up to where
         self.awaits_state = request.handover.takes > 0  # until then, its slot is void and `computed` counts pages
         self.gives = request.handover.gives
-        self._scored: list[TokenLogprobs] = []
+        self._scored = FlatLogprobsBuilder()
         for token in request.replied:
             self._append(token)
 
@@ -38,13 +46,22 @@ class Sequence:
     def drawer(self) -> Drawer:
         return Drawer(self.request)
 
+    @cached_property
+    def prompt_keys(self) -> Tokens:
+        """The prompt as the prefix cache compares it. It is the very same array, unless there are pictures."""
+        return cache_keys(self.request.prompt, self.request.pictures)
+
+    @cached_property
+    def keys(self) -> JoinedTokens:
+        return JoinedTokens(self.prompt_keys, self._reply)
+
     @property
     def remaining(self) -> int:
         return self.goal - self.computed
 
     @property
     def goal(self) -> int:
-        return len(self.tokens) if self.gives is None else self.gives
+        return len(self.request.prompt) + len(self._reply) if self.gives is None else self.gives
 
     @property
     def backlog(self) -> int:
@@ -54,7 +71,7 @@ class Sequence:
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - len(self.request.prompt)
+        return len(self.request.prompt) + len(self._reply) - self.prompt_length
 
     @property
     def is_streaming(self) -> bool:
@@ -63,8 +80,16 @@ class Sequence:
     @property
     def restorable(self) -> int:
         """The most tokens that may come from a cache. The last must be computed, and any still to be scored."""
-        is_scoring = self.request.params.prompt_logprobs is not None and not self.generated
-        return len(self._scored) if is_scoring else len(self.tokens) - 1 if self.gives is None else self.gives
+        if self._is_scoring:
+            return len(self._scored)
+        return len(self.tokens) - 1 if self.gives is None else self.gives
+
+    def shares_prompt_with(self, other: "Sequence") -> bool:
+        """Whether they are choices for the very same prompt. No token is compared."""
+        own = self.request
+        theirs = other.request
+        has_same_pictures = own.pictures is theirs.pictures or not (own.pictures or theirs.pictures)
+        return own.prompt is theirs.prompt and has_same_pictures and own.salt == theirs.salt
 
     def pictures_ahead(self, encoded: Container[bytes]) -> Iterator[Placement]:
         """Those that its next step could reach, up to the first that is not encoded."""
@@ -108,7 +133,7 @@ class Sequence:
         """
         drafts = span.drafts
         self.computed, self.settled = span.end - len(drafts), span.end - span.unsettled
-        self._scored += result.scored
+        self._scored.extend(result.scored)
         if not all(math.isfinite(entry.logprob) for entry in result.scored):
             yield _SPOILT
         elif self.gives is None and not self.remaining and not span.draws:
@@ -124,17 +149,17 @@ class Sequence:
     def _computable(self) -> int:
         return 0 if self.awaits_state else self.remaining
 
+    @property
+    def _is_scoring(self) -> bool:
+        return self.request.params.prompt_logprobs is not None and not self._reply
+
     def _append(self, token: int) -> None:
-        if not self.generated:
-            self.tokens = self.tokens[:]
-            self.keys = self.keys if self.request.pictures else self.tokens
-        self.tokens.append(token)
-        if self.request.pictures:
-            self.keys.append(token)
+        self._reply.append(token)
         self.drawer.note(token)
 
     def _update(self, token: int | None, logprobs: TokenLogprobs | None) -> Update:
-        scored, cached = ((), 0) if self.generated else (tuple(self._scored), self.cached_tokens)
+        scored = self._scored.take() if self._is_scoring else NO_LOGPROBS
+        cached = 0 if self.generated else self.cached_tokens
         if token is not None:
             self._append(token)
         if self.request.guide and (failure := self.request.guide.failure):
@@ -156,6 +181,6 @@ class Sequence:
     def _scoring(self, start: int, end: int) -> Scoring | None:
         """Position p predicts prompt token p + 1. What was scored before a preemption is not scored again."""
         logprobs, first = self.request.params.prompt_logprobs, max(start, len(self._scored))
-        if logprobs is None or not (tokens := self.request.prompt[first + 1 : end + 1]):
+        if logprobs is None or self._reply or not (tokens := self.request.prompt[first + 1 : end + 1]):
             return None
         return Scoring(first - start, tuple(tokens), logprobs)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 
-from headrace.core.tokens import TOKEN_BYTES, Tokens
+from headrace.core.tokens import TOKEN_BYTES, TokenView
 from headrace.speculation.odds import Guess, Odds
 
 # A longer match is likelier to go on. Each of these lengths, and all up to the next, has its own odds.
@@ -18,7 +18,7 @@ class Lookup:
         self._odds = [Odds(belief, MEMORY) for belief in BELIEFS]
         self._source = self._length = self._seen = 0  # the last match's end and length, and the tokens there were
 
-    def guess(self, tokens: Tokens, count: int) -> list[Guess]:
+    def guess(self, tokens: TokenView, count: int) -> list[Guess]:
         """`count` tokens, or none."""
         new = tokens[self._seen :] if self._length else None
         if new and new == tokens[self._source : self._source + len(new)]:
@@ -36,7 +36,7 @@ class Lookup:
             for ahead in range(count)
         ]
 
-    def _search(self, tokens: Tokens) -> None:
+    def _search(self, tokens: TokenView) -> None:
         """Takes the latest occurrence of the longest ending that has one."""
         first = max(0, len(tokens) - SEARCHED_TOKENS)
         text = tokens[first:].tobytes()

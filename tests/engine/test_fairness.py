@@ -1,0 +1,221 @@
+"""One call may fill an idle engine, and must then share it."""
+
+import random
+import tracemalloc
+from array import array
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from headrace.core.pictures import Placement
+from headrace.core.plan import SpanResult
+from headrace.core.request import Handover
+from headrace.scheduler.scheduler import PATIENCE_STEPS
+from tests.engine.pictures import PICTURES
+from tests.engine.support import (
+    ATTENTION_ONLY,
+    HYBRID,
+    Client,
+    HashWorker,
+    call_of,
+    count_every_block,
+    drain,
+    make_engine,
+    serve,
+)
+from tests.support import random_tokens
+
+ENDLESS = 10**6
+
+
+def add(engine, clients):
+    for client in clients:
+        engine.add(client.sent)
+    return clients
+
+
+def run(engine, steps):
+    for _ in range(steps):
+        engine.step()
+
+
+def choices(parent_id, count, prompt, max_tokens):
+    return call_of(parent_id, [Client(prompt, max_tokens) for _ in range(count)])
+
+
+def running_of_each_call(engine):
+    return Counter(sequence.request.parent_id for sequence in engine.scheduler.running)
+
+
+def abort_and_check(engine, clients):
+    for client in clients:
+        engine.abort(client.sent)
+        client.check()
+    assert engine.scheduler.cache.used == 0
+
+
+@pytest.mark.parametrize("reuse", [True, False])
+@pytest.mark.parametrize(
+    ("count", "blocks"), [(256, 2000), (1024, 2000), (256, 200)], ids=["places", "queue", "memory"]
+)
+def test_hello_is_answered_beside_a_call_that_never_ends(count, blocks, reuse):
+    engine = make_engine(blocks, reuse=reuse)
+    endless = add(engine, choices(1, count, [1, 2], ENDLESS))
+    run(engine, 12)
+    assert len(engine.scheduler.running) == min(256, blocks // (HYBRID.blocks_for(2) + 1))
+
+    (hello,) = add(engine, [Client(random_tokens(100), 3)])
+    run(engine, 3)
+    assert hello.finish_reason == "length"
+    assert engine.scheduler.preemptions <= 2
+    abort_and_check(engine, [hello, *endless])
+
+
+def test_calls_end_up_with_equal_shares_and_then_leave_each_other_alone():
+    engine = make_engine(1000, sequences=12)
+    clients = []
+    for parent_id in range(3):
+        clients += add(engine, choices(parent_id, 20, [parent_id], ENDLESS))
+        run(engine, 2)
+    assert running_of_each_call(engine) == {0: 4, 1: 4, 2: 4}
+    preemptions = engine.scheduler.preemptions
+    run(engine, PATIENCE_STEPS + 10)
+    assert engine.scheduler.preemptions == preemptions
+    abort_and_check(engine, clients)
+
+
+def test_the_largest_call_pays_when_replies_outgrow_the_pool():
+    engine = make_engine(60)
+    endless = add(engine, choices(1, 8, [1], 1000))
+    run(engine, 1)
+    (single,) = add(engine, [Client([2], 400)])
+    run(engine, 400)
+    assert engine.scheduler.preemptions > 0
+    assert single.finish_reason == "length"
+    abort_and_check(engine, [single, *endless])
+
+
+def test_a_batch_of_short_prompts_does_not_keep_a_longer_one_from_being_computed():
+    engine = make_engine(2000)
+    batch = add(engine, call_of(1, [Client(random_tokens(100, seed), 1) for seed in range(200)]))
+    (longer,) = add(engine, [Client(random_tokens(500), 1)])
+    run(engine, 2)
+    assert longer.finish_reason == "length"
+    abort_and_check(engine, [longer, *batch])
+
+
+def test_requests_that_fit_pass_a_huge_prompt_that_does_not():
+    engine = make_engine(100)
+    (first,) = add(engine, [Client(random_tokens(3500), ENDLESS)])
+    run(engine, 8)
+    (huge,) = add(engine, [Client(random_tokens(4000, 1), 1)])
+    for _ in range(2):  # Also once the huge one has run out of patience.
+        (hello,) = add(engine, [Client([1], 1)])
+        run(engine, 1)
+        assert hello.finish_reason == "length"
+        run(engine, PATIENCE_STEPS)
+    assert not huge.updates and engine.scheduler.preemptions == 0
+    abort_and_check(engine, [first, huge])
+
+
+@pytest.mark.parametrize("parent_id", [None, 1], ids=["many callers", "one call"])
+def test_those_who_pass_a_huge_prompt_cannot_starve_it(parent_id):
+    engine = make_engine(100)
+    (first,) = add(engine, [Client(random_tokens(1000), 20)])
+    (huge,) = add(engine, [Client(random_tokens(5600, 1), 1)])
+    passers = add(engine, call_of(parent_id, [Client([1], ENDLESS) for _ in range(6)]))
+    run(engine, 5)
+    assert all(passer.tokens for passer in passers) and not huge.updates
+    run(engine, PATIENCE_STEPS + 50)
+    assert huge.finish_reason == "length"
+    abort_and_check(engine, [first, huge, *passers])
+
+
+def test_nobody_is_preempted_for_a_prompt_that_would_still_not_fit():
+    engine = make_engine(100, reuse=True)
+    clients = add(engine, [Client(random_tokens(3000), ENDLESS), *choices(1, 4, [1], ENDLESS)])
+    run(engine, 10)
+    clients += add(engine, [Client(random_tokens(4000, 1), 1)])
+    run(engine, PATIENCE_STEPS + 10)
+    assert engine.scheduler.preemptions == 0
+    abort_and_check(engine, clients)
+
+
+class IdleWorker(HashWorker):
+    """Computes nothing, so that prompts can be long."""
+
+    def run(self, plan):
+        return [SpanResult([0] * len(span.draws)) for span in plan.spans]
+
+
+@pytest.mark.parametrize("pictures", [(), (Placement(1, PICTURES[0]),)], ids=["text", "picture"])
+def test_choices_share_one_copy_of_their_prompt(pictures):
+    prompt = array("i", random_tokens(50_000))
+    engine = make_engine(2000, worker=IdleWorker, reuse=True, sequences=64)
+    engine.scheduler.encoded = {PICTURES[0].key}
+    request = replace(Client([1], ENDLESS).request, prompt=prompt, pictures=pictures, parent_id=1)
+    tracemalloc.start()
+    try:
+        sequences = [engine.add(replace(request, seed=seed)) for seed in range(128)]
+        assert engine.scheduler.load().backlog == len(prompt)
+        while not sequences[63].generated:
+            engine.step()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 16 * len(prompt.tobytes())
+
+
+@pytest.mark.parametrize("layout", [HYBRID, ATTENTION_ONLY], ids=["hybrid", "attention"])
+def test_a_lender_that_has_nothing_left_to_lend_can_be_preempted(layout):
+    engine = make_engine(layout.blocks_for(60) + layout.blocks_for(100) + 1, layout, reuse=True)
+    (older,) = add(engine, [Client(random_tokens(60), 130)])
+    run(engine, 1)
+    loan = Client(random_tokens(101, 1), 1).request
+    lender = engine.add(replace(loan, handover=Handover(gives=100, lends=True)))
+    while not older.finish_reason:
+        engine.step()
+        count_every_block(engine)
+    run(engine, 1)
+    assert engine.scheduler.preemptions == 1 and lender.gives == 0
+    engine.abort(lender.request)
+    older.check()
+    serve(engine, Client([1], 2))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_any_mix_of_calls_keeps_its_tokens_and_serves_a_newcomer_at_once(seed):
+    source = random.Random(seed)
+    layout = source.choice([HYBRID, ATTENTION_ONLY])
+    engine = make_engine(
+        blocks=source.choice([50, 80, 200]),
+        layout=layout,
+        reuse=source.random() < 0.7,
+        speculate=source.choice([None, "lookup", "mtp"]),
+        sequences=source.choice([5, 9, 30]),
+    )
+    clients = []
+    for parent_id in range(source.randint(1, 3)):  # The oldest sequence of each leaves room for a newcomer.
+        opening = random_tokens(source.choice([1, 70, 200]), source.randint(0, 1), 3)
+        is_batch = source.random() < 0.4
+        call = []
+        for index in range(source.choice([1, 3, 25])):
+            ending = random_tokens(source.randint(1, 100), index, 3) if is_batch else []
+            call.append(Client(opening + ending, source.randint(1, 80)))
+        clients += add(engine, call_of(parent_id, call))
+        for _ in range(source.choice([0, 3, 30])):
+            engine.step()
+            count_every_block(engine)
+        if source.random() < 0.3:
+            engine.abort(source.choice(clients).sent)
+
+    hello = Client([7], 1)
+    sequence = engine.add(hello.request)
+    engine.step()
+    assert sequence not in engine.scheduler.waiting
+    count_every_block(engine)
+    drain(engine)
+    for client in [*clients, hello]:
+        client.check()
+    assert engine.scheduler.cache.used == 0
