@@ -8,7 +8,7 @@ import pytest
 
 from standins.media import picture_file
 from standins.scripts import scripted
-from tests.api.dialects import NUMBER, TEXT, TOOLS, tool
+from tests.api.dialects import NUMBER, TEXT, TOOLS, Chat, Responses, tool
 
 REFUSED = openai.BadRequestError, anthropic.BadRequestError
 
@@ -69,6 +69,32 @@ def test_a_mentioned_tag_is_no_call_and_a_closing_tag_may_be_an_argument(talk, s
         reply = talk.say("Hello", tools=TOOLS)
     assert (reply.reasoning, reply.text) == (f"I could write {call}.", "Use <tool_call> tags:")
     assert reply.calls == [("echo", {"text": value})]
+
+
+def test_a_whole_call_that_ends_a_thought_which_never_closes_is_delivered(talk, service):
+    call = "<tool_call>echo<arg_key>text</arg_key><arg_value>cat</arg_value></tool_call>"
+    with scripted(service, lambda _: f"Not {call} yet, nor <tool_call>. Now.\n{call}"):
+        reply = talk.say("Hello", tools=TOOLS)
+    assert (reply.reasoning, reply.text) == (f"Not {call} yet, nor <tool_call>. Now.", "")
+    assert (reply.calls, reply.ending) == ([("echo", {"text": "cat"})], "tool_calls")
+
+
+@pytest.mark.parametrize("dialect", [Chat, Responses])
+def test_only_allowed_tools_are_called(client, dialect):
+    def calls(mode, *names):
+        if dialect is Chat:
+            tools = [{"type": "function", "function": {"name": name}} for name in names]
+            choice = {"allowed_tools": {"mode": mode, "tools": tools}}
+        else:
+            choice = {"mode": mode, "tools": [{"type": "function", "name": name} for name in names]}
+        choice["type"] = "allowed_tools"
+        reply = dialect(client, False).say("Echo: cat", tools=TOOLS, parallel=False, tool_choice=choice)
+        return [name for name, _ in reply.calls]
+
+    assert calls("required", "add") == ["add"]
+    assert calls("auto", "get_weather", "add", "echo") == ["echo"]
+    assert "echo" not in calls("auto", "add")
+    assert calls("auto") == []
 
 
 def test_a_call_that_is_cut_short_says_so(talk):

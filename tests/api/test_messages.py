@@ -2,7 +2,10 @@
 
 import anthropic
 import pytest
+from anthropic.types.beta import BetaMemoryTool20250818Command
+from pydantic import TypeAdapter
 
+from standins.scripts import scripted
 from tests.api.dialects import TOOLS
 from tests.api.support import typed_events
 
@@ -100,8 +103,23 @@ def test_hosted_tools_are_skipped_and_a_pdf_is_refused(claude):
     search = {"type": "web_search_20250305", "name": "web_search"}
     assert create(claude, False, "Add 1 and 2.", tools=[search, *OFFERED]).content[1].input == {"a": 1, "b": 2}
     pdf = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": ""}}
-    with pytest.raises(anthropic.BadRequestError, match=r"document.source.type"):
+    with pytest.raises(anthropic.BadRequestError, match=r"a PDF or other document .* is not supported"):
         create(claude, False, [pdf])
+
+
+@BOTH
+def test_a_tool_that_the_client_runs_is_called_in_the_sdks_own_shape(claude, service, stream):
+    script = "</think><tool_call>memory<arg_key>command</arg_key><arg_value>view</arg_value>"
+    script += "<arg_key>path</arg_key><arg_value>12</arg_value>"
+    script += "<arg_key>view_range</arg_key><arg_value>[1, 2]</arg_value></tool_call>"
+    with scripted(service, lambda _: script):
+        (call,) = create(claude, stream, "Hello", tools=[{"type": "memory_20250818", "name": "memory"}]).content
+    command = TypeAdapter(BetaMemoryTool20250818Command).validate_python(call.input)
+    assert (call.name, command.command, command.path, command.view_range) == ("memory", "view", "12", [1, 2])
+
+
+def test_minus_one_is_no_limit(claude):
+    assert create(claude, False, "Hello", max_tokens=-1).stop_reason == "end_turn"
 
 
 def test_models_are_listed(claude):

@@ -80,6 +80,64 @@ def test_namespaced_and_custom_tools_are_called_and_hosted_ones_skipped(client, 
     assert cached == first.usage.total_tokens - 1
 
 
+def call_script(name, **arguments):
+    written = "".join(f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>" for key, value in arguments.items())
+    return f"</think><tool_call>{name}{written}</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "field", "expected", "output"),
+    [
+        (
+            {"type": "shell"},
+            {"commands": '["ls"]'},
+            "action",
+            {"commands": ["ls"]},
+            {"output": [{"stdout": "done", "stderr": "", "outcome": {"type": "exit", "exit_code": 0}}]},
+        ),
+        ({"type": "local_shell"}, {"command": '["ls"]'}, "action", {"command": ["ls"], "type": "exec"}, {"output": ""}),
+        (
+            {"type": "apply_patch"},
+            {"diff": "+a\n", "path": "12", "type": "create_file"},
+            "operation",
+            {"diff": "+a\n", "path": "12", "type": "create_file"},
+            {"status": "failed"},
+        ),
+        ({"type": "tool_search", "execution": "client"}, {"query": "a"}, "arguments", {"query": "a"}, {"tools": []}),
+    ],
+    ids=["shell", "local_shell", "apply_patch", "tool_search"],
+)
+def test_a_tool_that_the_client_runs_has_items_of_its_own(http, service, tool, arguments, field, expected, output):
+    name = tool["type"]
+    history = [{"role": "user", "content": "Go"}]
+    with scripted(service, lambda _: call_script(name, **arguments)):
+        events = events_of(http, input=history, tools=[tool])
+        first = events[-1]["response"]
+        (call,) = first["output"]
+        result_type = "tool_search_output" if name == "tool_search" else f"{name}_call_output"
+        history += call, {"type": result_type, "call_id": call["call_id"]} | output
+        second = http.post(ROUTE, json={"input": history, "tools": [tool]}).json()
+    for event in events:
+        TypeAdapter(ResponseStreamEvent).validate_python(event)
+    assert call["type"] == f"{name}_call" and expected.items() <= call[field].items()
+    assert [event["item"] for event in events if event["type"] == "response.output_item.done"] == [call]
+    assert second["output"][0][field] == call[field]
+    assert second["usage"]["input_tokens_details"]["cached_tokens"] == first["usage"]["total_tokens"] - 1
+
+
+def test_a_shell_call_whose_arguments_do_not_fit_comes_as_a_function_call(client, service):
+    with (
+        scripted(service, lambda _: call_script("shell", wrong="ls")),
+        client.responses.stream(model="toy", input="Go", tools=[{"type": "shell"}]) as stream,
+    ):
+        (call,) = stream.get_final_response().output
+    assert (call.type, call.name, call.arguments) == ("function_call", "shell", '{"wrong": "ls"}')
+
+
+def test_minus_one_is_no_limit(http):
+    assert events_of(http, input="Hello", max_output_tokens=-1)[-1]["type"] == "response.completed"
+
+
 @pytest.mark.parametrize("field", ["previous_response_id", "conversation", "truncation"])
 def test_stored_state_is_refused_by_name(client, field):
     with pytest.raises(openai.BadRequestError, match=f"{field} is not supported"):

@@ -77,6 +77,9 @@ class Heard(list):
     def arguments(self, text):
         self[-1][1] += text
 
+    def call_ended(self, source):
+        pass
+
 
 def parse(format, text, has_markers=True, sizes=(), is_whole=True):
     parser = CallParser(format, tokenizer(has_markers), [TOOL], True, heard := Heard())
@@ -156,6 +159,18 @@ def test_a_marker_that_is_only_spelt_is_not_one():
 def test_calls_as_models_stray_into_writing_them(format, text, arguments):
     ((name, heard),) = parse(format, text)
     assert (name, json.loads(heard)) == ("run", arguments)
+
+
+def test_a_call_without_its_closing_tag_does_not_swallow_the_next():
+    call = '<tool_call>{"name": "run", "arguments": {}}'
+    assert parse(HERMES, f"{call}\n{call}</tool_call>") == [["run", "{}"], ["run", "{}"]]
+
+
+@pytest.mark.parametrize("template", FORMATS)
+@pytest.mark.parametrize("value", ["1" * 200, "1" * 200 + "x", " " * 200 + "x", "[" * 100, None])
+def test_a_long_value_that_may_not_be_a_string_is_read_back(template, value):
+    text = written(template, [{"maybe": value}])
+    assert json.loads(parse(FORMATS[template], text, sizes=[1] * len(text))[1][1]) == {"maybe": value}
 
 
 @pytest.mark.parametrize("format", [GLM, QWEN], ids=["glm", "qwen"])

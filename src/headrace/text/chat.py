@@ -2,14 +2,15 @@
 
 import re
 import secrets
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
 from headrace.core.errors import RequestError
-from headrace.core.fields import Json, check_nesting
-from headrace.text.conversation import Content, Conversation, Media, Message, ToolCall
+from headrace.core.fields import Json
+from headrace.text.conversation import Content, Conversation, Media, Message, ToolCall, check_template_value
+from headrace.text.history import with_asides_placed, with_results_sorted, with_thought_split_off
 from headrace.text.template import EFFORTS, Template
 from headrace.text.tokenizer import Tokenizer
 from headrace.text.tools.arguments import read_arguments
@@ -29,47 +30,57 @@ class Rendered:
 
 
 def render(conversation: Conversation, template: Template, tokenizer: Tokenizer) -> Rendered:
+    has_think_tokens = None not in tokenizer.thought_markers
+    if has_think_tokens:
+        conversation = replace(conversation, messages=[*map(with_thought_split_off, conversation.messages)])
     if conversation.tools or any(message.calls or message.role == "tool" for message in conversation.messages):
         conversation = conversation if template.call_format else spell_out_tools(conversation)
-    *earlier, last = _with_systems_placed(conversation, template)
     writer = _Writer(template, tokenizer)
-    messages = [writer.message(message) for message in (earlier if conversation.continues else [*earlier, last])]
-    variables = _variables(conversation, template)
+    variables = writer.guarded(_variables(conversation, template))
+    history = with_asides_placed(conversation.messages, template, variables)
+    continued = history.pop() if conversation.continues else None
+    messages = [writer.message(message) for message in history]
+    if template.sorts_results:
+        messages = with_results_sorted(messages)
     if conversation.tools:
-        variables["tools"] = [{"type": "function", "function": vars(tool)} for tool in conversation.tools]
-    text = template.render(messages, writer.guarded(variables))
-    if conversation.continues:
-        if any(isinstance(part, Media) for part in last.content):
-            raise RequestError("the message to continue must be only text", "messages")
-        closing = "\n</think>\n\n" if text.endswith("\n") else "</think>"  # as Qwen writes it, and as GLM does
-        thought = tokenizer.guard(last.reasoning) + closing if text.rstrip().endswith("<think>") else ""
-        text += thought + tokenizer.guard("\n".join(map(str, last.content)))
+        tools = [{"type": "function", "function": tool.definition()} for tool in conversation.tools]
+        variables["tools"] = writer.guarded(tools)
+    text = template.render(messages, variables)
+    if continued:
+        if continued.reasoning and has_think_tokens and not text.rstrip().endswith(("<think>", "</think>")):
+            text += "<think>\n"  # This template leaves it to the model to open its thought.
+        text += _beginning_of_reply(continued, text, tokenizer)
     return writer.finish(text)
 
 
+def _beginning_of_reply(message: Message, prompt: str, tokenizer: Tokenizer) -> str:
+    if any(isinstance(part, Media) for part in message.content):
+        raise RequestError("the message to continue must be only text", "messages")
+    answer = tokenizer.guard("\n".join(map(str, message.content)))
+    if not prompt.rstrip().endswith("<think>"):
+        return answer
+    if prompt.endswith("\n"):  # As Qwen writes a thought.
+        return tokenizer.guard(message.reasoning.strip("\n")) + "\n</think>\n\n" + answer
+    return tokenizer.guard(message.reasoning) + "</think>" + answer
+
+
 def _variables(conversation: Conversation, template: Template) -> dict[str, Any]:
-    """A model that cannot be kept from thinking gets its lowest effort instead."""
+    """The caller's variables win over the request's own fields. A model that always thinks gets its lowest effort."""
     given = dict(conversation.variables)
     if reserved := _RESERVED.intersection(given):
         raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs")
-    effort = given.get("reasoning_effort") or conversation.effort
-    if effort is None and given.get("enable_thinking") is False:
+    effort = conversation.effort
+    if given.get("enable_thinking") is False:
         effort = "none"
+    elif given.get("enable_thinking") is True and effort == "none":
+        effort = "minimal"
+    effort = given.get("reasoning_effort") or effort
     if effort in EFFORTS:
-        given = {"enable_thinking": effort != "none"} | given | {"reasoning_effort": template.nearest_effort(effort)}
+        given.setdefault("enable_thinking", effort != "none")
+        given["reasoning_effort"] = template.nearest_effort(effort)
+    elif conversation.thinks:
+        given.setdefault("enable_thinking", True)
     return given
-
-
-def _with_systems_placed(conversation: Conversation, template: Template) -> Iterator[Message]:
-    """Where a template takes only one, later ones become the user's: moved to the top, they would spoil the cache."""
-    if template.takes_late_systems:
-        yield from conversation.messages
-        return
-    for index, (role, group) in enumerate(groupby(conversation.messages, lambda message: message.role)):
-        if role == "system":
-            yield Message("user" if index else "system", [part for message in group for part in message.content])
-        else:
-            yield from group
 
 
 class _Writer:
@@ -88,6 +99,8 @@ class _Writer:
         return dict(self.guarded(fields))
 
     def finish(self, text: str) -> Rendered:
+        if not self._media:
+            return Rendered(text, [])
         tags = re.compile(rf"{self._tag}(\d+);")
         order = [int(number) for number in tags.findall(text)]
         if sorted(order) != list(range(len(self._media))):
@@ -116,5 +129,5 @@ class _Writer:
 
 def _call(call: ToolCall) -> Json:
     arguments = read_arguments(call.arguments)
-    check_nesting(arguments, "a tool call's arguments")
+    check_template_value(arguments, "a tool call's arguments")
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

@@ -1,7 +1,7 @@
 """The one conversation that every dialect is read into."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from headrace.core.errors import RequestError
@@ -10,6 +10,8 @@ from headrace.core.fields import Json, check_nesting
 MAX_MESSAGES = 20_000
 MAX_TOOLS = 2048
 MAX_MEDIA = 1024  # pictures and videos
+# In one tool's schema or one call's arguments. A template writes each as JSON in one step, which holds the GIL.
+MAX_NUMBERS = 200_000
 TOOL_NAME = r"[A-Za-z0-9_.:/-]{1,256}"
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -20,6 +22,18 @@ ToolChoice = Literal["auto", "none", "required"]
 class Media:
     kind: Literal["image", "video"]
     url: str
+
+
+class Unreadable(str):
+    """The note that a model reads in place of an attachment that it cannot take, such as a PDF or audio."""
+
+    kind: str
+
+    @classmethod
+    def of(cls, kind: str) -> "Unreadable":
+        note = cls(f"[Left out, because it cannot be read here: {kind[:100]}]")
+        note.kind = kind[:100]
+        return note
 
 
 Content = Sequence[str | Media]
@@ -42,6 +56,7 @@ class Message:
     calls: Sequence[ToolCall] = ()
     call_id: str | None = None  # that a tool's message answers
     name: str | None = None
+    is_aside: bool = False  # Whether the client's program added this user's message, which then asks nothing new.
 
 
 @dataclass(frozen=True)
@@ -49,6 +64,10 @@ class Tool:
     name: str
     description: str = ""
     parameters: Json = field(default_factory=dict)  # a JSON schema
+
+    def definition(self) -> Json:
+        """As the model is shown it. A field that the caller left out is not written."""
+        return {name: value for name, value in vars(self).items() if value}
 
 
 @dataclass(frozen=True)
@@ -61,12 +80,15 @@ class Conversation:
     effort: Effort | None = None
     continues: bool = False  # whether the reply goes on with the last message
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+    thinks: bool = False  # Whether thinking is asked for, though perhaps with no effort named.
+    added_tools: Sequence[Tool] = ()  # Tools that a message defines, so that the prompt's opening stays as it was.
+    allowed_tools: frozenset[str] | None = None  # The names of the tools that may be called. None allows all.
 
     def __post_init__(self) -> None:
         media = sum(isinstance(part, Media) for message in self.messages for part in message.content)
         for name, count, most in (
             ("messages", len(self.messages), MAX_MESSAGES),
-            ("tools", len(self.tools), MAX_TOOLS),
+            ("tools", len(self.tools) + len(self.added_tools), MAX_TOOLS),
             ("pictures and videos", media, MAX_MEDIA),
         ):
             if count > most:
@@ -78,13 +100,66 @@ class Conversation:
             raise RequestError(f"tool_choice asks for {wanted}, and no such tool is offered", "tool_choice")
         if self.continues and (self.messages[-1].role != "assistant" or self.messages[-1].calls):
             raise RequestError("only an assistant's message without tool calls can be continued", "messages")
-        check_nesting([tool.parameters for tool in self.tools], "tools")
-        check_nesting(self.variables, "chat_template_kwargs")
+        for tool in (*self.tools, *self.added_tools):
+            check_template_value(tool.parameters, "tools")
+        check_template_value(self.variables, "chat_template_kwargs")
+        self._refuse_new_attachments()
+
+    def _refuse_new_attachments(self) -> None:
+        """What the user has just attached is refused. Anywhere else a refusal would fail every later turn."""
+        last = next((message for message in reversed(self.messages) if message.role != "system"), None)
+        if last and last.role == "user":
+            for part in last.content:
+                if isinstance(part, Unreadable):
+                    message = f"{part.kind} is not supported: send text, images or video"
+                    raise RequestError(message, "messages", "unsupported_parameter")
+
+    def restricted_to(self, names: Collection[str], is_required: bool) -> "Conversation":
+        """For `allowed_tools`. All tools stay in the prompt, so that its opening is still found in the cache."""
+        allowed = [tool.name for tool in self.callable_tools if tool.name in names]
+        if is_required:
+            return replace(self, tool_choice="required", allowed_tools=frozenset(allowed))
+        if not allowed:
+            return replace(self, tool_choice="none")
+        messages = list(self.messages)
+        if len(allowed) < len(self.callable_tools):  # No grammar holds the model to them, so it is told.
+            note = Message("system", [f"In this turn, call only these tools: {', '.join(allowed)}."])
+            messages.insert(len(messages) - 1 if self.continues else len(messages), note)
+        return replace(self, messages=messages, allowed_tools=frozenset(allowed))
 
     @property
     def callable_tools(self) -> list[Tool]:
-        return [tool for tool in self.tools if self.tool_choice != "none" and self.forced_tool in (None, tool.name)]
+        if self.tool_choice == "none":
+            return []
+        forbidden = self.forbidden_tools
+        tools = (*self.tools, *self.added_tools)
+        return [tool for tool in tools if tool.name not in forbidden and self.forced_tool in (None, tool.name)]
+
+    @property
+    def forbidden_tools(self) -> set[str]:
+        """The names of the tools that the model is shown, but that are not allowed."""
+        if self.allowed_tools is None:
+            return set()
+        return {tool.name for tool in (*self.tools, *self.added_tools)} - self.allowed_tools
 
     @property
     def allows_several_calls(self) -> bool:
         return self.parallel_calls and not self.forced_tool
+
+
+def check_template_value(value: Any, name: str) -> None:
+    """Refuses JSON that a template could not write quickly."""
+    check_nesting(value, name)
+    if _count_numbers(value) > MAX_NUMBERS:
+        raise RequestError(f"a value in {name} may hold at most {MAX_NUMBERS:,} numbers", name)
+
+
+def _count_numbers(value: Any) -> int:
+    """A long integer counts once for every 64 bits."""
+    if isinstance(value, int):
+        return 1 + value.bit_length() // 64
+    if isinstance(value, float):
+        return 1
+    if isinstance(value, Mapping):
+        return sum(map(_count_numbers, value.values()))
+    return sum(map(_count_numbers, value)) if isinstance(value, list | tuple) else 0

@@ -1,10 +1,13 @@
 """Conversations as OpenAI's chat API spells them, which is also how Python callers do."""
 
 import json
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Discriminator, Field, Tag
 
+from headrace.core.errors import RequestError
 from headrace.core.fields import Fields, Items, Json, or_text
 from headrace.text.conversation import (
     MAX_MESSAGES,
@@ -17,9 +20,22 @@ from headrace.text.conversation import (
     Tool,
     ToolCall,
     ToolChoice,
+    Unreadable,
+    check_template_value,
 )
+from headrace.text.other_types import Other, OtherPart, or_other
 
 ToolName = Annotated[str, Field(pattern=f"^{TOOL_NAME}$")]
+CUSTOM_INPUT = "input"  # A custom tool takes free text, which the model is shown as this one argument.
+# Templates silently drop a message whose role they do not know.
+ROLES: dict[str, Literal["system", "user", "assistant", "tool"]] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
 
 
 class Url(Fields):
@@ -58,37 +74,78 @@ class VideoPart(Fields):
         return Media("video", _address(self.video_url))
 
 
-ChatPart = Annotated[TextPart | RefusalPart | ImagePart | VideoPart, Field(discriminator="type")]
+_Part = TextPart | RefusalPart | ImagePart | VideoPart | OtherPart
+ChatPart = Annotated[_Part, Field(discriminator="type"), or_other(_Part)]
+
+
+def _as_text(arguments: str | Json) -> str:
+    if isinstance(arguments, str):
+        return arguments
+    check_template_value(arguments, "a tool call's arguments")
+    return json.dumps(arguments, ensure_ascii=False)
 
 
 class Called(Fields):
     name: str
-    arguments: Annotated[str | Json, AfterValidator(lambda x: x if isinstance(x, str) else json.dumps(x))] = ""
+    arguments: Annotated[str | Json, AfterValidator(_as_text)] = ""
 
 
-class ChatCall(Fields):
+class FunctionCall(Fields):
     id: str = ""
     function: Called
 
+    def read(self) -> ToolCall:
+        return ToolCall(self.id, self.function.name, str(self.function.arguments))
+
+
+class CustomCalled(Fields):
+    name: str
+    input: str = ""
+
+
+class CustomCall(Fields):
+    type: Literal["custom"]
+    id: str = ""
+    custom: CustomCalled
+
+    def read(self) -> ToolCall:
+        return ToolCall(self.id, self.custom.name, _as_text({CUSTOM_INPUT: self.custom.input}))
+
+
+def _call_kind(call: Any) -> str:
+    """Other providers give a function's call other types, or none."""
+    kind = call.get("type") if isinstance(call, Mapping) else getattr(call, "type", None)
+    return "custom" if kind == "custom" else "function"
+
+
+ChatCall = Annotated[
+    Annotated[FunctionCall, Tag("function")] | Annotated[CustomCall, Tag("custom")], Discriminator(_call_kind)
+]
+
 
 class ChatMessage(Fields):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[Items[ChatPart], or_text(ChatPart, type="text", text="")] = []
+    refusal: str = ""
+    audio: Json | None = None
     reasoning_content: str = ""
     reasoning: str = ""
     tool_calls: Items[ChatCall] = []
+    function_call: Called | None = None  # With the role `function`, the older form of a call and its result.
     tool_call_id: str | None = None
     name: str | None = None
 
     def read(self) -> Message:
-        return Message(
-            "system" if self.role == "developer" else self.role,  # templates silently drop the developer role
-            [part.read() for part in self.content],
-            self.reasoning_content or self.reasoning,
-            [ToolCall(call.id, call.function.name, str(call.function.arguments)) for call in self.tool_calls],
-            self.tool_call_id,
-            self.name,
-        )
+        content = [part.read() for part in self.content]
+        if self.refusal:
+            content.append(self.refusal)
+        if self.audio:
+            content.append(Unreadable.of("audio"))
+        calls = [call.read() for call in self.tool_calls]
+        if self.function_call and not calls:
+            calls.append(ToolCall("", self.function_call.name, str(self.function_call.arguments)))
+        reasoning = self.reasoning_content or self.reasoning
+        return Message(ROLES[self.role], content, reasoning, calls, self.tool_call_id, self.name)
 
 
 class Function(Fields):
@@ -97,9 +154,21 @@ class Function(Fields):
     parameters: Json = {}
 
 
-class ChatTool(Fields):
+class FunctionTool(Fields):
     type: Literal["function"] = "function"
     function: Function
+
+    def read(self) -> Tool:
+        return Tool(self.function.name, self.function.description, self.function.parameters)
+
+
+class OtherTool(Other):
+    def read(self) -> Tool:
+        raise unsupported_tool(self.kind)
+
+
+_Tool = FunctionTool | OtherTool
+ChatTool = Annotated[_Tool, Field(discriminator="type"), or_other(_Tool, default="function")]
 
 
 class Named(Fields):
@@ -111,10 +180,20 @@ class NamedChoice(Fields):
     function: Named
 
 
+class AllowedTools(Fields):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[Items[NamedChoice], Field(max_length=MAX_TOOLS)]
+
+
+class AllowedChoice(Fields):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
 class ChatFields(Fields):
     messages: Annotated[Items[ChatMessage], Field(max_length=MAX_MESSAGES)]
     tools: Annotated[Items[ChatTool], Field(max_length=MAX_TOOLS)] = []
-    tool_choice: ToolChoice | NamedChoice = "auto"
+    tool_choice: ToolChoice | NamedChoice | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
     continue_final_message: bool = False
@@ -122,16 +201,25 @@ class ChatFields(Fields):
 
     def conversation(self) -> Conversation:
         choice = self.tool_choice
-        return Conversation(
+        conversation = Conversation(
             [message.read() for message in self.messages],
-            [Tool(f.name, f.description, f.parameters) for f in (tool.function for tool in self.tools)],
-            "required" if isinstance(choice, NamedChoice) else choice,
-            choice.function.name if isinstance(choice, NamedChoice) else None,
-            self.parallel_tool_calls,
-            self.reasoning_effort,
-            self.continue_final_message,
-            self.chat_template_kwargs,
+            [tool.read() for tool in self.tools],
+            choice if isinstance(choice, str) else "auto",
+            parallel_calls=self.parallel_tool_calls,
+            effort=self.reasoning_effort,
+            continues=self.continue_final_message,
+            variables=self.chat_template_kwargs,
         )
+        if isinstance(choice, NamedChoice):
+            return replace(conversation, tool_choice="required", forced_tool=choice.function.name)
+        if isinstance(choice, AllowedChoice):
+            names = {tool.function.name for tool in choice.allowed_tools.tools}
+            return conversation.restricted_to(names, is_required=choice.allowed_tools.mode == "required")
+        return conversation
+
+
+def unsupported_tool(kind: str) -> RequestError:
+    return RequestError(f"a tool of the type {kind[:100]} is not supported", "tools", "unsupported_parameter")
 
 
 def _address(url: Url | str) -> str:

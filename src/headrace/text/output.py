@@ -1,7 +1,8 @@
 """A reply as one stream of parts, from which every dialect writes its own."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, cast
 
 from headrace.core.plan import TokenLogprobs
 from headrace.core.request import FinishReason
@@ -21,11 +22,28 @@ class Part:
     id: str = field(default="", compare=False)
 
 
+class _JoinedOnRead:
+    """The `parts` of an Output. Text is appended to a list, and joined when it is read, so that adding is linear."""
+
+    def __get__(self, output: "Output | None", owner: type) -> list[Part]:
+        if output is None:
+            return cast(list[Part], ())  # The dataclass is asking for the default, which must be immutable.
+        if output._appended:
+            last = output._parts[-1]
+            output._parts[-1] = replace(last, text="".join([last.text, *output._appended]))
+            output._appended.clear()
+        return output._parts
+
+    def __set__(self, output: "Output", parts: Iterable[Part]) -> None:
+        output._parts = list(parts)
+        output._appended = []
+
+
 @dataclass
 class Output:
     """A reply, or a piece of a streamed one. The pieces, joined, equal the whole."""
 
-    parts: list[Part] = field(default_factory=list)
+    parts: _JoinedOnRead = _JoinedOnRead()
     token_ids: list[int] = field(default_factory=list)  # every token generated: reasoning and the closing one too
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # one for each of them, if asked for
     reasoning_tokens: int = 0  # how many of them, from the first, are the reasoning and its markers
@@ -34,6 +52,10 @@ class Output:
     cached_tokens: int = field(default=0, compare=False)  # prompt tokens that came from the prefix cache
     finish_reason: FinishReason | Literal["tool_calls"] | None = None
     stop_string: str | None = None  # that ended it
+
+    if TYPE_CHECKING:
+        _parts: list[Part] = field(init=False)
+        _appended: list[str] = field(init=False)  # More text of the last part.
 
     @property
     def text(self) -> str:
@@ -47,11 +69,15 @@ class Output:
     def tool_calls(self) -> list[ToolCall]:
         return [ToolCall(part.id, part.name, part.text) for part in self.parts if part.kind == "call"]
 
+    def begins_part(self, part: Part) -> bool:
+        """Whether this would be a new part, and not more of the last one."""
+        return not self._parts or self._parts[-1].index != part.index
+
     def add(self, part: Part) -> None:
-        if self.parts and (last := self.parts[-1]).index == part.index:
-            self.parts[-1] = replace(last, text=last.text + part.text)
-        else:
+        if self.begins_part(part):
             self.parts.append(part)
+        else:
+            self._appended.append(part.text)
 
     def extend(self, piece: "Output") -> None:
         for part in piece.parts:

@@ -4,6 +4,7 @@ import codecs
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from headrace.core.request import Update
 from headrace.core.sampling import SamplingParams
@@ -13,13 +14,14 @@ from headrace.text.stops import StopScanner
 from headrace.text.tokenizer import Tokenizer
 from headrace.text.tools.formats import CallFormat
 from headrace.text.tools.parser import CallParser
+from headrace.text.tools.thought import ThoughtReader
 
 
 class ReplyParser:
     """In a chat, a reply that starts inside <think>, or opens with it, is reasoning until </think>.
 
-    Only the marker tokens count, never text that spells them. Calls are looked for in the answer alone. Stop strings
-    apply to its text alone, and not to the first `min_tokens`.
+    Only the marker tokens count, never text that spells them. Calls are looked for in the answer, and at the end of a
+    thought that is never closed. Stop strings apply to the answer's text alone, and not to the first `min_tokens`.
     """
 
     def __init__(
@@ -41,8 +43,15 @@ class ReplyParser:
         # Templates put blank lines between a thought and its answer. A grammar's own must stay.
         self._trims_answer, self._trimming = params.structured_outputs is None, False
         tools = conversation.callable_tools if conversation else []
-        several = bool(conversation and conversation.allows_several_calls)
-        self._calls = CallParser(call_format, tokenizer, tools, several, self) if tools else None
+        self._allows_several_calls = bool(conversation and conversation.allows_several_calls)
+        forbidden = conversation.forbidden_tools if conversation else set()
+        self._calls: CallParser | None = None
+        self._thought: ThoughtReader | None = None
+        if tools:
+            make_parser = partial(CallParser, call_format, tokenizer, tools, forbidden=forbidden)
+            self._calls = make_parser(self._allows_several_calls, self)
+            self._thought = ThoughtReader(partial(make_parser, True), partial(self._add, "reasoning"))
+        self._uncounted_tokens = 0  # Tokens of the thought that may yet turn out to be a call.
         self._piece, self._part, self._has_called = Output(), Part(-1, "text", ""), False
 
     def feed(self, update: Update) -> Output:
@@ -56,7 +65,9 @@ class ReplyParser:
         self._first, self._unstoppable = False, self._unstoppable - 1
         if update.finish_reason:
             self._write(b"", final=True)
-            if self._calls:
+            if self._thinking:
+                self._end_thought(ends_reply=update.finish_reason == "stop")
+            elif self._calls:
                 self._calls.finish(is_whole=update.finish_reason == "stop")
             self._add("text", self._scanner.flush())
         if self._scanner.stopped or (self._calls and self._calls.is_done):
@@ -65,7 +76,7 @@ class ReplyParser:
             piece.finish_reason = "tool_calls"
         return piece
 
-    # These three are told what the answer holds.
+    # These four are told what the answer holds.
 
     def text(self, text: str) -> None:
         self._add("text", text if self._unstoppable > 0 else self._scanner.feed(text))
@@ -80,29 +91,58 @@ class ReplyParser:
         if not self._scanner.stopped:
             self._add("call", text)
 
+    def call_ended(self, source: str) -> None:
+        pass
+
     def _take(self, token: int, ends_reply: bool) -> None:
         opens = self._first and token == self._open
         self._thinking |= opens
-        self._piece.reasoning_tokens = int(self._thinking)
+        if self._thinking:
+            self._uncounted_tokens += 1
         if self._thinking and token == self._close:
             self._write(b"", final=True)
-            self._thinking, self._trimming = False, self._trims_answer
-        elif not self._thinking and self._calls and token in self._calls.markers:
+            self._end_thought(ends_reply=False)
+            self._trimming = self._trims_answer
+        elif self._calls and token in self._calls.markers:
             self._write(b"", final=True)
-            self._calls.feed(self._calls.markers[token])
+            self._route(self._calls.markers[token])
         elif not (opens or ends_reply) and (self._keep_special or not self._tokenizer.is_special(token)):
             data = self._tokenizer.token_bytes(token)
             self._write(data.removeprefix(b" ") if self._first and self._drop_space else data)
+        if not (self._thought and self._thought.may_be_in_call):
+            self._count_reasoning()
+
+    def _end_thought(self, ends_reply: bool) -> None:
+        self._thinking = False
+        calls = self._thought.finish(ends_reply) if self._thought else []
+        self._thought = None
+        if not calls:
+            self._count_reasoning()
+        for call in calls if self._allows_several_calls else calls[:1]:
+            self.call(call.name)
+            self.arguments("".join(call.arguments))
+
+    def _count_reasoning(self) -> None:
+        self._piece.reasoning_tokens += self._uncounted_tokens
+        self._uncounted_tokens = 0
 
     def _write(self, data: bytes, final: bool = False) -> None:
         text = self._characters.decode(data, final)
         if self._trimming:
             text = text.lstrip("\n")
             self._trimming = not (text or final)
-        if self._thinking:
+        if text:
+            self._route(text)
+
+    def _route(self, text: str) -> None:
+        if self._thinking and self._thought:
+            self._thought.feed(text)
+        elif self._thinking:
             self._add("reasoning", text)
-        elif text:
-            (self._calls.feed if self._calls else self.text)(text)
+        elif self._calls:
+            self._calls.feed(text)
+        else:
+            self.text(text)
 
     def _add(self, kind: PartKind, text: str) -> None:
         if text:

@@ -16,6 +16,8 @@ from headrace.text.tools.formats import call_format_of
 
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
 _ASKED: Json = {"role": "user", "content": "?"}
+# A message that some templates skip. Put before tool results, it keeps such a template from matching them to calls.
+SEPARATOR: Json = {"role": "separator", "content": ""}
 
 
 class Template:
@@ -30,7 +32,8 @@ class Template:
         self._folder, self.source = folder, _find_source(folder, settings)
         self.call_format = call_format_of(self.source)  # None if it has no way of its own to call tools
 
-        self.efforts = [e for e in EFFORTS if re.search(rf"(?i)\b{e}\b", self._probe([_ASKED], reasoning_effort=e))]
+        self.efforts = self._find_efforts()
+        self.sorts_results = self._find_whether_it_sorts_results()
         late = [_ASKED, {"role": "assistant", "content": "first"}, {"role": "system", "content": "second"}, _ASKED]
         self.takes_late_systems = bool(re.search("(?s)first.*second", self._probe(late)))
         # Some templates for pictures go through any content part by part, and would find no text in a string.
@@ -53,20 +56,58 @@ class Template:
         wanted = EFFORTS.index(effort)
         return min(reversed(self.efforts), key=lambda own: abs(EFFORTS.index(own) - wanted), default=effort)
 
+    def drops_reasoning(self, variables: Mapping[str, Any]) -> bool:
+        """Whether a user's message makes it leave out the reasoning of the tool loop before."""
+        loop = [_ASKED, _calling("a") | {"reasoning_content": "pondered"}, _result("a")]
+        is_written = "pondered" in self._probe(loop, variables)
+        return is_written and "pondered" not in self._probe([*loop, _ASKED], variables)
+
+    def _find_efforts(self) -> list[Effort]:
+        """An effort is the template's own if the prompt names it, or differs from the prompt for a meaningless one."""
+        prompts = {
+            effort: self._probe([_ASKED], {"reasoning_effort": effort, "enable_thinking": True})
+            for effort in (*EFFORTS, "meaningless")
+        }
+        own = set()
+        for effort in EFFORTS:
+            prompt = prompts[effort]
+            if prompt and (prompt != prompts["meaningless"] or re.search(rf"(?i)\b{effort}\b", prompt)):
+                own.add(effort)
+        # A template that has instructions for other efforts may write the middle one as no instruction.
+        if own and prompts["medium"] and not re.search(rf"(?i)\b({'|'.join(EFFORTS)})\b", prompts["medium"]):
+            own.add("medium")
+        return [effort for effort in EFFORTS if effort in own]
+
+    def _find_whether_it_sorts_results(self) -> bool:
+        """Whether it puts tool results in the order of their calls, and writes nothing for a SEPARATOR."""
+        opening = [_ASKED, _calling("a", "b")]
+        sorted_by_template = self._probe([*opening, _result("b"), _result("a")])
+        sorted_before = self._probe([*opening, SEPARATOR, _result("a"), _result("b")])
+        return bool(sorted_before) and sorted_by_template == sorted_before
+
     def _render(self, messages: list[Json], variables: Mapping[str, Any]) -> str:
         prompts, _ = render_jinja_template(
             [messages], chat_template=self.source, add_generation_prompt=True, **self.special_tokens | dict(variables)
         )
         return str(prompts[0])
 
-    def _probe(self, messages: list[Json], **variables: Any) -> str:
+    def _probe(self, messages: list[Json], variables: Mapping[str, Any] | None = None) -> str:
         try:
-            return self._render(messages, variables)
+            return self._render(messages, variables or {})
         except jinja2.TemplateSyntaxError as error:
             place = f"the chat template in {self._folder}"
             raise LoadError(f"{place} has an error at line {error.lineno}: {error}") from error
         except Exception:
             return ""  # a template may refuse this conversation and still take others
+
+
+def _calling(*ids: str) -> Json:
+    calls = [{"id": id, "type": "function", "function": {"name": "tool", "arguments": {}}} for id in ids]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def _result(id: str) -> Json:
+    return {"role": "tool", "tool_call_id": id, "content": f"result {id}"}
 
 
 def _find_source(folder: Path, settings: dict[str, Any]) -> str:

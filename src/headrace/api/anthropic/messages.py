@@ -26,6 +26,7 @@ class Messages(Exchange[MessagesBody]):
     def __init__(self, service: Service, body: MessagesBody) -> None:
         super().__init__(service, body)
         self._id, self._reply, self._has_started = f"msg_{uuid.uuid4().hex}", Output(), False
+        self._blocks = 0  # How many the stream has begun.
 
     def make_jobs(self) -> list[Job]:
         params = self.body.sampling()
@@ -37,12 +38,12 @@ class Messages(Exchange[MessagesBody]):
     def events(self, arrived: Pieces) -> Iterator[bytes]:
         for piece in arrived.values():
             yield from self._start()
-            blocks = self._reply.parts
             for part in self._shown(piece):
-                if not blocks or blocks[-1].index != part.index:
+                if self._reply.begins_part(part):
                     yield from self._close_block()
                     empty = _block(Part(part.index, part.kind, "", part.name, part.id))
-                    yield typed_event("content_block_start", index=len(blocks), content_block=empty)
+                    yield typed_event("content_block_start", index=self._blocks, content_block=empty)
+                    self._blocks += 1
                 self._reply.add(part)
                 if part.text:
                     yield self._delta(*_DELTAS[part.kind], part.text)
@@ -73,7 +74,7 @@ class Messages(Exchange[MessagesBody]):
             yield typed_event("content_block_stop", index=len(blocks) - 1)
 
     def _delta(self, kind: str, field: str, text: str) -> bytes:
-        return typed_event("content_block_delta", index=len(self._reply.parts) - 1, delta={"type": kind, field: text})
+        return typed_event("content_block_delta", index=self._blocks - 1, delta={"type": kind, field: text})
 
     def _shown(self, output: Output) -> list[Part]:
         return [part for part in output.parts if part.kind != "reasoning" or self.body.shows_thinking]

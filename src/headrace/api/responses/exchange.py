@@ -11,10 +11,12 @@ from fastapi import Request, Response
 
 from headrace.api.exchange import Exchange, Pieces
 from headrace.api.http import event_stream, typed_event
-from headrace.api.responses.bodies import CUSTOM_INPUT, ResponsesBody
+from headrace.api.responses.bodies import ResponsesBody
+from headrace.api.responses.tools import as_sent, built_in_call
 from headrace.core.errors import ContextError, EngineError, HeadraceError
 from headrace.core.fields import Json
 from headrace.service.service import Job, Service
+from headrace.text.messages import CUSTOM_INPUT
 from headrace.text.output import Output, Part
 from headrace.text.tools.arguments import read_arguments
 
@@ -41,6 +43,8 @@ class Responses(Exchange[ResponsesBody]):
         )
 
     def make_jobs(self) -> list[Job]:
+        self._tools = [as_sent(tool) for tool in self.body.tools]  # They may be large, and this is off the event loop.
+        self._echoed = self.body.model_dump(include=_ECHOED)
         params = self.body.sampling()
         return [Job(self.service.prompts.chat(self.body.conversation()), params)]
 
@@ -58,8 +62,7 @@ class Responses(Exchange[ResponsesBody]):
         return self._finished()
 
     def opening(self) -> Iterator[bytes]:
-        tools = self.body.model_dump(include={"tools"}, exclude_unset=True)
-        yield self._event("created", response=self._response("in_progress") | tools)
+        yield self._event("created", response=self._response("in_progress") | {"tools": self._tools})
         yield from self.keep_alive()
 
     def keep_alive(self) -> Iterator[bytes]:
@@ -69,11 +72,13 @@ class Responses(Exchange[ResponsesBody]):
     def events(self, arrived: Pieces) -> Iterator[bytes]:
         for piece in arrived.values():
             for part in piece.parts:
-                if not self._reply.parts or self._reply.parts[-1].index != part.index:
+                if self._reply.begins_part(part):
                     yield from self._close_item("completed")
-                    yield from self._open_item(replace(part, text=""))
+                    if not self._built_in_type(part):
+                        yield from self._open_item(replace(part, text=""))
                 self._reply.add(part)
-                if part.text and self._type(part) != "custom_tool_call":  # whose text has yet to be taken out of JSON
+                # A custom tool's text has yet to be taken out of JSON, and a built-in tool's item is sent whole.
+                if part.text and self._type(part) != "custom_tool_call" and not self._built_in_type(part):
                     yield self._about(part, "delta", delta=part.text)
             self._reply.finish_reason = piece.finish_reason
 
@@ -98,8 +103,16 @@ class Responses(Exchange[ResponsesBody]):
 
     def _close_item(self, status: str) -> Iterator[bytes]:
         for part in self._reply.parts[-1:]:
-            item, field = self._item(part, status), _ITEMS[self._type(part)][2]
-            if field == "input":
+            item = self._item(part, status)
+            if item["type"] not in _ITEMS:
+                added = item | {"status": "in_progress"}
+                yield self._event("output_item.added", output_index=part.index, item=added)
+                yield self._event("output_item.done", output_index=part.index, item=item)
+                return
+            field = _ITEMS[item["type"]][2]
+            if self._built_in_type(part):  # Its arguments did not fit, so it is sent as a function's call.
+                yield from self._open_item(replace(part, text=""))
+            if field == "input" or self._built_in_type(part):
                 yield self._about(part, "delta", delta=item[field])
             yield self._about(part, "done", **{field: item.get(field, part.text)})
             if not part.name:
@@ -121,8 +134,13 @@ class Responses(Exchange[ResponsesBody]):
     def _type(self, part: Part) -> str:
         if part.kind != "call":
             return "message" if part.kind == "text" else "reasoning"
-        offered = self.body.offered.get(part.name)
-        return "custom_tool_call" if offered and offered.tool.type == "custom" else "function_call"
+        offered = self.body.history.offered.get(part.name)
+        return "custom_tool_call" if offered and offered.type == "custom" else "function_call"
+
+    def _built_in_type(self, part: Part) -> str | None:
+        """Such as `shell`, if this is a call of a tool whose calls have a type of item of their own."""
+        offered = self.body.history.offered.get(part.name)
+        return offered.type if offered and offered.type not in ("function", "custom") else None
 
     def _item_id(self, part: Part) -> str:
         return f"{_ITEMS[self._type(part)][0]}_{self._id}{part.index}"
@@ -136,9 +154,13 @@ class Responses(Exchange[ResponsesBody]):
                 "role": "assistant",
                 "content": [{"type": "output_text", "text": part.text, "annotations": []}],
             }
-        item |= {"call_id": f"call_{part.id}", "name": part.name}
-        if (offered := self.body.offered.get(part.name)) and offered.namespace:
-            item |= {"namespace": offered.namespace, "name": offered.tool.name}
+        item["call_id"] = f"call_{part.id}"
+        built_in = self._built_in_type(part)
+        if built_in and status == "completed" and (fields := built_in_call(built_in, read_arguments(part.text))):
+            return item | {"type": f"{built_in}_call"} | fields
+        item["name"] = part.name
+        if (offered := self.body.history.offered.get(part.name)) and offered.namespace:
+            item |= {"namespace": offered.namespace, "name": offered.name}
         if kind == "function_call":
             return item | {"arguments": part.text}
         text = read_arguments(part.text).get(CUSTOM_INPUT)
@@ -147,7 +169,7 @@ class Responses(Exchange[ResponsesBody]):
     def _response(self, status: str) -> Json:
         fields: Json = {"id": f"resp_{self._id}", "object": "response", "created_at": self._created, "status": status}
         fields |= {"model": self.service.name, "store": False, "output": [], "tools": [], "usage": None}
-        return fields | {"error": None, "incomplete_details": None} | self.body.model_dump(include=_ECHOED)
+        return fields | {"error": None, "incomplete_details": None} | self._echoed
 
     def _finished(self) -> Json:
         status, parts = "incomplete" if self._reply.finish_reason == "length" else "completed", self._reply.parts
@@ -160,7 +182,7 @@ class Responses(Exchange[ResponsesBody]):
         }
         return (
             self._response(status)
-            | self.body.model_dump(include={"tools"}, exclude_unset=True)
+            | {"tools": self._tools}
             | {
                 "output": [self._item(part, status if part is parts[-1] else "completed") for part in parts],
                 "usage": usage,

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from itertools import groupby
 
-from headrace.text.conversation import Content, Conversation, Message, ToolCall
+from headrace.text.conversation import Content, Conversation, Message, ToolCall, check_template_value
 from headrace.text.tools.arguments import read_arguments
 from headrace.text.tools.formats import HERMES
 
@@ -17,7 +17,7 @@ def spell_out_tools(conversation: Conversation) -> Conversation:
         else:
             messages += (replace(m, content=[*filter(None, m.content), *map(_call, m.calls)], calls=()) for m in group)
     if conversation.tools:
-        listed = "\n".join(json.dumps(vars(tool), ensure_ascii=False) for tool in conversation.tools)
+        listed = "\n".join(json.dumps(tool.definition(), ensure_ascii=False) for tool in conversation.tools)
         example = _call(ToolCall("", "NAME", '{"KEY": "VALUE"}'))
         offer = f"You can call these tools:\n{listed}\n\nTo call one, write:\n{example}"
         opening = messages.pop(0).content if messages[0].role == "system" else ()
@@ -26,7 +26,9 @@ def spell_out_tools(conversation: Conversation) -> Conversation:
 
 
 def _call(call: ToolCall) -> str:
-    arguments = json.dumps(read_arguments(call.arguments), ensure_ascii=False)
+    values = read_arguments(call.arguments)
+    check_template_value(values, "a tool call's arguments")
+    arguments = json.dumps(values, ensure_ascii=False)
     return f"{HERMES.before_name}{call.name}{HERMES.after_name}{arguments}{HERMES.end}"
 
 

@@ -1,7 +1,7 @@
 """Finds the calls in an answer as it is written. The result does not depend on how the text is cut into pieces."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
 import regex
@@ -14,6 +14,7 @@ from headrace.text.tools.formats import CLOSE, OPEN, CallFormat, Tagged, marker_
 from headrace.text.tools.reader import END, FIRST_MARKER, Reader, Reading
 
 SPACE = r"\s{0,16}"  # bounded, so that a long run of it is not held back and searched again and again
+MAX_UNDECIDED = 64  # A value that may still be other than a string after this many characters waits for its end.
 
 
 class Listener(Protocol):
@@ -24,21 +25,43 @@ class Listener(Protocol):
     def arguments(self, text: str) -> None:
         """More of the last call's, as JSON."""
 
+    def call_ended(self, source: str) -> None:
+        """`source` is the call as the model wrote it, with the space before it."""
+
 
 class CallParser:
-    """A tag that no call's name follows is only text. A tool that was not offered is the client's to refuse."""
+    """A tag that no call's name follows is only text, and so is a call of a forbidden tool.
+
+    A tool that was never offered is the client's to refuse.
+    """
 
     def __init__(
-        self, format: CallFormat, tokenizer: Tokenizer, tools: Sequence[Tool], several: bool, listener: Listener
+        self,
+        format: CallFormat,
+        tokenizer: Tokenizer,
+        tools: Sequence[Tool],
+        several: bool,
+        listener: Listener,
+        forbidden: Collection[str] = (),
     ) -> None:
+        self._forbidden = forbidden
         self._format, self._several, self._listener = format, several, listener
         self._schemas = {tool.name: tool.parameters for tool in tools}
         known = marker_tokens(tokenizer.token_id).items()
         self.markers = {token: chr(FIRST_MARKER + index) for index, (_, token) in enumerate(known)}  # to feed for each
         self._spellings = {ord(END): ""} | {ord(self.markers[token]): marker for marker, token in known}
-        self._reader, self._held = Reader(), list[str]()  # the latter is read, and may yet turn out to be text
+        self._reader = Reader()
         self._in_call = self.is_done = False
         self._reading = self._read()
+
+    @property
+    def has_open_tag(self) -> bool:
+        """Whether it has read an opening tag, and not yet the end of what that opens."""
+        return self._reader.recorded is not None
+
+    def held_text(self) -> str:
+        """All that it was fed and has reported neither as text nor as a call that has ended."""
+        return "".join([*(self._reader.recorded or ()), self._reader.text]).translate(self._spellings)
 
     def feed(self, text: str) -> None:
         self._reader.text += text
@@ -49,23 +72,24 @@ class CallParser:
         if is_whole:
             self.feed(END)
         elif not self._in_call and not self.is_done:
-            self._text("".join(self._held) + self._reader.text)
+            self._text(self.held_text())
 
     def _read(self) -> Reading[None]:
         reader, opening = self._reader, self._pattern(OPEN)
         while not (tag := (yield from reader.until(f"{SPACE}{opening}|{END}", self._text)))[0].endswith(END):
-            self._held = [tag[0]]
+            reader.recorded = [tag[0]]
             yield from self._tagged(self._format) if isinstance(self._format, Tagged) else self._in_json()
-            held, has_called, self._held, self._in_call = self._held, self._in_call, [], False
-            if not has_called:
-                self._text("".join(held))
-            elif not self._several:
+            source = "".join(reader.recorded).translate(self._spellings)
+            reader.recorded = None
+            if not self._in_call:
+                self._listener.text(source)
+                continue
+            self._listener.call_ended(source)
+            if not self._several:
                 self.is_done = True
                 return
-            else:
-                self._in_call = True  # so that the space after the last call is not text
-                yield from reader.expect(f"{SPACE}(?={END})")
-                self._in_call = False
+            yield from reader.expect(f"{SPACE}(?={END})")  # The space after the last call is not text.
+            self._in_call = False
 
     def _begin(self, name: str) -> None:
         self._in_call = True
@@ -85,7 +109,8 @@ class CallParser:
         before, after = self._pattern(f.before_name.removeprefix(OPEN)), self._pattern(f.after_name)
         # What ends a name or a value. Any tag but these is part of the value, so it can hold a closing one.
         onward = f"{SPACE}(?:(?P<more>{self._pattern(f.before_key)})|{self._pattern(f.end)})"
-        if not (tag := (yield from reader.expect(f"{SPACE}{before}(?P<name>{TOOL_NAME}){SPACE}{after}{onward}"))):
+        tag = yield from reader.expect(f"{SPACE}{before}(?P<name>{TOOL_NAME}){SPACE}{after}{onward}")
+        if not tag or tag["name"] in self._forbidden:
             return
         self._begin(name := tag["name"])
         separator, newline = "{", r"\n?" * f.after_value.startswith("\n")
@@ -124,20 +149,24 @@ class CallParser:
             r"(?=\{)",
         ]
         if head := (yield from reader.expect(SPACE.join(words))):
+            if head["name"] in self._forbidden:
+                return
             self._begin(head["name"])
             yield from self._object(lambda text: emit(text.translate(self._spellings)))
-        elif space := (yield from reader.expect(rf"{SPACE}(?=\{{)")):  # in another order, so it cannot be streamed
-            self._held.append(space[0])
-            yield from self._object(self._held.append)
-            fields = read_arguments("".join(self._held[1:]).translate(self._spellings))
-            if not (isinstance(name := fields.get("name"), str) and regex.fullmatch(TOOL_NAME, name)):
+        elif (yield from reader.expect(rf"{SPACE}(?=\{{)")):  # in another order, so it cannot be streamed
+            pieces: list[str] = []
+            yield from self._object(pieces.append)
+            fields = read_arguments("".join(pieces).translate(self._spellings))
+            name = fields.get("name")
+            if not isinstance(name, str) or not regex.fullmatch(TOOL_NAME, name) or name in self._forbidden:
                 return
             self._begin(name)
             arguments = fields.get("arguments") or fields.get("parameters") or {}
             emit(arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False))
         else:
             return
-        yield from reader.until(f"{self._pattern(CLOSE)}|(?={END})", lambda text: None)
+        # Without its closing tag, a call ends where the next one opens.
+        yield from reader.until(f"{self._pattern(CLOSE)}|(?={self._pattern(OPEN)}|{END})", lambda text: None)
 
     def _object(self, take: Callable[[str], object]) -> Reading[None]:
         """Up to the brace that matches the first. Outside its strings, the closing tag ends it too."""
@@ -156,17 +185,22 @@ class _Value:
 
     def __init__(self, parameters: Json, key: str, spellings: dict[int, str], emit: Callable[[str], None]) -> None:
         self._types, self._spellings, self._emit = types_of(parameters, key), spellings, emit
-        self._waiting: str | None = ""
+        self._waiting: list[str] | None = []  # None once the value is known to be a string.
+        self._length = 0
 
     def add(self, text: str) -> None:
         text = text.translate(self._spellings)
         if self._waiting is None:
             self._emit(quoted(text)[1:-1])
-        elif may_be_other_than_text(text := self._waiting + text, self._types):
-            self._waiting = text
-        else:
-            self._waiting = None
-            self._emit(quoted(text)[:-1])
+            return
+        self._waiting.append(text)
+        was_short = self._length <= MAX_UNDECIDED
+        self._length += len(text)
+        if was_short:
+            beginning = "".join(self._waiting)
+            if not may_be_other_than_text(beginning, self._types):
+                self._waiting = None
+                self._emit(quoted(beginning)[:-1])
 
     def end(self) -> None:
-        self._emit('"' if self._waiting is None else as_json(self._waiting, self._types))
+        self._emit('"' if self._waiting is None else as_json("".join(self._waiting), self._types))

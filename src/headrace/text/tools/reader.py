@@ -19,6 +19,7 @@ class Reader:
 
     def __init__(self) -> None:
         self.text = ""
+        self.recorded: list[str] | None = None  # While this is a list, all that is read is appended to it.
 
     def until(self, pattern: str, take: Callable[[str], object]) -> Reading[Match]:
         """Hands over the text before the pattern, as soon as it cannot be the start of a match."""
@@ -28,9 +29,9 @@ class Reader:
             if start:
                 take(self.text[:start])
             if match and not match.partial:
-                self.text = self.text[match.end() :]
+                self._advance(match.end())
                 return match
-            self.text = self.text[start:]
+            self._advance(start)
             yield
 
     def expect(self, pattern: str) -> Reading[Match | None]:
@@ -38,5 +39,10 @@ class Reader:
         while (match := regex.match(pattern, self.text, partial=True)) and match.partial:
             yield
         if match:
-            self.text = self.text[match.end() :]
+            self._advance(match.end())
         return match
+
+    def _advance(self, length: int) -> None:
+        if self.recorded is not None:
+            self.recorded.append(self.text[:length])
+        self.text = self.text[length:]

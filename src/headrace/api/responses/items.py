@@ -1,0 +1,209 @@
+"""The input items of a Responses request. Each is read into messages."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from headrace.api.responses.tools import AnyTool, ToolReference, flat_name
+from headrace.core.fields import Fields, Items, Json, or_text
+from headrace.core.structure import StructuredOutputs
+from headrace.text.conversation import MAX_TOOLS, Content, Effort, Media, Message, ToolCall, Unreadable
+from headrace.text.messages import CUSTOM_INPUT, ROLES, RefusalPart
+from headrace.text.other_types import Other, OtherPart, json_text, or_other, readable_json
+
+_BOOKKEEPING = ("type", "id", "call_id", "agent")
+_OUTCOME = ("status", "output", "outputs", "result", "results", "error")  # The fields of a hosted call's result.
+
+
+class InputText(Fields):
+    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
+    text: str
+
+    def read(self) -> str:
+        return self.text
+
+
+class InputImage(Fields):
+    type: Literal["input_image", "computer_screenshot"]
+    image_url: str = ""
+
+    def read(self) -> Media | str:
+        return Media("image", self.image_url) if self.image_url else Unreadable.of("an image without an image_url")
+
+
+_Part = InputText | InputImage | RefusalPart | OtherPart
+InputPart = Annotated[_Part, Field(discriminator="type"), or_other(_Part)]
+InputContent = Annotated[Items[InputPart], or_text(InputPart, type="input_text", text="")]
+
+
+def _read(content: list[InputPart]) -> Content:
+    return [part.read() for part in content]
+
+
+class MessageItem(Fields):
+    type: Literal["message"] = "message"
+    role: Literal["system", "developer", "user", "assistant"]
+    content: InputContent = []
+
+    def read(self) -> list[Message]:
+        return [Message(ROLES[self.role], _read(self.content))]
+
+
+class AgentMessageItem(Fields):
+    """What one agent tells another, such as a subagent's task or its report."""
+
+    type: Literal["agent_message"]
+    author: str = "another agent"
+    recipient: str = "you"
+    content: InputContent = []
+
+    def read(self) -> list[Message]:
+        # No user can take an encrypted part out again, so its note is a plain string, which is never refused.
+        parts = (str(part) if isinstance(part, Unreadable) else part for part in _read(self.content))
+        return [Message("user", [f"From {self.author} to {self.recipient}:", *parts])]
+
+
+class ReasoningItem(Fields):
+    type: Literal["reasoning"]
+    content: Items[InputText] = []
+    summary: Items[InputText] = []
+
+    def read(self) -> list[Message]:
+        reasoning = "".join(part.text for part in self.content or self.summary)
+        return [Message("assistant", reasoning=reasoning)] if reasoning else []
+
+
+class CallItem(Fields):
+    type: Literal["function_call", "custom_tool_call", "tool_search_call"]
+    call_id: str = ""
+    name: str = "tool_search"
+    namespace: str | None = None
+    arguments: Any = ""
+    input: str = ""
+
+    def read(self) -> list[Message]:
+        arguments = {CUSTOM_INPUT: self.input} if self.type == "custom_tool_call" else self.arguments
+        text = arguments if isinstance(arguments, str) else json_text(arguments)
+        return [Message("assistant", calls=[ToolCall(self.call_id, flat_name(self.namespace, self.name), text)])]
+
+
+class BuiltInCallItem(Fields):
+    type: Literal["shell_call", "local_shell_call", "apply_patch_call"]
+    call_id: str = ""
+    action: Json = {}
+    operation: Json = {}
+
+    def read(self) -> list[Message]:
+        """Without the fields that the model did not write, so that its own reply is found in the cache."""
+        fields = self.operation or {name: value for name, value in self.action.items() if name != "type"}
+        arguments = json_text({name: value for name, value in fields.items() if value not in (None, {})})
+        return [Message("assistant", calls=[ToolCall(self.call_id, self.type.removesuffix("_call"), arguments)])]
+
+
+def _as_parts(output: Any) -> Any:
+    """A screenshot comes as one part, and some clients send a tool's JSON as it is."""
+    if not isinstance(output, dict):
+        return output
+    return [output] if output.get("type") == "computer_screenshot" else readable_json(output)
+
+
+class CallOutputItem(Fields):
+    type: Literal["function_call_output", "custom_tool_call_output", "local_shell_call_output", "computer_call_output"]
+    call_id: str | None = None
+    id: str | None = None  # The output of a local shell has its call's id here.
+    name: str | None = None
+    output: Annotated[InputContent, BeforeValidator(_as_parts)] = []
+
+    def read(self) -> list[Message]:
+        call_id = self.call_id or (self.id if self.type == "local_shell_call_output" else None)
+        return [Message("tool", _read(self.output), call_id=call_id, name=self.name)]
+
+
+class ToolsItem(Fields):
+    type: Literal["additional_tools", "tool_search_output"]
+    call_id: str | None = None
+    tools: Annotated[Items[AnyTool], Field(max_length=MAX_TOOLS)] = []
+
+
+class Reasoning(Fields):
+    effort: Effort | None = None
+
+
+class TextFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    schema_: Json = Field(default={}, alias="schema")
+
+    def read(self) -> StructuredOutputs | None:
+        if self.type == "text":
+            return None
+        if self.type == "json_object":
+            return StructuredOutputs(json_object=True)
+        return StructuredOutputs(json=self.schema_)
+
+
+class TextConfig(Fields):
+    format: TextFormat | None = None
+
+
+class ToolEntry(Fields):
+    definition: AnyTool | None = None
+    reference: ToolReference | None = None
+
+
+class ToolUpdate(Fields):
+    replace: Items[ToolEntry] | None = None
+    add: Items[ToolEntry] = []
+    remove: Items[ToolReference] = []
+
+
+class ConfigurationItem(Fields):
+    type: Literal["configuration_update"]
+    reasoning: Reasoning = Reasoning()
+    text: TextConfig = TextConfig()
+    tools: ToolUpdate = ToolUpdate()
+
+
+class OtherItem(Other):
+    """The model reads it as JSON: as a call, as a call's result, or else as a note."""
+
+    def read(self) -> list[Message]:
+        kind = self.kind
+        call_id = str(self.fields.get("call_id") or "")
+        if kind in ("item_reference", "compaction", "context_compaction"):  # Only its provider has the content.
+            return [Message("user", [str(Unreadable.of(f"an earlier item of the type {kind}"))], is_aside=True)]
+        if kind == "compaction_trigger":
+            return []
+        if kind.endswith("_output"):
+            return [Message("tool", [self.text(_BOOKKEEPING)], call_id=call_id)]
+        if not kind.endswith("_call") and not call_id:
+            return [Message("user", [self.text(("id", "agent"))], is_aside=True)]
+        call = ToolCall(call_id, kind.removesuffix("_call"), self.text((*_BOOKKEEPING, *_OUTCOME)))
+        if call_id:  # Its result is another item.
+            return [Message("assistant", calls=[call])]
+        outcome = {name: self.fields.get(name) for name in _OUTCOME}
+        if kind == "image_generation_call":
+            outcome["result"] = str(Unreadable.of("the generated image"))
+        return [Message("assistant", calls=[call]), Message("tool", [readable_json(outcome)])]
+
+
+def _typed_reference(item: Any) -> Any:
+    """Both a message and a reference may come without their type."""
+    if isinstance(item, dict) and not item.get("type") and "id" in item and "role" not in item:
+        return item | {"type": "item_reference"}
+    return item
+
+
+_Item = (
+    MessageItem
+    | AgentMessageItem
+    | ReasoningItem
+    | CallItem
+    | BuiltInCallItem
+    | CallOutputItem
+    | ToolsItem
+    | ConfigurationItem
+    | OtherItem
+)
+Item = Annotated[
+    _Item, Field(discriminator="type"), or_other(_Item, default="message"), BeforeValidator(_typed_reference)
+]
