@@ -86,7 +86,7 @@ def generate(size: Json, out: Path, seed: int = 0, tokenizer_file: Path | None =
     schema = Architecture.read(out).schema
     shards: dict[str | None, dict[str, TensorSpec]] = defaultdict(dict)
     for name, spec in schema.tensors.items():
-        if spec.extra == "head":
+        if name == "lm_head.weight" and schema.tied:
             continue
         layer = re.search(r"\.layers\.(\d+)\.", name)
         shards[layer and layer[1]][name] = spec

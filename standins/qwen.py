@@ -98,6 +98,6 @@ def as_released(tensors: dict[str, torch.Tensor], schema: Schema) -> dict[str, t
         if name.startswith(TRUNK) and alias.parts[0] in tensors:
             tensors[name] = torch.cat([tensors.pop(part) for part in alias.parts]).view(alias.shape)
     # A tied table is also the head, which would otherwise be sure of the token that it was just given.
-    if (table := f"{TRUNK}.embed_tokens.weight") in tensors and schema.tensors["lm_head.weight"].extra:
+    if (table := f"{TRUNK}.embed_tokens.weight") in tensors and schema.tied:
         tensors[table] *= 3 / tensors[table].shape[1] ** 0.5
     return tensors

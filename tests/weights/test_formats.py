@@ -9,9 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
-from headrace import LLM
+from headrace import LLM, LoadError
 from headrace.models.registry import Architecture
 from headrace.weights.checkpoint import _decode
+from headrace.weights.quantization_config import fp8_block
 from standins import TOY
 from standins.release import FP8, configuration
 from tests.support import FLOAT32, edit_json, fingerprint, scored
@@ -45,6 +46,25 @@ def block_fp8(weight):
     return stored, "_scale_inv", scales, stored.float() * spread
 
 
+def compressed_block_fp8(weight):
+    """compressed-tensors names the scales `weight_scale`, and may keep them in BF16."""
+    stored, _, scales, _ = block_fp8(weight)
+    scales = scales.bfloat16()
+    spread = scales.float().repeat_interleave(BLOCK[0], -2).repeat_interleave(BLOCK[1], -1)
+    return stored, "_scale", scales, stored.float() * spread[..., : weight.shape[-2], : weight.shape[-1]]
+
+
+def compressed_tensors(*blocks, format="float-quantized"):
+    """The settings of llm-compressor's FP8_BLOCK scheme, with a group for each block size."""
+    activations = dict(num_bits=8, type="float", strategy="group", group_size=128, dynamic=True, block_structure=None)
+    groups = {}
+    for index, block in enumerate(blocks):
+        weights = dict(num_bits=8, type="float", strategy="block", symmetric=True, block_structure=block)
+        group = dict(targets=["Linear"], format="float-quantized", weights=weights, input_activations=activations)
+        groups[f"group_{index}"] = group
+    return dict(quant_method="compressed-tensors", format=format, config_groups=groups, transform_config={})
+
+
 def channel_int8(weight):
     scales = (weight.abs().amax(-1, keepdim=True) / 127.5).bfloat16()
     stored = (weight / scales).round().clamp(-128, 127).to(torch.int8)
@@ -67,8 +87,9 @@ def test_transformers_spelling(tmp_path, spellings):
     [
         (block_fp8, FP8 | {"weight_block_size": BLOCK}),
         (channel_int8, {"quant_method": "compressed-tensors", "format": "int-quantized"}),
+        (compressed_block_fp8, compressed_tensors(BLOCK)),
     ],
-    ids=["block-fp8", "channel-int8"],
+    ids=["block-fp8", "channel-int8", "compressed-block-fp8"],
 )
 def test_eight_bit_checkpoints(tmp_path, spellings, spelling, quantize, settings, monkeypatch):
     monkeypatch.setattr("headrace.weights.weights.READ_VALUES", 48 * 128)  # so that reads end inside blocks
@@ -81,6 +102,21 @@ def test_eight_bit_checkpoints(tmp_path, spellings, spelling, quantize, settings
     quantised, dequantised = variant(tmp_path / "stored", stored, settings), variant(tmp_path / "plain", plain)
     for options in ({}, FLOAT32):
         assert fingerprint(quantised, **options) == fingerprint(dequantised, **options) != fingerprint(TOY, **options)
+
+
+def test_the_block_size_of_compressed_tensors():
+    def block(settings):
+        return fp8_block({"quantization_config": settings})
+
+    assert block(compressed_tensors("128x64", [128, 64], None, format="mixed-precision")) == (128, 64)
+    assert block(compressed_tensors() | dict(config_groups={"FP8_BLOCK": ["Linear"]})) == (128, 128)
+    for settings, cause in (
+        (compressed_tensors([128, 128], [64, 64]), "different values of block_structure"),
+        (compressed_tensors([128, 0]), "block_structure must be two positive numbers"),
+        (compressed_tensors() | dict(config_groups=7), "config_groups"),
+    ):
+        with pytest.raises(LoadError, match=cause):
+            block(settings)
 
 
 def test_every_fp8_value_decodes_as_torch_decodes_it():

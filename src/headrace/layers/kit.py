@@ -59,7 +59,8 @@ class Kit:
         ops, group = self.ops, self.mesh.tensor
         return lambda x: ops.sum_ranks(x, group) if group.size > 1 else x
 
-    def head(self, name: str) -> Matrix:
+    def head(self) -> Matrix:
+        name = "lm_head.weight"
         return self.weights.matrix("head", Part(name, self.share(self.weights.shape(name)[0], "tokens", STRIP)))
 
     def paged(self, name: str, heads: range, width: int, lag: int = 0) -> PerToken:

@@ -36,6 +36,10 @@ class TextConfig(BaseModel):
         """Of the rows that its tower gives."""
         return self.hidden_size
 
+    def tied_tensors(self, trunk: str) -> tuple[str, ...]:
+        """For `Schema.tied`. `trunk` is the prefix of the language model's tensors."""
+        return (f"{trunk}.embed_tokens.weight", "lm_head.weight") if self.tie_word_embeddings else ()
+
 
 class Model(Protocol):
     ops: Ops

@@ -107,15 +107,15 @@ def schema(c: LlamaConfig, text: str = "model") -> Schema:
     for index in range(c.num_hidden_layers):
         tensors |= under(f"{text}.layers.{index}", own)
     tensors[f"{text}.norm.weight"] = TensorSpec((hidden,))
-    tensors["lm_head.weight"] = TensorSpec((c.vocab_size, hidden), extra="head" if c.tie_word_embeddings else None)
-    return Schema(tensors, ignored=("rotary_emb.inv_freq",))
+    tensors["lm_head.weight"] = TensorSpec((c.vocab_size, hidden))
+    return Schema(tensors, ignored=("rotary_emb.inv_freq",), tied=c.tied_tensors(text))
 
 
 def build(c: LlamaConfig, kit: Kit, text: str = "model", tower: Tower | None = None) -> Decoder:
     own = kit.at(text)
     embedding, rotary = own.weights.table("embed_tokens.weight"), Rotary(kit, c.frequencies())
     blocks = [_block(c, own.at(f"layers.{index}"), rotary) for index in range(c.num_hidden_layers)]
-    head = kit.head(f"{text}.embed_tokens.weight" if c.tie_word_embeddings else "lm_head.weight")
+    head = kit.head()
     return Decoder(kit.ops, embedding, rotary, blocks, own.norm("norm", c.rms_norm_eps), head, tower)
 
 

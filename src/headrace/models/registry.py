@@ -15,13 +15,15 @@ from headrace.models.glm5_next import model as glm5_next
 from headrace.models.idefics3 import model as idefics3
 from headrace.models.qwen3_5 import model as qwen3_5
 from headrace.models.sight import Sight, Tower
-from headrace.weights.checkpoint import fp8_block
+from headrace.weights.quantization_config import fp8_block
 from headrace.weights.schema import Schema
 
 FAMILIES: dict[str, Family[Any]] = {
     "glm5_next": glm5_next.FAMILY,
     "qwen3_5": qwen3_5.DENSE,
     "qwen3_5_moe": qwen3_5.MOE,
+    "qwen3_5_text": qwen3_5.DENSE_TEXT,
+    "qwen3_5_moe_text": qwen3_5.MOE_TEXT,
     "qwen3": llama.QWEN3,
     "qwen2": llama.QWEN2,
     "llama": llama.LLAMA,
@@ -37,6 +39,7 @@ class Architecture:
     config: TextConfig
     schema: Schema
     fp8_block: tuple[int, int] | None
+    fields: dict[str, Any]  # All of config.json, as it was read.
 
     @staticmethod
     def read(folder: Path) -> "Architecture":
@@ -50,7 +53,7 @@ class Architecture:
             config = family.parse(fields)
         except ValidationError as error:
             raise LoadError(f"{path} is not a {kind} that Headrace runs: {describe(error)}") from error
-        return Architecture(family, config, family.schema(config), fp8_block(fields))
+        return Architecture(family, config, family.schema(config), fp8_block(fields), fields)
 
     def sight(self, folder: Path) -> Sight | None:
         has_tower = getattr(self.config, "vision", None) is not None

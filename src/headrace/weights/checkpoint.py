@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,29 +16,6 @@ EIGHT_BIT = ("F8_E4M3", "I8")
 SCALE_ENDINGS = ("_scale_inv", "_scale")  # block FP8, and compressed-tensors; both multiply
 # Calibrated scales of activations and caches. Ours are computed as the model runs.
 CALIBRATION_ENDINGS = (".input_scale", ".input_zero_point", ".activation_scale", ".k_scale", ".v_scale")
-COMPRESSED_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "dense")
-
-
-def fp8_block(config: dict[str, Any]) -> tuple[int, int] | None:
-    """The block that one FP8 scale covers, if there is one. Refuses a quantisation that cannot be read."""
-    settings = config.get("quantization_config") or {}
-    if not isinstance(settings, dict):
-        raise LoadError(f"quantization_config must be an object, not {settings!r}")
-    method = settings.get("quant_method")
-    if method == "compressed-tensors":
-        if (stored := settings.get("format")) not in COMPRESSED_FORMATS:
-            raise LoadError(f"the compressed-tensors format {stored!r} is not supported, only 8-bit weights are")
-        if settings.get("transform_config"):
-            raise LoadError("compressed-tensors checkpoints with a transform_config are not supported")
-    elif method not in (None, "fp8"):
-        raise LoadError(f"the quantisation {method!r} is not supported; use BF16, block FP8 or compressed-tensors INT8")
-    match settings.get("weight_block_size"):
-        case None:
-            return None
-        case [int(rows), int(columns)] if rows > 0 and columns > 0:
-            return rows, columns
-        case other:
-            raise LoadError(f"weight_block_size must be two positive numbers, not {other!r}")
 
 
 @dataclass(frozen=True)
@@ -60,6 +36,10 @@ class Checkpoint:
         self._stored, self._schema = stored, schema
         self._sources: dict[str, _Source] = {}
         faults = [fault for name in stored if (fault := self._admit(name, block))]
+        # As in transformers, tied tensors share one source only if the checkpoint stores just one of them.
+        stored_ties = [self._sources[name] for name in schema.tied if name in self._sources]
+        if len(stored_ties) == 1:
+            self._sources |= dict.fromkeys(schema.tied, stored_ties[0])
         claimed = {name for source in self._sources.values() for name in source.names}
         ignored = schema.ignored + CALIBRATION_ENDINGS
         surplus = [name for name in stored if name not in claimed and not name.endswith(ignored)]

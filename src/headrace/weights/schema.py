@@ -35,6 +35,7 @@ class Schema:
     tensors: Tensors
     aliases: dict[str, Alias] = field(default_factory=dict)
     ignored: tuple[str, ...] = ()  # endings of names that old checkpoints carry and nothing needs
+    tied: tuple[str, ...] = ()  # The embedding and the head, if a checkpoint may store one tensor for both.
 
     def stored_size(self, fp8_block: tuple[int, int] | None) -> tuple[int, int]:
         """The tensors and bytes of a complete checkpoint, with block FP8 where the release has it, or else BF16."""
@@ -55,6 +56,13 @@ def under(prefix: str, tensors: Tensors) -> Tensors:
 
 def as_extra(part: str, tensors: Tensors) -> Tensors:
     return {name: replace(spec, extra=part) for name, spec in tensors.items()}
+
+
+def with_second_prefix(schema: Schema, prefix: str, second: str) -> Schema:
+    """Also accepts every name that begins with `prefix` when it begins with `second` instead."""
+    spellings = {name: Alias((name,), spec.shape) for name, spec in schema.tensors.items()} | schema.aliases
+    renamed = {second + name[len(prefix) :]: alias for name, alias in spellings.items() if name.startswith(prefix)}
+    return replace(schema, aliases=schema.aliases | renamed)
 
 
 def fused_experts(prefix: str, count: int, hidden: int, width: int) -> dict[str, Alias]:

@@ -37,7 +37,6 @@ class GlmConfig(TextConfig):
     indexer_types: list[Literal["full", "shared"]]
     rms_norm_eps: PositiveFloat
     hidden_act: Literal["silu"] = "silu"
-    tie_word_embeddings: Literal[False] = False
 
     hc_mult: Literal[4] = 4
     hc_eps: PositiveFloat
@@ -81,6 +80,8 @@ class GlmConfig(TextConfig):
         text = dict(text) if isinstance(text, dict) else {}
         if isinstance(linear := text.get("linear_attn_config"), dict):
             text |= {flat: linear[nested] for nested, flat in _LINEAR_FIELDS.items() if nested in linear}
+        if "tie_word_embeddings" in fields:
+            text["tie_word_embeddings"] = fields["tie_word_embeddings"]
         return GlmConfig.model_validate(text | {"vision": fields.get("vision_config")})
 
     def is_linear(self, layer: int) -> bool:

@@ -37,7 +37,7 @@ class Glm:
             self.sublayers.append((connection(c, layer, "hc_attn", "input_layernorm"), attention))
             self.sublayers.append((connection(c, layer, "hc_ffn", "post_attention_layernorm"), mlp))
         self.norm = text.norm("norm", c.rms_norm_eps)
-        self.head = kit.head("lm_head.weight")
+        self.head = kit.head()
         self.draft = draft_layer(c, text.at(f"layers.{c.num_hidden_layers}"), self.embedding)
         self.tower = tower(c, kit)
 

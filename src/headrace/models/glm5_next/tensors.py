@@ -24,7 +24,7 @@ def schema(c: GlmConfig) -> Schema:
             aliases[f"{prefix}.{name}"] = replace(alias, parts=tuple(f"{prefix}.{part}" for part in alias.parts))
     if c.vision:
         tensors |= under(VISION, as_extra("vision tower", _vision_tower(c.vision)))
-    return Schema(tensors, aliases)
+    return Schema(tensors, aliases, tied=c.tied_tensors(TEXT))
 
 
 def _trunk_layer(c: GlmConfig, index: int) -> Tensors:

@@ -56,6 +56,7 @@ class QwenConfig(TextConfig):
     rope_scaling: None = None
 
     vision: VisionConfig | None = None
+    is_text_only: bool = False  # Whether it was saved from a ...ForCausalLM class, which has no tower.
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Self:
@@ -64,6 +65,11 @@ class QwenConfig(TextConfig):
         return cls.model_validate(
             (text if isinstance(text, dict) else {}) | own | {"vision": fields.get("vision_config")}
         )
+
+    @classmethod
+    def parse_text_only(cls, fields: dict[str, Any]) -> Self:
+        """Such a config.json has the fields of `text_config` at its top level."""
+        return cls.model_validate(fields | {"vision": None, "is_text_only": True})
 
     @property
     def picture_width(self) -> int:

@@ -16,18 +16,18 @@ from headrace.models.base import Family
 from headrace.models.decoder import Decoder
 from headrace.models.qwen3_5.config import DenseConfig, MoeConfig
 from headrace.models.qwen3_5.sight import QwenSight
-from headrace.models.qwen3_5.tensors import DRAFT, TEXT, VISION, Config, schema
+from headrace.models.qwen3_5.tensors import DRAFT, VISION, Config, schema, trunk_prefix
 from headrace.models.qwen3_5.tower import QwenTower
 from headrace.ops.types import Norm, Router
 
 
 def build(c: Config, kit: Kit) -> Decoder:
-    text = kit.at(TEXT)
+    text = kit.at(trunk_prefix(c))
     embedding, rotary, blocks = text.weights.table("embed_tokens.weight"), AxialRotary(text, *c.frequencies()), []
     for index in range(c.num_hidden_layers):
         layer = text.at(f"layers.{index}")
         blocks.append(_block(c, layer, _delta_net(c, layer) if c.is_linear(index) else _attention(c, layer, rotary)))
-    head = kit.head(f"{TEXT}.embed_tokens.weight" if c.tie_word_embeddings else "lm_head.weight")
+    head = kit.head()
     draft = _draft(c, kit.at(DRAFT), embedding, rotary)
     return Decoder(kit.ops, embedding, rotary, blocks, _norm(c, text, "norm"), head, tower(c, kit), draft)
 
@@ -75,3 +75,5 @@ def _draft(c: Config, kit: Kit, embedding: Tensor, rotary: Rotary) -> DraftLayer
 
 DENSE: Family[DenseConfig] = Family(DenseConfig.parse, schema, build, QwenSight, tower)
 MOE: Family[MoeConfig] = Family(MoeConfig.parse, schema, build, QwenSight, tower)
+DENSE_TEXT: Family[DenseConfig] = Family(DenseConfig.parse_text_only, schema, build)
+MOE_TEXT: Family[MoeConfig] = Family(MoeConfig.parse_text_only, schema, build)

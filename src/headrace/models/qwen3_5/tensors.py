@@ -3,18 +3,31 @@
 from collections.abc import Mapping
 
 from headrace.models.qwen3_5.config import DenseConfig, MoeConfig, VisionConfig
-from headrace.weights.schema import Alias, Schema, Tensors, TensorSpec, as_extra, fused_experts, under
+from headrace.weights.schema import (
+    Alias,
+    Schema,
+    Tensors,
+    TensorSpec,
+    as_extra,
+    fused_experts,
+    under,
+    with_second_prefix,
+)
 
 TEXT, VISION, DRAFT = "model.language_model", "model.visual", "mtp"
 Config = DenseConfig | MoeConfig
 
 
+def trunk_prefix(c: Config) -> str:
+    """The language model's name among transformers' modules."""
+    return "model" if c.is_text_only else TEXT
+
+
 def schema(c: Config) -> Schema:
-    tensors = _weights({f"{TEXT}.embed_tokens": (c.vocab_size, c.hidden_size), f"{TEXT}.norm": (c.hidden_size,)})
-    tensors["lm_head.weight"] = TensorSpec(
-        (c.vocab_size, c.hidden_size), extra="head" if c.tie_word_embeddings else None
-    )
-    layers = [f"{TEXT}.layers.{index}" for index in range(c.num_hidden_layers)]
+    trunk = trunk_prefix(c)
+    tensors = _weights({f"{trunk}.embed_tokens": (c.vocab_size, c.hidden_size), f"{trunk}.norm": (c.hidden_size,)})
+    tensors["lm_head.weight"] = TensorSpec((c.vocab_size, c.hidden_size))
+    layers = [f"{trunk}.layers.{index}" for index in range(c.num_hidden_layers)]
     for index, prefix in enumerate(layers):
         tensors |= under(prefix, _layer(c, c.is_linear(index)))
     if c.mtp_num_hidden_layers:
@@ -28,7 +41,9 @@ def schema(c: Config) -> Schema:
     if isinstance(c, MoeConfig):
         for prefix in layers:
             aliases |= fused_experts(f"{prefix}.mlp.experts", c.num_experts, c.hidden_size, c.moe_intermediate_size)
-    return Schema(tensors, aliases)
+    result = Schema(tensors, aliases, tied=c.tied_tensors(trunk))
+    # A text model that was loaded from a multimodal checkpoint is saved under that checkpoint's names.
+    return with_second_prefix(result, trunk, TEXT) if c.is_text_only else result
 
 
 def _layer(c: Config, is_linear: bool) -> Tensors:
