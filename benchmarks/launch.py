@@ -13,7 +13,7 @@ from benchmarks.report import interleave, print_table
 from headrace.core.options import Options
 from headrace.core.system import usable_threads
 from headrace.service.loading import Loader
-from headrace.weights.packed import BLOBS_FILE
+from headrace.weights.manifest import BLOBS_FILE
 
 
 def first_token(folder: Path, forget: Path | None = None) -> float:

@@ -2,10 +2,14 @@
 
 import logging
 import shutil
+from array import array
 
 import pytest
+import xxhash
 
 from headrace.cache import files
+from headrace.cache.disk import DiskTier
+from headrace.cache.state_cache import StateCache
 from headrace.scheduler.scheduler import PATIENCE_STEPS
 from tests.engine.support import ATTENTION_ONLY, HYBRID, Client, drain, make_engine, metric, serve
 from tests.support import random_tokens
@@ -247,3 +251,39 @@ def test_version_1_of_the_files_has_not_changed(tmp_path):
     assert (tmp_path / str(name)).read_bytes() == b"HEADRACE\1\0\0\0" + b"\xab" * 16 + b"\1\1\0xyz" + checksum
     stored(tmp_path / "tier")
     assert (tmp_path / "tier" / "19efd05dbd9645f1b73a14035c69720f-64-39ec8304d74b33b8e8245dbf63d93c86.page").exists()
+
+
+def on_ranks(folder, layout, makers):
+    """An engine that also reads what `stored` leaves, which is filed as the first release filed one rank's state."""
+    engine = make_engine(layout=layout, reuse=True)
+    tier = DiskTier(files.Files(folder, 10**9, makers), repr(makers).encode(), layout, engine.worker, b"fake")
+    engine.scheduler.cache = StateCache(layout, 100, engine.worker, True, tier)
+    return engine
+
+
+@LAYOUTS
+@pytest.mark.parametrize("makers", [(2, 1, False), (1, 2, False), (1, 2, True)], ids=str)
+def test_legacy_files_hit_only_on_the_ranks_that_wrote_them_and_others_leave_them_whole(tmp_path, layout, makers):
+    stored(tmp_path, layout)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    engine = on_ranks(tmp_path, layout, makers)
+    assert serve(engine, Client(PROMPT, 5)).cached_tokens == 0
+    while engine.tidy():
+        pass
+    assert all(path.read_bytes() == data for path, data in before.items())
+    for each in (makers, (1, 1, False)):
+        assert serve(on_ranks(tmp_path, layout, each), Client(PROMPT, 5)).cached_tokens >= 960
+
+
+@pytest.mark.parametrize("header_was_read", [False, True])
+def test_a_legacy_snapshot_with_one_page_from_other_ranks_ends_before_that_page(tmp_path, header_was_read):
+    stored(tmp_path, ATTENTION_ONLY)
+    engine = on_ranks(tmp_path, ATTENTION_ONLY, (1, 1, False))
+    if header_was_read:
+        assert engine.scheduler.cache.disk.deepest(b"", array("i", PROMPT), 999) >= 960
+    path = sorted(tmp_path.iterdir(), key=lambda path: -path.stat().st_mtime_ns)[3]  # The first page is the newest.
+    data = bytearray(path.read_bytes()[: -files.CHECKSUM_BYTES])
+    data[files.HEADER.size] = 2
+    path.write_bytes(data + xxhash.xxh3_128_digest(data))
+    assert serve(engine, Client(PROMPT, 5)).cached_tokens == 3 * 64
+    assert path.exists()

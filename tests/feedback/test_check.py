@@ -108,7 +108,8 @@ def test_a_damaged_packed_copy_is_found_and_a_bare_one_says_what_it_skips(toy_co
     with (copy / "packed.bin").open("r+b") as file:
         file.seek(400_000)
         file.write(bytes(8192))
-    assert run(toy_copy, tmp_path, stages=["weights"]).alarms[0].kind == "weight"
+    with pytest.raises(LoadError, match=r"packed\.bin is damaged"):
+        run(toy_copy, tmp_path, stages=["weights"])
 
 
 @pytest.mark.parametrize(

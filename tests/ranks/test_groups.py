@@ -1,6 +1,5 @@
 """Real groups of processes against one rank. Starting one is slow, so each test asks much of it."""
 
-import logging
 import random
 from dataclasses import replace
 
@@ -8,7 +7,9 @@ import pytest
 import torch
 
 from headrace import LLM, LoadError, SamplingParams
+from headrace.cache.files import Files
 from headrace.core.options import Options
+from headrace.core.state import StateLayout
 from headrace.service.loading import Loader
 from standins import TOY, dialogues
 from standins.media import data_url, picture_file
@@ -39,6 +40,13 @@ def assert_close(got, wanted):
     torch.testing.assert_close(torch.tensor(got), torch.tensor(wanted), rtol=0, atol=2e-3)
 
 
+@pytest.fixture
+def any_ranks_restore(monkeypatch):
+    """Lets a disk cache pass between layouts, to show that a snapshot is laid out alike whatever ranks held it."""
+    monkeypatch.setattr(Loader, "disk_identities", lambda loader, whole: (loader.identity(whole), None))
+    monkeypatch.setattr("headrace.service.local.Files", lambda folder, limit, makers: Files(folder, limit))
+
+
 @pytest.fixture(scope="module")
 def alone(small):
     with LLM(small, speculate="mtp", **FLOAT32) as llm:
@@ -46,19 +54,18 @@ def alone(small):
 
 
 @pytest.mark.parametrize("layout", [ranks(3), ranks(4), ranks(1, 4, True), ranks(2, 2), ranks(2, 1, True)], ids=str)
-def test_a_group_matches_one_rank_and_its_snapshots_restore_there(small, alone, layout, tmp_path, caplog):
-    caplog.set_level(logging.INFO)
+def test_a_group_matches_one_rank_and_its_snapshots_restore_there(small, alone, layout, tmp_path, any_ranks_restore):
     options = dict(speculate="mtp", cache_dir=tmp_path, **FLOAT32)
     with LLM(small, **options, **layout) as llm:
         assert_close(exercise(llm), alone)
     with LLM(small, **options) as llm:
         restored = llm.generate(LONGER, scored(prompt_logprobs=None))
-    assert restored.cached_tokens > 650 and "Restoring state from" in caplog.text
+    assert restored.cached_tokens > 650
     assert_close([restored], alone[3:4])
 
 
 @pytest.mark.parametrize(("name", "layout"), [("qwen", ranks(2)), ("qwen_moe", ranks(2, 2))], ids=["dense", "moe"])
-def test_qwen_matches_one_rank_and_its_snapshots_restore_there(request, name, layout, tmp_path):
+def test_qwen_matches_one_rank_and_its_snapshots_restore_there(request, name, layout, tmp_path, any_ranks_restore):
     """The dense one has fewer key heads than ranks. The picture is long enough to be cut between context ranks."""
     folder = request.getfixturevalue(name)
     options, chat = dict(speculate="mtp", **FLOAT32), shown(noise(400, 300), "What is this? " * 5)
@@ -72,7 +79,7 @@ def test_qwen_matches_one_rank_and_its_snapshots_restore_there(request, name, la
     assert_close([restored], [replace(wanted[-1], prompt_logprobs=restored.prompt_logprobs)])
 
 
-def test_the_torch_back_end_restores_one_ranks_snapshot_and_goes_on_over_gloo(small, tmp_path):
+def test_the_torch_back_end_restores_one_ranks_snapshot_and_goes_on_over_gloo(small, tmp_path, any_ranks_restore):
     options, prompt = dict(backend="torch", cache_dir=tmp_path, speculate="off", **FLOAT32), random_tokens(120)
     with LLM(small, **options) as llm:
         llm.generate(prompt[:70], scored(max_tokens=1))
@@ -82,6 +89,23 @@ def test_the_torch_back_end_restores_one_ranks_snapshot_and_goes_on_over_gloo(sm
         got = llm.generate(prompt, scored(prompt_logprobs=None))
     assert got.cached_tokens == 70
     assert_close([got], [wanted])
+
+
+def test_a_disk_cache_serves_only_the_layout_of_ranks_that_wrote_it(tmp_path):
+    def reply(layout):
+        with LLM(TOY, cache_dir=tmp_path, **layout) as llm:
+            return llm.generate(random_tokens(100), scored(prompt_logprobs=None))
+
+    one, two, one_again, two_again = (reply(layout) for layout in [ranks(1), ranks(2)] * 2)
+    assert one.cached_tokens == two.cached_tokens == 0
+    assert one_again.cached_tokens > 60 and two_again.cached_tokens > 60
+    assert one.logprobs == one_again.logprobs != two.logprobs == two_again.logprobs
+
+
+def test_every_layout_of_ranks_has_its_own_identity_on_disk():
+    layouts = [ranks(1), ranks(2), ranks(1, 2), ranks(1, 2, True), ranks(2, 1, True)]
+    identities = {Loader(TOY, Options(**layout)).disk_identities(StateLayout([]))[0] for layout in layouts}
+    assert len(identities) == len(layouts)
 
 
 def test_llama_with_uneven_heads_matches_one_rank(llama):

@@ -1,22 +1,29 @@
 import hashlib
 import json
 import logging
+import os
+import random
+import re
+import shutil
 import subprocess
 import sys
 
 import pytest
+import torch
+import xxhash
 
 from headrace import LLM, LoadError, SamplingParams
 from headrace.core.options import Options
+from headrace.core.sizes import round_up
 from headrace.service.loading import Loader
-from headrace.weights import packed
+from headrace.weights import packed_writer
+from headrace.weights.manifest import BLOBS_FILE, MANIFEST_FILE, Manifest
 from standins import TOY
 from standins.media import data_url, picture_file
-from tests.support import FLOAT32, edit_json, fingerprint
+from tests.support import FLOAT32, edit_json, fingerprint, random_tokens, scored
+from tests.weights.support import flip, read_manifest, store
 
-
-def store(source, out, **options):
-    return Loader(source, Options(**options)).store_packed(out)
+EXPERTS = "model.language_model.layers.1.mlp"
 
 
 @pytest.fixture
@@ -36,15 +43,102 @@ def test_so_does_one_of_qwen_in_four_bits_with_its_draft_layer(qwen_moe, tmp_pat
     assert fingerprint(store(qwen_moe, tmp_path / "packed", **options), **options) == fingerprint(qwen_moe, **options)
 
 
-@pytest.mark.parametrize(("quantization", "wanted"), [("w8a8", "d3c4d75e2b55fcff"), ("w4a8", "e41d93845e10c9b5")])
-def test_version_1_has_not_changed(tmp_path, quantization, wanted):
-    """Users' copies must keep opening. If this fails, raise packed.VERSION and keep a reader for version 1."""
+@pytest.mark.parametrize(("quantization", "wanted"), [("w8a8", "a9e5e8eb6b388a8f"), ("w4a8", "62722604bd86f8be")])
+def test_version_2_has_not_changed(tmp_path, quantization, wanted):
+    """Users' copies must keep opening. If this fails, raise manifest.VERSION and keep a reader for version 2."""
     copy = store(TOY, tmp_path / "packed", quantization=quantization)
-    manifest = json.loads((copy / packed.MANIFEST_FILE).read_text())
-    data, digest = (copy / packed.BLOBS_FILE).read_bytes(), hashlib.sha256()
-    for key, (offset, size) in sorted(manifest["blobs"].items()):
-        digest.update(key.encode() + data[offset : offset + size])
-    assert (manifest["version"], digest.hexdigest()[:16]) == (1, wanted)
+    manifest = json.dumps(read_manifest(copy), sort_keys=True).encode()
+    assert hashlib.sha256((copy / BLOBS_FILE).read_bytes() + manifest).hexdigest()[:16] == wanted
+
+
+@pytest.mark.parametrize("quantization", ["w8a8", "w4a8", "none"])
+def test_each_expert_is_one_aligned_record_as_the_docs_describe_it(tmp_path, quantization):
+    copy = store(TOY, tmp_path / "packed", quantization=quantization)
+    data = (copy / BLOBS_FILE).read_bytes()
+    table = read_manifest(copy)["experts"][EXPERTS]
+    model, _ = Loader(TOY, Options(quantization=quantization)).build()
+    layer = model.sublayers[3][1]
+    assert len(table["offsets"]) == layer.gate_up.shape.groups
+    for expert, (offset, checksum) in enumerate(zip(table["offsets"], table["checksums"], strict=True)):
+        arrays = [array for m in (layer.gate_up, layer.down) for array in (m.data, m.scales, m.sums)]
+        record = b"".join(array[expert].view(torch.uint8).numpy().tobytes() for array in arrays if array is not None)
+        assert offset % 4096 == 0 and len(record) == table["record_size"]
+        assert data[offset : offset + round_up(len(record), 4096)] == record + bytes(-len(record) % 4096)
+        assert xxhash.xxh3_128_hexdigest(record) == checksum
+
+
+def test_records_may_lie_anywhere_and_be_shared(copy):
+    manifest = Manifest.parse(read_manifest(copy), copy)
+    table = manifest.experts[EXPERTS]
+    table.offsets[0] = table.offsets[2]
+    table.checksums[0] = table.checksums[2]
+    (copy / MANIFEST_FILE).write_bytes(manifest.serialize())
+    down = Loader(copy, Options()).build()[0].sublayers[3][1].down.data
+    assert torch.equal(down[0], down[2]) and not torch.equal(down[0], down[1])
+
+
+def test_large_blobs_are_read_in_chunks(copy, monkeypatch):
+    monkeypatch.setattr("headrace.weights.packed.READ_BYTES", 50_000)
+    assert fingerprint(copy) == fingerprint(TOY)
+
+
+def test_a_flipped_bit_anywhere_is_refused_with_the_file_and_the_cure(copy):
+    manifest = read_manifest(copy)
+    rng = random.Random(0)
+    blobs = [entry[:2] for entry in manifest["blobs"].values()]
+    records = [(offset, table["record_size"]) for table in manifest["experts"].values() for offset in table["offsets"]]
+    places = []
+    for start, size in rng.sample(blobs, 8) + rng.sample(records, 4):
+        places.append((BLOBS_FILE, start + rng.choice([0, rng.randrange(size), size - 1])))
+    for name in [MANIFEST_FILE] * 30 + ["config.json", "tokenizer.json", "processor_config.json"]:
+        places.append((name, rng.randrange((copy / name).stat().st_size)))
+    for name, offset in places:
+        bit = 1 << rng.randrange(8)
+        flip(copy / name, offset, bit)
+        with pytest.raises(LoadError, match=f"{re.escape(str(copy / name))} .*`headrace quantize"):
+            Loader(copy, Options()).build()
+        flip(copy / name, offset, bit)
+
+
+def test_damage_in_the_default_place_stops_the_start_and_reaches_no_cache(toy_copy, tmp_path):
+    place = store(toy_copy, None)
+    flip(place / BLOBS_FILE, read_manifest(place)["experts"][EXPERTS]["offsets"][1] + 9)
+    with pytest.raises(LoadError, match=f"packed.bin is damaged .the checksum of expert 1 of {EXPERTS} is wrong"):
+        LLM(toy_copy, cache_dir=tmp_path / "cache")
+    assert not list((tmp_path / "cache").iterdir())
+
+
+def test_nothing_that_happens_to_the_file_reaches_a_running_model(copy):
+    wanted = fingerprint(TOY)
+    with LLM(copy) as llm:
+        with (copy / BLOBS_FILE).open("r+b") as file:
+            file.write(bytes(500_000))
+        assert llm.generate(random_tokens(40), scored()) == wanted
+        os.truncate(copy / BLOBS_FILE, 0)
+        assert llm.generate(random_tokens(40), scored()).logprobs == wanted.logprobs
+
+
+def test_a_file_that_is_cut_short_during_the_start_is_refused(copy):
+    loader = Loader(copy, Options())
+    source = loader.source()
+    os.truncate(copy / BLOBS_FILE, 500_000)
+    with pytest.raises(LoadError, match="cut short while it was being read"):
+        loader.build(source)
+
+
+def test_a_checkpoint_that_is_replaced_during_the_start_gets_no_identity(toy_copy):
+    flip(toy_copy / "model.safetensors", 2_000_000)
+    loader = Loader(toy_copy, Options())
+    _, layout = loader.build()
+    shutil.copyfile(TOY / "model.safetensors", toy_copy / "model.safetensors")
+    with pytest.raises(LoadError, match="changed while they were being loaded"):
+        loader.disk_identities(layout)
+
+
+def test_the_template_and_the_sampling_defaults_may_be_edited(copy):
+    (copy / "chat_template.jinja").write_text("Edited: {{ messages[0].content }}")
+    edit_json(copy / "generation_config.json", lambda fields: fields.update(temperature=0.5))
+    assert fingerprint(copy) == fingerprint(TOY)
 
 
 def test_a_copy_sees_pictures(copy):
@@ -59,7 +153,7 @@ def test_the_default_place_is_found_until_the_source_changes(toy_copy, caplog):
     place, wanted = store(toy_copy, None), fingerprint(TOY)
     assert fingerprint(toy_copy) == wanted
     assert f"Using the packed copy in {place}" in caplog.text
-    (place / packed.BLOBS_FILE).write_bytes(b"")
+    (place / BLOBS_FILE).write_bytes(b"")
     assert fingerprint(toy_copy) == wanted
     assert "Loading the checkpoint itself" in caplog.text
     caplog.clear()
@@ -72,10 +166,10 @@ def test_the_default_place_is_found_until_the_source_changes(toy_copy, caplog):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda copy: (copy / packed.BLOBS_FILE).write_bytes(b"short"), "damaged .packed.bin has 5 bytes"),
-        (lambda copy: (copy / packed.BLOBS_FILE).unlink(), "damaged"),
-        (lambda copy: edit_json(copy / packed.MANIFEST_FILE, lambda m: m.update(version=2)), "version 2"),
-        (lambda copy: edit_json(copy / packed.MANIFEST_FILE, lambda m: m["blobs"].pop("head")), "head is not what"),
+        (lambda copy: (copy / BLOBS_FILE).write_bytes(b"short"), "packed.bin is damaged .it has 5 bytes"),
+        (lambda copy: (copy / BLOBS_FILE).unlink(), "damaged"),
+        (lambda copy: edit_json(copy / MANIFEST_FILE, lambda m: m.update(version=3)), "version 3"),
+        (lambda copy: edit_json(copy / MANIFEST_FILE, lambda m: m["blobs"].pop("head")), "checksum is wrong"),
         (lambda copy: edit_json(copy / "config.json", lambda c: c["text_config"].update(vocab_size=528)), "damaged"),
     ],
 )
@@ -95,9 +189,9 @@ import os, sys
 from pathlib import Path
 from headrace.core.options import Options
 from headrace.service.loading import Loader
-from headrace.weights import packed
+from headrace.weights import packed_writer
 
-packed._sync = lambda *arguments: os._exit(9)
+packed_writer._sync = lambda *arguments: os._exit(9)
 Loader(sys.argv[1], Options(quantization="none")).store_packed(Path(sys.argv[2]))
 """
 
@@ -114,7 +208,7 @@ def test_a_full_disk_leaves_nothing(tmp_path, monkeypatch):
     def fail(*arguments):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(packed, "_sync", fail)
+    monkeypatch.setattr(packed_writer, "_sync", fail)
     with pytest.raises(LoadError, match="No space left"):
         store(TOY, tmp_path / "packed")
     assert list(tmp_path.iterdir()) == []

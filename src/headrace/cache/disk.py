@@ -2,27 +2,32 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from headrace.cache.files import Files, Name
 from headrace.cache.tree import Node, page_key
 from headrace.core.plan import Blocks
 from headrace.core.state import PAGE_TOKENS, StateLayout
-from headrace.core.tokens import TOKEN_BYTES, Tokens
+from headrace.core.tokens import TOKEN_BYTES, TokenView
 
 
 class DiskTier:
     """A page's key hashes the model's identity, the salt and every token up to its end, so snapshots share pages."""
 
-    def __init__(self, files: Files, identity: bytes, layout: StateLayout, contents: Blocks) -> None:
+    def __init__(
+        self, files: Files, identity: bytes, layout: StateLayout, contents: Blocks, legacy_identity: bytes | None = None
+    ) -> None:
+        """Snapshots under `legacy_identity` are only read. All layouts of ranks shared that identity, so each of
+        those files must say in its header that this layout computed it."""
+        self._legacy_identity = legacy_identity
         self.files, self._identity, self._layout, self._contents = files, identity, layout, contents
         self._open_bytes = 0
 
     def store(self, node: Node) -> bool:
         """Writes what the disk lacks of the snapshot that ends at this node."""
         root, *nodes = node.path()
-        names = self._names(root.key, (node.key for node in nodes))
+        names = _names(self._identity, root.key, (node.key for node in nodes))
         parts: list[tuple[Name, Sequence[int]]] = [(name, [node.page]) for name, node in zip(names, nodes, strict=True)]
         if node.checkpoint:
             parts.append((_state_of(names[-1]), node.checkpoint))
@@ -39,24 +44,39 @@ class DiskTier:
         self._touch(names)
         return True
 
-    def deepest(self, salt: bytes, tokens: Tokens, limit: int) -> int:
+    def deepest(self, salt: bytes, tokens: TokenView, limit: int) -> int:
         """The length of the longest snapshot of at most `limit` of these tokens."""
-        parent, best = _key(self._identity, salt), 0
+        return self._deepest_snapshot(salt, tokens, limit)[0]
+
+    def _deepest_snapshot(self, salt: bytes, tokens: TokenView, limit: int) -> tuple[int, bytes]:
+        """Its length, and the identity that it is filed under."""
+        length = self._deepest_under(_key(self._identity, salt), tokens, limit, self.files.__contains__)
+        if self._legacy_identity:
+            root = _key(self._legacy_identity, salt)
+            legacy_length = self._deepest_under(root, tokens, limit, self.files.is_from_these_ranks)
+            if legacy_length > length:
+                return legacy_length, self._legacy_identity
+        return length, self._identity
+
+    def _deepest_under(self, parent: str, tokens: TokenView, limit: int, is_usable: Callable[[Name], bool]) -> int:
+        best = 0
         for start in range(0, limit, PAGE_TOKENS):
             key = page_key(tokens, start, limit)
             for length in self.files.lengths_under(parent):
                 name = _name(parent, key[: length * TOKEN_BYTES])
-                if name in self.files and (not self._layout.checkpoint_blocks or _state_of(name) in self.files):
+                if is_usable(name) and (not self._layout.checkpoint_blocks or is_usable(_state_of(name))):
                     best = max(best, start + name.tokens)
-            if (whole := _name(parent, key)) not in self.files:
+            whole = _name(parent, key)
+            if not is_usable(whole):
                 break
             parent = whole.key
         return best
 
     @contextlib.contextmanager
-    def open(self, salt: bytes, tokens: Tokens, length: int) -> Iterator["Snapshot"]:
+    def open(self, salt: bytes, tokens: TokenView, length: int) -> Iterator["Snapshot"]:
         """While it is open, nothing is stored that would push it out."""
-        names = self._names(salt, (page_key(tokens, start, length) for start in range(0, length, PAGE_TOKENS)))
+        _, identity = self._deepest_snapshot(salt, tokens, length)
+        names = _names(identity, salt, (page_key(tokens, start, length) for start in range(0, length, PAGE_TOKENS)))
         self._touch(names)
         self._open_bytes = self._bytes_of(names)
         try:
@@ -67,13 +87,6 @@ class DiskTier:
     def _bytes_of(self, names: list[Name]) -> int:
         page, state = (Files.size_of(self._layout.snapshot_bytes(kind)) for kind in self._layout.stored)
         return len(names) * page + state * bool(self._layout.checkpoint_blocks)
-
-    def _names(self, salt: bytes, keys: Iterable[bytes]) -> list[Name]:
-        names, parent = [], _key(self._identity, salt)
-        for key in keys:
-            names.append(_name(parent, key))
-            parent = names[-1].key
-        return names
 
     def _touch(self, names: list[Name]) -> None:
         """From the end backwards, so that a file is always dropped before those that it needs."""
@@ -100,6 +113,15 @@ class Snapshot:
         if data := self.files.read(name, self.layout.snapshot_bytes(name.kind)):
             self.contents.write(name.kind, blocks, data)
         return bool(data)
+
+
+def _names(identity: bytes, salt: bytes, keys: Iterable[bytes]) -> list[Name]:
+    names = []
+    parent = _key(identity, salt)
+    for key in keys:
+        names.append(_name(parent, key))
+        parent = names[-1].key
+    return names
 
 
 def _key(parent: bytes, data: bytes) -> str:

@@ -48,7 +48,10 @@ class Files:
     """
 
     def __init__(self, folder: Path, limit: int, makers: tuple[int, int, bool] = (1, 1, False)) -> None:
-        self._folder, self.limit, self._makers, self._makers_met = folder, limit, makers, {makers}
+        self._folder = folder
+        self.limit = limit
+        self._makers = MAKERS.pack(*makers)
+        self._makers_match: dict[Name, bool] = {}  # For the files whose headers have been read.
         self._sizes: dict[Name, int] = {}  # least recently used first
         self._under: dict[str, set[Name]] = defaultdict(set)
         self.bytes, self._retry_at, self._touched_at = 0, 0.0, 0
@@ -61,6 +64,18 @@ class Files:
 
     def __contains__(self, name: Name) -> bool:
         return name in self._sizes
+
+    def is_from_these_ranks(self, name: Name) -> bool:
+        """Whether the file exists, and was computed by this layout of ranks. It reads each file's header once."""
+        if name not in self._sizes:
+            return False
+        if name not in self._makers_match:
+            try:
+                with (self._folder / str(name)).open("rb", buffering=0) as file:
+                    self._makers_match[name] = file.read(HEADER.size + MAKERS.size)[HEADER.size :] == self._makers
+            except OSError:
+                self._makers_match[name] = False
+        return self._makers_match[name]
 
     def lengths_under(self, parent: str) -> set[int]:
         return {name.tokens for name in self._under.get(parent, ())}
@@ -96,7 +111,7 @@ class Files:
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with open(temporary, "wb", opener=lambda file, flags: os.open(file, flags, 0o600)) as file:
-                for piece in chain([memoryview(_header(name) + MAKERS.pack(*self._makers))], pieces):
+                for piece in chain([memoryview(_header(name) + self._makers)], pieces):
                     file.write(piece)
                     checksum.update(piece)
                 file.write(checksum.digest())
@@ -125,11 +140,9 @@ class Files:
             log.warning("Dropping %s from the disk cache: %s", name, getattr(error, "strerror", error))
             self._remove(name)
             return None
-        if (makers := MAKERS.unpack_from(data, HEADER.size)) not in self._makers_met:
-            self._makers_met.add(makers)
-            log.info(
-                "Restoring state from other ranks (tensor %d, context %d, Layer Split %s); its bits differ", *makers
-            )
+        if data[HEADER.size : HEADER.size + MAKERS.size] != self._makers:
+            self._forget(name)  # Another server has replaced the file since its header was read, and may still want it.
+            return None
         return data[HEADER.size + MAKERS.size :]
 
     def _scan(self) -> None:
@@ -155,13 +168,17 @@ class Files:
         self.bytes += size
 
     def _remove(self, name: Name) -> None:
+        self._forget(name)
+        with contextlib.suppress(OSError):
+            (self._folder / str(name)).unlink()
+
+    def _forget(self, name: Name) -> None:
+        self._makers_match.pop(name, None)
         if name in self._sizes:
             self.bytes -= self._sizes.pop(name)
             self._under[name.parent].remove(name)
             if not self._under[name.parent]:
                 del self._under[name.parent]
-        with contextlib.suppress(OSError):
-            (self._folder / str(name)).unlink()
 
     def _shrink(self, size: int) -> None:
         while self._sizes and self.bytes > size:

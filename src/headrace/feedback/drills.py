@@ -271,13 +271,11 @@ def _rotary_part() -> list[Patch]:
 def _skipped_weights() -> list[Patch]:
     """No name matches the routed experts, so they stay zero while everything else looks healthy."""
 
-    def grouped(original: Original, weights: Weights, label: str, groups: Sequence[Any], **named: Any) -> Any:
-        if not weights.prefix.endswith("mlp.") or len(groups) == 1:
-            return original(weights, label, groups, **named)
+    def experts(original: Original, weights: Weights, parts: Sequence[Any]) -> Any:
         with replaced(NativeOps, "pack_rows", lambda *_: None):
-            return original(weights, label, groups, **named)
+            return original(weights, parts)
 
-    return [_around(Weights, "grouped", grouped)]
+    return [_around(Weights, "experts", experts)]
 
 
 @_drill("check", "previous_rows")

@@ -36,8 +36,7 @@ class Experts:
         experts = [_parts(f"experts.{index}.", own) for index in range(len(self.router.bias))]
         for start in range(0, router.shared * width, width):
             experts.append(_parts(f"{shared}.", range(start + own.start, start + own.stop)))
-        self.gate_up = weights.grouped("gate_up", [(gate, up) for gate, up, _ in experts], gated=True, narrow=True)
-        self.down = weights.grouped("down", [(down,) for _, _, down in experts], narrow=True)
+        self.gate_up, self.down = weights.experts(experts)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         routing = self.ops.route(self.ops.linear(x, self.gate), self.router)

@@ -1,8 +1,8 @@
 """From a model's name to its weights, as the kernels read them."""
 
+import copy
 import hashlib
 import json
-import logging
 import math
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -12,7 +12,6 @@ from typing import Any, cast
 from headrace.comm.mesh import Mesh
 from headrace.comm.numa import cpus_of, pinned
 from headrace.core.errors import LoadError
-from headrace.core.files import read_json
 from headrace.core.options import Options
 from headrace.core.sizes import format_size
 from headrace.core.state import Format, StateLayout
@@ -26,16 +25,16 @@ from headrace.ops.reference import Ops
 from headrace.ranks.context import ContextOps
 from headrace.ranks.keepers import KeeperOps
 from headrace.service import formats
-from headrace.service.progress import progress
-from headrace.weights import packed
+from headrace.service.copies import PACKING_FLAGS, PackedCopies, verify_small_files
 from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.folder import ModelFolder
+from headrace.weights.manifest import Header, is_packed
+from headrace.weights.packed import PackedCopy
+from headrace.weights.packed_v1 import was_damaged
 from headrace.weights.schema import Schema
-from headrace.weights.shards import fingerprint, list_tensors
-from headrace.weights.stores import Packer, Section, Store, Tally, Watched
+from headrace.weights.shards import file_versions, fingerprint, list_tensors
+from headrace.weights.stores import Packer, Section, Store, Tally
 from headrace.weights.weights import Weights
-
-log = logging.getLogger(__name__)
 
 # Of the meaning and the bits of cached state. State of another version would break the promise of the same tokens.
 STATE_VERSION = 1
@@ -46,6 +45,7 @@ Reader = Callable[[Schema, Store, Ops, Format, Format], Weights]
 class Loader:
     def __init__(self, model: str | Path | ModelFolder, options: Options, rank: int = 0) -> None:
         self.folder = model if isinstance(model, ModelFolder) else ModelFolder.find(model)
+        verify_small_files(self.folder.path)
         self.architecture = Architecture.read(self.folder.path)
         # Both are settled before any rank is pinned, since that hides the other CPUs from it.
         self.cpus = [None if rank else cpus_of(each, options.ranks) for each in range(options.ranks)]
@@ -59,6 +59,7 @@ class Loader:
         self.formats = CacheFormats(Format[pages.upper()])
         self._drafts = options.speculate in ("auto", "mtp")
         self.keeps_tower = True  # or leaves pictures to another worker
+        self._shard_versions: list[tuple[int, int, int]] | None = None  # From when the checkpoint was opened.
 
     def build(
         self, store: Store | None = None, mesh: Mesh | None = None, reader: Reader = Weights
@@ -95,7 +96,7 @@ class Loader:
                 )
             return lean(self.source(), ops)
 
-        place = self._asset("formats")
+        place = self.folder.asset("formats", f"{self.options.quantization} {self.options.dtype}")
         chosen = formats.mixed_formats(
             place.with_name(f"{place.name}.json"), lambda: formats.measure(build, self.ops, self.folder.path)
         )
@@ -103,28 +104,15 @@ class Loader:
 
     def store_packed(self, out: Path | None) -> Path:
         """Writes a packed copy: at `out`, or else where `source` will find it."""
-        if packed.is_packed(self.folder.path):
-            raise LoadError(f"{self.folder.path} is already a packed copy")
-        out = out.expanduser().resolve() if out else self._asset("packed", self.options.tensor_parallel_size)
-        options, size = self.options, self.options.tensor_parallel_size
+        return self._copies.store(out)
 
-        def build_shares(store: Store) -> None:
-            for rank in range(size):
-                self._build(Section(store, rank), self.ops, self.formats, drafts=True, mesh=Mesh(options, rank))
-
-        build_shares(tally := Tally(Packer(self.checkpoint, self.ops.allocate)))
-        manifest = packed.Manifest(
-            quantization=options.quantization,
-            dtype=options.dtype,
-            tensor_parallel_size=size,
-            source=fingerprint(self.folder.shards()),
-        )
-        with (
-            progress("Packing", tally.bytes) as advance,
-            packed.write_copy(self.folder.path, self.checkpoint, manifest, out, tally.bytes) as writer,
-        ):
-            build_shares(Watched(writer, advance))
-        return out
+    def _build_shares(self, header: Header, store: Store) -> None:
+        """Asks the store for all that a packed copy with this header holds."""
+        options = self.options.on_one_rank.model_copy(update=header.model_dump(include=set(PACKING_FLAGS)))
+        loader = copy.copy(self)
+        loader.options = options
+        for rank in range(options.tensor_parallel_size):
+            loader._build(Section(store, rank), self.ops, self.formats, drafts=True, mesh=Mesh(options, rank))
 
     def _build(self, *parts: Any, **named: Any) -> tuple[Model, StateLayout]:
         kit = self._kit(*parts, **named)
@@ -143,10 +131,11 @@ class Loader:
 
     def source(self, mesh: Mesh | None = None) -> Store:
         """Of one rank's share, or without a mesh of the whole model."""
-        tensor, copy = (mesh or Mesh()).tensor, self._packed_copy
-        if copy and (made := copy.manifest.tensor_parallel_size) == tensor.size:
-            return Section(copy, tensor.rank)
-        if copy and packed.is_packed(self.folder.path):
+        tensor = (mesh or Mesh()).tensor
+        packed = self._packed_copy
+        if packed and (made := packed.manifest.tensor_parallel_size) == tensor.size:
+            return Section(packed, tensor.rank)
+        if packed and is_packed(self.folder.path):
             raise LoadError(
                 f"{self.folder.path} was packed with --tensor-parallel-size {made}; another size, `check` and "
                 "measuring for `mixed` need its source"
@@ -157,37 +146,54 @@ class Loader:
         """Of all that decides the bits of cached state, but for the ranks. Disk caches are filed under this, so a
         change to how it is made orphans those that users have."""
         options, weights = self.options, self._fingerprint
-        fields = read_json(self.folder.path / "config.json")
         states = [(spec.name, spec.parts, spec.entries, spec.width, spec.format.name) for spec in whole.specs]
-        facts = [STATE_VERSION, weights, fields, options.quantization, options.dtype, self.ops.arithmetic, states]
-        return hashlib.blake2b(json.dumps(facts, sort_keys=True).encode(), digest_size=32).digest()
-
-    def _asset(self, kind: str, shares: int = 1) -> Path:
-        return self.folder.asset(
-            kind, f"{self.options.quantization} {self.options.dtype}" + f" {shares}" * (shares > 1)
+        fields = self.architecture.fields
+        return _digest(
+            [STATE_VERSION, weights, fields, options.quantization, options.dtype, self.ops.arithmetic, states]
         )
+
+    def disk_identities(self, whole: StateLayout) -> tuple[bytes, bytes | None]:
+        """The identity that the disk tier files state under, and the one that the first release used, if the files
+        under that one can be trusted.
+
+        The first release's does not tell layouts of ranks apart, nor damaged weights from sound ones.
+        """
+        options = self.options
+        manifest = self._packed_copy.manifest if self._packed_copy else None
+        legacy = self.identity(whole)
+        ranks = [options.tensor_parallel_size, options.context_parallel_size, options.layer_split]
+        current = _digest([legacy.hex(), ranks, manifest.unverified if manifest else None])
+        recipe = self._fingerprint, options.quantization, options.dtype, options.tensor_parallel_size
+        if was_damaged(recipe) or (manifest and manifest.replaces_damaged):
+            return current, None
+        return current, legacy
 
     @cached_property
     def _fingerprint(self) -> str:
-        return self._packed_copy.manifest.source if self._packed_copy else fingerprint(self.folder.shards())
+        if self._packed_copy:
+            return self._packed_copy.manifest.source
+        shards = self.folder.shards()
+        result = fingerprint(shards)
+        # Otherwise, state from the weights that were loaded would be filed under those that replaced them.
+        if self._shard_versions not in (None, file_versions(shards)):
+            raise LoadError(f"the weights in {self.folder.path} changed while they were being loaded; start again")
+        return result
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(list_tensors(self.folder.shards()), self.architecture.schema, self.architecture.fp8_block)
+        shards = self.folder.shards()
+        tensors = list_tensors(shards)
+        self._shard_versions = file_versions(shards)
+        return Checkpoint(tensors, self.architecture.schema, self.architecture.fp8_block)
+
+    @property
+    def _copies(self) -> PackedCopies:
+        return PackedCopies(self.folder, self.options, lambda: self.checkpoint, self._build_shares)
 
     @cached_property
-    def _packed_copy(self) -> packed.PackedCopy | None:
-        if packed.is_packed(self.folder.path):
-            copy = packed.PackedCopy(self.folder.path)
-            made = copy.manifest.quantization, copy.manifest.dtype
-            if made != (self.options.quantization, self.options.dtype):
-                raise LoadError(f"{self.folder.path} was packed with --quantization {made[0]} --dtype {made[1]}")
-            return copy
-        if packed.is_packed(place := self._asset("packed", self.options.tensor_parallel_size)):
-            try:
-                copy = packed.PackedCopy(place)
-                log.info("Using the packed copy in %s", place)
-                return copy
-            except LoadError as error:
-                log.warning("Loading the checkpoint itself: %s", error)
-        return None
+    def _packed_copy(self) -> PackedCopy | None:
+        return self._copies.find(self.ops.allocate)
+
+
+def _digest(facts: list[Any]) -> bytes:
+    return hashlib.blake2b(json.dumps(facts, sort_keys=True).encode(), digest_size=32).digest()

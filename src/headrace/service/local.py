@@ -46,7 +46,10 @@ class LocalService(Service):
             self.options, self.runner, self.team = options, loaded.runner, loaded.team
             if self.team:
                 unless_started.callback(self.team.close)
-            disk = DiskTier(files, loader.identity(loaded.whole), loaded.whole, self.runner.blocks) if files else None
+            disk = None
+            if files:
+                identity, legacy_identity = loader.disk_identities(loaded.whole)
+                disk = DiskTier(files, identity, loaded.whole, self.runner.blocks, legacy_identity)
             self.engine = _assemble(self.name, loaded, options, disk)
             self.metrics, self.thread = self.engine.metrics, EngineThread(self.engine)
             unless_started.callback(self.thread.close)

@@ -55,15 +55,23 @@ class ModelFolder:
                 with contextlib.suppress(OSError):
                     digest.update(f"{path.name} {path.stat().st_size} {path.stat().st_mtime_ns}".encode())
         name = Path(self.hub_name or self.path.resolve()).name
-        return Path(constants.HF_ASSETS_CACHE) / "headrace" / kind / f"{name}-{digest.hexdigest()[:16]}"
+        return assets_folder(kind) / f"{name}-{digest.hexdigest()[:16]}"
+
+    def has_shards(self) -> bool:
+        """Whether the weight files are on this disk."""
+        return all((self.path / name).exists() for name in shard_names(self.path))
 
     def shards(self) -> list[Path]:
         """The weight files, downloaded if they have to be."""
         names = shard_names(self.path)
-        if self.hub_name and not all((self.path / name).exists() for name in names):
+        if self.hub_name and not self.has_shards():
             # A snapshot's folder is named for its commit.
             _download(self.hub_name, names, revision=self.path.name)
         return [self.path / name for name in names]
+
+
+def assets_folder(kind: str) -> Path:
+    return Path(constants.HF_ASSETS_CACHE) / "headrace" / kind
 
 
 def _download(name: str, files: list[str], revision: str | None = None) -> Path:

@@ -1,78 +1,55 @@
-"""Packed copies: weights stored as the kernels read them. docs/models.md describes the format."""
+"""Reading a packed copy, which stores weights as the kernels read them.
 
-import contextlib
-import fcntl
-import mmap
+Weights are read into the process's own memory and verified there. A mapped file would save that copy, but whatever
+later changed or truncated the file would change or kill a running server.
+"""
+
 import os
-import shutil
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import BinaryIO
 
-import torch
-from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 from torch import Tensor
 
-from headrace.core.errors import LoadError, describe
-from headrace.core.files import read_json
-from headrace.core.options import Dtype, Quantization
-from headrace.core.sizes import format_size
-from headrace.core.state import CACHE_LINE
-from headrace.ops.memory import prefer_huge_pages, reserve
-from headrace.weights.checkpoint import Checkpoint
-from headrace.weights.folder import SMALL_FILES
-from headrace.weights.stores import Fill, Packer
+from headrace.core.errors import LoadError
+from headrace.ops.matrix import Matrix, MatrixShape
+from headrace.weights.manifest import BLOBS_FILE, DamagedCopyError, Manifest, checksum_of
+from headrace.weights.stores import Fill, MatrixFill, Store
 
-VERSION = 1
-MANIFEST_FILE, BLOBS_FILE = "packed.json", "packed.bin"
+READ_THREADS = 8
+READ_BYTES = 4 << 20  # A larger blob is read by several threads, in chunks of this size.
 
 
-class Manifest(BaseModel):
-    format: Literal["headrace-packed"] = "headrace-packed"
-    version: int = VERSION
-    quantization: Quantization
-    dtype: Dtype
-    tensor_parallel_size: PositiveInt = 1
-    source: str  # the checkpoint's fingerprint
-    size: NonNegativeInt = 0  # of BLOBS_FILE
-    blobs: dict[str, tuple[NonNegativeInt, NonNegativeInt]] = {}  # offset and size
-    float32: list[str] = []  # keys that BF16 would not have held without loss
+class PackedCopy(Store):
+    """A store that reads a packed copy, and returns no byte that it has not verified."""
 
-
-def is_packed(folder: Path) -> bool:
-    return (folder / MANIFEST_FILE).exists()
-
-
-class PackedCopy:
-    """A store that maps a packed copy."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        fields = read_json(folder / MANIFEST_FILE)
-        if (version := fields.get("version")) != VERSION:
-            raise LoadError(f"{folder} is a packed copy of version {version}, and this Headrace reads {VERSION}")
-        try:
-            self.manifest = Manifest.model_validate(fields)
-            with (folder / BLOBS_FILE).open("rb") as file:
-                if (size := os.fstat(file.fileno()).st_size) != self.manifest.size:
-                    raise self._damaged(f"{BLOBS_FILE} has {size:,} bytes, not {self.manifest.size:,}")
-                self._region = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        except ValidationError as error:
-            raise self._damaged(describe(error)) from error
-        except (OSError, ValueError) as error:
-            raise self._damaged(str(error)) from error
-        prefer_huge_pages(self._region)
-        with warnings.catch_warnings(action="ignore"):  # that the buffer is read-only, as weights should be
-            self._bytes = torch.frombuffer(self._region, dtype=torch.uint8)
+    def __init__(self, folder: Path, manifest: Manifest, allocate: Callable[[int], Tensor]) -> None:
+        self.manifest = manifest
+        self._allocate = allocate
+        self._file = BlobFile(folder / BLOBS_FILE, manifest.size)
 
     def blob(self, key: str, size: int, fill: Fill) -> Tensor:
-        offset, stored = self.manifest.blobs.get(key, (0, None))
-        if stored != size or offset % CACHE_LINE or offset + size > self.manifest.size:
+        entry = self.manifest.blobs.get(key)
+        if entry is None or entry.size != size:
             raise self._damaged(f"{key} is not what its config.json calls for")
-        blob = self._bytes[offset : offset + size]
-        blob.numpy()[:: mmap.PAGESIZE].max()  # touches every page, so that the first requests do not wait for the disk
+        blob = self._allocate(size)
+        if self._file.read_blob(entry.offset, blob) != entry.checksum:
+            raise self._damaged(f"the checksum of {key} is wrong")
         return blob
+
+    def experts(self, key: str, gate_up: MatrixFill, down: MatrixFill) -> tuple[Tensor | None, Tensor | None]:
+        shapes = gate_up.shape, down.shape
+        count = gate_up.shape.groups
+        table = self.manifest.experts.get(key)
+        if table is None or len(table.offsets) != count or table.record_size != record_size(shapes):
+            raise self._damaged(f"the experts of {key} are not what its config.json calls for")
+        blobs = self._allocate(gate_up.shape.bytes), self._allocate(down.shape.bytes)
+        checksums = self._file.read_records(table.offsets, expert_records(blobs, shapes))
+        for expert in range(count):
+            if checksums[expert] != table.checksums[expert]:
+                raise self._damaged(f"the checksum of expert {expert} of {key} is wrong")
+        return blobs
 
     def holds(self, name: str) -> bool:
         return name in self.manifest.blobs
@@ -81,94 +58,80 @@ class PackedCopy:
         return key not in self.manifest.float32
 
     def _damaged(self, cause: str) -> LoadError:
-        return LoadError(f"the packed copy {self._folder} is damaged ({cause}); run `headrace quantize` again")
+        return DamagedCopyError(self._file.path, cause)
 
 
-class PackedWriter:
-    """A store that writes each blob to disk as it is made, so a model larger than memory can be packed."""
+class BlobFile:
+    """Reads ranges of a copy's packed.bin with several threads. It does not keep the file open between reads."""
 
-    def __init__(self, checkpoint: Checkpoint, manifest: Manifest, file: BinaryIO) -> None:
-        self._packer, self._manifest, self._file = Packer(checkpoint, reserve), manifest, file
+    def __init__(self, path: Path, size: int) -> None:
+        self.path = path
+        with self._open() as file:
+            found = os.fstat(file.fileno()).st_size
+        if found != size:
+            raise DamagedCopyError(path, f"it has {found:,} bytes, not {size:,}")
 
-    def blob(self, key: str, size: int, fill: Fill) -> None:
-        self._file.write(bytes(-self._file.tell() % CACHE_LINE))
-        self._manifest.blobs[key] = self._file.tell(), size
-        self._file.write(self._packer.blob(key, size, fill).numpy().data)
-        self._manifest.size = self._file.tell()
+    def read_blob(self, offset: int, blob: Tensor) -> str:
+        """Fills the blob, and returns its checksum."""
+        buffer = blob.numpy().data
+        with self._open() as file:
+            if len(buffer) <= READ_BYTES:
+                return checksum_of([self._read(file, offset, buffer)])
 
-    def holds(self, name: str) -> bool:
-        return self._packer.holds(name)
+            def read_chunk(start: int) -> memoryview:
+                return self._read(file, offset + start, buffer[start : start + READ_BYTES])
 
-    def fits_bfloat16(self, key: str, names: Sequence[str]) -> bool:
-        if not (fits := self._packer.fits_bfloat16(key, names)):
-            self._manifest.float32.append(key)
-        return fits
+            with ThreadPoolExecutor(READ_THREADS) as threads:
+                return checksum_of(threads.map(read_chunk, range(0, len(buffer), READ_BYTES)))
 
+    def read_records(self, offsets: Sequence[int], records: Sequence[Sequence[memoryview]]) -> list[str]:
+        """Fills each record's buffers from consecutive bytes at its offset, and returns the records' checksums."""
 
-@contextlib.contextmanager
-def write_copy(
-    source: Path, checkpoint: Checkpoint, manifest: Manifest, out: Path, size: int
-) -> Iterator[PackedWriter]:
-    """Gives the store to build the model with. `out` appears, by one rename, only once all of it is on disk."""
-    try:
-        own_files = {MANIFEST_FILE, BLOBS_FILE, *SMALL_FILES} if is_packed(out) else set()
-        if out.exists() and (out.is_file() or any(path.name not in own_files for path in out.iterdir())):
-            raise LoadError(f"{out} already holds something other than a packed copy; choose another place")
-        with _staging(out) as staging:
-            if (free := shutil.disk_usage(staging).free) < size:
-                raise LoadError(f"the packed copy needs {format_size(size)}, and {out.parent} has {format_size(free)}")
-            with _durable(staging / BLOBS_FILE) as file:
-                yield PackedWriter(checkpoint, manifest, file)
-            contents = {name: (source / name).read_bytes() for name in SMALL_FILES if (source / name).exists()}
-            for name, content in (contents | {MANIFEST_FILE: manifest.model_dump_json().encode()}).items():
-                with _durable(staging / name) as file:
-                    file.write(content)
-    except OSError as error:
-        raise LoadError(f"cannot write the packed copy {out}: {error}") from error
+        def read_buffers(offset: int, buffers: Sequence[memoryview]) -> Iterator[memoryview]:
+            for buffer in buffers:
+                yield self._read(file, offset, buffer)
+                offset += len(buffer)
 
+        with self._open() as file, ThreadPoolExecutor(READ_THREADS) as threads:
+            return list(threads.map(checksum_of, map(read_buffers, offsets, records)))
 
-@contextlib.contextmanager
-def _staging(out: Path) -> Iterator[Path]:
-    """An empty folder that becomes `out` if all goes well. The next writer clears what a killed one left."""
-    work = out.with_name(f".{out.name}.partial")
-    work.mkdir(parents=True, exist_ok=True)
-    with _opened(work) as lock:
+    def _open(self) -> BinaryIO:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise LoadError(f"another process is writing {out}") from error
-        try:
-            for leftover in work.iterdir():
-                shutil.rmtree(leftover)
-            (work / "new").mkdir()
-            yield work / "new"
-            _sync(work / "new")
-            if out.exists():
-                out.rename(work / "old")
-            (work / "new").rename(out)
-            _sync(out.parent)
-        finally:
-            if not out.exists() and (work / "old").exists():  # interrupted between the two renames
-                (work / "old").rename(out)
-            shutil.rmtree(work, ignore_errors=True)
+            return self.path.open("rb", buffering=0)
+        except FileNotFoundError as error:
+            raise DamagedCopyError(self.path, "it is missing") from error
+        except OSError as error:
+            raise LoadError(f"cannot read {self.path}: {error.strerror}") from error
+
+    def _read(self, file: BinaryIO, offset: int, buffer: memoryview) -> memoryview:
+        done = 0
+        while done < len(buffer):
+            try:
+                count = os.preadv(file.fileno(), [buffer[done:]], offset + done)
+            except OSError as error:
+                raise DamagedCopyError(self.path, f"reading it failed: {error.strerror}") from error
+            if not count:
+                raise DamagedCopyError(self.path, "it was cut short while it was being read")
+            done += count
+        return buffer
 
 
-@contextlib.contextmanager
-def _durable(path: Path) -> Iterator[BinaryIO]:
-    with path.open("wb") as file:
-        yield file
-    _sync(path)
+def record_size(shapes: Sequence[MatrixShape]) -> int:
+    return sum(shape.bytes // shape.groups for shape in shapes)
 
 
-def _sync(path: Path) -> None:
-    with _opened(path) as descriptor:
-        os.fsync(descriptor)
+def expert_records(blobs: Sequence[Tensor], shapes: Sequence[MatrixShape]) -> list[list[memoryview]]:
+    """For each expert, the parts of a layer's blobs that make up its record, in the record's order.
 
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+    In memory, a blob holds all experts' weights, then all their scales, then all their sums. A record holds one
+    expert's matrices one after another, each laid out like a blob with a single group.
+    """
+    records: list[list[memoryview]] = [[] for _ in range(shapes[0].groups)]
+    for blob, shape in zip(blobs, shapes, strict=True):
+        matrix = Matrix.over(blob, shape)
+        for array in (matrix.data, matrix.scales, matrix.sums):
+            if array is not None:
+                rows = array.view(blob.dtype).view(shape.groups, -1).numpy()
+                for record, row in zip(records, rows, strict=True):
+                    record.append(row.data)
+    return records

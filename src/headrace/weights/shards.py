@@ -81,6 +81,14 @@ def fingerprint(paths: list[Path]) -> str:
     return digest.hexdigest()
 
 
+def file_versions(paths: list[Path]) -> list[tuple[int, int, int]]:
+    """Changes whenever one of these files is written to or replaced."""
+    try:
+        return [(status.st_ino, status.st_size, status.st_mtime_ns) for status in map(Path.stat, paths)]
+    except OSError as error:
+        raise LoadError(f"cannot read {error.filename}: {error.strerror}") from error
+
+
 def _read_header(path: Path) -> dict[str, StoredTensor]:
     try:
         file_size = path.stat().st_size

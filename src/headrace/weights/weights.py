@@ -15,7 +15,7 @@ from headrace.ops.memory import DTYPES
 from headrace.ops.reference import Ops
 from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.schema import Schema
-from headrace.weights.stores import Store
+from headrace.weights.stores import MatrixFill, Store, TensorFill
 
 # Checkpoints are read this many values at a time, which bounds the memory that loading adds to the packed size.
 READ_VALUES = 1 << 20
@@ -100,7 +100,30 @@ class Weights:
 
         An `exact` one is multiplied in float32, whatever the options. A `narrow` one may be stored in 4 bits.
         """
-        key, blocks = self.prefix + label, [[self.settle(part) for part in group] for group in groups]
+        key = self.prefix + label
+        fill = self._matrix_fill(key, groups, exact=exact, gated=gated, narrow=narrow)
+        return self._place(key, fill.shape, self.store.blob(key, fill.shape.bytes, fill))
+
+    def experts(self, experts: Sequence[tuple[Part, Part, Part]]) -> tuple[Matrix, Matrix]:
+        """From each expert's gate, up and down projections, the grouped matrices `gate_up` and `down`."""
+        key = self.prefix.removesuffix(".")
+        gate_up = self._matrix_fill(f"{key}.gate_up", [parts[:2] for parts in experts], gated=True, narrow=True)
+        down = self._matrix_fill(f"{key}.down", [parts[2:] for parts in experts], narrow=True)
+        gate_up_blob, down_blob = self.store.experts(key, gate_up, down)
+        gate_up_matrix = self._place(f"{key}.gate_up", gate_up.shape, gate_up_blob)
+        down_matrix = self._place(f"{key}.down", down.shape, down_blob)
+        return gate_up_matrix, down_matrix
+
+    def _matrix_fill(
+        self,
+        key: str,
+        groups: Sequence[Sequence[str | Part]],
+        *,
+        exact: bool = False,
+        gated: bool = False,
+        narrow: bool = False,
+    ) -> MatrixFill:
+        blocks = [[self.settle(part) for part in group] for group in groups]
         storage = precision = Format.FLOAT32 if exact else self.precision
         if precision is Format.INT4:
             storage, precision = Format.INT4 if narrow else Format.INT8, Format.INT8
@@ -120,7 +143,9 @@ class Weights:
                         self.ops.pack_rows(matrix, index, shape.channels_of(range(row, row + len(values))), values)
                         row += len(values)
 
-        blob = self.store.blob(key, shape.bytes, fill)
+        return MatrixFill(shape, fill)
+
+    def _place(self, key: str, shape: MatrixShape, blob: Tensor | None) -> Matrix:
         if blob is None:
             return Matrix(shape, torch.empty(0), None, None, key)
         return replace(self.ops.place(Matrix.over(blob, shape)), name=key)
@@ -132,7 +157,7 @@ class Weights:
             for rows in _pieces(range(shape[0]), math.prod(shape[1:])):
                 blob.view(dtype).view(shape)[rows.start : rows.stop] = checkpoint.read(key, rows)
 
-        blob = self.store.blob(key, math.prod(shape) * format.bytes, fill)
+        blob = self.store.blob(key, math.prod(shape) * format.bytes, TensorFill(dtype, fill))
         if blob is None:
             return torch.zeros((), dtype=dtype).expand(shape)
         return blob.view(dtype).view(shape).to(self.ops.device)

@@ -1,5 +1,6 @@
 """The model under check, built as `serve` would build it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import cycle, islice
@@ -21,9 +22,9 @@ from headrace.ops.matrix import Matrix
 from headrace.service.loading import Loader
 from headrace.service.progress import progress
 from headrace.text.tokenizer import Tokenizer
-from headrace.weights import packed
+from headrace.weights.manifest import is_packed
 from headrace.weights.stores import Tally, Watched
-from headrace.weights.weights import Block, Weights
+from headrace.weights.weights import Block, Part, Weights
 
 LEAST_LENGTH = 256
 PAST_THE_BUDGET = 96  # tokens, so that several rows in each place of a pool have to choose
@@ -53,6 +54,13 @@ class Noted(Weights):
         matrix = super().grouped(label, groups, **kind)
         self.made.append(([[self.settle(part) for part in group] for group in groups], matrix))
         return matrix
+
+    def experts(self, experts: Sequence[tuple[Part, Part, Part]]) -> tuple[Matrix, Matrix]:
+        gate_up, down = super().experts(experts)
+        blocks = [[self.settle(part) for part in parts] for parts in experts]
+        self.made.append(([expert[:2] for expert in blocks], gate_up))
+        self.made.append(([expert[2:] for expert in blocks], down))
+        return gate_up, down
 
 
 class Subject:
@@ -102,7 +110,7 @@ class Subject:
         return self.tokenizer.encode(text[: 16 * most], framed=True)[:most]
 
     def need_checkpoint(self) -> None:
-        if packed.is_packed(self.loader.folder.path):
+        if is_packed(self.loader.folder.path):
             raise SkippedError("a packed copy has no original weights to compare with; check its source")
 
     @cached_property

@@ -36,8 +36,7 @@ def check_weights(subject: Subject, report: Report) -> str:
                 ),
                 evidence=f"It is off by {error:.1e} of its size, where its format allows {allowed:.1e}. "
                 f"It is the first of {len(wrong):,} such among {len(compared):,}.",
-                limits="Matrices are compared through a product, so a faulty `linear` shows here too. "
-                "If a packed copy was used, that may be what is damaged.",
+                limits="Matrices are compared through a product, so a faulty `linear` shows here too.",
                 next=subject.target.command("check", "--only", "weights"),
             )
         )

@@ -1,0 +1,110 @@
+"""The manifest of a packed copy: where each weight lies, and its checksum. docs/models.md describes the format."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self
+
+import xxhash
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError, model_validator
+
+from headrace.core.errors import LoadError, describe
+from headrace.core.options import Dtype, Quantization
+
+VERSION = 2
+MANIFEST_FILE, BLOBS_FILE = "packed.json", "packed.bin"
+RECORD_ALIGNMENT = 4096  # O_DIRECT needs offsets and lengths that are whole disk blocks.
+# Users may edit the other small files, which hold the chat template and the sampling defaults.
+CHECKSUMMED_FILES = (
+    "config.json",
+    "tokenizer.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
+
+
+class DamagedCopyError(LoadError):
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(
+            f"{path} is damaged ({cause}); restore it from a backup, or run `headrace quantize SOURCE -o "
+            f"{path.parent}` with the checkpoint and the flags that made this copy"
+        )
+
+
+class BlobEntry(NamedTuple):
+    offset: NonNegativeInt
+    size: NonNegativeInt
+    checksum: str
+
+
+class ExpertTable(BaseModel):
+    """The records of one layer's experts on one rank. Flat lists keep a manifest with many experts quick to parse."""
+
+    record_size: PositiveInt  # In bytes, without the padding up to RECORD_ALIGNMENT.
+    offsets: list[NonNegativeInt] = []
+    checksums: list[str] = []
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(self.offsets) != len(self.checksums):
+            raise ValueError("every record needs an offset and a checksum")
+        if any(offset % RECORD_ALIGNMENT for offset in self.offsets):
+            raise ValueError(f"the offsets of records must be multiples of {RECORD_ALIGNMENT}")
+        return self
+
+
+class Header(BaseModel):
+    """The fields that every version of the manifest has."""
+
+    format: Literal["headrace-packed"] = "headrace-packed"
+    version: int = VERSION
+    quantization: Quantization
+    dtype: Dtype
+    tensor_parallel_size: PositiveInt = 1
+    source: str  # The fingerprint of the checkpoint's shards.
+    size: NonNegativeInt = 0  # The size of BLOBS_FILE.
+    float32: list[str] = []  # The keys of weights that BF16 would not have held without loss.
+
+    @property
+    def recipe(self) -> tuple[str, str, str, int]:
+        """Sound copies with the same recipe hold the same weights."""
+        return self.source, self.quantization, self.dtype, self.tensor_parallel_size
+
+
+class Manifest(Header):
+    blobs: dict[str, BlobEntry] = {}
+    experts: dict[str, ExpertTable] = {}
+    files: dict[str, str] = {}  # The checksum of each of CHECKSUMMED_FILES that the source had.
+    # A hash of the weights, if they come from a version 1 copy that was never compared with its checkpoint.
+    unverified: str | None = None
+    replaces_damaged: bool = False  # Whether a version 1 copy of the same recipe was found to be damaged.
+
+    @staticmethod
+    def parse(fields: dict[str, Any], path: Path) -> "Manifest":
+        contents = {name: value for name, value in fields.items() if name != "checksum"}
+        if fields.get("checksum") != _json_checksum(contents):
+            raise DamagedCopyError(path, "its checksum is wrong")
+        try:
+            return Manifest.model_validate(contents)
+        except ValidationError as error:
+            raise DamagedCopyError(path, describe(error)) from error
+
+    def serialize(self) -> bytes:
+        contents = self.model_dump(mode="json")
+        return json.dumps(contents | {"checksum": _json_checksum(contents)}, separators=(",", ":")).encode()
+
+
+def is_packed(folder: Path) -> bool:
+    return (folder / MANIFEST_FILE).exists()
+
+
+def checksum_of(pieces: Iterable[bytes | memoryview]) -> str:
+    digest = xxhash.xxh3_128()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+def _json_checksum(contents: dict[str, Any]) -> str:
+    return checksum_of([json.dumps(contents, sort_keys=True, separators=(",", ":")).encode()])

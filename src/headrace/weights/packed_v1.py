@@ -1,0 +1,233 @@
+"""Packed copies of version 1, which have no checksums and keep a layer's experts in two ordinary blobs.
+
+The first start inspects such a copy as closely as it can. It saves checksums of what it found beside the hub's cache,
+and leaves the copy as it is. From then on the copy is read and verified like one of the current version.
+"""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import NonNegativeInt, ValidationError
+from torch import Tensor
+
+from headrace.core.errors import LoadError, describe
+from headrace.core.files import read_json
+from headrace.core.state import CACHE_LINE, Format
+from headrace.ops.matrix import STRIP, Matrix, MatrixShape, rotation_of
+from headrace.ops.memory import reserve
+from headrace.weights.folder import assets_folder
+from headrace.weights.manifest import (
+    BLOBS_FILE,
+    MANIFEST_FILE,
+    BlobEntry,
+    DamagedCopyError,
+    Header,
+    Manifest,
+    checksum_of,
+)
+from headrace.weights.packed import BlobFile, PackedCopy
+from headrace.weights.stores import Fill, MatrixFill, Store
+
+log = logging.getLogger(__name__)
+
+CHECKED_BYTES = 1 << 20  # Weights are checked in slices of about this size, which bounds the memory that it takes.
+
+
+class ManifestV1(Header):
+    blobs: dict[str, tuple[NonNegativeInt, NonNegativeInt]] = {}  # Each blob's offset and size.
+
+    @staticmethod
+    def parse(fields: dict[str, Any], path: Path) -> "ManifestV1":
+        try:
+            return ManifestV1.model_validate(fields)
+        except ValidationError as error:
+            raise DamagedCopyError(path, describe(error)) from error
+
+
+class PackedCopyV1(PackedCopy):
+    """Its manifest is the one that an `Inspector` made."""
+
+    def experts(self, key: str, gate_up: MatrixFill, down: MatrixFill) -> tuple[Tensor | None, Tensor | None]:
+        return Store.experts(self, key, gate_up, down)
+
+    def _damaged(self, cause: str) -> LoadError:
+        record_damage(self.manifest)
+        return super()._damaged(cause)
+
+
+class Inspector(Store):
+    """A store that checks each blob of a version 1 copy, and takes its checksum.
+
+    Given a `source` that packs the checkpoint, it compares every byte and returns the source's blobs. Without one, it
+    can check only that sums match their weights and that floats are finite, and it returns the copy's blobs.
+    """
+
+    def __init__(self, folder: Path, manifest: ManifestV1, source: Store | None) -> None:
+        self._folder = folder
+        self._manifest = manifest
+        self._source = source
+        self._entries: dict[str, BlobEntry] = {}
+        self.fault: DamagedCopyError | None = None  # The first that was found.
+        self._file: BlobFile | None = None
+        try:
+            self._file = BlobFile(folder / BLOBS_FILE, manifest.size)
+        except DamagedCopyError as error:
+            self._note(error)
+        if not _blobs_are_disjoint(manifest):
+            self._file = None
+            self._note(DamagedCopyError(folder / MANIFEST_FILE, "its blobs overlap or are misaligned"))
+
+    def blob(self, key: str, size: int, fill: Fill) -> Tensor | None:
+        wanted = self._source.blob(key, size, fill) if self._source else None
+        stored = self._read(key, size)
+        if stored is None:
+            return wanted
+        if wanted is None:
+            if not _is_consistent(stored, fill):
+                self._note_blob(key, f"{key} fails its sums, or holds values that are not finite")
+            return stored
+        if checksum_of([wanted.numpy().data]) != self._entries[key].checksum:
+            self._note_blob(key, f"{key} differs from the checkpoint")
+        return wanted
+
+    def holds(self, name: str) -> bool:
+        return self._source.holds(name) if self._source else name in self._manifest.blobs
+
+    def fits_bfloat16(self, key: str, names: Sequence[str]) -> bool:
+        return self._source.fits_bfloat16(key, names) if self._source else key not in self._manifest.float32
+
+    def finish(self) -> Manifest:
+        """Call this once the whole model has been built. It raises the first fault, or gives the copy's checksums."""
+        if unread := self._manifest.blobs.keys() - self._entries.keys():
+            cause = f"its config.json does not call for {min(unread)}"
+            self.fault = self.fault or DamagedCopyError(self._folder / MANIFEST_FILE, cause)
+        if self.fault:
+            raise self.fault
+        manifest = Manifest(**self._manifest.model_dump(exclude={"blobs"}), blobs=self._entries)
+        if not self._source:
+            manifest.unverified = checksum_of(entry.checksum.encode() for entry in self._entries.values())
+        return manifest
+
+    def _read(self, key: str, size: int) -> Tensor | None:
+        if not self._file:
+            return None
+        offset, stored_size = self._manifest.blobs.get(key, (0, None))
+        if stored_size != size:
+            self._note_blob(key, f"{key} is not what its config.json calls for")
+            return None
+        blob = reserve(size, huge=size > CHECKED_BYTES)
+        try:
+            self._entries[key] = BlobEntry(offset, size, self._file.read_blob(offset, blob))
+        except DamagedCopyError as error:
+            self._note(error)
+            return None
+        return blob
+
+    def _note_blob(self, key: str, cause: str) -> None:
+        # Version 1 packed the embedding as the head of a tied model that had its own. No state depends on the head.
+        is_head = key.rpartition("/")[2] == "head"
+        self._note(DamagedCopyError(self._folder / BLOBS_FILE, cause), taints_state=not is_head)
+
+    def _note(self, fault: DamagedCopyError, taints_state: bool = True) -> None:
+        self.fault = self.fault or fault
+        if taints_state:
+            record_damage(self._manifest)
+        if not self._source:
+            raise fault
+
+
+def open_copy(
+    folder: Path,
+    manifest: ManifestV1,
+    source: Callable[[], Store] | None,
+    build: Callable[[Store], None],
+    allocate: Callable[[int], Tensor],
+) -> PackedCopy:
+    """`source` packs the checkpoint, if that is at hand. `build` asks a store for all the weights of every rank."""
+    status = (folder / MANIFEST_FILE).stat()
+    name = checksum_of([os.fsencode(folder.resolve()), f"{status.st_mtime_ns} {manifest.model_dump_json()}".encode()])
+    path = assets_folder("checksums") / f"{name}.json"
+    checked = None
+    with contextlib.suppress(LoadError):
+        checked = Manifest.parse(read_json(path), path)
+    if checked is None or (checked.unverified and source):
+        log.info("%s is a packed copy of version 1, which has no checksums. It is inspected once.", folder)
+        inspector = Inspector(folder, manifest, source() if source else None)
+        build(inspector)
+        checked = inspector.finish()
+        _save(path, checked.serialize())
+    return PackedCopyV1(folder, checked, allocate)
+
+
+def record_damage(header: Header) -> None:
+    """Earlier releases ran damaged copies, and filed the state in disk caches as if the weights had been sound."""
+    if not was_damaged(header.recipe):
+        _save(_damage_marker(header.recipe), b"")
+
+
+def was_damaged(recipe: tuple[str, str, str, int]) -> bool:
+    """Whether a version 1 copy with this `Header.recipe` was ever found to be damaged."""
+    return os.path.exists(_damage_marker(recipe))  # noqa: PTH110  # Path.exists raises if the folder is forbidden.
+
+
+def _damage_marker(recipe: tuple[str, str, str, int]) -> Path:
+    return assets_folder("damaged") / checksum_of([repr(recipe).encode()])
+
+
+def _save(path: Path, content: bytes) -> None:
+    temporary = path.with_suffix(f".{os.getpid()}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary.write_bytes(content)
+        temporary.rename(path)
+    except OSError as error:
+        log.warning("Cannot keep what was found about a packed copy of version 1: %s", error)
+
+
+def _blobs_are_disjoint(manifest: ManifestV1) -> bool:
+    end = 0
+    for offset, size in sorted(manifest.blobs.values()):
+        if offset < end or offset % CACHE_LINE:
+            return False
+        end = offset + size
+    return end == manifest.size
+
+
+def _is_consistent(blob: Tensor, fill: Fill) -> bool:
+    if not isinstance(fill, MatrixFill):
+        return _is_finite(blob.view(fill.dtype))
+    matrix = Matrix.over(blob, fill.shape)
+    if matrix.scales is None or matrix.sums is None:
+        return _is_finite(matrix.data.flatten())
+    if not _is_finite(matrix.scales.flatten()) or matrix.scales.min() < 0:
+        return False
+    step = max(1, CHECKED_BYTES // (STRIP * fill.shape.row_bytes))
+    strips = matrix.data.flatten(0, 1).split(step)
+    stored_sums = matrix.sums.view(-1, STRIP).split(step)
+    pairs = zip(strips, stored_sums, strict=True)
+    return all(torch.equal(_channel_sums(weights, fill.shape), sums) for weights, sums in pairs)
+
+
+def _is_finite(values: Tensor) -> bool:
+    return all(piece.isfinite().all() for piece in values.split(CHECKED_BYTES))
+
+
+def _channel_sums(strips: Tensor, shape: MatrixShape) -> Tensor:
+    """[strips, lines, 16 channels, 4 bytes] -> each channel's sum of INT8 weights, [strips, 16]."""
+    if shape.storage is not Format.INT4:
+        return strips.sum(1, dtype=torch.int32).sum(2, dtype=torch.int32)
+    group_size = rotation_of(shape.columns)
+    groups = shape.columns // group_size
+    code_lines = shape.columns // 8
+    codes = strips[:, :code_lines].view(torch.uint8)
+    pair_sums = (codes & 15) + (codes >> 4)
+    code_sums = pair_sums.unflatten(1, (groups, -1)).sum(2, dtype=torch.uint8).sum(3, dtype=torch.int32)
+    # Each word after the codes holds the scale and the zero point of two groups.
+    parameters = strips[:, code_lines:].unflatten(3, (2, 2)).transpose(2, 3).flatten(1, 2)[:, :groups]
+    scales, zero_points = parameters.int().unbind(3)
+    return torch.sum(code_sums * scales + group_size * zero_points, 1, dtype=torch.int32)
