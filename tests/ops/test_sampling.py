@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from headrace.core.plan import Draw
+from headrace.core.plan import Draw, SharedOffsets
 from headrace.ops.native.ops import NativeOps
 from tests.ops.support import REFERENCE, matches_reference
 
@@ -87,3 +87,15 @@ def test_greedy_ties_go_to_the_earliest(backend):
 def test_log_probabilities(backend, top):
     logits = (10 * torch.randn(5, 1001)).round()  # with ties
     matches_reference(backend, lambda ops: ops.log_probabilities(logits, [4, 0, 2], [1000, 0, 77], top), 1e-6)
+
+
+def test_shared_offsets_draw_as_their_pairs_do(backend, monkeypatch):
+    monkeypatch.setattr("headrace.ops.draws.MAX_BATCH_EDITS", 1000)
+    logits = torch.randn(2, 600, generator=torch.Generator().manual_seed(0))
+    table = {token: token % 7 - 3.0 for token in range(0, 500, 2)}
+    own = {4: 6.0, 5: 6.0, 599: 6.0, 6: -math.inf}
+    shared = SharedOffsets(array("i", table).tobytes(), array("f", table.values()).tobytes(), tuple(own.items()))
+    assert dict(shared) == table | own
+    tokens = backend.sample(logits, [(n % 2, draw(n, offsets=shared)) for n in range(12)])
+    pairs = tuple((table | own).items())
+    assert tokens == REFERENCE.sample(logits, [(n % 2, draw(n, offsets=pairs)) for n in range(12)])

@@ -1,8 +1,11 @@
 """What the scheduler asks of a worker in one step, and what comes back. Plain data: a worker keeps no requests."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from headrace.core.state import Kind
 
@@ -10,6 +13,42 @@ MAX_STEP_TOKENS = 512
 MAX_SEQUENCES = 256
 MAX_SAVES = 8  # in one span
 NOT_FINITE = -1  # drawn in place of a token from logits that are not finite
+
+
+@dataclass(frozen=True, slots=True)
+class SharedOffsets(Collection[tuple[int, float]]):
+    """Pairs of a token and an offset to its logit, too many to copy for every draw: a large `logit_bias`, say.
+
+    All the draws of a request refer to one table, and each has a few pairs of its own, which replace the table's.
+    """
+
+    tokens: bytes  # int32, in ascending order
+    values: bytes  # float32
+    own: tuple[tuple[int, float], ...] = ()
+
+    def arrays(self) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+        """All of the tokens, each once, and their offsets."""
+        tokens = np.frombuffer(self.tokens, np.int32)
+        values = np.frombuffer(self.values, np.float32)
+        if not self.own:
+            return tokens, values
+        own_tokens = np.array([token for token, _ in self.own], np.int32)
+        own_values = np.array([value for _, value in self.own], np.float32)
+        places = np.searchsorted(tokens, own_tokens).clip(max=len(tokens) - 1)
+        is_listed = tokens[places] == own_tokens
+        values = np.concatenate([values, own_values[~is_listed]])
+        values[places[is_listed]] = own_values[is_listed]
+        return np.concatenate([tokens, own_tokens[~is_listed]]), values
+
+    def __iter__(self) -> Iterator[tuple[int, float]]:
+        tokens, values = self.arrays()
+        return zip(tokens.tolist(), values.tolist(), strict=True)
+
+    def __len__(self) -> int:
+        return len(self.arrays()[0])
+
+    def __contains__(self, pair: object) -> bool:
+        return pair in iter(self)
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,9 +63,16 @@ class Draw:
     min_p: float
     penalty: float = 1.0  # for repetition
     penalised: bytes = b""  # the distinct tokens that it applies to, as int32
-    offsets: tuple[tuple[int, float], ...] = ()  # then added to logits; each token at most once
+    offsets: Collection[tuple[int, float]] = ()  # then added to logits; each token at most once
     logprobs: int | None = None
     allowed: bytes = b""  # a bit for each token, the lowest first, in whole 32-bit words; empty allows them all
+
+    @property
+    def num_edits(self) -> int:
+        """At most how many changes it makes to the logits, apart from its mask."""
+        if isinstance(self.offsets, SharedOffsets):
+            return (len(self.penalised) + len(self.offsets.tokens)) // 4 + len(self.offsets.own)
+        return len(self.penalised) // 4 + len(self.offsets)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,10 +9,12 @@ from typing import Any, Self
 
 from headrace.core.errors import RequestError
 from headrace.core.structure import StructuredOutputs
+from headrace.core.text import replace_surrogates
 
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_LISTED_TOKENS = 300_000  # In logit_bias, and in stop_token_ids. It is more than any vocabulary has.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,8 +52,8 @@ class SamplingParams:
                 object.__setattr__(self, each.name, {} if each.default is MISSING else each.default)
             elif each.name in _WHOLE_NUMBERS:
                 object.__setattr__(self, each.name, whole_number(value, each.name))
-        # llama.cpp's clients send -1 for a random seed, and for no limit on the reply.
-        for name in ("seed", "max_tokens"):
+        # llama.cpp's clients send -1 for a random seed, and for no limit on the reply or the thought.
+        for name in ("seed", "max_tokens", "thinking_token_budget"):
             if getattr(self, name) == -1:
                 object.__setattr__(self, name, None)
         for name, (low, high) in _RANGES.items():
@@ -59,6 +61,9 @@ class SamplingParams:
             if value is not None and not low <= value <= high:
                 bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
                 raise RequestError(f"{name} must be {bounds}, not {value}", name)
+        for name in ("logit_bias", "stop_token_ids"):
+            if len(getattr(self, name)) > MAX_LISTED_TOKENS:
+                raise RequestError(f"{name} takes at most {MAX_LISTED_TOKENS:,} tokens", name)
         # Copies, so that the caller cannot change them under a running request.
         bias = {whole_number(token, "logit_bias"): float(bias) for token, bias in self.logit_bias.items()}
         object.__setattr__(self, "logit_bias", bias)
@@ -71,10 +76,12 @@ class SamplingParams:
             raise RequestError("logit_bias values must be between -100 and 100", "logit_bias")
         if not isinstance(self.structured_outputs, StructuredOutputs | None):
             raise RequestError("structured_outputs must be a StructuredOutputs", "structured_outputs")
-        stops = self.stop_strings
+        stops = [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
         if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
             limit = f"at most {MAX_STOP_STRINGS} strings of at most {MAX_STOP_LENGTH} characters"
             raise RequestError(f"stop takes {limit}", "stop")
+        stops = [replace_surrogates(stop) for stop in stops]
+        object.__setattr__(self, "stop", "".join(stops) if isinstance(self.stop, str) else tuple(stops))
 
     def for_choice(self, index: int) -> Self:
         """The parameters of one of a request's `n` choices. With a seed, each has its own stream of random numbers."""

@@ -3,12 +3,15 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from headrace.core.errors import RequestError
-from headrace.core.fields import check_nesting
+from headrace.core.fields import MAX_NESTING
+from headrace.core.text import replace_surrogates
 
 MAX_STRUCTURE_CHARACTERS = 256_000
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -19,18 +22,50 @@ class StructuredOutputs:
     json_object: bool = False
     regex: str | None = None
     choice: Sequence[str] | None = None
+    grammar: str | None = None  # in llama.cpp's GBNF
 
     def __post_init__(self) -> None:
-        given = [value for value in (self.json, self.json_object or None, self.regex, self.choice) if value is not None]
+        forms = (self.json, self.json_object or None, self.regex, self.choice, self.grammar)
+        given = [value for value in forms if value is not None]
         if len(given) != 1:
-            raise _refusal("takes exactly one of json, json_object, regex and choice")
+            raise _refusal("takes exactly one of json, json_object, regex, choice and grammar")
         if self.choice is not None and (isinstance(self.choice, str) or not self.choice):
             raise _refusal("needs a list of at least one choice")
         if not isinstance(self.json, Mapping | None):
             raise _refusal("needs its JSON schema as an object")
-        check_nesting(given[0], "a schema")
+        too_large = _refusal(
+            f"takes a schema, regex, grammar or list of at most {MAX_STRUCTURE_CHARACTERS:,} characters"
+        )
+        SizeBudget(MAX_STRUCTURE_CHARACTERS, too_large).spend(given[0])
         if len(json.dumps(given[0])) > MAX_STRUCTURE_CHARACTERS:
-            raise _refusal(f"takes a schema, regex or list of at most {MAX_STRUCTURE_CHARACTERS:,} characters")
+            raise too_large
+        for name in ("regex", "grammar"):
+            if text := getattr(self, name):
+                object.__setattr__(self, name, replace_surrogates(text))
+
+
+class SizeBudget:
+    """Refuses JSON that is too large or too deep before it is written out, and without reading all of it."""
+
+    def __init__(self, characters: int, refusal: RequestError) -> None:
+        self._left = characters
+        self._refusal = refusal
+
+    def spend(self, value: Value, depth: int = 0) -> Value:
+        """Counts no more characters than the value has as JSON, and returns the value."""
+        if depth > MAX_NESTING and not isinstance(value, str | int | float):
+            raise RequestError(f"a schema may nest {MAX_NESTING} deep", "a schema")
+        self._left -= len(value) + 2 if isinstance(value, str) else 1
+        if self._left < 0:
+            raise self._refusal
+        if isinstance(value, Mapping):
+            for key, item in value.items():
+                self.spend(key)
+                self.spend(item, depth + 1)
+        elif isinstance(value, list | tuple):
+            for item in value:
+                self.spend(item, depth + 1)
+        return value
 
 
 def _refusal(rule: str) -> RequestError:

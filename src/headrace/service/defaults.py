@@ -1,7 +1,7 @@
 """A model's own sampling defaults."""
 
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -26,7 +26,7 @@ class GenerationDefaults(BaseModel):
         path = folder / "generation_config.json"
         defaults = validated(GenerationDefaults, read_json(path, optional=True), path)
         try:
-            defaults.fill(SamplingParams())
+            SamplingParams(**defaults._sampling())
         except RequestError as error:
             raise LoadError(f"{path}: {error}") from error
         return defaults
@@ -42,5 +42,8 @@ class GenerationDefaults(BaseModel):
         return {token for token in listed if 0 <= token < config.vocab_size}
 
     def fill(self, params: SamplingParams) -> SamplingParams:
-        values = self.model_dump(exclude={"eos_token_id"}, exclude_none=True)
-        return replace(params, **{name: value for name, value in values.items() if getattr(params, name) is None})
+        missing = {name: value for name, value in self._sampling().items() if getattr(params, name) is None}
+        return params.with_checked(**missing)
+
+    def _sampling(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"eos_token_id"}, exclude_none=True)

@@ -10,12 +10,12 @@ from typing import Any, Self
 import torch
 from pydantic import ValidationError
 
-from headrace.core.errors import EngineError, LoadError, describe, refusal
+from headrace.core.errors import EngineError, LoadError, describe
 from headrace.core.options import Options
 from headrace.core.sampling import SamplingParams
+from headrace.service.chat_keywords import read_chat
 from headrace.service.local import LocalService
 from headrace.service.service import Job
-from headrace.text.messages import ChatFields
 from headrace.text.output import Output
 
 Prompt = str | Sequence[int]
@@ -57,11 +57,11 @@ class LLM:
         return self._gather([self._completion(prompt, own) for prompt, own in zip(prompts, each, strict=True)])
 
     def chat(self, messages: Sequence[Message], params: SamplingParams | None = None, **fields: Any) -> Output:
-        """The assistant's next turn. Messages, `tools` and `tool_choice` are as in OpenAI's API.
+        """The assistant's next turn. Messages, `tools`, `tool_choice` and `response_format` are as in OpenAI's API.
 
         A keyword that the API does not have is a variable for the template.
         """
-        return self._gather([self._turn(messages, params, fields)])[0]
+        return self._gather([self._turn(messages, params, fields, is_streamed=False)])[0]
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Generator[Output, None, None]:
         """As `generate`, in pieces. Closing the iterator, or dropping it, cancels the request."""
@@ -71,7 +71,7 @@ class LLM:
         self, messages: Sequence[Message], params: SamplingParams | None = None, **fields: Any
     ) -> Generator[Output, None, None]:
         """As `chat`, in pieces."""
-        return (piece for _, piece in self._pieces([self._turn(messages, params, fields)]))
+        return (piece for _, piece in self._pieces([self._turn(messages, params, fields, is_streamed=True)]))
 
     def close(self) -> None:
         """Stops the engine and frees its memory. Requests that are still running raise EngineError."""
@@ -90,15 +90,11 @@ class LLM:
     def _completion(self, prompt: Prompt, params: SamplingParams | None) -> Job:
         return Job(self._service.prompts.raw(prompt), params or SamplingParams())
 
-    def _turn(self, messages: Sequence[Message], params: SamplingParams | None, fields: Mapping[str, Any]) -> Job:
-        if misplaced := fields.keys() & SamplingParams.__dataclass_fields__.keys():
-            raise TypeError(f"{min(misplaced)} is not a template variable: pass SamplingParams({min(misplaced)}=...)")
-        variables = {name: value for name, value in fields.items() if name not in ChatFields.model_fields}
-        try:
-            chat = ChatFields.model_validate({"chat_template_kwargs": variables, **fields, "messages": messages})
-        except ValidationError as error:
-            raise refusal(error) from error
-        return Job(self._service.prompts.chat(chat.conversation()), params or SamplingParams())
+    def _turn(
+        self, messages: Sequence[Message], params: SamplingParams | None, fields: Mapping[str, Any], is_streamed: bool
+    ) -> Job:
+        conversation, params = read_chat(messages, params or SamplingParams(), fields, is_streamed)
+        return Job(self._service.prompts.chat(conversation), params)
 
     def _gather(self, jobs: list[Job]) -> list[Output]:
         outputs = [Output() for _ in jobs]

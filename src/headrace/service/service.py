@@ -3,15 +3,14 @@
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from headrace.core.errors import ContextError, EngineError, RequestError
 from headrace.core.fields import Json
 from headrace.core.request import Request, Rules, Update
 from headrace.core.sampling import SamplingParams
-from headrace.core.structure import StructuredOutputs
 from headrace.engine.metrics import Metrics
 from headrace.media.sources import Sources
 from headrace.models.base import TextConfig
@@ -34,6 +33,19 @@ class Job:
     prompt: Prompt
     params: SamplingParams
     keep_special: bool = False  # whether special tokens appear in the text
+
+
+@dataclass
+class _Call:
+    """What the jobs of one call have in common, so that it is checked and held once and not for each of 1,024 choices.
+
+    The keys are the ids of objects that the jobs hold.
+    """
+
+    parent_id: int
+    grammars: dict[tuple[int, int], str | None] = field(default_factory=dict)
+    stop_tokens: dict[tuple[int, bool], frozenset[int]] = field(default_factory=dict)
+    checked_biases: set[int] = field(default_factory=set)
 
 
 class Service(ABC):
@@ -79,12 +91,8 @@ class Service(ABC):
 
         It may have a grammar to compile, so it can take a moment.
         """
-        grammar = cache(self._grammar)
-        parent_id = secrets.randbits(63)
-        requests = [
-            self._request(job, grammar(job.prompt, job.params.structured_outputs), partial(deliver, index), parent_id)
-            for index, job in enumerate(jobs)
-        ]
+        call = _Call(parent_id=secrets.randbits(63))
+        requests = [self._request(job, call, partial(deliver, index)) for index, job in enumerate(jobs)]
         self._submit(requests)
         return lambda: self._cancel(requests)
 
@@ -105,22 +113,36 @@ class Service(ABC):
         if sight:
             self.prompts.showing = Showing(sight, self.tokenizer, self._sources, picture_tokens)
 
-    def _grammar(self, prompt: Prompt, structure: StructuredOutputs | None) -> str | None:
-        return self.guides.choose(answer_grammars(structure, prompt.conversation, self._call_format, self.tokenizer))
+    def _grammar(self, job: Job, call: _Call) -> str | None:
+        structure = job.params.structured_outputs
+        conversation = job.prompt.conversation
+        key = (id(structure), id(conversation))
+        if key not in call.grammars:
+            grammars = answer_grammars(structure, conversation, self._call_format, self.tokenizer)
+            call.grammars[key] = self.guides.choose(grammars)
+        return call.grammars[key]
 
-    def _request(
-        self, job: Job, grammar: str | None, deliver: Callable[[Output | EngineError], None], parent_id: int
-    ) -> Request:
+    def _stop_tokens(self, params: SamplingParams, call: _Call) -> frozenset[int]:
+        key = (id(params.stop_token_ids), params.ignore_eos)
+        if key not in call.stop_tokens:
+            listed = frozenset(self.prompts.token_ids(params.stop_token_ids, "stop_token_ids"))
+            call.stop_tokens[key] = listed if params.ignore_eos else listed | self._end_tokens
+        return call.stop_tokens[key]
+
+    def _request(self, job: Job, call: _Call, deliver: Callable[[Output | EngineError], None]) -> Request:
         prompt, params, conversation = job.prompt, self._defaults.fill(job.params), job.prompt.conversation
         room = self.max_model_len - len(prompt.tokens)
         if room == 0 and params.max_tokens != 0:
             raise ContextError(len(prompt.tokens), self.max_model_len)
-        self.prompts.token_ids(params.logit_bias, "logit_bias")
-        stop_tokens = {*self.prompts.token_ids(params.stop_token_ids, "stop_token_ids")}
-        stop_tokens |= set() if params.ignore_eos else self._end_tokens
+        if id(params.logit_bias) not in call.checked_biases:
+            self.prompts.token_ids(params.logit_bias, "logit_bias")
+            call.checked_biases.add(id(params.logit_bias))
+        stop_tokens = self._stop_tokens(params, call)
+        grammar = self._grammar(job, call)
         opens_call = self.tokenizer.token_id(OPEN) if conversation and conversation.tool_choice == "none" else None
         banned = () if opens_call is None else (opens_call,)
-        if params.min_tokens and len(stop_tokens.union(banned)) == self.prompts.vocab_size:
+        num_forbidden = len(stop_tokens) + len(set(banned) - stop_tokens)
+        if params.min_tokens and num_forbidden == self.prompts.vocab_size:
             raise RequestError("min_tokens cannot be met when every token is a stop token", "min_tokens")
         parser = ReplyParser(self.tokenizer, prompt.tokens, params, conversation, self._call_format, job.keep_special)
         guide, budget = None, params.thinking_token_budget
@@ -137,6 +159,8 @@ class Service(ABC):
             except Exception:
                 deliver(EngineError("the reply could not be read; see the server's log"))
                 raise
+            if guide and piece.finish_reason:
+                guide.release()
             deliver(piece)
             return piece.finish_reason is not None
 
@@ -145,12 +169,12 @@ class Service(ABC):
             params,
             max_tokens=room if params.max_tokens is None else min(room, params.max_tokens),
             seed=secrets.randbits(64) if params.seed is None else params.seed,
-            stop_tokens=frozenset(stop_tokens),
+            stop_tokens=stop_tokens,
             listener=listen,
             salt=params.cache_salt.encode(errors="surrogatepass"),
             boundaries=prompt.boundaries,
             pictures=prompt.pictures,
             guide=guide,
             banned=banned,
-            parent_id=parent_id,
+            parent_id=call.parent_id,
         )

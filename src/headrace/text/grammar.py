@@ -9,11 +9,16 @@ import llguidance
 
 from headrace.core.errors import RequestError
 from headrace.core.fields import Json
-from headrace.core.structure import MAX_STRUCTURE_CHARACTERS, StructuredOutputs
+from headrace.core.structure import MAX_STRUCTURE_CHARACTERS, SizeBudget, StructuredOutputs
+from headrace.core.text import replace_surrogates
 from headrace.text.conversation import Conversation, Tool
+from headrace.text.gbnf import gbnf_to_lark
+from headrace.text.json_schema import enforceable
 from headrace.text.tokenizer import Tokenizer
 from headrace.text.tools.arguments import quoted, types_of
 from headrace.text.tools.formats import MARKERS, CallFormat, Tagged, marker_tokens
+
+MAX_GRAMMAR_CHARACTERS = 16 * MAX_STRUCTURE_CHARACTERS
 
 # One way of spacing, which is the commonest. Given the choice, a small model can write white space for ever.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -34,9 +39,7 @@ def answer_grammars(
         choices = [lark.structure(structure)] if structure and not must_call else []
         if conversation and tools:
             choices.append(lark.calls(format, tools, conversation.allows_several_calls, with_schemas))
-        grammars.append("\n".join([f"start: {' | '.join(choices)}", *lark.rules]))
-    if len(grammars[0]) > 8 * MAX_STRUCTURE_CHARACTERS:
-        raise RequestError("the tools' schemas are too large for a call to be forced", "tools")
+        grammars.append(replace_surrogates("\n".join([f"start: {' | '.join(choices)}", *lark.rules])))
     return grammars
 
 
@@ -46,42 +49,52 @@ class _Lark:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.rules: list[str] = []
         self._tokens = marker_tokens(tokenizer.token_id)
+        self._rule_names: dict[tuple[str, str], str] = {}
+        too_large = RequestError("the schemas are too large to be enforced", "tools")
+        self._read = SizeBudget(MAX_GRAMMAR_CHARACTERS, too_large)
+        self._written = SizeBudget(MAX_GRAMMAR_CHARACTERS, too_large)
 
     def structure(self, s: StructuredOutputs) -> str:
         if s.choice is not None:
-            return self._rule(" | ".join(map(quoted, s.choice)))
+            return self._one_of(s.choice)
+        if s.grammar is not None:
+            root, definitions = gbnf_to_lark(s.grammar)
+            self.rules += definitions
+            return root
         if s.regex is not None:
             return self._rule(f"/{llguidance.regex_to_lark(s.regex, 'd')}/" if s.regex else '""')
-        return self._json({"type": "object"} if s.json is None else s.json)
+        return self._json({"type": "object"} if s.json is None else enforceable(s.json, self._read))
 
     def calls(self, format: CallFormat, tools: Sequence[Tool], several: bool, with_schemas: bool) -> str:
         bodies = []
         for tool in tools:
-            schema = tool.parameters if with_schemas else {}
+            schema = enforceable(tool.parameters, self._read) if with_schemas else {}
             if isinstance(format, Tagged):
-                arguments = " ".join(self._tagged(format, schema) if with_schemas else [self._any_tagged(format)])
+                arguments = " ".join(self._tagged(format, tool, schema) if with_schemas else [self._any_tagged(format)])
             else:
                 arguments = self._json(schema | {"type": "object"}, lenient=True)
             bodies.append(f"{self._spelt(format.before_name + tool.name + format.after_name)} {arguments}")
         call = self._rule(f"({' | '.join(bodies)}) {self._spelt(format.end)}")
         return f"{call} ({self._spelt(format.between_calls)} {call})*" if several else call
 
-    def _tagged(self, f: Tagged, parameters: Json) -> list[str]:
+    def _tagged(self, f: Tagged, tool: Tool, parameters: Json) -> list[str]:
         """In the schema's order. A string is held to its `enum`, and to nothing else."""
         properties, required = parameters.get("properties"), parameters.get("required")
         if not isinstance(properties, dict):
-            return [self._any_tagged(f)] if parameters.keys() - {"type"} else []
+            return [self._any_tagged(f)] if tool.parameters.keys() - {"type"} else []
         arguments = []
         for key, schema in properties.items():
             schema = schema if isinstance(schema, dict) else {}  # `true` is a schema too
             if isinstance(listed := schema.get("enum"), list) and listed:
-                values = (quoted(each if isinstance(each, str) else json.dumps(each)) for each in listed)
-                value = f"({' | '.join(values)}) {self._spelt(f.after_value)}"
-            elif "string" in types_of(parameters, key):
+                values = [each if isinstance(each, str) else json.dumps(each) for each in listed]
+                value = f"({' | '.join(map(quoted, values))}) {self._spelt(f.after_value)}"
+            elif "string" in types_of(tool.parameters, key):
                 value = self._text_up_to(f.after_value)
             else:
                 shared = {name: parameters[name] for name in ("$defs", "definitions") if name in parameters}
-                value = f"{self._json(schema | shared, lenient=True)} {self._spelt(f.after_value)}"
+                if "$ref" in json.dumps(schema):
+                    schema = schema | shared
+                value = f"{self._json(schema, lenient=True)} {self._spelt(f.after_value)}"
             argument = f"({self._spelt(f.before_key)} {quoted(key)} {self._spelt(f.after_key)} {value})"
             arguments.append(argument if isinstance(required, list) and key in required else f"{argument}?")
         return arguments
@@ -103,8 +116,19 @@ class _Lark:
 
     def _json(self, schema: Any, lenient: bool = False) -> str:
         options = _STYLE | {"lenient": lenient, "coerce_one_of": lenient}
-        return self._rule(f"%json {json.dumps(dict(schema) | {'x-guidance': options})}")
+        return self._rule(f"%json {json.dumps(dict(schema) | {'x-guidance': options}, ensure_ascii=False)}")
+
+    def _one_of(self, texts: Sequence[str]) -> str:
+        """One lexeme for all of them. As alternatives of a rule, each would be an item for the parser to carry."""
+        name = f"CHOICE{len(self.rules)}"
+        self.rules.append(f"{name}: {' | '.join(map(quoted, texts))}")
+        return name
 
     def _rule(self, body: str, attributes: str = "") -> str:
-        self.rules.append(f"rule{len(self.rules)}{attributes}: {body}")
-        return f"rule{len(self.rules) - 1}"
+        """Equal rules are written once, which saves compiling `{"type": "integer"}` for each of a thousand tools."""
+        self._written.spend(body)
+        if (body, attributes) not in self._rule_names:
+            name = f"rule{len(self.rules)}"
+            self._rule_names[body, attributes] = name
+            self.rules.append(f"{name}{attributes}: {body}")
+        return self._rule_names[body, attributes]

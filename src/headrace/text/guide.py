@@ -1,38 +1,57 @@
 """Keeps a reply's thought within its budget, and its answer within a grammar."""
 
 import threading
+from collections import OrderedDict
 from collections.abc import Collection, Sequence
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLTokenizer
 
 from headrace.core.errors import RequestError
 from headrace.core.request import Rules
 from headrace.core.sizes import round_up
+from headrace.text.grammar_trial import fault_in_child, fault_in_walk
+from headrace.text.matcher import AnswerMatcher, CompiledGrammar, Mask
 from headrace.text.tokenizer import Tokenizer
 
 KEPT_GRAMMARS = 32
-_LIMITS = LLParserLimits(verbose_errors=False)  # the verbose ones quote the reply
+KEPT_GRAMMAR_BYTES = 64 << 20
+ALWAYS_KEPT_GRAMMARS = 2  # The newest stay whatever their size, because their requests are about to start.
+MASK_WAIT_SECONDS = 0.02  # How long `prepare` waits for a mask that it has just asked for.
+MASK_POLL_SECONDS = 0.005  # How long it waits for one that it has given up on before.
 
 
 class Guides:
     """One model's. The vocabulary is indexed when the first grammar needs it."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]) -> None:
-        self.tokenizer, self._size, self.end_tokens = tokenizer, vocab_size, end_tokens
+        self.tokenizer = tokenizer
+        self.end_tokens = end_tokens
+        self._size = vocab_size
         self._indexing = threading.Lock()
-        self.compile = lru_cache(KEPT_GRAMMARS)(self._compile_anew)
+        self._keeping = threading.Lock()
+        self._compiled: OrderedDict[str, CompiledGrammar] = OrderedDict()  # The least recently used come first.
+        self._fault = lru_cache(KEPT_GRAMMARS)(self._find_fault)
 
     def choose(self, grammars: Sequence[str]) -> str | None:
-        """The first of them that can be compiled."""
+        """The first of them that passes its trial."""
         for grammar in grammars:
-            if not (matcher := self.compile(grammar)).is_error():
+            if not (fault := self._fault(grammar)):
                 return grammar
         if grammars:
-            raise RequestError(f"the output's format cannot be enforced: {_cause(matcher)}", "response_format")
+            raise RequestError(f"the output's format cannot be enforced: {fault}", "response_format")
         return None
+
+    def compile(self, grammar: str) -> CompiledGrammar:
+        """Takes a grammar that `choose` has passed, here or in the front end."""
+        with self._keeping:
+            compiled = self._compiled.get(grammar)
+        compiled = compiled or self._compile_anew(grammar)
+        self._keep(grammar, compiled)
+        return compiled
 
     def only(self, tokens: Collection[int], inverted: bool = False) -> bytes:
         bits = np.full(round_up(self._size, 32), inverted)
@@ -43,17 +62,31 @@ class Guides:
     def all_but_the_end(self) -> bytes:
         return self.only(self.end_tokens, inverted=True)
 
-    def _compile_anew(self, grammar: str) -> LLMatcher:
+    def _find_fault(self, grammar: str) -> str:
         if not self.end_tokens:
             raise RequestError("this model has no token that ends a reply, so no format can be enforced")
+        if fault := fault_in_child(grammar):
+            return fault
+        compiled = self._compile_anew(grammar)  # A fresh one, so that earlier requests cannot change the verdict.
+        if fault := fault_in_walk(compiled.start, self.end_tokens):
+            return fault
+        self._keep(grammar, compiled)
+        return ""
+
+    def _compile_anew(self, grammar: str) -> CompiledGrammar:
         with self._indexing:
             vocabulary = self._vocabulary
-        try:
-            matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=_LIMITS)
-        except UnicodeError as error:
-            raise RequestError("the output's format is not valid Unicode", "response_format") from error
-        matcher.compute_bitmask()  # some faults show only now
-        return matcher
+        return CompiledGrammar(vocabulary, grammar)
+
+    def _keep(self, grammar: str, compiled: CompiledGrammar) -> None:
+        with self._keeping:
+            self._compiled[grammar] = compiled
+            self._compiled.move_to_end(grammar)
+            while len(self._compiled) > ALWAYS_KEPT_GRAMMARS:
+                total = sum(each.estimated_bytes for each in self._compiled.values())
+                if len(self._compiled) <= KEPT_GRAMMARS and total <= KEPT_GRAMMAR_BYTES:
+                    break
+                self._compiled.popitem(last=False)
 
     @cached_property
     def _vocabulary(self) -> LLTokenizer:
@@ -70,45 +103,76 @@ class ReplyGuide:
     """Its masks depend only on the reply's tokens, so drafts, the cache and preemption cannot change them."""
 
     def __init__(self, guides: Guides, rules: Rules) -> None:
-        self.rules, self._guides, self._budget = rules, guides, rules.budget
-        self._grammar = guides.compile(rules.grammar) if rules.grammar else None  # shared, so copied before use
+        self.rules = rules
+        self.failure = ""
+        self._guides = guides
+        self._budget = rules.budget
+        self._answer = AnswerMatcher(guides.compile(rules.grammar)) if rules.grammar else None
         self._open, self._close = guides.tokenizer.thought_markers if rules.is_chat else (None, None)
-        self._place, self._has_ended = _Place(rules.thinking), False
+        self._place = _Place(rules.thinking)
+        self._has_ended = False
+        self._dead_end: tuple[list[int], str] | None = None  # An answer that has no mask, and the cause.
+        self._masks: dict[tuple[int, ...], Future[Mask]] = {}  # By the drafts that they follow, until the next token.
 
     @property
-    def failure(self) -> str:
-        is_broken = self._grammar and self._matcher.is_error()
-        return f"the output's format could not be enforced: {_cause(self._matcher)}" if is_broken else ""
+    def grown_bytes(self) -> int:
+        return self._answer.grown_bytes if self._answer else 0
+
+    def prepare(self, drafts: Sequence[int]) -> bool:
+        """Starts to work out `allowed`, and waits a moment. False if it is not ready yet."""
+        timeout = MASK_POLL_SECONDS if tuple(drafts) in self._masks else MASK_WAIT_SECONDS
+        mask = self._grammar_mask(drafts)
+        return mask is None or bool(wait([mask], timeout).done)
 
     def allowed(self, drafts: Sequence[int]) -> bytes:
         place, answer = self._after(drafts)
         if place.thinking:
             if self._budget is not None and self._close is not None and place.length >= self._budget:
                 return self._guides.only([self._close])
-            return self._guides.all_but_the_end if self._grammar else b""
-        if not self._grammar:
+            return self._guides.all_but_the_end if self._answer else b""
+        if not self._answer:
             return b""
-        if self._has_ended or any(token in self._guides.end_tokens for token in answer):
+        future = self._grammar_mask(drafts)
+        if future is None:
             return self._guides.only(self._guides.end_tokens)
-        consumed = self._matcher.try_consume_tokens(answer) if answer else 0
-        # No token is ever drawn after a draft that the grammar forbids.
-        mask = bytearray(self._matcher.compute_bitmask() if consumed == len(answer) else b"")
-        if consumed:
-            self._matcher.rollback(consumed)
+        mask = future.result()
+        if mask.error:
+            self._dead_end = (self._answer.tokens + answer, mask.error)
+            return self._guides.only(self._guides.end_tokens)
         if place.length == 0 and self._open is not None:
-            mask[self._open // 8] |= 1 << self._open % 8
-        return bytes(mask)
+            with_thought = bytearray(mask.bits)
+            with_thought[self._open // 8] |= 1 << self._open % 8
+            return bytes(with_thought)
+        return mask.bits
 
     def note(self, token: int) -> None:
+        if self._answer and self._dead_end and self._answer.tokens == self._dead_end[0] and not self._place.thinking:
+            self.failure = f"the output's format could not be enforced: {self._dead_end[1]}"
+        self._masks.clear()
         self._place, answer = self._after([token])
         self._has_ended |= bool(answer) and token in self._guides.end_tokens
-        if self._grammar and answer and not self._has_ended:
-            self._matcher.consume_token(token)
+        if self._answer and not self._has_ended:
+            self._answer.tokens += answer
 
-    @cached_property
-    def _matcher(self) -> LLMatcher:
-        assert self._grammar
-        return self._grammar.deep_copy()
+    def release(self) -> None:
+        """Frees the matcher of a reply that has finished. The other choices of its request may run for a long time."""
+        self._masks.clear()
+        if self._answer:
+            self._answer.release()
+
+    def _grammar_mask(self, drafts: Sequence[int]) -> Future[Mask] | None:
+        """None where the grammar has no say: in the thought, and once the answer has ended or failed."""
+        place, answer = self._after(drafts)
+        if not self._answer or place.thinking or self._has_ended:
+            return None
+        if any(token in self._guides.end_tokens for token in answer):
+            return None
+        if self._dead_end and (self._answer.tokens + answer)[: len(self._dead_end[0])] == self._dead_end[0]:
+            return None
+        key = tuple(drafts)
+        if key not in self._masks:
+            self._masks[key] = self._answer.mask(answer)
+        return self._masks[key]
 
     def _after(self, tokens: Sequence[int]) -> tuple[_Place, list[int]]:
         """Where the reply would stand after these, and those of them that are its answer."""
@@ -119,7 +183,3 @@ class ReplyGuide:
             else:
                 answer.append(token)
         return _Place(thinking, self._place.length + len(tokens)), answer
-
-
-def _cause(matcher: LLMatcher) -> str:
-    return " ".join(matcher.get_error().split())[:300]

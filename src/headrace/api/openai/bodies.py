@@ -1,37 +1,19 @@
 """The bodies of chat and completion requests."""
 
-import json
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Discriminator, Field, StrictInt, Tag, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, StrictInt, Tag, model_validator
 
 from headrace.api.bodies import Asking
-from headrace.core.errors import RequestError
-from headrace.core.fields import Fields, Items, Json
-from headrace.core.sampling import MAX_LOGPROBS, SamplingParams
-from headrace.core.structure import StructuredOutputs
+from headrace.core.api_fields import ALIASES, UNSUPPORTED, FormatFields
+from headrace.core.fields import Fields, Items
+from headrace.core.sampling import MAX_LISTED_TOKENS, MAX_LOGPROBS, SamplingParams
 from headrace.text.messages import ChatFields
 
 MAX_CHOICES = 1024  # prompts times n
 
-# For each, the values that ask for nothing.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "web_search_options": (),
-    "length_penalty": (1,),
-    "guided_grammar": (),
-    "modalities": (["text"],),
-    "audio": (),
-    "suffix": ("",),
-    "best_of": (1,),
-    "use_beam_search": (False,),
-    "truncate_prompt_tokens": (),
-    "include_stop_str_in_output": (False,),
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "chat_template": (),
-}
+# llama.cpp's default order of the samplers that Headrace has. Its clients send it with every request.
+DEFAULT_SAMPLERS = ["top_k", "top_p", "min_p", "temperature"]
 
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 TokenIds = Items[StrictInt]
@@ -41,25 +23,18 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
-class NamedSchema(Fields):
-    schema_: Json = Field(default={}, alias="schema")
+def _read_logit_bias(given: Any) -> dict[int, float]:
+    """llama.cpp also takes a list of pairs, and `false` for a token that must not be drawn."""
+    if not isinstance(given, dict | list) or len(given) > MAX_LISTED_TOKENS:
+        raise ValueError(f"expected an object with at most {MAX_LISTED_TOKENS:,} token ids")
+    try:
+        pairs = given.items() if isinstance(given, dict) else given
+        return {int(token): -100.0 if bias is False else float(bias) for token, bias in pairs}
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError("expected token ids, each with a number") from error
 
 
-class ResponseFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: NamedSchema | None = None
-
-
-class Structure(Fields):
-    """vLLM's."""
-
-    json_: Json | str | None = Field(default=None, alias="json")
-    json_object: bool = False
-    regex: str | None = None
-    choice: Items[str] | None = None
-
-
-class Generation(Asking):
+class Generation(Asking, FormatFields):
     """What chat and completions share."""
 
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
@@ -69,43 +44,41 @@ class Generation(Asking):
 
     max_tokens: int | None = None
     min_tokens: int = 0
-    logit_bias: dict[int, float] = {}
+    logit_bias: Annotated[dict[int, float], BeforeValidator(_read_logit_bias)] = {}
     stop: str | Items[str] = []
     stop_token_ids: TokenIds = []
     ignore_eos: bool = False
     prompt_logprobs: Alternatives | None = None
 
-    response_format: ResponseFormat = ResponseFormat()
-    structured_outputs: Structure = Structure()
-    guided_json: Json | str | None = None  # this and the next two: its older spellings
-    guided_regex: str | None = None
-    guided_choice: Items[str] | None = None
+    @model_validator(mode="before")
+    @classmethod
+    def _read_aliases(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        renamed = {name: fields[alias] for alias, name in ALIASES.items() if fields.get(alias) is not None}
+        if "max_tokens" in renamed:
+            renamed["max_completion_tokens"] = None
+        elif "max_completion_tokens" not in cls.model_fields and fields.get("max_completion_tokens") is not None:
+            renamed["max_tokens"] = fields["max_completion_tokens"]
+        if fields.get("n_predict") == -2:  # This is llama.cpp's way to say: until the context is full.
+            renamed["max_tokens"] = -1
+        return fields | renamed if renamed else fields
 
     def choices(self, **own: Any) -> list[SamplingParams]:
         """The parameters of each of the n choices. With a seed, each has its own stream of random numbers."""
         self.refuse(UNSUPPORTED)
-        params = self.params(structured_outputs=self._structure(), **own)
+        self._refuse_other_sampling()
+        params = self.params(structured_outputs=self.structure(), **own)
         return [params.for_choice(index) for index in range(self.n)]
 
-    def _structure(self) -> StructuredOutputs | None:
-        format, own = self.response_format, self.structured_outputs
-        own.refuse({"grammar": (), "structural_tag": ()})
-        if format.type == "json_schema" and not format.json_schema:
-            raise RequestError("response_format of the type json_schema needs a json_schema", "response_format")
-        schema = format.json_schema.schema_ if format.json_schema and format.type == "json_schema" else None
-        asked: list[tuple[str, Any]] = [
-            *(("json", each) for each in (schema, own.json_, self.guided_json)),
-            *(("regex", each) for each in (own.regex, self.guided_regex)),
-            *(("choice", each) for each in (own.choice, self.guided_choice)),
-            ("json_object", own.json_object or format.type == "json_object" or None),
-        ]
-        if len(asked := [(kind, value) for kind, value in asked if value is not None]) > 1:
-            raise RequestError("only one format of output can be asked for", "response_format")
-        try:
-            fields = {kind: json.loads(x) if kind == "json" and isinstance(x, str) else x for kind, x in asked}
-        except (ValueError, RecursionError) as error:
-            raise RequestError("the JSON schema is not valid JSON", "structured_outputs") from error
-        return StructuredOutputs(**fields) if fields else None
+    def _refuse_other_sampling(self) -> None:
+        """These two fields of llama.cpp's have many values that ask for nothing."""
+        if self.presence_penalty or self.frequency_penalty or self.repetition_penalty not in (None, 1):
+            self.refuse({"repeat_last_n": (-1, 64)})
+        samplers = (self.model_extra or {}).get("samplers")
+        names = samplers.split(";", 64) if isinstance(samplers, str) else samplers
+        if not isinstance(names, list) or [name for name in names if name in DEFAULT_SAMPLERS] != DEFAULT_SAMPLERS:
+            self.refuse({"samplers": ([], "")})
 
 
 class ChatBody(Generation, ChatFields):

@@ -8,18 +8,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.core.plan import NOT_FINITE, Draw
-from headrace.ops.draws import tabulate, uniforms
+from headrace.ops.draws import offset_arrays, tabulate, uniforms
 
 
 class SamplingOps:
     def sample(self, logits: Tensor, draws: Sequence[tuple[int, Draw]]) -> list[int]:
         """A token for each (row, draw), or NOT_FINITE where the row holds a NaN or has no finite peak."""
         tokens = []
-        for (row, draw), record in zip(draws, tabulate(draws)[0], strict=True):
+        for row, draw in draws:
+            (record,) = tabulate([(row, draw)])[0]
             x, seen = logits[row].cpu().numpy().copy(), np.frombuffer(draw.penalised, np.int32)
             x[seen] = np.where(x[seen] > 0, x[seen] / draw.penalty, x[seen] * draw.penalty)
-            for token, offset in draw.offsets:
-                x[token] += offset
+            biased, offsets = offset_arrays(draw)
+            x[biased] += offsets
             if draw.allowed:
                 x[np.unpackbits(np.frombuffer(draw.allowed, np.uint8), count=len(x), bitorder="little") == 0] = -np.inf
             tokens.append(choose(x, record) if np.isfinite(x.max()) else NOT_FINITE)

@@ -10,7 +10,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from headrace.core.plan import NOT_FINITE, Draw
-from headrace.ops.draws import DRAW, EDIT, tabulate
+from headrace.ops.draws import DRAW, EDIT, in_batches, tabulate
 from headrace.ops.triton.arguments import Rows
 from headrace.ops.triton.launching import Launcher, kernel, tile
 from headrace.ops.triton.ranking import rank_of, threshold
@@ -24,6 +24,9 @@ DRAW_WORDS, EDIT_WORDS, SPOILT = constexpr(DRAW.itemsize // 4), constexpr(EDIT.i
 
 class SamplingOps(Launcher):
     def sample(self, logits: Tensor, draws: Sequence[tuple[int, Draw]]) -> list[int]:
+        return [token for batch in in_batches(draws) for token in self._sample(logits, batch)]
+
+    def _sample(self, logits: Tensor, draws: Sequence[tuple[int, Draw]]) -> list[int]:
         # One more word keeps an empty table from being a null pointer.
         tables = (self._sent(torch.from_numpy(np.append(t.view(np.int32), np.int32(0)))) for t in tabulate(draws))
         weights, tokens = self._new(len(draws), width := logits.shape[1]), self._new(len(draws), dtype=torch.int32)
