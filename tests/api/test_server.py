@@ -73,7 +73,7 @@ def test_metrics_count_tokens(http):
         (CHAT, {"n": 1025}, "less than or equal to 1024"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "needs a json_schema"),
         (CHAT, {"response_format": {"type": "json_object"}, "guided_regex": "a"}, "only one format"),
-        (CHAT, {"structured_outputs": {"grammar": "a"}}, "grammar is not supported"),
+        (CHAT, {"structured_outputs": {"grammar": "a"}}, "not valid GBNF"),
         (CHAT, {"structured_outputs": {"json": "{"}}, "not valid JSON"),
         (COMPLETIONS, {"structured_outputs": {"regex": "(a"}}, "cannot be enforced"),
         (
