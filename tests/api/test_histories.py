@@ -10,14 +10,20 @@ from headrace.api.anthropic.bodies import MessagesBody
 from headrace.api.openai.bodies import ChatBody
 from headrace.api.responses.bodies import ResponsesBody
 from headrace.core.errors import RequestError
+from headrace.core.request import Update
+from headrace.core.sampling import SamplingParams
 from headrace.text.chat import render
+from headrace.text.output import Output
+from headrace.text.reply import ReplyParser
 from headrace.text.template import Template
 from headrace.text.tokenizer import Tokenizer
+from headrace.text.tools.formats import call_format_of
 from standins import TOY
 from standins.templates import released_names, released_template
 
 TOKENIZER = Tokenizer(TOY)
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "string", "description": "é"}}}
+SCHEMA["properties"]["c"] = {"type": "array"}
 FUNCTIONS = [{"name": "add", "description": "Sums é", "parameters": SCHEMA}, {"name": "bare", "parameters": SCHEMA}]
 TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS]
 ASKED = {"role": "user", "content": "Add."}
@@ -138,6 +144,24 @@ def test_a_tool_loop_on_every_released_template(prompt, name):
             assert ours == by_transformers(name, messages)
         else:  # Transformers would leave out the tools and their calls.
             assert_in_order(ours, "Be brief.", "Sums é", "Add.", '"a": 1', "seven", "three", "Once more.", "ten")
+
+
+@pytest.mark.parametrize("name", [n for n in released_names("glm", "qwen") if "<tool_call>" in released_template(n)])
+def test_a_turn_as_each_released_template_writes_it_is_read_back(prompt, name):
+    arguments = [{"a": 1, "b": ' é"\n'}, {"c": [True], "d": None, "e": False}]
+    turn = calling("So.", "Well.", x=arguments[0], y=arguments[1])
+    variables = {"enable_thinking": True}
+    opening = prompt(body := as_chat([ASKED], chat_template_kwargs=variables), name)
+    (whole,), _ = render_jinja_template([[ASKED, turn]], TOOLS, chat_template=released_template(name), **variables)
+    assert whole.startswith(opening)
+    written = whole.removeprefix(opening).removesuffix("<|im_end|>\n")
+    call_format = call_format_of(released_template(name))
+    parser = ReplyParser(TOKENIZER, TOKENIZER.encode(opening), SamplingParams(), body.conversation(), call_format)
+    reply = Output()
+    for update in (*map(Update, TOKENIZER.encode(written)), Update(None, finish_reason="stop")):
+        reply.extend(parser.feed(update))
+    assert (reply.reasoning.strip(), reply.text) == ("So." if "So." in written else "", "Well.")
+    assert [json.loads(call.arguments) for call in reply.tool_calls] == arguments
 
 
 @pytest.mark.parametrize("name", ["glm5_1", "glm5_3_flash", "glm5_3_flash_v2", "glm5_3_flash_v3", "qwen3_8"])
@@ -302,8 +326,14 @@ def test_chats_older_and_rarer_fields_reach_the_model(prompt):
         {"role": "assistant", "refusal": "I cannot."},
         {"role": "assistant", "function_call": {"name": "add", "arguments": '{"a": 12}'}},
         {"role": "function", "name": "add", "content": "three"},
+        {
+            "role": "assistant",
+            "content": [{"type": "thinking", "thinking": "So."}, {"type": "output_text", "text": "A"}],
+        },
+        {"role": "tool", "content": "no file", "is_error": True},
     ]
     assert_in_order(prompt(as_chat(messages)), "I cannot.", "<tool_call>add", "12", "<tool_response>three")
+    assert_in_order(prompt(as_chat(messages)), "<think>So.</think>A", "the tool call failed.\nno file")
 
 
 @pytest.mark.parametrize(

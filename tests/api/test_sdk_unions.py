@@ -12,6 +12,7 @@ from anthropic.types.beta import BetaMessageParam, BetaToolUnionParam
 from openai.types.beta import BetaResponseInputItemParam
 from openai.types.chat import ChatCompletionMessageParam, ChatCompletionToolUnionParam
 from openai.types.responses import ResponseInputItemParam, ToolParam
+from pydantic import ValidationError
 from typing_extensions import get_type_hints, is_typeddict
 
 from headrace.api.anthropic.bodies import MessagesBody
@@ -124,8 +125,8 @@ def test_every_tool_is_offered_or_hosted_or_refused_by_name(body, field, union, 
             continue
         try:
             tools = body.model_validate({field: [ASKED], "tools": [tool]}).conversation().callable_tools
-        except RequestError as error:
-            assert tool["type"] in str(error)
+        except (RequestError, ValidationError) as error:
+            assert f"the type {tool['type']} is not supported" in str(error)
             found_refused.add(kind)
         else:
             if not tools:

@@ -152,6 +152,8 @@ def test_a_marker_that_is_only_spelt_is_not_one():
         (GLM, "<tool_call>run<arg_key>count</arg_key><arg_value>NaN</arg_value>", {"count": "NaN"}),
         (GLM, "<tool_call>run<arg_key>other</arg_key><arg_value>[1]</arg_value></tool_call>", {"other": [1]}),
         (QWEN, "<tool_call><function=run><parameter=text>a</parameter></function></tool_call>", {"text": "a"}),
+        (GLM, "<tool_call>run<arg_key>items</arg_key><arg_value>['a', None]</arg_value>", {"items": ["a", None]}),
+        (GLM, "<tool_call>run<arg_key>items</arg_key><arg_value>[f(), {1}]</arg_value>", {"items": "[f(), {1}]"}),
         (HERMES, '<tool_call>{"arguments": {"count": 7}, "name": "run"}</tool_call>', {"count": 7}),
         (HERMES, '<tool_call>\n{"name": "run"}\n</tool_call>', {}),
     ],

@@ -57,6 +57,13 @@ def test_a_model_may_open_its_own_thought_but_only_at_the_start():
     assert (reply.reasoning, reply.text) == ("a", "b<think>c</think>")
 
 
+def test_a_newline_may_come_before_the_thought_and_is_otherwise_text():
+    reply = parse("\n<think>a</think>\nb", prompt="<|assistant|>")
+    assert (reply.reasoning, reply.text, reply.reasoning_tokens) == ("a", "b", len(reply.token_ids) - 2)
+    for text in ("\n", "\na", "\n\n<think>a"):
+        assert parse([BYTES[b"\n"], *TOKENIZER.encode(text[1:])], prompt="<|assistant|>").text == text
+
+
 def test_text_that_spells_the_marker_does_not_end_the_thought():
     assert parse(TOKENIZER.guard("a</think>b")).reasoning == "a</think>b"
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Discriminator, Field, Tag
+from pydantic import AfterValidator, Field, model_validator
 
 from headrace.core.errors import RequestError
 from headrace.core.fields import Fields, Items, Json, or_text
@@ -23,10 +23,11 @@ from headrace.text.conversation import (
     Unreadable,
     check_template_value,
 )
-from headrace.text.other_types import Other, OtherPart, or_other
+from headrace.text.other_types import OtherPart, or_other
 
 ToolName = Annotated[str, Field(pattern=f"^{TOOL_NAME}$")]
 CUSTOM_INPUT = "input"  # A custom tool takes free text, which the model is shown as this one argument.
+CALL_FAILED = "Error: the tool call failed."  # No template has a field for this, so it is said in words.
 # Templates silently drop a message whose role they do not know.
 ROLES: dict[str, Literal["system", "user", "assistant", "tool"]] = {
     "system": "system",
@@ -74,7 +75,18 @@ class VideoPart(Fields):
         return Media("video", _address(self.video_url))
 
 
-_Part = TextPart | RefusalPart | ImagePart | VideoPart | OtherPart
+class ThinkingPart(Fields):
+    """As clients keep the reasoning of other providers' models."""
+
+    type: Literal["thinking", "redacted_thinking", "reasoning"]
+    thinking: Annotated[Items[TextPart], or_text(TextPart, type="text", text="")] = []
+    text: str = ""
+
+    def read(self) -> str:
+        return self.text + "".join(part.text for part in self.thinking)
+
+
+_Part = TextPart | RefusalPart | ImagePart | VideoPart | ThinkingPart | OtherPart
 ChatPart = Annotated[_Part, Field(discriminator="type"), or_other(_Part)]
 
 
@@ -90,37 +102,24 @@ class Called(Fields):
     arguments: Annotated[str | Json, AfterValidator(_as_text)] = ""
 
 
-class FunctionCall(Fields):
-    id: str = ""
-    function: Called
-
-    def read(self) -> ToolCall:
-        return ToolCall(self.id, self.function.name, str(self.function.arguments))
-
-
 class CustomCalled(Fields):
     name: str
     input: str = ""
 
 
-class CustomCall(Fields):
-    type: Literal["custom"]
+class ChatCall(Fields):
+    """Its type is not read, because other providers give a function's call other types."""
+
     id: str = ""
-    custom: CustomCalled
+    function: Called | None = None
+    custom: CustomCalled | None = None
 
     def read(self) -> ToolCall:
-        return ToolCall(self.id, self.custom.name, _as_text({CUSTOM_INPUT: self.custom.input}))
-
-
-def _call_kind(call: Any) -> str:
-    """Other providers give a function's call other types, or none."""
-    kind = call.get("type") if isinstance(call, Mapping) else getattr(call, "type", None)
-    return "custom" if kind == "custom" else "function"
-
-
-ChatCall = Annotated[
-    Annotated[FunctionCall, Tag("function")] | Annotated[CustomCall, Tag("custom")], Discriminator(_call_kind)
-]
+        if self.function:
+            return ToolCall(self.id, self.function.name, str(self.function.arguments))
+        if self.custom:
+            return ToolCall(self.id, self.custom.name, _as_text({CUSTOM_INPUT: self.custom.input}))
+        raise RequestError("each of tool_calls needs a function", "messages")
 
 
 class ChatMessage(Fields):
@@ -133,10 +132,14 @@ class ChatMessage(Fields):
     tool_calls: Items[ChatCall] = []
     function_call: Called | None = None  # With the role `function`, the older form of a call and its result.
     tool_call_id: str | None = None
+    is_error: bool = False
     name: str | None = None
 
     def read(self) -> Message:
-        content = [part.read() for part in self.content]
+        content = [part.read() for part in self.content if not isinstance(part, ThinkingPart)]
+        thoughts = [part.read() for part in self.content if isinstance(part, ThinkingPart)]
+        if self.is_error:
+            content.insert(0, CALL_FAILED)
         if self.refusal:
             content.append(self.refusal)
         if self.audio:
@@ -144,7 +147,7 @@ class ChatMessage(Fields):
         calls = [call.read() for call in self.tool_calls]
         if self.function_call and not calls:
             calls.append(ToolCall("", self.function_call.name, str(self.function_call.arguments)))
-        reasoning = self.reasoning_content or self.reasoning
+        reasoning = self.reasoning_content or self.reasoning or "".join(thoughts)
         return Message(ROLES[self.role], content, reasoning, calls, self.tool_call_id, self.name)
 
 
@@ -154,21 +157,19 @@ class Function(Fields):
     parameters: Json = {}
 
 
-class FunctionTool(Fields):
+class ChatTool(Fields):
     type: Literal["function"] = "function"
     function: Function
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_other_types(cls, fields: Any) -> Any:
+        if isinstance(fields, Mapping) and fields.get("type") not in (None, "function"):
+            raise unsupported_tool(str(fields["type"]))
+        return fields
+
     def read(self) -> Tool:
         return Tool(self.function.name, self.function.description, self.function.parameters)
-
-
-class OtherTool(Other):
-    def read(self) -> Tool:
-        raise unsupported_tool(self.kind)
-
-
-_Tool = FunctionTool | OtherTool
-ChatTool = Annotated[_Tool, Field(discriminator="type"), or_other(_Tool, default="function")]
 
 
 class Named(Fields):

@@ -34,9 +34,11 @@ class Other(Fields):
 
 
 class OtherPart(Other):
-    """A part of a message's content that is neither text nor an image, such as a file or audio."""
+    """A part of a message's content that has no model of its own, such as a file or audio."""
 
     def read(self) -> str:
+        if isinstance(text := self.fields.get("text"), str):  # Such as another dialect's text part.
+            return text
         return Unreadable.of(f"content of the type {self.kind}")
 
 

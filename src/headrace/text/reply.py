@@ -39,6 +39,9 @@ class ReplyParser:
         self._open, self._close = tokenizer.thought_markers if conversation else (None, None)
         self._thinking = bool(conversation) and tokenizer.ends_in_thought(prompt)
         self._first = True
+        # A newline that a grammar asks for is part of the answer.
+        self._may_open = not self._thinking and self._open is not None and params.structured_outputs is None
+        self._holds_newline = False  # GLM-4.5 writes a newline before it opens its thought.
         self._drop_space = bool(conversation and not conversation.continues) and tokenizer.adds_leading_space
         # Templates put blank lines between a thought and its answer. A grammar's own must stay.
         self._trims_answer, self._trimming = params.structured_outputs is None, False
@@ -64,6 +67,7 @@ class ReplyParser:
             self._take(token, ends_reply=update.finish_reason == "stop")
         self._first, self._unstoppable = False, self._unstoppable - 1
         if update.finish_reason:
+            self._release_newline()
             self._write(b"", final=True)
             if self._thinking:
                 self._end_thought(ends_reply=update.finish_reason == "stop")
@@ -95,7 +99,14 @@ class ReplyParser:
         pass
 
     def _take(self, token: int, ends_reply: bool) -> None:
-        opens = self._first and token == self._open
+        if self._first and self._may_open and not ends_reply and self._tokenizer.token_bytes(token) == b"\n":
+            self._holds_newline = True
+            return
+        opens = (self._first or self._holds_newline) and token == self._open
+        if opens and self._holds_newline:
+            self._holds_newline = False
+            self._uncounted_tokens += 1
+        self._release_newline()
         self._thinking |= opens
         if self._thinking:
             self._uncounted_tokens += 1
@@ -111,6 +122,11 @@ class ReplyParser:
             self._write(data.removeprefix(b" ") if self._first and self._drop_space else data)
         if not (self._thought and self._thought.may_be_in_call):
             self._count_reasoning()
+
+    def _release_newline(self) -> None:
+        if self._holds_newline:
+            self._holds_newline = False
+            self._write(b"\n")
 
     def _end_thought(self, ends_reply: bool) -> None:
         self._thinking = False

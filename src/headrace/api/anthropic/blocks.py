@@ -7,6 +7,7 @@ from pydantic import Field
 from headrace.api.anthropic.tools import OfferedTool
 from headrace.core.fields import Fields, Items, or_text
 from headrace.text.conversation import Content, Media, Message, ToolCall, Unreadable
+from headrace.text.messages import CALL_FAILED
 from headrace.text.other_types import Other, json_text, or_other
 from headrace.text.tools.toolset import Toolset
 
@@ -120,10 +121,9 @@ class ToolResultBlock(Fields):
     status: str = "completed"
 
     def read(self) -> Message:
-        """No template has a field for a result's status, so it is said in words."""
         content = [part for block in self.content for part in block.read()]
         if self.is_error or self.status == "failed":
-            content.insert(0, "Error: the tool call failed.")
+            content.insert(0, CALL_FAILED)
         elif self.status == "running":
             content.insert(0, "The tool call is still running.")
         return Message("tool", content, call_id=self.tool_use_id)

@@ -54,6 +54,9 @@ class Responses(Exchange[ResponsesBody]):
         except ContextError as error:
             if not self.body.stream:
                 raise
+            # What made the prompt too long may be too large to send back from the event loop.
+            self._tools = []
+            self._echoed["instructions"] = None
             # Codex shortens its conversation only when it hears of this as an event.
             return event_stream([b"".join([*self.opening(), *self.closing(error)])])
 

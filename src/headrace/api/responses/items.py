@@ -63,10 +63,14 @@ class AgentMessageItem(Fields):
         return [Message("user", [f"From {self.author} to {self.recipient}:", *parts])]
 
 
+class ReasoningPart(Fields):
+    text: str = ""
+
+
 class ReasoningItem(Fields):
     type: Literal["reasoning"]
-    content: Items[InputText] = []
-    summary: Items[InputText] = []
+    content: Items[ReasoningPart] = []
+    summary: Items[ReasoningPart] = []
 
     def read(self) -> list[Message]:
         reasoning = "".join(part.text for part in self.content or self.summary)

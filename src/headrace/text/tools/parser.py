@@ -1,5 +1,6 @@
 """Finds the calls in an answer as it is written. The result does not depend on how the text is cut into pieces."""
 
+import ast
 import json
 from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
@@ -15,6 +16,7 @@ from headrace.text.tools.reader import END, FIRST_MARKER, Reader, Reading
 
 SPACE = r"\s{0,16}"  # bounded, so that a long run of it is not held back and searched again and again
 MAX_UNDECIDED = 64  # A value that may still be other than a string after this many characters waits for its end.
+MAX_PYTHON_LITERAL = 50_000  # Characters. It is parsed on the engine's thread.
 
 
 class Listener(Protocol):
@@ -203,4 +205,21 @@ class _Value:
                 self._emit(quoted(beginning)[:-1])
 
     def end(self) -> None:
-        self._emit('"' if self._waiting is None else as_json("".join(self._waiting), self._types))
+        if self._waiting is None:
+            self._emit('"')
+            return
+        written = "".join(self._waiting)
+        value = as_json(written, self._types)
+        if value.startswith('"') and "string" not in self._types:
+            value = _from_python(written.strip()) or value
+        self._emit(value)
+
+
+def _from_python(text: str) -> str | None:
+    """The JSON of a list or dict in Python's syntax, which is how one of Qwen3-Coder's templates writes lists."""
+    if not text.startswith(("[", "{")) or len(text) > MAX_PYTHON_LITERAL:
+        return None
+    try:
+        return json.dumps(ast.literal_eval(text), allow_nan=False)
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError, OverflowError):
+        return None
