@@ -27,6 +27,9 @@ from standins.scripts import scripted
 from standins.templates import toy_with_template
 
 MODEL, KEY = "glm", "secret"
+CONTEXT_TOKENS = 131072
+OUTPUT_TOKENS = 32000
+PATIENCE_MS = 1_800_000
 QUESTIONS = "What does note.txt say?", "Thank you."
 SHELLS = {"Bash": "command", "bash": "command", "exec_command": "cmd", "shell_command": "command"}
 
@@ -42,6 +45,8 @@ def claude(url: str, home: Path) -> Agent:
     names = ("MODEL", "DEFAULT_OPUS_MODEL", "DEFAULT_SONNET_MODEL", "DEFAULT_HAIKU_MODEL")
     environment = {f"ANTHROPIC_{name}": MODEL for name in names} | {"ANTHROPIC_BASE_URL": url}
     environment |= {"ANTHROPIC_AUTH_TOKEN": KEY, "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"}
+    environment["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] = str(CONTEXT_TOKENS)
+    environment |= dict.fromkeys(("CLAUDE_STREAM_IDLE_TIMEOUT_MS", "API_TIMEOUT_MS"), str(PATIENCE_MS))
     command = ["claude", "--allowedTools=Bash(cat note.txt)", "-p"]
     return Agent(command, [*command, "--continue"], environment)
 
@@ -50,6 +55,7 @@ def codex(url: str, home: Path) -> Agent:
     (home / ".codex").mkdir()
     (home / ".codex" / "config.toml").write_text(
         f'model = "{MODEL}"\nmodel_provider = "headrace"\ncheck_for_update_on_startup = false\n'
+        f"model_context_window = {CONTEXT_TOKENS}\n"
         "[analytics]\nenabled = false\n"
         f'[model_providers.headrace]\nname = "Headrace"\nbase_url = "{url}/v1"\nenv_key = "HEADRACE_API_KEY"\n'
     )
@@ -59,7 +65,8 @@ def codex(url: str, home: Path) -> Agent:
 
 def opencode(url: str, home: Path) -> Agent:
     provider = {"npm": "@ai-sdk/openai-compatible", "options": {"baseURL": f"{url}/v1", "apiKey": KEY}}
-    provider |= {"models": {MODEL: {"interleaved": {"field": "reasoning_content"}}}}
+    limit = {"context": CONTEXT_TOKENS, "output": OUTPUT_TOKENS}
+    provider |= {"models": {MODEL: {"limit": limit, "interleaved": {"field": "reasoning_content"}}}}
     config = {
         "provider": {"headrace": provider},
         "model": f"headrace/{MODEL}",
@@ -119,7 +126,9 @@ def main() -> None:
     log.setLevel(logging.INFO)
     log.addHandler(heard)
     with tempfile.TemporaryDirectory() as folder:
-        service = LocalService(toy_with_template("glm5_3_flash", Path(folder)), Options(), MODEL)
+        service = LocalService(
+            toy_with_template("glm5_3_flash", Path(folder)), Options(max_model_len=CONTEXT_TOKENS), MODEL
+        )
         with hosted(service, KEY) as url, scripted(service, reply):
             rows = [try_agent(name, url, heard.buffer) for name in names]
     print_table(["Agent", "Errors", "Prompt tokens from the cache, in each request"], rows)
