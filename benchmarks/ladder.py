@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="an SVG file to write")
     arguments = parser.parse_args()
     folder, threads, sessions = model_folder(arguments.model), usable_threads() // 2, made_up_trace(CONVERSATIONS)
-    # Servers that map a packed copy share its memory, so all can stay up. Other benchmarks should not find the copies.
+    # Packed copies make the many starts quick. Other benchmarks should not find the copies.
     os.environ["HF_ASSETS_CACHE"] = str(WORK / "ladder")
     for ranks in ((), TENSOR):
         subprocess.run([servers.HEADRACE, "quantize", folder, *ranks], check=True, stdout=sys.stderr)

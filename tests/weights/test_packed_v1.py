@@ -123,6 +123,13 @@ def test_the_sums_catch_any_flipped_bit_in_a_matrixs_integers(storage, columns):
         assert not packed_v1._is_consistent(damaged, fill), offset
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("value", [torch.inf, -torch.inf, torch.nan, -3e38, 1.00775, 0.0])
+def test_floats_are_checked_to_be_finite(dtype, value):
+    values = torch.tensor([1.0, value, -2.0], dtype=dtype)
+    assert packed_v1._is_finite(values) == values.isfinite().all()
+
+
 def make_a_norm_infinite(copy):
     with (copy / BLOBS_FILE).open("r+b") as file:
         file.seek(read_manifest(copy)["blobs"][NORM][0])

@@ -11,7 +11,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import NonNegativeInt, ValidationError
 from torch import Tensor
 
@@ -36,6 +38,7 @@ from headrace.weights.stores import Fill, MatrixFill, Store
 log = logging.getLogger(__name__)
 
 CHECKED_BYTES = 1 << 20  # Weights are checked in slices of about this size, which bounds the memory that it takes.
+EXPONENT_MASK = 0x7F80
 
 
 class ManifestV1(Header):
@@ -206,28 +209,39 @@ def _is_consistent(blob: Tensor, fill: Fill) -> bool:
         return _is_finite(matrix.data.flatten())
     if not _is_finite(matrix.scales.flatten()) or matrix.scales.min() < 0:
         return False
+    strips = matrix.data.flatten(0, 1).numpy()
+    stored_sums = matrix.sums.view(-1, STRIP).numpy()
     step = max(1, CHECKED_BYTES // (STRIP * fill.shape.row_bytes))
-    strips = matrix.data.flatten(0, 1).split(step)
-    stored_sums = matrix.sums.view(-1, STRIP).split(step)
-    pairs = zip(strips, stored_sums, strict=True)
-    return all(torch.equal(_channel_sums(weights, fill.shape), sums) for weights, sums in pairs)
+    for first in range(0, len(strips), step):
+        sums = _channel_sums(strips[first : first + step], fill.shape)
+        if not np.array_equal(sums, stored_sums[first : first + step]):
+            return False
+    return True
 
 
 def _is_finite(values: Tensor) -> bool:
-    return all(piece.isfinite().all() for piece in values.split(CHECKED_BYTES))
+    """Infinity and NaN have every bit of the exponent set. In BF16 and float32, that lies in the upper 16 bits."""
+    halves = values.view(torch.int16).numpy().reshape(len(values), -1)[:, -1]
+    for first in range(0, len(halves), CHECKED_BYTES):
+        if (halves[first : first + CHECKED_BYTES] & EXPONENT_MASK).max() == EXPONENT_MASK:
+            return False
+    return True
 
 
-def _channel_sums(strips: Tensor, shape: MatrixShape) -> Tensor:
+def _channel_sums(strips: NDArray[np.int8], shape: MatrixShape) -> NDArray[np.int32]:
     """[strips, lines, 16 channels, 4 bytes] -> each channel's sum of INT8 weights, [strips, 16]."""
+    sums: NDArray[np.int32]
     if shape.storage is not Format.INT4:
-        return strips.sum(1, dtype=torch.int32).sum(2, dtype=torch.int32)
+        sums = strips.sum(1, dtype=np.int32).sum(2, dtype=np.int32)
+        return sums
     group_size = rotation_of(shape.columns)
     groups = shape.columns // group_size
     code_lines = shape.columns // 8
-    codes = strips[:, :code_lines].view(torch.uint8)
-    pair_sums = (codes & 15) + (codes >> 4)
-    code_sums = pair_sums.unflatten(1, (groups, -1)).sum(2, dtype=torch.uint8).sum(3, dtype=torch.int32)
+    codes = strips[:, :code_lines].view(np.uint8)
+    pair_sums = ((codes & 15) + (codes >> 4)).reshape(len(strips), groups, -1, STRIP, 4)
+    code_sums = pair_sums.sum(2, dtype=np.uint8).sum(3, dtype=np.int32)  # At most 8 lines of 30 fit in a byte.
     # Each word after the codes holds the scale and the zero point of two groups.
-    parameters = strips[:, code_lines:].unflatten(3, (2, 2)).transpose(2, 3).flatten(1, 2)[:, :groups]
-    scales, zero_points = parameters.int().unbind(3)
-    return torch.sum(code_sums * scales + group_size * zero_points, 1, dtype=torch.int32)
+    words = strips[:, code_lines:].astype(np.int32).reshape(len(strips), -1, STRIP, 2, 2)
+    parameters = words.swapaxes(2, 3).reshape(len(strips), -1, STRIP, 2)[:, :groups]
+    sums = (code_sums * parameters[..., 0] + group_size * parameters[..., 1]).sum(1, dtype=np.int32)
+    return sums
