@@ -48,7 +48,7 @@ class SharedOffsets(Collection[tuple[int, float]]):
         return len(self.arrays()[0])
 
     def __contains__(self, pair: object) -> bool:
-        return pair in iter(self)
+        return any(each == pair for each in self)
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,6 +20,7 @@ MAX_CPU_SECONDS = 60
 MAX_STACK_BYTES = 3 << 19  # Below the smallest stack that a thread gets by default, which is 2 MB.
 TRIAL_TOKENS = 48
 TRIAL_FUEL = 200_000  # The most work that the lexer may do for one mask.
+LEXER_STATES = 40_000  # About 30 MB. A lexer that reaches this is replaced by a fresh one.
 
 _FAULTS: dict[int, str] = {
     signal.SIGABRT: "it needs too much memory",
@@ -28,11 +29,13 @@ _FAULTS: dict[int, str] = {
 }
 
 
-def start_matcher(vocabulary: LLTokenizer, grammar: str, fuel: int = TRIAL_FUEL) -> LLMatcher:
+def start_matcher(
+    vocabulary: LLTokenizer, grammar: str, fuel: int = TRIAL_FUEL, states: int = LEXER_STATES
+) -> LLMatcher:
     limits = LLParserLimits(
         step_lexer_fuel=fuel,
         max_items_in_row=20_000,  # One item for each tool, and four for each optional property.
-        max_lexer_states=50_000,  # About 40 MB. A lexer that reaches this is replaced by a fresh one.
+        max_lexer_states=states,
         verbose_errors=False,  # The verbose ones quote the reply.
     )
     matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)

@@ -11,14 +11,16 @@ and a reply fails only if it alone is too much for a fresh lexer.
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from llguidance import LLMatcher, LLTokenizer
 
 from headrace.core.system import resident_memory
-from headrace.text.grammar_trial import TRIAL_FUEL, cause, start_matcher
+from headrace.text.grammar_trial import LEXER_STATES, TRIAL_FUEL, cause, start_matcher
 
 # A fresh lexer has more to work out for its first mask than one that has followed the reply.
 RENEWED_FUEL = 10 * TRIAL_FUEL
+STATES_PER_TOKEN = 16  # A string with a bounded length needs a state for each of its bytes.
 MAX_GROWTH_PER_SECOND = 1 << 30  # No matcher grows faster, so any more is another thread's doing.
 
 
@@ -34,15 +36,17 @@ class CompiledGrammar:
         self._vocabulary = vocabulary
         self._source = source
         self.thread = ThreadPoolExecutor(1, "grammar")  # It starts at the first mask, and ends with this object.
-        self.generation = 0
+        self.copies: WeakKeyDictionary[AnswerMatcher, LLMatcher] = WeakKeyDictionary()
         before = resident_memory()
         self.start = start_matcher(vocabulary, source)
         self.estimated_bytes = max(resident_memory() - before, len(source))
 
-    def renew(self) -> None:
-        """Makes `start` a matcher with a fresh lexer."""
-        self.generation += 1
-        self.start = start_matcher(self._vocabulary, self._source, RENEWED_FUEL)
+    def renew(self, answer_length: int) -> None:
+        """Makes `start` a matcher with a fresh lexer. The old lexer is freed first, with every copy that holds it."""
+        self.copies = WeakKeyDictionary()
+        del self.start
+        states = LEXER_STATES + STATES_PER_TOKEN * answer_length
+        self.start = start_matcher(self._vocabulary, self._source, RENEWED_FUEL, states)
 
 
 class AnswerMatcher:
@@ -52,8 +56,6 @@ class AnswerMatcher:
         self.tokens: list[int] = []  # Only ever appended to, so the grammar's thread can read its start at any time.
         self.grown_bytes = 0
         self._grammar = grammar
-        self._generation = 0  # That of the start which `_matcher` is a copy of.
-        self._matcher: LLMatcher | None = None
         self._num_consumed = 0
 
     def mask(self, drafts: list[int]) -> Future[Mask]:
@@ -61,14 +63,14 @@ class AnswerMatcher:
         return self._grammar.thread.submit(self._measured_mask, len(self.tokens), drafts)
 
     def release(self) -> None:
-        self._matcher = None
+        self._grammar.copies.pop(self, None)
 
     def _measured_mask(self, length: int, drafts: list[int]) -> Mask:
         bytes_before = resident_memory()
         start = time.thread_time()
         mask = self._try_mask(length, drafts)
         if mask.error:  # A lexer that fails while it takes a token reports that as the parser's error.
-            self._grammar.renew()
+            self._grammar.renew(length)
             mask = self._try_mask(length, drafts)
         most = int((time.thread_time() - start) * MAX_GROWTH_PER_SECOND)
         growth = min(max(resident_memory() - bytes_before, 0), most)
@@ -77,10 +79,9 @@ class AnswerMatcher:
         return mask
 
     def _try_mask(self, length: int, drafts: list[int]) -> Mask:
-        matcher = self._matcher
-        if matcher is None or self._generation != self._grammar.generation:
-            self._generation = self._grammar.generation
-            matcher = self._matcher = self._grammar.start.deep_copy()
+        matcher = self._grammar.copies.get(self)
+        if matcher is None:
+            matcher = self._grammar.copies[self] = self._grammar.start.deep_copy()
             self._num_consumed = 0
         for token in self.tokens[self._num_consumed : length]:
             matcher.consume_token(token)
