@@ -230,10 +230,8 @@ def _is_finite(values: Tensor) -> bool:
 
 def _channel_sums(strips: NDArray[np.int8], shape: MatrixShape) -> NDArray[np.int32]:
     """[strips, lines, 16 channels, 4 bytes] -> each channel's sum of INT8 weights, [strips, 16]."""
-    sums: NDArray[np.int32]
     if shape.storage is not Format.INT4:
-        sums = strips.sum(1, dtype=np.int32).sum(2, dtype=np.int32)
-        return sums
+        return np.asarray(strips.sum(1, dtype=np.int32).sum(2, dtype=np.int32))
     group_size = rotation_of(shape.columns)
     groups = shape.columns // group_size
     code_lines = shape.columns // 8
@@ -243,5 +241,5 @@ def _channel_sums(strips: NDArray[np.int8], shape: MatrixShape) -> NDArray[np.in
     # Each word after the codes holds the scale and the zero point of two groups.
     words = strips[:, code_lines:].astype(np.int32).reshape(len(strips), -1, STRIP, 2, 2)
     parameters = words.swapaxes(2, 3).reshape(len(strips), -1, STRIP, 2)[:, :groups]
-    sums = (code_sums * parameters[..., 0] + group_size * parameters[..., 1]).sum(1, dtype=np.int32)
-    return sums
+    group_sums = code_sums * parameters[..., 0] + group_size * parameters[..., 1]
+    return np.asarray(group_sums.sum(1, dtype=np.int32))
