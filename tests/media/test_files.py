@@ -114,3 +114,18 @@ def test_without_pyav_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(RequestError, match=r"pip install 'headrace\[video\]'"):
         Video(b"", 2)
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "P", "I;16"])
+def test_converting_in_bands_changes_no_pixel(monkeypatch, mode):
+    noise = np.random.default_rng(0).integers(0, 256, (50, 30, 4), np.uint8)
+    image = Image.fromarray(noise.view(np.uint16)[..., 0].copy()) if mode == "I;16" else Image.fromarray(noise)
+    data = saved(image.convert(mode), "PNG")
+    whole = open_picture(data)
+    monkeypatch.setattr("headrace.media.pictures.BAND_PIXELS", 200)
+    assert open_picture(data).tobytes() == whole.tobytes()
+
+
+def test_a_picture_of_one_very_long_row_is_refused():
+    with pytest.raises(RequestError, match="the most on a side"):
+        open_picture(saved(Image.new("L", (70_000, 1)), "PNG"))

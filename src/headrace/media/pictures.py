@@ -12,6 +12,8 @@ from headrace.core.errors import RequestError
 from headrace.core.pictures import Picture
 
 MAX_PIXELS = 80_000_000
+MAX_SIDE = 65_535  # As in JPEG. Pillow's memory and time also grow with the number of rows and columns.
+BAND_PIXELS = 1 << 21  # Colours are converted in bands of this size, so that no step copies the whole image.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 
@@ -20,7 +22,8 @@ def open_picture(data: bytes) -> Image.Image:
     try:
         with Image.open(io.BytesIO(data), formats=FORMATS) as image:
             check_size(*image.size)
-            return _as_rgb(ImageOps.exif_transpose(image))
+            ImageOps.exif_transpose(image, in_place=True)
+            return _as_rgb(image)
     except RequestError:
         raise
     except Image.DecompressionBombError as error:
@@ -34,9 +37,20 @@ def open_picture(data: bytes) -> Image.Image:
 def check_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise RequestError(f"it has {width:,} x {height:,} pixels, and the most is {MAX_PIXELS:,}")
+    if max(width, height) > MAX_SIDE:
+        raise RequestError(f"it has {width:,} x {height:,} pixels, and the most on a side is {MAX_SIDE:,}")
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
+    converted = Image.new("RGB", image.size, None)
+    rows = max(1, BAND_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        band = image.crop((0, top, image.width, min(top + rows, image.height)))
+        converted.paste(_band_as_rgb(band), (0, top))
+    return converted
+
+
+def _band_as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip at 255
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
