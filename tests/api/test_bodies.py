@@ -88,8 +88,13 @@ def test_a_compressed_body_gets_a_415(http):
 
 @pytest.mark.parametrize(
     ("item", "count", "cause"),
-    [("[]", 500_000, "500,000 JSON strings"), ("0", 2_100_001, "2,100,000 JSON values"), ("9" * 4000, 4001, "digits")],
-    ids=["arrays", "numbers", "digits"],
+    [
+        ("[]", 400_000, "400,000 JSON strings"),
+        ("{}", 100_000, "100,000 JSON objects"),
+        ("0", 2_100_001, "2,100,000 JSON values"),
+        ("9" * 4000, 4001, "digits"),
+    ],
+    ids=["arrays", "objects", "numbers", "digits"],
 )
 def test_too_many_values_are_refused_unparsed(http, monkeypatch, item, count, cause):
     items = f"[{','.join([item] * count)}]"

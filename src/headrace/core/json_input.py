@@ -13,7 +13,8 @@ from pydantic_core import from_json
 
 from headrace.core.errors import RequestError
 
-MAX_NODES = 500_000  # Strings, keys, objects and arrays.
+MAX_OBJECTS = 100_000  # Most become a pydantic model, which takes about a kilobyte.
+MAX_NODES = 400_000  # Strings, keys, objects and arrays.
 MAX_VALUES = 2_100_000  # Values of any type. This is two prompts of token ids that each fill the longest context.
 MAX_DIGITS = 16_000_000  # In all numbers together, because very long integers are slow to convert.
 PIECE_BYTES = 1 << 18
@@ -43,6 +44,8 @@ def check_json_size(documents: Iterable[bytes | bytearray], name: str) -> None:
     for document in documents:
         for piece_counts in _count_bytes_outside_strings(document):
             counts += piece_counts
+    if counts[ord("{")] > MAX_OBJECTS:
+        raise RequestError(f"{name} may hold at most {MAX_OBJECTS:,} JSON objects")
     containers = counts[ord("[")] + counts[ord("{")]
     if counts[ord('"')] + containers > MAX_NODES:
         raise RequestError(f"{name} may hold at most {MAX_NODES:,} JSON strings, keys, objects and arrays")

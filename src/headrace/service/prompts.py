@@ -19,7 +19,7 @@ from headrace.text.template import Template
 from headrace.text.tokenizer import Tokenizer
 
 MAX_COUNTED_TOKENS = 4_000_000  # of a prompt that is only counted, and so need not fit the context
-MAX_TEXT_CHARACTERS = 16_000_000  # In all of a request's text. The longest context holds about four million.
+MAX_TEXT_CHARACTERS = 12_000_000  # In all of a request's text. A million tokens are about four million characters.
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +50,8 @@ class Prompts:
     def chat(self, conversation: Conversation, only_counted: bool = False) -> Prompt:
         most = max(MAX_COUNTED_TOKENS, self.max_model_len) if only_counted else self.max_model_len
         self.check_length(sum(map(len, _strings_in(conversation))), most)
+        # Text that spells markers grows when it is guarded, and a template copies it several times.
+        _check_characters(sum(len(self.tokenizer.guard(text)) for text in _strings_in(conversation)))
         arguments = (call.arguments for message in conversation.messages for call in message.calls)
         check_json_size(
             (text.encode(errors="replace") for text in arguments), "the arguments of a request's tool calls"
@@ -77,9 +79,7 @@ class Prompts:
         least_tokens = characters // self.tokenizer.longest_token
         if least_tokens > most:
             raise ContextError(least_tokens, most, is_exact=False)
-        if characters > MAX_TEXT_CHARACTERS:
-            message = f"the request has {characters:,} characters of text, and the most is {MAX_TEXT_CHARACTERS:,}"
-            raise RequestError(message, "prompt", "context_length_exceeded")
+        _check_characters(characters)
 
     def token_ids(self, tokens: Iterable[int], field: str) -> Tokens:
         allowed = f"token ids run from 0 to {self.vocab_size - 1}"
@@ -100,6 +100,12 @@ class Prompts:
             raise ContextError(len(tokens), most)
         is_special = np.isin(np.frombuffer(tokens, np.int32), list(self.tokenizer.special_tokens))
         return tokens, array("i", (np.flatnonzero(is_special).astype(np.int32) + 1).tobytes())
+
+
+def _check_characters(count: int) -> None:
+    if count > MAX_TEXT_CHARACTERS:
+        message = f"the request's text may have at most {MAX_TEXT_CHARACTERS:,} characters"
+        raise RequestError(message, "prompt", "context_length_exceeded")
 
 
 def _strings_in(value: Any) -> Iterator[str]:
