@@ -78,7 +78,7 @@ def test_qwen_is_encoded_prefilled_and_decoded_apart_with_the_same_bits(qwen_moe
     with split(qwen_moe, dict(encode=1, prefill=1, decode=1), speculate="mtp") as (front, http):
         (choice,) = http.post("/v1/chat/completions", json=body | dict(messages=chat, logprobs=True)).json()["choices"]
         assert front.dispatcher.metrics.registry.get_sample_value(
-            "headrace:handoffs_total", {"model_name": str(qwen_moe)}
+            "headrace:handoffs_total", {"model_name": qwen_moe.name}
         )
     assert [entry["logprob"] for entry in choice["logprobs"]["content"]] == wanted
 
@@ -97,7 +97,7 @@ def test_a_guided_stream_goes_on_elsewhere_when_its_engine_fails(alone):
 
             host.service.thread.after_work = fail_once
         assert http.post("/v1/completions", json=body).json()["choices"] == expected
-        assert "headrace:resumed_requests_total{" + f'model_name="{TOY}"}} 1.0' in http.get("/metrics").text
+        assert "headrace:resumed_requests_total{" + f'model_name="{TOY.name}"}} 1.0' in http.get("/metrics").text
 
 
 def test_prefill_and_decode_may_differ_in_ranks(small):
@@ -108,7 +108,7 @@ def test_prefill_and_decode_may_differ_in_ranks(small):
         handed = logprobs_of(http.post("/v1/completions", json=body).json()["choices"])
         whole = http.post("/v1/completions", json=body | dict(echo=True)).json()["choices"]  # all on the one rank
         assert handed == pytest.approx(logprobs_of(whole)[-8:], abs=2e-3)
-        assert front.dispatcher.metrics.registry.get_sample_value("headrace:handoffs_total", {"model_name": str(small)})
+        assert front.dispatcher.metrics.registry.get_sample_value("headrace:handoffs_total", {"model_name": small.name})
 
 
 def test_a_trace_covers_every_worker_and_its_sending():

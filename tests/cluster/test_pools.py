@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from headrace.cluster.claims import as_ray_counts, claim_for
+from headrace.cluster.claims import NodeSize, as_ray_counts, claim_for
 from headrace.cluster.joining import joined
 from headrace.cluster.sizing import GROW_SECONDS, SHRINK_SECONDS, Sizer
 from headrace.core.errors import LoadError
@@ -57,7 +57,7 @@ def test_a_variant_may_change_the_pools():
 
 @given(st.lists(st.integers(1, 96), min_size=1, max_size=5), st.integers(1, 9), st.integers(1, 4))
 def test_every_worker_finds_a_place(cores, workers, ranks):
-    nodes = [{"CPU": count, "memory": 2**30 * count} for count in cores] + [{"memory": 1}]
+    nodes = [NodeSize(count, count, 2**30 * count) for count in cores]
     claim = claim_for(nodes, Options(tensor_parallel_size=ranks), Pools(decode=workers))
     asked = as_ray_counts(claim.cpus * ranks)
     assert sum(int(count / asked + 1e-9) for count in cores) >= workers
@@ -66,8 +66,38 @@ def test_every_worker_finds_a_place(cores, workers, ranks):
 
 
 def test_threads_that_are_given_are_asked_of_ray_in_full():
-    assert claim_for([{"CPU": 16}], Options(threads=8), Pools(decode="1-100")).cpus == 8
-    assert claim_for([{"CPU": 16}], Options(), Pools(decode="1-4")).threads == 4
+    assert claim_for([NodeSize(16, 16, 2**30)], Options(threads=8), Pools(decode="1-100")).cpus == 8
+    assert claim_for([NodeSize(16, 16, 2**30)], Options(), Pools(decode="1-4")).threads == 4
+
+
+def test_workers_get_the_memory_that_ray_keeps_for_its_object_store():
+    resources = {"CPU": 8, "memory": 70 << 30, "object_store_memory": 30 << 30}
+    claim = claim_for([NodeSize.of(resources, 8, 128 << 30)], Options(), Pools(decode=2))
+    assert claim.share_bytes == 50 << 30
+    assert NodeSize.of(resources, 8, memory_limit=70 << 30).memory == 70 << 30
+
+
+def test_workers_get_one_thread_for_each_physical_core():
+    node = NodeSize(cpus=96, cores=48, memory=2**30)
+    claim = claim_for([node], Options(), Pools(decode=2))
+    assert (claim.cpus, claim.threads) == (48, 24)
+    claim = claim_for([node], Options(threads=24), Pools(decode="1-9"))
+    assert (claim.cpus, claim.threads) == (48, 24)
+    assert claim_for([NodeSize(cpus=8, cores=48, memory=2**30)], Options(), Pools(decode=1)).threads == 8
+
+
+def test_a_head_without_a_gpu_has_no_say_in_a_gpu_workers_share():
+    nodes = [NodeSize(64, 64, 2**30), NodeSize(16, 16, 2**30, gpus=4)]
+    options = Options(device="cuda", tensor_parallel_size=2)
+    claim = claim_for(nodes, options, Pools(prefill=1, decode=2, decode_tensor_parallel_size=1))
+    assert claim.cpus == 4
+
+
+@pytest.mark.parametrize(("gpus", "ranks", "workers"), [([0], 1, 1), ([0, 2], 1, 3), ([2, 2], 4, 1), ([3, 3], 2, 3)])
+def test_too_few_gpus_are_refused_at_once(gpus, ranks, workers):
+    nodes = [NodeSize(16, 16, 2**30, count) for count in gpus]
+    with pytest.raises(LoadError, match=f"too few GPUs: the workers need {ranks * workers},"):
+        claim_for(nodes, Options(device="cuda", tensor_parallel_size=ranks), Pools(decode=workers))
 
 
 def test_a_pool_follows_a_queue_that_lasts_within_its_range():

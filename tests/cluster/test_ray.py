@@ -1,6 +1,8 @@
 """The command itself, on Ray. `python -m benchmarks.faults` does the same for every fault at every stage."""
 
+import contextlib
 import os
+import shutil
 import signal
 from itertools import chain, islice
 
@@ -9,6 +11,7 @@ import pytest
 
 from benchmarks.nodes import loopback_nodes
 from benchmarks.split import started, until
+from headrace.core.state import PAGE_TOKENS
 from standins import TOY
 from tests.cluster.traffic import LONG, converse, logprobs_of
 
@@ -58,4 +61,37 @@ def test_a_private_ray_stays_on_loopback_and_ends_with_a_start_that_fails():
         with pytest.raises(RuntimeError, match="error: decode-1: the model does not fit"):
             served.connect()
     assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
-    until(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in seen))
+    until(lambda: all(map(has_ended, seen)))
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_workers_load_the_front_ends_commit_and_drain_when_every_process_gets_sigterm(alone, tmp_path):
+    """systemd stops a unit by signalling every process, which also covers a signal to the process group."""
+    repository = tmp_path / "hub" / "models--org--toy"
+    shutil.copytree(TOY, repository / "snapshots" / ("a" * 40))
+    branch = repository / "refs" / "main"
+    branch.parent.mkdir()
+    branch.write_text("a" * 40)
+    environment = os.environ | {"HF_HUB_CACHE": str(repository.parent), "HF_HUB_OFFLINE": "1"}
+    flags = "--decode", 1, "--cache-dir", tmp_path, "--shutdown-timeout", 100
+    with started("org/toy", *flags, environment=environment) as served:
+        server = psutil.Process(served.process.pid)
+        until(lambda: any(child.name() == "gcs_server" for child in server.children()))
+        branch.write_text("b" * 40)  # The branch moves on before any worker has loaded.
+        events = served.connect().stream(LONG)
+        begun = list(islice(events, 3))
+        processes = [*server.children(recursive=True), server]
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
+        assert logprobs_of(chain(begun, events)) == alone[1]
+        assert served.process.wait(100) == 0, served.log
+        assert "Routing a request again" not in served.log
+    until(lambda: all(map(has_ended, processes)), seconds=10)
+    assert len(list((tmp_path / "decode-0").iterdir())) > (len(LONG["prompt"]) + LONG["max_tokens"]) // PAGE_TOKENS

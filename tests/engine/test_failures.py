@@ -55,3 +55,17 @@ def test_a_dead_engine_fails_its_requests_and_refuses_more(monkeypatch):
     assert not thread.alive
     with pytest.raises(EngineError):
         thread.order(lambda: engine.add(request))
+
+
+def test_a_failed_step_tells_its_callers_nothing_of_each_other(caplog):
+    def fail(plan):
+        raise ValueError(f"bad tokens: {[span.tokens for span in plan.spans]}")
+
+    engine = make_engine()
+    engine.worker.run = fail
+    clients = [Client([12345], 1), Client([1], 1)]
+    for client in clients:
+        engine.add(client.request)
+    engine.step()
+    assert clients[1].updates[-1].error == "the step failed with ValueError; see the log"
+    assert "12345" in caplog.text

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from headrace.core.sizes import parse_size
 from headrace.core.state import Format, PerSequence, PerToken, StateLayout
-from headrace.core.system import available_memory, usable_threads
+from headrace.core.system import available_memory, memory_limit, usable_threads
 
 NAMES, COUNTS, FORMATS = st.uuids().map(str), st.integers(1, 40), st.sampled_from(Format)
 PAGED = st.builds(PerToken, NAMES, st.integers(1, 3), COUNTS, FORMATS, st.sampled_from([1, 4]))
@@ -76,4 +76,4 @@ def test_one_thread_for_each_physical_core(tmp_path, monkeypatch):
 @pytest.mark.parametrize("version", CGROUPS)
 def test_a_containers_limits(tmp_path, monkeypatch, version):
     root = machine(tmp_path, CGROUPS[version], monkeypatch)
-    assert (usable_threads(root), available_memory(root)) == (3, 4000)
+    assert (usable_threads(root), available_memory(root), memory_limit(root)) == (3, 4000, 5000)

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import cast
 
 from headrace.cache import policy
 from headrace.cache.allocator import Allocator
@@ -12,7 +11,7 @@ from headrace.cache.prefixes import Prefixes
 from headrace.cache.tree import Match, Node, find, page_key
 from headrace.core.plan import Blocks
 from headrace.core.state import PAGE_TOKENS, StateLayout
-from headrace.core.tokens import Tokens, TokenView
+from headrace.core.tokens import TokenView
 
 
 @dataclass
@@ -55,10 +54,10 @@ class StateCache:
         """The deepest state for at most `limit` tokens, fetched from disk if need be. Valid until the cache changes."""
         while True:
             match = find(self.prefixes.root(salt), tokens, limit, bool(self.layout.checkpoint_blocks))
-            stored = self.disk.deepest(salt, cast(Tokens, tokens), limit) if self.disk else 0
+            stored = self.disk.deepest(salt, tokens, limit) if self.disk else 0
             if not self.disk or stored <= match.position or self.layout.blocks_for(len(tokens)) > self.available:
                 return match
-            with self.disk.open(salt, cast(Tokens, tokens), stored) as snapshot:
+            with self.disk.open(salt, tokens, stored) as snapshot:
                 self._fetch(snapshot, tokens, stored, salt)  # succeeds, or else the tier forgets the file at fault
 
     def find_pages(self, tokens: TokenView, limit: int, salt: bytes) -> Match:

@@ -28,7 +28,8 @@ def open_service(
     folder = ModelFolder.find(model)
     Architecture.read(folder.path)  # a wrong model should not have to wait for Ray
     place = folder.hub_name or str(folder.path.resolve())
-    charter = Charter(place, options, pools, partial(plant_for_good, drill) if drill else None)
+    commit = folder.path.name if folder.hub_name else None  # A snapshot's folder is named for its commit.
+    charter = Charter(place, options, pools, partial(plant_for_good, drill) if drill else None, commit)
     with joined(pools.ray_address) as environment:
         from headrace.cluster.liaison import RayLiaison
 

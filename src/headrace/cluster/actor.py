@@ -39,12 +39,14 @@ class Worker:
         """`slot` is its number in the pool, which its successor has too."""
         from headrace.cluster.hosting import ModelHost, TowerHost
         from headrace.service.budget import Tenancy
+        from headrace.weights.folder import ModelFolder
 
         self._prepared = charter.prepare and charter.prepare()  # its effect lasts while this is kept
         options = charter.pools.options_of(role, charter.options)
         folder = options.cache_dir and options.cache_dir / f"{role}-{slot}"
         options = options.model_copy(update=dict(threads=claim.threads, cache_dir=folder))
-        own = charter.model, options, Tenancy(True, claim.share_bytes, hands_over=True), secret
+        model = ModelFolder.find(charter.model, charter.revision)
+        own = model, options, Tenancy(True, claim.share_bytes, hands_over=True), secret
         ip, keeps_tower = ray.util.get_node_ip_address(), not charter.pools.encode.most
         self._host = TowerHost(*own, ip) if role == "encode" else ModelHost(*own, ip, keeps_tower)
         gc.freeze()  # or each full collection would stall the streams while it walks torch's objects

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from headrace.cluster.roster import Claim
 from headrace.core.errors import LoadError
@@ -9,23 +10,72 @@ from headrace.core.options import Options
 from headrace.core.pools import ROLES, Pools
 
 
-def claim_for(nodes: Sequence[Mapping[str, float]], options: Options, pools: Pools) -> Claim:
-    """`nodes` are their resources. Every rank gets the same: the most with which all workers fit.
+@dataclass(frozen=True)
+class NodeSize:
+    cpus: float  # As Ray counts them, which is one for each hardware thread unless it was told otherwise.
+    cores: int  # The physical cores that a process there may use.
+    memory: int
+    gpus: int = 0
 
-    That is the most workers there may be; or the fewest, where --threads says what each should have, so that a pool
-    which grows asks Ray's autoscaler for more machines. Where ranks outnumber cores, they share them.
-    """
-    if not (nodes := [node for node in nodes if node.get("CPU")]):
+    @staticmethod
+    def of(resources: Mapping[str, float], cores: int, memory_limit: int) -> "NodeSize":
+        """Ray sets 30% of a node's memory aside for its object store. That stays empty here, so it takes no memory."""
+        memory = int(resources.get("memory", 0) + resources.get("object_store_memory", 0))
+        return NodeSize(resources["CPU"], cores, min(memory, memory_limit), int(resources.get("GPU", 0)))
+
+
+def claim_for(nodes: Sequence[NodeSize], options: Options, pools: Pools) -> Claim:
+    """Every rank gets the same: the most with which all workers fit. Where ranks outnumber cores, they share them."""
+    if not nodes:
         raise LoadError("no node of the Ray cluster has a CPU for workers")
-    ranks = max(pools.ranks_of(role, options) for role in ROLES if pools.count(role).most)
-    workers = sum(pools.count(role).least if options.threads else pools.count(role).most for role in ROLES)
-    sizes = {node["CPU"] / (count * ranks) for node in nodes for count in range(1, workers + 1)}
-    cpus = max(s for s in sizes if sum(math.floor(node["CPU"] / (s * ranks) + 1e-9) for node in nodes) >= workers)
-    memory = min(node.get("memory", 0) * cpus / node["CPU"] for node in nodes if node["CPU"] + 1e-9 >= cpus * ranks)
-    threads = options.threads or max(1, math.floor(cpus + 1e-9))
-    return Claim(min(cpus, threads), threads, int(memory))
+    if needs_gpus(options):
+        _check_gpus(nodes, options, pools)
+        nodes = [node for node in nodes if node.gpus]
+        cpus = min(node.cpus / node.gpus for node in nodes)  # So that no GPU is left without a CPU to drive it.
+    else:
+        ranks = max(pools.ranks_of(role, options) for role in ROLES if pools.count(role).most)
+        cpus = _cpus_for_each_rank(nodes, ranks, options, pools)
+        nodes = [node for node in nodes if node.cpus + 1e-9 >= cpus * ranks]
+    memory = int(min(node.memory * cpus / node.cpus for node in nodes))
+    cores_per_cpu = min(min(1, node.cores / node.cpus) for node in nodes)
+    if options.threads:
+        return Claim(min(cpus, options.threads / cores_per_cpu), options.threads, memory)
+    return Claim(cpus, max(1, math.floor(cpus * cores_per_cpu + 1e-9)), memory)
+
+
+def needs_gpus(options: Options) -> bool:
+    return options.device.startswith("cuda")
 
 
 def as_ray_counts(cpus: float) -> float:
     """Ray takes whole numbers, or a fraction of one to four places."""
     return math.floor(cpus + 1e-9) or math.floor(cpus * 1e4) / 1e4
+
+
+def _cpus_for_each_rank(nodes: Sequence[NodeSize], ranks: int, options: Options, pools: Pools) -> float:
+    """For the most workers there may be.
+
+    Where --threads says what each should have, it is for the fewest, so that a pool which grows asks Ray's autoscaler
+    for more machines.
+    """
+    workers = sum(pools.count(role).least if options.threads else pools.count(role).most for role in ROLES)
+
+    def all_fit(cpus: float) -> bool:
+        return sum(math.floor(node.cpus / (cpus * ranks) + 1e-9) for node in nodes) >= workers
+
+    return max(filter(all_fit, {node.cpus / (count * ranks) for node in nodes for count in range(1, workers + 1)}))
+
+
+def _check_gpus(nodes: Sequence[NodeSize], options: Options, pools: Pools) -> None:
+    """Ray would wait for ever for GPUs that do not exist."""
+    wanted = [pools.ranks_of(role, options) for role in ROLES for _ in range(pools.count(role).least)]
+    free = [node.gpus for node in nodes]
+    if sum(wanted) > sum(free) or any(_room_for(ranks, free) < _room_for(ranks, wanted) for ranks in set(wanted)):
+        raise LoadError(
+            f"there are too few GPUs: the workers need {sum(wanted)}, up to {max(wanted)} of them on one node, "
+            f"and the Ray cluster's nodes have {', '.join(map(str, free))}"
+        )
+
+
+def _room_for(ranks: int, gpu_counts: Sequence[int]) -> int:
+    return sum(count // ranks for count in gpu_counts)

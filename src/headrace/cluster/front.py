@@ -31,7 +31,7 @@ class FrontEnd(Service):
     def __init__(
         self, charter: Charter, liaison: Liaison, name: str | None = None, media_hosts: Sequence[str] = ()
     ) -> None:
-        folder = ModelFolder.find(charter.model)
+        folder = ModelFolder.find(charter.model, charter.revision)
         architecture = Architecture.read(folder.path)
         super().__init__(name or charter.model, folder.path, architecture.config, media_hosts)
         self._lock, self._closed = threading.RLock(), threading.Event()  # the first is over the dispatcher

@@ -25,6 +25,7 @@ from headrace.service.loading import Loader
 from headrace.service.local import LocalService
 from headrace.service.starting import picture_room
 from headrace.text.guide import ReplyGuide
+from headrace.weights.folder import ModelFolder
 from headrace.weights.stores import Tally
 from headrace.worker.encoder import PictureEncoder
 
@@ -92,7 +93,7 @@ class ModelHost(Host):
     """A prefill or decode worker."""
 
     def __init__(
-        self, model: str, options: Options, tenancy: Tenancy, secret: bytes, ip: str, keeps_tower: bool
+        self, model: str | ModelFolder, options: Options, tenancy: Tenancy, secret: bytes, ip: str, keeps_tower: bool
     ) -> None:
         super().__init__(secret)
         self.service = service = LocalService(model, options, tenancy=tenancy, keeps_tower=keeps_tower)
@@ -136,7 +137,7 @@ class ModelHost(Host):
 class TowerHost(Host):
     """An encode worker. It loads only the tower, on one rank."""
 
-    def __init__(self, model: str, options: Options, tenancy: Tenancy, secret: bytes, ip: str) -> None:
+    def __init__(self, model: str | ModelFolder, options: Options, tenancy: Tenancy, secret: bytes, ip: str) -> None:
         super().__init__(secret)
         loader = Loader(model, options)
         config, source = loader.architecture.config, loader.source(Mesh(options))

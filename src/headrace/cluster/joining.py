@@ -12,6 +12,8 @@ import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import psutil
+
 from headrace.core.errors import LoadError
 from headrace.core.system import available_memory, usable_threads
 
@@ -52,12 +54,45 @@ def joined(address: str | None) -> Iterator[Mapping[str, str]]:
         os.environ.update(quiet_environment(Path(home)), RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
         settings = dict(include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=home)
         sizes = dict(num_cpus=usable_threads(), _memory=available_memory(), object_store_memory=LEAST_OBJECT_STORE)
+        earlier_children = set(psutil.Process().children())
+        ray_processes: list[psutil.Process] = []
+        stack.callback(_kill, ray_processes)
         try:
-            # Given no number of TPUs, Ray may ask a metadata address about them.
-            stack.enter_context(_session("local", resources={"TPU": 0}, **settings, **sizes))
+            with _sigterm_blocked():
+                # Given no number of TPUs, Ray may ask a metadata address about them.
+                stack.enter_context(_session("local", resources={"TPU": 0}, **settings, **sizes))
         finally:
             os.environ["HOME"] = own
+        ray_processes += set(psutil.Process().children()) - earlier_children
+        stack.callback(_note_descendants, ray_processes)
         yield {"HOME": own}  # where the hub's cache is
+
+
+@contextlib.contextmanager
+def _sigterm_blocked() -> Iterator[None]:
+    """Processes that are started meanwhile inherit the mask, as do theirs, so SIGTERM never reaches them.
+
+    systemd signals every process of a unit at once, and the server needs its workers in order to drain.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _note_descendants(processes: list[psutil.Process]) -> None:
+    """Before Ray shuts down, while they still have their parents."""
+    for process in list(processes):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            processes += process.children(recursive=True)
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    """After Ray has shut down. Its own SIGTERM does not reach them either."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def _check(address: str) -> None:

@@ -8,11 +8,13 @@ from typing import Any, TypeVar
 
 import ray
 from ray.exceptions import RayActorError, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from headrace.cluster.claims import claim_for
+from headrace.cluster.claims import NodeSize, claim_for
 from headrace.cluster.roster import Charter, Roster
 from headrace.cluster.supervisor import CLOSING_SECONDS, NAMESPACE, Supervisor, cause_of
 from headrace.core.errors import LoadError
+from headrace.core.system import memory_limit, usable_threads
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +63,24 @@ class RayLiaison:
                 ray.kill(self._supervisor)
 
     def _open(self) -> Any:
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        claim = claim_for(nodes, self._charter.options, self._charter.pools)
+        claim = claim_for(_measure_nodes(), self._charter.options, self._charter.pools)
         named = dict(name=self._name, namespace=NAMESPACE, get_if_exists=True, lifetime="detached")
         return ray.remote(Supervisor).options(num_cpus=0, **named).remote(self._environment, self._charter, claim)
+
+
+def _measure_nodes() -> list[NodeSize]:
+    """Ray does not know a node's physical cores, so each node is asked."""
+    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    answers = []
+    for node in nodes:
+        there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+        answers.append(ray.remote(_measure_this_node).options(num_cpus=0, scheduling_strategy=there).remote())
+    try:
+        sizes = ray.get(answers, timeout=ANSWER_SECONDS)
+    except RayError as error:
+        raise LoadError(f"Ray cannot run Headrace; is it installed on every node? {error}") from error
+    return [NodeSize.of(node["Resources"], *size) for node, size in zip(nodes, sizes, strict=True)]
+
+
+def _measure_this_node() -> tuple[int, int]:
+    return usable_threads(), memory_limit()

@@ -1,5 +1,6 @@
 """Embeddings between workers: the station of an encode worker, and the encoder of a worker that has no tower."""
 
+import logging
 from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
@@ -19,6 +20,8 @@ from headrace.cluster.messages import (
 )
 from headrace.core.load import Load
 from headrace.core.pictures import Encoder, EncodingError, Picture, Shelf
+
+log = logging.getLogger(__name__)
 
 _Errand = tuple[Link, bytes, Address]  # who asked, for which picture, and for whom
 
@@ -103,7 +106,9 @@ class EncodeStation:
                     raise EncodingError(picture)  # it is larger than all the room
             except EncodingError as error:
                 del self._waiting[front, key, to]
-                front.send(Encoded(key, to, f"{error}: {error.__cause__ or 'there is no memory for it'}"))
+                log.exception("Encoding a picture failed")
+                cause = "see the log" if error.__cause__ else "there is no memory for it"
+                front.send(Encoded(key, to, f"{error}: {cause}"))
         return True
 
     def tend(self) -> None:

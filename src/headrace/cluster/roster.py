@@ -21,6 +21,7 @@ class Charter:
     options: Options
     pools: Pools
     prepare: Callable[[], object] | None = field(default=None, compare=False)  # in each worker, before it loads
+    revision: str | None = None  # The commit of a hub model. A branch can move between two workers' starts.
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from headrace.cluster.actor import Worker, settle_in
-from headrace.cluster.claims import as_ray_counts
+from headrace.cluster.claims import as_ray_counts, needs_gpus
 from headrace.cluster.messages import Address
 from headrace.cluster.roster import Charter, Claim, Entry, Facts, Roster
 from headrace.cluster.sizing import Sizer
@@ -31,6 +31,7 @@ ASKING_ROUNDS = 4  # between questions to a worker
 SILENT_ROUNDS = 40  # and then a worker has stalled
 DRAINED_ROUNDS = 12  # of idleness: by then every front end knows that it drains
 UNPLACED_ROUNDS = 120  # and then the operator is told
+HOPELESS_ROUNDS = 1200  # without a place, and then the first start fails
 DESERTED_ROUNDS = 240  # without any front end
 LONGEST_PAUSE_SECONDS = 60  # between failed starts
 CLOSING_SECONDS = 60  # for a worker to write its disk tier
@@ -53,7 +54,9 @@ class Supervisor:
         settle_in(environment, "supervisor")
         self._environment, self._charter, self._claim = environment, charter, claim
         self._first_charter, self._secret = charter, secrets.token_bytes(32)
-        self._sizers = {role: Sizer(role, charter.pools.count(role)) for role in ROLES}
+        # The workers with the most ranks are placed first, while whole nodes are still free.
+        roles = sorted(ROLES, key=lambda role: -charter.pools.ranks_of(role, charter.options))
+        self._sizers = {role: Sizer(role, charter.pools.count(role)) for role in roles}
         self._posts: list[_Post] = []
         self._fronts: dict[str, int] = {}  # the round in which each was last seen
         self._facts: Facts | None = None
@@ -66,7 +69,9 @@ class Supervisor:
     def roster(self, front: str, charter: Charter) -> Roster | None:
         """None if the service has ended."""
         if charter != self._first_charter:
-            raise LoadError("a service of this name runs there with other flags; give another --served-model-name")
+            is_same_model = replace(charter, revision=self._first_charter.revision) == self._first_charter
+            difference = f"at commit {self._first_charter.revision}" if is_same_model else "with other flags"
+            raise LoadError(f"a service of this name runs there {difference}; give another --served-model-name")
         with self._lock:
             self._fronts[front] = self._round
             entries = [post.entry for post in self._posts]
@@ -128,7 +133,7 @@ class Supervisor:
             ray.remote(Worker)
             .options(
                 num_cpus=as_ray_counts(self._claim.cpus * entry.ranks),
-                num_gpus=entry.ranks if options.device.startswith("cuda") else 0,
+                num_gpus=entry.ranks if needs_gpus(options) else 0,
                 max_concurrency=4,
                 scheduling_strategy="SPREAD",
             )
@@ -149,6 +154,11 @@ class Supervisor:
                 raise HeadraceError(f"it has not answered for {patience * ROUND_SECONDS:.0f} seconds")
             if entry.pid is None and post.rounds == UNPLACED_ROUNDS:
                 log.warning("Ray has yet to find a node with room for %s", entry.name)
+            if entry.pid is None and post.rounds >= HOPELESS_ROUNDS and not self._facts:
+                seconds = HOPELESS_ROUNDS * ROUND_SECONDS
+                raise LoadError(
+                    f"no node has had room for it in {seconds:.0f} seconds; `ray status` shows what is taken"
+                )
             return
         answer, post.question, post.rounds = ray.get(post.question), None, 0
         if post.is_closing:

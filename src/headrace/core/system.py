@@ -29,12 +29,20 @@ def available_memory(root: Path = Path("/")) -> int:
     if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         available = min(available, address_space - psutil.Process().memory_info().vms)
     for group in _control_groups(root, "memory"):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
-        if limit.isdigit():
+        if (limit := _memory_limit_of(group)) is not None:
             # Cached files count against the limit too, but the kernel gives them up when asked.
             usage = dict(line.split() for line in _read(group / "memory.stat").splitlines())
-            available = min(available, int(limit) - int(usage.get("anon") or usage.get("total_rss") or 0))
+            available = min(available, limit - int(usage.get("anon") or usage.get("total_rss") or 0))
     return available
+
+
+def memory_limit(root: Path = Path("/")) -> int:
+    """The machine's memory, or its container's limit."""
+    limits = [psutil.virtual_memory().total]
+    for group in _control_groups(root, "memory"):
+        if (limit := _memory_limit_of(group)) is not None:
+            limits.append(limit)
+    return min(limits)
 
 
 def cache_bytes(root: Path = Path("/")) -> int:
@@ -49,6 +57,11 @@ def cache_bytes(root: Path = Path("/")) -> int:
 
 def resident_memory() -> int:
     return psutil.Process().memory_info().rss
+
+
+def _memory_limit_of(group: Path) -> int | None:
+    limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+    return int(limit) if limit.isdigit() else None
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

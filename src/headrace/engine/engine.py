@@ -77,8 +77,10 @@ class Engine:
         except Exception as error:
             # Their state may be half advanced. Requests outside the step, and the cache, are unharmed.
             log.exception("A step failed")
+            # The error's own text stays in the log, since it may quote a path or another caller's tokens.
+            failure = Update(finish_reason="error", error=f"the step failed with {type(error).__name__}; see the log")
             for sequence, _ in work:
-                self._report(sequence.request, Update(finish_reason="error", error=f"the step failed: {error!r}"))
+                self._report(sequence.request, failure)
             return True
         seconds = time.perf_counter() - started
         self.scheduler.replay.observe(len(work) * all(len(span.tokens) == 1 for _, span in work), seconds)
