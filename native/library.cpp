@@ -1,4 +1,5 @@
-// Chooses an instruction set and runs programs. Built for the baseline CPU, unlike the kernels.
+// Chooses an instruction set and runs programs of kernel calls. Unlike the kernels, this file is compiled for the
+// baseline CPU, so it runs everywhere.
 #include "library.h"
 
 #include <cstring>
@@ -41,10 +42,10 @@ std::vector<InstructionSet> detect() {
 }  // namespace
 
 struct Runtime {
-  Runtime(const Kernel* kernels, int threads) : kernels(kernels), pool(threads) {}
+  Runtime(const Kernel* kernels, int threads) : kernels(kernels), thread_pool(threads) {}
 
   const Kernel* kernels;
-  Pool pool;
+  ThreadPool thread_pool;
   std::mutex running;
 };
 
@@ -67,7 +68,7 @@ Runtime* headrace_open(const char* instruction_set, int threads) {
     for (const InstructionSet& set : detect())
       if (std::strcmp(set.name, instruction_set) == 0) return new Runtime(set.kernels, threads);
   } catch (const std::exception&) {
-    // Reported as null: an exception cannot cross into Python.
+    // An exception cannot cross into Python, so the failure is reported as null.
   }
   return nullptr;
 }
@@ -77,19 +78,20 @@ void headrace_close(Runtime* runtime) { delete runtime; }
 void headrace_run(Runtime* runtime, const int64_t* program, int64_t words, int64_t* records) {
   std::lock_guard<std::mutex> lock(runtime->running);
   FlushDenormals flush;
-  Pool& pool = runtime->pool;
-  pool.record = records;
+  ThreadPool& thread_pool = runtime->thread_pool;
+  thread_pool.record = records;
   int64_t time = records ? now() : 0;
   for (const int64_t* end = program + words; program < end;) {
     const Kernel& kernel = runtime->kernels[*program++];
-    kernel.run(pool, program);
+    kernel.run(thread_pool, program);
     program += kernel.words;
     if (!records) continue;
-    // The calling thread is busy throughout, less the waits that the pool has taken off.
-    pool.record[RECORD_START] = time;
-    pool.record[RECORD_END] = time = now();
-    pool.record[RECORD_THREADS] += pool.record[RECORD_END] - pool.record[RECORD_START];
-    pool.record += RECORD_THREADS + pool.threads;
+    // The calling thread counts as busy for the whole kernel. ThreadPool::run has already subtracted its waits.
+    thread_pool.record[RECORD_START] = time;
+    time = now();
+    thread_pool.record[RECORD_END] = time;
+    thread_pool.record[RECORD_THREADS] += thread_pool.record[RECORD_END] - thread_pool.record[RECORD_START];
+    thread_pool.record += RECORD_THREADS + thread_pool.threads;
   }
 }
 

@@ -1,4 +1,4 @@
-// What each instruction set's build of the kernels hands to the library.
+// The table of kernels that each instruction set's build of kernels.cpp gives to library.cpp.
 #pragma once
 
 #include <cstdint>
@@ -8,12 +8,12 @@
 namespace headrace {
 
 struct Kernel {
-  const char* name;  // null ends a table
-  int64_t words;     // the size of its arguments, in 8-byte words
-  void (*run)(Pool& pool, const int64_t* arguments);
+  const char* name;  // A null name ends the table.
+  int64_t words;     // The size of the kernel's arguments, in 8-byte words.
+  void (*run)(ThreadPool& thread_pool, const int64_t* arguments);
 };
 
-// The tables list the same kernels in the same order.
+// All of the tables list the same kernels in the same order, so an opcode means the same in each.
 extern const Kernel portable_kernels[], avx2_kernels[], avx512_kernels[], avx512_vnni_kernels[], avx512_bf16_kernels[],
     neon_kernels[];
 

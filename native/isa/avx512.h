@@ -1,25 +1,27 @@
-// AVX-512, with the VNNI and BF16 dot products where the build enables them.
+// Vector primitives for AVX-512. They use the VNNI and BF16 dot products where the build enables them.
 
 constexpr int LANES = 16;
-// 6 rows by 4 strips is 24 accumulators fed by 10 loads: both multipliers stay busy within 32 registers.
-constexpr int TILE_ROWS = 6, TILE_STRIPS = 4;
-constexpr int DELTA_STRIPS = 4;  // of a recurrent state, swept together
+// A tile of 6 rows by 4 strips has 24 accumulators, fed by 10 loads. That fits 32 registers and keeps both FMA units
+// busy.
+constexpr int TILE_ROWS = 6;
+constexpr int TILE_STRIPS = 4;
+constexpr int DELTA_STRIPS = 4;  // The delta rule updates this many strips of a recurrent state together.
 
 #include "vectors.h"
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
 #ifdef __AVX512VNNI__
-// VNNI multiplies unsigned by signed bytes, so activations are shifted up and the shift is taken out afterwards.
+// VNNI multiplies unsigned by signed bytes, so 128 is added to the activations and its effect is subtracted afterwards.
 constexpr Int8Form INT8_FORM = SHIFTED;
 
 INLINE Ints dot_int8(Ints sum, Ints weights, const char* x) {
-  // As an intrinsic, GCC copies each accumulator to another register and back on every step.
+  // This is assembly because, given the intrinsic, GCC copies each accumulator to another register and back every time.
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(_mm512_set1_epi32(load<int32_t>(x))), "v"(weights));
   return sum;
 }
 #else
-constexpr Int8Form INT8_FORM = SPLIT;  // as in avx2.h
+constexpr Int8Form INT8_FORM = SPLIT_SIGNS;  // avx2.h explains why the signs are kept apart.
 
 INLINE Ints dot_int8(Ints sum, Ints weights, const char* x) {
   const __m512i pairs =
@@ -42,4 +44,4 @@ INLINE Ints load_bytes(const void* from) { return Ints(_mm512_maskz_cvtepi8_epi3
 INLINE void store_halves(void* to, Words values) { store(to, _mm512_maskz_cvtepi32_epi16(0xffff, __m512i(values))); }
 INLINE void store_bytes(void* to, Ints values) { store(to, _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(values))); }
 
-INLINE uint64_t lanes_above(Floats x, Floats bound) { return _mm512_cmp_ps_mask(x, bound, _CMP_GT_OQ); }
+INLINE uint64_t mask_of_lanes_above(Floats x, Floats bound) { return _mm512_cmp_ps_mask(x, bound, _CMP_GT_OQ); }

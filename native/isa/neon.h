@@ -1,9 +1,10 @@
-// Arm NEON with the dot product extension.
+// Vector primitives for Arm NEON with the dot product extension.
 
 constexpr int LANES = 4;
-// 24 accumulators, a strip's 4 vectors and the broadcast fit in 32 registers.
-constexpr int TILE_ROWS = 6, TILE_STRIPS = 1;
-constexpr int DELTA_STRIPS = 1;  // of a recurrent state, swept together
+// A tile's 24 accumulators, the 4 vectors of a strip and the broadcast activation fit in the 32 registers.
+constexpr int TILE_ROWS = 6;
+constexpr int TILE_STRIPS = 1;
+constexpr int DELTA_STRIPS = 1;  // The delta rule updates this many strips of a recurrent state together.
 
 #include "vectors.h"
 
@@ -29,4 +30,6 @@ INLINE void store_bytes(void* to, Ints values) {
   store(to, vget_lane_s32(int32x2_t(vmovn_s16(vcombine_s16(halves, halves))), 0));
 }
 
-INLINE uint64_t lanes_above(Floats x, Floats bound) { return vaddvq_s32(int32x4_t((x > bound) & Ints{1, 2, 4, 8})); }
+INLINE uint64_t mask_of_lanes_above(Floats x, Floats bound) {
+  return vaddvq_s32(int32x4_t((x > bound) & Ints{1, 2, 4, 8}));
+}

@@ -1,8 +1,9 @@
-// Any little-endian CPU: the compiler maps 128-bit vectors to what it has.
+// Vector primitives for any little-endian CPU. The compiler maps these 128-bit vectors to the instructions it has.
 
 constexpr int LANES = 4;
-constexpr int TILE_ROWS = 2, TILE_STRIPS = 1;
-constexpr int DELTA_STRIPS = 1;  // of a recurrent state, swept together
+constexpr int TILE_ROWS = 2;
+constexpr int TILE_STRIPS = 1;
+constexpr int DELTA_STRIPS = 1;  // The delta rule updates this many strips of a recurrent state together.
 
 #include "vectors.h"
 
@@ -10,7 +11,7 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
 constexpr Int8Form INT8_FORM = SIGNED;
 
-// Multiplies in 16 bits, which every vector unit can: with both operands within 127, a pair of products fits.
+// Multiplies in 16 bits, which every vector unit can do. Both operands are within ±127, so a pair of products fits.
 INLINE Ints dot_int8(Ints sum, Ints weights, const char* activations) {
   using Shorts = int16_t __attribute__((vector_size(16)));
   const auto even = [](Ints bytes) { return Shorts(Words(bytes) << 8) >> 8; };
@@ -28,7 +29,7 @@ INLINE Ints load_bytes(const void* from) { return __builtin_convertvector(load<B
 INLINE void store_halves(void* to, Words values) { store(to, __builtin_convertvector(values, Halves)); }
 INLINE void store_bytes(void* to, Ints values) { store(to, __builtin_convertvector(values, Bytes)); }
 
-INLINE uint64_t lanes_above(Floats x, Floats bound) {
+INLINE uint64_t mask_of_lanes_above(Floats x, Floats bound) {
   const Ints bits = (x > bound) & Ints{1, 2, 4, 8};
   return bits[0] | bits[1] | bits[2] | bits[3];
 }

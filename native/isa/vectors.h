@@ -1,4 +1,11 @@
-// The vector types of an instruction set that has set LANES. Operators on them work lane by lane.
+// The vector types, for an instruction set whose header has defined LANES. Operators on them work lane by lane.
+//
+// Each instruction set's header also defines these primitives:
+//   fma(a, b, c)                   a * b + c
+//   dot_int8(sum, weights, x)      adds to each lane the dot product of its four INT8 weights with four activations
+//   load_halves, store_halves      convert between 16-bit values in memory and 32-bit lanes
+//   load_bytes, store_bytes        convert between signed bytes in memory and 32-bit lanes
+//   mask_of_lanes_above(x, bound)  returns a mask whose bit i is set if x[i] > bound[i]
 
 #define INLINE inline __attribute__((always_inline))
 
@@ -6,11 +13,11 @@ using Floats = float __attribute__((vector_size(LANES * 4)));
 using Ints = int32_t __attribute__((vector_size(LANES * 4)));
 using Words = uint32_t __attribute__((vector_size(LANES * 4)));
 
-// The form in which dot_int8 wants four activations. `prepare` in kernels/linear.h writes it.
+// How dot_int8 expects four INT8 activations to be laid out. `prepare_activations` in kernels/linear.h writes them so.
 enum Int8Form {
-  SIGNED,   // one word
-  SHIFTED,  // one word, with 128 added to each byte
-  SPLIT,    // a word of magnitudes, and then one whose bytes are -1 for the negative ones and 0 for the others
+  SIGNED,       // They are four signed bytes.
+  SHIFTED,      // They are four unsigned bytes, each with 128 added.
+  SPLIT_SIGNS,  // Four magnitudes are followed by four sign bytes, which are -1 for a negative value and 0 otherwise.
 };
 
 template <class T = Floats>

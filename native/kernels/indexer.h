@@ -1,70 +1,83 @@
-// The sparse-attention indexer: one key for each pool of tokens, and the choice of the best pools.
+// The indexer of sparse attention. It caches one pooled key for each pool of consecutive tokens, and selects the top-k
+// pools for each query.
 
-// x is [rows][key, gate]. A row that ends a pool stores the pool's key: the layer-normed keys of its tokens,
-// weighed by a softmax of their gates in each channel. `gate_bias` has a row for each place in the pool.
-void pool_keys(Pool& pool, Rows x, const float* norm_weight, const float* norm_bias, double eps, Rows gate_bias,
-               Slotted window, Paged pooled, Batch batch) {
-  const int64_t size = gate_bias.count, width = pooled.width;
-  for_each(pool, x.count, 4 * width, [&](int64_t row, char* scratch) {
+// x is [rows][key, gate]. A row that completes a pool stores the pooled key: the layer-normed keys of the pool's
+// tokens, weighted in each channel by a softmax of their gates. `gate_bias` is [tokens in a pool][width].
+void pool_keys(ThreadPool& thread_pool, Rows x, const float* norm_weight, const float* norm_bias, double eps,
+               Rows gate_bias, SlotState window, PagedCache pooled, Batch batch) {
+  const int64_t size = gate_bias.count;
+  const int64_t width = pooled.width;
+  for_each(thread_pool, x.count, 4 * width, [&](int64_t row, char* scratch) {
     const Span& span = batch.span(row);
-    const int64_t end = batch.position(row) + 1, tokens = end - pooled.lag;
-    if (tokens == 0 || tokens % size || !pooled.keeps(tokens / size - 1)) return;
-    Workspace space = thread_scratch(scratch);
-    float *keys = space.take<float>(size * width), *gates = space.take<float>(size * width);
+    const int64_t end = batch.position(row) + 1;
+    const int64_t tokens = end - pooled.lag;
+    if (tokens == 0 || tokens % size || !pooled.owns(tokens / size - 1)) return;
+    Workspace arena = thread_scratch(scratch);
+    float* keys = arena.allocate<float>(size * width);
+    float* gates = arena.allocate<float>(size * width);
     for (int64_t j = 0; j < size; ++j) {
-      const Recent key(x, window, batch, span, end - size + j, 0), gate(x, window, batch, span, end - size + j, 1);
+      const WindowRow key(x, window, batch, span, end - size + j, 0);
+      const WindowRow gate(x, window, batch, span, end - size + j, 1);
       float* normed = keys + j * width;
       for (int64_t i = 0; i < width; i += LANES) {
         store(normed + i, key[i]);
         store(gates + j * width + i, gate[i] + load(gate_bias[j] + i));
       }
-      centre(normed, width);
+      subtract_mean(normed, width);
       normalize(normed, norm_weight, width, eps, normed);
     }
     for (int64_t i = 0; i < width; i += LANES) {
-      Floats peak = splat(-INF), total{}, sum{};
-      for (int64_t j = 0; j < size; ++j) peak = max(load(gates + j * width + i), peak);
+      Floats max_gate = splat(-INF);
+      Floats sum_exp{};
+      Floats sum{};
+      for (int64_t j = 0; j < size; ++j) max_gate = max(load(gates + j * width + i), max_gate);
       for (int64_t j = 0; j < size; ++j) {
-        const Floats weight = exp(load(gates + j * width + i) - peak);
-        total += weight;
+        const Floats weight = exp(load(gates + j * width + i) - max_gate);
+        sum_exp += weight;
         sum = fma(weight, load(keys + j * width + i) + load(norm_bias + i), sum);
       }
-      store(keys + i, sum / total);
+      store(keys + i, sum / sum_exp);
     }
     encode_entry(pooled.format, keys, width, keys, pooled.entry(batch, span, 0, tokens / size - 1));
   });
-  remember(pool, x, window, batch);
+  remember(thread_pool, x, window, batch);
 }
 
-// The best `budget` pools offered so far, in the order offered. Of equal scores the earliest wins.
+// A streaming top-k: the best `budget` pools pushed so far, in the order in which they were pushed. Of equal scores,
+// the earliest wins.
 //
-// Pools gather until there is no room, and then the worse are dropped. That raises the score needed to get in, so in
-// a long context nearly every pool is turned away by one comparison, and no row's scores are ever held whole.
-class BestPools {
+// Candidates collect until the buffer is full, and then all but the best are dropped. That raises the threshold for new
+// candidates. So in a long context nearly every pool is rejected by one comparison, and a row's scores are never all in
+// memory at once.
+class TopKPools {
  public:
   static int64_t capacity(int64_t budget) { return round_up(3 * budget, STRIP); }
 
-  BestPools() = default;
-  BestPools(int64_t budget, Workspace& space)
-      : budget_(budget), scores_(space.take<float>(capacity(budget))), pools_(space.take<int32_t>(capacity(budget))) {}
+  TopKPools() = default;
+  TopKPools(int64_t budget, Workspace& arena)
+      : budget_(budget),
+        scores_(arena.allocate<float>(capacity(budget))),
+        pools_(arena.allocate<int32_t>(capacity(budget))) {}
 
-  INLINE void offer(float score, int64_t pool) {
-    if (score <= cut_) return;
-    scores_[count_] = score, pools_[count_] = int32_t(pool);
-    if (++count_ == capacity(budget_)) keep_best();
+  INLINE void push(float score, int64_t pool_index) {
+    if (score <= threshold_) return;
+    scores_[count_] = score;
+    pools_[count_] = int32_t(pool_index);
+    if (++count_ == capacity(budget_)) prune();
   }
 
-  // A panel of scores, of which the first `count` are real.
-  INLINE void offer_panel(const float* scores, int64_t first_pool, int64_t count) {
-    uint64_t passing = 0;
-    for (int i = 0; i < PANEL; i += LANES) passing |= lanes_above(load(scores + i), splat(cut_)) << i;
-    for (; passing; passing &= passing - 1)
-      if (const int j = __builtin_ctzll(passing); j < count) offer(scores[j], first_pool + j);
+  // Pushes the first `count` of PANEL scores, which belong to consecutive pools from `first_pool` on.
+  INLINE void push_panel(const float* scores, int64_t first_pool, int64_t count) {
+    uint64_t candidates = 0;
+    for (int i = 0; i < PANEL; i += LANES) candidates |= mask_of_lanes_above(load(scores + i), splat(threshold_)) << i;
+    for (; candidates; candidates &= candidates - 1)
+      if (const int j = __builtin_ctzll(candidates); j < count) push(scores[j], first_pool + j);
   }
 
-  // Writes `budget` pools, and their scores unless those are null; any that are lacking score -INF.
+  // Writes `budget` pools, and their scores unless `scores` is null. If there are too few, the rest are pool 0 with a
+  // score of -INF.
   void write(int32_t* pools, float* scores) {
-    keep_best();
+    prune();
     for (int64_t i = 0; i < budget_; ++i) {
       pools[i] = i < count_ ? pools_[i] : 0;
       if (scores) scores[i] = i < count_ ? scores_[i] : -INF;
@@ -72,66 +85,82 @@ class BestPools {
   }
 
  private:
-  void keep_best() {
+  void prune() {
     if (count_ <= budget_) return;
-    const int64_t count = count_, padded = round_up(count, LANES);
+    const int64_t count = count_;
+    const int64_t padded = round_up(count, LANES);
     for (int64_t i = count; i < padded; ++i) scores_[i] = -INF;
-    const float cut = kth_largest(scores_, padded, budget_);
-    int64_t ties = budget_, kept = 0;
-    for (int64_t i = 0; i < count; ++i) ties -= scores_[i] > cut;
+    const float threshold = kth_largest(scores_, padded, budget_);
+    // Scores above the threshold all stay. `ties` counts how many of those that equal it may stay too.
+    int64_t ties = budget_;
+    int64_t kept = 0;
+    for (int64_t i = 0; i < count; ++i) ties -= scores_[i] > threshold;
+    // This loop compacts without branching: it always copies a candidate, and moves on only if the candidate stays.
     for (int64_t i = 0; i < count; ++i) {
       const float score = scores_[i];
-      scores_[kept] = score, pools_[kept] = pools_[i];
-      kept += (score > cut) | (score == cut && ties-- > 0);
+      scores_[kept] = score;
+      pools_[kept] = pools_[i];
+      kept += (score > threshold) | (score == threshold && ties-- > 0);
     }
-    count_ = kept, cut_ = cut;
+    count_ = kept;
+    threshold_ = threshold;
   }
 
-  int64_t budget_ = 0, count_ = 0;
-  float cut_ = -INF, *scores_ = nullptr;
+  int64_t budget_ = 0;
+  int64_t count_ = 0;
+  float threshold_ = -INF;
+  float* scores_ = nullptr;
   int32_t* pools_ = nullptr;
 };
 
-struct Indexing {
-  Rows queries, head_weights;
-  Paged pooled;
+struct IndexerArguments {
+  Rows queries;
+  Rows head_weights;
+  PagedCache pooled;
   Batch batch;
   Selection selection;
-  Rows scores;  // of the chosen pools, if they are wanted
+  Rows scores;  // Receives the selected pools' scores, unless its data is null.
 
   int64_t position(int64_t row) const { return batch.position(row) - pooled.lag; }
-  // Until they are written, pools are numbered among those that this rank keeps.
-  int64_t pools(int64_t row) const { return pooled.kept_before((position(row) + 1) / selection.pool_size); }
-  const char* key(int64_t row, int64_t pool) const {
-    return pooled.entry(batch, batch.span(row), 0, pooled.kept(pool));
+  // Returns how many of a row's complete pools this rank owns. Under DCP, pools are numbered among those that this rank
+  // owns, until `write` converts the numbers.
+  int64_t pools(int64_t row) const { return pooled.num_owned_before((position(row) + 1) / selection.pool_size); }
+  const char* key(int64_t row, int64_t pool_index) const {
+    return pooled.entry(batch, batch.span(row), 0, pooled.owned_index(pool_index));
   }
 
-  void write(int64_t row, BestPools& best) const {
+  void write(int64_t row, TopKPools& top_k) const {
     int32_t* chosen = selection.pools[row];
-    best.write(chosen, scores.data ? scores[row] : nullptr);
-    for (int64_t i = 0; pooled.stripe_bits && i < selection.pools.width; ++i)
-      chosen[i] = int32_t(pooled.kept(chosen[i]));
+    top_k.write(chosen, scores.data ? scores[row] : nullptr);
+    for (int64_t i = 0; pooled.dcp_bits && i < selection.pools.width; ++i)
+      chosen[i] = int32_t(pooled.owned_index(chosen[i]));
   }
 };
 
+// One task scores the pools for at most this many rows.
 constexpr int INDEXER_ROWS = 32;
 
-// Offers pools `first` to `end` to each of `rows` consecutive rows of one span. A pool's score is the sum over heads of
-// weight * ReLU(query . key). Unless the cache is float32, both sides are rounded to BF16, on every instruction set.
-// The keys are turned into strips, a pool to a lane, so the sum over heads never crosses lanes.
+// Scores pools `first` to `end` for `rows` consecutive rows of one span, and pushes them to each row's top-k. A pool's
+// score is the sum over heads of weight * ReLU(query . key). Unless the cache is float32, queries and keys are rounded
+// to BF16, on every instruction set. The keys are transposed into strips, with one pool in each lane, so the sum over
+// heads never crosses lanes.
 template <Format OPERAND>
-void score_pools(const Indexing& call, int64_t first_row, int64_t rows, int64_t first, int64_t end, BestPools* best,
-                 Workspace space) {
+void score_pools(const IndexerArguments& args, int64_t first_row, int64_t rows, int64_t first, int64_t end,
+                 TopKPools* top_k, Workspace arena) {
   using Dot = std::conditional_t<OPERAND == BFLOAT16, Bf16Dot, FloatDot>;
-  const Format stored = call.pooled.format, rounding = stored == FLOAT32 ? FLOAT32 : BFLOAT16;
-  const int64_t width = call.pooled.width, heads = call.head_weights.width, bytes = width * bytes_of(OPERAND);
-  // Rows are padded to whole vectors, for the transposition.
-  const int64_t lines = bytes / 4, padded_lines = round_up(lines, LANES);
-  char *queries = space.take<char>(rows * heads * bytes),
-       *strips = space.take<char>(PANEL_STRIPS * padded_lines * LINE);
-  float* staging = space.take<float>(LANES * width);
+  const Format stored = args.pooled.format;
+  const Format rounding = stored == FLOAT32 ? FLOAT32 : BFLOAT16;
+  const int64_t width = args.pooled.width;
+  const int64_t heads = args.head_weights.width;
+  const int64_t bytes = width * bytes_of(OPERAND);
+  // Keys are padded to whole vectors, because they are transposed LANES by LANES.
+  const int64_t lines = bytes / 4;
+  const int64_t padded_lines = round_up(lines, LANES);
+  char* queries = arena.allocate<char>(rows * heads * bytes);
+  char* strips = arena.allocate<char>(PANEL_STRIPS * padded_lines * LINE);
+  float* staging = arena.allocate<float>(LANES * width);
   for (int64_t q = 0; q < rows * heads; ++q) {
-    change_basis(stored, call.queries[first_row + q / heads] + q % heads * width, width, 1.0f, staging);
+    change_basis(stored, args.queries[first_row + q / heads] + q % heads * width, width, 1.0f, staging);
     for (int64_t i = 0; i < width; i += LANES)
       store_as(OPERAND, queries + q * bytes, i, rounded_as(rounding, load(staging + i)));
   }
@@ -139,13 +168,13 @@ void score_pools(const Indexing& call, int64_t first_row, int64_t rows, int64_t 
     for (int64_t j = 0; j < PANEL; j += LANES) {
       const char* keys[LANES];
       for (int lane = 0; lane < LANES; ++lane) {
-        char* own = reinterpret_cast<char*>(staging + lane * width);
-        const char* entry = call.key(first_row, min(first + j + lane, end - 1));
+        char* buffer = reinterpret_cast<char*>(staging + lane * width);
+        const char* entry = args.key(first_row, min(first + j + lane, end - 1));
         if (first + PANEL + j + lane < end)
-          prefetch(call.key(first_row, first + PANEL + j + lane), entry_bytes(stored, width));
-        keys[lane] = entry_as<OPERAND>(stored, entry, width, own);
-        if (keys[lane] != own && lines < padded_lines)
-          keys[lane] = static_cast<char*>(__builtin_memcpy(own, entry, bytes));
+          prefetch(args.key(first_row, first + PANEL + j + lane), entry_bytes(stored, width));
+        keys[lane] = entry_as<OPERAND>(stored, entry, width, buffer);
+        if (keys[lane] != buffer && lines < padded_lines)
+          keys[lane] = static_cast<char*>(__builtin_memcpy(buffer, entry, bytes));
       }
       for (int64_t line = 0; line < lines; line += LANES) {
         Floats square[LANES];
@@ -157,7 +186,8 @@ void score_pools(const Indexing& call, int64_t first_row, int64_t rows, int64_t 
       }
     }
     Floats sums[PANEL / LANES] = {};
-    int64_t row = 0, head = 0;
+    int64_t row = 0;
+    int64_t head = 0;
     for_each_tile(rows * heads, [&](int64_t first_query, int64_t height) {
       alignas(64) float products[TILE_ROWS][PANEL];
       const char* tile_rows[TILE_ROWS];
@@ -165,71 +195,80 @@ void score_pools(const Indexing& call, int64_t first_row, int64_t rows, int64_t 
       multiply_panel<Dot>({tile_rows, 4, strips, padded_lines * LINE, lines, products[0], nullptr, 0}, height,
                           PANEL_STRIPS);
       for (int64_t r = 0; r < height; ++r) {
-        const Floats weight = splat(call.head_weights[first_row + row][head]);
+        const Floats weight = splat(args.head_weights[first_row + row][head]);
         for (int v = 0; v < PANEL / LANES; ++v)
           sums[v] = fma(max(load(products[r] + v * LANES), Floats{}), weight, sums[v]);
         if (++head < heads) continue;
-        // A NaN ranks last, so that it cannot leave the selection short.
-        for (int v = 0; v < PANEL / LANES; ++v)
-          store(products[r] + v * LANES, max(sums[v], splat(-1e30f))), sums[v] = Floats{};
-        const int64_t complete = first + PANEL + INDEXER_ROWS < end ? end : min(end, call.pools(first_row + row));
-        best[row++].offer_panel(products[r], first, min<int64_t>(PANEL, complete - first));
+        // A NaN score becomes the lowest finite one, so that the selection always has `budget` pools.
+        for (int v = 0; v < PANEL / LANES; ++v) {
+          store(products[r] + v * LANES, max(sums[v], splat(-1e30f)));
+          sums[v] = Floats{};
+        }
+        const int64_t complete = first + PANEL + INDEXER_ROWS < end ? end : min(end, args.pools(first_row + row));
+        top_k[row++].push_panel(products[r], first, min<int64_t>(PANEL, complete - first));
         head = 0;
       }
     });
   }
 }
 
-// Rows whose complete pools all fit the budget attend densely, and their part of the selection is not written.
-void select_pools(Pool& pool, Indexing call, Workspace workspace) {
-  const Batch& batch = call.batch;
-  const int64_t budget = call.selection.pools.width;
-  // Runs of rows share the work of turning keys into strips. Their queries and pools fill half a thread's scratch at
-  // most.
-  const int64_t row_bytes = 4 * call.queries.width + 8 * BestPools::capacity(budget);
-  const int64_t most_rows = max<int64_t>(1, min<int64_t>(INDEXER_ROWS, THREAD_SCRATCH_BYTES / 2 / row_bytes));
-  struct Run {
-    int32_t first_row, rows;
-  }* runs = workspace.take<Run>(batch.rows);
-  int64_t run_count = 0, longest_run = 0, most_pools = 0;
+// Selects the top-k pools for each row. A row with no more complete pools than the budget attends densely, and its part
+// of the selection is not written.
+void select_pools(ThreadPool& thread_pool, IndexerArguments args, Workspace workspace) {
+  const Batch& batch = args.batch;
+  const int64_t budget = args.selection.pools.width;
+  // A run of consecutive rows shares the work of transposing the keys. Its queries and candidates may fill at most half
+  // of a thread's scratch memory.
+  const int64_t row_bytes = 4 * args.queries.width + 8 * TopKPools::capacity(budget);
+  const int64_t max_rows = max<int64_t>(1, min<int64_t>(INDEXER_ROWS, THREAD_SCRATCH_BYTES / 2 / row_bytes));
+  struct RowRun {
+    int32_t first_row;
+    int32_t rows;
+  };
+  RowRun* runs = workspace.allocate<RowRun>(batch.rows);
+  int64_t run_count = 0;
+  int64_t longest_run = 0;
+  int64_t max_pools = 0;
   for (int64_t row = 0; row < batch.rows; ++row) {
-    if (!call.selection.is_sparse(call.position(row))) continue;
-    const bool joins = row != batch.span(row).first_row && call.selection.is_sparse(call.position(row - 1));
-    if (!joins || runs[run_count - 1].rows == most_rows) runs[run_count++] = {int32_t(row), 0};
+    if (!args.selection.is_sparse(args.position(row))) continue;
+    const bool extends_run = row != batch.span(row).first_row && args.selection.is_sparse(args.position(row - 1));
+    if (!extends_run || runs[run_count - 1].rows == max_rows) runs[run_count++] = {int32_t(row), 0};
     longest_run = max<int64_t>(longest_run, ++runs[run_count - 1].rows);
-    most_pools = max(most_pools, call.pools(row));
+    max_pools = max(max_pools, args.pools(row));
   }
   if (run_count == 0) return;
 
-  // With few runs, each one's pools are cut into ranges too. The best of all is the best of the ranges' best.
-  const int64_t places = run_count * longest_run * budget;
-  const int64_t ranges = max<int64_t>(
-      1, min(min(ceil_div(pool.threads, run_count), most_pools / (2 * budget)), workspace.bytes / (9 * places)));
-  float* scores = ranges > 1 ? workspace.take<float>(ranges * places) : nullptr;
-  int32_t* pools = ranges > 1 ? workspace.take<int32_t>(ranges * places) : nullptr;
-  run_tasks(pool, run_count * ranges, [&](int64_t task, char* scratch) {
-    const Run run = runs[task / ranges];
-    const int64_t range = task % ranges, all = call.pools(run.first_row + run.rows - 1);
-    Workspace space = thread_scratch(scratch);
-    BestPools best[INDEXER_ROWS];
-    for (int64_t r = 0; r < run.rows; ++r) best[r] = BestPools(budget, space);
-    const auto score = BF16_DOT && call.pooled.format != FLOAT32 ? score_pools < BF16_DOT ? BFLOAT16 : FLOAT32 >
-                                                                 : score_pools<FLOAT32>;
-    score(call, run.first_row, run.rows, all * range / ranges, all * (range + 1) / ranges, best, space);
+  // With fewer runs than threads, each run's pools are also cut into ranges. The top-k of all pools is then the top-k
+  // of the ranges' top-k.
+  const int64_t results_per_range = run_count * longest_run * budget;
+  const int64_t ranges = max<int64_t>(1, min(min(ceil_div(thread_pool.threads, run_count), max_pools / (2 * budget)),
+                                             workspace.bytes / (9 * results_per_range)));
+  float* scores = ranges > 1 ? workspace.allocate<float>(ranges * results_per_range) : nullptr;
+  int32_t* pools = ranges > 1 ? workspace.allocate<int32_t>(ranges * results_per_range) : nullptr;
+  run_tasks(thread_pool, run_count * ranges, [&](int64_t task, char* scratch) {
+    const RowRun run = runs[task / ranges];
+    const int64_t range = task % ranges;
+    const int64_t num_pools = args.pools(run.first_row + run.rows - 1);
+    Workspace arena = thread_scratch(scratch);
+    TopKPools top_k[INDEXER_ROWS];
+    for (int64_t r = 0; r < run.rows; ++r) top_k[r] = TopKPools(budget, arena);
+    constexpr Format OPERAND = BF16_DOT ? BFLOAT16 : FLOAT32;
+    const auto score = BF16_DOT && args.pooled.format != FLOAT32 ? score_pools<OPERAND> : score_pools<FLOAT32>;
+    score(args, run.first_row, run.rows, num_pools * range / ranges, num_pools * (range + 1) / ranges, top_k, arena);
     for (int64_t r = 0; r < run.rows; ++r) {
-      const int64_t place = ((task / ranges * longest_run + r) * ranges + range) * budget;
-      if (ranges > 1) best[r].write(pools + place, scores + place);
-      else call.write(run.first_row + r, best[r]);
+      const int64_t offset = ((task / ranges * longest_run + r) * ranges + range) * budget;
+      if (ranges > 1) top_k[r].write(pools + offset, scores + offset);
+      else args.write(run.first_row + r, top_k[r]);
     }
   });
   if (ranges == 1) return;
-  run_tasks(pool, run_count * longest_run, [&](int64_t task, char* scratch) {
-    const Run run = runs[task / longest_run];
+  run_tasks(thread_pool, run_count * longest_run, [&](int64_t task, char* scratch) {
+    const RowRun run = runs[task / longest_run];
     if (task % longest_run >= run.rows) return;
-    Workspace space = thread_scratch(scratch);
-    BestPools best(budget, space);
-    for (int64_t place = task * ranges * budget; place < (task + 1) * ranges * budget; ++place)
-      best.offer(scores[place], pools[place]);
-    call.write(run.first_row + task % longest_run, best);
+    Workspace arena = thread_scratch(scratch);
+    TopKPools top_k(budget, arena);
+    for (int64_t offset = task * ranges * budget; offset < (task + 1) * ranges * budget; ++offset)
+      top_k.push(scores[offset], pools[offset]);
+    args.write(run.first_row + task % longest_run, top_k);
   });
 }

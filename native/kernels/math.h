@@ -1,4 +1,4 @@
-// Vector arithmetic that is written once for every instruction set. Every width is a multiple of 16.
+// Vector arithmetic that is written once for all instruction sets. The width of every row is a multiple of 16.
 
 constexpr float INF = __builtin_inff();
 
@@ -24,7 +24,7 @@ INLINE Ints numbered(std::integer_sequence<int, LANE...>) {
 }
 INLINE Ints lane_numbers() { return numbered(std::make_integer_sequence<int, LANES>()); }
 
-// Lane i takes lane Pattern::source(i) of a and then b.
+// Lane i of the result is lane Pattern::source(i) of the concatenation of a and b.
 template <class Pattern, int... LANE>
 INLINE Floats shuffle(Floats a, Floats b, std::integer_sequence<int, LANE...>) {
 #ifdef __clang__
@@ -52,14 +52,16 @@ struct Interleave {
   static constexpr int source(int lane) { return lane % 2 * LANES + HALF * LANES / 2 + lane / 2; }
 };
 
-// Each perfect shuffle moves one bit of the row number into the lane number.
+// Transposes a LANES by LANES matrix in place. Each round of interleaving moves one bit of the row number into the lane
+// number.
 INLINE void transpose(Floats (&rows)[LANES]) {
 #pragma GCC unroll 4
   for (int bit = 1; bit < LANES; bit *= 2) {
     Floats next[LANES];
 #pragma GCC unroll 16
     for (int r = 0; r < LANES; ++r) {
-      const Floats a = rows[r / 2], b = rows[r / 2 + LANES / 2];
+      const Floats a = rows[r / 2];
+      const Floats b = rows[r / 2 + LANES / 2];
       next[r] = r % 2 ? shuffle<Interleave<1>>(a, b) : shuffle<Interleave<0>>(a, b);
     }
 #pragma GCC unroll 16
@@ -80,13 +82,15 @@ INLINE float lane_max(Floats x) {
 }
 
 // Adding 1.5 * 2^23 pushes the fraction out of the mantissa, which rounds to the nearest even integer.
-constexpr float ROUNDER = 12582912.0f;
-INLINE Ints nearest_int(Floats x) { return Ints(x + ROUNDER) - Ints(splat(ROUNDER)); }
+constexpr float ROUNDING_BIAS = 12582912.0f;
+INLINE Ints nearest_int(Floats x) { return Ints(x + ROUNDING_BIAS) - Ints(splat(ROUNDING_BIAS)); }
 
-// Within 2 units in the last place. Exactly 1 at 0 and exactly 0 below -87, which masked attention relies on.
+// The error is within 2 units in the last place. The result is exactly 1 at 0 and exactly 0 below -87, which masked
+// attention relies on.
 INLINE Floats exp(Floats x) {
-  const Floats bounded = min(splat(88.0f), max(splat(-88.0f), x));  // in this order a NaN passes through
-  const Floats shifted = fma(bounded, splat(1.44269504f), splat(ROUNDER)), n = shifted - ROUNDER;
+  const Floats bounded = min(splat(88.0f), max(splat(-88.0f), x));  // With the operands in this order, a NaN stays.
+  const Floats shifted = fma(bounded, splat(1.44269504f), splat(ROUNDING_BIAS));
+  const Floats n = shifted - ROUNDING_BIAS;
   // r = x - n ln 2, with ln 2 in two parts so that the first product is exact.
   const Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));
   Floats series = splat(1.0f / 5040);
@@ -114,31 +118,35 @@ INLINE float inverse_rms(const float* x, int64_t width, float eps) {
   return 1.0f / __builtin_sqrtf(sum_of_squares(x, width) / float(width) + eps);
 }
 
+// Writes RMSNorm of a row. `out` may be x.
 INLINE void normalize(const float* x, const float* weight, int64_t width, float eps, float* out) {
   const float factor = inverse_rms(x, width, eps);
   for (int64_t i = 0; i < width; i += LANES) store(out + i, load(weight + i) * (load(x + i) * factor));
 }
 
-// Takes the mean out of a row, in place.
-INLINE void centre(float* x, int64_t width) {
+// Subtracts a row's mean from it, in place.
+INLINE void subtract_mean(float* x, int64_t width) {
   Floats sum{};
   for (int64_t i = 0; i < width; i += LANES) sum += load(x + i);
   const float mean = lane_sum(sum) / float(width);
   for (int64_t i = 0; i < width; i += LANES) store(x + i, load(x + i) - mean);
 }
 
-// Bisects the 32 bits of the answer: every pass is a plain vector count, and nothing is sorted or moved.
+// Finds the k-th largest value by a binary search over its 32 bits. Each step only counts, so nothing is sorted or
+// moved.
 float kth_largest(const float* values, int64_t width, int64_t k) {
-  const auto value_of = [](uint32_t rank) {  // floats in increasing order
+  // This maps unsigned integers to floats, so that a larger integer gives a larger float.
+  const auto value_of = [](uint32_t rank) {
     const uint32_t bits = rank >> 31 ? rank & 0x7fffffff : ~rank;
     return load<float>(&bits);
   };
   uint32_t rank = 0;
   for (uint32_t bit = 1u << 31; bit; bit >>= 1) {
     const float candidate = value_of(rank | bit);
-    Ints reaching{};
-    for (int64_t i = 0; i < width; i += LANES) reaching -= load(values + i) >= candidate;
-    if (lane_sum(to_floats(reaching)) >= float(k)) rank |= bit;
+    Ints num_at_least{};
+    // A vector comparison gives -1 in the lanes where it holds, so subtracting it counts them.
+    for (int64_t i = 0; i < width; i += LANES) num_at_least -= load(values + i) >= candidate;
+    if (lane_sum(to_floats(num_at_least)) >= float(k)) rank |= bit;
   }
   return rank ? value_of(rank) : -INF;
 }

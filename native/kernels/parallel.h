@@ -1,12 +1,12 @@
-// How kernels hand work to the pool. No result may depend on how it is divided.
+// How kernels divide their work among the thread pool's threads. No result may depend on how it is divided.
 
 // Runs body(index, scratch) as `count` tasks.
 template <class Body>
-void run_tasks(Pool& pool, int64_t count, const Body& body) {
-  const Pool::Task call = [](const void* closure, int64_t index, char* scratch) {
+void run_tasks(ThreadPool& thread_pool, int64_t count, const Body& body) {
+  const ThreadPool::Task call = [](const void* closure, int64_t index, char* scratch) {
     (*static_cast<const Body*>(closure))(index, scratch);
   };
-  pool.run(count, call, &body);
+  thread_pool.run(count, call, &body);
 }
 
 // Passing a task to another core costs about as much as touching this many values.
@@ -14,19 +14,21 @@ constexpr int64_t VALUES_PER_TASK = 8192;
 
 // Runs body(index, scratch) for items that each touch about `values` values, several to a task if they are small.
 template <class Body>
-void for_each(Pool& pool, int64_t count, int64_t values, const Body& body) {
+void for_each(ThreadPool& thread_pool, int64_t count, int64_t values, const Body& body) {
   const int64_t grain = ceil_div(VALUES_PER_TASK, values);
-  run_tasks(pool, ceil_div(count, grain), [&](int64_t task, char* scratch) {
+  run_tasks(thread_pool, ceil_div(count, grain), [&](int64_t task, char* scratch) {
     for (int64_t index = task * grain; index < min(count, (task + 1) * grain); ++index) body(index, scratch);
   });
 }
 
 // Runs body(row, part) over a grid of items that each touch about `values` values.
 template <class Body>
-void for_each_part(Pool& pool, int64_t rows, int64_t parts, int64_t values, const Body& body) {
-  for_each(pool, rows * parts, values, [&](int64_t index, char*) { body(index / parts, index % parts); });
+void for_each_part(ThreadPool& thread_pool, int64_t rows, int64_t parts, int64_t values, const Body& body) {
+  for_each(thread_pool, rows * parts, values, [&](int64_t index, char*) { body(index / parts, index % parts); });
 }
 
-// Enough tasks that the last to finish does not leave the other threads idle for long.
+// Kernels aim at this many tasks for each thread, so that the last task does not leave the other threads idle for long.
 constexpr int64_t TASKS_A_THREAD = 4;
-INLINE int64_t tasks_wanted(const Pool& pool) { return pool.threads == 1 ? 1 : TASKS_A_THREAD * pool.threads; }
+INLINE int64_t tasks_wanted(const ThreadPool& thread_pool) {
+  return thread_pool.threads == 1 ? 1 : TASKS_A_THREAD * thread_pool.threads;
+}

@@ -1,18 +1,20 @@
 // Manifold-constrained hyper-connections (mHC): reading from and writing to four residual streams.
 
 constexpr int STREAMS = 4;
-constexpr int STREAM_GATES = 2 * STREAMS + STREAMS * STREAMS;  // pre, post, and the mixing matrix
+// The gates are the pre weights, the post weights and the mixing matrix.
+constexpr int STREAM_GATES = 2 * STREAMS + STREAMS * STREAMS;
 
-// Turns logits into a nearly doubly stochastic matrix.
+// Turns logits into a nearly doubly stochastic matrix, by a softmax and then Sinkhorn iterations.
 INLINE void sinkhorn(float (&c)[STREAMS][STREAMS], int64_t iterations, float eps) {
   for (auto& row : c) {
-    const float peak = max(max(row[0], row[1]), max(row[2], row[3]));
-    for (float& x : row) x -= peak;
+    const float largest = max(max(row[0], row[1]), max(row[2], row[3]));
+    for (float& x : row) x -= largest;
   }
   for (int i = 0; i < STREAMS * STREAMS; i += LANES) store(c[i / STREAMS], exp(load(c[i / STREAMS])));
   for (int64_t iteration = 0; iteration < iterations; ++iteration) {
-    // The first pass over the rows finishes the softmax, where eps is added to the result instead.
-    const float in_divisor = iteration ? eps : 0.0f, in_result = iteration ? 0.0f : eps;
+    // The first pass over the rows completes the softmax, which adds eps to its result and not to its divisor.
+    const float in_divisor = iteration ? eps : 0.0f;
+    const float in_result = iteration ? 0.0f : eps;
     for (auto& row : c) {
       const float total = (row[0] + row[1]) + (row[2] + row[3]) + in_divisor;
       for (float& x : row) x = x / total + in_result;
@@ -24,14 +26,17 @@ INLINE void sinkhorn(float (&c)[STREAMS][STREAMS], int64_t iterations, float eps
   }
 }
 
-// `partials` holds the gates' projection of each piece of the streams, in groups of 32 values.
-// `mix` receives post and the mixing matrix, for write_streams.
-void read_streams(Pool& pool, Rows streams, Rows partials, const float* scale, const float* base, int64_t iterations,
-                  double gate_eps, const float* norm_weight, double norm_eps, Rows out, Rows mix) {
-  for_each(pool, streams.count, streams.width, [&](int64_t row, char*) {
+// Computes a sublayer's input: the norm of the streams' sum, weighted by the pre gates. `partials` is
+// [rows][pieces][32], and its sum over the pieces is the streams' projection to the gates. `mix` receives the post
+// gates and the mixing matrix, for write_streams.
+void read_streams(ThreadPool& thread_pool, Rows streams, Rows partials, const float* scale, const float* base,
+                  int64_t iterations, double gate_eps, const float* norm_weight, double norm_eps, Rows out, Rows mix) {
+  for_each(thread_pool, streams.count, streams.width, [&](int64_t row, char*) {
     const float* x = streams[row];
     const float factor = inverse_rms(x, streams.width, norm_eps);
-    float z[STREAM_GATES] = {}, pre[STREAMS], mixing[STREAMS][STREAMS];
+    float z[STREAM_GATES] = {};
+    float pre[STREAMS];
+    float mixing[STREAMS][STREAMS];
     for (int64_t piece = 0; piece < partials.width; piece += 2 * STRIP)
       for (int i = 0; i < STREAM_GATES; ++i) z[i] += partials[row][piece + i];
     for (int i = 0; i < STREAM_GATES; ++i) z[i] = z[i] * factor * scale[min(i / STREAMS, 2)] + base[i];
@@ -52,9 +57,12 @@ void read_streams(Pool& pool, Rows streams, Rows partials, const float* scale, c
   });
 }
 
-void write_streams(Pool& pool, Rows streams, Rows update, Rows mix) {
-  for_each(pool, streams.count, streams.width, [&](int64_t row, char*) {
-    float post[STREAMS], mixing[STREAMS][STREAMS], *x = streams[row];
+// Mixes the streams in place, and adds a sublayer's output to each, weighted by its post gate.
+void write_streams(ThreadPool& thread_pool, Rows streams, Rows update, Rows mix) {
+  for_each(thread_pool, streams.count, streams.width, [&](int64_t row, char*) {
+    float post[STREAMS];
+    float mixing[STREAMS][STREAMS];
+    float* x = streams[row];
     __builtin_memcpy(post, mix[row], sizeof post);
     __builtin_memcpy(mixing, mix[row] + STREAMS, sizeof mixing);
     const float* y = update[row];
@@ -70,8 +78,9 @@ void write_streams(Pool& pool, Rows streams, Rows update, Rows mix) {
   });
 }
 
-void merge_streams(Pool& pool, Rows streams, const float* norm_weight, double eps, Rows out) {
-  for_each(pool, streams.count, streams.width, [&](int64_t row, char*) {
+// Writes the norm of the streams' mean.
+void merge_streams(ThreadPool& thread_pool, Rows streams, const float* norm_weight, double eps, Rows out) {
+  for_each(thread_pool, streams.count, streams.width, [&](int64_t row, char*) {
     for (int64_t i = 0; i < out.width; i += LANES) {
       Floats sum{};
       for (int s = 0; s < STREAMS; ++s) sum += load(streams[row] + s * out.width + i);
