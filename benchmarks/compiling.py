@@ -24,28 +24,34 @@ from headrace.service.loading import Loader
 from headrace.weights.stores import Fill, Tally
 from standins import qwen, release
 
-# Each with the shared memory that one program may have there.
+# Each target comes with the bytes of shared memory that one program may use on it.
 TARGETS = {"sm_90": (GPUTarget("cuda", 90, 32), 227 << 10), "gfx942": (GPUTarget("hip", "gfx942", 64), 64 << 10)}
-# Four layers have every kind of layer.
+# Four decoder layers are enough to include every kind of layer.
 MODELS = {
     "GLM-5.3-Flash": release.configuration(layers=4),
     "Qwen3.5-35B-A3B": qwen.configuration(qwen.LARGE_MOE | dict(num_hidden_layers=4)),
     "SmolLM2-360M": dict(
-        model_type="llama", num_hidden_layers=1, hidden_size=960, intermediate_size=2560, num_attention_heads=15,
-        num_key_value_heads=5, vocab_size=49152, max_position_embeddings=8192,
+        model_type="llama",
+        num_hidden_layers=1,
+        hidden_size=960,
+        intermediate_size=2560,
+        num_attention_heads=15,
+        num_key_value_heads=5,
+        vocab_size=49152,
+        max_position_embeddings=8192,
     ),
-}  # fmt: skip
+}
 FORMATS: list[dict[str, Any]] = [
     dict(),
     dict(quantization="w4a8", kv_cache_dtype="int8"),
     dict(quantization="none", kv_cache_dtype="fp8"),
     dict(quantization="none", dtype="float32"),
 ]
-STEPS = [1], [3] * 64, [MAX_STEP_TOKENS]  # the lengths of their spans
+STEPS = [1], [3] * 64, [MAX_STEP_TOKENS]  # Each step is a list of its spans' lengths.
 
 
-class Absent:
-    """A driver that only names its target."""
+class CompileOnlyDriver:
+    """A Triton driver that names a target GPU, which is all that compiling needs."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -60,12 +66,13 @@ class Absent:
         return TARGETS[self._name][0]
 
 
-class Compiling(TritonOps):
-    """Specialises and compiles each kernel just as a launch would, and runs nothing."""
+class CompileOnlyOps(TritonOps):
+    """Ops that specialise and compile each kernel just as a launch would, but run nothing."""
 
     def __init__(self, once: bool) -> None:
         super().__init__(torch.device("cpu"))
-        self._once, self.compiled = once, defaultdict[str, dict[str, Any]](dict)
+        self._once = once
+        self.compiled = defaultdict[str, dict[str, Any]](dict)
 
     def place(self, matrix: Matrix) -> Matrix:
         return matrix
@@ -76,48 +83,54 @@ class Compiling(TritonOps):
             self.compiled[function.__name__][kernel.hash] = kernel
 
 
-class Untouched(Tally):
+class UnloadedWeights(Tally):
+    """Gives each weight a buffer that is never written, and so takes no memory."""
+
     def blob(self, key: str, size: int, fill: Fill) -> torch.Tensor:
         return reserve(size, huge=False)
 
 
-def exercise(ops: TritonOps, config: release.Json, options: Options) -> None:
+def run_every_op(ops: TritonOps, config: release.Json, options: Options) -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         loader = Loader(folder, options)
-    loader.ops, loader.keeps_tower, context = ops, False, loader.architecture.config.max_position_embeddings
-    model, layout = loader.build(Untouched(None))
-    pool, tables = StatePool.zeros(layout, 1, ops.device), StepTables(layout, context, model.head.shape.columns)
+    loader.ops = ops
+    loader.keeps_tower = False
+    context = loader.architecture.config.max_position_embeddings
+    model, layout = loader.build(UnloadedWeights(None))
+    pool = StatePool.zeros(layout, 1, ops.device)
+    tables = StepTables(layout, context, model.head.shape.columns)
     for lengths in STEPS:
         batch = tables.fill([Span(0, (0,) * length, (), ()) for length in lengths], pool)
         logits = ops.linear(ops.take_rows(model(batch), [0]), model.head)
         if model.draft and lengths == [1]:
             model.draft(batch)
     ops.sample(logits, [(0, Draw(0, 0, 1.0, 0, 1.0, 0.0))])
-    for ring in layout.rings[:1]:
-        ops.settle(ring, batch)
+    for replay_buffer in layout.rings[:1]:
+        ops.settle(replay_buffer, batch)
     ops.copy_blocks(pool, [0], [0])
 
 
 def compile_for(target: str, once: bool) -> Iterator[tuple[str, int, int]]:
-    """Each kernel with its number of variants, and the most shared memory that one takes."""
-    triton.runtime.driver.set_active(Absent(target))
-    ops = Compiling(once)
+    """Yields each kernel's name, its number of variants, and the most shared memory that any variant takes."""
+    triton.runtime.driver.set_active(CompileOnlyDriver(target))
+    ops = CompileOnlyOps(once)
     for config, formats in itertools.product(MODELS.values(), FORMATS):
-        exercise(ops, config, Options(backend="torch", **formats))
+        run_every_op(ops, config, Options(backend="torch", **formats))
     for name, variants in ops.compiled.items():
-        assert all(each.asm["cubin" if target.startswith("sm") else "hsaco"] for each in variants.values())
-        yield name, len(variants), max(each.metadata.shared for each in variants.values())
+        assert all(variant.asm["cubin" if target.startswith("sm") else "hsaco"] for variant in variants.values())
+        yield name, len(variants), max(variant.metadata.shared for variant in variants.values())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--targets", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--once", action="store_true", help="only the first variant of each kernel")
-    given = parser.parse_args()
-    rows = [[target, *row] for target in given.targets for row in compile_for(target, given.once)]
+    arguments = parser.parse_args()
+    rows = [[target, *row] for target in arguments.targets for row in compile_for(target, arguments.once)]
     print_table(["Target", "Kernel", "Variants", "Most bytes of shared memory"], rows)
-    if oversized := [f"{name} on {target}" for target, name, _, shared in rows if shared > TARGETS[target][1]]:
+    oversized = [f"{name} on {target}" for target, name, _, shared in rows if shared > TARGETS[target][1]]
+    if oversized:
         raise SystemExit(f"These need more shared memory than the device has: {', '.join(oversized)}")
 
 

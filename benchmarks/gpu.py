@@ -11,7 +11,7 @@ from benchmarks.report import print_table
 from headrace import LLM, SamplingParams
 from standins import TOY, dialogues
 
-# Between them, these have every op and every number format. `splits` decodes through captured graphs.
+# Together these checks cover every op and every number format. The `splits` stage decodes through captured graphs.
 CHECKS = [
     "tiny",
     "tiny --quantization w4a8 --kv-cache-dtype int8 --only ops,splits",
@@ -25,16 +25,17 @@ TIMINGS = [
 ]
 
 
-def toy_answers(device: str) -> None:
+def check_toy_answers(device: str) -> None:
     random.seed(0)
     chats = [task() for task in (dialogues.greet, dialogues.repeat, dialogues.count, dialogues.recall)]
     with LLM(TOY, backend="triton", device=device, max_model_len=1024) as llm:
         replies = [llm.chat(chat[:-1], SamplingParams(temperature=0, max_tokens=200)).text for chat in chats]
     print(replies)
-    sys.exit(replies != [chat[-1]["content"] for chat in chats])
+    expected = [chat[-1]["content"] for chat in chats]
+    sys.exit(0 if replies == expected else 1)
 
 
-def passes(command: str, line: str, device: str) -> bool:
+def command_passes(command: str, line: str, device: str) -> bool:
     model, *flags = line.split()
     words = [command, str(model_folder(model)), "--backend", "triton", "--device", device, *flags]
     print(f"\nheadrace {' '.join(words)}", flush=True)
@@ -43,18 +44,18 @@ def passes(command: str, line: str, device: str) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda", help="AMD's are `cuda` too")
+    parser.add_argument("--device", default="cuda", help="the torch device; torch calls AMD GPUs `cuda` too")
     device = parser.parse_args().device
-    # In a process of its own, which gives the device's memory back and may crash.
-    toy = multiprocessing.get_context("spawn").Process(target=toy_answers, args=(device,))
+    # The toy model runs in its own process, which frees the device's memory afterwards and contains any crash.
+    toy = multiprocessing.get_context("spawn").Process(target=check_toy_answers, args=(device,))
     toy.start()
     toy.join()
     results = {"The toy's answers": toy.exitcode == 0}
-    results |= {f"check {line}": passes("check", line, device) for line in CHECKS}
+    results |= {f"check {line}": command_passes("check", line, device) for line in CHECKS}
     if all(results.values()):
-        results |= {f"bench {line}": passes("bench", line, device) for line in TIMINGS}
+        results |= {f"bench {line}": command_passes("bench", line, device) for line in TIMINGS}
     print_table(["Step", "Result"], [[step, "passed" if passed else "FAILED"] for step, passed in results.items()])
-    sys.exit(not all(results.values()))
+    sys.exit(0 if all(results.values()) else 1)
 
 
 if __name__ == "__main__":

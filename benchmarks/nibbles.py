@@ -1,4 +1,4 @@
-"""W4A8 against llama.cpp's Q4_0 on SmolLM2-360M: their KL from transformers in float32, on the same tokens."""
+"""Compares W4A8 with llama.cpp's Q4_0 on SmolLM2-360M, by their KL divergence from transformers in float32."""
 
 import tempfile
 from pathlib import Path
@@ -17,14 +17,16 @@ from headrace.feedback.check.subject import Subject
 from headrace.feedback.check.texts import standard_texts
 from headrace.feedback.target import Target
 
-CONTEXT, CHARACTERS = 512, 4500  # of each text
-SCORED = slice(CONTEXT // 2, CONTEXT - 1)  # the rows that llama.cpp keeps
+CONTEXT = 512  # The number of tokens in a chunk.
+CHARACTERS = 4500  # This many are taken from each text.
+SCORED = slice(CONTEXT // 2, CONTEXT - 1)  # llama-perplexity scores only these positions of each chunk.
 
 
-def peers_logprobs(folder: Path, format: str) -> tuple[list[list[int]], Tensor]:
-    """Its chunks of tokens and their log-probabilities, from the file that llama-perplexity writes for comparisons."""
+def llama_cpp_logprobs(folder: Path, format: str) -> tuple[list[list[int]], Tensor]:
+    """Runs llama-perplexity, and returns its chunks of tokens and their log-probabilities from the file it writes."""
     with tempfile.TemporaryDirectory() as name:
-        text, dump = Path(name, "text"), Path(name, "logits")
+        text = Path(name, "text")
+        dump = Path(name, "logits")
         text.write_text("\n".join(each[:CHARACTERS] for texts in standard_texts().values() for each in texts))
         model = peer.converted(folder, format)
         peer.run(
@@ -42,15 +44,15 @@ def peers_logprobs(folder: Path, format: str) -> tuple[list[list[int]], Tensor]:
 @torch.no_grad()
 def main() -> None:
     folder = model_folder(SMOLLM2)
-    chunks, theirs = peers_logprobs(folder, "Q4_0")
-    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    exact = torch.cat([oracle(torch.tensor([chunk])).logits[0, SCORED].log_softmax(1) for chunk in chunks])
+    chunks, q4_0_logprobs = llama_cpp_logprobs(folder, "Q4_0")
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    exact = torch.cat([reference(torch.tensor([chunk])).logits[0, SCORED].log_softmax(1) for chunk in chunks])
 
     def row(name: str, logprobs: Tensor) -> list[object]:
         divergence = (exact.exp() * (exact - logprobs)).sum(1).mean()
         return [name, f"{divergence:.4f}", f"{(exact.argmax(1) == logprobs.argmax(1)).float().mean():.1%}"]
 
-    rows = [row("llama.cpp Q4_0", theirs)]
+    rows = [row("llama.cpp Q4_0", q4_0_logprobs)]
     for quantization in ("w4a8", "w8a8"):
         subject = Subject(Target(str(folder), Options(quantization=quantization)), {})
         hidden = torch.cat([each[SCORED] for each in outputs_of(subject, chunks, 1)])

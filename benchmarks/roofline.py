@@ -1,4 +1,5 @@
-"""Whole requests against the machine's limits: decoding against its memory, and prefill against its INT8 peak.
+"""Compares whole requests with the machine's roofline: decode with its memory bandwidth, and prefill with its INT8
+peak.
 
 Each round measures the limits and then the requests. The bytes and operations are the least that the model needs: its
 weights and state, and its INT8 products. Everything else that a step does, Python included, counts only as time.
@@ -22,36 +23,46 @@ from headrace.feedback.trace.capture import MOST_SECONDS, Capture
 from headrace.feedback.trace.tapes import Tape
 from headrace.service.local import LocalService
 
-LEAST_SHOWN = 0.01  # of a phase's time
+MIN_SHOWN_SHARE = 0.01  # An op gets its own row if it takes at least this share of a phase's time.
 
 
 def costs(outline: Outline, step: Extent) -> Iterator[Cost]:
+    """Yields the cost of every op call in one step."""
     for kind, call in outline.calls.items():
         yield from [call.formula.cost(1 if kind in OF_DRAWS else step.rows, [step])] * outline.counts[kind]
 
 
 def traced(service: LocalService, work: Callable[[], object]) -> Capture:
-    tape = Tape(service, MOST_SECONDS)
+    """Profiles the service while `work` runs."""
+    session = Tape(service, MOST_SECONDS)
     work()
-    return Capture.model_validate_json(tape.stop()[""])
+    return Capture.model_validate_json(session.stop()[""])
 
 
 def print_profile(capture: Capture, phase: str) -> None:
-    accounts, seconds, least = account_for(capture), Counter[str](), Counter[str]()
+    accounts = account_for(capture)
+    seconds = Counter[str]()
+    roofline_seconds = Counter[str]()
     for account in accounts.ops:
         op = account.site.place.op
         name = f"{op}, {account.site.formula.format.name}" if op == "linear" else op
-        seconds[name] += account.seconds * (account.phase == phase)
-        least[name] += account.least_seconds * (account.phase == phase)
-    total = seconds.total() + (outside := accounts.busy_seconds - sum(account.seconds for account in accounts.ops))
-    shown = [(name, own) for name, own in seconds.most_common() if own >= LEAST_SHOWN * total]
-    rows = [[name, f"{own / total:.1%}", f"{least[name] / own:.0%}"] for name, own in shown]
-    rest = ["Other ops", f"{(seconds.total() - sum(own for _, own in shown)) / total:.1%}", ""]
-    print_table([phase.title(), "Time", "Of its roofline"], [*rows, rest, ["Python", f"{outside / total:.1%}", ""]])
+        if account.phase == phase:
+            seconds[name] += account.seconds
+            roofline_seconds[name] += account.least_seconds
+    python_seconds = accounts.busy_seconds - sum(account.seconds for account in accounts.ops)
+    total = seconds.total() + python_seconds
+    shown = [(name, op_seconds) for name, op_seconds in seconds.most_common() if op_seconds >= MIN_SHOWN_SHARE * total]
+    rows = [
+        [name, f"{op_seconds / total:.1%}", f"{roofline_seconds[name] / op_seconds:.0%}"] for name, op_seconds in shown
+    ]
+    rest = ["Other ops", f"{(seconds.total() - sum(op_seconds for _, op_seconds in shown)) / total:.1%}", ""]
+    print_table(
+        [phase.title(), "Time", "Of its roofline"], [*rows, rest, ["Python", f"{python_seconds / total:.1%}", ""]]
+    )
 
 
 def compare(model: str, rounds: int) -> None:
-    source = random.Random(0)
+    rng = random.Random(0)
     with LLM(model_folder(model), speculate="off", prefix_cache=False) as llm:
         service = llm._service
         outline = Outline(service.loader)
@@ -62,7 +73,7 @@ def compare(model: str, rounds: int) -> None:
 
         def seconds(measure: Measure, length: int) -> float:
             params = SamplingParams(max_tokens=length, temperature=0, ignore_eos=True)
-            return seconds_of(partial(llm.generate, random_prompt(measure.prompt, source), params))
+            return seconds_of(partial(llm.generate, random_prompt(measure.prompt, rng), params))
 
         def rate(measure: Measure) -> float:
             return measure.rate({length: seconds(measure, length) for length in measure.reply_lengths})
@@ -74,14 +85,14 @@ def compare(model: str, rounds: int) -> None:
             "prefill": lambda: token_operations * rate(PREFILL),
         }
         rates = interleave(work, rounds)
-        rows = [
-            [name, f"{each / 1e6:,.0f}", *(f"{max(rates[n]) / 1e9:,.1f}" for n in pair), ratio(*map(rates.get, pair))]
-            for name, each, pair in (
-                ("Decode, bytes", token_bytes, ("decode", "memory")),
-                ("Prefill, INT8 operations", token_operations, ("prefill", "peak")),
-            )
-        ]
-        print_table([model, "Millions a token", "Billions a second, at best", "The limit, likewise", "Share"], rows)
+        rows = []
+        for name, per_token, achieved, limit in (
+            ("Decode, bytes", token_bytes, rates["decode"], rates["memory"]),
+            ("Prefill, INT8 operations", token_operations, rates["prefill"], rates["peak"]),
+        ):
+            best_rates = f"{max(achieved) / 1e9:,.1f}", f"{max(limit) / 1e9:,.1f}"
+            rows.append([name, f"{per_token / 1e6:,.0f}", *best_rates, ratio(achieved, limit)])
+        print_table([model, "Millions a token", "Billions a second, at best", "The machine's limit", "Share"], rows)
         print_profile(traced(service, partial(seconds, DECODE, DECODE.decoded)), "decode")
         print_profile(traced(service, partial(seconds, PREFILL, 1)), "prefill")
 

@@ -1,4 +1,4 @@
-"""Choosing a back end."""
+"""Chooses and opens a back end: native, torch, triton, or one that another package registers."""
 
 import os
 import sys
@@ -12,28 +12,35 @@ from headrace.core.system import usable_threads
 from headrace.ops.native.ops import NativeOps
 from headrace.ops.reference import Ops
 
-ENTRY_POINTS = "headrace.backends"  # each names a subclass of `Ops`, which is made from a device
+# Each entry point in this group names a subclass of `Ops`, whose constructor takes a torch.device.
+ENTRY_POINTS = "headrace.backends"
 BUILT_IN = ("auto", "native", "torch", "triton")
-LEAST_TRITON = (3, 7)
+MIN_TRITON_VERSION = (3, 7)
 
 
 def open_backend(options: Options, rank: int = 0) -> Ops:
-    """`auto` is the native back end on a CPU, and torch on any other device. Later ranks take later devices."""
-    # Before the device is tried, since it may be this package that tells torch of it.
-    outside = None if options.backend in BUILT_IN else _outside(options.backend)
-    device, threads = _device(options.device, rank), options.threads or usable_threads()
+    """Returns the ops for one rank. `auto` means the native back end on a CPU, and torch on any other device."""
+    # A plugin is imported before the device is opened, because it may be what registers the device with torch.
+    plugin = None if options.backend in BUILT_IN else _load_plugin(options.backend)
+    device = _open_device(options.device, rank)
+    threads = options.threads or usable_threads()
     is_native = options.backend == "native" or (options.backend == "auto" and device.type == "cpu")
-    # Beside the native pool, torch's only decodes checkpoints. It knows nothing of a container's quota.
+    # Beside the native thread pool, torch's threads only decode checkpoints. They are still capped, because torch knows
+    # nothing of a container's CPU quota.
     torch.set_num_threads(min(threads, torch.get_num_threads()) if is_native else threads)
     if is_native and device.type != "cpu":
         raise LoadError(f"the native back end runs on the CPU, not on {device}")
-    if outside:
-        return outside(device)
-    return NativeOps(threads) if is_native else _triton(device) if options.backend == "triton" else Ops(device)
+    if plugin:
+        return plugin(device)
+    if is_native:
+        return NativeOps(threads)
+    if options.backend == "triton":
+        return _open_triton(device)
+    return Ops(device)
 
 
 def _load_triton(interpreted: bool) -> None:
-    """Triton decides when it is imported whether to compile kernels or to interpret them."""
+    """Imports Triton in the right mode. It decides at import whether to compile kernels or to interpret them."""
     if "triton" not in sys.modules and interpreted:
         os.environ["TRITON_INTERPRET"] = "1"
     try:
@@ -41,16 +48,18 @@ def _load_triton(interpreted: bool) -> None:
     except ImportError as error:
         advice = "pip install 'headrace[gpu]'"
         raise LoadError(f"the triton back end needs the extra `gpu`: {advice} ({error})") from error
-    if tuple(map(int, triton.__version__.split(".")[:2])) < LEAST_TRITON:
-        raise LoadError(
-            f"the triton back end needs Triton {LEAST_TRITON[0]}.{LEAST_TRITON[1]}, not {triton.__version__}"
-        )
-    if isinstance(triton.language.sum, triton.JITFunction) == interpreted:
+    version = tuple(map(int, triton.__version__.split(".")[:2]))
+    if version < MIN_TRITON_VERSION:
+        major, minor = MIN_TRITON_VERSION
+        raise LoadError(f"the triton back end needs Triton {major}.{minor}, not {triton.__version__}")
+    is_compiling = isinstance(triton.language.sum, triton.JITFunction)
+    if is_compiling == interpreted:
         wanted = "be 1 before Triton is imported, to run it on a CPU" if interpreted else "not be set, to compile"
         raise LoadError(f"TRITON_INTERPRET must {wanted}")
 
 
-def _device(name: str, rank: int) -> torch.device:
+def _open_device(name: str, rank: int) -> torch.device:
+    """Returns a rank's device, after checking that it works. Rank n takes the n-th accelerator after the named one."""
     try:
         device = torch.device(name)
         if rank and device.type != "cpu":
@@ -61,21 +70,21 @@ def _device(name: str, rank: int) -> torch.device:
     return device
 
 
-def _triton(device: torch.device) -> Ops:
+def _open_triton(device: torch.device) -> Ops:
     _load_triton(interpreted=device.type == "cpu")
     from headrace.ops.triton.ops import TritonOps
 
     return TritonOps(device)
 
 
-def _outside(name: str) -> type[Ops]:
+def _load_plugin(name: str) -> type[Ops]:
     registered = metadata.entry_points(group=ENTRY_POINTS)
     if name not in registered.names:
         raise LoadError(f"there is no back end {name!r}; there are {', '.join([*BUILT_IN, *sorted(registered.names)])}")
     try:
-        kind = registered[name].load()
+        plugin = registered[name].load()
     except Exception as error:
         raise LoadError(f"the back end {name!r} did not load from {registered[name].value}: {error!r}") from error
-    if not (isinstance(kind, type) and issubclass(kind, Ops)):
+    if not (isinstance(plugin, type) and issubclass(plugin, Ops)):
         raise LoadError(f"the back end {name!r} must be a subclass of Ops, and {registered[name].value} is not")
-    return kind
+    return plugin

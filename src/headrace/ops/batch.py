@@ -1,4 +1,4 @@
-"""What ops know about a step: its spans, and the pool that holds their state."""
+"""What ops know about a step: its spans, their block tables, and the block pool that holds their state."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,16 +11,19 @@ from headrace.core.plan import MAX_SAVES, MAX_SEQUENCES, MAX_STEP_TOKENS, Span
 from headrace.core.state import CACHE_LINE, PerSequence, PerToken, StateLayout
 from headrace.ops.memory import DTYPES, reserve
 
-AXES = 3  # time, height and width
-# What may follow a picture's embeddings: each token's offset in each axis, and how far it moves the count of places.
+AXES = 3  # Multimodal RoPE (M-RoPE) has the axes time, height and width.
+# An image's embeddings may be followed by this many columns: each token's offset on each axis, and then how far the
+# token advances the position counter.
 PLACE_COLUMNS = AXES + 1
 
 
 class StatePool:
-    """The blocks behind every page and slot."""
+    """The memory of the block pool, which holds every KV page and every state slot."""
 
     def __init__(self, layout: StateLayout, memory: Tensor) -> None:
-        self.layout, self.memory = layout, memory  # bytes: [blocks, a block's]
+        self.layout = layout
+        self.memory = memory  # This is uint8 [blocks, block_bytes].
+        # For each part of a fixed-size state, the index of its block in a slot and its offset there: [parts, 2].
         self.places = {spec: torch.tensor(places, dtype=torch.int32) for spec, places in layout.places.items()}
 
     @staticmethod
@@ -30,74 +33,104 @@ class StatePool:
         return StatePool(layout, memory.view(blocks, layout.block_bytes))
 
     def pages(self, spec: PerToken) -> Tensor:
-        """A view of every block as a page of this state: [blocks, parts, entries, an entry's bytes]."""
+        """Views every block as a page of one paged cache: uint8 [blocks, parts, entries, bytes of an entry]."""
         raw = self.memory.narrow(1, self.layout.offsets[spec], spec.parts * spec.part_bytes)
         return raw.view(len(raw), spec.parts, spec.entries, -1)
 
     def parts(self, spec: PerSequence, slot: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """A view of every cache line as the start of a part, [lines, entries, width], and the lines of a slot's."""
-        values, line = self.memory.view(-1).view(DTYPES[spec.format]), CACHE_LINE // spec.format.bytes
-        candidates = values.unfold(0, spec.entries * spec.width, line).unflatten(1, (spec.entries, spec.width))
+        """Returns a view of the block pool, and the indices in that view of one slot's parts of a fixed-size state.
+
+        A part may start at any cache line, so the view has an overlapping item for each: [cache lines, entries, width].
+        """
+        values = self.memory.view(-1).view(DTYPES[spec.format])
+        values_per_line = CACHE_LINE // spec.format.bytes
+        view = values.unfold(0, spec.entries * spec.width, values_per_line).unflatten(1, (spec.entries, spec.width))
         blocks, offsets = self.places[spec].long().T
         starts = torch.tensor(slot)[blocks] * self.layout.block_bytes + offsets
-        return candidates, (starts // CACHE_LINE).to(self.memory.device)
+        return view, (starts // CACHE_LINE).to(self.memory.device)
 
 
 class StepTables:
-    """A step's spans as arrays at fixed addresses, which a recorded program reads anew each time it runs."""
+    """A step's tokens, spans and block tables, in arrays whose addresses never change.
+
+    A recorded program holds those addresses, and so sees the new contents each time it runs.
+    """
 
     def __init__(self, layout: StateLayout, max_tokens: int, hidden: int = 1) -> None:
         self.max_tokens = max_tokens
         self.tokens = torch.zeros(MAX_STEP_TOKENS, dtype=torch.int32)
-        self.given = torch.empty(MAX_STEP_TOKENS, hidden)  # the embeddings of the rows whose token is negative
-        self.places = torch.zeros(MAX_STEP_TOKENS, PLACE_COLUMNS)  # likewise, where their tower gives any
-        self.span_of = torch.zeros(MAX_STEP_TOKENS, dtype=torch.int32)
-        self.spans = torch.zeros(MAX_SEQUENCES, 8, dtype=torch.int32)  # `Span` in native/kernels/arguments.h
-        # Each span has its own stretch of `blocks`: its slot, its pages, and at the end its saves.
-        self._saves_at = layout.blocks_for(max_tokens)
-        self._stretch = self._saves_at + MAX_SAVES * (1 + layout.checkpoint_blocks)
-        self.blocks = reserve(4 * MAX_SEQUENCES * self._stretch, huge=False).view(torch.int32)
+        # A row whose token is negative, such as an image's, takes its embedding from `given`. If the vision tower gives
+        # M-RoPE offsets, it takes those from `places`.
+        self.given = torch.empty(MAX_STEP_TOKENS, hidden)
+        self.places = torch.zeros(MAX_STEP_TOKENS, PLACE_COLUMNS)
+        self.span_of = torch.zeros(MAX_STEP_TOKENS, dtype=torch.int32)  # The index of each row's span.
+        # Each span's header has the fields of `Span` in native/kernels/arguments.h.
+        self.spans = torch.zeros(MAX_SEQUENCES, 8, dtype=torch.int32)
+        # Each span has a fixed region of `blocks`. It holds the span's block table, which is its state slot and then
+        # its pages. From `_snapshots_offset` on it holds each snapshot's position and blocks.
+        self._snapshots_offset = layout.blocks_for(max_tokens)
+        self._words_per_span = self._snapshots_offset + MAX_SAVES * (1 + layout.checkpoint_blocks)
+        self.blocks = reserve(4 * MAX_SEQUENCES * self._words_per_span, huge=False).view(torch.int32)
         self._arrays = [table.numpy() for table in (self.tokens, self.span_of, self.spans)]
         self._blocks = self.blocks.numpy()
-        self._listed: dict[int, tuple[tuple[int, ...], tuple[int, ...]]] = {}
+        self._last_written: dict[int, tuple[tuple[int, ...], tuple[int, ...]]] = {}
 
     def fill(self, spans: Sequence[Span], pool: StatePool) -> "Batch":
+        """Writes a step's spans into the tables, and returns the batch that ops receive."""
         tokens: list[int] = []
         span_of: list[int] = []
         headers = []
         for index, span in enumerate(spans):
-            table, saves = index * self._stretch, index * self._stretch + self._saves_at
+            table_start = index * self._words_per_span
+            snapshots_start = table_start + self._snapshots_offset
+            first_row = len(tokens)
             headers.append(
-                (len(tokens), len(span.tokens), span.start, table, span.pending, span.unsettled, len(span.saves), saves)
+                (
+                    first_row,
+                    len(span.tokens),
+                    span.start,
+                    table_start,
+                    span.pending,
+                    span.unsettled,
+                    len(span.saves),
+                    snapshots_start,
+                )
             )
             tokens += span.tokens
             span_of += [index] * len(span.tokens)
-            # From step to step, a span's lists are nearly always the very same objects, and they can be long.
-            slot, pages = self._listed.get(index, (None, None))
+            # Block tables can be long, but they are nearly always the same objects as in the last step, and then they
+            # need not be written again.
+            slot, pages = self._last_written.get(index, (None, None))
             if slot is not span.slot or pages is not span.pages:
-                self._listed[index] = span.slot, span.pages
-                self._list(table, span.slot + span.pages)
+                self._last_written[index] = span.slot, span.pages
+                self._write_blocks(table_start, span.slot + span.pages)
             if span.saves:
-                self._list(saves, [word for save in span.saves for word in (save.position, *save.blocks)])
+                words = [word for snapshot in span.saves for word in (snapshot.position, *snapshot.blocks)]
+                self._write_blocks(snapshots_start, words)
         contents: list[list[Any]] = [tokens, span_of, headers]
         for array, values in zip(self._arrays, contents, strict=True):
             array[: len(values)] = values
         return Batch(len(tokens), spans, self, pool)
 
     def give(self, row: int, embeddings: Tensor) -> None:
-        """After `fill`: these take the place of the tokens' own, from this row on."""
-        rows, hidden = slice(row, row + len(embeddings)), self.given.shape[1]
-        self.tokens[rows], self.given[rows] = -1, embeddings[:, :hidden]
+        """Replaces the token embeddings from `row` on with these, such as an image's. Call it after `fill`.
+
+        `embeddings` is [rows, hidden], or [rows, hidden + MROPE_COLUMNS] if it carries M-RoPE offsets.
+        """
+        rows = slice(row, row + len(embeddings))
+        hidden = self.given.shape[1]
+        self.tokens[rows] = -1
+        self.given[rows] = embeddings[:, :hidden]
         if embeddings.shape[1] > hidden:
             self.places[rows] = embeddings[:, hidden:]
 
-    def _list(self, at: int, words: Sequence[int]) -> None:
-        self._blocks[at : at + len(words)] = words
+    def _write_blocks(self, offset: int, words: Sequence[int]) -> None:
+        self._blocks[offset : offset + len(words)] = words
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Row i of every activation belongs to the step's token i. Spans follow one another."""
+    """One step, as ops see it. Row i of every activation belongs to the step's i-th token, span after span."""
 
     rows: int
     spans: Sequence[Span]
@@ -105,7 +138,7 @@ class Batch:
     pool: StatePool
 
     def __iter__(self) -> Iterator[tuple[Span, slice]]:
-        """Each span with its rows."""
+        """Yields each span with the slice of rows that belong to it."""
         first = 0
         for span in self.spans:
             yield span, slice(first, first + len(span.tokens))
@@ -113,7 +146,9 @@ class Batch:
 
 
 def one_span(layout: StateLayout, tokens: tuple[int, ...], device: torch.device, room: int = 0) -> Batch:
-    """The start of a sequence as a step of its own, in a pool of its own with pages for `room` tokens or more."""
+    """Returns a batch with one span that starts a sequence, in a new block pool with pages for at least `room`
+    tokens.
+    """
     room = max(room, len(tokens))
     blocks = tuple(range(layout.blocks_for(room)))
     span = Span(0, tokens, blocks[: layout.slot_blocks], blocks[layout.slot_blocks :])

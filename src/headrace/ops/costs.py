@@ -1,4 +1,4 @@
-"""The least that each op must compute and move, whichever back end runs it."""
+"""The cost model of each op: the least that it must compute and move, whichever back end runs it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,13 +10,14 @@ from headrace.core.costs import Formula
 from headrace.core.state import Format, PerToken
 from headrace.ops.matrix import Matrix
 
-# Tensor arguments that are weights. All others are activations, with a row for each token.
+# These tensor arguments are weights. All other tensor arguments are activations, with a row for each token.
 CONSTANTS = frozenset({"table", "taps", "frequencies", "bias", "norm_bias", "gate_bias"})
+# Each of these ops overwrites the named argument.
 IN_PLACE = {"add_rms_norm": "residual", "add_layer_norm": "residual", "rotate": "x", "write_streams": "streams"}
 
-_EXP = 24  # an exponential, in the multiplications and additions that it takes the place of
-# For each value of the op's first activation.
-_ELEMENTWISE = {
+_EXP = 24  # An exponential costs as much as this many multiplications and additions.
+# Each of these ops does about this many operations for each value of its first activation argument.
+_OPERATIONS_PER_VALUE = {
     "rms_norm": 4,
     "add_rms_norm": 5,
     "add_layer_norm": 8,
@@ -40,17 +41,17 @@ _ELEMENTWISE = {
 
 
 @dataclass(frozen=True)
-class _Rates:
-    """Of one kind of paged state."""
+class _CacheCost:
+    """The cost of reading one token's entries from some paged caches, and the format that they are multiplied in."""
 
     entry_bytes: int
     format: Format
 
     @staticmethod
-    def of(*caches: PerToken) -> "_Rates":
-        exact = any(cache.format is Format.FLOAT32 for cache in caches)
+    def of(*caches: PerToken) -> "_CacheCost":
+        is_float32 = any(cache.format is Format.FLOAT32 for cache in caches)
         size = sum(cache.parts * cache.part_bytes // cache.entries for cache in set(caches))
-        return _Rates(size, Format.FLOAT32 if exact else Format.BFLOAT16)
+        return _CacheCost(size, Format.FLOAT32 if is_float32 else Format.BFLOAT16)
 
 
 def activations(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -58,52 +59,75 @@ def activations(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def formula(op: str, arguments: Mapping[str, Any], result: Any) -> Formula:
+    """Returns the cost formula of one op call, from its arguments by name and its result."""
     inputs = list(activations(arguments).values())
-    outputs = [value for value in (result if isinstance(result, tuple) else [result]) if isinstance(value, Tensor)]
-    outputs += [arguments[IN_PLACE[op]]] if op in IN_PLACE else []
+    results = result if isinstance(result, tuple) else (result,)
+    outputs = [value for value in results if isinstance(value, Tensor)]
+    if op in IN_PLACE:
+        outputs.append(arguments[IN_PLACE[op]])
     plain = Formula(
-        row_operations=_ELEMENTWISE.get(op, 0) * (inputs[0].shape[1] if inputs else 0),
+        row_operations=_OPERATIONS_PER_VALUE.get(op, 0) * (inputs[0].shape[1] if inputs else 0),
         row_bytes=4 * sum(tensor.shape[1] for tensor in inputs + outputs),
     )
-    return replace(plain, **_own_terms(op, arguments))
+    return replace(plain, **_op_specific_terms(op, arguments))
 
 
-def _own_terms(op: str, a: Mapping[str, Any]) -> dict[str, Any]:
+def _op_specific_terms(op: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the fields of `Formula` in which an op differs from an element-wise one."""
     match op:
         case "linear" | "swiglu":
-            matrix = a["matrix" if op == "linear" else "gate_up"]
+            matrix = arguments["matrix" if op == "linear" else "gate_up"]
             shape = matrix.shape
-            operations = shape.groups * _product([matrix])
+            operations = shape.groups * _operations_per_row([matrix])
             return dict(format=shape.precision, row_operations=operations, weight_bytes=shape.bytes)
         case "experts":
-            both, chosen, groups = (a["gate_up"], a["down"]), a["routing"].experts.shape[1], a["down"].shape.groups
-            size = sum(matrix.shape.bytes for matrix in both) // groups
-            terms = dict(format=both[0].shape.precision, row_operations=chosen * _product(both))
-            return terms | dict(expert_bytes=size, experts=groups, chosen=chosen)
+            matrices = arguments["gate_up"], arguments["down"]
+            chosen = arguments["routing"].experts.shape[1]
+            num_experts = arguments["down"].shape.groups
+            return dict(
+                format=arguments["gate_up"].shape.precision,
+                row_operations=chosen * _operations_per_row(matrices),
+                expert_bytes=sum(matrix.shape.bytes for matrix in matrices) // num_experts,
+                experts=num_experts,
+                chosen=chosen,
+            )
         case "short_conv" | "remember" | "previous_rows" | "place_tokens" | "pool_keys":
-            window = a["window"]
-            return dict(state_bytes=window.parts * window.part_bytes // window.entries * len(a.get("taps", "x")))
+            window = arguments["window"]
+            row_bytes = window.parts * window.part_bytes // window.entries
+            window_rows = len(arguments["taps"]) if "taps" in arguments else 1
+            return dict(state_bytes=row_bytes * window_rows)
         case "delta_rule" | "settle":
-            state = a["ring"].state
+            state = arguments["ring"].state
             values = state.parts * state.entries * state.width
             # Each value of the state is decayed, updated, and read twice.
             return dict(row_operations=7 * values, state_bytes=4 * values, rewrites_state=True)
         case "attention" | "attend_stripe":
-            keys, values, selection = a["keys"], a["values"], a["selection"]
-            rates, heads = _Rates.of(keys, values), a["q"].shape[1] // keys.width
-            most = selection.pools.shape[1] * selection.pool_size if selection else 0
-            terms = dict(format=rates.format, entry_bytes=rates.entry_bytes // keys.stripes, most_entries=most)
-            return terms | dict(entry_operations=heads * (2 * (keys.width + values.width) + _EXP) // keys.stripes)
+            keys = arguments["keys"]
+            values = arguments["values"]
+            selection = arguments["selection"]
+            cost = _CacheCost.of(keys, values)
+            heads = arguments["q"].shape[1] // keys.width
+            return dict(
+                format=cost.format,
+                entry_bytes=cost.entry_bytes // keys.stripes,
+                most_entries=selection.pools.shape[1] * selection.pool_size if selection else 0,
+                entry_operations=heads * (2 * (keys.width + values.width) + _EXP) // keys.stripes,
+            )
         case "select_pools" | "shortlist_pools":
-            rates, size = _Rates.of(a["pooled"]), a["pooled"].tokens_per_entry
-            stripes = a["pooled"].stripes
-            terms = dict(entry_bytes=rates.entry_bytes // stripes, entry_operations=2 * a["q"].shape[1] // stripes)
-            return terms | dict(format=rates.format, tokens_per_entry=size, least_entries=a["budget"])
+            pooled: PerToken = arguments["pooled"]
+            cost = _CacheCost.of(pooled)
+            return dict(
+                format=cost.format,
+                entry_bytes=cost.entry_bytes // pooled.stripes,
+                entry_operations=2 * arguments["q"].shape[1] // pooled.stripes,
+                tokens_per_entry=pooled.tokens_per_entry,
+                least_entries=arguments["budget"],
+            )
         case "copy_blocks":
-            return dict(row_bytes=2 * a["pool"].layout.block_bytes)
+            return dict(row_bytes=2 * arguments["pool"].layout.block_bytes)
     return {}
 
 
-def _product(matrices: Sequence[Matrix]) -> int:
-    """Operations for one row to meet one group of each."""
+def _operations_per_row(matrices: Sequence[Matrix]) -> int:
+    """Returns the operations needed to multiply one row by one group of each of these matrices."""
     return sum(2 * matrix.shape.rows * matrix.shape.columns for matrix in matrices)

@@ -1,4 +1,4 @@
-"""Draws as arrays, in the form that every back end samples from."""
+"""Sampling metadata as arrays, in the form that every back end samples from, and the noise that they sample with."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from headrace.core.plan import Draw, SharedOffsets
 
-# These mirror `Draw` and `Edit` in native/kernels/sampling.h.
+# These mirror `SamplingRecord` and `LogitEdit` in native/kernels/sampling.h.
 DRAW = np.dtype(
     [("key", "u8")]
     + [(name, "i4") for name in ("row", "top_k", "first_edit", "edits", "mask")]
@@ -15,65 +15,75 @@ DRAW = np.dtype(
 )
 EDIT = np.dtype([("token", "i4"), ("penalty", "f4"), ("offset", "f4")])
 _NO_EDITS = np.zeros(0, EDIT)
-MAX_BATCH_EDITS = 1 << 19  # Bounds the memory of one table of edits, at 6 MB and one more draw's.
+# This bounds a table of edits to 6 MB, plus the edits of one more sample.
+MAX_BATCH_EDITS = 1 << 19
 
 _GOLDEN_GAMMA = 0x9E3779B97F4A7C15
-_MIX_STEPS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))  # SplitMix64: shift, then multiplier
-_WORD = (1 << 64) - 1
+# Each step of SplitMix64 is a shift and a multiplier.
+_MIX_STEPS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+_UINT64_MASK = (1 << 64) - 1
 
 
-def tabulate(draws: Sequence[tuple[int, Draw]]) -> tuple[NDArray[np.void], NDArray[np.void], NDArray[np.uint8]]:
-    """Tables of DRAW and EDIT, and the masks, from draws paired with their rows of the logits. Edits apply in order."""
+def tabulate(samples: Sequence[tuple[int, Draw]]) -> tuple[NDArray[np.void], NDArray[np.void], NDArray[np.uint8]]:
+    """Returns a table of SAMPLING_RECORD, a table of LOGIT_EDIT, and the concatenated grammar bitmasks.
+
+    Each sample is a row of the logits and how to sample from it. A sample's edits apply in the order listed.
+    """
     records = []
     edits = []
     first_edit = 0
     masks = bytearray()
-    for row, draw in draws:
-        key = _mix(_mix(draw.seed & _WORD) + (draw.position + 1) * _GOLDEN_GAMMA & _WORD)
-        top_k = min(draw.top_k, 2**31 - 1)
-        own = _edits(draw)
-        mask = len(masks) // 4 if draw.allowed else -1
-        records.append((key, row, top_k, first_edit, len(own), mask, draw.temperature, draw.top_p, draw.min_p))
-        masks += draw.allowed
-        if len(own):
-            edits.append(own.view(np.int32))  # NumPy copies plain words much faster than records.
-            first_edit += len(own)
+    for row, metadata in samples:
+        key = _splitmix64(
+            _splitmix64(metadata.seed & _UINT64_MASK) + (metadata.position + 1) * _GOLDEN_GAMMA & _UINT64_MASK
+        )
+        top_k = min(metadata.top_k, 2**31 - 1)
+        own_edits = _logit_edits(metadata)
+        mask = len(masks) // 4 if metadata.allowed else -1
+        records.append(
+            (key, row, top_k, first_edit, len(own_edits), mask, metadata.temperature, metadata.top_p, metadata.min_p)
+        )
+        masks += metadata.allowed
+        if len(own_edits):
+            edits.append(own_edits.view(np.int32))  # NumPy copies plain integers much faster than structured records.
+            first_edit += len(own_edits)
     table = np.concatenate(edits).view(EDIT) if edits else _NO_EDITS
     return np.array(records, DRAW), table, np.frombuffer(masks, np.uint8)
 
 
-def in_batches(draws: Sequence[tuple[int, Draw]]) -> Iterator[Sequence[tuple[int, Draw]]]:
-    """Splits draws so that no table of edits grows large. Ordinary draws all stay in one batch."""
+def in_batches(samples: Sequence[tuple[int, Draw]]) -> Iterator[Sequence[tuple[int, Draw]]]:
+    """Splits samples into batches, so that no table of edits grows large. Ordinary samples all stay in one batch."""
     first = 0
     edits = 0
-    for index, (_, draw) in enumerate(draws):
+    for index, (_, metadata) in enumerate(samples):
         if edits > MAX_BATCH_EDITS:
-            yield draws[first:index]
+            yield samples[first:index]
             first = index
             edits = 0
-        edits += draw.num_edits
-    yield draws[first:]
+        edits += metadata.num_edits
+    yield samples[first:]
 
 
-def offset_arrays(draw: Draw) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-    """The tokens whose logits a draw adds to, and what it adds."""
-    if isinstance(draw.offsets, SharedOffsets):
-        return draw.offsets.arrays()
-    tokens = np.array([token for token, _ in draw.offsets], np.int32)
-    return tokens, np.array([offset for _, offset in draw.offsets], np.float32)
+def offset_arrays(metadata: Draw) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+    """Returns the tokens whose logits get an offset, from logit bias or penalties, and those offsets."""
+    if isinstance(metadata.offsets, SharedOffsets):
+        return metadata.offsets.arrays()
+    tokens = np.array([token for token, _ in metadata.offsets], np.int32)
+    return tokens, np.array([offset for _, offset in metadata.offsets], np.float32)
 
 
-def _edits(draw: Draw) -> NDArray[np.void]:
-    if not draw.num_edits:
+def _logit_edits(metadata: Draw) -> NDArray[np.void]:
+    """Returns one sample's edits: first its repetition penalties, and then its offsets."""
+    if not metadata.num_edits:
         return _NO_EDITS
-    penalised = np.frombuffer(draw.penalised, np.int32)
-    tokens, offsets = offset_arrays(draw)
-    edits = np.empty(len(penalised) + len(tokens), EDIT)
-    penalties = edits[: len(penalised)]
-    penalties["token"] = penalised
-    penalties["penalty"] = draw.penalty
+    penalized_tokens = np.frombuffer(metadata.penalised, np.int32)
+    tokens, offsets = offset_arrays(metadata)
+    edits = np.empty(len(penalized_tokens) + len(tokens), EDIT)
+    penalties = edits[: len(penalized_tokens)]
+    penalties["token"] = penalized_tokens
+    penalties["penalty"] = metadata.penalty
     penalties["offset"] = 0
-    additions = edits[len(penalised) :]
+    additions = edits[len(penalized_tokens) :]
     additions["token"] = tokens
     additions["penalty"] = 1
     additions["offset"] = offsets
@@ -81,7 +91,10 @@ def _edits(draw: Draw) -> NDArray[np.void]:
 
 
 def uniforms(key: int, count: int) -> NDArray[np.float64]:
-    """Each token's noise, strictly between 0 and 1. The hash is of 32 bits, which vector units multiply quickly."""
+    """Returns a uniform number, strictly between 0 and 1, for each of `count` tokens.
+
+    Each depends only on `key` and the token. The hash works on 32 bits, which vector units multiply quickly.
+    """
     z = np.arange(count, dtype=np.uint32) + np.uint32(key & 0xFFFFFFFF)
     z = (z ^ z >> 17) * 0xED5AD4BB + np.uint32(key >> 32)
     z = (z ^ z >> 11) * 0xAC4C1B51
@@ -89,7 +102,7 @@ def uniforms(key: int, count: int) -> NDArray[np.float64]:
     return ((z ^ z >> 14).astype(np.float64) + 0.5) * 2.0**-32
 
 
-def _mix(word: int) -> int:
+def _splitmix64(word: int) -> int:
     for shift, multiplier in _MIX_STEPS:
-        word = (word ^ word >> shift) * multiplier & _WORD
+        word = (word ^ word >> shift) * multiplier & _UINT64_MASK
     return word

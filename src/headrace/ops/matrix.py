@@ -1,4 +1,4 @@
-"""Packed weight matrices. native/kernels/arguments.h gives the reason for the layout."""
+"""Packed weight matrices. native/kernels/arguments.h explains why they are laid out in strips."""
 
 from dataclasses import dataclass
 
@@ -9,24 +9,29 @@ from headrace.core.sizes import ceil_div
 from headrace.core.state import Format
 from headrace.ops.memory import DTYPES
 
-STRIP = 16
+STRIP = 16  # Weights are packed in strips of this many output channels.
 
 
 def rotation_of(width: int) -> int:
-    """The size of the Hadamard blocks that a row of this width is rotated by, before it is rounded to INT8."""
+    """Returns the size of the Hadamard matrix that rotates a row of this width before it is rounded to INT8.
+
+    It is the largest power of two that divides the width, up to 64. It is also the size of an INT4 quantisation group.
+    """
     return min(64, width & -width)
 
 
 @dataclass(frozen=True)
 class MatrixShape:
-    """`groups` matrices of [rows, columns]: experts, heads, or just one."""
+    """The shape and number formats of `groups` matrices of [rows, columns], such as a layer's experts or heads."""
 
     groups: int
     rows: int
     columns: int
-    storage: Format
-    precision: Format  # of the activations; float32 ones may meet weights stored in BF16, and INT8 ones in INT4
-    gated: bool = False  # the rows are a gate's and then an up projection's
+    storage: Format  # The format of the weights.
+    # The format of the activations. It equals `storage`, except that float32 activations may be multiplied by BF16
+    # weights, and INT8 activations by INT4 weights.
+    precision: Format
+    gated: bool = False  # If set, the first half of the rows is a gate projection, and the second an up projection.
 
     @property
     def strips(self) -> int:
@@ -34,7 +39,7 @@ class MatrixShape:
 
     @property
     def channels(self) -> int:
-        """The rows, padded with zeros to whole strips."""
+        """The number of output channels as stored: the rows, padded with zeros to whole strips."""
         return self.strips * STRIP
 
     @property
@@ -43,7 +48,11 @@ class MatrixShape:
 
     @property
     def row_bytes(self) -> int:
-        """4-bit codes are followed by two bytes for each run of columns, in whole words."""
+        """The size of one channel's weights.
+
+        INT4 codes are followed by each quantisation group's scale and zero point, a byte each, padded to whole 4-byte
+        words.
+        """
         if self.storage is Format.INT4:
             return self.columns // 2 + 4 * ceil_div(self.columns // rotation_of(self.columns), 2)
         return self.columns * self.storage.bytes
@@ -54,23 +63,34 @@ class MatrixShape:
 
     @property
     def bytes(self) -> int:
-        return self.data_bytes + (8 * self.groups * self.channels if self.precision is Format.INT8 else 0)
+        """The size of the packed matrix. With INT8 activations, each channel also has a float32 scale and an int32
+        sum.
+        """
+        if self.precision is Format.INT8:
+            return self.data_bytes + 8 * self.groups * self.channels
+        return self.data_bytes
 
     def channels_of(self, rows: range) -> Tensor:
-        """Where these rows are stored. A gated matrix alternates strips of gate and up."""
+        """Returns the channel in which each of these rows is stored. A gated matrix alternates strips of gate and
+        up.
+        """
         row = torch.arange(rows.start, rows.stop)
         if not self.gated:
             return row
-        is_up, within = row // (self.rows // 2), row % (self.rows // 2)
-        return (within // STRIP * 2 + is_up) * STRIP + within % STRIP
+        half = row // (self.rows // 2)  # This is 0 for the gate's rows and 1 for the up projection's.
+        within = row % (self.rows // 2)
+        return (within // STRIP * 2 + half) * STRIP + within % STRIP
 
 
 @dataclass(frozen=True)
 class Matrix:
+    """A weight matrix in the form that a back end multiplies by."""
+
     shape: MatrixShape
-    data: Tensor  # as packed: [groups, strips, lines, 16, one word of columns]; `Ops.place` may rearrange it
-    scales: Tensor | None  # [groups, channels], for INT8 activations
-    sums: Tensor | None  # likewise: each channel's sum of weights
+    # As packed, this is [groups, strips, lines, 16, the columns in a 4-byte word]. `Ops.place` may rearrange it.
+    data: Tensor
+    scales: Tensor | None  # Each channel's scale, [groups, channels], if the activations are INT8.
+    sums: Tensor | None  # Each channel's sum of integer weights, in the same shape and in the same case.
     name: str = ""
 
     @property
@@ -79,7 +99,7 @@ class Matrix:
 
     @staticmethod
     def over(blob: Tensor, shape: MatrixShape) -> "Matrix":
-        """Views `shape.bytes` bytes as the weights, then the scales, then the sums."""
+        """Views a buffer of `shape.bytes` bytes as a matrix: the weights, then the scales, then the sums."""
         data = blob[: shape.data_bytes].view(shape.dtype)
         data = data.view(shape.groups, shape.strips, -1, STRIP, 4 // shape.storage.bytes)
         if shape.precision is not Format.INT8:

@@ -1,4 +1,4 @@
-"""Number formats as torch types, and large host buffers."""
+"""The torch type of each number format, and the allocation of large host buffers."""
 
 import contextlib
 import mmap
@@ -21,7 +21,10 @@ HUGE_PAGE = 2 << 20
 
 
 def reserve(size: int, huge: bool = True) -> Tensor:
-    """Zeroed bytes that take no memory until they are written, in `huge` pages where the system has them."""
+    """Returns `size` zeroed bytes that take no memory until they are written.
+
+    They are aligned to a huge page. With `huge`, the system is asked to back them with transparent huge pages.
+    """
     try:
         region = mmap.mmap(-1, round_up(size, HUGE_PAGE) + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError) as error:
@@ -29,7 +32,8 @@ def reserve(size: int, huge: bool = True) -> Tensor:
     if huge:
         prefer_huge_pages(region)
     memory = torch.frombuffer(region, dtype=torch.uint8)
-    return memory[-memory.data_ptr() % HUGE_PAGE :][:size]
+    padding = -memory.data_ptr() % HUGE_PAGE
+    return memory[padding:][:size]
 
 
 def prefer_huge_pages(region: mmap.mmap) -> None:

@@ -1,4 +1,4 @@
-"""Bundles of tensors that pass between layers and ops."""
+"""Small bundles of tensors and settings that layers and ops pass to each other."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,12 +8,12 @@ from torch import Tensor
 
 from headrace.ops.batch import Batch
 
-STREAMS = 4
-STREAM_GATES = 2 * STREAMS + STREAMS**2
+STREAMS = 4  # Hyper-connections (mHC) keep this many residual streams.
+STREAM_GATES = 2 * STREAMS + STREAMS**2  # The gates are the pre weights, the post weights and the mixing matrix.
 
 
 class Activation(IntEnum):
-    """The values are those of `Activation` in native/kernels/activations.h."""
+    """An activation function. The values are those of `Activation` in native/kernels/activations.h."""
 
     NONE = 0
     GELU = 1
@@ -22,6 +22,8 @@ class Activation(IntEnum):
 
 @dataclass(frozen=True)
 class Norm:
+    """The weight, [width], and the epsilon of an RMSNorm or a LayerNorm."""
+
     weight: Tensor
     eps: float
     name: str = ""
@@ -29,53 +31,60 @@ class Norm:
 
 @dataclass(frozen=True)
 class Decay:
-    """The delta rule keeps exp(lower_bound * sigmoid(exp(log_rate) * (forget + bias))) of each key channel.
+    """The parameters of the delta rule's forget gate, which multiplies the recurrent state at every token.
 
-    Without a lower bound, it keeps exp(-exp(log_rate) * softplus(forget + bias)) of each whole head.
+    With a lower bound, each key channel decays by exp(lower_bound * sigmoid(exp(log_rate) * (forget + bias))).
+    Without one, each whole head decays by exp(-exp(log_rate) * softplus(forget + bias)).
     """
 
     log_rate: Tensor  # [heads]
-    bias: Tensor  # as wide as `forget`: [heads * dim], or [heads]
+    bias: Tensor  # It is as wide as `forget`: [heads * dim] with a lower bound, and [heads] without.
     lower_bound: float | None
 
 
 @dataclass(frozen=True)
 class StreamGates:
-    """What turns a hyper-connection's projection into its gates."""
+    """The parameters that turn a hyper-connection's projection into its gates."""
 
-    scale: Tensor  # [3]: for pre, post and the mixing matrix
+    scale: Tensor  # [3]: one each for the pre weights, the post weights and the mixing matrix.
     base: Tensor  # [STREAM_GATES]
-    iterations: int
+    iterations: int  # The number of Sinkhorn iterations.
     eps: float
 
 
 @dataclass(frozen=True)
 class Router:
-    """Choose `chosen` experts by sigmoid(logit) + bias, and add the `shared` ones that are stored after them.
+    """How an MoE layer turns its router logits into experts and weights.
 
-    With `softmax`, they are chosen by logit + bias and weighed by a softmax over the chosen. One more logit follows
-    theirs, and its sigmoid weighs the shared ones.
+    It picks the top `chosen` routed experts by sigmoid(logit) + bias, and weights them by sigmoid(logit). It then
+    appends the `shared` experts, which are stored after the routed ones.
+
+    With `softmax`, experts are picked by logit + bias, and weighted by a softmax over those picked. One more logit then
+    follows the routed experts' logits, and its sigmoid weights the shared experts.
     """
 
     bias: Tensor  # [routed experts]
     chosen: int
     shared: int
-    normalized: bool
-    scale: float
+    normalized: bool  # If set, the routed experts' weights are divided by their sum.
+    scale: float  # The routed experts' weights are finally multiplied by this.
     softmax: bool = False
 
 
 @dataclass(frozen=True)
 class Routing:
+    """Each row's experts and their weights."""
+
     experts: Tensor  # int32 [rows, chosen + shared]
-    weights: Tensor
+    weights: Tensor  # float32 [rows, chosen + shared]
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The pools that each row attends to, in position order, beside the tokens of its unfinished pool.
+    """The pools of `pool_size` consecutive tokens that the indexer selected for each row, in position order.
 
-    A row with no more complete pools than the budget attends to everything, and its entries mean nothing.
+    A row attends to these pools and to the tokens of its own incomplete pool. A row with no more complete pools than
+    the budget attends to every earlier token, and its entries in `pools` mean nothing.
     """
 
     pools: Tensor  # int32 [rows, budget]
@@ -84,7 +93,7 @@ class Selection:
 
 @dataclass(frozen=True)
 class Staged:
-    """A forward pass that is ready to run. Its output is valid until it runs again."""
+    """A forward pass that a back end has prepared. The tensor that `run` returns is valid until it is called again."""
 
     run: Callable[[Batch], Tensor]
     scratch_bytes: int

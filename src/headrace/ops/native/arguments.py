@@ -1,4 +1,4 @@
-"""Kernel arguments as words, in the order of the structs in native/kernels/arguments.h."""
+"""Flattens kernel arguments into 8-byte words, in the order of the structs in native/kernels/arguments.h."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,72 +14,77 @@ from headrace.ops.types import Selection
 
 
 class RowCount(int):
-    """A number that grows in proportion to the step's rows."""
+    """An argument that is proportional to the step's rows. A recorded program multiplies it anew for each step."""
 
 
 @dataclass(frozen=True, slots=True)
 class Workspace:
-    """Memory that a kernel needs only while it runs. It takes two words: an address and a size."""
+    """Temporary memory that a kernel needs while it runs. It is passed as two words: an address and a size."""
 
-    growing: int  # bytes that grow in proportion to the step's rows
-    fixed: int = 0
+    growing: int  # The bytes that are proportional to the step's rows.
+    fixed: int = 0  # The bytes that are needed whatever the number of rows.
 
 
-# A tensor or an array stands for its address, and a float for the bits of a double. Arrays are cheaper to make than
-# tensors, and are for calls that run at once.
+# A tensor or an array is passed as its address, and a float as the bits of a double. Arrays are cheaper to create than
+# tensors, but can be used only in calls that run at once and are not recorded.
 Word = int | float | Tensor | NDArray[Any] | Workspace
 Words = tuple[Word, ...]
 NO_ROWS: Words = (0, 0, 0, 0)
 
 
 def rows(x: Tensor) -> Words:
-    """An activation."""
+    """Flattens an activation, whose number of rows changes from step to step, into a `Rows` struct."""
     return x, RowCount(x.shape[0]), x.shape[1], x.stride(0)
 
 
 def constant_rows(x: Tensor) -> Words:
+    """Flattens a tensor whose number of rows is the same in every step, such as a weight, into a `Rows` struct."""
     return x, x.shape[0], x.shape[1], x.stride(0)
 
 
 def byte_rows(x: Tensor) -> Words:
+    """Flattens a tensor of any dtype into a `RowsOf<char>` struct, whose width and stride are in bytes."""
     return x, x.shape[0], x.shape[1] * x.itemsize, x.stride(0) * x.itemsize
 
 
-def matrix(m: Matrix) -> Words:
-    shape = m.shape
-    scales, sums = (0 if tensor is None else tensor for tensor in (m.scales, m.sums))
+def matrix(weights: Matrix) -> Words:
+    shape = weights.shape
+    scales = 0 if weights.scales is None else weights.scales
+    sums = 0 if weights.sums is None else weights.sums
     sizes = shape.groups, shape.strips, shape.columns
-    return m.data, scales, sums, *sizes, shape.storage, shape.precision
+    return weights.data, scales, sums, *sizes, shape.storage, shape.precision
 
 
-def batch(b: Batch) -> Words:
-    tables, layout = b.tables, b.pool.layout
-    sizes = RowCount(b.rows), layout.block_bytes, layout.slot_blocks, layout.checkpoint_blocks
-    return tables.span_of, tables.spans, tables.blocks, b.pool.memory, *sizes
+def batch(step: Batch) -> Words:
+    tables = step.tables
+    layout = step.pool.layout
+    sizes = RowCount(step.rows), layout.block_bytes, layout.slot_blocks, layout.checkpoint_blocks
+    return tables.span_of, tables.spans, tables.blocks, step.pool.memory, *sizes
 
 
-def paged(spec: PerToken, b: Batch) -> Words:
-    page_bits, stripe_bits = spec.entries.bit_length() - 1, spec.stripes.bit_length() - 1
+def paged_cache(spec: PerToken, step: Batch) -> Words:
+    page_bits = spec.entries.bit_length() - 1
+    dcp_bits = spec.stripes.bit_length() - 1
     return (
-        b.pool.layout.offsets[spec],
+        step.pool.layout.offsets[spec],
         spec.parts,
         spec.width,
         page_bits,
         spec.lag,
         spec.format,
-        stripe_bits,
+        dcp_bits,
         spec.stripe,
     )
 
 
-def slotted(spec: PerSequence, b: Batch) -> Words:
-    return b.pool.places[spec], spec.parts, spec.entries, spec.width, spec.format
+def slot_state(spec: PerSequence, step: Batch) -> Words:
+    return step.pool.places[spec], spec.parts, spec.entries, spec.width, spec.format
 
 
-def link(group: Group) -> Words:
-    if not (own := group.link):  # it is only being listed
+def communicator(group: Group) -> Words:
+    if not group.link:  # The ranks are not connected, so this call is only being recorded and will never run.
         return 0, 0, group.rank, group.size, 0
-    return own.mailboxes, own.stride, group.rank, group.size, own.board.failed
+    return group.link.mailboxes, group.link.stride, group.rank, group.size, group.link.board.failed
 
 
 def selection(chosen: Selection | None) -> Words:

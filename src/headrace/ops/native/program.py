@@ -1,4 +1,7 @@
-"""Kernel calls as programs: run one at once, or record a whole forward pass and replay it in one native call."""
+"""Runs kernel calls, either one at a time or as a recorded forward pass that is replayed in one native call.
+
+A recorded program does for the CPU what a CUDA graph does for a GPU.
+"""
 
 import struct
 from array import array
@@ -18,11 +21,12 @@ from headrace.ops.native.library import Runtime
 
 Call = tuple[str, Words]
 
-# Kernels round each piece that they take from a workspace up to a cache line.
+# Kernels round each allocation from a workspace up to a cache line, so every workspace has this much extra.
 WORKSPACE_SLACK = 16 * CACHE_LINE
 
 
 def encode(runtime: Runtime, call: Call, address: Callable[[Tensor], int], workspace: Tensor) -> list[int]:
+    """Returns a call as the words of a program: its opcode, and then its arguments."""
     name, arguments = call
     opcode, size = runtime.kernels[name]
     words = [opcode]
@@ -33,20 +37,23 @@ def encode(runtime: Runtime, call: Call, address: Callable[[Tensor], int], works
             words += struct.unpack("q", struct.pack("d", argument))
         elif isinstance(argument, Workspace):
             words += workspace.data_ptr(), workspace.shape[0]
+        elif isinstance(argument, np.ndarray):
+            words.append(argument.ctypes.data)
         else:
-            words.append(argument.ctypes.data if isinstance(argument, np.ndarray) else address(argument))
+            words.append(address(argument))
     if len(words) != 1 + size:
         raise TypeError(f"{name} takes {size} words, not {len(words) - 1}: rebuild the native library")
     return words
 
 
-def workspace_bytes(calls: Sequence[Call], growth: int = 1) -> int:
+def workspace_bytes(calls: Sequence[Call], rows: int = 1) -> int:
+    """Returns the size of a workspace that is enough for each of these calls, with their rows multiplied by `rows`."""
     needs = (word for _, arguments in calls for word in arguments if isinstance(word, Workspace))
-    return max((need.growing * growth + need.fixed for need in needs), default=0) + WORKSPACE_SLACK
+    return max((need.growing * rows + need.fixed for need in needs), default=0) + WORKSPACE_SLACK
 
 
-class Immediate:
-    """Runs each call as it is made."""
+class EagerExecution:
+    """Runs each kernel call as soon as it is made."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
@@ -56,24 +63,26 @@ class Immediate:
         return torch.empty(rows, width, dtype=dtype)
 
     def call(self, name: str, arguments: Words) -> None:
-        if (size := workspace_bytes([(name, arguments)])) > self._workspace.shape[0]:
+        size = workspace_bytes([(name, arguments)])
+        if size > self._workspace.shape[0]:
             self._workspace = torch.empty(size, dtype=torch.uint8)
         words = array("q", encode(self.runtime, (name, arguments), Tensor.data_ptr, self._workspace))
-        self.runtime.run(*words.buffer_info(), 1)
+        address, num_words = words.buffer_info()
+        self.runtime.run(address, num_words, 1)
 
 
 class Recording:
-    """Notes the calls of a forward pass over one row, and the tensors that it makes, and runs nothing."""
+    """Records the kernel calls of a forward pass over one row, and the tensors that it creates. It runs nothing."""
 
     def __init__(self) -> None:
         self.calls: list[Call] = []
-        self.sizes: dict[int, int] = {}  # of the tensors made, by the address of their storage
+        self.sizes: dict[int, int] = {}  # The bytes of each tensor created, by the address of its storage.
 
     def new(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
-        # A stride that is a multiple of 1 KB would put a column of rows into a few cache sets.
+        # With a stride that is a multiple of 1 KB, one column of many rows would fall into just a few cache sets.
         padding = CACHE_LINE // dtype.itemsize if width * dtype.itemsize % 1024 == 0 else 0
         tensor = torch.empty(rows, width + padding, dtype=dtype)
-        self.sizes[_storage(tensor)] = tensor.nbytes
+        self.sizes[_storage_address(tensor)] = tensor.nbytes
         return tensor[:, :width]
 
     def call(self, name: str, arguments: Words) -> None:
@@ -81,17 +90,21 @@ class Recording:
 
 
 class Program:
-    """A recording with its tensors laid out for the largest step. Only its row counts change between runs."""
+    """A recorded forward pass, with its tensors laid out in scratch memory for the largest step.
+
+    Only its row counts change between runs.
+    """
 
     def __init__(self, runtime: Runtime, recording: Recording, output: Tensor) -> None:
         self._runtime = runtime
-        self._calls = recording.calls  # keeps alive every tensor whose address is in the words
-        offsets, size = _lay_out(recording, output)
+        self._calls = recording.calls  # This keeps alive every tensor whose address is in the program.
+        offsets, size = _plan_memory(recording, output)
         self._scratch = reserve(size + workspace_bytes(recording.calls, MAX_STEP_TOKENS))
         self.scratch_bytes = self._scratch.nbytes
 
         def address(tensor: Tensor) -> int:
-            if (storage := _storage(tensor)) not in offsets:
+            storage = _storage_address(tensor)
+            if storage not in offsets:  # It is a weight, a table or the block pool, and stays where it is.
                 return tensor.data_ptr()
             return self._scratch.data_ptr() + offsets[storage] + tensor.data_ptr() - storage
 
@@ -99,40 +112,48 @@ class Program:
         words = [word for call in recording.calls for word in encode(runtime, call, address, workspace)]
         self._words = np.array(words, dtype=np.int64)
         self._address = self._words.ctypes.data
-        self._counts = np.flatnonzero([isinstance(word, RowCount) for word in words])
-        self._counts_a_row = self._words[self._counts]
+        self._row_count_indices = np.flatnonzero([isinstance(word, RowCount) for word in words])
+        self._counts_per_row = self._words[self._row_count_indices]
         start = self._scratch[address(output) - self._scratch.data_ptr() :]
         self._output = start.view(output.dtype).as_strided((MAX_STEP_TOKENS, output.shape[1]), output.stride())
-        self._rows, self._written = 1, self._output[:1]
+        self._rows = 1
+        self._output_rows = self._output[:1]
 
     def __call__(self, batch: Batch) -> Tensor:
-        # A step's weights flush every cache, and then a call into torch or numpy takes tens of microseconds.
+        # The row counts are rewritten only when they change. A step's weights flush every CPU cache, and after that
+        # even a small call into torch or NumPy takes tens of microseconds.
         if batch.rows != self._rows:
-            self._words[self._counts] = self._counts_a_row * batch.rows
-            self._rows, self._written = batch.rows, self._output[: batch.rows]
+            self._words[self._row_count_indices] = self._counts_per_row * batch.rows
+            self._rows = batch.rows
+            self._output_rows = self._output[: batch.rows]
         self._runtime.run(self._address, len(self._words), len(self._calls))
-        return self._written
+        return self._output_rows
 
 
-def _lay_out(recording: Recording, output: Tensor) -> tuple[dict[int, int], int]:
-    """Gives each tensor the lowest offset that is free from its first call to its last. Also returns the total."""
+def _plan_memory(recording: Recording, output: Tensor) -> tuple[dict[int, int], int]:
+    """Returns the offset of each recorded tensor, by the address of its storage, and the total size.
+
+    A tensor gets the lowest offset that is free from the first call that uses it to the last.
+    """
     uses = [
-        (index, storage)
+        (index, _storage_address(word))
         for index, (_, arguments) in enumerate(recording.calls)
         for word in arguments
-        if isinstance(word, Tensor) and (storage := _storage(word)) in recording.sizes
+        if isinstance(word, Tensor) and _storage_address(word) in recording.sizes
     ]
-    last_use = {storage: index for index, storage in uses} | {_storage(output): len(recording.calls)}
+    last_use = {storage: index for index, storage in uses}
+    last_use[_storage_address(output)] = len(recording.calls)
     offsets: dict[int, int] = {}
-    live: list[tuple[int, int, int]] = []  # start, end, last use
+    live: list[tuple[int, int, int]] = []  # Each region that is in use, as its start, its end and its last use.
     total = 0
     for index, storage in uses:
         if storage in offsets:
             continue
         live = sorted(region for region in live if region[2] >= index)
-        start, size = 0, round_up(recording.sizes[storage] * MAX_STEP_TOKENS, CACHE_LINE)
-        for taken, end, _ in live:
-            if start + size <= taken:
+        start = 0
+        size = round_up(recording.sizes[storage] * MAX_STEP_TOKENS, CACHE_LINE)
+        for region_start, end, _ in live:
+            if start + size <= region_start:
                 break
             start = end
         offsets[storage] = start
@@ -141,5 +162,5 @@ def _lay_out(recording: Recording, output: Tensor) -> tuple[dict[int, int], int]
     return offsets, total
 
 
-def _storage(tensor: Tensor) -> int:
+def _storage_address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()

@@ -1,4 +1,4 @@
-"""Reference paged attention, and the indexer that makes it sparse."""
+"""Reference paged attention, and the indexer that selects the tokens for sparse attention."""
 
 from collections.abc import Iterator
 
@@ -8,53 +8,67 @@ from torch import Tensor
 
 from headrace.core.state import Format, PerToken, PerWindow
 from headrace.ops.batch import Batch
-from headrace.ops.reference.stores import change_basis, read_entries, recent_rows, remember_rows, write_entries
+from headrace.ops.reference.stores import change_basis, read_entries, read_window, update_window, write_entries
 from headrace.ops.types import Norm, Selection
 
-# Queries go a few at a time, so that a whole chunk's scores against a long context are never held at once.
-QUERY_BLOCK = 16
-LOWEST_SCORE = -1e30  # the peak of a query that sees no key
+# Queries are handled this many at a time, so that a whole chunk's scores against a long context are never in memory at
+# once.
+QUERY_TILE = 16
+LOWEST_SCORE = -1e30  # This is the maximum score of a query that sees no key.
 
 
 class AttentionOps:
     device: torch.device
 
     def store_entries(self, x: Tensor, cache: PerToken, batch: Batch) -> None:
-        """Writes each row to the cache at its position."""
+        """Writes each row of x, [rows, parts * width], to the KV cache at the row's position."""
         for span, rows in batch:
             write_entries(batch.pool, cache, span, span.start - cache.lag, x[rows])
 
     def attention(
         self, q: Tensor, keys: PerToken, values: PerToken, scale: float, selection: Selection | None, batch: Batch
     ) -> Tensor:
-        """Causal attention over entries that are already stored, this step's included.
+        """Computes causal attention over the KV cache, in which this step's entries are already stored.
 
-        Consecutive heads of `q` share a part of the cache. For latent attention, keys and values are one state.
+        `q` is [rows, heads * key width], and the result is [rows, heads * value width]. Consecutive query heads share a
+        KV head, which is one part of the cache. In latent attention (MLA), `keys` and `values` are the same cache. With
+        a `selection`, attention is sparse.
         """
-        return weigh_values(q, keys, values, scale, selection, batch)[0].flatten(1)
+        out, _, _ = attend_with_statistics(q, keys, values, scale, selection, batch)
+        return out.flatten(1)
 
     def pool_keys(
-        self, x: Tensor, norm: Norm, norm_bias: Tensor, gate_bias: Tensor, window: PerWindow, pooled: PerToken,
+        self,
+        x: Tensor,
+        norm: Norm,
+        norm_bias: Tensor,
+        gate_bias: Tensor,
+        window: PerWindow,
+        pooled: PerToken,
         batch: Batch,
-    ) -> None:  # fmt: skip
-        """Stores a key for each pool that this step completes. `x` is [rows, key then gate].
+    ) -> None:
+        """Stores the indexer's key for each pool of tokens that this step completes.
 
-        A pool's key is its tokens' layer-normed keys, weighed in each channel by a softmax of gate + `gate_bias`.
+        Each row of `x` is a token's key and then its gate. A pool's key is the sum of its tokens' layer-normed keys,
+        weighted in each channel by a softmax of gate + `gate_bias`. The incomplete pool's rows wait in `window`.
         """
         size = pooled.tokens_per_entry
         for span, rows in batch:
             start = span.start - pooled.lag
-            tokens = recent_rows(batch.pool, window, span, x[rows], max(start, 0) % size)[max(-start, 0) :]
-            remember_rows(batch.pool, window, span, x[rows])
+            first_pool, num_waiting = divmod(max(start, 0), size)
+            # A lagging cache has no entry for the sequence's first token.
+            num_skipped = max(-start, 0)
+            tokens = read_window(batch.pool, window, span, x[rows], num_waiting)[num_skipped:]
+            update_window(batch.pool, window, span, x[rows])
             keys, gates = tokens[: len(tokens) // size * size].unflatten(0, (-1, size)).chunk(2, -1)
             keys = F.layer_norm(keys, (pooled.width,), norm.weight, norm_bias, norm.eps)
             pools = ((gates + gate_bias).softmax(1) * keys).sum(1)
-            write_entries(batch.pool, pooled, span, max(start, 0) // size, pools)
+            write_entries(batch.pool, pooled, span, first_pool, pools)
 
     def select_pools(self, q: Tensor, head_weights: Tensor, pooled: PerToken, budget: int, batch: Batch) -> Selection:
-        """Each row's best `budget` complete pools by sum(head weight * ReLU(q . key)). The earliest wins a tie.
+        """Selects each row's top `budget` complete pools, by the sum over heads of head weight * ReLU(q . key).
 
-        Unless the cache is float32, q and the keys are rounded to BF16.
+        The earliest pool wins a tie. Unless the cache is float32, q and the keys are rounded to BF16.
         """
         chosen = torch.zeros(len(q), budget, dtype=torch.int32, device=self.device)
         for row, scores in pool_scores(q, head_weights, pooled, budget, batch):
@@ -62,55 +76,71 @@ class AttentionOps:
         return Selection(chosen, pooled.tokens_per_entry)
 
 
-def weigh_values(
+def attend_with_statistics(
     q: Tensor, keys: PerToken, values: PerToken, scale: float, selection: Selection | None, batch: Batch
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Over the entries that this rank keeps: outputs [rows, heads, width], and each softmax's peak and total."""
-    # [rows, key heads, sharing heads, width]
+    """Computes attention over the cache entries that this rank owns.
+
+    Returns the outputs, [rows, heads, width], and each softmax's maximum score and sum of exponentials, which are both
+    [rows, heads, 1].
+    """
+    # The queries become [rows, KV heads, query heads of each KV head, width].
     queries = change_basis(q, keys).unflatten(1, (keys.parts, -1, keys.width)) * scale
     results = []
     for span, rows in batch:
-        for first in range(rows.start, rows.stop, QUERY_BLOCK):
-            block = slice(first, min(first + QUERY_BLOCK, rows.stop))
-            seen, visible = _keys_seen(span.start - keys.lag + first - rows.start, block, selection, q.device)
-            is_kept = seen % keys.stripes == keys.first_kept
-            k, v = (read_entries(batch.pool, cache, span, seen) for cache in (keys, values))
-            scores = torch.einsum("tphd,tjpd->tphj", queries[block], k)
-            scores = scores.masked_fill(~(visible & is_kept)[:, None, None], -torch.inf)
-            peaks = scores.amax(-1, keepdim=True).clamp(min=LOWEST_SCORE)
-            totals = (weights := (scores - peaks).exp()).sum(-1, keepdim=True)
-            v = v if keys.stripes == 1 else v.masked_fill(~is_kept[..., None, None], 0)
-            results.append((torch.einsum("tphj,tjpd->tphd", weights / totals.clamp(min=1), v), peaks, totals))
-    out, peaks, totals = (torch.cat(each).flatten(1, 2) for each in zip(*results, strict=True))
-    return change_basis(out, values), peaks, totals
+        for first in range(rows.start, rows.stop, QUERY_TILE):
+            tile = slice(first, min(first + QUERY_TILE, rows.stop))
+            position = span.start - keys.lag + first - rows.start
+            key_positions, visible = _visible_keys(position, tile, selection, q.device)
+            is_owned = key_positions % keys.stripes == keys.first_kept
+            k = read_entries(batch.pool, keys, span, key_positions)
+            v = read_entries(batch.pool, values, span, key_positions)
+            scores = torch.einsum("tphd,tjpd->tphj", queries[tile], k)
+            scores = scores.masked_fill(~(visible & is_owned)[:, None, None], -torch.inf)
+            max_scores = scores.amax(-1, keepdim=True).clamp(min=LOWEST_SCORE)
+            weights = (scores - max_scores).exp()
+            sums_exp = weights.sum(-1, keepdim=True)
+            if keys.stripes > 1:  # What was read for another rank's entries may be NaN, which a zero weight would keep.
+                v = v.masked_fill(~is_owned[..., None, None], 0)
+            out = torch.einsum("tphj,tjpd->tphd", weights / sums_exp.clamp(min=1), v)
+            results.append((out, max_scores, sums_exp))
+    out, max_scores, sums_exp = (torch.cat(each).flatten(1, 2) for each in zip(*results, strict=True))
+    return change_basis(out, values), max_scores, sums_exp
 
 
-def _keys_seen(start: int, rows: slice, selection: Selection | None, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Key positions, [rows or 1, keys], and which of them each row may see, [rows, keys]."""
+def _visible_keys(start: int, rows: slice, selection: Selection | None, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Returns the positions of the keys to read, [rows or 1, keys], and which each row may attend to, [rows, keys]."""
     end = start + rows.stop - rows.start
     positions = torch.arange(start, end, device=device)[:, None]
     if selection is None or end // selection.pool_size <= selection.pools.shape[1]:
-        seen = torch.arange(max(end, 1), device=device)[None]  # a lagging cache has nothing for position 0
-        return seen, seen <= positions
-    size, budget = selection.pool_size, selection.pools.shape[1]
+        # At least one key is read, because the first row of a lagging cache sees none.
+        key_positions = torch.arange(max(end, 1), device=device)[None]
+        return key_positions, key_positions <= positions
+    size = selection.pool_size
+    budget = selection.pools.shape[1]
     complete = (positions + 1) // size
     chosen = torch.cat([selection.pools[rows], complete], 1)
     pools = torch.where(complete > budget, chosen, torch.arange(budget + 1, device=device))
-    seen = (pools[..., None] * size + torch.arange(size, device=device)).flatten(1)
-    return seen.minimum(positions), seen <= positions
+    key_positions = (pools[..., None] * size + torch.arange(size, device=device)).flatten(1)
+    return key_positions.minimum(positions), key_positions <= positions
 
 
 def pool_scores(
     q: Tensor, head_weights: Tensor, pooled: PerToken, budget: int, batch: Batch
 ) -> Iterator[tuple[int, Tensor]]:
-    """Each row that has more complete pools than the budget, with the scores of those that this rank keeps."""
-    size, dtype = pooled.tokens_per_entry, torch.float32 if pooled.format is Format.FLOAT32 else torch.bfloat16
+    """Yields each row that has more complete pools than the budget, with the scores of those that this rank owns."""
+    size = pooled.tokens_per_entry
+    dtype = torch.float32 if pooled.format is Format.FLOAT32 else torch.bfloat16
     queries = change_basis(q, pooled).to(dtype).float()
     for span, rows in batch:
-        if (pools := (span.end - pooled.lag) // size) > budget:
-            kept = torch.arange(pools, device=q.device)[pooled.first_kept :: pooled.stripes]
-            keys = read_entries(batch.pool, pooled, span, kept)[:, 0].to(dtype).float()
-            for row, position in enumerate(range(span.start, span.end), rows.start):
-                if (complete := (position + 1 - pooled.lag) // size) > budget:
-                    seen = keys[: len(range(pooled.first_kept, complete, pooled.stripes))]
-                    yield row, head_weights[row] @ (queries[row].view(-1, pooled.width) @ seen.T).relu()
+        num_pools = (span.end - pooled.lag) // size
+        if num_pools <= budget:
+            continue
+        owned = torch.arange(num_pools, device=q.device)[pooled.first_kept :: pooled.stripes]
+        keys = read_entries(batch.pool, pooled, span, owned)[:, 0].to(dtype).float()
+        for row, position in enumerate(range(span.start, span.end), rows.start):
+            num_complete = (position + 1 - pooled.lag) // size
+            if num_complete > budget:
+                num_visible = len(range(pooled.first_kept, num_complete, pooled.stripes))
+                products = queries[row].view(-1, pooled.width) @ keys[:num_visible].T
+                yield row, head_weights[row] @ products.relu()

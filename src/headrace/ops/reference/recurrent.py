@@ -1,4 +1,4 @@
-"""Reference ops on a slot: windows, and linear attention."""
+"""Reference ops on a sequence's state slot: windows of recent rows, and linear attention."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from headrace.core.plan import Span
 from headrace.core.state import PerWindow, Ring
 from headrace.ops.batch import AXES, PLACE_COLUMNS, Batch, StatePool
-from headrace.ops.reference.stores import read_slot, recent_rows, remember_rows, write_slot
+from headrace.ops.reference.stores import read_slot, read_window, update_window, write_slot
 from headrace.ops.types import Decay
 
 
@@ -17,100 +17,121 @@ class RecurrentOps:
     device: torch.device
 
     def copy_blocks(self, pool: StatePool, source: Sequence[int], target: Sequence[int]) -> None:
+        """Copies each `source` block of the block pool to the corresponding `target` block."""
         for old, new in zip(source, target, strict=True):
             pool.memory[new] = pool.memory[old]
 
     def remember(self, x: Tensor, window: PerWindow, batch: Batch) -> None:
-        """Moves each span's last rows into its window, and into its checkpoints the rows before each of them."""
+        """Stores each span's last rows in its window. Each of its snapshots gets the rows before its own position."""
         for span, rows in batch:
-            remember_rows(batch.pool, window, span, x[rows])
+            update_window(batch.pool, window, span, x[rows])
 
     def previous_rows(self, x: Tensor | None, window: PerWindow, batch: Batch) -> Tensor:
-        """The row before each, as the window stores it, and zero before the first. Spans of one row need no `x`."""
+        """Returns the row that precedes each row in its sequence, in the window's precision. Position 0 gets zeros.
+
+        `x` may be None if every span has one row, because the previous rows are then all in the window.
+        """
         x = torch.zeros(batch.rows, window.parts * window.width, device=self.device) if x is None else x
-        return torch.cat([recent_rows(batch.pool, window, span, x[rows], 1)[:-1] for span, rows in batch])
+        return torch.cat([read_window(batch.pool, window, span, x[rows], 1)[:-1] for span, rows in batch])
 
     def place_tokens(self, window: PerWindow, batch: Batch) -> Tensor:
-        """[rows, 16]: each token's place in each axis, the count of places after it, and zeros.
+        """Returns M-RoPE positions, [rows, 16]: each token's position on each axis, the counter after it, and zeros.
 
-        Text stands at the count, and moves it on by one. The rows that were given an embedding bring their own terms.
+        A text token is at the position counter on every axis, and advances it by one. A row that was given an embedding
+        brings its own offsets from the counter, and its own advance. `window` carries the counter between steps.
         """
-        tables, out = batch.tables, torch.zeros(batch.rows, window.width, device=self.device)
+        tables = batch.tables
+        out = torch.zeros(batch.rows, window.width, device=self.device)
         text = torch.eye(PLACE_COLUMNS)[AXES]
-        terms = torch.where(tables.tokens[: batch.rows, None] < 0, tables.places[: batch.rows], text).to(self.device)
+        offsets = torch.where(tables.tokens[: batch.rows, None] < 0, tables.places[: batch.rows], text).to(self.device)
         for span, rows in batch:
-            advance = terms[rows, AXES:]
-            count = recent_rows(batch.pool, window, span, out[:0], 1)[0, AXES] + advance.cumsum(0) - advance
-            out[rows, :PLACE_COLUMNS] = count + terms[rows]
+            advance = offsets[rows, AXES:]
+            counter = read_window(batch.pool, window, span, out[:0], 1)[0, AXES] + advance.cumsum(0) - advance
+            out[rows, :PLACE_COLUMNS] = counter + offsets[rows]
         self.remember(out, window, batch)
         return out
 
     def short_conv(self, x: Tensor, taps: Tensor, window: PerWindow, batch: Batch) -> Tensor:
-        """SiLU of a causal depthwise convolution. `taps` is [taps, channels], the current row's last."""
+        """Returns SiLU of a causal depthwise convolution. `taps` is [taps, channels], with the current row's tap
+        last.
+        """
         out = torch.empty_like(x)
         for span, rows in batch:
-            inputs = recent_rows(batch.pool, window, span, x[rows], len(taps) - 1)
+            inputs = read_window(batch.pool, window, span, x[rows], len(taps) - 1)
             out[rows] = F.silu((inputs.unfold(0, len(taps), 1) * taps.T).sum(-1))
         self.remember(x, window, batch)
         return out
 
     def delta_rule(self, qkv: Tensor, forget: Tensor, beta: Tensor, decay: Decay, ring: Ring, batch: Batch) -> Tensor:
-        """The gated delta rule. `beta` is [rows, heads], and `Decay` gives the shape of `forget`.
+        """Computes linear attention by the gated delta rule, and returns [rows, heads * dim].
 
-        `qkv` is [rows, 2 + sharing, key heads, dim]. Consecutive heads share a query and a key, and the n-th of those
-        that do has its values in section 2 + n.
+        `beta` is [rows, heads], and `Decay` gives the shape of `forget`. `qkv` is [rows, 2 + heads per key head, key
+        heads, dim], flattened. Its section 0 holds the queries and section 1 the keys. Consecutive heads share a query
+        and a key, and the n-th of them has its values in section 2 + n.
 
-        Each part of the state is 16 value columns of one head: [dim, 16]. Each part of its ring is a head's
-        (k, decay, update) for the tokens that are not settled.
+        `ring` is the replay buffer. Each of its parts holds one head's (k, decay, update) for the uncommitted tokens.
+        Each part of `ring.state`, the recurrent state, is 16 value columns of one head: [dim, 16].
         """
-        heads, dim = ring.parts, ring.state.entries
+        heads = ring.parts
+        dim = ring.state.entries
         key_heads = (qkv.shape[1] // dim - heads) // 2
         sections = qkv.unflatten(1, (-1, key_heads, dim))
         q, k = sections[:, :2].repeat_interleave(heads // key_heads, 2).unbind(1)
-        q, k, v = unit_length(q) / dim**0.5, unit_length(k), sections[:, 2:].transpose(1, 2).flatten(1, 2)
-        rate, gate, beta = (
-            decay.log_rate.exp()[:, None],
-            (forget + decay.bias).unflatten(1, (heads, -1)),
-            beta.sigmoid(),
+        q = l2_normalize(q) / dim**0.5
+        k = l2_normalize(k)
+        v = sections[:, 2:].transpose(1, 2).flatten(1, 2)
+        rate = decay.log_rate.exp()[:, None]
+        gate = (forget + decay.bias).unflatten(1, (heads, -1))
+        beta = beta.sigmoid()
+        negative_log_decay = (
+            rate * F.softplus(gate) if decay.lower_bound is None else -decay.lower_bound * (rate * gate).sigmoid()
         )
-        lost = rate * F.softplus(gate) if decay.lower_bound is None else -decay.lower_bound * (rate * gate).sigmoid()
-        kept = (-lost).exp().expand_as(k)
+        decays = (-negative_log_decay).exp().expand_as(k)
         out = v.new_empty(v.shape)
         for span, rows in batch:
-            s, waiting = replayed(batch.pool, ring, span), read_slot(batch.pool, ring, span.slot)
-            settled = span.end - span.unsettled
-            stops = [(settled, span.slot), *((save.position, save.blocks) for save in span.saves)]
+            s = replayed(batch.pool, ring, span)
+            buffered = read_slot(batch.pool, ring, span.slot)
+            committed = span.end - span.unsettled
+            # The state is written to the span's own slot after its committed tokens, and to each snapshot's blocks.
+            writes = [(committed, span.slot), *((snapshot.position, snapshot.blocks) for snapshot in span.saves)]
             for position, t in enumerate(range(rows.start, rows.stop), span.start):
-                update = beta[t, :, None] * (v[t] - ((kept[t] * k[t])[:, :, None] * s).sum(1))
-                s = apply(s, k[t], kept[t], update)
+                update = beta[t, :, None] * (v[t] - ((decays[t] * k[t])[:, :, None] * s).sum(1))
+                s = apply_update(s, k[t], decays[t], update)
                 out[t] = (q[t, :, :, None] * s).sum(1)
-                if position >= settled:
-                    waiting[position % ring.entries] = torch.cat([k[t], kept[t], update], 1).flatten()
-                for slot in (slot for stop, slot in stops if stop == position + 1):
-                    write_slot(batch.pool, ring.state, slot, s.transpose(0, 1).flatten(1))
-            write_slot(batch.pool, ring, span.slot, waiting)
+                if position >= committed:
+                    buffered[position % ring.entries] = torch.cat([k[t], decays[t], update], 1).flatten()
+                for stop, slot in writes:
+                    if stop == position + 1:
+                        write_slot(batch.pool, ring.state, slot, s.transpose(0, 1).flatten(1))
+            write_slot(batch.pool, ring, span.slot, buffered)
         return torch.flatten(out, 1)
 
     def settle(self, ring: Ring, batch: Batch) -> None:
-        """Writes each span's pending tokens into its stored state. The spans' own rows play no part."""
+        """Commits each span's pending tokens from the replay buffer to its stored state. Its own tokens are not
+        used.
+        """
         for span in batch.spans:
-            write_slot(batch.pool, ring.state, span.slot, replayed(batch.pool, ring, span).transpose(0, 1).flatten(1))
+            state = replayed(batch.pool, ring, span)
+            write_slot(batch.pool, ring.state, span.slot, state.transpose(0, 1).flatten(1))
 
 
-def replayed(pool: StatePool, ring: Ring, span: Span) -> Tensor:
-    """The state at the span's start: [heads, key, value]."""
-    dim, waiting = ring.state.entries, read_slot(pool, ring, span.slot)
-    s = read_slot(pool, ring.state, span.slot).view(dim, ring.parts, dim).transpose(0, 1)
+def replayed(pool: StatePool, replay_buffer: Ring, span: Span) -> Tensor:
+    """Returns the state at the span's start, [heads, key, value]: the stored one with its pending tokens replayed."""
+    heads = replay_buffer.parts
+    dim = replay_buffer.state.entries
+    buffered = read_slot(pool, replay_buffer, span.slot)
+    s = read_slot(pool, replay_buffer.state, span.slot).view(dim, heads, dim).transpose(0, 1)
     if span.start == 0:
         return torch.zeros_like(s)
     for position in range(span.start - span.pending, span.start):
-        s = apply(s, *waiting[position % ring.entries].view(ring.parts, 3, dim).unbind(1))
+        k, decays, update = buffered[position % replay_buffer.entries].view(heads, 3, dim).unbind(1)
+        s = apply_update(s, k, decays, update)
     return s
 
 
-def apply(s: Tensor, k: Tensor, kept: Tensor, update: Tensor) -> Tensor:
-    return kept[:, :, None] * s + k[:, :, None] * update[:, None]
+def apply_update(s: Tensor, k: Tensor, decays: Tensor, update: Tensor) -> Tensor:
+    return decays[:, :, None] * s + k[:, :, None] * update[:, None]
 
 
-def unit_length(x: Tensor) -> Tensor:
+def l2_normalize(x: Tensor) -> Tensor:
     return x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()

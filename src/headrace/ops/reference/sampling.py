@@ -1,4 +1,4 @@
-"""Reference sampling."""
+"""Reference sampling and log-probabilities."""
 
 from collections.abc import Sequence
 
@@ -13,37 +13,50 @@ from headrace.ops.draws import offset_arrays, tabulate, uniforms
 
 class SamplingOps:
     def sample(self, logits: Tensor, draws: Sequence[tuple[int, Draw]]) -> list[int]:
-        """A token for each (row, draw), or NOT_FINITE where the row holds a NaN or has no finite peak."""
+        """Samples a token for each pair of a row of `logits` and its sampling metadata.
+
+        The token is NOT_FINITE if the row holds a NaN, or its largest logit is infinite.
+        """
         tokens = []
-        for row, draw in draws:
-            (record,) = tabulate([(row, draw)])[0]
-            x, seen = logits[row].cpu().numpy().copy(), np.frombuffer(draw.penalised, np.int32)
-            x[seen] = np.where(x[seen] > 0, x[seen] / draw.penalty, x[seen] * draw.penalty)
-            biased, offsets = offset_arrays(draw)
+        for row, metadata in draws:
+            records, _, _ = tabulate([(row, metadata)])
+            x = logits[row].cpu().numpy().copy()
+            penalized_tokens = np.frombuffer(metadata.penalised, np.int32)
+            x[penalized_tokens] = np.where(
+                x[penalized_tokens] > 0, x[penalized_tokens] / metadata.penalty, x[penalized_tokens] * metadata.penalty
+            )
+            biased, offsets = offset_arrays(metadata)
             x[biased] += offsets
-            if draw.allowed:
-                x[np.unpackbits(np.frombuffer(draw.allowed, np.uint8), count=len(x), bitorder="little") == 0] = -np.inf
-            tokens.append(choose(x, record) if np.isfinite(x.max()) else NOT_FINITE)
+            if metadata.allowed:
+                bitmask = np.unpackbits(np.frombuffer(metadata.allowed, np.uint8), count=len(x), bitorder="little")
+                x[bitmask == 0] = -np.inf
+            tokens.append(_sample_row(x, records[0]) if np.isfinite(x.max()) else NOT_FINITE)
         return tokens
 
     def log_probabilities(self, logits: Tensor, rows: list[int], tokens: list[int], top: int) -> tuple[Tensor, Tensor]:
-        """Tokens and their log-probabilities, [len(rows), 1 + top]: the given token, then the likeliest."""
+        """Returns token ids and their log-probabilities for these rows, both [len(rows), 1 + top].
+
+        Column 0 is the row's entry of `tokens`, and the others are its `top` likeliest tokens, best first.
+        """
         x = logits[rows]
         likeliest = x.argsort(dim=1, descending=True, stable=True)[:, :top] if top else x[:, :0].long()
-        listed = torch.cat([torch.tensor(tokens, device=x.device)[:, None], likeliest], 1)
-        return listed.int(), x.log_softmax(1).gather(1, listed)
+        token_ids = torch.cat([torch.tensor(tokens, device=x.device)[:, None], likeliest], 1)
+        return token_ids.int(), x.log_softmax(1).gather(1, token_ids)
 
 
-def choose(x: NDArray[np.float32], draw: np.void) -> int:
-    if draw["temperature"] == 0:
+def _sample_row(x: NDArray[np.float32], record: np.void) -> int:
+    """Samples from one row of logits, after applying the temperature, min-p, top-k and top-p in that order."""
+    if record["temperature"] == 0:
         return int(x.argmax())
     with np.errstate(over="ignore"):
-        weights = np.exp((x - x.max()) / draw["temperature"]).astype(np.float64)
-    weights[weights < draw["min_p"]] = 0
+        weights = np.exp((x - x.max()) / record["temperature"]).astype(np.float64)
+    weights[weights < record["min_p"]] = 0
     ranked = np.sort(weights)[::-1]
-    if 0 < draw["top_k"] < len(x):
-        weights[weights < ranked[draw["top_k"] - 1]] = 0
-    if draw["top_p"] < 1:
-        weights[weights < ranked[np.searchsorted(ranked.cumsum(), draw["top_p"] * weights.sum())]] = 0
-    # An exponential race, with noise that belongs to the token.
-    return int((weights / -np.log1p(-uniforms(int(draw["key"]), len(x)))).argmax())
+    if 0 < record["top_k"] < len(x):
+        weights[weights < ranked[record["top_k"] - 1]] = 0
+    if record["top_p"] < 1:
+        last_kept = np.searchsorted(ranked.cumsum(), record["top_p"] * weights.sum())
+        weights[weights < ranked[last_kept]] = 0
+    # This is the exponential form of the Gumbel-max trick. Each token has its own noise.
+    exponentials = -np.log1p(-uniforms(int(record["key"]), len(x)))
+    return int((weights / exponentials).argmax())

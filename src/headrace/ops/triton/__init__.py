@@ -1,5 +1,6 @@
-"""The `triton` back end. Each file has some ops beside their kernels; ops/reference says what they mean.
+"""The `triton` back end. Each module has some ops beside their kernels, and ops/reference defines what they mean.
 
-A launch may depend on a step's numbers of rows and spans and on its longest span, and on nothing else. Kernels read
-all the rest from tables on the device. So a pass never waits for the device, and a captured one can be replayed.
+A launch may depend on a step's number of rows, its number of spans and its longest span, and on nothing else. Kernels
+read everything else from tables on the device. So a forward pass never waits for the device, and it can be captured as
+a CUDA graph and replayed.
 """

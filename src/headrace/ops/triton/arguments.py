@@ -1,4 +1,7 @@
-"""The arguments of kernels, and how a kernel finds state in the pool. Upper-case fields are compiled in."""
+"""The argument types of kernels, and the functions with which a kernel finds state in the block pool.
+
+Upper-case fields are compile-time constants.
+"""
 
 from typing import Any, NamedTuple
 
@@ -10,13 +13,17 @@ from triton.language import constexpr, tensor
 from headrace.core.state import PerSequence, PerToken
 from headrace.ops.batch import StatePool
 from headrace.ops.matrix import rotation_of
-from headrace.ops.triton.formats import FP8, INT8, hadamard, load_values, peak_of, store_values
+from headrace.ops.triton.formats import FP8, INT8, hadamard, load_values, max_abs, store_values
 
-# The columns of a span's header, as `StepTables` fills them.
-FIRST_ROW, COUNT, START, TABLE, PENDING, UNSETTLED, SAVES, SAVE_TABLE, HEADER = map(constexpr, range(9))
+# These are the columns of a span's header, in the order in which `StepTables.fill` writes them, and then their number.
+FIRST_ROW, NUM_ROWS, START, BLOCK_TABLE, PENDING, UNCOMMITTED, NUM_SNAPSHOTS, SNAPSHOT_TABLE, HEADER_WORDS = map(
+    constexpr, range(9)
+)
 
 
 class Rows(NamedTuple):
+    """A 2-D tensor whose rows are contiguous and `stride` values apart."""
+
     data: Any
     stride: Any
 
@@ -25,41 +32,57 @@ class Rows(NamedTuple):
         return Rows(x, x.stride(0))
 
 
-class Step(NamedTuple):
+class StepArguments(NamedTuple):
+    """A step's tables on the device, and the block pool. The first four are the arrays of `StepTables`."""
+
     tokens: Any
     span_of: Any
     spans: Any
-    blocks: Any
+    block_tables: Any
     memory: Any
     block_bytes: Any
     SLOT_BLOCKS: constexpr
-    CHECKPOINT_BLOCKS: constexpr
+    SNAPSHOT_BLOCKS: constexpr
 
 
-class Paged(NamedTuple):
+class PagedCache(NamedTuple):
+    """One layer's paged KV cache. It starts at `offset` in each page, as [PARTS, ENTRIES, ENTRY_BYTES]."""
+
     offset: Any
     PARTS: constexpr
     WIDTH: constexpr
-    PADDED: constexpr  # the width, up to a power of two
-    ROTATION: constexpr
+    PADDED_WIDTH: constexpr  # The width, rounded up to a power of two.
+    HADAMARD_SIZE: constexpr
     ENTRIES: constexpr
     ENTRY_BYTES: constexpr
-    TOKENS: constexpr  # of an entry
+    TOKENS_PER_ENTRY: constexpr
     LAG: constexpr
-    STRIPES: constexpr
-    STRIPE: constexpr
+    DCP_SIZE: constexpr
+    DCP_RANK: constexpr
     FORMAT: constexpr
 
     @staticmethod
-    def of(spec: PerToken, pool: StatePool) -> "Paged":
-        widths = spec.width, triton.next_power_of_2(spec.width), rotation_of(spec.width)
-        entries = spec.entries, spec.part_bytes // spec.entries, spec.tokens_per_entry
-        fixed = spec.parts, *widths, *entries, spec.lag, spec.stripes, spec.stripe, spec.format.value
-        return Paged(pool.layout.offsets[spec], *map(constexpr, fixed))
+    def of(spec: PerToken, pool: StatePool) -> "PagedCache":
+        return PagedCache(
+            offset=pool.layout.offsets[spec],
+            PARTS=constexpr(spec.parts),
+            WIDTH=constexpr(spec.width),
+            PADDED_WIDTH=constexpr(triton.next_power_of_2(spec.width)),
+            HADAMARD_SIZE=constexpr(rotation_of(spec.width)),
+            ENTRIES=constexpr(spec.entries),
+            ENTRY_BYTES=constexpr(spec.part_bytes // spec.entries),
+            TOKENS_PER_ENTRY=constexpr(spec.tokens_per_entry),
+            LAG=constexpr(spec.lag),
+            DCP_SIZE=constexpr(spec.stripes),
+            DCP_RANK=constexpr(spec.stripe),
+            FORMAT=constexpr(spec.format.value),
+        )
 
 
-class Slotted(NamedTuple):
-    places: Any
+class SlotState(NamedTuple):
+    """State of a fixed size. Each of its parts is [ENTRIES, WIDTH], in one block of a sequence's state slot."""
+
+    part_locations: Any  # For each part, the index of its block in the slot and its offset there: [PARTS, 2].
     PARTS: constexpr
     ENTRIES: constexpr
     WIDTH: constexpr
@@ -67,74 +90,84 @@ class Slotted(NamedTuple):
     FORMAT: constexpr
 
     @staticmethod
-    def of(spec: PerSequence, places: torch.Tensor) -> "Slotted":
-        fixed = spec.parts, spec.entries, spec.width, spec.width * spec.format.bytes, spec.format.value
-        return Slotted(places, *map(constexpr, fixed))
+    def of(spec: PerSequence, part_locations: torch.Tensor) -> "SlotState":
+        return SlotState(
+            part_locations=part_locations,
+            PARTS=constexpr(spec.parts),
+            ENTRIES=constexpr(spec.entries),
+            WIDTH=constexpr(spec.width),
+            ENTRY_BYTES=constexpr(spec.width * spec.format.bytes),
+            FORMAT=constexpr(spec.format.value),
+        )
 
 
 @triton.jit
-def locate(step: Step, row: tensor, live: tensor) -> tuple[tensor, tensor]:
-    """The header of each row's span, and the row's position."""
-    span = step.spans + HEADER * tl.load(step.span_of + row, live, 0)
+def locate_rows(step: StepArguments, row: tensor, mask: tensor) -> tuple[tensor, tensor]:
+    """Returns a pointer to the header of each row's span, and each row's position in its sequence."""
+    span = step.spans + HEADER_WORDS * tl.load(step.span_of + row, mask, 0)
     return span, tl.load(span + START) + row - tl.load(span + FIRST_ROW)
 
 
 @triton.jit
-def save_of(step: Step, span: tensor, index: tensor) -> tuple[tensor, tensor]:
-    """A save's position, or -1 after the last; and where its blocks are listed, as a slot's would be."""
-    table = tl.load(span + SAVE_TABLE) + index * (1 + step.CHECKPOINT_BLOCKS)
-    return tl.load(step.blocks + table, index < tl.load(span + SAVES), -1), table + 1
+def snapshot_of(step: StepArguments, span: tensor, index: tensor) -> tuple[tensor, tensor]:
+    """Returns the position of one of a span's snapshots, or -1 past the last, and where its block table starts."""
+    start = tl.load(span + SNAPSHOT_TABLE) + index * (1 + step.SNAPSHOT_BLOCKS)
+    return tl.load(step.block_tables + start, index < tl.load(span + NUM_SNAPSHOTS), -1), start + 1
 
 
 @triton.jit
-def slot_entry(step: Step, spec: Slotted, table: tensor, part: tensor, index: tensor) -> tensor:
-    """Its address. A part past the last stands for the last, so that masked lanes need no care."""
-    place = spec.places + 2 * tl.minimum(part, spec.PARTS - 1)
-    block = tl.load(step.blocks + table + tl.load(place)).to(tl.int64)
-    return step.memory + block * step.block_bytes + tl.load(place + 1) + index * spec.ENTRY_BYTES
+def slot_entry(step: StepArguments, spec: SlotState, block_table: tensor, part: tensor, index: tensor) -> tensor:
+    """Returns the address of an entry in a state slot. `part` is clamped, so masked lanes can never read too far."""
+    location = spec.part_locations + 2 * tl.minimum(part, spec.PARTS - 1)
+    block = tl.load(step.block_tables + block_table + tl.load(location)).to(tl.int64)
+    return step.memory + block * step.block_bytes + tl.load(location + 1) + index * spec.ENTRY_BYTES
 
 
 @triton.jit
 def page_entry(
-    step: Step, cache: Paged, table: tensor, part: tensor, index: tensor, live: tensor
+    step: StepArguments, cache: PagedCache, block_table: tensor, part: tensor, index: tensor, mask: tensor
 ) -> tuple[tensor, tensor]:
-    """Its address, and whether it is live and this rank keeps it."""
-    stored = (index + cache.LAG) // cache.STRIPES
-    live &= (index + cache.LAG) % cache.STRIPES == cache.STRIPE
-    page = tl.load(step.blocks + table + step.SLOT_BLOCKS + stored // cache.ENTRIES, live, 0).to(tl.int64)
+    """Returns the address of each cache entry, and `mask` without the entries that another DCP rank owns."""
+    stored = (index + cache.LAG) // cache.DCP_SIZE
+    mask &= (index + cache.LAG) % cache.DCP_SIZE == cache.DCP_RANK
+    page = tl.load(step.block_tables + block_table + step.SLOT_BLOCKS + stored // cache.ENTRIES, mask, 0).to(tl.int64)
     within = (part * cache.ENTRIES + stored % cache.ENTRIES) * cache.ENTRY_BYTES
-    return step.memory + page * step.block_bytes + cache.offset + within, live
+    return step.memory + page * step.block_bytes + cache.offset + within, mask
 
 
 @triton.jit
-def read_entries(step: Step, cache: Paged, table: tensor, part: tensor, index: tensor, live: tensor) -> tensor:
-    """[entries, PADDED], in the cache's own basis, and zero where there is none."""
-    entry, live = page_entry(step, cache, table, part, index, live)
-    column = tl.arange(0, cache.PADDED)[None, :]
-    x = load_values(entry[:, None], column, live[:, None] & (column < cache.WIDTH), cache.FORMAT)
+def read_entries(
+    step: StepArguments, cache: PagedCache, block_table: tensor, part: tensor, index: tensor, mask: tensor
+) -> tensor:
+    """Returns cache entries as float32 [entries, PADDED_WIDTH], with zeros where masked. INT8 ones stay rotated."""
+    entry, mask = page_entry(step, cache, block_table, part, index, mask)
+    column = tl.arange(0, cache.PADDED_WIDTH)[None, :]
+    x = load_values(entry[:, None], column, mask[:, None] & (column < cache.WIDTH), cache.FORMAT)
     if cache.FORMAT == INT8 or cache.FORMAT == FP8:
-        x *= tl.load((entry + cache.WIDTH).to(tl.pointer_type(tl.float32)), live, 0.0)[:, None]
+        x *= tl.load((entry + cache.WIDTH).to(tl.pointer_type(tl.float32)), mask, 0.0)[:, None]
     return x
 
 
 @triton.jit
 def write_entries(
-    step: Step, cache: Paged, table: tensor, part: tensor, index: tensor, x: tensor, live: tensor
+    step: StepArguments, cache: PagedCache, block_table: tensor, part: tensor, index: tensor, x: tensor, mask: tensor
 ) -> None:
-    entry, live = page_entry(step, cache, table, part, index, live)
+    """Stores x, [entries, PADDED_WIDTH], in the cache's format. An 8-bit entry is followed by its float32 scale."""
+    entry, mask = page_entry(step, cache, block_table, part, index, mask)
     if cache.FORMAT == INT8:
-        x = hadamard(x, cache.ROTATION)
+        x = hadamard(x, cache.HADAMARD_SIZE)
     if cache.FORMAT == INT8 or cache.FORMAT == FP8:
-        peak = peak_of(x)
-        largest = tl.full(peak.shape, 127.0 if cache.FORMAT == INT8 else 448.0, tl.float32)
-        tl.store((entry + cache.WIDTH).to(tl.pointer_type(tl.float32)), tl.div_rn(peak, largest), live)
-        x *= tl.div_rn(largest, peak)[:, None]
-    column = tl.arange(0, cache.PADDED)[None, :]
-    store_values(entry[:, None], column, x, live[:, None] & (column < cache.WIDTH), cache.FORMAT)
+        magnitude = max_abs(x)
+        format_max = tl.full(magnitude.shape, 127.0 if cache.FORMAT == INT8 else 448.0, tl.float32)
+        tl.store((entry + cache.WIDTH).to(tl.pointer_type(tl.float32)), tl.div_rn(magnitude, format_max), mask)
+        x *= tl.div_rn(format_max, magnitude)[:, None]
+    column = tl.arange(0, cache.PADDED_WIDTH)[None, :]
+    store_values(entry[:, None], column, x, mask[:, None] & (column < cache.WIDTH), cache.FORMAT)
 
 
 @triton.jit
-def change_basis(x: tensor, cache: Paged) -> tensor:
+def change_basis(x: tensor, cache: PagedCache) -> tensor:
+    """Rotates queries into the Hadamard basis of an INT8 cache, or outputs out of it. Other caches are not rotated."""
     if cache.FORMAT == INT8:
-        x = hadamard(x, cache.ROTATION) / cache.ROTATION
+        x = hadamard(x, cache.HADAMARD_SIZE) / cache.HADAMARD_SIZE
     return x

@@ -1,4 +1,4 @@
-"""Paged attention, dense and sparse, over caches in any format."""
+"""Paged attention, dense and sparse, over KV caches in any number format."""
 
 import triton.language as tl
 from torch import Tensor
@@ -10,164 +10,270 @@ from headrace.ops.batch import Batch
 from headrace.ops.matrix import STRIP
 from headrace.ops.reference.attention import LOWEST_SCORE
 from headrace.ops.triton.arguments import (
-    COUNT,
+    BLOCK_TABLE,
     FIRST_ROW,
-    HEADER,
+    HEADER_WORDS,
+    NUM_ROWS,
     START,
-    TABLE,
-    Paged,
+    PagedCache,
     Rows,
-    Step,
+    StepArguments,
     change_basis,
-    locate,
+    locate_rows,
     read_entries,
     write_entries,
 )
 from headrace.ops.triton.formats import dot
-from headrace.ops.triton.launching import Launcher, kernel, longest_span, padded, row_tile, tile
+from headrace.ops.triton.launching import KernelLauncher, kernel, longest_span, next_power_of_two, row_tile, tile_size
 from headrace.ops.types import Selection
 
-PROGRAMS, MOST_SPLITS = 256, 32  # with fewer programs than the first, a device would idle, and keys are split
-LOWEST, TAIL = constexpr(LOWEST_SCORE), constexpr(STRIP)
+# With fewer programs than this, part of the device would be idle, so the keys are split among programs (split-KV).
+TARGET_PROGRAMS = 256
+MAX_SPLITS = 32
+LOWEST = constexpr(LOWEST_SCORE)
+STATISTICS_WIDTH = constexpr(STRIP)  # The number of columns that follow each head in a partial result.
 
 
-class AttentionOps(Launcher):
+class TritonAttentionOps(KernelLauncher):
     def store_entries(self, x: Tensor, cache: PerToken, batch: Batch) -> None:
-        height = row_tile(items := len(x) * cache.parts, 4 * cache.width)
-        arguments = Rows.of(x), Paged.of(cache, batch.pool), self._step(batch), items
-        self._launch(store, (ceil_div(items, height),), *arguments, R=height, enable_fp_fusion=False)
+        items = len(x) * cache.parts
+        block_rows = row_tile(items, 4 * cache.width)
+        grid = (ceil_div(items, block_rows),)
+        arguments = Rows.of(x), PagedCache.of(cache, batch.pool), self._step(batch), items
+        self._launch(store_entries_kernel, grid, *arguments, BLOCK_ROWS=block_rows, enable_fp_fusion=False)
 
     def attention(
         self, q: Tensor, keys: PerToken, values: PerToken, scale: float, selection: Selection | None, batch: Batch
     ) -> Tensor:
-        return self._attend(q, keys, values, scale, selection, batch, is_stripe=False)
+        return self._attend(q, keys, values, scale, selection, batch, for_dcp=False)
 
     def attend_stripe(
         self, q: Tensor, keys: PerToken, values: PerToken, scale: float, selection: Selection | None, batch: Batch
     ) -> Tensor:
-        return self._attend(q, keys, values, scale, selection, batch, is_stripe=True)
+        return self._attend(q, keys, values, scale, selection, batch, for_dcp=True)
 
     def merge_stripes(self, parts: Tensor, stripes: int, width: int) -> Tensor:
         heads = parts.shape[1] // (stripes * (width + STRIP))
-        out, height = self._new(len(parts), heads * width), row_tile(items := len(parts) * heads, 8 * width)
+        out = self._new(len(parts), heads * width)
+        items = len(parts) * heads
+        block_rows = row_tile(items, 8 * width)
+        grid = (ceil_div(items, block_rows),)
         arguments = Rows.of(parts), Rows.of(out), items, heads, stripes
-        self._launch(merge, (ceil_div(items, height),), *arguments, WIDTH=width, R=height, C=padded(width))
+        self._launch(
+            merge_partials_kernel,
+            grid,
+            *arguments,
+            WIDTH=width,
+            BLOCK_ROWS=block_rows,
+            BLOCK_COLUMNS=next_power_of_two(width),
+        )
         return out
 
     def _attend(
-        self, q: Tensor, keys: PerToken, values: PerToken, scale: float, selection: Selection | None, batch: Batch,
-        is_stripe: bool,
-    ) -> Tensor:  # fmt: skip
-        """A program's queries are some rows of one span, times some heads of one part. Sparse rows share no keys."""
-        heads, longest, widest = q.shape[1] // keys.width, longest_span(batch), padded(max(keys.width, values.width))
-        sharing, is_exact = heads // keys.parts, Format.FLOAT32 in (keys.format, values.format)
-        room = max(16, min(64, (16 if is_exact else 32) * 512 // widest))  # rows of the widest that fit shared memory
-        head_tile = min(padded(sharing), tile(room, 512, sharing))
-        height = tile(1 if selection or longest == 1 else room // head_tile, 512 // head_tile, longest)
-        head_tile, tiles = max(head_tile, 16 // height), ceil_div(longest, height)
-        programs = tiles * ceil_div(sharing, head_tile), len(batch.spans) * keys.parts
-        splits = (
-            1 if is_stripe else tile(min(MOST_SPLITS, PROGRAMS // (programs[0] * programs[1])), 2, 1 + (longest == 1))
+        self,
+        q: Tensor,
+        keys: PerToken,
+        values: PerToken,
+        scale: float,
+        selection: Selection | None,
+        batch: Batch,
+        for_dcp: bool,
+    ) -> Tensor:
+        """Launches attention. Each program's queries are some rows of one span, times some query heads of one KV head.
+
+        With `for_dcp`, the result is a partial one, as `attend_stripe` describes.
+        """
+        heads = q.shape[1] // keys.width
+        heads_per_kv_head = heads // keys.parts
+        longest = longest_span(batch)
+        max_width = next_power_of_two(max(keys.width, values.width))
+        is_float32 = Format.FLOAT32 in (keys.format, values.format)
+
+        # This many queries or keys of the widest head fit in shared memory.
+        max_tile = max(16, min(64, (16 if is_float32 else 32) * 512 // max_width))
+        block_heads = min(next_power_of_two(heads_per_kv_head), tile_size(max_tile, 512, heads_per_kv_head))
+        # Sparse rows have different keys, so on a device each program takes just one of them.
+        device_rows = 1 if selection or longest == 1 else max_tile // block_heads
+        block_rows = tile_size(device_rows, 512 // block_heads, longest)
+        block_heads = max(block_heads, 16 // block_rows)
+        tiles = ceil_div(longest, block_rows)
+        query_programs = tiles * ceil_div(heads_per_kv_head, block_heads)
+        kv_programs = len(batch.spans) * keys.parts
+
+        splits = 1
+        if not for_dcp:
+            device_splits = min(MAX_SPLITS, TARGET_PROGRAMS // (query_programs * kv_programs))
+            splits = tile_size(device_splits, 2, needed=2 if longest == 1 else 1)
+        is_partial = for_dcp or splits > 1
+        head_width = values.width + STRIP if is_partial else values.width
+        out = self._new(len(q), splits * heads * head_width)
+
+        self._launch(
+            attention_kernel,
+            (query_programs, kv_programs, splits),
+            Rows.of(q),
+            PagedCache.of(keys, batch.pool),
+            None if values == keys else PagedCache.of(values, batch.pool),
+            Rows.of(selection.pools) if selection else None,
+            float(scale),
+            self._step(batch),
+            Rows.of(out),
+            heads_per_kv_head,
+            tiles,
+            BUDGET=selection.pools.shape[1] if selection else 0,
+            POOL_SIZE=selection.pool_size if selection else 1,
+            PARTIAL=is_partial,
+            OPERANDS=(Format.FLOAT32 if is_float32 else Format.BFLOAT16).value,
+            BLOCK_ROWS=block_rows,
+            BLOCK_HEADS=block_heads,
+            BLOCK_KEYS=tile_size(max_tile, min(1024, (1 << 19) // max_width), 1024),
+            num_warps=8,
+            num_stages=1,
         )
-        is_partial = is_stripe or splits > 1
-        out = self._new(len(q), splits * heads * (values.width + STRIP * is_partial))
-        caches = Paged.of(keys, batch.pool), None if values == keys else Paged.of(values, batch.pool)
-        pools = Rows.of(selection.pools) if selection else None
-        arguments = Rows.of(q), *caches, pools, float(scale), self._step(batch), Rows.of(out), sharing, tiles
-        sparse = dict(BUDGET=selection.pools.shape[1] if selection else 0, POOL=selection.pool_size if selection else 1)
-        sizes = dict(
-            R=height, H=head_tile, N=tile(room, min(1024, (1 << 19) // widest), 1024), num_warps=8, num_stages=1
-        )
-        operands = (Format.FLOAT32 if is_exact else Format.BFLOAT16).value
-        self._launch(attend, (*programs, splits), *arguments, **sparse, PARTIAL=is_partial, OPERANDS=operands, **sizes)
         return self.merge_stripes(out, splits, values.width) if splits > 1 else out
 
 
 @kernel
-def store(x: Rows, cache: Paged, step: Step, items: tensor, R: constexpr) -> None:
-    item, column = tl.program_id(0) * R + tl.arange(0, R), tl.arange(0, cache.PADDED)[None, :]
-    row, part, live = item // cache.PARTS, item % cache.PARTS, item < items
-    span, position = locate(step, row, live)
-    source = x.data + (row * x.stride + part * cache.WIDTH)[:, None] + column
-    values = tl.load(source, live[:, None] & (column < cache.WIDTH), 0.0)
-    write_entries(step, cache, tl.load(span + TABLE), part, position - cache.LAG, values, live)
+def store_entries_kernel(x: Rows, cache: PagedCache, step: StepArguments, items: tensor, BLOCK_ROWS: constexpr) -> None:
+    """Writes rows to the KV cache. An item is one KV head of one row."""
+    item = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    column = tl.arange(0, cache.PADDED_WIDTH)[None, :]
+    row = item // cache.PARTS
+    kv_head = item % cache.PARTS
+    mask = item < items
+    span, position = locate_rows(step, row, mask)
+    source = x.data + (row * x.stride + kv_head * cache.WIDTH)[:, None] + column
+    values = tl.load(source, mask[:, None] & (column < cache.WIDTH), 0.0)
+    write_entries(step, cache, tl.load(span + BLOCK_TABLE), kv_head, position - cache.LAG, values, mask)
 
 
 @kernel
-def attend(
-    queries: Rows, keys: Paged, values: Paged, pools: Rows, scale: tensor, step: Step, out: Rows, sharing: tensor,
-    tiles: tensor, BUDGET: constexpr, POOL: constexpr, PARTIAL: constexpr, OPERANDS: constexpr, R: constexpr,
-    H: constexpr, N: constexpr,
-) -> None:  # fmt: skip
-    """Without `values`, the keys are the values too. A PARTIAL result is laid out as `attend_stripe`'s."""
-    span, part = step.spans + HEADER * (tl.program_id(1) // keys.PARTS), tl.program_id(1) % keys.PARTS
-    top = tl.program_id(0) % tiles * R
-    height = tl.minimum(tl.load(span + COUNT) - top, R)
-    if height <= 0:
-        return
-    first_row, start, table = (
-        tl.load(span + FIRST_ROW) + top,
-        tl.load(span + START) + top - keys.LAG,
-        tl.load(span + TABLE),
-    )
-    own, head = tl.arange(0, R * H)[:, None] // H, tl.program_id(0) // tiles * H + tl.arange(0, R * H)[:, None] % H
-    live, column = (own < height) & (head < sharing), tl.arange(0, keys.PADDED)[None, :]
-    head += part * sharing
-    source = queries.data + (first_row + own) * queries.stride + head * keys.WIDTH + column
-    q = change_basis(tl.load(source, live & (column < keys.WIDTH), 0.0), keys) * scale
-
-    # Sparse rows' lists of keys follow one another: each its pools, and then its unfinished one.
-    LISTED: constexpr = (BUDGET + 1) * POOL
-    count = start + height if pools is None else (height - 1) * LISTED + tl.minimum(LISTED, start + height)
-    share = tl.cdiv(tl.cdiv(count, N), tl.num_programs(2)) * N
-    PADDED: constexpr = keys.PADDED if values is None else values.PADDED
-    peak, total = tl.full([R * H], LOWEST, tl.float32), tl.full([R * H], 0.0, tl.float32)
-    sums = tl.full([R * H, PADDED], 0.0, tl.float32)
-    for first in range(tl.program_id(2) * share, tl.minimum(count, (tl.program_id(2) + 1) * share), N):
-        index = first + tl.arange(0, N)
-        present = index < count
-        if pools is None:
-            visible = index[None, :] <= start + own
-        else:
-            owner, place = index // LISTED, index % LISTED // POOL
-            complete = (start + owner + 1) // POOL
-            chosen = tl.load(pools.data + (first_row + owner) * pools.stride + place, present & (place < BUDGET), 0)
-            index = tl.where(complete > BUDGET, tl.where(place < BUDGET, chosen, complete), place) * POOL + index % POOL
-            present &= index <= start + owner
-            visible = owner[None, :] == own
-        present &= (index + keys.LAG) % keys.STRIPES == keys.STRIPE
-        k = read_entries(step, keys, table, part, index, present)
-        scores = tl.where(visible & present[None, :], dot(q, tl.trans(k), OPERANDS), float("-inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        kept, weights = tl.exp(peak - higher), tl.exp(scores - higher[:, None])
-        v = k if values is None else read_entries(step, values, table, part, index, present)
-        peak, total, sums = higher, total * kept + tl.sum(weights, 1), sums * kept[:, None] + dot(weights, v, OPERANDS)
-
-    sums /= tl.maximum(total, 1.0)[:, None]
-    sums = change_basis(sums, keys) if values is None else change_basis(sums, values)
-    WIDTH: constexpr = keys.WIDTH if values is None else values.WIDTH
-    head += tl.program_id(2) * keys.PARTS * sharing
-    target, within = out.data + (first_row + own) * out.stride + head * (WIDTH + TAIL * PARTIAL), tl.arange(0, PADDED)
-    tl.store(target + within[None, :], sums, live & (within < WIDTH)[None, :])
-    if PARTIAL:
-        tail = tl.arange(0, TAIL)[None, :]
-        facts = tl.where(tail == 0, peak[:, None], tl.where(tail == 1, total[:, None], 0.0))
-        tl.store(target + WIDTH + tail, facts, live)
-
-
-@kernel
-def merge(
-    parts: Rows, out: Rows, items: tensor, heads: tensor, splits: tensor, WIDTH: constexpr, R: constexpr, C: constexpr
+def attention_kernel(
+    queries: Rows,
+    keys: PagedCache,
+    values: PagedCache,
+    pools: Rows,
+    scale: tensor,
+    step: StepArguments,
+    out: Rows,
+    heads_per_kv_head: tensor,
+    tiles: tensor,
+    BUDGET: constexpr,
+    POOL_SIZE: constexpr,
+    PARTIAL: constexpr,
+    OPERANDS: constexpr,
+    BLOCK_ROWS: constexpr,
+    BLOCK_HEADS: constexpr,
+    BLOCK_KEYS: constexpr,
 ) -> None:
-    item, column = tl.program_id(0) * R + tl.arange(0, R)[:, None], tl.arange(0, C)[None, :]
-    row, head, live = item // heads, item % heads, item < items
-    peak, total = tl.full([R, 1], LOWEST, tl.float32), tl.full([R, 1], 0.0, tl.float32)
-    sums = tl.full([R, C], 0.0, tl.float32)
+    """Computes attention with an online softmax. If `values` is None, the keys are the values too, as in MLA.
+
+    In a PARTIAL result, each head's output is followed by its maximum score and its sum of exponentials.
+    """
+    span = step.spans + HEADER_WORDS * (tl.program_id(1) // keys.PARTS)
+    kv_head = tl.program_id(1) % keys.PARTS
+    row_offset = tl.program_id(0) % tiles * BLOCK_ROWS
+    block_rows = tl.minimum(tl.load(span + NUM_ROWS) - row_offset, BLOCK_ROWS)
+    if block_rows <= 0:
+        return
+    first_row = tl.load(span + FIRST_ROW) + row_offset
+    start = tl.load(span + START) + row_offset - keys.LAG
+    block_table = tl.load(span + BLOCK_TABLE)
+    query_row = tl.arange(0, BLOCK_ROWS * BLOCK_HEADS)[:, None] // BLOCK_HEADS
+    head = tl.program_id(0) // tiles * BLOCK_HEADS + tl.arange(0, BLOCK_ROWS * BLOCK_HEADS)[:, None] % BLOCK_HEADS
+    mask = (query_row < block_rows) & (head < heads_per_kv_head)
+    column = tl.arange(0, keys.PADDED_WIDTH)[None, :]
+    head += kv_head * heads_per_kv_head
+    source = queries.data + (first_row + query_row) * queries.stride + head * keys.WIDTH + column
+    q = change_basis(tl.load(source, mask & (column < keys.WIDTH), 0.0), keys) * scale
+
+    # In sparse attention the rows' lists of keys are concatenated. Each list has the row's selected pools, and then its
+    # incomplete pool.
+    KEYS_PER_ROW: constexpr = (BUDGET + 1) * POOL_SIZE
+    num_keys = (
+        start + block_rows
+        if pools is None
+        else (block_rows - 1) * KEYS_PER_ROW + tl.minimum(KEYS_PER_ROW, start + block_rows)
+    )
+    keys_per_split = tl.cdiv(tl.cdiv(num_keys, BLOCK_KEYS), tl.num_programs(2)) * BLOCK_KEYS
+    PADDED_WIDTH: constexpr = keys.PADDED_WIDTH if values is None else values.PADDED_WIDTH
+    max_score = tl.full([BLOCK_ROWS * BLOCK_HEADS], LOWEST, tl.float32)
+    sum_exp = tl.full([BLOCK_ROWS * BLOCK_HEADS], 0.0, tl.float32)
+    accumulator = tl.full([BLOCK_ROWS * BLOCK_HEADS, PADDED_WIDTH], 0.0, tl.float32)
+    for first in range(
+        tl.program_id(2) * keys_per_split, tl.minimum(num_keys, (tl.program_id(2) + 1) * keys_per_split), BLOCK_KEYS
+    ):
+        index = first + tl.arange(0, BLOCK_KEYS)
+        key_mask = index < num_keys
+        if pools is None:
+            visible = index[None, :] <= start + query_row
+        else:
+            key_row = index // KEYS_PER_ROW
+            selection_index = index % KEYS_PER_ROW // POOL_SIZE
+            complete = (start + key_row + 1) // POOL_SIZE
+            chosen = tl.load(
+                pools.data + (first_row + key_row) * pools.stride + selection_index,
+                key_mask & (selection_index < BUDGET),
+                0,
+            )
+            index = (
+                tl.where(complete > BUDGET, tl.where(selection_index < BUDGET, chosen, complete), selection_index)
+                * POOL_SIZE
+                + index % POOL_SIZE
+            )
+            key_mask &= index <= start + key_row
+            visible = key_row[None, :] == query_row
+        key_mask &= (index + keys.LAG) % keys.DCP_SIZE == keys.DCP_RANK
+        k = read_entries(step, keys, block_table, kv_head, index, key_mask)
+        scores = tl.where(visible & key_mask[None, :], dot(q, tl.trans(k), OPERANDS), float("-inf"))
+        new_max = tl.maximum(max_score, tl.max(scores, 1))
+        rescale = tl.exp(max_score - new_max)
+        weights = tl.exp(scores - new_max[:, None])
+        v = k if values is None else read_entries(step, values, block_table, kv_head, index, key_mask)
+        max_score = new_max
+        sum_exp = sum_exp * rescale + tl.sum(weights, 1)
+        accumulator = accumulator * rescale[:, None] + dot(weights, v, OPERANDS)
+
+    accumulator /= tl.maximum(sum_exp, 1.0)[:, None]
+    accumulator = change_basis(accumulator, keys) if values is None else change_basis(accumulator, values)
+    WIDTH: constexpr = keys.WIDTH if values is None else values.WIDTH
+    head += tl.program_id(2) * keys.PARTS * heads_per_kv_head
+    target = out.data + (first_row + query_row) * out.stride + head * (WIDTH + STATISTICS_WIDTH * PARTIAL)
+    out_column = tl.arange(0, PADDED_WIDTH)
+    tl.store(target + out_column[None, :], accumulator, mask & (out_column < WIDTH)[None, :])
+    if PARTIAL:
+        tail = tl.arange(0, STATISTICS_WIDTH)[None, :]
+        statistics = tl.where(tail == 0, max_score[:, None], tl.where(tail == 1, sum_exp[:, None], 0.0))
+        tl.store(target + WIDTH + tail, statistics, mask)
+
+
+@kernel
+def merge_partials_kernel(
+    parts: Rows,
+    out: Rows,
+    items: tensor,
+    heads: tensor,
+    splits: tensor,
+    WIDTH: constexpr,
+    BLOCK_ROWS: constexpr,
+    BLOCK_COLUMNS: constexpr,
+) -> None:
+    """Merges the partial results of split-KV programs or of DCP ranks. An item is one head of one row."""
+    item = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    column = tl.arange(0, BLOCK_COLUMNS)[None, :]
+    row = item // heads
+    head = item % heads
+    mask = item < items
+    max_score = tl.full([BLOCK_ROWS, 1], LOWEST, tl.float32)
+    sum_exp = tl.full([BLOCK_ROWS, 1], 0.0, tl.float32)
+    accumulator = tl.full([BLOCK_ROWS, BLOCK_COLUMNS], 0.0, tl.float32)
     for split in range(splits):
-        part = parts.data + row * parts.stride + (split * heads + head) * (WIDTH + TAIL)
-        own = tl.load(part + WIDTH, live, 0.0)
-        higher = tl.maximum(peak, own)
-        kept, weight = tl.exp(peak - higher), tl.exp(own - higher) * tl.load(part + WIDTH + 1, live, 0.0)
-        sums = sums * kept + weight * tl.load(part + column, live & (column < WIDTH), 0.0)
-        peak, total = higher, total * kept + weight
-    tl.store(out.data + row * out.stride + head * WIDTH + column, sums / total, live & (column < WIDTH))
+        partial = parts.data + row * parts.stride + (split * heads + head) * (WIDTH + STATISTICS_WIDTH)
+        partial_max = tl.load(partial + WIDTH, mask, 0.0)
+        new_max = tl.maximum(max_score, partial_max)
+        rescale = tl.exp(max_score - new_max)
+        weight = tl.exp(partial_max - new_max) * tl.load(partial + WIDTH + 1, mask, 0.0)
+        accumulator = accumulator * rescale + weight * tl.load(partial + column, mask & (column < WIDTH), 0.0)
+        max_score = new_max
+        sum_exp = sum_exp * rescale + weight
+    tl.store(out.data + row * out.stride + head * WIDTH + column, accumulator / sum_exp, mask & (column < WIDTH))

@@ -1,9 +1,9 @@
-"""The gated delta rule: in chunks for the tokens of a long span that settle, and token by token for all others.
+"""The gated delta rule, as a chunked kernel for a long span's committed tokens and a recurrent one for all others.
 
     u = beta (v - (decay k)^T S);   S = diag(decay) S + k u^T;   o = q^T S
 
-The second kernel is the ReplaySSM step. It replays the ring onto the state in registers, and writes the state back
-only where a span settles.
+The recurrent kernel is the ReplaySSM step. It replays the replay buffer onto the state in registers, and writes the
+state back only if the span commits tokens.
 """
 
 from typing import Any, NamedTuple
@@ -17,162 +17,233 @@ from headrace.core.sizes import ceil_div
 from headrace.core.state import Ring
 from headrace.ops.batch import Batch
 from headrace.ops.triton.arguments import (
-    COUNT,
+    BLOCK_TABLE,
     FIRST_ROW,
-    HEADER,
+    HEADER_WORDS,
+    NUM_ROWS,
     PENDING,
     START,
-    TABLE,
-    UNSETTLED,
+    UNCOMMITTED,
     Rows,
-    Slotted,
-    Step,
-    save_of,
+    SlotState,
+    StepArguments,
     slot_entry,
+    snapshot_of,
 )
 from headrace.ops.triton.formats import FLOAT32, dot, sigmoid
-from headrace.ops.triton.launching import Launcher, kernel, longest_span, padded, tile
+from headrace.ops.triton.launching import KernelLauncher, kernel, longest_span, next_power_of_two, tile_size
 from headrace.ops.types import Decay
 
-# A chunk divides by its channels' decay so far. GLM's bound of -5 a token keeps that above e^-80, within float32.
-CHUNK, LEAST_CHUNK_DECAY = constexpr(16), -80
-CENTRE = constexpr(2.0**56)  # about e^40
+# The chunked kernel divides by each channel's decay since the start of the chunk. GLM's log decay is at least -5 for
+# each token, so over 16 tokens the divisor stays above e^-80, which float32 can hold.
+CHUNK = constexpr(16)
+MIN_CHUNK_LOG_DECAY = -80
+DECAY_SCALE = constexpr(2.0**56)  # This is about e^40, so it moves such decays to the middle of float32's range.
 
 
-class Inputs(NamedTuple):
+class DeltaRuleInputs(NamedTuple):
+    """The inputs of `Ops.delta_rule`, as one kernel argument."""
+
     qkv: Rows
     forget: Rows
     beta: Rows
     log_rate: Any
     bias: Any
-    LOWER_BOUND: constexpr  # 0 for a decay of whole heads
+    LOWER_BOUND: constexpr  # This is 0 if there is no bound, in which case each head has a single decay.
     KEY_HEADS: constexpr
-    SHARING: constexpr
+    HEADS_PER_KEY_HEAD: constexpr
     DIM: constexpr
 
 
-class DeltaOps(Launcher):
+class TritonDeltaOps(KernelLauncher):
     def delta_rule(self, qkv: Tensor, forget: Tensor, beta: Tensor, decay: Decay, ring: Ring, batch: Batch) -> Tensor:
-        heads, dim, bound = ring.parts, ring.state.entries, float(decay.lower_bound or 0)
-        key_heads, out = (qkv.shape[1] // dim - heads) // 2, self._new(len(qkv), heads * dim)
-        fixed = map(constexpr, (bound, key_heads, heads // key_heads, dim))
-        inputs = Inputs(Rows.of(qkv), Rows.of(forget), Rows.of(beta), decay.log_rate, decay.bias, *fixed)
-        if chunked := longest_span(batch) >= CHUNK.value and bound * CHUNK.value >= LEAST_CHUNK_DECAY:
-            columns = tile(32, 256, dim, 16)
-            grid, arguments = (heads, len(batch.spans), ceil_div(dim, columns)), self._stored(ring, batch)
-            self._launch(in_chunks, grid, inputs, *arguments, Rows.of(out), D=padded(dim), V=columns, num_warps=8)
-        self._by_token(inputs, ring, batch, Rows.of(out), chunked)
+        heads = ring.parts
+        dim = ring.state.entries
+        lower_bound = float(decay.lower_bound or 0)
+        key_heads = (qkv.shape[1] // dim - heads) // 2
+        out = self._new(len(qkv), heads * dim)
+        inputs = DeltaRuleInputs(
+            qkv=Rows.of(qkv),
+            forget=Rows.of(forget),
+            beta=Rows.of(beta),
+            log_rate=decay.log_rate,
+            bias=decay.bias,
+            LOWER_BOUND=constexpr(lower_bound),
+            KEY_HEADS=constexpr(key_heads),
+            HEADS_PER_KEY_HEAD=constexpr(heads // key_heads),
+            DIM=constexpr(dim),
+        )
+        chunked = longest_span(batch) >= CHUNK.value and lower_bound * CHUNK.value >= MIN_CHUNK_LOG_DECAY
+        if chunked:
+            columns = tile_size(32, 256, dim, minimum=16)
+            grid = heads, len(batch.spans), ceil_div(dim, columns)
+            arguments = inputs, *self._state_arguments(ring, batch), Rows.of(out)
+            self._launch(
+                chunked_kernel, grid, *arguments, BLOCK_KEYS=next_power_of_two(dim), BLOCK_VALUES=columns, num_warps=8
+            )
+        self._launch_recurrent(inputs, ring, batch, Rows.of(out), chunked)
         return out
 
     def settle(self, ring: Ring, batch: Batch) -> None:
-        self._by_token(None, ring, batch, None, False)
+        self._launch_recurrent(inputs=None, replay_buffer=ring, batch=batch, out=None, chunked=False)
 
-    def _by_token(self, inputs: Inputs | None, ring: Ring, batch: Batch, out: Rows | None, chunked: bool) -> None:
-        grid, sizes = (ring.parts, len(batch.spans)), dict(CHUNKED=chunked, D=padded(ring.state.entries), num_warps=8)
-        self._launch(by_token, grid, inputs, *self._stored(ring, batch), out, **sizes)
+    def _launch_recurrent(
+        self, inputs: DeltaRuleInputs | None, replay_buffer: Ring, batch: Batch, out: Rows | None, chunked: bool
+    ) -> None:
+        grid = replay_buffer.parts, len(batch.spans)
+        arguments = inputs, *self._state_arguments(replay_buffer, batch), out
+        self._launch(
+            recurrent_kernel,
+            grid,
+            *arguments,
+            CHUNKED=chunked,
+            BLOCK_KEYS=next_power_of_two(replay_buffer.state.entries),
+            num_warps=8,
+        )
 
-    def _stored(self, ring: Ring, batch: Batch) -> tuple[Slotted, Slotted, Step]:
-        return self._slotted(ring.state, batch), self._slotted(ring, batch), self._step(batch)
+    def _state_arguments(self, replay_buffer: Ring, batch: Batch) -> tuple[SlotState, SlotState, StepArguments]:
+        return self._slot_state(replay_buffer.state, batch), self._slot_state(replay_buffer, batch), self._step(batch)
 
 
 @triton.jit
-def state_at(step: Step, state: Slotted, table: tensor, head: tensor, key: tensor, column: tensor) -> tensor:
-    """Pointers, [key, column]."""
+def state_pointers(
+    step: StepArguments, state: SlotState, block_table: tensor, head: tensor, key: tensor, column: tensor
+) -> tensor:
+    """Returns pointers to one head's recurrent state, as [keys, value columns]."""
     part = head * (state.ENTRIES // state.WIDTH) + column // state.WIDTH
-    strips = slot_entry(step, state, table, part, 0).to(tl.pointer_type(tl.float32)) + column % state.WIDTH
+    strips = slot_entry(step, state, block_table, part, 0).to(tl.pointer_type(tl.float32)) + column % state.WIDTH
     return strips[None, :] + key[:, None] * state.WIDTH
 
 
 @triton.jit
-def replayed(
-    step: Step, state: Slotted, ring: Slotted, span: tensor, head: tensor, key: tensor, column: tensor, done: tensor
+def load_and_replay(
+    step: StepArguments,
+    state: SlotState,
+    replay_buffer: SlotState,
+    span: tensor,
+    head: tensor,
+    key: tensor,
+    column: tensor,
+    done: tensor,
 ) -> tensor:
-    """The state once the span's first `done` rows are in it. If there are any, they have been settled."""
+    """Returns a head's state after the span's first `done` rows.
+
+    If `done` is 0, the pending tokens are replayed onto the stored state. Otherwise the chunked kernel has already
+    committed them and those rows.
+    """
     DIM: constexpr = state.ENTRIES
-    table, start = tl.load(span + TABLE), tl.load(span + START) + done
-    present = (key < DIM)[:, None] & (column < DIM)[None, :] & (start > 0)
-    s = tl.load(state_at(step, state, table, head, key, column), present, 0.0)
+    block_table = tl.load(span + BLOCK_TABLE)
+    start = tl.load(span + START) + done
+    state_mask = (key < DIM)[:, None] & (column < DIM)[None, :] & (start > 0)
+    s = tl.load(state_pointers(step, state, block_table, head, key, column), state_mask, 0.0)
     pending = tl.where(done > 0, 0, tl.load(span + PENDING))
     for index in range(pending):
-        entry = slot_entry(step, ring, table, head, (start - pending + index) % ring.ENTRIES).to(
-            tl.pointer_type(tl.float32)
-        )
-        k, kept = tl.load(entry + key, key < DIM, 0.0), tl.load(entry + DIM + key, key < DIM, 0.0)
-        s = kept[:, None] * s + k[:, None] * tl.load(entry + 2 * DIM + column, column < DIM, 0.0)[None, :]
+        entry = slot_entry(step, replay_buffer, block_table, head, (start - pending + index) % replay_buffer.ENTRIES)
+        entry = entry.to(tl.pointer_type(tl.float32))
+        k = tl.load(entry + key, key < DIM, 0.0)
+        token_decay = tl.load(entry + DIM + key, key < DIM, 0.0)
+        s = token_decay[:, None] * s + k[:, None] * tl.load(entry + 2 * DIM + column, column < DIM, 0.0)[None, :]
     return s
 
 
 @triton.jit
-def kept_after(loss: tensor) -> tensor:
-    """exp(-loss). A device's own is approximate, and for a slow decay its error would add up token after token."""
-    return tl.where(loss < 0.03, 1 - loss * (1 - loss * (1 / 2 - loss * (1 / 6 - loss / 24))), tl.exp(-loss))
+def exp_of_negative(x: tensor) -> tensor:
+    """Returns exp(-x), by its series for a small x.
+
+    A GPU's own exp is approximate, and in a slow decay its error would add up token after token.
+    """
+    return tl.where(x < 0.03, 1 - x * (1 - x * (1 / 2 - x * (1 / 6 - x / 24))), tl.exp(-x))
 
 
 @triton.jit
-def prepared(
-    x: Inputs, row: tensor, live: tensor, head: tensor, key: tensor, column: tensor
+def load_inputs(
+    x: DeltaRuleInputs, row: tensor, mask: tensor, head: tensor, key: tensor, column: tensor
 ) -> tuple[tensor, tensor, tensor, tensor, tensor]:
-    """q, k, v, the decay and beta, of one row or of a column of rows. A row that is not live changes nothing."""
-    own, has_key = x.qkv.data + row * x.qkv.stride + head // x.SHARING * x.DIM, live & (key < x.DIM)
-    q, k = tl.load(own + key, has_key, 0.0), tl.load(own + x.KEY_HEADS * x.DIM + key, has_key, 0.0)
-    v = tl.load(own + (2 + head % x.SHARING) * x.KEY_HEADS * x.DIM + column, live & (column < x.DIM), 0.0)
+    """Returns q, k, v, the decay and beta, for one row or a column of rows. A masked row leaves the state as it is."""
+    q_start = x.qkv.data + row * x.qkv.stride + head // x.HEADS_PER_KEY_HEAD * x.DIM
+    has_key = mask & (key < x.DIM)
+    q = tl.load(q_start + key, has_key, 0.0)
+    k = tl.load(q_start + x.KEY_HEADS * x.DIM + key, has_key, 0.0)
+    v = tl.load(
+        q_start + (2 + head % x.HEADS_PER_KEY_HEAD) * x.KEY_HEADS * x.DIM + column, mask & (column < x.DIM), 0.0
+    )
     q *= tl.rsqrt((tl.sum(q * q, -1, keep_dims=True) + 1e-6) * x.DIM)
     k *= tl.rsqrt(tl.sum(k * k, -1, keep_dims=True) + 1e-6)
-    rate, forget = tl.exp(tl.load(x.log_rate + head)), x.forget.data + row * x.forget.stride
+    rate = tl.exp(tl.load(x.log_rate + head))
+    forget = x.forget.data + row * x.forget.stride
     if x.LOWER_BOUND == 0:
-        gate = tl.load(forget + head, live, 0.0) + tl.load(x.bias + head)
+        gate = tl.load(forget + head, mask, 0.0) + tl.load(x.bias + head)
         small = tl.exp(-tl.abs(gate))
-        # log(1 + small), whose sum would lose the digits of a slow decay.
+        # This is log(1 + small). The series avoids the addition, which would lose the digits of a slow decay.
         tail = tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
-        kept = tl.where(live, kept_after(rate * (tl.maximum(gate, 0.0) + tail)), 1.0)
+        token_decay = tl.where(mask, exp_of_negative(rate * (tl.maximum(gate, 0.0) + tail)), 1.0)
     else:
         channel = head * x.DIM + key
         gate = tl.load(forget + channel, has_key, 0.0) + tl.load(x.bias + channel, key < x.DIM, 0.0)
-        kept = tl.where(has_key, kept_after(-sigmoid(rate * gate) * x.LOWER_BOUND), 1.0)
-    return q, k, v, kept, sigmoid(tl.load(x.beta.data + row * x.beta.stride + head, live, 0.0))
+        token_decay = tl.where(has_key, exp_of_negative(-sigmoid(rate * gate) * x.LOWER_BOUND), 1.0)
+    return q, k, v, token_decay, sigmoid(tl.load(x.beta.data + row * x.beta.stride + head, mask, 0.0))
 
 
 @kernel
-def by_token(x: Inputs, state: Slotted, ring: Slotted, step: Step, out: Rows, CHUNKED: constexpr, D: constexpr) -> None:
-    """A program has a whole head, since it overwrites ring entries that it has replayed. Without `x`, it settles."""
+def recurrent_kernel(
+    x: DeltaRuleInputs,
+    state: SlotState,
+    replay_buffer: SlotState,
+    step: StepArguments,
+    out: Rows,
+    CHUNKED: constexpr,
+    BLOCK_KEYS: constexpr,
+) -> None:
+    """Applies tokens one at a time. If `x` is None, it only commits the pending tokens.
+
+    A program handles a whole head, because it overwrites entries of the replay buffer after it has replayed them.
+    """
     DIM: constexpr = state.ENTRIES
-    head, span, key = tl.program_id(0), step.spans + HEADER * tl.program_id(1), tl.arange(0, D)
-    table, start, count = tl.load(span + TABLE), tl.load(span + START), tl.load(span + COUNT)
-    settled, present = count - tl.load(span + UNSETTLED), (key < DIM)[:, None] & (key < DIM)[None, :]
-    done = tl.where(settled >= CHUNK, settled, 0) if CHUNKED else count * 0
+    head = tl.program_id(0)
+    span = step.spans + HEADER_WORDS * tl.program_id(1)
+    key = tl.arange(0, BLOCK_KEYS)
+    block_table = tl.load(span + BLOCK_TABLE)
+    start = tl.load(span + START)
+    count = tl.load(span + NUM_ROWS)
+    committed = count - tl.load(span + UNCOMMITTED)
+    state_mask = (key < DIM)[:, None] & (key < DIM)[None, :]
+    done = tl.where(committed >= CHUNK, committed, 0) if CHUNKED else count * 0
     if done == count:
         return
-    s = replayed(step, state, ring, span, head, key, key, done)
+    s = load_and_replay(step, state, replay_buffer, span, head, key, key, done)
     tl.debug_barrier()
     if x is None:
-        tl.store(state_at(step, state, table, head, key, key), s, present)
+        tl.store(state_pointers(step, state, block_table, head, key, key), s, state_mask)
     else:
-        saved = count * 0
+        snapshots_written = count * 0
         for index in range(done, count):
             row = tl.load(span + FIRST_ROW) + index
-            q, k, v, decay, beta = prepared(x, row, index < count, head, key, key)
-            kept = tl.full([D], 0.0, tl.float32) + decay
-            s *= kept[:, None]
+            q, k, v, decay, beta = load_inputs(x, row, index < count, head, key, key)
+            token_decay = tl.full([BLOCK_KEYS], 0.0, tl.float32) + decay
+            s *= token_decay[:, None]
             update = beta * (v - tl.sum(k[:, None] * s, 0))
             s += k[:, None] * update[None, :]
             tl.store(out.data + row * out.stride + head * DIM + key, tl.sum(q[:, None] * s, 0), key < DIM)
-            if index >= settled:
-                entry = slot_entry(step, ring, table, head, (start + index) % ring.ENTRIES)
-                waiting = entry.to(tl.pointer_type(tl.float32)) + key
-                tl.store(waiting, k, key < DIM)
-                tl.store(waiting + DIM, kept, key < DIM)
-                tl.store(waiting + 2 * DIM, update, key < DIM)
-            if index + 1 == settled:
-                tl.store(state_at(step, state, table, head, key, key), s, present)
-            position, checkpoint = save_of(step, span, saved)
+            if index >= committed:
+                entry = slot_entry(step, replay_buffer, block_table, head, (start + index) % replay_buffer.ENTRIES)
+                replay_entry = entry.to(tl.pointer_type(tl.float32)) + key
+                tl.store(replay_entry, k, key < DIM)
+                tl.store(replay_entry + DIM, token_decay, key < DIM)
+                tl.store(replay_entry + 2 * DIM, update, key < DIM)
+            if index + 1 == committed:
+                tl.store(state_pointers(step, state, block_table, head, key, key), s, state_mask)
+            position, snapshot_table = snapshot_of(step, span, snapshots_written)
             if position == start + index + 1:
-                tl.store(state_at(step, state, checkpoint, head, key, key), s, present)
-                saved += 1
+                tl.store(state_pointers(step, state, snapshot_table, head, key, key), s, state_mask)
+                snapshots_written += 1
 
 
 @triton.jit
-def inverse(lower: tensor, i: tensor, j: tensor) -> tensor:
-    """Of I + a strictly lower triangle, by joining blocks of doubling size. A power series would lose its digits."""
+def invert_unit_lower(lower: tensor, i: tensor, j: tensor) -> tensor:
+    """Returns the inverse of I + `lower`, a strictly lower triangular 16 by 16 matrix.
+
+    It joins the inverses of diagonal submatrices of doubling size. A power series would lose too many digits.
+    """
     t = tl.where(i == j, 1.0, tl.where(i // 2 == j // 2, -lower, 0.0))
     for level in tl.static_range(1, 4):
         t -= dot(dot(t, tl.where((i >> level) == (j >> level) ^ 1, lower, 0.0), FLOAT32), t, FLOAT32)
@@ -180,38 +251,60 @@ def inverse(lower: tensor, i: tensor, j: tensor) -> tensor:
 
 
 @kernel
-def in_chunks(x: Inputs, state: Slotted, ring: Slotted, step: Step, out: Rows, D: constexpr, V: constexpr) -> None:
-    """With P the decay since a chunk's start, its updates solve (I + beta tril(K P (K / P)^T)) U = beta (V - K P S)."""
-    head, span, key = tl.program_id(0), step.spans + HEADER * tl.program_id(1), tl.arange(0, D)
-    start, settled = tl.load(span + START), tl.load(span + COUNT) - tl.load(span + UNSETTLED)
-    if settled < CHUNK:
+def chunked_kernel(
+    x: DeltaRuleInputs,
+    state: SlotState,
+    replay_buffer: SlotState,
+    step: StepArguments,
+    out: Rows,
+    BLOCK_KEYS: constexpr,
+    BLOCK_VALUES: constexpr,
+) -> None:
+    """Applies a span's committed tokens CHUNK at a time, and ends a chunk early at each snapshot.
+
+    With P the decay since the chunk's start, its updates U solve (I + beta tril(K P (K / P)^T)) U = beta (V - K P S).
+    """
+    head = tl.program_id(0)
+    span = step.spans + HEADER_WORDS * tl.program_id(1)
+    key = tl.arange(0, BLOCK_KEYS)
+    start = tl.load(span + START)
+    committed = tl.load(span + NUM_ROWS) - tl.load(span + UNCOMMITTED)
+    if committed < CHUNK:
         return
-    column, i, j = tl.program_id(2) * V + tl.arange(0, V), tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    present, done, saved = (key < x.DIM)[:, None] & (column < x.DIM)[None, :], settled * 0, settled * 0
-    s = replayed(step, state, ring, span, head, key, column, done)
-    while done < settled:
-        position, checkpoint = save_of(step, span, saved)
-        stop = tl.minimum(done + CHUNK, tl.where(position < 0, settled, position - start))
-        row, live = tl.load(span + FIRST_ROW) + done + i, done + i < stop
-        q, k, v, kept, beta = prepared(x, row, live, head, key[None, :], column[None, :])
-        decay = tl.cumprod(kept, 0)
-        whole = tl.sum(tl.where(i == CHUNK - 1, decay, 0.0), 0)
-        if x.LOWER_BOUND == 0:  # a head's decay has no bound, so its ratios are multiplied up and not divided out
-            ratios = tl.cumprod(tl.where(i > j, kept, 1.0), 0)
-            keys, queries = dot(k, tl.trans(k), FLOAT32) * ratios, dot(q, tl.trans(k), FLOAT32) * ratios
-            fading = k * tl.sum(tl.where(i == CHUNK - 1, ratios, 0.0), 0)[:, None]
+    column = tl.program_id(2) * BLOCK_VALUES + tl.arange(0, BLOCK_VALUES)
+    i = tl.arange(0, CHUNK)[:, None]
+    j = tl.arange(0, CHUNK)[None, :]
+    state_mask = (key < x.DIM)[:, None] & (column < x.DIM)[None, :]
+    done = committed * 0
+    snapshots_written = committed * 0
+    s = load_and_replay(step, state, replay_buffer, span, head, key, column, done)
+    while done < committed:
+        position, snapshot_table = snapshot_of(step, span, snapshots_written)
+        stop = tl.minimum(done + CHUNK, tl.where(position < 0, committed, position - start))
+        row = tl.load(span + FIRST_ROW) + done + i
+        mask = done + i < stop
+        q, k, v, token_decay, beta = load_inputs(x, row, mask, head, key[None, :], column[None, :])
+        decay = tl.cumprod(token_decay, 0)
+        chunk_decay = tl.sum(tl.where(i == CHUNK - 1, decay, 0.0), 0)
+        if x.LOWER_BOUND == 0:
+            # An unbounded decay may underflow, so its ratios are built up as products, and nothing is divided by it.
+            ratios = tl.cumprod(tl.where(i > j, token_decay, 1.0), 0)
+            keys = dot(k, tl.trans(k), FLOAT32) * ratios
+            queries = dot(q, tl.trans(k), FLOAT32) * ratios
+            decayed_keys = k * tl.sum(tl.where(i == CHUNK - 1, ratios, 0.0), 0)[:, None]
         else:
-            centred = decay * CENTRE
-            grown = k / centred
-            keys, queries = dot(k * centred, tl.trans(grown), FLOAT32), dot(q * centred, tl.trans(grown), FLOAT32)
-            fading = grown * (whole * CENTRE)[None, :]
-        solver = inverse(tl.where(i > j, beta * keys, 0.0), i, j)
+            scaled_decay = decay * DECAY_SCALE
+            undecayed_keys = k / scaled_decay
+            keys = dot(k * scaled_decay, tl.trans(undecayed_keys), FLOAT32)
+            queries = dot(q * scaled_decay, tl.trans(undecayed_keys), FLOAT32)
+            decayed_keys = undecayed_keys * (chunk_decay * DECAY_SCALE)[None, :]
+        solver = invert_unit_lower(tl.where(i > j, beta * keys, 0.0), i, j)
         updates = dot(solver, beta * (v - dot(k * decay, s, FLOAT32)), FLOAT32)
         y = dot(q * decay, s, FLOAT32) + dot(tl.where(i >= j, queries, 0.0), updates, FLOAT32)
-        tl.store(out.data + row * out.stride + head * x.DIM + column[None, :], y, live & (column < x.DIM)[None, :])
-        s = whole[:, None] * s + dot(tl.trans(fading), updates, FLOAT32)
+        tl.store(out.data + row * out.stride + head * x.DIM + column[None, :], y, mask & (column < x.DIM)[None, :])
+        s = chunk_decay[:, None] * s + dot(tl.trans(decayed_keys), updates, FLOAT32)
         done = stop
         if position == start + done:
-            tl.store(state_at(step, state, checkpoint, head, key, column), s, present)
-            saved += 1
-    tl.store(state_at(step, state, tl.load(span + TABLE), head, key, column), s, present)
+            tl.store(state_pointers(step, state, snapshot_table, head, key, column), s, state_mask)
+            snapshots_written += 1
+    tl.store(state_pointers(step, state, tl.load(span + BLOCK_TABLE), head, key, column), s, state_mask)

@@ -1,5 +1,7 @@
-"""Number formats inside kernels. They are written in bits, since devices differ in their FP8 and the interpreter
-has no BF16."""
+"""Number formats inside kernels.
+
+Conversions are written as bit operations, because GPUs differ in their FP8 types and the interpreter has no BF16.
+"""
 
 import triton
 import triton.language as tl
@@ -9,13 +11,13 @@ from headrace.core.state import Format
 
 INTERPRETED = constexpr(triton.knobs.runtime.interpret)
 FLOAT32, BFLOAT16, INT8, FP8, INT4 = (constexpr(format.value) for format in Format)
-ROUNDER = constexpr(1.5 * 2**23)  # adding it pushes the fraction out of the mantissa
-FP8_REBIAS = constexpr((127 - 7) << 3)
+ROUNDING_BIAS = constexpr(1.5 * 2**23)  # Adding this pushes the fraction out of a float32's mantissa.
+FP8_REBIAS = constexpr((127 - 7) << 3)  # E4M3's exponent bias is 7, and float32's is 127.
 
 
 @triton.jit
 def rounded(x: tensor, FORMAT: constexpr) -> tensor:
-    """To FLOAT32 or BFLOAT16, with ties to even."""
+    """Rounds float32 values to FORMAT, which is FLOAT32 or BFLOAT16, with ties to even. They stay in float32."""
     if FORMAT == BFLOAT16:
         bits = x.to(tl.int32, bitcast=True)
         x = tl.where(x == x, ((bits + 0x7FFF + (bits >> 16 & 1)) & -0x10000).to(tl.float32, bitcast=True), x)
@@ -24,7 +26,7 @@ def rounded(x: tensor, FORMAT: constexpr) -> tensor:
 
 @triton.jit
 def dot(a: tensor, b: tensor, FORMAT: constexpr) -> tensor:
-    """Of float32 blocks that are first rounded to FLOAT32 or BFLOAT16."""
+    """Multiplies two float32 tiles, after rounding them to FORMAT, which is FLOAT32 or BFLOAT16."""
     if FORMAT == FLOAT32 or INTERPRETED:
         product = tl.dot(rounded(a, FORMAT), rounded(b, FORMAT), input_precision="ieee")
     else:
@@ -34,7 +36,7 @@ def dot(a: tensor, b: tensor, FORMAT: constexpr) -> tensor:
 
 @triton.jit
 def load_values(row: tensor, column: tensor, mask: tensor, FORMAT: constexpr) -> tensor:
-    """As float32, from rows that are given as pointers to bytes. 8-bit values have yet to be scaled."""
+    """Loads values as float32, from rows that are given as byte pointers. The caller applies an 8-bit row's scale."""
     if FORMAT == FLOAT32:
         x = tl.load(row.to(tl.pointer_type(tl.float32)) + column, mask, 0.0)
     elif FORMAT == BFLOAT16:
@@ -52,7 +54,7 @@ def load_values(row: tensor, column: tensor, mask: tensor, FORMAT: constexpr) ->
 
 @triton.jit
 def store_values(row: tensor, column: tensor, x: tensor, mask: tensor, FORMAT: constexpr) -> None:
-    """The converse. 8-bit values have been scaled to fit."""
+    """Stores float32 values in FORMAT. For an 8-bit format, the caller has already scaled them into its range."""
     if FORMAT == FLOAT32:
         tl.store(row.to(tl.pointer_type(tl.float32)) + column, x, mask)
     elif FORMAT == BFLOAT16:
@@ -69,21 +71,30 @@ def store_values(row: tensor, column: tensor, x: tensor, mask: tensor, FORMAT: c
 
 @triton.jit
 def nearest_int(x: tensor) -> tensor:
-    """Ties go to even. To give the reference's bytes, its kernel must be compiled without fused multiply-adds."""
-    return (x + ROUNDER).to(tl.int32, bitcast=True) - 0x4B400000
+    """Rounds to the nearest integer, with ties to even.
+
+    To give the same bytes as the reference, the calling kernel must be compiled without fused multiply-adds.
+    """
+    return (x + ROUNDING_BIAS).to(tl.int32, bitcast=True) - 0x4B400000
 
 
 @triton.jit
-def peak_of(x: tensor) -> tensor:
-    """Each row's largest magnitude, but never zero. Rounding would hide a NaN, so the scale carries it."""
+def max_abs(x: tensor) -> tensor:
+    """Returns each row's largest magnitude, but never zero.
+
+    A row with a NaN gives NaN. Rounding to integers would hide the NaN, so the row's scale carries it instead.
+    """
     return tl.maximum(tl.max(tl.abs(x), 1), 1e-30) + tl.sum(x * 0.0, 1)
 
 
 @triton.jit
-def hadamard(x: tensor, BLOCK: constexpr) -> tensor:
-    """Each stage pairs neighbours and then moves the index's lowest bit to the top: the reference's very sums."""
-    for _ in tl.static_range(4 + BLOCK // 32):  # it is 16, 32 or 64
-        low, high = tl.split(tl.reshape(x, [x.shape[0] * x.shape[1] // BLOCK, BLOCK // 2, 2]))
+def hadamard(x: tensor, SIZE: constexpr) -> tensor:
+    """Multiplies each group of SIZE columns by the unnormalised Hadamard matrix, with the same sums as the reference.
+
+    Each stage combines neighbouring values, and then moves the lowest bit of their index to the top.
+    """
+    for _ in tl.static_range(4 + SIZE // 32):  # This is log2(SIZE), since SIZE is 16, 32 or 64.
+        low, high = tl.split(tl.reshape(x, [x.shape[0] * x.shape[1] // SIZE, SIZE // 2, 2]))
         x = tl.reshape(tl.permute(tl.join(low + high, low - high), 0, 2, 1), x.shape)
     return x
 

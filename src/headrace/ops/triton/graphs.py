@@ -1,4 +1,4 @@
-"""Decode steps as captured graphs."""
+"""Captures decode steps as CUDA graphs, and replays them."""
 
 import gc
 from collections.abc import Callable
@@ -10,27 +10,37 @@ from torch import Tensor
 from headrace.ops.batch import Batch
 from headrace.ops.triton.launching import longest_span
 
-LONGEST_CAPTURED = 16  # a token and its drafts. With longer spans, launching is a small part of a step.
-MOST_GRAPHS = 256
+# A captured span is at most a token and its draft tokens. With longer spans, kernel launches are a small part of a
+# step.
+MAX_CAPTURED_SPAN = 16
+MAX_GRAPHS = 256
 
 Replay = Callable[[], object]
-Capture = Callable[[Callable[[], object]], Replay]  # notes what the work would do on the device, and does none of it
+# A capture records what a function would run on the device, without running it, and returns a function that replays it.
+Capture = Callable[[Callable[[], object]], Replay]
 
 
 class CudaCapture:
-    """Its graphs share one pool of memory, which is safe since no two run at once and none leaves a result there."""
+    """Captures CUDA graphs that share one memory pool.
+
+    Sharing is safe because no two of the graphs run at once, and none leaves a result in the pool.
+    """
 
     def __init__(self, device: torch.device) -> None:
-        # Torch reuses a block only on the stream that it came from.
-        self._device, self._pool, self._stream = device, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
-        self._first: torch.cuda.CUDAGraph | None = None  # a pool whose graphs have all died cannot be used again
+        self._device = device
+        self._memory_pool = torch.cuda.graph_pool_handle()
+        # Every capture uses the same CUDA stream, because torch reuses memory only on the stream that allocated it.
+        self._stream = torch.cuda.Stream(device)
+        # The first graph is kept alive, because a memory pool cannot be used again once all its graphs are freed.
+        self._first: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, work: Callable[[], object]) -> Replay:
-        graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-        gc.disable()  # freeing another graph meanwhile would abort the capture
+        graph = torch.cuda.CUDAGraph()
+        was_collecting = gc.isenabled()
+        gc.disable()  # Freeing another graph during the capture would abort it.
         try:
-            # Another thread may be copying state meanwhile.
-            capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+            # The mode is thread-local, because another thread may be copying state on the device at the same time.
+            capturing = torch.cuda.graph(graph, self._memory_pool, self._stream, capture_error_mode="thread_local")
             with torch.cuda.device(self._device), capturing:
                 work()
         finally:
@@ -41,26 +51,33 @@ class CudaCapture:
 
 
 @dataclass
-class Graphs:
-    """A forward pass. The first step of each size runs op by op, which compiles its kernels; the second is captured."""
+class GraphRunner:
+    """Runs a forward pass through captured graphs, one for each size of step.
+
+    The first step of each size runs op by op, which compiles its kernels. The second is captured, and later ones replay
+    it.
+    """
 
     forward: Callable[[Batch], Tensor]
-    prepare: Callable[[Batch], bool]  # sends a step's tables, and says whether passes stay on the device
+    prepare: Callable[[Batch], bool]  # Sends a step's tables to the device, and returns whether it can be captured.
     capture: Capture
 
     def __post_init__(self) -> None:
-        self._replays: dict[tuple[int, int, int], Replay | None] = {}  # the least recently used first
+        # The least recently used size comes first. A size that has run only once has no graph yet.
+        self._replays: dict[tuple[int, int, int], Replay | None] = {}
         self._output: Tensor | None = None
 
     def __call__(self, batch: Batch) -> Tensor:
-        size = batch.rows, len(batch.spans), longest_span(batch)
-        if not self.prepare(batch) or size[2] > LONGEST_CAPTURED:
+        longest = longest_span(batch)
+        size = batch.rows, len(batch.spans), longest
+        if not self.prepare(batch) or longest > MAX_CAPTURED_SPAN:
             return self.forward(batch)
         if self._output is None or size not in self._replays:
-            hidden, self._replays[size] = self.forward(batch), None
+            hidden = self.forward(batch)
+            self._replays[size] = None
             if self._output is None:
                 self._output = hidden.new_empty(len(batch.tables.tokens), hidden.shape[1])
-            if len(self._replays) > MOST_GRAPHS:
+            if len(self._replays) > MAX_GRAPHS:
                 del self._replays[next(iter(self._replays))]
             return hidden
         output = self._output[: batch.rows]

@@ -1,4 +1,6 @@
-"""Running a kernel in Triton's interpreter, without a fault and two costs that would take most of its time."""
+"""Runs a kernel in Triton's interpreter, with patches for one bug and for two costs that would take most of its
+time.
+"""
 
 import threading
 import warnings
@@ -10,31 +12,35 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-_one_at_a_time = threading.Lock()  # it patches Triton's modules while it runs
+# The interpreter patches Triton's modules while it runs, so only one thread may use it at a time.
+_interpreter_lock = threading.Lock()
 
 
 def interpret(function: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], constants: dict[str, Any]) -> None:
-    builder, patch_language, patched = interpreter.interpreter_builder, interpreter._patch_lang, set[str]()
+    builder = interpreter.interpreter_builder
+    patch_language = interpreter._patch_lang
+    patched = set[str]()
 
     def patch_once(called: Any) -> Any:
-        """It would walk all of `triton.language` at each call of one kernel by another, such as of `tl.sum`."""
-        if (package := called.__module__.partition(".")[0]) in patched:
+        """Patches each package once. The interpreter would walk all of `triton.language` at every nested call."""
+        package = called.__module__.partition(".")[0]
+        if package in patched:
             return None
         patched.add(package)
         return patch_language(called)
 
     def splat(kind: Any, scalar: Any) -> Any:
-        """It would spread a comparison in its operands' type, and Triton 3.9 refuses such a mask."""
-        is_truth = scalar.data.dtype == np.bool_
-        return type(builder).create_splat(builder, kind, replace(scalar, dtype=tl.int1) if is_truth else scalar)
+        """Broadcasts a boolean as a boolean. The interpreter would use its operands' type, which Triton 3.9 refuses."""
+        is_boolean = scalar.data.dtype == np.bool_
+        return type(builder).create_splat(builder, kind, replace(scalar, dtype=tl.int1) if is_boolean else scalar)
 
     with (
-        _one_at_a_time,
+        _interpreter_lock,
         mock.patch.object(interpreter, "_patch_lang", patch_once),
         mock.patch.object(builder, "create_splat", splat),
-        # It would do all integer arithmetic again in 64 bits, for assertions that it then skips.
+        # The interpreter would repeat all integer arithmetic in 64 bits, for overflow assertions that it then skips.
         mock.patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)),
-        np.errstate(all="ignore"),  # masked lanes hold anything
+        np.errstate(all="ignore"),  # Masked lanes may hold any value.
         warnings.catch_warnings(action="ignore"),
     ):
         function[grid](*arguments, **constants)

@@ -1,4 +1,4 @@
-"""The ops together. What has no kernel here stays in torch, on the same device."""
+"""The `triton` back end's `Ops` class. An op that has no Triton kernel runs in torch, on the same device."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,41 +8,51 @@ from torch import Tensor
 from headrace.comm.mesh import Group
 from headrace.ops.batch import Batch
 from headrace.ops.reference import SCRATCH_ALLOWANCE
-from headrace.ops.triton.attention import AttentionOps
-from headrace.ops.triton.delta import DeltaOps
-from headrace.ops.triton.experts import ExpertOps
+from headrace.ops.triton.attention import TritonAttentionOps
+from headrace.ops.triton.delta import TritonDeltaOps
+from headrace.ops.triton.experts import TritonExpertOps
 from headrace.ops.triton.formats import INTERPRETED
-from headrace.ops.triton.graphs import Capture, CudaCapture, Graphs
-from headrace.ops.triton.indexer import SCORES, IndexerOps
-from headrace.ops.triton.rows import RowOps
-from headrace.ops.triton.sampling import SamplingOps
-from headrace.ops.triton.streams import StreamOps
-from headrace.ops.triton.windows import WindowOps
+from headrace.ops.triton.graphs import Capture, CudaCapture, GraphRunner
+from headrace.ops.triton.indexer import MAX_SCORES, TritonIndexerOps
+from headrace.ops.triton.rows import TritonRowOps
+from headrace.ops.triton.sampling import TritonSamplingOps
+from headrace.ops.triton.streams import TritonStreamOps
+from headrace.ops.triton.windows import TritonWindowOps
 from headrace.ops.types import Staged
 
 
-class TritonOps(ExpertOps, RowOps, StreamOps, WindowOps, DeltaOps, AttentionOps, IndexerOps, SamplingOps):
+class TritonOps(
+    TritonExpertOps,
+    TritonRowOps,
+    TritonStreamOps,
+    TritonWindowOps,
+    TritonDeltaOps,
+    TritonAttentionOps,
+    TritonIndexerOps,
+    TritonSamplingOps,
+):
     name = "triton's interpreter" if INTERPRETED else "triton"
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.capture: Capture | None = CudaCapture(device) if device.type == "cuda" and not INTERPRETED else None
-        self._has_ranks = False
+        self._uses_collectives = False
 
     def stage(self, forward: Callable[[Batch], Tensor], probe: Batch) -> Staged:
-        run = Graphs(forward, self._prepare, self.capture) if self.capture else forward
-        return Staged(run, 2 * SCRATCH_ALLOWANCE + 4 * SCORES)  # graphs have a pool of their own
+        run = GraphRunner(forward, self._prepare, self.capture) if self.capture else forward
+        # The allowance is doubled because captured graphs have a memory pool of their own.
+        return Staged(run, 2 * SCRATCH_ALLOWANCE + 4 * MAX_SCORES)
 
     def _prepare(self, batch: Batch) -> bool:
         self._device_tables(batch)
-        return not self._has_ranks
+        return not self._uses_collectives
 
-    # These go through the host, so a pass that has met one is never captured.
+    # The collectives go through the host, so once one has run, no forward pass is captured as a graph.
 
     def sum_ranks(self, x: Tensor, group: Group) -> Tensor:
-        self._has_ranks = True
+        self._uses_collectives = True
         return super().sum_ranks(x, group)
 
     def collect(self, x: Tensor, takes: Sequence[range], widest: int, group: Group) -> Tensor:
-        self._has_ranks = True
+        self._uses_collectives = True
         return super().collect(x, takes, widest, group)

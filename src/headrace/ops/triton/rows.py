@@ -1,4 +1,4 @@
-"""Ops that treat each row alone: embedding, norms and rotary positions."""
+"""Ops that treat each row by itself: the embedding lookup, norms and rotary position embeddings (RoPE)."""
 
 import torch
 import triton.language as tl
@@ -8,19 +8,20 @@ from triton.language import constexpr, tensor
 from headrace.core.sizes import ceil_div
 from headrace.ops.batch import Batch
 from headrace.ops.memory import FORMATS
-from headrace.ops.triton.arguments import Rows, Step, locate
+from headrace.ops.triton.arguments import Rows, StepArguments, locate_rows
 from headrace.ops.triton.formats import load_values, sigmoid
-from headrace.ops.triton.launching import Launcher, column_tile, kernel, padded, row_tile
+from headrace.ops.triton.launching import KernelLauncher, column_tile, kernel, next_power_of_two, row_tile
 from headrace.ops.types import STREAMS, Norm
 
 
-class RowOps(Launcher):
+class TritonRowOps(KernelLauncher):
     def embed(self, table: Tensor, batch: Batch, copies: int = 1) -> Tensor:
         tables = self._device_tables(batch)
-        return self._gather(table, tables.arrays[0], Rows.of(tables.given), batch.rows, copies)
+        return self._gather(table, tables.arrays[0], Rows.of(tables.input_embeddings), batch.rows, copies)
 
     def take_rows(self, x: Tensor, rows: list[int]) -> Tensor:
-        return self._gather(x, self._sent(torch.tensor(rows, dtype=torch.int32)), None, len(rows), 1)
+        indices = self._to_device(torch.tensor(rows, dtype=torch.int32))
+        return self._gather(x, indices, input_embeddings=None, rows=len(rows), copies=1)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self._normalize(x, norm)
@@ -32,105 +33,177 @@ class RowOps(Launcher):
         return self._normalize(x, norm, gate=Rows.of(gate), silu=silu)
 
     def merge_streams(self, streams: Tensor, norm: Norm) -> Tensor:
-        return self._normalize(streams, norm, merged=STREAMS)
+        return self._normalize(streams, norm, merged_streams=STREAMS)
 
     def rotary_angles(self, frequencies: Tensor, batch: Batch) -> Tensor:
-        out, half = self._new(batch.rows, 2 * len(frequencies)), len(frequencies)
-        height = row_tile(batch.rows, 8 * half)
+        out = self._new(batch.rows, 2 * len(frequencies))
+        half = len(frequencies)
+        block_rows = row_tile(batch.rows, 8 * half)
         arguments = frequencies, self._step(batch), Rows.of(out), batch.rows
-        self._launch(angles_of, (ceil_div(batch.rows, height),), *arguments, HALF=half, R=height, C=padded(half))
+        self._launch(
+            rotary_angles_kernel,
+            (ceil_div(batch.rows, block_rows),),
+            *arguments,
+            HALF=half,
+            BLOCK_ROWS=block_rows,
+            BLOCK_COLUMNS=next_power_of_two(half),
+        )
         return out
 
     def rotate(self, x: Tensor, angles: Tensor, dim: int = 0) -> None:
-        dim, half = dim or angles.shape[1], angles.shape[1] // 2
-        height = row_tile(items := len(x) * (heads := x.shape[1] // dim), 4 * half)
-        sizes = dict(HEADS=heads, DIM=dim, HALF=half, R=height, C=padded(half))
-        self._launch(turn, (ceil_div(items, height),), Rows.of(x), Rows.of(angles), items, **sizes)
+        dim = dim or angles.shape[1]
+        half = angles.shape[1] // 2
+        heads = x.shape[1] // dim
+        items = len(x) * heads
+        block_rows = row_tile(items, 4 * half)
+        sizes = dict(HEADS=heads, DIM=dim, HALF=half, BLOCK_ROWS=block_rows, BLOCK_COLUMNS=next_power_of_two(half))
+        self._launch(rotate_kernel, (ceil_div(items, block_rows),), Rows.of(x), Rows.of(angles), items, **sizes)
 
-    def _gather(self, table: Tensor, indices: Tensor, given: Rows | None, rows: int, copies: int) -> Tensor:
+    def _gather(self, table: Tensor, indices: Tensor, input_embeddings: Rows | None, rows: int, copies: int) -> Tensor:
         width = table.shape[1]
-        out, columns = self._new(rows, copies * width), column_tile(width)
-        height, source = row_tile(rows, columns), Rows(table, table.stride(0))
-        sizes = dict(FORMAT=FORMATS[table.dtype].value, WIDTH=width, COPIES=copies, R=height, C=columns)
-        grid = ceil_div(rows, height), ceil_div(width, columns)
-        self._launch(gather, grid, source, indices, given, Rows.of(out), rows, **sizes)
+        out = self._new(rows, copies * width)
+        columns = column_tile(width)
+        block_rows = row_tile(rows, columns)
+        source = Rows(table, table.stride(0))
+        sizes = dict(
+            FORMAT=FORMATS[table.dtype].value, WIDTH=width, COPIES=copies, BLOCK_ROWS=block_rows, BLOCK_COLUMNS=columns
+        )
+        grid = ceil_div(rows, block_rows), ceil_div(width, columns)
+        self._launch(gather_rows_kernel, grid, source, indices, input_embeddings, Rows.of(out), rows, **sizes)
         return out
 
     def _normalize(
-        self, x: Tensor, norm: Norm, update: Rows | None = None, gate: Rows | None = None, silu: bool = False,
-        merged: int = 1,
-    ) -> Tensor:  # fmt: skip
-        out, width = self._new(len(x), x.shape[1] // merged), len(norm.weight)
-        height = row_tile(items := out.numel() // width, width)
+        self,
+        x: Tensor,
+        norm: Norm,
+        update: Rows | None = None,
+        gate: Rows | None = None,
+        silu: bool = False,
+        merged_streams: int = 1,
+    ) -> Tensor:
+        out = self._new(len(x), x.shape[1] // merged_streams)
+        width = len(norm.weight)
+        items = out.numel() // width
+        block_rows = row_tile(items, width)
         arguments = Rows.of(x), update, gate, norm.weight, float(norm.eps), Rows.of(out), items
-        sizes = dict(HEADS=out.shape[1] // width, WIDTH=width, MERGED=merged, SILU=silu, R=height, C=padded(width))
-        self._launch(normalize, (ceil_div(items, height),), *arguments, **sizes)
+        sizes = dict(
+            HEADS=out.shape[1] // width,
+            WIDTH=width,
+            MERGED_STREAMS=merged_streams,
+            SILU=silu,
+            BLOCK_ROWS=block_rows,
+            BLOCK_COLUMNS=next_power_of_two(width),
+        )
+        self._launch(rms_norm_kernel, (ceil_div(items, block_rows),), *arguments, **sizes)
         return out
 
 
 @kernel
-def gather(
-    table: Rows, indices: tensor, given: Rows, out: Rows, rows: tensor, FORMAT: constexpr, WIDTH: constexpr,
-    COPIES: constexpr, R: constexpr, C: constexpr,
-) -> None:  # fmt: skip
-    row = tl.program_id(0) * R + tl.arange(0, R)[:, None]
-    column = tl.program_id(1) * C + tl.arange(0, C)[None, :]
-    index, live = tl.load(indices + row, row < rows, 0), (row < rows) & (column < WIDTH)
-    x = load_values(table.data + index.to(tl.int64) * table.stride, column, live & (index >= 0), FORMAT)
-    if given is not None:
-        x += tl.load(given.data + row * given.stride + column, live & (index < 0), 0.0)
+def gather_rows_kernel(
+    table: Rows,
+    indices: tensor,
+    input_embeddings: Rows,
+    out: Rows,
+    rows: tensor,
+    FORMAT: constexpr,
+    WIDTH: constexpr,
+    COPIES: constexpr,
+    BLOCK_ROWS: constexpr,
+    BLOCK_COLUMNS: constexpr,
+) -> None:
+    """Writes COPIES copies of the table's row for each index. A negative index takes its row of `input_embeddings`."""
+    row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    column = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
+    index = tl.load(indices + row, row < rows, 0)
+    mask = (row < rows) & (column < WIDTH)
+    x = load_values(table.data + index.to(tl.int64) * table.stride, column, mask & (index >= 0), FORMAT)
+    if input_embeddings is not None:
+        x += tl.load(input_embeddings.data + row * input_embeddings.stride + column, mask & (index < 0), 0.0)
     for copy in tl.static_range(COPIES):
-        tl.store(out.data + row * out.stride + copy * WIDTH + column, x, live)
+        tl.store(out.data + row * out.stride + copy * WIDTH + column, x, mask)
 
 
 @kernel
-def normalize(
-    source: Rows, update: Rows, gate: Rows, weight: tensor, eps: tensor, out: Rows, items: tensor, HEADS: constexpr,
-    WIDTH: constexpr, MERGED: constexpr, SILU: constexpr, R: constexpr, C: constexpr,
-) -> None:  # fmt: skip
-    """An item is one head of one row, or the mean of MERGED streams."""
-    item, within = tl.program_id(0) * R + tl.arange(0, R)[:, None], tl.arange(0, C)[None, :]
-    row, column, live = item // HEADS, item % HEADS * WIDTH + within, (item < items) & (within < WIDTH)
-    place = source.data + row * source.stride + column
-    x = tl.load(place, live, 0.0)
-    for stream in tl.static_range(1, MERGED):
-        x += tl.load(place + stream * WIDTH, live, 0.0)
-    x *= 1 / MERGED
+def rms_norm_kernel(
+    source: Rows,
+    update: Rows,
+    gate: Rows,
+    weight: tensor,
+    eps: tensor,
+    out: Rows,
+    items: tensor,
+    HEADS: constexpr,
+    WIDTH: constexpr,
+    MERGED_STREAMS: constexpr,
+    SILU: constexpr,
+    BLOCK_ROWS: constexpr,
+    BLOCK_COLUMNS: constexpr,
+) -> None:
+    """Applies RMSNorm, with an optional residual update before it and an optional gate after it.
+
+    An item is one head of one row, or the mean of MERGED_STREAMS residual streams.
+    """
+    item = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    within = tl.arange(0, BLOCK_COLUMNS)[None, :]
+    row = item // HEADS
+    column = item % HEADS * WIDTH + within
+    mask = (item < items) & (within < WIDTH)
+    pointer = source.data + row * source.stride + column
+    x = tl.load(pointer, mask, 0.0)
+    for stream in tl.static_range(1, MERGED_STREAMS):
+        x += tl.load(pointer + stream * WIDTH, mask, 0.0)
+    x *= 1 / MERGED_STREAMS
     if update is not None:
-        x += tl.load(update.data + row * update.stride + column, live, 0.0)
-        tl.debug_barrier()  # the compiler may have another thread read what this one writes
-        tl.store(place, x, live)
+        x += tl.load(update.data + row * update.stride + column, mask, 0.0)
+        tl.debug_barrier()  # The compiler may have made another thread read the value that this one overwrites.
+        tl.store(pointer, x, mask)
     x *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + eps) * tl.load(weight + within, within < WIDTH, 0.0)
     if gate is not None:
-        opening = tl.load(gate.data + row * gate.stride + column, live, 0.0)
-        x *= opening * sigmoid(opening) if SILU else sigmoid(opening)
-    tl.store(out.data + row * out.stride + column, x, live)
+        gate_value = tl.load(gate.data + row * gate.stride + column, mask, 0.0)
+        x *= gate_value * sigmoid(gate_value) if SILU else sigmoid(gate_value)
+    tl.store(out.data + row * out.stride + column, x, mask)
 
 
 @kernel
-def angles_of(
-    frequencies: tensor, step: Step, out: Rows, rows: tensor, HALF: constexpr, R: constexpr, C: constexpr
+def rotary_angles_kernel(
+    frequencies: tensor,
+    step: StepArguments,
+    out: Rows,
+    rows: tensor,
+    HALF: constexpr,
+    BLOCK_ROWS: constexpr,
+    BLOCK_COLUMNS: constexpr,
 ) -> None:
-    row, pair = tl.program_id(0) * R + tl.arange(0, R)[:, None], tl.arange(0, C)[None, :]
-    _, position = locate(step, row, row < rows)
-    angle, live = position.to(tl.float32) * tl.load(frequencies + pair, pair < HALF, 0.0), (row < rows) & (pair < HALF)
-    tl.store(out.data + row * out.stride + pair, tl.cos(angle), live)
-    tl.store(out.data + row * out.stride + HALF + pair, tl.sin(angle), live)
+    row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    pair = tl.arange(0, BLOCK_COLUMNS)[None, :]
+    _, position = locate_rows(step, row, row < rows)
+    angle = position.to(tl.float32) * tl.load(frequencies + pair, pair < HALF, 0.0)
+    mask = (row < rows) & (pair < HALF)
+    tl.store(out.data + row * out.stride + pair, tl.cos(angle), mask)
+    tl.store(out.data + row * out.stride + HALF + pair, tl.sin(angle), mask)
 
 
 @kernel
-def turn(
-    x: Rows, angles: Rows, items: tensor, HEADS: constexpr, DIM: constexpr, HALF: constexpr, R: constexpr, C: constexpr
+def rotate_kernel(
+    x: Rows,
+    angles: Rows,
+    items: tensor,
+    HEADS: constexpr,
+    DIM: constexpr,
+    HALF: constexpr,
+    BLOCK_ROWS: constexpr,
+    BLOCK_COLUMNS: constexpr,
 ) -> None:
-    item, pair = tl.program_id(0) * R + tl.arange(0, R)[:, None], tl.arange(0, C)[None, :]
-    live, angle = (item < items) & (pair < HALF), angles.data + item // HEADS * angles.stride + pair
-    place = x.data + item // HEADS * x.stride + item % HEADS * DIM + pair
-    a, b, cos, sin = (
-        tl.load(place, live),
-        tl.load(place + HALF, live),
-        tl.load(angle, live),
-        tl.load(angle + HALF, live),
-    )
+    """Applies RoPE in place. An item is one head of one row."""
+    item = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    pair = tl.arange(0, BLOCK_COLUMNS)[None, :]
+    mask = (item < items) & (pair < HALF)
+    angle = angles.data + item // HEADS * angles.stride + pair
+    pointer = x.data + item // HEADS * x.stride + item % HEADS * DIM + pair
+    a = tl.load(pointer, mask)
+    b = tl.load(pointer + HALF, mask)
+    cos = tl.load(angle, mask)
+    sin = tl.load(angle + HALF, mask)
     tl.debug_barrier()
-    tl.store(place, a * cos - b * sin, live)
-    tl.store(place + HALF, b * cos + a * sin, live)
+    tl.store(pointer, a * cos - b * sin, mask)
+    tl.store(pointer + HALF, b * cos + a * sin, mask)

@@ -1,4 +1,4 @@
-"""Sampling on the device, so that only the tokens come back."""
+"""Sampling on the device, so that only the chosen tokens are copied back to the host."""
 
 from collections.abc import Sequence
 
@@ -12,32 +12,46 @@ from triton.language import constexpr, tensor
 from headrace.core.plan import NOT_FINITE, Draw
 from headrace.ops.draws import DRAW, EDIT, in_batches, tabulate
 from headrace.ops.triton.arguments import Rows
-from headrace.ops.triton.launching import Launcher, kernel, tile
-from headrace.ops.triton.ranking import rank_of, threshold
+from headrace.ops.triton.launching import KernelLauncher, kernel, tile_size
+from headrace.ops.triton.ranking import ordered_bits, radix_threshold
 
-# Records are read as 32-bit words.
+# Kernels read a sampling record as 32-bit words. These are the word offsets of its fields.
 KEY, ROW, TOP_K, FIRST_EDIT, EDITS, MASK, TEMPERATURE, TOP_P, MIN_P = (
     constexpr(field[1] // 4) for field in (DRAW.fields or {}).values()
 )
-DRAW_WORDS, EDIT_WORDS, SPOILT = constexpr(DRAW.itemsize // 4), constexpr(EDIT.itemsize // 4), constexpr(NOT_FINITE)
+RECORD_WORDS = constexpr(DRAW.itemsize // 4)
+EDIT_WORDS = constexpr(EDIT.itemsize // 4)
+NOT_FINITE_TOKEN = constexpr(NOT_FINITE)
 
 
-class SamplingOps(Launcher):
+class TritonSamplingOps(KernelLauncher):
     def sample(self, logits: Tensor, draws: Sequence[tuple[int, Draw]]) -> list[int]:
         return [token for batch in in_batches(draws) for token in self._sample(logits, batch)]
 
     def _sample(self, logits: Tensor, draws: Sequence[tuple[int, Draw]]) -> list[int]:
-        # One more word keeps an empty table from being a null pointer.
-        tables = (self._sent(torch.from_numpy(np.append(t.view(np.int32), np.int32(0)))) for t in tabulate(draws))
-        weights, tokens = self._new(len(draws), width := logits.shape[1]), self._new(len(draws), dtype=torch.int32)
-        arguments = Rows.of(logits), *tables, Rows.of(weights), tokens
-        self._launch(draw_tokens, (len(draws),), *arguments, WIDTH=width, N=tile(2048, 1 << 16, width), num_warps=8)
+        tables = []
+        for table in tabulate(draws):
+            # An extra word keeps an empty table from becoming a null pointer.
+            words = np.append(table.view(np.int32), np.int32(0))
+            tables.append(self._to_device(torch.from_numpy(words)))
+        width = logits.shape[1]
+        workspace = self._new(len(draws), width)
+        tokens = self._new(len(draws), dtype=torch.int32)
+        arguments = Rows.of(logits), *tables, Rows.of(workspace), tokens
+        self._launch(
+            sample_kernel,
+            (len(draws),),
+            *arguments,
+            WIDTH=width,
+            BLOCK_SIZE=tile_size(2048, 1 << 16, width),
+            num_warps=8,
+        )
         return tokens.tolist()
 
 
 @triton.jit
 def noise(record: tensor, token: tensor) -> tensor:
-    """As `uniforms` in ops/draws.py."""
+    """Returns each token's uniform noise. It is the same hash as `uniform_noise` in ops/sampling_tables.py."""
     z = token.to(tl.uint32) + tl.load(record + KEY).to(tl.uint32, bitcast=True)
     z = (z ^ z >> 17) * 0xED5AD4BB + tl.load(record + KEY + 1).to(tl.uint32, bitcast=True)
     z = (z ^ z >> 11) * 0xAC4C1B51
@@ -46,75 +60,95 @@ def noise(record: tensor, token: tensor) -> tensor:
 
 
 @kernel
-def draw_tokens(
-    logits: Rows, records: tensor, edits: tensor, masks: tensor, workspace: Rows, tokens: tensor, WIDTH: constexpr,
-    N: constexpr,
-) -> None:  # fmt: skip
-    record, own = records + tl.program_id(0) * DRAW_WORDS, workspace.data + tl.program_id(0) * workspace.stride
-    settings, mask, lane = record.to(tl.pointer_type(tl.float32)), tl.load(record + MASK), tl.arange(0, N)
-    for first in range(0, WIDTH, N):
+def sample_kernel(
+    logits: Rows,
+    records: tensor,
+    edits: tensor,
+    masks: tensor,
+    workspace: Rows,
+    tokens: tensor,
+    WIDTH: constexpr,
+    BLOCK_SIZE: constexpr,
+) -> None:
+    """Samples one token in each program. Its row of `workspace` holds first the edited logits, and then their
+    weights.
+    """
+    record = records + tl.program_id(0) * RECORD_WORDS
+    weights = workspace.data + tl.program_id(0) * workspace.stride
+    settings = record.to(tl.pointer_type(tl.float32))
+    mask = tl.load(record + MASK)
+    lane = tl.arange(0, BLOCK_SIZE)
+    for first in range(0, WIDTH, BLOCK_SIZE):
         token = first + lane
         bits = tl.load(masks + mask + token // 32, (token < WIDTH) & (mask >= 0), -1)
         x = tl.load(logits.data + tl.load(record + ROW) * logits.stride + token, token < WIDTH)
-        tl.store(own + token, tl.where((bits >> token % 32 & 1) == 1, x, float("-inf")), token < WIDTH)
-    # Penalties come before offsets, and within each kind no token is listed twice.
+        tl.store(weights + token, tl.where((bits >> token % 32 & 1) == 1, x, float("-inf")), token < WIDTH)
+    # Penalties (kind 0) are applied before offsets (kind 1). Within each kind, no token is listed twice.
     for kind in tl.static_range(2):
         tl.debug_barrier()
-        for first in range(0, tl.load(record + EDITS), N):
-            edit, live = (
-                edits + (tl.load(record + FIRST_EDIT) + first + lane) * EDIT_WORDS,
-                first + lane < tl.load(record + EDITS),
-            )
-            amount = tl.load(edit + 1 + kind, live, 0).to(tl.float32, bitcast=True)
-            live &= amount != 1 - kind
-            place = own + tl.load(edit, live, 0)
-            x = tl.load(place, live)
-            tl.store(place, x + amount if kind else tl.where(x > 0, x / amount, x * amount), live)
+        for first in range(0, tl.load(record + EDITS), BLOCK_SIZE):
+            edit = edits + (tl.load(record + FIRST_EDIT) + first + lane) * EDIT_WORDS
+            edit_mask = first + lane < tl.load(record + EDITS)
+            amount = tl.load(edit + 1 + kind, edit_mask, 0).to(tl.float32, bitcast=True)
+            edit_mask &= amount != 1 - kind  # A penalty of 1 or an offset of 0 changes nothing.
+            pointer = weights + tl.load(edit, edit_mask, 0)
+            x = tl.load(pointer, edit_mask)
+            tl.store(pointer, x + amount if kind else tl.where(x > 0, x / amount, x * amount), edit_mask)
     tl.debug_barrier()
 
-    peak, best = tl.full([], float("-inf"), tl.float32), tl.full([], SPOILT, tl.int32)
-    for first in range(0, WIDTH, N):
-        x = tl.load(own + first + lane, first + lane < WIDTH, float("-inf"))
+    max_logit = tl.full([], float("-inf"), tl.float32)
+    best = tl.full([], NOT_FINITE_TOKEN, tl.int32)
+    for first in range(0, WIDTH, BLOCK_SIZE):
+        x = tl.load(weights + first + lane, first + lane < WIDTH, float("-inf"))
         x = tl.where(x == x, x, float("inf"))
-        top = tl.max(x, 0)
-        peak, best = tl.maximum(peak, top), tl.where(top > peak, first + tl.argmax(x, 0), best)
+        tile_max = tl.max(x, 0)
+        best = tl.where(tile_max > max_logit, first + tl.argmax(x, 0), best)
+        max_logit = tl.maximum(max_logit, tile_max)
     temperature = tl.load(settings + TEMPERATURE)
-    if tl.abs(peak) == float("inf"):
-        best = best * 0 + SPOILT
+    if tl.abs(max_logit) == float("inf"):
+        best = best * 0 + NOT_FINITE_TOKEN
     elif temperature > 0:
-        for first in range(0, WIDTH, N):
-            x = tl.exp((tl.load(own + first + lane, first + lane < WIDTH) - peak) / temperature)
-            tl.store(own + first + lane, tl.where(x < tl.load(settings + MIN_P), 0.0, x), first + lane < WIDTH)
+        for first in range(0, WIDTH, BLOCK_SIZE):
+            x = tl.exp((tl.load(weights + first + lane, first + lane < WIDTH) - max_logit) / temperature)
+            tl.store(weights + first + lane, tl.where(x < tl.load(settings + MIN_P), 0.0, x), first + lane < WIDTH)
         tl.debug_barrier()
-        best = race(record, own, least_rank(record, own, WIDTH, N), WIDTH, N)
+        best = exponential_race(
+            record, weights, top_k_top_p_threshold(record, weights, WIDTH, BLOCK_SIZE), WIDTH, BLOCK_SIZE
+        )
     tl.store(tokens + tl.program_id(0), best)
 
 
 @triton.jit
-def least_rank(record: tensor, weights: tensor, WIDTH: constexpr, N: constexpr) -> tensor:
-    """That top-k and top-p leave."""
-    top_k, top_p = tl.load(record + TOP_K), tl.load(record.to(tl.pointer_type(tl.float32)) + TOP_P)
-    count, least = tl.full([1, 1], WIDTH, tl.int32), tl.full([1, 1], 0, tl.uint32)
+def top_k_top_p_threshold(record: tensor, weights: tensor, WIDTH: constexpr, BLOCK_SIZE: constexpr) -> tensor:
+    """Returns the lowest weight, as `ordered_bits`, that both top-k and top-p keep."""
+    top_k = tl.load(record + TOP_K)
+    top_p = tl.load(record.to(tl.pointer_type(tl.float32)) + TOP_P)
+    count = tl.full([1, 1], WIDTH, tl.int32)
+    cutoff = tl.full([1, 1], 0, tl.uint32)
     if (top_k > 0) & (top_k < WIDTH):
-        least = threshold(weights, count, top_k, False, N)
+        cutoff = radix_threshold(weights, count, top_k, False, BLOCK_SIZE)
     if top_p < 1:
         total = tl.full([], 0.0, tl.float32)
-        for first in range(0, WIDTH, N):
-            index = first + tl.arange(0, N)[None, :]
+        for first in range(0, WIDTH, BLOCK_SIZE):
+            index = first + tl.arange(0, BLOCK_SIZE)[None, :]
             x = tl.load(weights + index, index < WIDTH, 0.0)
-            total += tl.sum(tl.where(rank_of(x) >= least, x, 0.0))
-        least = tl.maximum(least, threshold(weights, count, tl.maximum(top_p * total, 1e-30), True, N))
-    return tl.max(least)
+            total += tl.sum(tl.where(ordered_bits(x) >= cutoff, x, 0.0))
+        cutoff = tl.maximum(cutoff, radix_threshold(weights, count, tl.maximum(top_p * total, 1e-30), True, BLOCK_SIZE))
+    return tl.max(cutoff)
 
 
 @triton.jit
-def race(record: tensor, weights: tensor, least: tensor, WIDTH: constexpr, N: constexpr) -> tensor:
-    """An exponential race, with noise that belongs to the token."""
-    lead, winner = tl.full([], -1.0, tl.float64), tl.full([], 0, tl.int32)
-    for first in range(0, WIDTH, N):
-        token = first + tl.arange(0, N)
+def exponential_race(
+    record: tensor, weights: tensor, cutoff: tensor, WIDTH: constexpr, BLOCK_SIZE: constexpr
+) -> tensor:
+    """Samples a token among those that reach `cutoff`, by the exponential form of the Gumbel-max trick."""
+    best_score = tl.full([], -1.0, tl.float64)
+    winner = tl.full([], 0, tl.int32)
+    for first in range(0, WIDTH, BLOCK_SIZE):
+        token = first + tl.arange(0, BLOCK_SIZE)
         x = tl.load(weights + token, token < WIDTH, 0.0)
-        pace = tl.where(rank_of(x) >= least, x, 0.0).to(tl.float64) / -tl.log(1 - noise(record, token))
-        top = tl.max(pace, 0)
-        lead, winner = tl.maximum(lead, top), tl.where(top > lead, first + tl.argmax(pace, 0), winner)
+        score = tl.where(ordered_bits(x) >= cutoff, x, 0.0).to(tl.float64) / -tl.log(1 - noise(record, token))
+        tile_max = tl.max(score, 0)
+        winner = tl.where(tile_max > best_score, first + tl.argmax(score, 0), winner)
+        best_score = tl.maximum(best_score, tile_max)
     return winner

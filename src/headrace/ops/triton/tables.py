@@ -1,4 +1,4 @@
-"""A step's tables on the device, at fixed addresses."""
+"""A step's tables on the device, at fixed addresses, so that a captured graph can read them."""
 
 import weakref
 
@@ -8,43 +8,59 @@ from torch import Tensor
 
 from headrace.core.plan import MAX_SEQUENCES, MAX_STEP_TOKENS
 from headrace.ops.batch import Batch, StepTables
-from headrace.ops.triton.arguments import HEADER, SAVE_TABLE, TABLE
+from headrace.ops.triton.arguments import BLOCK_TABLE, HEADER_WORDS, SNAPSHOT_TABLE
 
-_SIZES = MAX_STEP_TOKENS, MAX_STEP_TOKENS, MAX_SEQUENCES * HEADER.value
+# These are the lengths of `tokens`, `span_of` and `spans`. The block tables follow them in the same buffer.
+_FIXED_SIZES = MAX_STEP_TOKENS, MAX_STEP_TOKENS, MAX_SEQUENCES * HEADER_WORDS.value
 
 
-def staged(values: Tensor, device: torch.device) -> Tensor:
-    """A copy in pinned memory goes to the device without a wait, and torch keeps it until it has arrived."""
+def pinned(values: Tensor, device: torch.device) -> Tensor:
+    """Returns a pinned copy if the device is a GPU. It is sent without a wait, and torch keeps it until it arrives."""
     return values.pin_memory() if device.type == "cuda" else values
 
 
 class DeviceTables:
-    """On the host, each span has room for the longest context. Here the lists are packed, and sent in one copy."""
+    """The device's copy of `StepTables`.
+
+    On the host, each span's block table has room for the longest context. Here the block tables are packed end to end,
+    and all the tables are sent in one copy.
+    """
 
     def __init__(self, tables: StepTables, device: torch.device) -> None:
-        self._words = torch.empty(sum(_SIZES) + len(tables.blocks), dtype=torch.int32, device=device)
-        self.arrays = self._words.split([*_SIZES, len(tables.blocks)])  # as in `Step`
-        self.given, self.places = (torch.empty_like(table, device=device) for table in (tables.given, tables.places))
-        self._holds: weakref.ref[Batch] | None = None
+        self._words = torch.empty(sum(_FIXED_SIZES) + len(tables.blocks), dtype=torch.int32, device=device)
+        self.arrays = self._words.split(
+            [*_FIXED_SIZES, len(tables.blocks)]
+        )  # They are in the order of `StepArguments`.
+        self.input_embeddings = torch.empty_like(tables.given, device=device)
+        self.input_positions = torch.empty_like(tables.places, device=device)
+        self._last_sent: weakref.ref[Batch] | None = None
 
     def send(self, batch: Batch) -> None:
-        if self._holds and self._holds() is batch:
+        """Copies a batch's tables to the device, unless they are already there."""
+        if self._last_sent and self._last_sent() is batch:
             return
-        self._holds, tables = weakref.ref(batch), batch.tables
-        headers, blocks, lists, used = tables.spans.numpy().copy(), tables.blocks.numpy(), [], 0
+        self._last_sent = weakref.ref(batch)
+        tables = batch.tables
+        headers = tables.spans.numpy().copy()
+        blocks = tables.blocks.numpy()
+        packed = []
+        used = 0
         for header, span in zip(headers, batch.spans, strict=False):
-            sizes = len(span.slot) + len(span.pages), sum(1 + len(save.blocks) for save in span.saves)
-            for column, size in zip((TABLE.value, SAVE_TABLE.value), sizes, strict=True):
-                lists.append(blocks[header[column] : header[column] + size])
-                header[column], used = used, used + size
+            sizes = {
+                BLOCK_TABLE.value: len(span.slot) + len(span.pages),
+                SNAPSHOT_TABLE.value: sum(1 + len(snapshot.blocks) for snapshot in span.saves),
+            }
+            for column, size in sizes.items():
+                packed.append(blocks[header[column] : header[column] + size])
+                header[column] = used
+                used += size
         tokens = tables.tokens.numpy()
-        self._copy(
-            torch.from_numpy(np.concatenate([tokens, tables.span_of.numpy(), headers.ravel(), *lists])), self._words
-        )
+        words = np.concatenate([tokens, tables.span_of.numpy(), headers.ravel(), *packed])
+        self._copy(torch.from_numpy(words), self._words)
         if tokens[: batch.rows].min() < 0:
-            self._copy(tables.given[: batch.rows], self.given)
-            self._copy(tables.places[: batch.rows], self.places)
+            self._copy(tables.given[: batch.rows], self.input_embeddings)
+            self._copy(tables.places[: batch.rows], self.input_positions)
 
     @staticmethod
     def _copy(source: Tensor, target: Tensor) -> None:
-        target[: len(source)].copy_(staged(source, target.device), non_blocking=True)
+        target[: len(source)].copy_(pinned(source, target.device), non_blocking=True)
