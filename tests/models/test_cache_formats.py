@@ -39,7 +39,7 @@ def test_mixed_keeps_bf16_only_for_the_states_that_need_it(toy_copy):
     save_file(tensors, toy_copy / "model.safetensors")
     loader = Loader(toy_copy, Options(kv_cache_dtype="mixed"))
     loader.choose_formats()
-    wide = [name for name, format in loader.formats.by_name.items() if format is Format.BFLOAT16]
+    wide = [name for name, format in loader.cache_formats.by_name.items() if format is Format.BFLOAT16]
     assert wide == ["model.language_model.layers.3.self_attn.latents"]
 
 

@@ -43,7 +43,15 @@ Reader = Callable[[Schema, Store, Ops, Format, Format], Weights]
 
 
 class Loader:
-    def __init__(self, model: str | Path | ModelFolder, options: Options, rank: int = 0) -> None:
+    def __init__(
+        self,
+        model: str | Path | ModelFolder,
+        options: Options,
+        rank: int = 0,
+        *,
+        keeps_tower: bool = True,
+        cache_formats: CacheFormats | None = None,
+    ) -> None:
         self.folder = model if isinstance(model, ModelFolder) else ModelFolder.find(model)
         verify_small_files(self.folder.path)
         self.architecture = Architecture.read(self.folder.path)
@@ -56,9 +64,9 @@ class Loader:
             self.ops: Ops = open_backend(self.options, rank)
         # Under `mixed`, a state that calibration never reads is a draft layer's, whose error cannot change a token.
         pages = {"auto": options.dtype, "mixed": "int8"}.get(options.kv_cache_dtype, options.kv_cache_dtype)
-        self.formats = CacheFormats(Format[pages.upper()])
+        self.cache_formats = cache_formats or CacheFormats(Format[pages.upper()])
         self._drafts = options.speculate in ("auto", "mtp")
-        self.keeps_tower = True  # or leaves pictures to another worker
+        self.keeps_tower = keeps_tower
         self._shard_versions: list[tuple[int, int, int]] | None = None  # From when the checkpoint was opened.
 
     def build(
@@ -66,20 +74,20 @@ class Loader:
     ) -> tuple[Model, StateLayout]:
         """One rank's share, or without a mesh the whole model."""
         store = store or self.source(mesh)
-        return self._build(store, self.ops, self.formats, self._drafts, self.keeps_tower, mesh, reader)
+        return self._build(store, self.ops, self.cache_formats, self._drafts, self.keeps_tower, mesh, reader)
 
     def build_tower(self, store: Store) -> Tower | None:
-        return self.architecture.tower(self._kit(store, self.ops, self.formats, drafts=False))
+        return self.architecture.tower(self._kit(store, self.ops, self.cache_formats, drafts=False))
 
     def outline(self) -> tuple[Model, StateLayout]:
         """The whole model, without its weights."""
-        return self._build(Tally(self.source(Mesh(self.options))), self.ops, self.formats, self._drafts)
+        return self._build(Tally(self.source(Mesh(self.options))), self.ops, self.cache_formats, self._drafts)
 
     def weigh(self, lean: bool = False) -> tuple[list[int], list[StateLayout]]:
         """Each rank's bytes of weights, and its layout. A `lean` count reads no shard, and is the least possible."""
         meshes = [Mesh(self.options, rank) for rank in range(self.options.ranks)]
         tallies = [Tally(None if lean else self.source(mesh)) for mesh in meshes]
-        parts = self.ops, self.formats, self._drafts and not lean, self.keeps_tower and not lean
+        parts = self.ops, self.cache_formats, self._drafts and not lean, self.keeps_tower and not lean
         layouts = [self._build(tally, *parts, mesh)[1] for tally, mesh in zip(tallies, meshes, strict=True)]
         return [tally.bytes for tally in tallies], StateLayout.in_step(layouts)
 
@@ -100,7 +108,7 @@ class Loader:
         chosen = formats.mixed_formats(
             place.with_name(f"{place.name}.json"), lambda: formats.measure(build, self.ops, self.folder.path)
         )
-        self.formats = CacheFormats(Format.INT8, chosen)
+        self.cache_formats = CacheFormats(Format.INT8, chosen)
 
     def store_packed(self, out: Path | None) -> Path:
         """Writes a packed copy: at `out`, or else where `source` will find it."""
@@ -112,7 +120,7 @@ class Loader:
         loader = copy.copy(self)
         loader.options = options
         for rank in range(options.tensor_parallel_size):
-            loader._build(Section(store, rank), self.ops, self.formats, drafts=True, mesh=Mesh(options, rank))
+            loader._build(Section(store, rank), self.ops, self.cache_formats, drafts=True, mesh=Mesh(options, rank))
 
     def _build(self, *parts: Any, **named: Any) -> tuple[Model, StateLayout]:
         kit = self._kit(*parts, **named)

@@ -34,8 +34,7 @@ class LocalService(Service):
         self, model: str | Path | ModelFolder, options: Options, name: str | None = None,
         tenancy: Tenancy | None = None, media_hosts: Sequence[str] = (), keeps_tower: bool = True,
     ) -> None:  # fmt: skip
-        self.loader = loader = Loader(model, options)
-        loader.keeps_tower = keeps_tower
+        self.loader = loader = Loader(model, options, keeps_tower=keeps_tower)
         given = (model.hub_name or model.path) if isinstance(model, ModelFolder) else model
         super().__init__(name or str(given), loader.folder.path, loader.architecture.config, media_hosts)
         makers = options.tensor_parallel_size, options.context_parallel_size, options.layer_split

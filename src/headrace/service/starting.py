@@ -101,7 +101,7 @@ def _load(
     whole: StateLayout, sight: Sight | None,
 ) -> Loaded:  # fmt: skip
     mesh, layout = team.mesh if team else Mesh(), layouts[0]
-    others = team.meanwhile(_load_share, loader.folder, loader.formats, each=layouts) if team else None
+    others = team.meanwhile(_load_share, loader.folder, loader.cache_formats, each=layouts) if team else None
     with others or contextlib.nullcontext(list[int]()) as scratches, progress("Loading", weights[0]) as advance:
 
         def note(size: int) -> None:
@@ -136,8 +136,7 @@ def _share_of(loader: Loader, mesh: Mesh, advance: Callable[[int], object]) -> _
 
 
 def _load_share(seat: Seat, folder: ModelFolder, formats: CacheFormats, layout: StateLayout) -> int:
-    loader = Loader(folder, seat.options, seat.mesh.rank)
-    loader.formats = formats
+    loader = Loader(folder, seat.options, seat.mesh.rank, cache_formats=formats)
     seat.share = share = _share_of(loader, seat.mesh, lambda size: None)
     return share.scratch_bytes(layout)
 
