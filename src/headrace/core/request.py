@@ -46,6 +46,13 @@ class Guide(Protocol):
     def failure(self) -> str:
         """Why it cannot go on, if it cannot."""
 
+    @property
+    def grown_bytes(self) -> int:
+        """About how much memory its grammar matcher has taken."""
+
+    def prepare(self, drafts: Sequence[int]) -> bool:
+        """Starts to work out `allowed`, and waits a moment. False if it is not ready yet."""
+
     def allowed(self, drafts: Sequence[int]) -> bytes:
         """As in `Draw`, for the next token, supposing that the reply first goes on with `drafts`."""
 

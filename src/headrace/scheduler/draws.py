@@ -1,6 +1,7 @@
 """What a request's sampling parameters come to at each position."""
 
 import math
+import time
 from array import array
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -13,6 +14,10 @@ from headrace.core.request import Request
 from headrace.core.tokens import Tokens
 
 MAX_COPIED_OFFSETS = 256  # A request with more than these shares one table among its draws.
+MAX_DRAFT_SECONDS = 0.025  # Once one sequence's draws have cost this much in a step, its other drafts are dropped.
+# These two are estimates, so that no clock affects how requests without a guide are scheduled.
+SECONDS_PER_EDIT = 8e-9  # To tabulate one change to a logit, and to apply it.
+SECONDS_PER_PENALTY = 6e-7  # To work out the presence and frequency penalties of one token.
 
 
 class Drawer:
@@ -28,6 +33,8 @@ class Drawer:
             self._bias_without_stops = _FixedOffsets.of(request.params.logit_bias, request.stop_tokens)
         self._replied: Counter[int] = Counter()
         self._length = 0  # of the reply
+        self.seconds = 0.0  # What its draws have cost so far, here and in the worker.
+        self.runs_alone = False  # Whether its call's grammar matchers are too large for the choices to run together.
 
     def note(self, token: int) -> None:
         if self._is_new(token):
@@ -37,13 +44,32 @@ class Drawer:
         if self._request.guide:
             self._request.guide.note(token)
 
+    def prepare(self, drafts: Sequence[int] = ()) -> bool:
+        """Whether `draw` can be called without waiting for a grammar's mask."""
+        if not self._request.guide:
+            return True
+        start = time.perf_counter()
+        is_ready = self._request.guide.prepare(drafts)
+        self.seconds += time.perf_counter() - start
+        return is_ready
+
+    def draws(self, drafts: Sequence[int]) -> tuple[Draw, ...]:
+        """For the next token, and for the token after each of the first drafts: as many as are cheap to make."""
+        limit = self.seconds + MAX_DRAFT_SECONDS
+        draws = [self.draw()]
+        for count in range(1, len(drafts) + 1):
+            if self.seconds > limit or not self.prepare(drafts[:count]):
+                break
+            draws.append(self.draw(drafts[:count]))
+        return tuple(draws)
+
     def draw(self, drafts: Sequence[int] = ()) -> Draw:
         """For the next token, supposing that the reply first goes on with `drafts`."""
         params = self._params
         length = self._length + len(drafts)
         allowed = self._request.guide.allowed(drafts) if self._request.guide else b""
         forbids_stops = length < params.min_tokens and not allowed  # A grammar may leave nothing but the end.
-        return Draw(
+        draw = Draw(
             seed=self._request.seed,
             position=len(self._request.prompt) + length,
             temperature=1.0 if params.temperature is None else params.temperature,
@@ -56,6 +82,8 @@ class Drawer:
             logprobs=params.logprobs,
             allowed=allowed,
         )
+        self.seconds += draw.num_edits * SECONDS_PER_EDIT
+        return draw
 
     def _is_new(self, token: int) -> bool:
         return self._prompt is not None and token not in self._replied and token not in self._prompt
@@ -71,6 +99,7 @@ class Drawer:
         own = {}
         if params.presence_penalty or params.frequency_penalty:
             counts = self._replied + Counter(drafts) if drafts else self._replied
+            self.seconds += len(counts) * SECONDS_PER_PENALTY
             for token, count in counts.items():
                 if token not in fixed.forbidden:
                     bias = params.logit_bias.get(token, 0.0)

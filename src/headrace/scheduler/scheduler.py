@@ -14,6 +14,7 @@ from headrace.core.load import CallQueue, Load
 from headrace.core.plan import MAX_SAVES, MAX_SEQUENCES, MAX_STEP_TOKENS, Save, Span
 from headrace.core.state import TENTATIVE_TOKENS
 from headrace.core.tokens import common_prefix_length
+from headrace.scheduler.draw_budget import within_draw_budget
 from headrace.scheduler.fairness import FairQueue, Shares
 from headrace.scheduler.replay import ReplayChoice
 from headrace.scheduler.sequence import Sequence
@@ -115,12 +116,15 @@ class Scheduler:
         streams = [sequence for sequence in self.running if sequence.is_streaming]
         drafts = propose({stream: self._room_for_drafts(stream, len(streams)) for stream in streams}) if propose else {}
         replay = self.replay.tokens(len(streams)) if self.limits.replay_tokens is None else self.limits.replay_tokens
-        work = [(stream, stream.stream_span(drafts.get(stream, ()), replay)) for stream in streams]
+        work = [(stream, stream.stream_span(drafts.get(stream, ()), replay)) for stream in within_draw_budget(streams)]
         budget = self.limits.step_tokens - sum(len(span.tokens) for _, span in work)
         if streams:
             budget = min(budget, self.limits.prefill_beside_streams)
         counts = _share_out({seq: seq.ready(self.encoded) for seq in self.running if not seq.is_streaming}, budget)
-        return work + [(seq, seq.prompt_span(count, self._saves(seq, count))) for seq, count in counts.items() if count]
+        for sequence in within_draw_budget([sequence for sequence, count in counts.items() if count]):
+            count = counts[sequence]
+            work.append((sequence, sequence.prompt_span(count, self._saves(sequence, count))))
+        return work
 
     def commit(self, sequence: Sequence, span: Span) -> None:
         """Gives the cache the checkpoints that a span saved, and the pages that were full before its drafts."""

@@ -121,8 +121,9 @@ class Sequence:
     def stream_span(self, drafts: tuple[int, ...], replay_tokens: int) -> Span:
         """The last token and its drafts. They all wait in the rings if no more than `replay_tokens` then do."""
         assert self.holding
+        draws = self.drawer.draws(drafts)
+        drafts = drafts[: len(draws) - 1]
         tokens, pending = (self.tokens[-1], *drafts), self.computed - self.settled
-        draws = tuple(self.drawer.draw(drafts[:count]) for count in range(len(tokens)))
         unsettled = pending + len(tokens) if pending + len(tokens) <= replay_tokens else len(drafts)
         return Span(self.computed, tokens, self.holding.slot, self.holding.pages, draws, None, pending, unsettled)
 

@@ -1,0 +1,65 @@
+"""A call with costly sampling makes its own choices wait, and nobody else."""
+
+from dataclasses import replace
+
+from tests.engine.support import Client, drain, make_engine
+
+
+class SlowGuide:
+    failure = ""
+
+    def __init__(self, is_ready=True, grown_bytes=0):
+        self.is_ready = is_ready
+        self.grown_bytes = grown_bytes
+
+    def prepare(self, drafts):
+        return self.is_ready
+
+    def allowed(self, drafts):
+        return b""
+
+    def note(self, token):
+        pass
+
+
+def started(engine, count, **fields):
+    clients = [Client([70, 71], 5) for _ in range(count)]
+    for client in clients:
+        client.request = replace(client.request, **fields)
+        engine.add(client.request)
+    return clients
+
+
+def test_a_sequence_whose_mask_is_not_ready_sits_out():
+    engine = make_engine()
+    guide = SlowGuide(is_ready=False)
+    (slow,) = started(engine, 1, guide=guide)
+    (other,) = started(engine, 1)
+    for _ in range(5):
+        engine.step()
+    assert (len(slow.tokens), other.finish_reason) == (0, "length")
+    guide.is_ready = True
+    drain(engine)
+    slow.check()
+
+
+def test_choices_with_large_matchers_run_one_at_a_time():
+    engine = make_engine()
+    clients = started(engine, 3, guide=SlowGuide(grown_bytes=20 << 20), parent_id=1)
+    drain(engine)
+    assert max(sum(span.start > 0 for span in plan.spans) for plan in engine.worker.plans) == 1
+    for client in clients:
+        client.check()
+
+
+def test_choices_with_many_edits_share_one_budget(monkeypatch):
+    monkeypatch.setattr("headrace.scheduler.draws.SECONDS_PER_EDIT", 0.03)
+    engine = make_engine()
+    clients = started(engine, 6, banned=(1,), parent_id=1)
+    (other,) = started(engine, 1, banned=(1,), parent_id=2)
+    for _ in range(5):
+        engine.step()
+    assert [len(client.tokens) for client in [*clients, other]] == [5, 5, 1, 1, 1, 1, 5]
+    drain(engine)
+    for client in clients:
+        client.check()
