@@ -7,7 +7,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(Threads REQUIRED)
 
-# The compiler may not fuse a multiply and an add by itself: it could choose differently for two tile shapes, and
+# The compiler must not fuse a multiply and an add by itself. It could choose differently for two tile shapes, and
 # results would then depend on the batch.
 add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno -fno-strict-aliasing)
 
@@ -15,8 +15,10 @@ add_library(headrace SHARED native/library.cpp native/pool.cpp)
 target_link_libraries(headrace PRIVATE Threads::Threads)
 set_target_properties(headrace PROPERTIES SUFFIX .so)
 
-set(ONLY "" CACHE STRING "Build this instruction set alone, for a library that never leaves this machine")
+set(ONLY "" CACHE STRING "Build only this instruction set. The library is then fit only for this machine")
 
+# Compiles kernels.cpp once more, with these compiler flags, into a table named NAME_kernels. If ONLY leaves this
+# instruction set out, its table is an alias of the one that is built.
 function(add_instruction_set name family)
   if(ONLY AND NOT name STREQUAL ONLY)
     target_compile_definitions(headrace PRIVATE ${name}_kernels=${ONLY}_kernels)

@@ -4,7 +4,7 @@ PYTHON ?= python3
 ARGS ?=
 
 BIN := .venv/bin
-# Most of torch and transformers is never imported, so Python compiles what it needs when it first does.
+# Most of torch and transformers is never imported, so pip compiles no bytecode. Python caches it on first import.
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 KERNELS := CMakeLists.txt $(wildcard native/*.* native/*/*.*)
@@ -44,5 +44,5 @@ gpu: .venv/dev
 
 .venv/dev: .venv/built
 	$(INSTALL) --no-build-isolation --editable '.[dev]'
-	$(INSTALL) --no-deps trl  # only for the released chat templates that it ships
+	$(INSTALL) --no-deps trl  # The tests need only the released chat templates that it ships.
 	@touch $@

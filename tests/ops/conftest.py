@@ -1,59 +1,112 @@
 import platform
 import shutil
+import subprocess
 
 import pytest
 
 from headrace.core.options import Options
+from headrace.core.state import Format
 from headrace.ops.backends import open_backend
 from headrace.ops.native.library import instruction_sets
 from headrace.ops.native.ops import NativeOps
 from tests.ops import emulator
 
 ARM_COMPILER = "aarch64-linux-gnu-g++"
+THREADS = 3  # It is odd, so that no work divides evenly.
 
 
 def pytest_generate_tests(metafunc):
-    if "backend" in metafunc.fixturenames:
-        targets = [*instruction_sets(), "triton"] + (["qemu-neon"] if platform.machine() == "x86_64" else [])
-        if metafunc.config.getoption("--sanitize"):  # threads do the same on every instruction set
-            targets += [f"address,undefined on {name}" for name in instruction_sets()]
-            targets.append(f"thread on {instruction_sets()[0]}")
-        metafunc.parametrize("backend", targets, indirect=True, scope="session")
+    if "backend" not in metafunc.fixturenames:
+        return
+    available = instruction_sets()
+    backends = [*available, "triton"]
+    if platform.machine() == "x86_64":
+        backends.append("qemu-neon")
+    if metafunc.config.getoption("--sanitize"):
+        backends += [f"address,undefined on {name}" for name in available]
+    else:
+        backends.append(f"address on {available[0]}")
+    # Threads behave the same on every instruction set, so one is always enough for the thread sanitizer.
+    backends.append(f"thread on {available[0]}")
+    metafunc.parametrize("backend", backends, indirect=True, scope="session")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Without --sanitize, the thread sanitizer runs only in INT8, since work is divided alike in every format."""
+    if config.getoption("--sanitize"):
+        return
+
+    def is_wanted(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        if not str(params.get("backend")).startswith("thread on"):
+            return True
+        return params.get("format", params.get("storage", Format.INT8)) is Format.INT8
+
+    items[:] = filter(is_wanted, items)
+
+
+def give_up(config, missing):
+    """Skips a test that lacks a tool. With --require-emulators, as in CI, it fails the test instead."""
+    stop = pytest.fail if config.getoption("--require-emulators") else pytest.skip
+    stop(f"needs {missing}: see docs/development.md")
 
 
 @pytest.fixture(scope="session")
 def need(request):
     def check(*programs):
-        if missing := [program for program in programs if not shutil.which(program)]:
-            give_up = pytest.fail if request.config.getoption("--require-emulators") else pytest.skip
-            give_up(f"needs {' and '.join(missing)}: see docs/development.md")
+        missing = [program for program in programs if not shutil.which(program)]
+        if missing:
+            give_up(request.config, " and ".join(missing))
 
     return check
 
 
 @pytest.fixture(scope="session")
-def arm_emulator(need):
+def arm_emulator(need, tmp_path_factory):
+    """A function from the name of an Arm CPU to the command that runs the emulator on it under QEMU."""
     need("qemu-aarch64", ARM_COMPILER, "cmake")
-    program = emulator.build("aarch64", ARM_COMPILER, ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"])
+    library = emulator.build("aarch64", ARM_COMPILER, ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"])
+    program = emulator.link(library, tmp_path_factory.mktemp("aarch64") / "emulator", ARM_COMPILER)
     return lambda cpu: ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", cpu, program]
 
 
 @pytest.fixture(scope="session")
+def sanitized_emulator(request, need, tmp_path_factory):
+    """A function that builds one instruction set's kernels with some sanitizers, and returns the emulator's command."""
+    need("c++", "cmake")
+
+    def build(sanitizers, instruction_set):
+        flags = ["-g1", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
+        program = tmp_path_factory.mktemp("sanitized") / "emulator"
+        trial = subprocess.run(["c++", *flags, "-x", "c++", "-", "-o", program], input=b"int main() {}", check=False)
+        if trial.returncode:
+            give_up(request.config, f"the compiler's library for -fsanitize={sanitizers}")
+        name = f"{sanitizers.replace(',', '-')}-{instruction_set}"
+        # -O1 compiles in a fraction of the time, and the tests' tensors are small.
+        options = [f"-DONLY={instruction_set}", "-DCMAKE_CXX_FLAGS_RELEASE=-O1"]
+        library = emulator.build(name, "c++", options, flags)
+        # Stopping at the first data race fails the test that caused it.
+        return ["env", "TSAN_OPTIONS=halt_on_error=1", emulator.link(library, program, "c++", flags)]
+
+    return build
+
+
+@pytest.fixture(scope="session")
 def backend(request):
-    """One instruction set's kernels, on an odd number of threads so that no work divides evenly; or Triton's."""
+    """The ops of one back end: native kernels for one instruction set, perhaps emulated or sanitized, or Triton's."""
     if request.param in instruction_sets():
-        yield NativeOps(3, request.param)
+        yield NativeOps(THREADS, request.param)
         return
     if request.param == "triton":
         pytest.importorskip("triton")
         yield open_backend(Options(backend="triton"))
         return
     if request.param == "qemu-neon":
-        ops = emulator.EmulatedOps(request.getfixturevalue("arm_emulator")("neoverse-n1"), "neon", 3)
+        instruction_set = "neon"
+        command = request.getfixturevalue("arm_emulator")("neoverse-n1")
     else:
         sanitizers, instruction_set = request.param.split(" on ")
-        flags = ["-g", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
-        program = emulator.build(sanitizers.replace(",", "-"), "c++", flags=flags)
-        ops = emulator.EmulatedOps([program], instruction_set, 3)
+        command = request.getfixturevalue("sanitized_emulator")(sanitizers, instruction_set)
+    ops = emulator.EmulatedOps(command, instruction_set, THREADS)
     yield ops
     ops.close()

@@ -1,5 +1,6 @@
-"""The Python side of emulator.cpp."""
+"""Builds and drives emulator.cpp, which runs the kernels in another process: under QEMU, or under a sanitizer."""
 
+import fcntl
 import subprocess
 from array import array
 from pathlib import Path
@@ -9,21 +10,26 @@ import numpy as np
 import torch
 
 from headrace.ops.native.ops import NativeOps
-from headrace.ops.native.program import Immediate, encode, workspace_bytes
+from headrace.ops.native.program import EagerExecution, encode, workspace_bytes
 
 ROOT = Path(__file__).resolve().parents[2]
 
 
 def build(name, compiler, cmake_options=(), flags=()):
-    """The library, built by the project's own CMakeLists.txt, and the emulator linked to it."""
+    """Builds the native library with the project's own CMakeLists.txt, in build/tests/NAME, and returns its path."""
     folder = ROOT / "build" / "tests" / name
+    folder.mkdir(parents=True, exist_ok=True)
     options = [f"-DCMAKE_CXX_COMPILER={compiler}", f"-DCMAKE_CXX_FLAGS={' '.join(flags)}", *cmake_options]
-    subprocess.run(["cmake", "-S", ROOT, "-B", folder, "-DCMAKE_BUILD_TYPE=Release", *options], check=True)
-    subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)
-    return link(folder / "libheadrace.so", folder / "emulator", compiler, flags)
+    # Each test process asks for the same library. The first builds it, and the others find it up to date.
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        subprocess.run(["cmake", "-S", ROOT, "-B", folder, "-DCMAKE_BUILD_TYPE=Release", *options], check=True)
+        subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)
+    return folder / "libheadrace.so"
 
 
 def link(library, out, compiler, flags=()):
+    """Compiles the emulator against a native library, and returns its path, which is `out`."""
     source = Path(__file__).with_name("emulator.cpp")
     rpath = f"-Wl,-rpath,{Path(library).parent}"
     subprocess.run([compiler, *flags, "-I", ROOT / "native", source, library, rpath, "-o", out], check=True)
@@ -31,14 +37,16 @@ def link(library, out, compiler, flags=()):
 
 
 class Pointer(int):
+    """An offset into a numbered region of memory. The emulator turns it into an address in its own copy."""
+
     def __new__(cls, region, offset):
         pointer = super().__new__(cls, offset)
         pointer.region = region
         return pointer
 
 
-class Remote(Immediate):
-    """Ships each call to the emulator with the memory that it points into, and copies that memory back."""
+class RemoteExecution(EagerExecution):
+    """Sends each kernel call to the emulator with the memory that it points into, and copies that memory back."""
 
     def __init__(self, runtime, command):
         super().__init__(runtime)
@@ -66,9 +74,11 @@ class Remote(Immediate):
 
 
 class EmulatedOps(NativeOps):
+    """The native ops, with their kernels run by an emulator that `command` starts."""
+
     def __init__(self, command, instruction_set, threads):
         super().__init__(threads, "portable")
-        self._target = Remote(self.runtime, [*command, instruction_set, str(threads)])
+        self._target = RemoteExecution(self.runtime, [*command, instruction_set, str(threads)])
 
     def allocate(self, size):
         return torch.zeros(size, dtype=torch.uint8)

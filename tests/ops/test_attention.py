@@ -10,11 +10,13 @@ from headrace.ops.reference.stores import read_entries
 from headrace.ops.types import Norm, Selection
 from tests.ops.support import REFERENCE, in_steps, matches_reference
 
-# 270 tokens are three blocks of keys and five pages.
-WHOLE, RAGGED = [(270, 10)], [(1, 0), (130, 3), (1, 1), (135, 5), (2, 0), (1, 1)]
+# Each schedule lists, step by step, how many tokens two sequences advance. The first sequence's 270 tokens are three
+# partitions of keys and five pages.
+WHOLE = [(270, 10)]
+CHUNKED = [(1, 0), (130, 3), (1, 1), (135, 5), (2, 0), (1, 1)]
 POSITIONS = torch.cat([torch.arange(270), torch.arange(10)])
 CACHE_FORMATS = [format for format in Format if format is not Format.INT4]
-# Unless the cache is float32, a CPU that has a BF16 product rounds all of attention's operands to BF16.
+# Unless the cache is float32, a CPU that has a BF16 dot product rounds all of attention's operands to BF16.
 FORMATS = pytest.mark.parametrize(
     ("format", "tolerance"),
     [(Format.FLOAT32, 1e-5), (Format.BFLOAT16, 2**-7), (Format.INT8, 2**-7), (Format.FP8, 2**-7)],
@@ -22,9 +24,9 @@ FORMATS = pytest.mark.parametrize(
 )
 
 
-def grouped_attention(format, heads, key_heads, dim):
-    keys, values = (PerToken(name, key_heads, dim, format) for name in "kv")
-    q, k, v = torch.randn(280, heads * dim), *torch.randn(2, 280, key_heads * dim)
+def grouped_attention(format, heads, kv_heads, dim):
+    keys, values = (PerToken(name, kv_heads, dim, format) for name in "kv")
+    q, k, v = torch.randn(280, heads * dim), *torch.randn(2, 280, kv_heads * dim)
 
     def step(ops, batch, q, k, v):
         ops.store_entries(k, keys, batch)
@@ -38,10 +40,12 @@ def grouped_attention(format, heads, key_heads, dim):
 
 
 def sparse_attention(format, heads, budget):
-    latents, q, latent = PerToken("latents", 1, 80, format), torch.randn(280, heads * 80), torch.randn(280, 80)
-    # Any of each row's complete pools, in order.
-    ranks = torch.rand(280, 68).masked_fill(torch.arange(68) >= (POSITIONS[:, None] + 1) // 4, 2)
-    pools = ranks.argsort(1)[:, :budget].sort(1).values.int()
+    latents = PerToken("latents", 1, 80, format)
+    q = torch.randn(280, heads * 80)
+    latent = torch.randn(280, 80)
+    # Each row selects random pools from its complete ones, in position order.
+    priorities = torch.rand(280, 68).masked_fill(torch.arange(68) >= (POSITIONS[:, None] + 1) // 4, 2)
+    pools = priorities.argsort(1)[:, :budget].sort(1).values.int()
 
     def step(ops, batch, q, latent, pools):
         ops.store_entries(latent, latents, batch)
@@ -52,15 +56,16 @@ def sparse_attention(format, heads, budget):
 
 @pytest.mark.parametrize(("format", "error"), [(Format.FLOAT32, 1e-6), (Format.INT8, 0.01), (Format.FP8, 0.05)])
 def test_the_reference_is_causal_attention(format, error):
-    run, inputs = grouped_attention(format, heads=4, key_heads=2, dim=16)
+    run, inputs = grouped_attention(format, heads=4, kv_heads=2, dim=16)
     q, k, v = (x[:270].unflatten(1, (-1, 16)).transpose(0, 1) for x in inputs)
     wanted = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(0, 1).flatten(1)
-    assert (run(REFERENCE, RAGGED)[:270] - wanted).norm() < error * wanted.norm()
+    assert (run(REFERENCE, CHUNKED)[:270] - wanted).norm() < error * wanted.norm()
 
 
 @pytest.mark.parametrize("format", CACHE_FORMATS)
 def test_every_back_end_stores_the_same_bytes(backend, format):
-    cache, x = PerToken("keys", 2, 48, format), torch.randn(280, 96) * torch.logspace(-6, 0, 96)  # with FP8 denormals
+    cache = PerToken("keys", 2, 48, format)
+    x = torch.randn(280, 96) * torch.logspace(-6, 0, 96)  # The smallest columns are subnormal in FP8.
 
     def step(ops, batch, x):
         ops.store_entries(x, cache, batch)
@@ -73,31 +78,31 @@ def test_every_back_end_stores_the_same_bytes(backend, format):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda format: grouped_attention(format, heads=6, key_heads=2, dim=32)[0],
-        lambda format: grouped_attention(format, heads=70, key_heads=1, dim=16)[0],
+        lambda format: grouped_attention(format, heads=6, kv_heads=2, dim=32)[0],
+        lambda format: grouped_attention(format, heads=70, kv_heads=1, dim=16)[0],
         lambda format: sparse_attention(format, heads=2, budget=5),
-        lambda format: sparse_attention(format, heads=17, budget=32),  # up to 131 keys: one block and a bit
+        lambda format: sparse_attention(format, heads=17, budget=32),  # Its 131 keys just overflow one partition.
     ],
-    ids=["grouped", "more-heads-than-a-panel", "sparse", "sparse-past-a-block"],
+    ids=["grouped", "more-heads-than-a-panel", "sparse", "sparse-past-a-partition"],
 )
 def test_attention_matches_the_reference_and_has_the_same_bits_in_any_chunks(backend, format, tolerance, make):
     run = make(format)
-    matches_reference(backend, lambda ops: run(ops, RAGGED), tolerance)
-    assert not backend.same_tokens or torch.equal(run(backend, RAGGED), run(backend, WHOLE))
+    matches_reference(backend, lambda ops: run(ops, CHUNKED), tolerance)
+    assert not backend.same_tokens or torch.equal(run(backend, CHUNKED), run(backend, WHOLE))
 
 
 @FORMATS
 def test_spreading_heads_and_keys_over_many_threads_changes_no_bit(format, tolerance):
     run = sparse_attention(format, heads=40, budget=64)
-    assert torch.equal(run(NativeOps(64), RAGGED), run(NativeOps(1), RAGGED))
+    assert torch.equal(run(NativeOps(64), CHUNKED), run(NativeOps(1), CHUNKED))
 
 
 def indexer(format, heads, size=4, lag=0, weights=torch.randn):
-    window, pooled = (
-        PerWindow("window", 2, size - 1, 48, format.for_windows),
-        PerToken("pooled", 1, 48, format, size, lag),
-    )
-    norm, bias, gate_bias = Norm(torch.randn(48), 0.01), torch.randn(48), torch.randn(size, 48)
+    window = PerWindow("window", 2, size - 1, 48, format.for_windows)
+    pooled = PerToken("pooled", 1, 48, format, size, lag)
+    norm = Norm(torch.randn(48), 0.01)
+    bias = torch.randn(48)
+    gate_bias = torch.randn(size, 48)
     inputs = torch.randn(280, 96), torch.randn(280, heads * 48), weights(280, heads)
 
     def step(ops, batch, x, q, head_weights):
@@ -111,14 +116,13 @@ def indexer(format, heads, size=4, lag=0, weights=torch.randn):
     return run
 
 
+# With one head, half the scores tie at zero.
 @pytest.mark.parametrize("format", CACHE_FORMATS)
-@pytest.mark.parametrize(
-    ("heads", "size", "lag"), [(1, 4, 0), (8, 2, 1), (33, 16, 0)]
-)  # one head ties half its scores at zero
+@pytest.mark.parametrize(("heads", "size", "lag"), [(1, 4, 0), (8, 2, 1), (33, 16, 0)])
 def test_the_indexer_chooses_the_reference_pools_in_any_chunks(backend, format, heads, size, lag):
     run = indexer(format, heads, size, lag)
-    assert torch.equal(run(backend, RAGGED), run(REFERENCE, RAGGED))
-    assert not backend.same_tokens or torch.equal(run(backend, RAGGED), run(backend, WHOLE))
+    assert torch.equal(run(backend, CHUNKED), run(REFERENCE, CHUNKED))
+    assert not backend.same_tokens or torch.equal(run(backend, CHUNKED), run(backend, WHOLE))
 
 
 def test_equal_scores_choose_the_earliest_pools(backend):
@@ -128,4 +132,4 @@ def test_equal_scores_choose_the_earliest_pools(backend):
 
 def test_spreading_pools_over_many_threads_chooses_the_same():
     run = indexer(Format.FLOAT32, heads=1, size=2)
-    assert torch.equal(run(NativeOps(64), RAGGED), run(REFERENCE, RAGGED))
+    assert torch.equal(run(NativeOps(64), CHUNKED), run(REFERENCE, CHUNKED))

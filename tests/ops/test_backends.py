@@ -1,4 +1,4 @@
-"""A back end that another package registers."""
+"""Tests of a back end that another package registers through an entry point."""
 
 import sys
 
@@ -36,10 +36,11 @@ class Careless(AcmeOps):
 @pytest.fixture(autouse=True)
 def installed(tmp_path, monkeypatch):
     (tmp_path / "acme.py").write_text(PLUGIN)
-    (record := tmp_path / "acme-1.dist-info").mkdir()
-    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: acme\nVersion: 1\n")
+    dist_info = tmp_path / "acme-1.dist-info"
+    dist_info.mkdir()
+    (dist_info / "METADATA").write_text("Metadata-Version: 2.1\nName: acme\nVersion: 1\n")
     names = dict(acme="acme:AcmeOps", careless="acme:Careless", absent="acme_driver:Ops", other="acme:F")
-    (record / "entry_points.txt").write_text(
+    (dist_info / "entry_points.txt").write_text(
         "[headrace.backends]\n" + "".join(f"{k} = {v}\n" for k, v in names.items())
     )
     monkeypatch.syspath_prepend(tmp_path)
@@ -47,26 +48,30 @@ def installed(tmp_path, monkeypatch):
     sys.modules.pop("acme", None)
 
 
-def test_it_serves_and_says_what_runs_where():
+def test_a_plugin_serves_and_says_which_op_runs_where():
     with LLM(TOY, backend="acme") as llm:
         assert len(llm.generate(random_tokens(5), scored(max_tokens=2)).token_ids) == 2
     ops = open_backend(Options(backend="acme"))
-    assert ops.calls and ops.describe() == "rms_norm in acme 1 and the other ops in torch, on cpu"
-    kinds = ("acme", "careless", "torch")  # no two may share cached state
-    assert len({open_backend(Options(backend=kind)).arithmetic for kind in kinds}) == 3
+    assert ops.calls
+    assert ops.describe() == "rms_norm in acme 1 and the other ops in torch, on cpu"
+    # No two back ends may share cached state, so each needs its own `arithmetic`.
+    names = ("acme", "careless", "torch")
+    assert len({open_backend(Options(backend=name)).arithmetic for name in names}) == 3
 
 
 @pytest.mark.parametrize(("name", "wrong"), [("acme", []), ("careless", ["rms_norm"])])
-def test_check_judges_its_op(name, wrong, tmp_path):
+def test_check_compares_a_plugins_op_with_the_reference(name, wrong, tmp_path):
     report = check(Target(str(TOY), Options(backend=name)), Scope(op="rms_norm", length=256, folder=tmp_path))
-    assert [finding.place.op for finding in report.alarms] == wrong and report.tables["op_errors"]
+    assert [finding.place.op for finding in report.alarms] == wrong
+    assert report.tables["op_errors"]
 
 
-def test_a_trace_sees_the_ops_of_a_pass_that_is_staged_out_of_sight(monkeypatch):
+def test_a_trace_sees_the_ops_of_a_pass_that_a_back_end_replays_without_python(monkeypatch):
     with LLM(TOY, backend="acme", speculate="off") as llm:
         runner = llm._service.runner
         monkeypatch.setattr(runner, "_forward", Staged(lambda batch: torch.zeros(batch.rows, 128), 0))
-        with (recorder := LaunchRecorder(runner)).attached:
+        recorder = LaunchRecorder(runner)
+        with recorder.attached:
             llm.generate([1], scored(max_tokens=1))
     assert "delta_rule" in {site.place.op for site in recorder.own_capture(0).sites}
 
@@ -79,6 +84,6 @@ def test_a_trace_sees_the_ops_of_a_pass_that_is_staged_out_of_sight(monkeypatch)
         ("other", "must be a subclass of Ops"),
     ],
 )
-def test_a_wrong_name_or_package_is_named(name, words):
+def test_an_unknown_or_broken_plugin_gives_a_clear_error(name, words):
     with pytest.raises(LoadError, match=words):
         LLM(TOY, backend=name)

@@ -1,4 +1,4 @@
-"""Each CPU gets the best kernels that it can run, and meets no instruction that it lacks."""
+"""Each CPU gets the best kernels that it can run, and never executes an instruction that it lacks."""
 
 import platform
 import subprocess
@@ -34,6 +34,8 @@ def x86_emulator(need, tmp_path_factory):
 def test_an_older_or_other_cpu(request, family, cpu, expected):
     command = request.getfixturevalue(family)(cpu)
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.split() == expected
-    ops, weights, x = emulator.EmulatedOps(command, expected[0], 2), torch.randn(1, 96, 64), torch.randn(7, 64)
+    ops = emulator.EmulatedOps(command, expected[0], 2)
+    weights = torch.randn(1, 96, 64)
+    x = torch.randn(7, 64)
     matches_reference(ops, lambda ops: ops.swiglu(x, pack(ops, weights, Format.INT8, Format.INT8, True)[1], 10.0))
     ops.close()

@@ -7,7 +7,7 @@ from headrace.ops.batch import StatePool, StepTables
 from headrace.ops.types import Activation, Norm, StreamGates
 from tests.ops.support import CPU, matches_reference
 
-# Large enough that leaving it out, or using another one, shows.
+# This epsilon is large enough that the result shows if a kernel leaves it out or uses another.
 EPS = 0.01
 
 
@@ -20,7 +20,9 @@ def batch_of(*spans):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_embed_and_take_rows(backend, dtype):
-    table, x, batch = torch.randn(50, 48).to(dtype), torch.randn(9, 64)[:, :48], batch_of((0, (3, 49)), (7, (0,)))
+    table = torch.randn(50, 48).to(dtype)
+    x = torch.randn(9, 64)[:, :48]
+    batch = batch_of((0, (3, 49)), (7, (0,)))
     batch.tables.give(1, x[:1])
     assert torch.equal(backend.embed(table, batch), torch.stack([table[3].float(), x[0], table[0].float()]))
     matches_reference(backend, lambda ops: (ops.embed(table, batch, 4), ops.take_rows(x, [8, 2])), tolerance=0)
@@ -28,7 +30,8 @@ def test_embed_and_take_rows(backend, dtype):
 
 def test_norms(backend):
     x, other = torch.randn(2, 300, 96)
-    norm, head_norm = Norm(torch.randn(96), EPS), Norm(torch.randn(32), EPS)
+    norm = Norm(torch.randn(96), EPS)
+    head_norm = Norm(torch.randn(32), EPS)
 
     def run(ops):
         residual = x.clone()
@@ -39,11 +42,14 @@ def test_norms(backend):
     matches_reference(backend, run)
 
 
-def test_a_towers_rows(backend):
-    (x, other), norm, bias = 3 * torch.randn(2, 200, 96) + 1, Norm(torch.randn(96), EPS), torch.randn(96)
+def test_the_vision_towers_norm_and_activations(backend):
+    x, other = 3 * torch.randn(2, 200, 96) + 1
+    norm = Norm(torch.randn(96), EPS)
+    bias = torch.randn(96)
 
     def run(ops):
-        residual, activated = x.clone(), (ops.activate(x, bias, activation) for activation in Activation)
+        residual = x.clone()
+        activated = (ops.activate(x, bias, activation) for activation in Activation)
         return ops.add_layer_norm(residual, other, norm, bias), residual, ops.gate(x, other, 4.0), *activated
 
     matches_reference(backend, run, 1e-6)
@@ -51,22 +57,28 @@ def test_a_towers_rows(backend):
 
 @pytest.mark.parametrize("dim", [16, 64, 80])
 def test_rotary_positions(backend, dim):
-    frequencies, x = 1e4 ** -torch.linspace(0, 1, dim // 2), torch.randn(5, 4 * dim)
+    frequencies = 1e4 ** -torch.linspace(0, 1, dim // 2)
+    x = torch.randn(5, 4 * dim)
     batch = batch_of((0, (0, 0, 0)), (100_000, (0, 0)))
 
     def run(ops):
-        turned = x.clone()
-        ops.rotate(turned[:, dim:], angles := ops.rotary_angles(frequencies, batch))
-        ops.rotate(turned, angles, 2 * dim)
-        return angles, turned
+        rotated = x.clone()
+        angles = ops.rotary_angles(frequencies, batch)
+        ops.rotate(rotated[:, dim:], angles)
+        ops.rotate(rotated, angles, 2 * dim)
+        return angles, rotated
 
     matches_reference(backend, run)
 
 
-@pytest.mark.parametrize(("iterations", "columns"), [(1, 3 * 32), (20, 24)])  # one piece comes without its padding
+# In the second case, `partials` is a single piece without its padding.
+@pytest.mark.parametrize(("iterations", "columns"), [(1, 3 * 32), (20, 24)])
 def test_streams(backend, iterations, columns):
-    streams, update, partials = torch.randn(70, 4 * 48), torch.randn(70, 48), 2 * torch.randn(70, columns)
-    gates, norm = StreamGates(torch.rand(3), torch.randn(24), iterations, 1e-3), Norm(torch.randn(48), EPS)
+    streams = torch.randn(70, 4 * 48)
+    update = torch.randn(70, 48)
+    partials = 2 * torch.randn(70, columns)
+    gates = StreamGates(torch.rand(3), torch.randn(24), iterations, 1e-3)
+    norm = Norm(torch.randn(48), EPS)
 
     def run(ops):
         written = streams.clone()

@@ -1,4 +1,6 @@
-"""The triton back end as a whole, in Triton's interpreter. Its ops are tested with the other back ends'."""
+"""Tests of the triton back end as a whole, in Triton's interpreter. Its ops are tested with the other back ends'
+ops.
+"""
 
 import os
 import random
@@ -33,22 +35,24 @@ def test_the_toy_answers_with_drafts():
 
 
 class SimulatedGraph(TorchDispatchMode):
-    """Notes launches and torch's own kernels with their very arguments, as a GPU's capture does."""
+    """Simulates a CUDA graph, by recording Triton launches and torch's own kernels with their exact arguments."""
 
-    WAITS = ("_local_scalar_dense", "nonzero", "unique", "lift_fresh")  # for the device, or for a copy to it
+    # Each of these waits for the device or for a copy to it, which a real capture cannot record.
+    SYNCHRONIZING_OPS = ("_local_scalar_dense", "nonzero", "unique", "lift_fresh")
 
     def __init__(self, ops, work):
         super().__init__()
-        self.steps, launch = [], ops._launch
+        self.steps = []
+        launch = ops._launch
 
-        def note(*arguments, **constants):
+        def record(*arguments, **constants):
             self.steps.append(lambda: launch(*arguments, **constants))
 
-        with self, replaced(ops, "_launch", note):
+        with self, replaced(ops, "_launch", record):
             work()
 
     def __torch_dispatch__(self, function, types, arguments=(), named=None):
-        assert not any(word in str(function) for word in self.WAITS), f"{function} cannot be captured"
+        assert not any(word in str(function) for word in self.SYNCHRONIZING_OPS), f"{function} cannot be captured"
         result = function(*arguments, **named or {})
         if not function.is_view and "empty" not in str(function):
             self.steps.append(lambda: result.copy_(function(*arguments, **named or {})))
@@ -62,24 +66,35 @@ class SimulatedGraph(TorchDispatchMode):
 @pytest.mark.parametrize("name", ["small", "qwen_moe"])
 def test_a_captured_step_replays_right_on_other_tokens_positions_and_blocks(request, name):
     loader = Loader(request.getfixturevalue(name), Options(backend="triton", speculate="off"))
-    (model, layout), ops, graphs = loader.build(), loader.ops, []
-    ops.capture = lambda work: graphs.append(SimulatedGraph(ops, work)) or graphs[-1]
-    room = one_span(layout, (0,), ops.device, room=256)
-    staged, span = ops.stage(model, room), room.spans[0]
+    model, layout = loader.build()
+    ops = loader.ops
+    graphs = []
+
+    def capture(work):
+        graphs.append(SimulatedGraph(ops, work))
+        return graphs[-1]
+
+    ops.capture = capture
+    batch = one_span(layout, (0,), ops.device, room=256)
+    staged = ops.stage(model, batch)
+    span = batch.spans[0]
     moved = replace(span, pages=span.pages[::-1])
     steps = [
         replace(span, tokens=(1,)),
-        replace(span, start=1, tokens=(2,), unsettled=1),  # captured here: dense, and into the ring
+        # This step is captured. It attends densely, and its token stays in the replay buffer.
+        replace(span, start=1, tokens=(2,), unsettled=1),
         replace(moved, tokens=tuple(random_tokens(70))),
-        replace(moved, start=70, tokens=(3,)),  # sparse, in other pages, and settling
+        # This step is replayed. It attends sparsely, in other pages, and commits its token.
+        replace(moved, start=70, tokens=(3,)),
     ]
     for step in steps:
-        before = room.pool.memory.clone()
-        got = staged.run(room.tables.fill([step], room.pool)).clone()
-    after = room.pool.memory.clone()
-    room.pool.memory.copy_(before)
+        before = batch.pool.memory.clone()
+        got = staged.run(batch.tables.fill([step], batch.pool)).clone()
+    after = batch.pool.memory.clone()
+    batch.pool.memory.copy_(before)
     assert len(graphs) == 1
-    assert torch.equal(got, model(room.tables.fill([step], room.pool))) and torch.equal(after, room.pool.memory)
+    assert torch.equal(got, model(batch.tables.fill([step], batch.pool)))
+    assert torch.equal(after, batch.pool.memory)
 
 
 def test_every_kernel_compiles_for_both_targets_at_the_released_shapes(request):
