@@ -167,10 +167,10 @@ def list_cases() -> Iterator[Case]:
         "arrays in arguments": (CHAT, lambda: turn("assistant", tool_calls=[call(f'{{"a":{listed("[]", NODES)}}}')])),
         "numbers in arguments": (
             CHAT,
-            lambda: turn("assistant", tool_calls=[call(f'{{"a":{listed("300", VALUES)}}}')]),
+            lambda: turn("assistant", tool_calls=[call(f'{{"a":{listed("300", 199_000)}}}')]),
         ),
         "arrays in a schema": (CHAT, lambda: {"messages": HELLO, "tools": [tool(parameters={"a": [[]] * NODES})]}),
-        "numbers in a schema": (CHAT, lambda: {"messages": HELLO, "tools": [tool(parameters={"a": [300] * VALUES})]}),
+        "numbers in a schema": (CHAT, lambda: {"messages": HELLO, "tools": [tool(parameters={"a": [300] * 199_000})]}),
         "arrays in a schema as text": (CHAT, lambda: {"messages": HELLO, "guided_json": listed("[]", 20_000_000)}),
         "variables": (CHAT, lambda: {"messages": HELLO, "chat_template_kwargs": dict.fromkeys(range(NODES), 0)}),
         "thinking blocks": (MESSAGES, lambda: turn("assistant", content=[{"type": "thinking"}] * OBJECTS)),
@@ -221,11 +221,17 @@ def sampling_cases() -> Iterator[Case]:
 
 def grammar_cases() -> Iterator[Case]:
     schema = {"type": "object", "properties": {"a": {"type": "string"}, "b": {"type": "integer"}}}
+    optional = {"type": "object", "properties": {f"property{number}": {"const": 1} for number in range(3000)}}
     tools = [tool(f"f{number}", parameters=schema) for number in range(2048)]
     fields: dict[str, Callable[[], Json]] = {
         "nested repeats, n 32": lambda: {"n": 32, "guided_regex": "((a{1000}){1000}){1000}"},
         "2,000 choices, n 1024": lambda: {"n": 1024, "guided_choice": [f"choice {n}" for n in range(2000)]},
         "2,048 tools, required, n 1024": lambda: {"n": 1024, "tools": tools, "tool_choice": "required"},
+        "a costly regex late in the reply, n 4": lambda: {"n": 4, "guided_regex": "[bc]{110}d?((a{1000}){1000}){1000}"},
+        "a regex with many states, n 1024": lambda: {"n": 1024, "guided_regex": r"(\w*[aeiou ]\w{20}\W*){500}"},
+        "an ambiguous grammar, n 4": lambda: {"n": 4, "grammar": "root ::= [bc]{130} s\ns ::= s s | ."},
+        "3,000 optional properties, n 1024": lambda: {"n": 1024, "json_schema": optional},
+        "a large multipleOf": lambda: {"json_schema": {"type": "integer", "multipleOf": 999_983}},
         "any JSON, n 1024": lambda: {"n": 1024, "response_format": {"type": "json_object"}},
     }
     for name, make in fields.items():

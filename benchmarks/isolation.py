@@ -2,7 +2,9 @@
 
 Each request is sent to a server on `tiny`, behind GLM-5.3-Flash's released template, while another process reads a
 stream and polls /health. No request may stop either for more than 0.5 s, or take more than ten times its size (an
-image's is its pixels) plus 100 MB. Memory is the rise of the peak resident set, less the growth of the KV cache, which
+image's is its pixels, in RGB) plus 100 MB.
+
+Memory is the rise of the peak resident set, less the growth of the KV cache, which
 is part of --memory. The exit status is 1 if a request fails either bound or gets a 5xx.
 """
 
@@ -105,7 +107,7 @@ class WatchedServer:
         time.sleep(4 * POLL_SECONDS)
         stalls = self._longest_stalls()
         memory = self._status("VmHWM") - self._cache_bytes() - before
-        return Result(case, status, len(body) + case.pixels, *stalls, max(0, memory))
+        return Result(case, status, len(body) + 3 * case.pixels, *stalls, max(0, memory))
 
     def _send(self, route: str, body: bytes, seconds: float) -> str:
         """Hangs up on a reply that is still running after `seconds`."""

@@ -75,8 +75,9 @@ def test_other_spellings_of_a_message():
         ([], {}, "must not be empty"),
         ([{"role": "wizard"}], {}, "messages.0.role"),
         ([{"role": "user", "content": 7}], {}, "a string or a list"),
-        ([{"role": "user", "content": [{"type": "input_audio"}]}], {}, "'input_audio'.*does not match"),
-        (CHAT, {"chat_template": "{{ 1 }}"}, "cannot set chat_template"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], {}, "input_audio is not supported"),
+        (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set chat_template"),
+        ([{"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * 20_001}], {}, "20,001 tool calls"),
         (CHAT, {"deep": json.loads("[" * 80 + "]" * 80)}, "nest 64 deep"),
     ],
 )

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import threading
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 
 from fastapi import Request
 
 from headrace.core.errors import EngineError
+from headrace.core.logprobs import FlatLogprobsBuilder
 from headrace.service.service import Job, Service
 from headrace.text.output import Output
 
@@ -23,8 +25,9 @@ class Run:
     def __init__(self, jobs: int, streaming: bool) -> None:
         self._loop, self._streaming = asyncio.get_running_loop(), streaming
         self._ready = asyncio.Event()
-        self._lock = threading.Lock()  # over the four fields below
+        self._lock = threading.Lock()  # over the five fields below
         self._waiting: dict[int, Output] = {}
+        self._logprobs: defaultdict[int, FlatLogprobsBuilder] = defaultdict(FlatLogprobsBuilder)  # Of those pieces.
         self.unfinished = jobs
         self._error: EngineError | None = None
         self._woken = False
@@ -41,25 +44,34 @@ class Run:
                 async with asyncio.timeout(KEEP_ALIVE_SECONDS):
                     await self._ready.wait()
             self._ready.clear()
-            with self._lock:
-                arrived, self._waiting, self._woken = self._waiting, {}, False
-                unfinished, error = self.unfinished > 0, self._error
-            if error:
-                raise error
+            arrived, unfinished = self._take()
             yield arrived
 
     async def outputs(self) -> dict[int, Output]:
-        outputs: dict[int, Output] = {}
-        async for arrived in self.pieces():
+        """The whole replies of a request that is not streamed."""
+        await self._ready.wait()
+        arrived, _ = self._take()
+        return dict(sorted(arrived.items()))
+
+    def _take(self) -> tuple[dict[int, Output], bool]:
+        """The pieces that wait, and whether more will come."""
+        with self._lock:
+            if self._error:
+                raise self._error
+            arrived = self._waiting
+            self._waiting = {}
+            self._woken = False
             for index, piece in arrived.items():
-                outputs.setdefault(index, Output()).extend(piece)
-        return dict(sorted(outputs.items()))
+                piece.logprobs = self._logprobs[index].take()
+            return arrived, self.unfinished > 0
 
     def _deliver(self, index: int, piece: Output | EngineError) -> None:
         with self._lock:
             if isinstance(piece, EngineError):
                 self._error = piece
             else:
+                self._logprobs[index].extend(piece.logprobs)
+                piece.logprobs = ()
                 self._waiting.setdefault(index, Output()).extend(piece)
                 self.unfinished -= piece.finish_reason is not None
             # Waking the loop takes a core from the model, so it is done only when there is something to send.

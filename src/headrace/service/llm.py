@@ -114,6 +114,7 @@ class LLM:
                 if index not in begun:
                     begun.add(index)
                     piece.prompt_token_ids = jobs[index].prompt.tokens.tolist()
+                    piece.prompt_logprobs = list(piece.prompt_logprobs)
                 unfinished -= piece.finish_reason is not None
                 yield index, piece
         finally:

@@ -9,6 +9,7 @@ from headrace.core.fields import Json, check_nesting
 
 MAX_MESSAGES = 20_000
 MAX_TOOLS = 2048
+MAX_TOOL_CALLS = 20_000  # In all of the history.
 MAX_MEDIA = 1024  # pictures and videos
 # In one tool's schema or one call's arguments. A template writes each as JSON in one step, which holds the GIL.
 MAX_NUMBERS = 200_000
@@ -89,6 +90,7 @@ class Conversation:
         for name, count, most in (
             ("messages", len(self.messages), MAX_MESSAGES),
             ("tools", len(self.tools) + len(self.added_tools), MAX_TOOLS),
+            ("tool calls", sum(len(message.calls) for message in self.messages), MAX_TOOL_CALLS),
             ("pictures and videos", media, MAX_MEDIA),
         ):
             if count > most:

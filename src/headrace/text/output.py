@@ -1,6 +1,6 @@
 """A reply as one stream of parts, from which every dialect writes its own."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, cast
 
@@ -45,10 +45,10 @@ class Output:
 
     parts: _JoinedOnRead = _JoinedOnRead()
     token_ids: list[int] = field(default_factory=list)  # every token generated: reasoning and the closing one too
-    logprobs: list[TokenLogprobs] = field(default_factory=list)  # one for each of them, if asked for
+    logprobs: Sequence[TokenLogprobs] = field(default_factory=list)  # one for each of them, if asked for
     reasoning_tokens: int = 0  # how many of them, from the first, are the reasoning and its markers
     prompt_token_ids: list[int] = field(default_factory=list)  # this and the next two: in a stream's first piece
-    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # for every prompt token but the first
+    prompt_logprobs: Sequence[TokenLogprobs] = field(default_factory=list)  # for every prompt token but the first
     cached_tokens: int = field(default=0, compare=False)  # prompt tokens that came from the prefix cache
     finish_reason: FinishReason | Literal["tool_calls"] | None = None
     stop_string: str | None = None  # that ended it
@@ -83,9 +83,11 @@ class Output:
         for part in piece.parts:
             self.add(part)
         self.token_ids += piece.token_ids
+        if not isinstance(self.logprobs, list):
+            self.logprobs = list(self.logprobs)
         self.logprobs += piece.logprobs
         self.reasoning_tokens += piece.reasoning_tokens
         self.prompt_token_ids += piece.prompt_token_ids
-        self.prompt_logprobs += piece.prompt_logprobs
+        self.prompt_logprobs = self.prompt_logprobs or piece.prompt_logprobs
         self.cached_tokens += piece.cached_tokens
         self.finish_reason, self.stop_string = piece.finish_reason, piece.stop_string

@@ -60,7 +60,8 @@ class ReplyParser:
     def feed(self, update: Update) -> Output:
         piece = self._piece = Output(finish_reason=update.finish_reason)
         if self._first:
-            piece.prompt_logprobs, piece.cached_tokens = list(update.prompt_logprobs), update.cached_tokens
+            piece.prompt_logprobs = update.prompt_logprobs
+            piece.cached_tokens = update.cached_tokens
         if (token := update.token) is not None:
             piece.token_ids = [token]
             piece.logprobs = [update.logprobs] if update.logprobs else []

@@ -31,7 +31,7 @@ class Chat(Choices[ChatBody]):
             message["reasoning_content"] = reasoning
         if calls:
             message["tool_calls"] = [self._call(call, self._calls[index]) for call in calls]
-        logprobs = {"content": [self._entry(entry) for entry in piece.logprobs]} if self.body.logprobs else None
+        logprobs = {"content": map(self._entry, piece.logprobs)} if self.body.logprobs else None
         return {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
 
     def _call(self, call: ToolCall, begun: list[str]) -> Json:

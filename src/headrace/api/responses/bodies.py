@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from headrace.api.bodies import Asking
 from headrace.api.responses.history import History
@@ -35,11 +35,20 @@ class AllowedChoice(Fields):
     tools: Annotated[Items[ToolReference], Field(max_length=MAX_TOOLS)]
 
 
+def _count_namespaced(tools: Any) -> Any:
+    """Refuses too many tools in namespaces before a model is built for each."""
+    if isinstance(tools, list):
+        members = [tool.get("tools") for tool in tools if isinstance(tool, dict)]
+        if sum(len(each) for each in members if isinstance(each, list)) > MAX_TOOLS:
+            raise ValueError(f"the namespaces may hold at most {MAX_TOOLS:,} tools together")
+    return tools
+
+
 class ResponsesBody(Asking):
     input: Annotated[Items[Item], Field(max_length=MAX_MESSAGES), or_text(Item, role="user", content="")]
     instructions: str | None = None
     max_output_tokens: Annotated[int, Field(ge=-1)] | None = None
-    tools: Annotated[Items[AnyTool], Field(max_length=MAX_TOOLS)] = []
+    tools: Annotated[Items[AnyTool], Field(max_length=MAX_TOOLS), BeforeValidator(_count_namespaced)] = []
     tool_choice: Annotated[ToolChoice | AllowedChoice | ToolReference, Field(union_mode="left_to_right")] = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
