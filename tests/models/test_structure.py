@@ -2,11 +2,13 @@
 
 import json
 import re
+from itertools import cycle
 
 import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
 from headrace import LLM, RequestError, SamplingParams, StructuredOutputs
+from headrace.text.guide import ReplyGuide
 from standins import TOY
 from standins.templates import toy_with_template
 from tests.support import counter
@@ -99,3 +101,14 @@ def test_a_forced_call_fits_its_schema_in_every_format(tmp_path, template):
 def test_a_form_that_cannot_be_enforced_is_refused(toy_llm, asked, cause):
     with pytest.raises(RequestError, match=cause):
         toy_llm.chat(HELLO, SamplingParams(structured_outputs=StructuredOutputs(**asked)))
+
+
+def test_same_tokens_when_masks_are_late(monkeypatch):
+    chat = [{"role": "user", "content": "Repeat: the cat 123 the cat 456"}]
+    params = SamplingParams(temperature=0, logprobs=1, structured_outputs=StructuredOutputs(regex="[a-z0-9 ]{23}"))
+    with LLM(TOY, speculate="mtp") as llm:
+        expected = llm.chat(chat, params)
+        verdicts = cycle([True, True, False, True, False])
+        monkeypatch.setattr(ReplyGuide, "prepare", lambda guide, drafts: next(verdicts))
+        monkeypatch.setattr("headrace.engine.thread.WAITING_SECONDS", 0.001)
+        assert llm.chat(chat, params).logprobs == expected.logprobs
