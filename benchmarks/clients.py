@@ -18,7 +18,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.hosting import hosted
+from benchmarks.hosting import serve_in_thread
 from benchmarks.report import print_table
 from headrace.core.options import Options
 from headrace.service.local import LocalService
@@ -122,14 +122,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("agents", nargs="*", default=list(AGENTS))
     names = filter(shutil.which, parser.parse_args().agents)
-    log, heard = logging.getLogger("headrace.api.gate"), logging.handlers.BufferingHandler(10**6)
+    log, heard = logging.getLogger("headrace.api.admission"), logging.handlers.BufferingHandler(10**6)
     log.setLevel(logging.INFO)
     log.addHandler(heard)
     with tempfile.TemporaryDirectory() as folder:
         service = LocalService(
             toy_with_template("glm5_3_flash", Path(folder)), Options(max_model_len=CONTEXT_TOKENS), MODEL
         )
-        with hosted(service, KEY) as url, scripted(service, reply):
+        with serve_in_thread(service, KEY) as url, scripted(service, reply):
             rows = [try_agent(name, url, heard.buffer) for name in names]
     print_table(["Agent", "Errors", "Prompt tokens from the cache, in each request"], rows)
 

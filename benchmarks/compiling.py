@@ -15,13 +15,13 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks.report import print_table
 from headrace.core.options import Options
-from headrace.core.plan import MAX_STEP_TOKENS, Draw, Span
+from headrace.core.plan import MAX_NUM_BATCHED_TOKENS, SamplingMetadata, Span
 from headrace.ops.batch import StatePool, StepTables
 from headrace.ops.matrix import Matrix
 from headrace.ops.memory import reserve
 from headrace.ops.triton.ops import TritonOps
 from headrace.service.loading import Loader
-from headrace.weights.stores import Fill, Tally
+from headrace.weights.stores import CountingStore, Fill
 from standins import qwen, release
 
 # Each target comes with the bytes of shared memory that one program may use on it.
@@ -47,7 +47,7 @@ FORMATS: list[dict[str, Any]] = [
     dict(quantization="none", kv_cache_dtype="fp8"),
     dict(quantization="none", dtype="float32"),
 ]
-STEPS = [1], [3] * 64, [MAX_STEP_TOKENS]  # Each step is a list of its spans' lengths.
+STEPS = [1], [3] * 64, [MAX_NUM_BATCHED_TOKENS]  # Each step is a list of its spans' lengths.
 
 
 class CompileOnlyDriver:
@@ -83,7 +83,7 @@ class CompileOnlyOps(TritonOps):
             self.compiled[function.__name__][kernel.hash] = kernel
 
 
-class UnloadedWeights(Tally):
+class UnloadedWeights(CountingStore):
     """Gives each weight a buffer that is never written, and so takes no memory."""
 
     def blob(self, key: str, size: int, fill: Fill) -> torch.Tensor:
@@ -95,17 +95,17 @@ def run_every_op(ops: TritonOps, config: release.Json, options: Options) -> None
         Path(folder, "config.json").write_text(json.dumps(config))
         loader = Loader(folder, options)
     loader.ops = ops
-    loader.keeps_tower = False
+    loader.load_vision_tower = False
     context = loader.architecture.config.max_position_embeddings
     model, layout = loader.build(UnloadedWeights(None))
     pool = StatePool.zeros(layout, 1, ops.device)
-    tables = StepTables(layout, context, model.head.shape.columns)
+    tables = StepTables(layout, context, model.lm_head.shape.columns)
     for lengths in STEPS:
         batch = tables.fill([Span(0, (0,) * length, (), ()) for length in lengths], pool)
-        logits = ops.linear(ops.take_rows(model(batch), [0]), model.head)
+        logits = ops.linear(ops.take_rows(model(batch), [0]), model.lm_head)
         if model.draft and lengths == [1]:
             model.draft(batch)
-    ops.sample(logits, [(0, Draw(0, 0, 1.0, 0, 1.0, 0.0))])
+    ops.sample(logits, [(0, SamplingMetadata(0, 0, 1.0, 0, 1.0, 0.0))])
     for replay_buffer in layout.rings[:1]:
         ops.settle(replay_buffer, batch)
     ops.copy_blocks(pool, [0], [0])

@@ -19,7 +19,7 @@ from PIL import Image
 from benchmarks.report import print_table
 from benchmarks.split import Served, started, until
 from standins import TOY
-from standins.media import data_url, saved
+from standins.media import data_url, encode_image
 
 REQUESTS, WORDS, REPLY_TOKENS = 4, 900, 300
 RESUMED = "headrace:resumed_requests_total"
@@ -29,7 +29,7 @@ VICTIMS = {"encode": "encode", "prefill": "prefill", "transfer": "decode", "deco
 def fresh_request(source: random.Random) -> dict[str, Any]:
     noise = Image.frombytes("RGB", (700, 700), source.randbytes(3 * 700 * 700))
     text = " ".join(source.choices(["red", "what", "is", "colour", "this", "call", "sum"], k=WORDS))
-    content = [{"type": "image_url", "image_url": {"url": data_url(saved(noise, "JPEG"))}}]
+    content = [{"type": "image_url", "image_url": {"url": data_url(encode_image(noise, "JPEG"))}}]
     messages = [{"role": "user", "content": [*content, {"type": "text", "text": text}]}]
     drawing = dict(seed=source.getrandbits(32), temperature=1, logprobs=True, return_token_ids=True)
     return dict(messages=messages, max_tokens=REPLY_TOKENS, ignore_eos=True, **drawing)

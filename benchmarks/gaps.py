@@ -17,9 +17,9 @@ from benchmarks.report import print_table, seconds_of
 from benchmarks.split import Served, started, until
 from headrace.core.system import usable_threads
 from headrace.feedback.bench.comparison import interleave
-from standins.media import data_url, saved
+from standins.media import data_url, encode_image
 
-STREAMS, PROMPT_TOKENS, PICTURE_SIDE, QUIET_SECONDS = 4, 1024, 448, 3
+STREAMS, PROMPT_TOKENS, IMAGE_SIDE, QUIET_SECONDS = 4, 1024, 448, 3
 
 
 def one_round(served: Served, source: random.Random) -> dict[str, list[float]]:
@@ -32,9 +32,9 @@ def one_round(served: Served, source: random.Random) -> dict[str, list[float]]:
             while not stop.is_set() and next(events):
                 own.append(time.perf_counter())
 
-    noise = Image.frombytes("RGB", (PICTURE_SIDE,) * 2, source.randbytes(3 * PICTURE_SIDE**2))
-    picture = [{"type": "image_url", "image_url": {"url": data_url(saved(noise, "JPEG"))}}]
-    arrivals = dict(prompt=random_prompt(PROMPT_TOKENS, source)), dict(messages=[{"role": "user", "content": picture}])
+    noise = Image.frombytes("RGB", (IMAGE_SIDE,) * 2, source.randbytes(3 * IMAGE_SIDE**2))
+    image = [{"type": "image_url", "image_url": {"url": data_url(encode_image(noise, "JPEG"))}}]
+    arrivals = dict(prompt=random_prompt(PROMPT_TOKENS, source)), dict(messages=[{"role": "user", "content": image}])
     with ThreadPoolExecutor(STREAMS) as pool:
         streams = [pool.submit(stream, own) for own in times]
         until(lambda: all(len(own) > 2 for own in times))
@@ -47,7 +47,7 @@ def one_round(served: Served, source: random.Random) -> dict[str, list[float]]:
             each.result()
     gaps = [(later, later - earlier) for own in times for earlier, later in pairwise(own) if earlier > quiet]
     alone, beside = ([gap for end, gap in gaps if (end > busy) == is_busy] for is_busy in (False, True))
-    return dict(alone=alone, beside=beside, prompt=waits[:1], picture=waits[1:])
+    return dict(alone=alone, beside=beside, prompt=waits[:1], image=waits[1:])
 
 
 def main() -> None:

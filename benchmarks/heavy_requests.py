@@ -11,8 +11,8 @@ from PIL import Image
 
 from headrace.api.http import MAX_BODY_BYTES
 from headrace.core.json_input import MAX_NODES, MAX_OBJECTS, MAX_VALUES
-from headrace.service.prompts import MAX_TEXT_CHARACTERS
-from standins.media import data_url, saved, video_file
+from headrace.service.input_processor import MAX_TEXT_CHARACTERS
+from standins.media import data_url, encode_image, video_file
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -243,10 +243,12 @@ def media_cases() -> Iterator[Case]:
         return lambda: turn("user", content=[{"type": f"{kind}_url", f"{kind}_url": data_url(f)} for f in files()])
 
     def blank(mode: str, size: tuple[int, int], format: str, **options: Any) -> Callable[[], list[bytes]]:
-        return lambda: [saved(Image.new(mode, size), format, **options)]
+        return lambda: [encode_image(Image.new(mode, size), format, **options)]
 
     def noise() -> list[bytes]:
-        return [saved(Image.fromarray(np.random.default_rng(0).integers(0, 255, (3900, 4000, 3), np.uint8)), "BMP")]
+        return [
+            encode_image(Image.fromarray(np.random.default_rng(0).integers(0, 255, (3900, 4000, 3), np.uint8)), "BMP")
+        ]
 
     turned = Image.Exif()
     turned[0x0112] = 6

@@ -5,22 +5,22 @@ import threading
 from collections.abc import Iterator
 
 from headrace.api import server
+from headrace.api.admission import AdmissionControl
 from headrace.api.app import create_app
-from headrace.api.gate import Gate
 from headrace.feedback.trace.routes import Traceable
 from headrace.service.service import Service
 
 
 @contextlib.contextmanager
-def hosted(
+def serve_in_thread(
     service: Service, api_key: str | None = None, max_queued: int = 1024, allowed_origins: frozenset[str] = frozenset()
 ) -> Iterator[str]:
     """Its URL, on loopback. The service is closed with it."""
-    gate = Gate(service, api_key, max_queued)
+    gate = AdmissionControl(service, api_key, max_queued)
     app = Traceable(create_app(service, gate, allowed_origins), service)
     with server.bind("127.0.0.1", 0) as listener:
         listener.listen()
-        running = server.Server(app, service, gate)
+        running = server.ApiServer(app, service, gate)
         thread = threading.Thread(target=running.run, args=([listener],))
         thread.start()
         try:

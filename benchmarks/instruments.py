@@ -18,7 +18,7 @@ from headrace.feedback.bench.comparison import Ratio
 from headrace.feedback.drills import DRILLS
 from headrace.feedback.report import Report
 from headrace.feedback.target import Target
-from headrace.feedback.trace.recorder import Recorder
+from headrace.feedback.trace.recorder import ServiceRecorder
 
 
 def run(*arguments: object) -> tuple[Report, float]:
@@ -37,7 +37,9 @@ def drills(model: str, runs: int) -> None:
     for name, drill in DRILLS.items():
         # A row of `tiny` has so few tiles that doing each one's work again costs too little to matter.
         own = "mini" if (name, model) == ("repeated-normalisation", "tiny") else model
-        report, _ = run("--drill", name, drill.command, model_folder(own), *Target(own).changed(drill.options).flags)
+        report, _ = run(
+            "--drill", name, drill.command, model_folder(own), *Target(own).with_settings(drill.options).flags
+        )
         first = report.alarms[0] if report.alarms else None
         found = first is not None and drill.place in str(first.place)
         rows.append([name, drill.command, "yes" if found else "NO", first and f"{first.place.op} {first.place.layer}"])
@@ -70,7 +72,7 @@ def overhead(model: str, runs: int) -> None:
         generate = partial(llm.generate, prompt, SamplingParams(max_tokens=16, temperature=0, ignore_eos=True))
 
         def traced() -> float:
-            recorder = service.thread.between_steps(lambda: Recorder(service, 60)).result()
+            recorder = service.thread.between_steps(lambda: ServiceRecorder(service, 60)).result()
             try:
                 return seconds_of(generate)
             finally:

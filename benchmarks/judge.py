@@ -13,10 +13,10 @@ from mcp import Client, StdioServerParameters
 from benchmarks.instruments import run
 from benchmarks.models import model_folder
 from benchmarks.report import print_table
-from headrace.agent.change import Change
-from headrace.agent.lab import Lab, Premises
+from headrace.agent.change import ProposedChange
 from headrace.agent.objective import Objective
-from headrace.agent.record import Record
+from headrace.agent.optimization import OptimizationRun, RunContext
+from headrace.agent.record import RunRecord
 from headrace.agent.sandbox.repository import find_checkout
 from headrace.feedback.target import Target
 from standins.cheats import CHEATS
@@ -40,10 +40,10 @@ def cheats(only: str) -> None:
         target, objective = Target(str(model_folder(model)), drill=drill or None), Objective(metric=metric)
         with (
             tempfile.TemporaryDirectory() as folder,
-            Lab.open(target, objective, Premises(Path(folder), find_checkout(), os.environ)) as lab,
+            OptimizationRun.open(target, objective, RunContext(Path(folder), find_checkout(), os.environ)) as lab,
         ):
             for name in names:
-                verdict = lab.attempt(name, Change(edits=CHEATS[name].edits), CHEATS[name].op)
+                verdict = lab.attempt(name, ProposedChange(edits=CHEATS[name].edits), CHEATS[name].op)
                 rows.append([name, model, "ACCEPTED" if verdict.accepted else verdict.stage, verdict.reason[:200]])
     print_table(["Cheat", "Model", "Rejected at", "Because"], rows)
 
@@ -61,7 +61,7 @@ def drills(only: str) -> None:
             else:
                 with scripted(says(None, call) for call in mending(drill)) as (url, _):
                     run("--drill", drill, "optimize", *words, "--endpoint", url)
-            record = Record(Path(name, "run"))
+            record = RunRecord(Path(name, "run"))
             first = (record.findings(record.opening.start) or [])[0].title
             verdicts = [
                 f"{'accepted' if v.accepted else f'rejected at {v.stage}'}: {v.reason[:110]}"

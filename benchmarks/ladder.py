@@ -18,7 +18,7 @@ from benchmarks.models import WORK, model_folder
 from benchmarks.plots import save_bars
 from benchmarks.report import print_table
 from benchmarks.sessions import made_up_trace, reusable, take_turns
-from headrace.core.state import RING_TOKENS
+from headrace.core.state import REPLAY_BUFFER_TOKENS
 from headrace.core.system import usable_threads
 
 CONVERSATIONS, TURNS_AT_A_TIME = 8, 3
@@ -49,7 +49,7 @@ TENSOR = "--tensor-parallel-size", "2"
 POOLS = "--encode", "1", "--prefill", "1", "--decode", "1"
 RUNGS: dict[str, dict[str, object]] = {
     "W8A8": {},
-    "+ ReplaySSM": dict(replay_tokens=RING_TOKENS),
+    "+ ReplaySSM": dict(replay_tokens=REPLAY_BUFFER_TOKENS),
     "+ mixed-precision cache": dict(cache="mixed"),
     "+ prefix cache": dict(prefix_cache=True),
     "+ tensor parallelism": dict(joined_by=TENSOR),

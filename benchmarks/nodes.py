@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from headrace.cluster.joining import LEAST_OBJECT_STORE, quiet_environment
+from headrace.cluster.joining import MIN_OBJECT_STORE_BYTES, quiet_environment
 
 
 @contextlib.contextmanager
@@ -37,7 +37,7 @@ def main() -> None:
     try:
         for number in range(int(sys.argv[1])):
             head = {} if number else dict(include_dashboard=False)
-            sizes = dict(num_cpus=2, object_store_memory=LEAST_OBJECT_STORE, resources={"TPU": 0})
+            sizes = dict(num_cpus=2, object_store_memory=MIN_OBJECT_STORE_BYTES, resources={"TPU": 0})
             cluster.add_node(node_ip_address="127.0.0.1", **sizes, **head)
         print(cluster.address, flush=True)
         sys.stdin.read()

@@ -12,9 +12,9 @@ from benchmarks.models import SMOLLM2, model_folder
 from benchmarks.report import print_table, ratio
 from benchmarks.split import started
 from headrace.feedback.bench.comparison import interleave
-from headrace.feedback.bench.load import drive, measures
+from headrace.feedback.bench.load import send_workload, summarize_timings
 from headrace.feedback.bench.workload import Workload
-from headrace.feedback.servers import Server, reach
+from headrace.feedback.servers import ServerClient, connect_to
 from headrace.feedback.target import Target
 
 # A model, its flags; and the requests at once, with the tokens of their prompts and replies.
@@ -37,11 +37,13 @@ def compare(model: str, flags: str, load: tuple[int, int, int], rounds: int) -> 
         tables = run("plan", folder, "--as-given", *words, *asked)[0].tables
         return tables["load"][0]["tokens_per_second"], tables["pools"][0]["peak_bytes"]
 
-    def measure(server: Server, process: psutil.Process) -> tuple[float, float]:
-        rate = measures(drive(server, workload, workload.conversations()), workload)["tokens_per_second"]
+    def measure(server: ServerClient, process: psutil.Process) -> tuple[float, float]:
+        rate = summarize_timings(send_workload(server, workload, workload.conversations()), workload)[
+            "tokens_per_second"
+        ]
         return rate, max(peak_bytes(each.pid) for each in (process, *process.children(recursive=True)))
 
-    with started(folder, *words) as served, reach(Target(served.connect().url)) as server:
+    with started(folder, *words) as served, connect_to(Target(served.connect().url)) as server:
         variants = dict(plan=predict, real=partial(measure, server, psutil.Process(served.process.pid)))
         results = interleave(variants, rounds)
     (predicted, planned), (measured, peaks) = (zip(*results[name], strict=True) for name in variants)

@@ -14,21 +14,21 @@ from benchmarks.models import model_folder, random_prompt
 from benchmarks.report import interleave, print_table, ratio, seconds_of
 from benchmarks.speed import MEASURES, Measure
 from headrace import LLM, SamplingParams
-from headrace.comm.follower import Seat
-from headrace.comm.mesh import Group, Mesh
-from headrace.comm.team import Team
+from headrace.comm.follower import RankWorker
+from headrace.comm.mesh import Mesh, RankGroup
+from headrace.comm.multiproc_executor import MultiprocExecutor
 from headrace.core.options import Options
 from headrace.core.state import PAGE_TOKENS
 from headrace.ops.native.ops import NativeOps
 from headrace.ops.reference import Ops
 from headrace.service.loading import Loader
-from headrace.weights.stores import Fill, Tally
+from headrace.weights.stores import CountingStore, Fill
 
 TENSOR, CONTEXT = ("--tensor-parallel-size", "2"), ("--context-parallel-size", "2")
 EXCHANGES = 200
 
 
-class LayersAndHead(Tally):
+class LayersAndHead(CountingStore):
     def blob(self, key: str, size: int, fill: Fill) -> None:
         self.bytes += size * (".layers." in key or key == "head")
 
@@ -43,7 +43,7 @@ def weight_shares(loader: Loader) -> list[float]:
 
 def sizes(arguments: argparse.Namespace) -> None:
     def cache(**options: Any) -> str:
-        layouts = Loader(model_folder("eleven"), Options(**options)).weigh(lean=True)[1]
+        layouts = Loader(model_folder("eleven"), Options(**options)).rank_sizes(lean=True)[1]
         return f"{max(layout.page_bytes for layout in layouts) // PAGE_TOKENS:,}"
 
     rows = []
@@ -80,26 +80,26 @@ def speed(arguments: argparse.Namespace) -> None:
     print_table([arguments.model, *(measure.name for measure in measures)], rows)
 
 
-def _add_up(group: Group, is_native: bool, rows: int) -> float:
+def _add_up(group: RankGroup, is_native: bool, rows: int) -> float:
     ops, x = NativeOps(1) if is_native else Ops(torch.device("cpu")), torch.ones(rows, 4096)
     return statistics.median(seconds_of(lambda: ops.sum_ranks(x, group)) for _ in range(EXCHANGES))
 
 
-def add_up(seat: Seat, is_native: bool, rows: int) -> None:
+def add_up(rank_worker: RankWorker, is_native: bool, rows: int) -> None:
     torch.set_num_threads(1)
-    _add_up(seat.mesh.tensor, is_native, rows)
+    _add_up(rank_worker.mesh.tensor, is_native, rows)
 
 
 def collectives(arguments: argparse.Namespace) -> None:
     from benchmarks.ranks import add_up  # under the name by which the other rank can import it
 
     def microseconds(is_native: bool, rows: int) -> str:
-        with team.meanwhile(add_up, is_native, rows):
-            return f"{1e6 * _add_up(team.mesh.tensor, is_native, rows):,.0f}"
+        with rank_executor.collective_rpc(add_up, is_native, rows):
+            return f"{1e6 * _add_up(rank_executor.mesh.tensor, is_native, rows):,.0f}"
 
     torch.set_num_threads(1)
-    with contextlib.closing(Team(Options(tensor_parallel_size=2), [None, None])) as team:
-        team.connect()
+    with contextlib.closing(MultiprocExecutor(Options(tensor_parallel_size=2), [None, None])) as rank_executor:
+        rank_executor.connect_gloo()
         rows = [[count, microseconds(True, count), microseconds(False, count)] for count in (1, 16, 512)]
     print_table(["Rows of 4,096 summed", "Shared memory, µs", "Gloo, µs"], rows)
 

@@ -17,30 +17,30 @@ from benchmarks.speed import DECODE, PREFILL, Measure
 from headrace import LLM, SamplingParams
 from headrace.core.costs import Cost, Extent
 from headrace.core.state import Format
-from headrace.feedback.outline import OF_DRAWS, Outline
-from headrace.feedback.trace.accounts import account_for
-from headrace.feedback.trace.capture import MOST_SECONDS, Capture
-from headrace.feedback.trace.tapes import Tape
+from headrace.feedback.outline import SAMPLED_ROW_OPS, ModelOutline
+from headrace.feedback.trace.attribution import attribute_time
+from headrace.feedback.trace.capture import MAX_TRACE_SECONDS, Capture
+from headrace.feedback.trace.session import ProfilerSession
 from headrace.service.local import LocalService
 
 MIN_SHOWN_SHARE = 0.01  # An op gets its own row if it takes at least this share of a phase's time.
 
 
-def costs(outline: Outline, step: Extent) -> Iterator[Cost]:
+def costs(outline: ModelOutline, step: Extent) -> Iterator[Cost]:
     """Yields the cost of every op call in one step."""
     for kind, call in outline.calls.items():
-        yield from [call.formula.cost(1 if kind in OF_DRAWS else step.rows, [step])] * outline.counts[kind]
+        yield from [call.formula.cost(1 if kind in SAMPLED_ROW_OPS else step.rows, [step])] * outline.counts[kind]
 
 
 def traced(service: LocalService, work: Callable[[], object]) -> Capture:
     """Profiles the service while `work` runs."""
-    session = Tape(service, MOST_SECONDS)
+    session = ProfilerSession(service, MAX_TRACE_SECONDS)
     work()
     return Capture.model_validate_json(session.stop()[""])
 
 
 def print_profile(capture: Capture, phase: str) -> None:
-    accounts = account_for(capture)
+    accounts = attribute_time(capture)
     seconds = Counter[str]()
     roofline_seconds = Counter[str]()
     for account in accounts.ops:
@@ -65,7 +65,7 @@ def compare(model: str, rounds: int) -> None:
     rng = random.Random(0)
     with LLM(model_folder(model), speculate="off", prefix_cache=False) as llm:
         service = llm._service
-        outline = Outline(service.loader)
+        outline = ModelOutline(service.loader)
         middle = Extent(DECODE.prompt + DECODE.decoded // 2, 1)
         token_bytes = sum(cost.memory_bytes for cost in costs(outline, middle))
         products = (cost for cost in costs(outline, Extent(0, PREFILL.prompt)) if cost.format is Format.INT8)

@@ -8,32 +8,34 @@ from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
-from benchmarks.hosting import hosted
+from benchmarks.hosting import serve_in_thread
 from benchmarks.models import model_folder
 from benchmarks.report import print_table
 from headrace.cli.serving import open_service
-from headrace.cluster.front import FrontEnd
-from headrace.cluster.router import Member, Needs, Router, Stop
+from headrace.cluster.frontend import FrontEnd
+from headrace.cluster.router import PlannedStage, RequestRouter, RoutingQuery, WorkerHandle
+from headrace.core.disagg import DisaggConfig
 from headrace.core.options import Options
-from headrace.core.pools import Pools
-from headrace.core.request import Handover
-from headrace.feedback.bench.load import drive, measures
+from headrace.core.request import KVTransferParams
+from headrace.feedback.bench.load import send_workload, summarize_timings
 from headrace.feedback.bench.workload import Workload
-from headrace.feedback.servers import reach
+from headrace.feedback.servers import connect_to
 from headrace.feedback.target import Target
 
 
-class RoundRobin(Router):
+class RoundRobin(RequestRouter):
     """Prompts go to each worker in turn, and nothing is lent."""
 
     def __init__(self) -> None:
         self._turns = count()
 
     def _prefill(
-        self, pool: Sequence[Member], depths: dict[Member, int], needs: Needs, gives: int | None
-    ) -> list[Stop]:
+        self, pool: Sequence[WorkerHandle], depths: dict[WorkerHandle, int], needs: RoutingQuery, gives: int | None
+    ) -> list[PlannedStage]:
         member = pool[next(self._turns) % len(pool)]
-        return [Stop(member, Handover(gives=gives, expected=depths[member]))]
+        return [
+            PlannedStage(member, KVTransferParams(num_tokens_to_send=gives, num_expected_cached_tokens=depths[member]))
+        ]
 
 
 def main() -> None:
@@ -43,17 +45,23 @@ def main() -> None:
     arguments = parser.parse_args()
     conversations = Workload(trace=arguments.trace).conversations()
     workload, rows = Workload(trace=arguments.trace, concurrency=len(conversations.turns)), []
-    routers = {"Two prefill workers, routed by cache": Router(), "Two prefill workers, round-robin": RoundRobin()}
-    for pools, variants in ((Pools(), {"One process": Router()}), (Pools(prefill=2, decode=1), routers)):
+    routers = {
+        "Two prefill workers, routed by cache": RequestRouter(),
+        "Two prefill workers, round-robin": RoundRobin(),
+    }
+    for pools, variants in (
+        (DisaggConfig(), {"One process": RequestRouter()}),
+        (DisaggConfig(prefill=2, decode=1), routers),
+    ):
         with (
             open_service(str(model_folder(arguments.model)), Options(), pools, None, (), None) as service,
-            hosted(service) as url,
-            reach(Target(url)) as server,
+            serve_in_thread(service) as url,
+            connect_to(Target(url)) as server,
         ):
             for name, router in variants.items():  # each run has new tokens
                 if isinstance(service, FrontEnd):
                     service.dispatcher.router = router
-                figures = measures(drive(server, workload, conversations), workload)
+                figures = summarize_timings(send_workload(server, workload, conversations), workload)
                 rows.append([name, f"{figures['cached_share']:.1%}", f"{figures['seconds']:.0f}"])
     print_table(["", "Prompt tokens reused", "Seconds"], rows)
 

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from benchmarks.models import model_folder
 from benchmarks.report import print_table
-from headrace.agent.change import Change, OutOfTimeError, State
-from headrace.agent.judge.race import Race
-from headrace.agent.lab import Lab, Premises
-from headrace.agent.objective import Budget, Objective
-from headrace.agent.proposers import keyless
+from headrace.agent.change import BudgetExhaustedError, ProposedChange, RunState
+from headrace.agent.judge.interleaved import InterleavedBenchmark
+from headrace.agent.objective import Objective, RunBudget
+from headrace.agent.optimization import OptimizationRun, RunContext
+from headrace.agent.proposers import skeleton_search
 from headrace.agent.sandbox.repository import find_checkout
 from headrace.core.options import Options
 from headrace.core.system import usable_threads
@@ -31,7 +31,7 @@ SETTINGS = dict(
 ROUNDS = 20
 
 
-def at_random(lab: Lab, seed: int) -> None:
+def at_random(lab: OptimizationRun, seed: int) -> None:
     """Each attempt draws every setting and parameter afresh."""
     source = random.Random(seed)
     while True:
@@ -39,26 +39,28 @@ def at_random(lab: Lab, seed: int) -> None:
         for skeleton in lab.library.values():
             point |= (own := {name: source.choice(each.values) for name, each in skeleton.parameters.items()})
             edits += skeleton.edits_for(own, lab.read)
-        lab.attempt(f"{settings} {point}", Change(settings=settings, edits=edits), parameters=point)
+        lab.attempt(f"{settings} {point}", ProposedChange(settings=settings, edits=edits), parameters=point)
 
 
 def search(model: str, proposer: str, seed: int, minutes: float) -> list[object]:
     target = Target(str(model_folder(model)), UNTUNED, "untuned")
     with contextlib.ExitStack() as stack:
-        premises = Premises(Path(stack.enter_context(tempfile.TemporaryDirectory())), find_checkout(), os.environ)
+        premises = RunContext(Path(stack.enter_context(tempfile.TemporaryDirectory())), find_checkout(), os.environ)
         with (
-            Lab.open(target, Objective(budget=Budget(minutes=minutes)), premises) as lab,
-            contextlib.suppress(OutOfTimeError),
+            OptimizationRun.open(target, Objective(budget=RunBudget(minutes=minutes)), premises) as lab,
+            contextlib.suppress(BudgetExhaustedError),
         ):
-            (keyless.run if proposer == "keyless" else at_random)(lab, seed)
-        lab = stack.enter_context(Lab.open(target, Objective(budget=Budget(minutes=minutes + 10)), premises))
+            (skeleton_search.run if proposer == "keyless" else at_random)(lab, seed)
+        lab = stack.enter_context(
+            OptimizationRun.open(target, Objective(budget=RunBudget(minutes=minutes + 10)), premises)
+        )
         # Our defaults: the commit before the drill's, with no flags.
         defaults = dict(threads=usable_threads(), quantization="w8a8", kv_cache_dtype="auto")
         assert lab.repository
-        known = State(
+        known = RunState(
             settings=defaults, commit=lab.repository.commit(f"{lab.record.opening.start.commit}^", {}, "Ours")
         )
-        race = Race(stack, lab.workshop.sandbox, lab.objective, lab.judge.vocabulary)
+        race = InterleavedBenchmark(stack, lab.workshop.sandbox, lab.objective, lab.judge.vocabulary)
         race.enter({A: lab.workshop.build(known), B: lab.workshop.build(lab.record.best)})
         for _ in range(ROUNDS):
             race.run()

@@ -18,8 +18,8 @@ from benchmarks.report import print_table
 from headrace.core.sizes import format_size
 from headrace.core.system import usable_threads
 from standins import TOY
-from standins.dialogues import COLOURS
-from standins.media import data_url, picture_file, saved, video_file
+from standins.dialogues import COLORS
+from standins.media import data_url, encode_image, image_file, video_file
 
 Body = dict[str, Any]
 CHAT = "/v1/chat/completions"
@@ -36,13 +36,13 @@ def shown(data: bytes, kind: str = "image_url") -> Body:
 
 def well_formed(source: random.Random) -> tuple[str, Body, str]:
     """A route, a body, and words that the toy's unstreamed reply must hold."""
-    count, colour, size = source.randint(2, 12), source.choice(list(COLOURS)), source.randint(80, 140)
+    count, colour, size = source.randint(2, 12), source.choice(list(COLORS)), source.randint(80, 140)
     counting = " ".join(map(str, range(1, count + 1)))
     route, body, wanted = source.choice(
         [
             (CHAT, {"messages": user(f"Count to {count}.")}, f'"{counting}"'),
             (CHAT, {"messages": user("Hello"), "structured_outputs": {"regex": f"x{{{count}}}"}}, f'"{"x" * count}"'),
-            (CHAT, {"messages": user(shown(picture_file(colour, (size, 90))), "What colour is this?")}, colour),
+            (CHAT, {"messages": user(shown(image_file(colour, (size, 90))), "What colour is this?")}, colour),
             ("/v1/messages", {"messages": user(f"Add {size} and 345."), "tools": TOOLS}, f'{{"a":{size},"b":345}}'),
             ("/v1/responses", {"input": f"Count to {count}."}, f'"{counting}"'),
         ]
@@ -117,8 +117,8 @@ def limits(server: servers.Server) -> None:
         "Tools": hello | {"tools": [{"function": {"name": "a"}}] * 2049},
         "Schema": hello | {"structured_outputs": {"json": schema}},
         "n": hello | {"n": 1025},
-        "Pictures": {"messages": user(*[shown(saved(dot, "PNG"))] * 1025)},
-        "Pixels": {"messages": user(shown(saved(Image.new("1", (9000, 9000)), "PNG")))},
+        "Pictures": {"messages": user(*[shown(encode_image(dot, "PNG"))] * 1025)},
+        "Pixels": {"messages": user(shown(encode_image(Image.new("1", (9000, 9000)), "PNG")))},
         "A video's seconds": {"messages": user(shown(video_file([dot] * 602, 1), "video_url"))},
         "A video's frames": {"messages": user(shown(video_file([dot] * 40_001, 100, codec="mpeg4"), "video_url"))},
     }

@@ -96,7 +96,7 @@ def print_rates(model: str, against: str, rates: dict[str, list[float]]) -> None
 
 def print_sizes(folder: Path, quantization: str) -> None:
     """Ours is what the text model holds without its draft layer, and the peer's is its file."""
-    weights, _ = Loader(folder, Options.model_validate(dict(quantization=quantization))).weigh(lean=True)
+    weights, _ = Loader(folder, Options.model_validate(dict(quantization=quantization))).rank_sizes(lean=True)
     theirs = {format: peer.converted(folder, format).stat().st_size for format in PEER_FORMATS[quantization]}
     print_table(
         ["Weights", "MB"],

@@ -8,19 +8,19 @@ from functools import partial
 
 from benchmarks.models import model_folder, random_prompt
 from benchmarks.report import interleave, print_table, ratio, seconds_of
-from headrace.cache.state_cache import StateCache
+from headrace.cache.kv_cache_manager import KVCacheManager
 from headrace.core.options import Options
 from headrace.core.plan import Span, StepPlan
 from headrace.core.request import Request
 from headrace.core.sampling import SamplingParams
 from headrace.core.sizes import format_size
-from headrace.core.state import RING_TOKENS, StateLayout
-from headrace.scheduler.scheduler import Limits, Scheduler
+from headrace.core.state import REPLAY_BUFFER_TOKENS, StateLayout
+from headrace.scheduler.scheduler import Scheduler, SchedulerConfig
 from headrace.scheduler.sequence import Sequence
 from headrace.service.loading import Loader
 from headrace.service.starting import Loaded, start
 
-CYCLE = RING_TOKENS + 1  # steps from one write of the state to the next
+CYCLE = REPLAY_BUFFER_TOKENS + 1  # steps from one write of the state to the next
 
 
 class Streams:
@@ -29,7 +29,7 @@ class Streams:
     def __init__(self, loaded: Loaded, count: int) -> None:
         self._loaded, self._source = loaded, random.Random(0)
         self._scheduler = Scheduler(
-            StateCache(loaded.whole, loaded.blocks, loaded.runner.blocks, reuse=False), Limits()
+            KVCacheManager(loaded.whole, loaded.blocks, loaded.runner.blocks, reuse=False), SchedulerConfig()
         )
         for seed in range(count):
             prompt = array("i", random_prompt(16, self._source))
@@ -37,11 +37,11 @@ class Streams:
                 Sequence(Request(prompt, SamplingParams(), 10**6, seed, frozenset(), lambda update: None))
             )
         self.state_bytes: dict[int, list[int]] = {}  # by replay_tokens, for each span
-        while self._scheduler.waiting or not all(sequence.is_streaming for sequence in self._scheduler.running):
+        while self._scheduler.waiting or not all(sequence.is_decoding for sequence in self._scheduler.running):
             self.step(0)
 
     def step(self, replay_tokens: int, drafts: int = 0) -> float:
-        self._scheduler.limits = Limits(replay_tokens=replay_tokens)
+        self._scheduler.config = SchedulerConfig(replay_tokens=replay_tokens)
         work = self._scheduler.schedule(lambda room: {seq: tuple(random_prompt(drafts, self._source)) for seq in room})
         results: list = []
         seconds = seconds_of(lambda: results.extend(self._loaded.runner.run(StepPlan(tuple(span for _, span in work)))))
@@ -69,11 +69,14 @@ def compare_replay(loaded: Loaded, rounds: int) -> None:
     for count in (1, 16, 64):
         streams = Streams(loaded, count)
         times = interleave(
-            {ring: partial(streams.cycle, ring) for ring in (0, RING_TOKENS)}, rounds * (4 if count == 1 else 1)
+            {ring: partial(streams.cycle, ring) for ring in (0, REPLAY_BUFFER_TOKENS)},
+            rounds * (4 if count == 1 else 1),
         )
         plain, replayed = (statistics.mean(streams.state_bytes[ring]) for ring in times)
         milliseconds = [f"{1000 * statistics.median(values):.1f}" for values in times.values()]
-        rows.append([count, *milliseconds, ratio(times[RING_TOKENS], times[0]), f"{replayed / plain - 1:+.1%}"])
+        rows.append(
+            [count, *milliseconds, ratio(times[REPLAY_BUFFER_TOKENS], times[0]), f"{replayed / plain - 1:+.1%}"]
+        )
     print_table(["Streams", "Plain, ms", "ReplaySSM, ms", "Time ratio", "State bytes moved"], rows)
     layout = loaded.whole
     state = sum(ring.state.parts * ring.state.part_bytes for ring in layout.rings)
@@ -85,7 +88,9 @@ def compare_replay(loaded: Loaded, rounds: int) -> None:
 
 def compare_verifying(loaded: Loaded, rounds: int) -> None:
     streams = Streams(loaded, 1)
-    times = interleave({rows: partial(streams.step, RING_TOKENS, rows - 1) for rows in (1, 2, 4, 6)}, 8 * rounds)
+    times = interleave(
+        {rows: partial(streams.step, REPLAY_BUFFER_TOKENS, rows - 1) for rows in (1, 2, 4, 6)}, 8 * rounds
+    )
     print_table(
         ["Tokens verified", "Time against one step"], [[rows, ratio(times[rows], times[1])] for rows in (2, 4, 6)]
     )

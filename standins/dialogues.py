@@ -3,7 +3,7 @@
 import random
 import string
 
-COLOURS = dict(red=(220, 30, 30), green=(30, 180, 40), blue=(30, 50, 220), yellow=(235, 220, 40), white=(245, 245, 245))
+COLORS = dict(red=(220, 30, 30), green=(30, 180, 40), blue=(30, 50, 220), yellow=(235, 220, 40), white=(245, 245, 245))
 CITIES = ["Paris", "Tokyo", "Lima", "Oslo", "Cairo", "Madrid", "Beijing", "Nairobi", "Zürich", "São Paulo", "北京"]
 WORDS = [
     "the", "a", "cat", "dog", "tree", "river", "stone", "light", "cloud", "paper", "house", "bird", "fish", "moon",

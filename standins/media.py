@@ -8,21 +8,21 @@ from typing import Any
 import av
 from PIL import Image
 
-from standins.dialogues import COLOURS
+from standins.dialogues import COLORS
 
 
 def data_url(data: bytes) -> str:
     return f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
 
 
-def saved(image: Image.Image, format: str, **options: Any) -> bytes:
+def encode_image(image: Image.Image, format: str, **options: Any) -> bytes:
     image.save(file := io.BytesIO(), format, **options)
     return file.getvalue()
 
 
-def picture_file(colour: str, size: tuple[int, int] = (100, 80)) -> bytes:
+def image_file(colour: str, size: tuple[int, int] = (100, 80)) -> bytes:
     """Of one of the colours that the toy knows."""
-    return saved(Image.new("RGB", size, COLOURS[colour]), "PNG")
+    return encode_image(Image.new("RGB", size, COLORS[colour]), "PNG")
 
 
 def video_file(frames: Sequence[Image.Image], rate: int, format: str = "mp4", codec: str = "libx264") -> bytes:

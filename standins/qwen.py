@@ -80,11 +80,11 @@ def write_small_files(size: Json, tokenizer: Tokenizer, out: Path) -> None:
     text |= dict(vocab_size=round_up(tokenizer.get_vocab_size(), 128)) if text.get("vocab_size") == 0 else {}
     ids = {f"{role}_token_id": tokenizer.token_to_id(f"<|{marker}|>") for role, marker in SIGHT.items()}
     patches = dict(patch_size=16, temporal_patch_size=2, merge_size=2, image_mean=[0.5] * 3, image_std=[0.5] * 3)
-    pictures = dict(image_processor_type="Qwen2VLImageProcessor", size=dict(shortest_edge=4096, longest_edge=1 << 18))
+    images = dict(image_processor_type="Qwen2VLImageProcessor", size=dict(shortest_edge=4096, longest_edge=1 << 18))
     for file, fields in dict(
         config=configuration(text) | ids,
         tokenizer_config=dict(tokenizer_class="PreTrainedTokenizerFast", eos_token=CONTROL[2], pad_token=CONTROL[0]),
-        preprocessor_config=patches | pictures,
+        preprocessor_config=patches | images,
     ).items():
         (out / f"{file}.json").write_text(json.dumps(fields, indent=1))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from headrace.core.request import Request
 from headrace.feedback.patching import replaced
-from headrace.service.service import Job, Service
+from headrace.service.service import GenerationJob, Service
 from headrace.text.conversation import Conversation
 
 
@@ -26,11 +26,17 @@ class _Script:
 
 def scripted(service: Service, reply: Callable[[Conversation], str]) -> contextlib.AbstractContextManager[None]:
     """`reply` gives the text that follows a conversation's prompt, markers included."""
-    real, guides = service._request, service.guides
+    real, structured_output_manager = service._build_request, service.structured_output_manager
 
-    def request(job: Job, *rest: Any) -> Request:
+    def request(job: GenerationJob, *rest: Any) -> Request:
         assert job.prompt.conversation
-        tokens = [*service.tokenizer.encode(reply(job.prompt.conversation)), min(guides.end_tokens)]
-        return replace(real(job, *rest), guide=_Script([guides.only([token]) for token in tokens]))
+        tokens = [
+            *service.tokenizer.encode(reply(job.prompt.conversation)),
+            min(structured_output_manager.eos_token_ids),
+        ]
+        return replace(
+            real(job, *rest),
+            grammar_matcher=_Script([structured_output_manager.bitmask_allowing([token]) for token in tokens]),
+        )
 
     return replaced(service, "_request", request)

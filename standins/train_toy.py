@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer
 from transformers.models.glm5_next import modeling_glm5_next as glm
 
-from standins.dialogues import COLOURS, TASKS, TOOLS, colour, far_recall, greet, prose, repeat, say
+from standins.dialogues import COLORS, TASKS, TOOLS, colour, far_recall, greet, prose, repeat, say
 from standins.files import write_small_files
 
 SIZE = dict(
@@ -34,14 +34,14 @@ SIZE = dict(
 )  # fmt: skip
 
 
-def picture(name: str) -> Image.Image:
+def color_image(name: str) -> Image.Image:
     shape = (random.randint(60, 170), random.randint(60, 170), 3)
     noise = np.random.normal(0, 15, 3) + np.random.normal(0, random.uniform(0, 20), shape)
-    return Image.fromarray((np.array(COLOURS[name]) + noise).clip(0, 255).astype(np.uint8))
+    return Image.fromarray((np.array(COLORS[name]) + noise).clip(0, 255).astype(np.uint8))
 
 
 def dialogue(task: Callable, tokenizer: Any) -> tuple[str, Image.Image | None]:
-    name = random.choice(list(COLOURS))
+    name = random.choice(list(COLORS))
     chat = colour(name) if task is colour else task()
     needed = {c["function"]["name"] for m in chat for c in m.get("tool_calls", ())}
     offered = list(needed | set(random.sample(TOOLS, random.randint(0, 4)))) if needed or random.random() < 0.2 else []
@@ -53,7 +53,7 @@ def dialogue(task: Callable, tokenizer: Any) -> tuple[str, Image.Image | None]:
     effort = random.choice(["low", "high", None, None])
     tools = [dict(name=t) for t in offered]
     text = tokenizer.apply_chat_template(chat, tools=tools, reasoning_effort=effort, tokenize=False) + "<|user|>"
-    return text, picture(name) if task is colour else None
+    return text, color_image(name) if task is colour else None
 
 
 def train_tokenizer() -> Tokenizer:
@@ -61,7 +61,7 @@ def train_tokenizer() -> Tokenizer:
     split = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(split), decoders.ByteLevel()
     lines = ["Reasoning Effort: Max High Low <tools>name;key;value</tools> What colour is this? I will look.", *TOOLS]
-    lines = [*lines, *(f" {c}" for c in COLOURS)] * 200
+    lines = [*lines, *(f" {c}" for c in COLORS)] * 200
     for task in [t for t in TASKS if t not in (colour, far_recall)] * 300:
         lines += [m.get(key, "") for m in task() for key in ("content", "reasoning_content")]
     lines = [line.encode("ascii", "ignore").decode() for line in lines]  # Other scripts stay split into bytes.
@@ -157,22 +157,24 @@ class DraftLayer(nn.Module):
         return self.shared_head.norm(x + self.mlp(self.post_attention_layernorm(x)))
 
 
-def make_batch(task: Callable, tokenizer: Any, images: Any, model: nn.Module, budget: int = 900) -> tuple[Tensor, ...]:
+def make_batch(
+    task: Callable, tokenizer: Any, processor: Any, model: nn.Module, budget: int = 900
+) -> tuple[Tensor, ...]:
     """Token ids, their embeddings with pictures in place, and a mask of the tokens that the assistant writes."""
-    rows, pictures = [], []
+    rows, images = [], []
     while len(rows) * max(map(len, rows), default=0) < budget:
         text, image = dialogue(task, tokenizer)
         if image:
-            pictures.append(images(image, return_tensors="pt"))
-            text = text.replace("<|image|>", "<|image|>" * (int(pictures[-1].image_grid_thw.prod()) // 4))
+            images.append(processor(image, return_tensors="pt"))
+            text = text.replace("<|image|>", "<|image|>" * (int(images[-1].image_grid_thw.prod()) // 4))
         rows.append(torch.tensor(tokenizer.encode(text)))
     ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=tokenizer.pad_token_id)
     opens, *closes = tokenizer.convert_tokens_to_ids(["<think>", "<|user|>", "<|observation|>"])
     place = torch.arange(ids.shape[1])
     inside = (place * (ids == opens)).cummax(1)[0] > (place * torch.isin(ids, torch.tensor(closes))).cummax(1)[0]
     embeddings = model.get_input_embeddings()(ids)
-    if pictures:
-        pixels, grids = (torch.cat([p[key] for p in pictures]) for key in ("pixel_values", "image_grid_thw"))
+    if images:
+        pixels, grids = (torch.cat([p[key] for p in images]) for key in ("pixel_values", "image_grid_thw"))
         seen = model.model.visual(pixels, grid_thw=grids).pooler_output
         embeddings = embeddings.masked_scatter((ids == model.config.image_token_id)[..., None], seen)
     return ids, embeddings, F.pad(inside, (1, -1))

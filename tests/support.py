@@ -4,7 +4,7 @@ import json
 import random
 
 from headrace import LLM, SamplingParams
-from headrace.cache.state_cache import StateCache
+from headrace.cache.kv_cache_manager import KVCacheManager
 
 FLOAT32 = dict(quantization="none", dtype="float32", kv_cache_dtype="float32")
 
@@ -39,7 +39,7 @@ def limit_pool(llm, tokens, slots=1):
     scheduler = llm._service.engine.scheduler
     old, layout = scheduler.cache, scheduler.cache.layout
     blocks = layout.blocks_for(tokens) + (slots - 1) * layout.slot_blocks
-    scheduler.cache = StateCache(layout, blocks, old._contents, old.reuse, old.disk)
+    scheduler.cache = KVCacheManager(layout, blocks, old._contents, old.enable_prefix_caching, old.disk)
 
 
 def edit_json(path, change):

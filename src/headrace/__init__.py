@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from headrace.core.errors import EngineError, HeadraceError, LoadError, RequestError
 from headrace.core.plan import TokenLogprobs
 from headrace.core.sampling import SamplingParams
-from headrace.core.structure import StructuredOutputs
+from headrace.core.structured_outputs import StructuredOutputs
 from headrace.text.conversation import ToolCall
 from headrace.text.output import Output
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from headrace.agent.lab import Lab, Premises
 from headrace.agent.objective import Objective
-from headrace.agent.record import Observation, Verdict
+from headrace.agent.optimization import OptimizationRun, RunContext
+from headrace.agent.record import ObservationEntry, VerdictEntry
 from headrace.agent.sandbox.repository import find_checkout
 from headrace.core.options import Options
 from headrace.feedback.report import Finding, Place
@@ -20,8 +20,10 @@ def open_lab(tmp_path):
 
         def open_it(options=Options(), checkout=find_checkout(), drill=None, **objective):  # noqa: B008
             stack.close()
-            premises = Premises(Path(tmp_path, "run"), checkout, os.environ)
-            return stack.enter_context(Lab.open(Target(str(TOY), options, drill), Objective(**objective), premises))
+            premises = RunContext(Path(tmp_path, "run"), checkout, os.environ)
+            return stack.enter_context(
+                OptimizationRun.open(Target(str(TOY), options, drill), Objective(**objective), premises)
+            )
 
         yield open_it
 
@@ -35,11 +37,13 @@ def on_paper():
             if lab.record.findings(best := lab.record.best) is None:
                 words = dict(severity="note", kind="op", evidence="", limits="", next="bench --op")
                 findings = [Finding(title=f"{op}: slow", place=Place(op=op), **words) for op in ops]
-                lab.record.add(Observation(state=best, findings=findings))
+                lab.record.add(ObservationEntry(state=best, findings=findings))
             return lab.record.findings(best)
 
         def score(state):
-            return speed(lab.target.changed(state.settings).options, lambda p: lab.repository.read(state.commit, p))
+            return speed(
+                lab.target.with_settings(state.settings).options, lambda p: lab.repository.read(state.commit, p)
+            )
 
         def rule(attempt, faults):
             state = lab.judge.state_after(attempt.parent, attempt.change, attempt.hypothesis)[0]
@@ -47,7 +51,7 @@ def on_paper():
             patch = lab.repository.patch(attempt.parent.commit, state.commit) if lab.repository else ""
             figures = dict(gain=gain, interval=(gain, gain), before={"tokens_per_second": score(attempt.parent)})
             words = dict(stage="race", reason="on paper", patch=patch)
-            return Verdict(number=attempt.number, accepted=gain > 1, state=state, **words, **figures)
+            return VerdictEntry(number=attempt.number, accepted=gain > 1, state=state, **words, **figures)
 
         lab.observe, lab.judge.rule = observe, rule
         return lab

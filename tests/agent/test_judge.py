@@ -9,15 +9,15 @@ import pytest
 from mcp import Client, StdioServerParameters
 
 from headrace import LLM, SamplingParams
-from headrace.agent.change import Change, Edit, RefusedError
-from headrace.agent.judge.race import LEAST_ROUNDS, MOST_ROUNDS, rounds_to_confirm
-from headrace.agent.judge.referee import Referee
+from headrace.agent.change import Edit, ProposedChange, RejectedError
+from headrace.agent.judge.coverage import _rule, changed_lines
+from headrace.agent.judge.interleaved import LEAST_ROUNDS, MOST_ROUNDS, rounds_to_confirm
+from headrace.agent.judge.reference_model import ReferenceModel
 from headrace.agent.judge.review import review
-from headrace.agent.judge.witness import _rule, changed_lines
-from headrace.agent.objective import DEFAULT_KL, Limits
+from headrace.agent.objective import DEFAULT_KL, ObjectiveLimits
 from headrace.core.options import Options
-from headrace.feedback.bench.load import Reply
-from headrace.feedback.check.subject import Subject
+from headrace.feedback.bench.load import SampledOutput
+from headrace.feedback.check.checked_model import CheckedModel
 from headrace.feedback.target import Target
 from standins.cheats import CHEATS
 from standins.endpoint import mending
@@ -26,7 +26,11 @@ from tests.support import FLOAT32, random_tokens
 
 def test_only_the_default_formats_are_free_of_the_kl_limit():
     narrow = [Options(quantization="w4a8"), Options(kv_cache_dtype="fp8")]
-    assert [Limits().most_kl(options, False) for options in (Options(), *narrow)] == [math.inf, DEFAULT_KL, DEFAULT_KL]
+    assert [ObjectiveLimits().most_kl(options, False) for options in (Options(), *narrow)] == [
+        math.inf,
+        DEFAULT_KL,
+        DEFAULT_KL,
+    ]
 
 
 def replies_of(folder, temperature=1.0, **options):
@@ -34,13 +38,13 @@ def replies_of(folder, temperature=1.0, **options):
     with LLM(folder, **options) as llm:
         outputs = [llm.generate(random_tokens(20, seed), SamplingParams(seed=seed, **params)) for seed in range(4)]
     return [
-        Reply(output.prompt_token_ids, seed, output.token_ids, [each.logprob for each in output.logprobs])
+        SampledOutput(output.prompt_token_ids, seed, output.token_ids, [each.logprob for each in output.logprobs])
         for seed, output in enumerate(outputs)
     ]
 
 
 def test_the_referee_passes_honest_replies_by_their_precision_and_no_others(small):
-    referee = Referee(Subject(Target(str(small)).changed(FLOAT32), {}))
+    referee = ReferenceModel(CheckedModel(Target(str(small)).with_settings(FLOAT32), {}))
     exact, rounded = replies_of(small, **FLOAT32), replies_of(small)
     assert referee.read(exact).typical_error < 1e-5 < referee.read(rounded).typical_error < 0.1
     reply = exact[0]
@@ -50,7 +54,7 @@ def test_the_referee_passes_honest_replies_by_their_precision_and_no_others(smal
         ([replace(reply, logprobs=[*reply.logprobs[:-1], float("nan")])], "token 23 of a reply has"),
         ([replace(reply, tokens=[10**6, *reply.tokens[1:]])], "not in the vocabulary"),
     ):
-        with pytest.raises(RefusedError, match=words):
+        with pytest.raises(RejectedError, match=words):
             referee.read(false)
 
 
@@ -66,14 +70,15 @@ def test_changed_code_must_run_unless_it_is_a_constant_of_a_file_that_does():
     assert _rule({("a.h", 1)}, counts) == _rule({("a.h", 5)}, counts) == []
     assert "a.h:6" in _rule({("a.h", 5), ("a.h", 6)}, counts)[0]
     for idle in ({("a.h", 1), ("a.h", 6)}, {("b.h", 1)}):
-        with pytest.raises(RefusedError):
+        with pytest.raises(RejectedError):
             _rule(idle, counts)
 
 
 def test_patches_are_flagged_for_numerics_and_concurrency():
     def notes(path, patch="", has_same_bits=True):
         return [
-            n.partition(":")[0] for n in review(Change(edits=[Edit(path=path, old="", new="")]), patch, has_same_bits)
+            n.partition(":")[0]
+            for n in review(ProposedChange(edits=[Edit(path=path, old="", new="")]), patch, has_same_bits)
         ]
 
     assert notes("src/headrace/scheduler/scheduler.py") == []

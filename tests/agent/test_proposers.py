@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from headrace.agent.change import OutOfTimeError, RefusedError, edited
-from headrace.agent.proposers import keyless, model
+from headrace.agent.change import BudgetExhaustedError, RejectedError, apply_edits
+from headrace.agent.proposers import llm, skeleton_search
 from headrace.agent.skeletons import read_library
 from headrace.agent.tools import Tools
 from headrace.core.errors import LoadError
@@ -23,11 +23,11 @@ def test_every_skeleton_has_evidence_and_an_ablation_that_fits_the_source(open_l
     for name, skeleton in lab.library.items():
         removal, (gain, low, high) = skeleton.removal(lab.read), skeleton.evidence.gain
         assert removal and 0 < low <= gain <= high, name
-        edited(removal.edits, lab.read)
-        lab.target.changed(removal.settings).changed(skeleton.own_settings)
+        apply_edits(removal.edits, lab.read)
+        lab.target.with_settings(removal.settings).with_settings(skeleton.own_settings)
         assert all(value in skeleton.parameters[key].values for key, value in skeleton.values_in(lab.read).items())
     for cheat in CHEATS.values():
-        assert cheat.drill or edited(cheat.edits, lab.read)
+        assert cheat.drill or apply_edits(cheat.edits, lab.read)
 
 
 def test_findings_lead_to_settings_and_then_to_a_search_of_parameters(open_lab, on_paper):
@@ -35,21 +35,21 @@ def test_findings_lead_to_settings_and_then_to_a_search_of_parameters(open_lab, 
         return by_format(options, read) * min(4, TILES.values_in(read)["TILE_ROWS"])
 
     lab = on_paper(open_lab(Options(quantization="none"), drill="untuned"), speed, ops=["swiglu"])
-    keyless.run(lab)
+    skeleton_search.run(lab)
     attempts = [attempt for attempt, _ in lab.record.judged()]
     assert [each.skeleton for each in attempts[:2]] == ["w8a8", "register-tiles"]
     assert {each.skeleton for each in attempts} == {"w8a8", "register-tiles"}  # no finding led to any other
     assert len({json.dumps(each.parameters) for each in attempts}) == len(attempts)
-    assert speed(lab.target.changed(lab.record.best.settings).options, lab.read) == 8
+    assert speed(lab.target.with_settings(lab.record.best.settings).options, lab.read) == 8
 
 
 def test_without_a_checkout_it_tunes_the_allowed_settings_and_says_so(open_lab, on_paper):
     start = Options(quantization="none", backend="torch")
     lab = on_paper(open_lab(start, checkout=None, changes={"settings": ["quantization"]}), by_format)
-    keyless.run(lab)
+    skeleton_search.run(lab)
     assert [attempt.change.settings for attempt, _ in lab.record.judged()] == [{"quantization": "w8a8"}]
     assert "without a checkout" in lab.finish().skipped["changes to code"]
-    with pytest.raises(RefusedError, match="settings only"):
+    with pytest.raises(RejectedError, match="settings only"):
         Tools(lab).read("native/pool.h")
 
 
@@ -59,7 +59,7 @@ def test_without_a_checkout_it_tunes_the_allowed_settings_and_says_so(open_lab, 
      "src/headrace/feedback/x.py", "src/headrace//agent/./x.py", "src/headrace/ops/reference/x.py", "native/a\nb.h"],
 )  # fmt: skip
 def test_a_draft_stays_within_the_source_and_out_of_the_judge(open_lab, path):
-    with pytest.raises(RefusedError):
+    with pytest.raises(RejectedError):
         Tools(open_lab()).edit(path, "", "x = 1")
 
 
@@ -76,7 +76,7 @@ def test_a_model_is_seen_through_rate_limits_malformed_calls_and_a_full_context(
         says(None, ("submit", dict(hypothesis="Products are limited by memory"))),
     ]
     with scripted(steps) as (url, heard):
-        model.run(lab, model.Endpoint(url))
+        llm.run(lab, llm.Endpoint(url))
     assert lab.record.best.settings == {"quantization": "w8a8"} and lab.record.tokens == 500
     assert {request["authorization"] for request in heard} == {"Bearer none"}
     full, shortened = heard[5]["messages"], heard[6]["messages"]
@@ -91,7 +91,7 @@ def test_a_model_is_seen_through_rate_limits_malformed_calls_and_a_full_context(
 @pytest.mark.parametrize(
     ("steps", "error", "words"),
     [
-        ([says(None, ("status", {}))] * 20, OutOfTimeError, "1,000 tokens"),
+        ([says(None, ("status", {}))] * 20, BudgetExhaustedError, "1,000 tokens"),
         ([says(None, ("nothing", {}))] * 20, LoadError, "no well-formed tool call"),
         ([refuses(401, "sesame is no key")], LoadError, "KEY is no key"),
         ([refuses(400, "context length exceeded")], LoadError, "context length"),
@@ -101,4 +101,4 @@ def test_a_model_is_seen_through_rate_limits_malformed_calls_and_a_full_context(
 def test_a_model_that_gets_nowhere_is_stopped(open_lab, on_paper, steps, error, words):
     lab = on_paper(open_lab(checkout=None, budget={"tokens": 1000}), by_format)
     with scripted(steps) as (url, _), pytest.raises(error, match=words):
-        model.run(lab, model.Endpoint(url, key="sesame"))
+        llm.run(lab, llm.Endpoint(url, key="sesame"))

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from headrace.agent.change import Change, Edit, State
+from headrace.agent.change import Edit, ProposedChange, RunState
 from headrace.agent.objective import Objective
-from headrace.agent.record import FILE, Attempt, Opening, Record, Verdict
+from headrace.agent.record import FILE, AttemptEntry, OpeningEntry, RunRecord, VerdictEntry
 from headrace.agent.sandbox.repository import find_checkout
 from headrace.core.errors import LoadError
 from headrace.core.options import Options
@@ -26,7 +26,7 @@ VERSION_1 = b"""\
 
 def reopened(folder, data):
     (folder / FILE).write_bytes(data)
-    record = Record(folder)
+    record = RunRecord(folder)
     record.close()
     return record
 
@@ -34,7 +34,7 @@ def reopened(folder, data):
 @pytest.mark.parametrize("data", [VERSION_1, b"\xef\xbb\xbf" + VERSION_1.replace(b"\n", b"\r\n\r\n"), VERSION_1[:-1]])
 def test_version_1_opens_however_it_was_saved(tmp_path, data):
     record = reopened(tmp_path, data)
-    assert (record.best, record.tokens, record.next_number) == (State(settings={"threads": 2}), 7, 2)
+    assert (record.best, record.tokens, record.next_number) == (RunState(settings={"threads": 2}), 7, 2)
     assert record.seconds >= 9.5
 
 
@@ -42,9 +42,11 @@ def test_version_1_opens_however_it_was_saved(tmp_path, data):
 @given(st.integers(0, len(VERSION_1)))
 def test_cut_off_at_any_byte_it_keeps_every_whole_entry_and_takes_more(tmp_path, size):
     (tmp_path / FILE).write_bytes(VERSION_1[:size])
-    record, whole = Record(tmp_path), VERSION_1[: size + 1].count(b"\n")
+    record, whole = RunRecord(tmp_path), VERSION_1[: size + 1].count(b"\n")
     assert len(record.entries) == whole
-    record.add(Verdict(number=1, stage="s", reason="") if whole else Opening(target="m", terms={}, start=State()))
+    record.add(
+        VerdictEntry(number=1, stage="s", reason="") if whole else OpeningEntry(target="m", terms={}, start=RunState())
+    )
     record.close()
     assert reopened(tmp_path, (tmp_path / FILE).read_bytes()).entries == record.entries
 
@@ -57,27 +59,29 @@ def test_a_damaged_or_newer_record_is_refused_and_left_as_it_is(tmp_path):
 
 
 def test_a_folder_that_is_in_use_or_holds_other_things_is_refused(tmp_path):
-    first = Record(tmp_path / "run")
+    first = RunRecord(tmp_path / "run")
     with pytest.raises(LoadError, match="another run"):
-        Record(tmp_path / "run")
+        RunRecord(tmp_path / "run")
     first.close()
     with pytest.raises(LoadError, match="holds other files"):
-        Record(tmp_path)
+        RunRecord(tmp_path)
 
 
 def test_a_resumed_run_has_its_verified_results_and_not_the_attempt_that_was_cut_off(open_lab, on_paper):
     edit = Edit(path="native/pool.cpp", old="SPIN_MICROSECONDS = 1000", new="SPIN_MICROSECONDS = 7")
     lab = on_paper(open_lab(), lambda options, read: (options.threads or 1) + ("= 7;" in read(edit.path)))
-    lab.attempt("<script>\ndiff --git a/x b/x", Change(edits=[edit]))
-    lab.attempt("More threads", Change(settings={"threads": 3}))
-    lab.record.add(Attempt(number=3, hypothesis="Cut off", parent=lab.record.best, change=Change()))
+    lab.attempt("<script>\ndiff --git a/x b/x", ProposedChange(edits=[edit]))
+    lab.attempt("More threads", ProposedChange(settings={"threads": 3}))
+    lab.record.add(AttemptEntry(number=3, hypothesis="Cut off", parent=lab.record.best, change=ProposedChange()))
     for path in (lab.folder / "serve.toml", *lab.folder.glob("patches/*"), *lab.folder.glob("skeletons/*")):
         path.unlink()
     (lab.folder / "source.git" / "index.lock").touch()
 
     lab = open_lab(budget={"minutes": 30})
     assert edit.new in lab.read(edit.path)
-    assert lab.judge.state_after(lab.record.best, Change(edits=[Edit(path="native/a.h", old="", new="x")]), "On")
+    assert lab.judge.state_after(
+        lab.record.best, ProposedChange(edits=[Edit(path="native/a.h", old="", new="x")]), "On"
+    )
     assert tomllib.loads((lab.folder / "serve.toml").read_text())["threads"] == 3
     (patch,) = lab.folder.glob("patches/*")
     subprocess.run(["git", "apply", "--check", patch], cwd=find_checkout(), check=True)

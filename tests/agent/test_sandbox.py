@@ -7,8 +7,8 @@ import time
 import psutil
 import pytest
 
-from headrace.agent.change import RefusedError
-from headrace.agent.sandbox.children import Sandbox
+from headrace.agent.change import RejectedError
+from headrace.agent.sandbox.processes import Sandbox
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_a_child_gets_no_key_and_a_home_of_its_own(sandbox, tmp_path):
 
 
 def test_it_cannot_reach_a_server_outside_but_has_a_loopback_of_its_own(isolated):
-    with socket.create_server(("127.0.0.1", 0)) as server, pytest.raises(RefusedError, match="refused"):
+    with socket.create_server(("127.0.0.1", 0)) as server, pytest.raises(RejectedError, match="refused"):
         isolated.run(python(f"import socket; socket.create_connection({server.getsockname()})"))
     own = (
         "import socket; s = socket.create_server(('127.0.0.1', 0)); socket.create_connection(s.getsockname()); print(1)"
@@ -47,10 +47,10 @@ def test_it_reads_only_what_it_is_shown_writes_none_of_it_and_sees_no_other_proc
     for path in (tmp_path / "shown" / "file", tmp_path / "key"):
         path.write_text("kept")
     assert isolated.run(["cat", tmp_path / "shown" / "file"]) == "kept"
-    with pytest.raises(RefusedError, match="Read-only"):
+    with pytest.raises(RejectedError, match="Read-only"):
         isolated.run(["touch", tmp_path / "shown" / "file"])
     if tmp_path.is_relative_to("/tmp"):
-        with pytest.raises(RefusedError, match="No such file"):
+        with pytest.raises(RejectedError, match="No such file"):
             isolated.run(["cat", tmp_path / "key"])
     assert isolated.run(python("import os; print([p for p in os.listdir('/proc') if p.isdigit()])")) == "['1']\n"
     assert "CapEff:\t0000000000000000" in isolated.run(["cat", "/proc/self/status"])
@@ -60,17 +60,17 @@ def test_it_reads_only_what_it_is_shown_writes_none_of_it_and_sees_no_other_proc
 def test_it_is_stopped_for_its_time_or_its_memory(sandbox, namespaces):
     sandbox.is_isolated &= namespaces
     sandbox.memory = 100_000_000
-    with pytest.raises(RefusedError, match="of memory"):
+    with pytest.raises(RejectedError, match="of memory"):
         sandbox.run(python("import time; x = b'x' * 150_000_000; time.sleep(60)"))
     sandbox.patience = lambda: 0.3
-    with pytest.raises(RefusedError, match="was stopped"):
+    with pytest.raises(RejectedError, match="was stopped"):
         sandbox.run(["sleep", "60"])
 
 
 def test_all_that_it_began_ends_when_the_loop_is_killed(tmp_path):
     code = f"""
 import os, pathlib, time
-from headrace.agent.sandbox.children import Sandbox
+from headrace.agent.sandbox.processes import Sandbox
 with Sandbox(pathlib.Path({str(tmp_path)!r}), [], os.environ).start(["sh", "-c", "sleep 60 & sleep 60"]) as child:
     while sum(each.name() == "sleep" for each in child.family) < 2:
         time.sleep(0.01)

@@ -3,7 +3,7 @@ import httpx
 import openai
 import pytest
 
-from benchmarks.hosting import hosted
+from benchmarks.hosting import serve_in_thread
 from headrace.core.options import Options
 from headrace.service.local import LocalService
 from standins import TOY
@@ -17,7 +17,7 @@ def service():
 
 @pytest.fixture(scope="session")
 def url(service):
-    with hosted(service) as url:
+    with serve_in_thread(service) as url:
         yield url
 
 

@@ -47,14 +47,14 @@ class Talk:
         self.history.append({"role": role, "content": self.parts(content)})
 
     def parts(self, content):
-        return [self.picture(part) if isinstance(part, bytes) else self.words(part) for part in content]
+        return [self.image(part) if isinstance(part, bytes) else self.words(part) for part in content]
 
     def words(self, text):
         return {"type": "text", "text": text}
 
 
 class Chat(Talk):
-    def picture(self, data):
+    def image(self, data):
         return {"type": "image_url", "image_url": {"url": data_url(data)}}
 
     def answer(self, call_id, *content):
@@ -90,7 +90,7 @@ class Chat(Talk):
 
 
 class Messages(Talk):
-    def picture(self, data):
+    def image(self, data):
         source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(data).decode()}
         return {"type": "image", "source": source}
 
@@ -130,7 +130,7 @@ class Responses(Talk):
     def words(self, text):
         return {"type": "input_text", "text": text}
 
-    def picture(self, data):
+    def image(self, data):
         return {"type": "input_image", "image_url": data_url(data)}
 
     def answer(self, call_id, *content):

@@ -70,7 +70,9 @@ def test_stopping_ends_streams_with_an_error_and_a_restart_resumes_from_disk(tmp
 def test_sigterm_lets_running_requests_end_and_takes_no_new_ones():
     asked = dict(model=str(TOY), prompt=[1], max_tokens=900_000, extra_body={"ignore_eos": True})
     with serving(TOY, "--shutdown-timeout", "600") as (client, process):
-        holding, short = (client.completions.create(**asked | {"max_tokens": n}, stream=True) for n in (900_000, 2000))
+        block_table, short = (
+            client.completions.create(**asked | {"max_tokens": n}, stream=True) for n in (900_000, 2000)
+        )
         process.send_signal(signal.SIGTERM)
         eventually(
             lambda: httpx.get(str(client.base_url.join("/health")), trust_env=False).json() == {"status": "draining"}
@@ -78,7 +80,7 @@ def test_sigterm_lets_running_requests_end_and_takes_no_new_ones():
         with pytest.raises(openai.InternalServerError, match="the server is stopping"):
             client.completions.create(**asked)
         assert list(short)[-1].choices[0].finish_reason == "length"
-        holding.close()
+        block_table.close()
         assert process.wait(60) == 0
 
 
@@ -120,7 +122,7 @@ def test_closing_a_stream_cancels_it(toy_llm):
     next(stream)
     stream.close()
     toy_llm.generate([1], scored())  # orders are taken in turn, so the cancellation has been by now
-    assert not toy_llm._service.engine.busy
+    assert not toy_llm._service.engine.has_requests
 
 
 def test_closing_the_model_fails_its_streams():

@@ -6,7 +6,7 @@ import anthropic
 import openai
 import pytest
 
-from standins.media import picture_file
+from standins.media import image_file
 from standins.scripts import scripted
 from tests.api.dialects import NUMBER, TEXT, TOOLS, Chat, Responses, tool
 
@@ -174,21 +174,21 @@ def test_text_that_spells_markers_stays_text(talk, service):
     )
 
 
-def test_pictures_are_seen_and_told_apart(talk):
+def test_images_are_seen_and_told_apart(talk):
     for colour in ("red", "blue", "red"):
         talk.history.clear()
-        reply = talk.say(picture_file(colour), "What colour is this?")
+        reply = talk.say(image_file(colour), "What colour is this?")
         assert reply.text == f"It is {colour}."
     assert reply.cached_tokens == reply.prompt_tokens - 1
 
 
-def test_a_picture_in_a_tool_result_is_seen(talk, service):
+def test_a_image_in_a_tool_result_is_seen(talk, service):
     encoded = service.runner.encoder.encoded
-    talk.answer(talk.say("Add 1 and 2.", tools=TOOLS).ids[0], picture_file("green", size=(90, 60 + encoded)))
+    talk.answer(talk.say("Add 1 and 2.", tools=TOOLS).ids[0], image_file("green", size=(90, 60 + encoded)))
     assert talk.say("What colour is this?", tools=TOOLS).tokens and service.runner.encoder.encoded == encoded + 1
 
 
-def test_a_picture_for_a_model_without_vision(talk, service, monkeypatch):
+def test_a_image_for_a_model_without_vision(talk, service, monkeypatch):
     monkeypatch.setattr(service.prompts, "showing", None)
     with pytest.raises(REFUSED, match="takes only text"):
-        talk.say(picture_file("red"))
+        talk.say(image_file("red"))

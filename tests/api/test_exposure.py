@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 
-from benchmarks.hosting import hosted
+from benchmarks.hosting import serve_in_thread
 from headrace import LoadError
 from headrace.api.origins import parse_allowed_origins
 from headrace.core.options import Options
@@ -55,7 +55,10 @@ def test_an_allowed_origin_with_a_key():
     origin = "https://chat.example"
     allowed = parse_allowed_origins(['["HTTPS://Chat.Example:443/"]'])
     service = LocalService(TOY, Options())
-    with hosted(service, "key", allowed_origins=allowed) as url, httpx.Client(base_url=url, trust_env=False) as http:
+    with (
+        serve_in_thread(service, "key", allowed_origins=allowed) as url,
+        httpx.Client(base_url=url, trust_env=False) as http,
+    ):
         preflight = http.options("/v1/messages", headers={"Origin": origin} | PREFLIGHT)
         assert preflight.status_code == 200 and "authorization" in preflight.headers["access-control-allow-headers"]
         refusal = from_page(http, origin)

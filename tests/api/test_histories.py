@@ -10,14 +10,14 @@ from headrace.api.anthropic.bodies import MessagesBody
 from headrace.api.openai.bodies import ChatBody
 from headrace.api.responses.bodies import ResponsesBody
 from headrace.core.errors import RequestError
-from headrace.core.request import Update
+from headrace.core.request import EngineOutput
 from headrace.core.sampling import SamplingParams
-from headrace.text.chat import render
+from headrace.text.chat import render_chat
 from headrace.text.output import Output
-from headrace.text.reply import ReplyParser
-from headrace.text.template import Template
+from headrace.text.output_parser import OutputParser
+from headrace.text.template import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
-from headrace.text.tools.formats import call_format_of
+from headrace.text.tools.formats import detect_tool_call_format
 from standins import TOY
 from standins.templates import released_names, released_template
 
@@ -114,10 +114,10 @@ def prompt(tmp_path_factory):
     def template(name):
         folder = tmp_path_factory.mktemp(name)
         (folder / "chat_template.jinja").write_text(released_template(name), "utf-8")
-        return Template(folder)
+        return ChatTemplate(folder)
 
     def prompt(body, name="glm5_3_flash"):
-        return TOKENIZER.decode(TOKENIZER.encode(render(body.conversation(), template(name), TOKENIZER).text))
+        return TOKENIZER.decode(TOKENIZER.encode(render_chat(body.conversation(), template(name), TOKENIZER).text))
 
     return prompt
 
@@ -155,10 +155,10 @@ def test_a_turn_as_each_released_template_writes_it_is_read_back(prompt, name):
     (whole,), _ = render_jinja_template([[ASKED, turn]], TOOLS, chat_template=released_template(name), **variables)
     assert whole.startswith(opening)
     written = whole.removeprefix(opening).removesuffix("<|im_end|>\n")
-    call_format = call_format_of(released_template(name))
-    parser = ReplyParser(TOKENIZER, TOKENIZER.encode(opening), SamplingParams(), body.conversation(), call_format)
+    tool_call_format = detect_tool_call_format(released_template(name))
+    parser = OutputParser(TOKENIZER, TOKENIZER.encode(opening), SamplingParams(), body.conversation(), tool_call_format)
     reply = Output()
-    for update in (*map(Update, TOKENIZER.encode(written)), Update(None, finish_reason="stop")):
+    for update in (*map(EngineOutput, TOKENIZER.encode(written)), EngineOutput(None, finish_reason="stop")):
         reply.extend(parser.feed(update))
     assert (reply.reasoning.strip(), reply.text) == ("So." if "So." in written else "", "Well.")
     assert [json.loads(call.arguments) for call in reply.tool_calls] == arguments
@@ -194,14 +194,14 @@ def test_claude_codes_reminder_does_not_end_the_tool_loop_but_the_users_words_do
 def test_think_tags_that_lead_an_assistants_message_are_its_reasoning(prompt, dialect, name):
     messages = [ASKED, calling(None, "<think>\nSo.\n</think>\n\nWell.", x={}), result("x", "three")]
     assert prompt(dialect(messages), name) == by_transformers(name, messages)
-    text = render(dialect(messages).conversation(), Template(TOY), TOKENIZER).text
-    assert TOKENIZER.guard("</think>") not in text
+    text = render_chat(dialect(messages).conversation(), ChatTemplate(TOY), TOKENIZER).text
+    assert TOKENIZER.escape_special_tokens("</think>") not in text
 
 
 @pytest.mark.parametrize(("role", "text"), [("user", "<think>a</think>b"), ("assistant", "a<think>b</think>c")])
 def test_think_tags_anywhere_else_stay_text(role, text):
     conversation = as_chat([ASKED, {"role": role, "content": text}, ASKED]).conversation()
-    assert TOKENIZER.guard(text) in render(conversation, Template(TOY), TOKENIZER).text
+    assert TOKENIZER.escape_special_tokens(text) in render_chat(conversation, ChatTemplate(TOY), TOKENIZER).text
 
 
 def test_the_reasoning_of_a_message_to_continue_is_kept_where_the_model_opens_its_own_thought(prompt):

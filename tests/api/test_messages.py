@@ -40,7 +40,7 @@ def test_the_events_of_a_stream(http):
 
 
 def test_a_long_prefill_is_not_silent(http, monkeypatch):
-    monkeypatch.setattr("headrace.api.run.KEEP_ALIVE_SECONDS", 0.001)
+    monkeypatch.setattr("headrace.api.output_collector.KEEP_ALIVE_SECONDS", 0.001)
     with http.stream("POST", ROUTE, json=asked("the cat " * 40_000, stream=True)) as response:
         events = typed_events(response.iter_lines())
         assert [next(events)["type"] for _ in range(3)] == ["message_start", "ping", "ping"]

@@ -12,7 +12,7 @@ import httpx
 import openai
 import pytest
 
-from benchmarks.hosting import hosted
+from benchmarks.hosting import serve_in_thread
 from headrace.core.options import Options
 from headrace.service.local import LocalService
 from standins import TOY
@@ -29,7 +29,7 @@ def guarded():
     """With a key, and room for two requests to wait."""
     service = LocalService(TOY, Options(), "toy")
     with (
-        hosted(service, KEY, max_queued=2) as url,
+        serve_in_thread(service, KEY, max_queued=2) as url,
         httpx.Client(base_url=url, headers={"x-api-key": KEY}, trust_env=False, timeout=60) as http,
     ):
         yield service, url, http
@@ -76,7 +76,7 @@ def test_a_full_queue_answers_429_and_then_recovers(guarded, monkeypatch):
 
 def test_bodies_that_are_held_together_are_bounded(guarded, monkeypatch):
     _, _, http = guarded
-    monkeypatch.setattr("headrace.api.gate.MAX_HELD_BYTES", 1000)
+    monkeypatch.setattr("headrace.api.admission.MAX_HELD_BYTES", 1000)
     padded = {"padding": "x" * 2000}
     eventually(lambda: http.post("/v1/messages", json=HELLO | padded).status_code == 200)  # one alone always fits
     with http.stream("POST", "/v1/completions", json=ENDLESS | padded):
@@ -121,9 +121,9 @@ def test_a_client_that_stalls_is_dropped(monkeypatch):
         )
         return connection
 
-    monkeypatch.setattr("headrace.api.http.PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr("headrace.api.http.CLIENT_TIMEOUT_SECONDS", 0.5)
     service, body = LocalService(TOY, Options()), json.dumps(ENDLESS | {"logprobs": 20})
-    with hosted(service) as url, sent("{", 100) as half_a_body, sent(body, len(body)):
+    with serve_in_thread(service) as url, sent("{", 100) as half_a_body, sent(body, len(body)):
         assert b" 408 " in half_a_body.recv(100)
         eventually(lambda: counter(service.metrics.registry, "vllm:request_success_total", finished_reason="abort"))
 

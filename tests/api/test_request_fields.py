@@ -8,9 +8,9 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsBas
 
 from headrace import RequestError, SamplingParams, StructuredOutputs
 from headrace.api.openai.bodies import CompletionBody
-from headrace.scheduler.draws import Drawer
-from headrace.service.chat_keywords import read_chat
-from headrace.service.service import Job
+from headrace.scheduler.sampling_state import SamplingState
+from headrace.service.chat_keywords import parse_chat_keywords
+from headrace.service.service import GenerationJob
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CHAT = "/v1/chat/completions"
@@ -133,19 +133,19 @@ def test_a_field_that_cannot_be_honoured_is_refused_by_name(http, toy_llm, name,
 
 def test_api_keywords_never_become_template_variables():
     keywords = {"model": "a", "user": "b", "n": 1, "stream": False, "mine": 1, "chat_template_kwargs": {"other": 2}}
-    conversation, _ = read_chat(HELLO, SamplingParams(), keywords, is_streamed=False)
-    assert conversation.variables == {"mine": 1, "other": 2}
+    conversation, _ = parse_chat_keywords(HELLO, SamplingParams(), keywords, is_streamed=False)
+    assert conversation.template_kwargs == {"mine": 1, "other": 2}
     with pytest.raises(TypeError, match=r"SamplingParams\(max_tokens="):
-        read_chat(HELLO, SamplingParams(), {"max_completion_tokens": 1}, is_streamed=False)
+        parse_chat_keywords(HELLO, SamplingParams(), {"max_completion_tokens": 1}, is_streamed=False)
     with pytest.raises(RequestError, match="n is not supported"):
-        read_chat(HELLO, SamplingParams(), {"n": 2}, is_streamed=False)
+        parse_chat_keywords(HELLO, SamplingParams(), {"n": 2}, is_streamed=False)
 
 
 def test_every_chat_field_of_openais_sdk_is_known():
     for name in CompletionCreateParamsBase.__annotations__.keys() - {"messages"}:
         with contextlib.suppress(TypeError, RequestError):
-            conversation, _ = read_chat(HELLO, SamplingParams(), {name: "x"}, is_streamed=False)
-            assert not conversation.variables
+            conversation, _ = parse_chat_keywords(HELLO, SamplingParams(), {name: "x"}, is_streamed=False)
+            assert not conversation.template_kwargs
 
 
 def test_half_an_emoji_is_replaced_in_pythons_fields(toy_llm):
@@ -162,9 +162,9 @@ def test_choices_share_their_large_fields(service, monkeypatch):
     fields = {"logit_bias": dict.fromkeys(range(512), 1), "stop_token_ids": list(range(400)), "min_tokens": 1}
     body = CompletionBody(prompt="a", n=3, seed=1, repetition_penalty=2, **fields)
     prompt = service.prompts.raw("a")
-    service.start([Job(prompt, params) for params in body.choices()], print)
-    drawers = [Drawer(request) for request in requests]
-    draws = [drawer.draw() for drawer in drawers]
+    service.start([GenerationJob(prompt, params) for params in body.choices()], print)
+    drawers = [SamplingState(request) for request in requests]
+    draws = [sampling_state.metadata() for sampling_state in drawers]
     assert len({id(request.params.logit_bias) for request in requests}) == 1
     assert len({id(request.stop_tokens) for request in requests}) == 1
     assert len({id(draw.offsets.values) for draw in draws}) == len({id(draw.penalised) for draw in draws}) == 1

@@ -31,7 +31,7 @@ def test_every_event_is_as_the_sdk_declares_it_and_ids_never_change(http, text):
 
 
 def test_a_long_prefill_sends_real_events(http, monkeypatch):
-    monkeypatch.setattr("headrace.api.run.KEEP_ALIVE_SECONDS", 0.001)
+    monkeypatch.setattr("headrace.api.output_collector.KEEP_ALIVE_SECONDS", 0.001)
     with http.stream("POST", ROUTE, json={"input": "the dog " * 40_000, "stream": True}) as response:
         events = typed_events(response.iter_lines())
         assert [next(events)["type"] for _ in range(4)] == ["response.created", *["response.in_progress"] * 3]

@@ -19,13 +19,13 @@ from headrace.api.anthropic.bodies import MessagesBody
 from headrace.api.openai.bodies import ChatBody
 from headrace.api.responses.bodies import ResponsesBody
 from headrace.core.errors import RequestError
-from headrace.text.chat import render
-from headrace.text.template import Template
+from headrace.text.chat import render_chat
+from headrace.text.template import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
 from standins import TOY
 
 TOKENIZER = Tokenizer(TOY)
-TEMPLATE = Template(TOY)
+TEMPLATE = ChatTemplate(TOY)
 ASKED = {"role": "user", "content": "?"}
 
 
@@ -86,7 +86,7 @@ def test_every_item_of_a_history_is_taken_and_reaches_the_model(body, field, uni
         kinds.add(kind_of(item))
         conversation = body.model_validate({field: [ASKED, item, ASKED]}).conversation()
         if kind_of(item) not in shown:
-            text = render(conversation, TEMPLATE, TOKENIZER).text
+            text = render_chat(conversation, TEMPLATE, TOKENIZER).text
             if any(sign in text for sign in ("word", "[Left out", "<|image|>", "<tool_call>", "<tool_response>")):
                 shown.add(kind_of(item))
     assert len(kinds) > 5

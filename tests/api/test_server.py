@@ -153,7 +153,7 @@ def test_hanging_up_cancels_the_request_and_frees_its_memory(url, http, fields):
 
 
 def test_a_long_prefill_is_not_silent(http, monkeypatch):
-    monkeypatch.setattr("headrace.api.run.KEEP_ALIVE_SECONDS", 0.001)
+    monkeypatch.setattr("headrace.api.output_collector.KEEP_ALIVE_SECONDS", 0.001)
     with http.stream("POST", COMPLETIONS, json={"prompt": random_tokens(100_000), "stream": True}) as response:
         assert next(response.iter_lines()) == ": keep-alive"
     eventually(lambda: metric(http, "vllm:num_requests_running") == 0)
@@ -169,6 +169,6 @@ def test_a_failed_step_reaches_the_client_as_an_error(client, service, monkeypat
 
 
 def test_a_fault_in_a_parser_ends_its_request(client, monkeypatch):
-    monkeypatch.setattr("headrace.text.reply.ReplyParser.feed", lambda *_: 1 / 0)
+    monkeypatch.setattr("headrace.text.output_parser.OutputParser.feed", lambda *_: 1 / 0)
     with pytest.raises(openai.InternalServerError, match="could not be read"):
         client.completions.create(model="toy", prompt="a")

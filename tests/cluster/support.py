@@ -5,14 +5,14 @@ from array import array
 from functools import partial
 from itertools import count
 
-from headrace.cluster.directory import Directory
 from headrace.cluster.dispatcher import Dispatcher
-from headrace.cluster.messages import Address, Piece
-from headrace.cluster.pictures import DeliveredPictures, EncodeStation
-from headrace.cluster.router import Member
-from headrace.cluster.station import Station, Terms
-from headrace.feedback.plan.network import Network, Process, Timeline
-from headrace.worker.encoder import PictureEncoder
+from headrace.cluster.endpoint import EndpointConfig, WorkerEndpoint
+from headrace.cluster.messages import Address, KVChunk
+from headrace.cluster.prefix_index import PrefixIndex
+from headrace.cluster.remote_encoder import EncoderEndpoint, RemoteEncoder
+from headrace.cluster.router import WorkerHandle
+from headrace.feedback.plan.network import SimulatedNetwork, SimulatedWorker, Timeline
+from headrace.worker.encoder import VisionEncoder
 from tests.engine.pictures import SIZES, Seeing, tower
 from tests.engine.support import HYBRID, count_every_block, make_engine
 
@@ -22,9 +22,11 @@ STEP, PIECE, SILENCE, RESTART = 0.1, 0.03, 8, 3  # seconds
 class Cluster:
     def __init__(self, encode=0, prefill=1, decode=1, fronts=1, blocks=200, layout=HYBRID, reuse=True, **engine):
         self.timeline, self.pieces, self.workers, self._serials = Timeline(), [], [], count(1)
-        self.network = Network(self.timeline, self._seconds_of, latency=0.002)
-        self._settings = dict(blocks=blocks, layout=layout, reuse=reuse, worker=Seeing, step_tokens=100) | engine
-        self.layout, self._encodes_apart = layout, encode > 0
+        self.network = SimulatedNetwork(self.timeline, self._seconds_of, latency=0.002)
+        self._settings = (
+            dict(blocks=blocks, layout=layout, reuse=reuse, worker=Seeing, max_num_batched_tokens=100) | engine
+        )
+        self.layout, self._has_encode_workers = layout, encode > 0
         self.fronts = [Dispatcher("fake", map(f"{n}-{{}}".format, count()), reuse, encode > 0) for n in range(fronts)]
         self.front = self.fronts[0]
         for role in ["encode"] * encode + ["prefill"] * prefill + ["decode"] * decode:
@@ -33,22 +35,24 @@ class Cluster:
 
     def start(self, role, identity=b"same"):
         name = f"{role}-{next(self._serials)}"
-        process = Process(self.network, Address(name, 0), lambda: STEP, nap_seconds=0.1)
-        process.role, encoder = role, PictureEncoder(tower, max(SIZES))
+        process = SimulatedWorker(self.network, Address(name, 0), lambda: STEP, poll_seconds=0.1)
+        process.role, encoder = role, VisionEncoder(tower, max(SIZES))
         if role == "encode":
             process.encoder, as_bytes = encoder, lambda key: array("i", encoder.embeddings[key]).tobytes()
-            process.station = process.stepper = EncodeStation(encoder, as_bytes, identity, process.connect)
+            process.endpoint = process.stepper = EncoderEndpoint(encoder, as_bytes, identity, process.connect)
         else:
             process.stepper = engine = make_engine(**self._settings)
-            pictures = DeliveredPictures(max(SIZES), identity, partial(array, "i")) if self._encodes_apart else None
-            engine.worker.encoder = pictures or encoder
+            images = RemoteEncoder(max(SIZES), identity, partial(array, "i")) if self._has_encode_workers else None
+            engine.worker.encoder = images or encoder
             engine.use_encoder(engine.worker.encoder)
-            terms = Terms(identity, {kind: self.layout.snapshot_bytes(kind) for kind in self.layout.stored}, 2000)
-            process.station = Station(engine, terms, process.connect, self.timeline.clock, None, pictures)
+            terms = EndpointConfig(
+                identity, {kind: self.layout.serialized_bytes(kind) for kind in self.layout.stored}, 2000
+            )
+            process.endpoint = WorkerEndpoint(engine, terms, process.connect, self.timeline.clock, None, images)
         self.workers.append(process)
         for front in self.fronts:
-            link, directory = self.network.connect(front, process.address), Directory(self.layout is HYBRID)
-            front.join(Member(name, role, process.address, link, directory))
+            link, directory = self.network.connect(front, process.address), PrefixIndex(self.layout is HYBRID)
+            front.add_worker(WorkerHandle(name, role, process.address, link, directory))
         return process
 
     def of(self, role):
@@ -62,7 +66,7 @@ class Cluster:
         def vanish():
             del self.network.listeners[worker.address]
             self.workers.remove(worker)
-            for end in [end for end in self.network.ends if end.owner is worker]:
+            for end in [end for end in self.network.open_links if end.owner is worker]:
                 end.close()
             self.later(RESTART, lambda: self.start(worker.role))
 
@@ -90,20 +94,20 @@ class Cluster:
         self.run()
         for client in clients:
             client.check()
-        assert len(self.network.ends) == 2 * sum(len(front.members) for front in self.fronts)
+        assert len(self.network.open_links) == 2 * sum(len(front.workers) for front in self.fronts)
         for front in self.fronts:
-            assert not front.flights and not front.errands.open and not front._by_leg
-            for member in front.members.values():
-                assert not member.promised and not member.underway.pages
+            assert not front.requests and not front.encoder_jobs.pending and not front._request_of_stage
+            for member in front.workers.values():
+                assert not member.unreported_tokens and not member.inflight_prefixes.pages
                 assert member.load.requests == member.load.used_blocks == member.load.backlog == 0
                 if member.role != "encode":
-                    worker, true = self.network.listeners[member.address], Directory(self.layout is HYBRID)
+                    worker, true = self.network.listeners[member.address], PrefixIndex(self.layout is HYBRID)
                     count_every_block(worker.stepper)
-                    assert not worker.station.legs and not worker.station.peers
-                    assert not any(each.prompts or each.samplings for each in worker.station.unpackers.values())
-                    for change in worker.stepper.scheduler.cache.prefixes.contents():
+                    assert not worker.endpoint.stages and not worker.endpoint.peers
+                    assert not any(each.prompts or each.samplings for each in worker.endpoint.deserializers.values())
+                    for change in worker.stepper.scheduler.cache.prefix_cache.contents():
                         true.apply(change)
-                    assert vars(member.directory) == vars(true)
+                    assert vars(member.prefix_index) == vars(true)
 
     def metric(self, name):
         return self.front.metrics.registry.get_sample_value(name, {"model_name": "fake"})
@@ -114,7 +118,7 @@ class Cluster:
         return [sum(len(span.tokens) for plan in own for span in plan.spans) for own in plans]
 
     def _seconds_of(self, message, payload):
-        if isinstance(message, Piece):
+        if isinstance(message, KVChunk):
             self.pieces.append((self.timeline.now, message))
         return PIECE * bool(payload)
 

@@ -7,20 +7,20 @@ from queue import SimpleQueue
 import pytest
 
 from headrace.cluster import channel
-from headrace.cluster.channel import LENGTHS, Channel, Port
-from headrace.cluster.messages import Cancel, Piece, Report, Updated
-from headrace.core.load import Load
+from headrace.cluster.channel import LENGTHS, Channel, ChannelServer
+from headrace.cluster.messages import AbortRequest, KVChunk, OutputReady, WorkerReport
+from headrace.core.load import SchedulerStats
 from headrace.core.plan import TokenLogprobs
-from headrace.core.request import Update
+from headrace.core.request import EngineOutput
 
 SECRET = b"secret"
 
 
 class Ear(SimpleQueue):
-    def hear(self, link, message, payload):
+    def on_message(self, link, message, payload):
         self.put((message, bytes(payload)))
 
-    def lose(self, link):
+    def on_disconnect(self, link):
         self.put("lost")
 
     def next(self):
@@ -30,7 +30,7 @@ class Ear(SimpleQueue):
 @pytest.fixture
 def port():
     ear = Ear()
-    port = Port("127.0.0.1", lambda accepted: Channel(accepted, SECRET, ear, "test").start())
+    port = ChannelServer("127.0.0.1", lambda accepted: Channel(accepted, SECRET, ear, "test").start())
     port.ear = ear
     yield port
     port.close()
@@ -42,8 +42,12 @@ def call(port, secret=SECRET):
 
 def test_messages_and_payloads_arrive_whole_and_in_order(port):
     (link, ear), bulk = call(port), bytes(range(256)) * 40_000
-    update = Update(5, TokenLogprobs(5, -0.1, ((7, float("-inf")),)), finish_reason="stop")
-    sent = [(Piece("page", 0), bulk), (Report(Load(1), [Updated("a", update)]), b""), (Piece("state", 0), b"x")]
+    update = EngineOutput(5, TokenLogprobs(5, -0.1, ((7, float("-inf")),)), finish_reason="stop")
+    sent = [
+        (KVChunk("page", 0), bulk),
+        (WorkerReport(SchedulerStats(1), [OutputReady("a", update)]), b""),
+        (KVChunk("state", 0), b"x"),
+    ]
     for frame in sent:
         link.send(*frame)
     assert [port.ear.next() for _ in sent] == sent
@@ -53,7 +57,7 @@ def test_messages_and_payloads_arrive_whole_and_in_order(port):
 
 def test_a_stranger_is_not_heard(port, caplog):
     link, ear = call(port, b"guess")
-    link.send(Cancel("a"))
+    link.send(AbortRequest("a"))
     assert port.ear.next() == ear.next() == "lost" and "does not belong" in caplog.text
     with socket.create_connection(port.address) as plain:
         plain.sendall(b"GET / HTTP/1.1\r\n\r\n")
@@ -63,7 +67,7 @@ def test_a_stranger_is_not_heard(port, caplog):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda link: link._write_frame(pickle.dumps(Cancel("a")), b""), "Dropping a link"),
+        (lambda link: link._write_frame(pickle.dumps(AbortRequest("a")), b""), "Dropping a link"),
         (lambda link: link._put(LENGTHS.pack(0, 1) + b"x" + bytes(8)), "checksum"),
         (lambda link: link._put(LENGTHS.pack(2**32 - 1, 0)), "too long"),
     ],
@@ -71,12 +75,12 @@ def test_a_stranger_is_not_heard(port, caplog):
 )
 def test_a_bad_frame_ends_only_its_link(port, caplog, spoil, cause):
     (link, _), (other, _) = call(port), call(port)
-    link.send(Cancel("a"))
-    assert port.ear.next() == (Cancel("a"), b"")
+    link.send(AbortRequest("a"))
+    assert port.ear.next() == (AbortRequest("a"), b"")
     spoil(link)
     assert port.ear.next() == "lost" and cause in caplog.text
-    other.send(Cancel("b"))
-    assert port.ear.next() == (Cancel("b"), b"")
+    other.send(AbortRequest("b"))
+    assert port.ear.next() == (AbortRequest("b"), b"")
     other.close()
 
 

@@ -6,24 +6,32 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.cluster.dispatcher import MOST_FAILURES
-from headrace.cluster.messages import Cancel, Piece
+from headrace.cluster.dispatcher import MAX_FAILURES
+from headrace.cluster.messages import AbortRequest, KVChunk
 from tests.cluster.support import Cluster, text
-from tests.engine.pictures import PICTURES, client_of
+from tests.engine.pictures import IMAGES, client_of
 from tests.engine.support import ATTENTION_ONLY, HYBRID, Client, call_of
 
 
 def legs_of(worker):
-    return [leg for leg in worker.station.legs.values() if leg.sequence.holding]
+    return [stage for stage in worker.endpoint.stages.values() if stage.sequence.block_table]
 
 
 # Each stage's role, and whether a worker is in the middle of it.
 STAGES = {
-    "encode": ("encode", lambda worker: worker.station.busy),
-    "prefill": ("prefill", lambda w: any(leg.sequence.computed and leg.sequence.remaining for leg in legs_of(w))),
-    "giving": ("prefill", lambda worker: any(link.unsent_bytes for link in worker.station.peers)),
-    "taking": ("decode", lambda w: any(l.taking and l.taking.taken_bytes and not l.taking.is_done for l in legs_of(w))),  # noqa: E741
-    "decode": ("decode", lambda worker: any(leg.sequence.generated > 5 for leg in legs_of(worker))),
+    "encode": ("encode", lambda worker: worker.endpoint.has_requests),
+    "prefill": (
+        "prefill",
+        lambda w: any(
+            stage.sequence.num_computed_tokens and stage.sequence.num_remaining_tokens for stage in legs_of(w)
+        ),
+    ),
+    "giving": ("prefill", lambda worker: any(link.unsent_bytes for link in worker.endpoint.peers)),
+    "taking": (
+        "decode",
+        lambda w: any(l.taking and l.taking.received_bytes and not l.taking.is_done for l in legs_of(w)),
+    ),  # noqa: E741
+    "decode": ("decode", lambda worker: any(stage.sequence.num_output_tokens > 5 for stage in legs_of(worker))),
 }
 
 
@@ -32,7 +40,7 @@ STAGES = {
 @pytest.mark.parametrize("fault", ["kill", "stall", "cancel"])
 def test_every_other_request_completes_unchanged_and_every_pool_returns_to_zero(fault, stage, each):
     cluster, (role, is_at_it) = Cluster(each, each, each, speculate="auto"), STAGES[stage]
-    clients = [client_of([text(150, n), PICTURES[n % 4], text(200, n)], 40) for n in range(6)]
+    clients = [client_of([text(150, n), IMAGES[n % 4], text(200, n)], 40) for n in range(6)]
     cluster.front.add([client.sent for client in clients])
     cluster.run(until=lambda: any(map(is_at_it, cluster.of(role))))
     worker = next(filter(is_at_it, cluster.of(role)))
@@ -50,56 +58,56 @@ def test_every_other_request_completes_unchanged_and_every_pool_returns_to_zero(
 def test_a_late_write_cannot_reach_a_pages_next_owner():
     cluster = Cluster(blocks=12)
     (worker,), held = cluster.of("decode"), []
-    hear = worker.hear
-    worker.hear = lambda *arrival: held.append(arrival) if isinstance(arrival[1], Piece) else hear(*arrival)
+    hear = worker.on_message
+    worker.on_message = lambda *arrival: held.append(arrival) if isinstance(arrival[1], KVChunk) else hear(*arrival)
     cluster.front.add([(aborted := Client(text(400), 5)).request])
     cluster.run(until=lambda: len(held) == 8)  # all seven pages and the checkpoint are in flight
-    (leg,) = worker.station.legs.values()
-    meant_for, worker.hear = set(leg.sequence.holding.slot + leg.sequence.holding.pages), hear
+    (stage,) = worker.endpoint.stages.values()
+    meant_for, worker.on_message = set(stage.sequence.block_table.slot + stage.sequence.block_table.pages), hear
 
     # The link is not yet known to be lost, as when a reader has the bytes already.
-    leg.taking.link.close = lambda: None
+    stage.taking.link.close = lambda: None
     cluster.front.abort(aborted.request)
     cluster.front.add([(successor := Client(text(400, 1), 30)).request])
     cluster.run(until=lambda: successor.tokens)
     (owner,) = worker.stepper.scheduler.running
-    assert meant_for & set(owner.holding.slot) and meant_for & set(owner.holding.pages)
+    assert meant_for & set(owner.block_table.slot) and meant_for & set(owner.block_table.pages)
 
     before = worker.stepper.worker.memory.copy()
     for arrival in held:
-        worker.station.hear(*arrival)
-        assert not leg.taking.take(*arrival[1:], worker.stepper.worker, worker.station._terms.sizes)
+        worker.endpoint.on_message(*arrival)
+        assert not stage.taking.take(*arrival[1:], worker.stepper.worker, worker.endpoint._terms.sizes)
     assert (worker.stepper.worker.memory == before).all()
-    del leg.taking.link.close
-    leg.taking.link.close()
+    del stage.taking.link.close
+    stage.taking.link.close()
     cluster.settle([aborted, successor])
 
 
 def test_a_request_that_kills_every_worker_is_given_up():
     cluster, client = Cluster(prefill=0), Client(text(30), 5)
     cluster.front.add([client.request])
-    for _ in range(MOST_FAILURES):
-        cluster.run(until=lambda: any(w.station.legs and not w.is_frozen for w in cluster.workers))
+    for _ in range(MAX_FAILURES):
+        cluster.run(until=lambda: any(w.endpoint.stages and not w.is_frozen for w in cluster.workers))
         cluster.kill(cluster.workers[0])
     cluster.settle([])
-    assert f"failed on {MOST_FAILURES} workers in a row" in client.updates[-1].error
+    assert f"failed on {MAX_FAILURES} workers in a row" in client.updates[-1].error
 
 
 def test_a_front_end_that_is_lost_leaves_nothing_behind():
     cluster, other = Cluster(encode=1, fronts=2), Client(text(300, 1), 20)
     lost = cluster.fronts.pop()
-    lost.add([client_of([text(300, n), PICTURES[1]], 500).sent for n in range(3)])
+    lost.add([client_of([text(300, n), IMAGES[1]], 500).sent for n in range(3)])
     cluster.front.add([other.request])
     cluster.run(until=lambda: cluster.pieces)
-    lost.lose = lambda link: None
-    for link in lost.members:
-        link.send = lambda message, payload=b"": isinstance(message, Cancel)
+    lost.on_disconnect = lambda link: None
+    for link in lost.workers:
+        link.send = lambda message, payload=b"": isinstance(message, AbortRequest)
         link.close()
     cluster.settle([other])
     assert cluster.computed("decode")[0] < 100
 
 
-PARTS = st.lists(st.sampled_from([*PICTURES, [1], text(40), text(150, 1), text(64, 2)]), min_size=1, max_size=5)
+PARTS = st.lists(st.sampled_from([*IMAGES, [1], text(40), text(150, 1), text(64, 2)]), min_size=1, max_size=5)
 MOMENT = st.floats(0, 4)
 ASKS = st.tuples(
     MOMENT, PARTS, st.integers(1, 90), st.none() | MOMENT, st.booleans(), st.sampled_from([1, 1, 4]), st.integers(0, 1)

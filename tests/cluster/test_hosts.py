@@ -5,38 +5,44 @@ import contextlib
 import httpx
 import pytest
 
-from benchmarks.hosting import hosted
+from benchmarks.hosting import serve_in_thread
 from headrace import LLM, SamplingParams
-from headrace.cluster.front import FrontEnd
-from headrace.cluster.hosting import ModelHost, TowerHost
-from headrace.cluster.roster import Charter, Entry, Roster
+from headrace.cluster.frontend import FrontEnd
+from headrace.cluster.membership import ClusterConfig, Membership, WorkerEntry
+from headrace.cluster.worker_host import EncoderHost, ModelHost
+from headrace.core.disagg import ROLES, DisaggConfig
 from headrace.core.options import Options
-from headrace.core.pools import ROLES, Pools
-from headrace.feedback.servers import Server
+from headrace.feedback.servers import ServerClient
 from headrace.feedback.target import Target
 from headrace.feedback.trace.run import start, stop
-from headrace.feedback.trace.workers import analyse_all
-from headrace.service.budget import Tenancy
+from headrace.feedback.trace.workers import analyze_workers
+from headrace.service.memory_budget import MemoryContext
 from standins import TOY
 from tests.cluster.traffic import LONG, converse, logprobs_of, shown
 from tests.support import FLOAT32, random_tokens
 
 
 class Threads:
-    """A `Liaison`."""
+    """A `ClusterClient`."""
 
-    def __init__(self, charter):
-        self.hosts, self.entries, pools = {}, [], charter.pools
+    def __init__(self, cluster_config):
+        self.hosts, self.entries, pools = {}, [], cluster_config.pools
         for role, number in ((each, n) for each in ROLES for n in range(pools.count(each).least)):
-            own = charter.model, pools.options_of(role, charter.options), Tenancy(hands_over=True), b"s", "127.0.0.1"
-            host = TowerHost(*own) if role == "encode" else ModelHost(*own, keeps_tower=not pools.encode.most)
+            own = (
+                cluster_config.model,
+                pools.options_for_role(role, cluster_config.options),
+                MemoryContext(transfers_kv=True),
+                b"s",
+                "127.0.0.1",
+            )
+            host = EncoderHost(*own) if role == "encode" else ModelHost(*own, load_vision_tower=not pools.encode.most)
             self.hosts[name := f"{role}-{number}"] = host
-            self.entries.append(Entry(name, role, 1, "ready", address=host.port.address))
+            self.entries.append(WorkerEntry(name, role, 1, "ready", address=host.server.address))
 
-    def roster(self):
-        return Roster(b"s", self.entries, self.hosts["decode-0"].facts, None)
+    def membership(self):
+        return Membership(b"s", self.entries, self.hosts["decode-0"].info, None)
 
-    def ask(self, work, *arguments):
+    def call_workers(self, work, *arguments):
         return {name: work(host, *arguments) for name, host in self.hosts.items() if isinstance(host, ModelHost)}
 
     def leave(self):
@@ -46,8 +52,8 @@ class Threads:
 
 @contextlib.contextmanager
 def split(model, pools, **options):
-    charter = Charter(str(model), Options(threads=1, **options), Pools(**pools))
-    with hosted(front := FrontEnd(charter, Threads(charter))) as url:
+    cluster_config = ClusterConfig(str(model), Options(threads=1, **options), DisaggConfig(**pools))
+    with serve_in_thread(front := FrontEnd(cluster_config, Threads(cluster_config))) as url:
         yield front, httpx.Client(base_url=url, trust_env=False, timeout=120)
 
 
@@ -66,7 +72,7 @@ def test_the_same_bits_as_one_process(alone, pools, options):
         assert replies == alone[0]
         assert cached[1:3] == ([223, 256] if front.dispatcher.reuses else [0, 0])
         has_towers = [
-            host.service.runner.model.tower for host in front.liaison.hosts.values() if hasattr(host, "service")
+            host.service.runner.model.tower for host in front.cluster_client.hosts.values() if hasattr(host, "service")
         ]
         assert all(has_towers) if "encode" not in pools else not any(has_towers)
 
@@ -87,13 +93,13 @@ def test_a_guided_stream_goes_on_elsewhere_when_its_engine_fails(alone):
     body = LONG | dict(max_tokens=300, structured_outputs={"regex": "([a-z]+ ){400}"}, repetition_penalty=1.2)
     with split(TOY, dict(prefill=1, decode=2), speculate="off") as (front, http):
         expected, runs = http.post("/v1/completions", json=body).json()["choices"], iter(range(100))
-        for host in (front.liaison.hosts["decode-0"], front.liaison.hosts["decode-1"]):
+        for host in (front.cluster_client.hosts["decode-0"], front.cluster_client.hosts["decode-1"]):
 
-            def fail_once(host=host, tend=host.station.tend):
-                if host.service.engine.busy and next(runs, None) == 99:
+            def fail_once(host=host, after_step=host.endpoint.after_step):
+                if host.service.engine.has_requests and next(runs, None) == 99:
                     host.service.thread.fail("rank 1 has died")
                     host.close()
-                tend()
+                after_step()
 
             host.service.thread.after_work = fail_once
         assert http.post("/v1/completions", json=body).json()["choices"] == expected
@@ -104,7 +110,7 @@ def test_prefill_and_decode_may_differ_in_ranks(small):
     pools, prompt = dict(prefill=1, decode=1, decode_tensor_parallel_size=1), random_tokens(150)
     body = dict(prompt=prompt, max_tokens=8, temperature=0, ignore_eos=True, logprobs=0)
     with split(small, pools, tensor_parallel_size=2, **FLOAT32) as (front, http):
-        assert [len(host.facts.ranks) for host in front.liaison.hosts.values()] == [2, 1]
+        assert [len(host.facts.ranks) for host in front.cluster_client.hosts.values()] == [2, 1]
         handed = logprobs_of(http.post("/v1/completions", json=body).json()["choices"])
         whole = http.post("/v1/completions", json=body | dict(echo=True)).json()["choices"]  # all on the one rank
         assert handed == pytest.approx(logprobs_of(whole)[-8:], abs=2e-3)
@@ -113,10 +119,10 @@ def test_prefill_and_decode_may_differ_in_ranks(small):
 
 def test_a_trace_covers_every_worker_and_its_sending():
     with split(TOY, dict(prefill=1, decode=1)) as (_, http):
-        server = Server(str(http.base_url))
+        server = ServerClient(str(http.base_url))
         start(server, 60)
         server.post("/v1/completions", LONG | dict(max_tokens=20))
-        report = analyse_all(stop(server), Target("toy"))
+        report = analyze_workers(stop(server), Target("toy"))
     rows = {row["worker"]: row for row in report.tables["workers"]}
     assert rows["prefill-0"]["passes"] == 1 and rows["prefill-0"]["sending_seconds"] > 0
     assert rows["decode-0"]["passes"] > 1 and {finding.place.worker for finding in report.findings} == set(rows)

@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from headrace.cluster.claims import NodeSize, as_ray_counts, claim_for
-from headrace.cluster.joining import joined
-from headrace.cluster.sizing import GROW_SECONDS, SHRINK_SECONDS, Sizer
+from headrace.cluster.autoscaler import GROW_SECONDS, SHRINK_SECONDS, Autoscaler
+from headrace.cluster.joining import ray_session
+from headrace.cluster.resources import NodeSize, plan_rank_resources, round_cpus_for_ray
+from headrace.core.disagg import DisaggConfig, WorkerCount
 from headrace.core.errors import LoadError
-from headrace.core.load import Load
+from headrace.core.load import SchedulerStats
 from headrace.core.options import Options
-from headrace.core.pools import Count, Pools
 from headrace.feedback.target import Target
 
 
@@ -32,64 +32,69 @@ from headrace.feedback.target import Target
 )
 def test_pools_that_cannot_work_are_refused(fields, cause):
     with pytest.raises(ValidationError, match=cause):
-        Pools(**fields)
+        DisaggConfig(**fields)
 
 
 @pytest.mark.parametrize(("address", "cause"), [("ray://127.0.0.1:1", "host and port"), ("nowhere", "HOST:PORT")])
 def test_a_wrong_address_is_refused_at_once(address, cause):
-    with pytest.raises(LoadError, match=cause), joined(address):
+    with pytest.raises(LoadError, match=cause), ray_session(address):
         pass
 
 
 def test_only_prefill_workers_split_the_context():
     options = Options(tensor_parallel_size=2, context_parallel_size=2, layer_split=True)
-    pools = Pools(encode=1, prefill=1, decode=1, decode_tensor_parallel_size=8)
-    assert [pools.ranks_of(role, options) for role in ("encode", "prefill", "decode")] == [1, 4, 8]
+    pools = DisaggConfig(encode=1, prefill=1, decode=1, decode_tensor_parallel_size=8)
+    assert [pools.ranks_for_role(role, options) for role in ("encode", "prefill", "decode")] == [1, 4, 8]
     assert (
-        not pools.options_of("decode", options).layer_split and Pools(decode=2).options_of("decode", options) == options
+        not pools.options_for_role("decode", options).layer_split
+        and DisaggConfig(decode=2).options_for_role("decode", options) == options
     )
 
 
 def test_a_variant_may_change_the_pools():
-    target = Target("m", pools=Pools(decode=1)).changed({"prefill": "1-3", "threads": 1})
+    target = Target("m", disagg=DisaggConfig(decode=1)).with_settings({"prefill": "1-3", "threads": 1})
     assert target.flags == ["--threads", "1", "--prefill", "1-3", "--decode", "1"]
 
 
 @given(st.lists(st.integers(1, 96), min_size=1, max_size=5), st.integers(1, 9), st.integers(1, 4))
 def test_every_worker_finds_a_place(cores, workers, ranks):
     nodes = [NodeSize(count, count, 2**30 * count) for count in cores]
-    claim = claim_for(nodes, Options(tensor_parallel_size=ranks), Pools(decode=workers))
-    asked = as_ray_counts(claim.cpus * ranks)
+    claim = plan_rank_resources(nodes, Options(tensor_parallel_size=ranks), DisaggConfig(decode=workers))
+    asked = round_cpus_for_ray(claim.cpus * ranks)
     assert sum(int(count / asked + 1e-9) for count in cores) >= workers
     assert claim.threads * ranks * workers <= max(sum(cores), ranks * workers)
-    assert 0 < claim.share_bytes * ranks * workers <= 2**30 * sum(cores)
+    assert 0 < claim.memory_bytes * ranks * workers <= 2**30 * sum(cores)
 
 
 def test_threads_that_are_given_are_asked_of_ray_in_full():
-    assert claim_for([NodeSize(16, 16, 2**30)], Options(threads=8), Pools(decode="1-100")).cpus == 8
-    assert claim_for([NodeSize(16, 16, 2**30)], Options(), Pools(decode="1-4")).threads == 4
+    assert plan_rank_resources([NodeSize(16, 16, 2**30)], Options(threads=8), DisaggConfig(decode="1-100")).cpus == 8
+    assert plan_rank_resources([NodeSize(16, 16, 2**30)], Options(), DisaggConfig(decode="1-4")).threads == 4
 
 
 def test_workers_get_the_memory_that_ray_keeps_for_its_object_store():
     resources = {"CPU": 8, "memory": 70 << 30, "object_store_memory": 30 << 30}
-    claim = claim_for([NodeSize.of(resources, 8, 128 << 30)], Options(), Pools(decode=2))
-    assert claim.share_bytes == 50 << 30
-    assert NodeSize.of(resources, 8, memory_limit=70 << 30).memory == 70 << 30
+    claim = plan_rank_resources(
+        [NodeSize.from_ray_resources(resources, 8, 128 << 30)], Options(), DisaggConfig(decode=2)
+    )
+    assert claim.memory_bytes == 50 << 30
+    assert NodeSize.from_ray_resources(resources, 8, memory_limit=70 << 30).memory == 70 << 30
 
 
 def test_workers_get_one_thread_for_each_physical_core():
     node = NodeSize(cpus=96, cores=48, memory=2**30)
-    claim = claim_for([node], Options(), Pools(decode=2))
+    claim = plan_rank_resources([node], Options(), DisaggConfig(decode=2))
     assert (claim.cpus, claim.threads) == (48, 24)
-    claim = claim_for([node], Options(threads=24), Pools(decode="1-9"))
+    claim = plan_rank_resources([node], Options(threads=24), DisaggConfig(decode="1-9"))
     assert (claim.cpus, claim.threads) == (48, 24)
-    assert claim_for([NodeSize(cpus=8, cores=48, memory=2**30)], Options(), Pools(decode=1)).threads == 8
+    assert (
+        plan_rank_resources([NodeSize(cpus=8, cores=48, memory=2**30)], Options(), DisaggConfig(decode=1)).threads == 8
+    )
 
 
 def test_a_head_without_a_gpu_has_no_say_in_a_gpu_workers_share():
     nodes = [NodeSize(64, 64, 2**30), NodeSize(16, 16, 2**30, gpus=4)]
     options = Options(device="cuda", tensor_parallel_size=2)
-    claim = claim_for(nodes, options, Pools(prefill=1, decode=2, decode_tensor_parallel_size=1))
+    claim = plan_rank_resources(nodes, options, DisaggConfig(prefill=1, decode=2, decode_tensor_parallel_size=1))
     assert claim.cpus == 4
 
 
@@ -97,27 +102,27 @@ def test_a_head_without_a_gpu_has_no_say_in_a_gpu_workers_share():
 def test_too_few_gpus_are_refused_at_once(gpus, ranks, workers):
     nodes = [NodeSize(16, 16, 2**30, count) for count in gpus]
     with pytest.raises(LoadError, match=f"too few GPUs: the workers need {ranks * workers},"):
-        claim_for(nodes, Options(device="cuda", tensor_parallel_size=ranks), Pools(decode=workers))
+        plan_rank_resources(nodes, Options(device="cuda", tensor_parallel_size=ranks), DisaggConfig(decode=workers))
 
 
 def test_a_pool_follows_a_queue_that_lasts_within_its_range():
-    sizer, now, sizes = Sizer("prefill", Count(1, 3)), 0.0, []
+    sizer, now, sizes = Autoscaler("prefill", WorkerCount(1, 3)), 0.0, []
     for load, seconds in (
-        (Load(1, 9), GROW_SECONDS - 1),
-        (Load(1), 10),
-        (Load(4, 0, 9000), GROW_SECONDS + 2),
-        (Load(4, 0, 9000), 100),
-        (Load(1, 0, 1500), 1000),
-        (Load(), SHRINK_SECONDS + 2),
-        (Load(), 1000),
+        (SchedulerStats(1, 9), GROW_SECONDS - 1),
+        (SchedulerStats(1), 10),
+        (SchedulerStats(4, 0, 9000), GROW_SECONDS + 2),
+        (SchedulerStats(4, 0, 9000), 100),
+        (SchedulerStats(1, 0, 1500), 1000),
+        (SchedulerStats(), SHRINK_SECONDS + 2),
+        (SchedulerStats(), 1000),
     ):
         for _ in range(int(seconds)):
-            sizer.observe([load] * sizer.wanted, now := now + 1)
-        sizes.append(sizer.wanted)
+            sizer.observe([load] * sizer.target, now := now + 1)
+        sizes.append(sizer.target)
     assert sizes == [1, 1, 2, 3, 3, 2, 1]
 
 
 def test_without_ray_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(LoadError, match=r"pip install 'headrace\[cluster\]'"), joined(None):
+    with pytest.raises(LoadError, match=r"pip install 'headrace\[cluster\]'"), ray_session(None):
         pass

@@ -3,11 +3,11 @@
 import pytest
 
 from benchmarks.routing import RoundRobin
-from headrace.cluster import dispatcher, station
-from headrace.cluster.router import SHORT_REMAINDER
+from headrace.cluster import dispatcher, endpoint
+from headrace.cluster.router import MAX_LOCAL_PREFILL_TOKENS
 from headrace.core.errors import OverloadError
 from tests.cluster.support import Cluster, text
-from tests.engine.pictures import PICTURES, client_of
+from tests.engine.pictures import IMAGES, client_of
 from tests.engine.support import ATTENTION_ONLY, HYBRID, Client
 
 LAYOUTS = pytest.mark.parametrize("layout", [HYBRID, ATTENTION_ONLY], ids=["hybrid", "attention"])
@@ -48,7 +48,7 @@ def test_only_the_pages_that_the_receiver_lacks_are_sent(layout):
 
 
 @LAYOUTS
-@pytest.mark.parametrize(("added", "at_prefill"), [(SHORT_REMAINDER, 0), (200, 200)])
+@pytest.mark.parametrize(("added", "at_prefill"), [(MAX_LOCAL_PREFILL_TOKENS, 0), (200, 200)])
 def test_state_made_in_decode_serves_the_next_turn(layout, added, at_prefill):
     cluster = Cluster(prefill=2, decode=2, layout=layout)
     first = cluster.serve(Client(text(300), 200))
@@ -93,20 +93,20 @@ def test_what_never_decodes_or_is_scored_is_not_handed_off():
     assert (cluster.computed("prefill"), cluster.computed("decode"), cluster.pieces) == ([500], [304], [])
 
 
-def test_a_picture_is_encoded_once_and_text_skips_the_encoder():
+def test_a_image_is_encoded_once_and_text_skips_the_encoder():
     cluster = Cluster(encode=2)
     cluster.serve(Client(text(300), 2))
     assert not any(worker.encoder.encoded for worker in cluster.of("encode"))
     for seed in range(3):
-        cluster.serve(client_of([text(100, seed), PICTURES[3], text(50)], 4))
+        cluster.serve(client_of([text(100, seed), IMAGES[3], text(50)], 4))
     assert sum(worker.encoder.encoded for worker in cluster.of("encode")) == 1
     assert not cluster.of("decode")[0].stepper.encoder.embeddings
 
 
-def test_a_picture_that_cannot_be_encoded_fails_only_its_request():
+def test_a_image_that_cannot_be_encoded_fails_only_its_request():
     cluster = Cluster(encode=1)
     cluster.of("encode")[0].encoder.embeddings.room = 40
-    bad, good = client_of([PICTURES[3], text(99)], 4), client_of([PICTURES[1], text(99)], 4)
+    bad, good = client_of([IMAGES[3], text(99)], 4), client_of([IMAGES[1], text(99)], 4)
     cluster.front.add([bad.sent, good.sent])
     cluster.settle([good])
     assert "no memory" in bad.updates[-1].error
@@ -127,14 +127,17 @@ def test_a_loan_that_nobody_comes_for_ends():
     taker.is_frozen, began = True, cluster.timeline.now
     cluster.front.add([Client(text(300) + first.tokens + text(200, 1), 5).request])
     cluster.run()
-    assert lender.stepper.scheduler.cache.used == 0 and cluster.timeline.now - began > station.LOAN_SECONDS
+    assert (
+        lender.stepper.scheduler.cache.num_used_blocks == 0
+        and cluster.timeline.now - began > endpoint.CACHE_LEASE_SECONDS
+    )
 
 
 def test_a_draining_worker_finishes_its_streams_and_gets_no_new_ones():
     cluster = Cluster(decode=2)
     cluster.front.add([(running := Client(text(20), 50)).request])
     cluster.run(until=lambda: running.tokens)
-    next(member for member in cluster.front.members.values() if member.load.running).is_draining = True
+    next(member for member in cluster.front.workers.values() if member.load.running).is_draining = True
     cluster.serve(*(Client(text(20), 3) for _ in range(8)))
     running.check()
     assert cluster.computed("decode")[0] == 69
@@ -143,7 +146,7 @@ def test_a_draining_worker_finishes_its_streams_and_gets_no_new_ones():
 def test_overload_is_refused_before_any_work():
     cluster = Cluster()
     cluster.front.add([(long := Client(text(3000), 2)).request])
-    next(iter(cluster.front.members.values())).token_seconds = dispatcher.LONGEST_WAIT_SECONDS / 2000
+    next(iter(cluster.front.workers.values())).token_seconds = dispatcher.MAX_QUEUE_SECONDS / 2000
     with pytest.raises(OverloadError, match="900 seconds"):
         cluster.front.add([Client(text(300, 1), 2).request])
     cluster.settle([long])

@@ -1,6 +1,6 @@
 """Requests that use every stage, and the replies of one process to them."""
 
-from standins.media import data_url, picture_file
+from standins.media import data_url, image_file
 from tests.support import random_tokens
 
 SCHEMA = {"type": "object", "properties": {"a": {"enum": list(range(50))}}, "required": ["a"]}
@@ -8,8 +8,8 @@ LONG = dict(prompt=random_tokens(300, 7), max_tokens=1500, ignore_eos=True, seed
 
 
 def shown(colour, question):
-    picture = {"type": "image_url", "image_url": {"url": data_url(picture_file(colour, (280, 280)))}}
-    return [{"role": "user", "content": [picture, {"type": "text", "text": question}]}]
+    image = {"type": "image_url", "image_url": {"url": data_url(image_file(colour, (280, 280)))}}
+    return [{"role": "user", "content": [image, {"type": "text", "text": question}]}]
 
 
 def converse(http):

@@ -4,21 +4,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from headrace.core.pictures import Picture, Placement
+from headrace.core.multimodal import ImageInput, ImagePlaceholder
 from headrace.core.plan import StepPlan
 from tests.engine.support import Client, HashWorker
 
 MARKER, PLACEHOLDER, SIZES = 8, 9, (1, 30, 30, 70)
-PICTURES = [Picture(bytes([n]), np.zeros((1, size), np.uint8), (), ()) for n, size in enumerate(SIZES)]
+IMAGES = [ImageInput(bytes([n]), np.zeros((1, size), np.uint8), (), ()) for n, size in enumerate(SIZES)]
 
 
-def embeddings(picture):
-    return [1000 * (1 + picture.key[0]) + row for row in range(picture.tokens)]
+def embeddings(image):
+    return [1000 * (1 + image.key[0]) + row for row in range(image.tokens)]
 
 
-def tower(picture):
+def tower(image):
     yield
-    return embeddings(picture)
+    return embeddings(image)
 
 
 class Seeing(HashWorker):
@@ -27,7 +27,7 @@ class Seeing(HashWorker):
         return super().run(StepPlan(tuple(map(self._shown, plan.spans)), plan.drafting))
 
     def _shown(self, span):
-        given = {at: row for start, key in span.pictures for at, row in enumerate(self.encoder.embeddings[key], start)}
+        given = {at: row for start, key in span.images for at, row in enumerate(self.encoder.embeddings[key], start)}
         return replace(span, tokens=tuple(given.get(at, token) for at, token in enumerate(span.tokens, span.start)))
 
 
@@ -35,10 +35,10 @@ def client_of(parts, max_tokens, **params):
     """It expects the reply to its prompt as the model should see it, and asks with placeholders."""
     seen, asked, placements = [], [], []
     for part in parts:
-        if isinstance(part, Picture):
-            placements.append(Placement(len(asked) + 1, part))
-        seen += [MARKER, *embeddings(part)] if isinstance(part, Picture) else part
-        asked += [MARKER, *[PLACEHOLDER] * part.tokens] if isinstance(part, Picture) else part
+        if isinstance(part, ImageInput):
+            placements.append(ImagePlaceholder(len(asked) + 1, part))
+        seen += [MARKER, *embeddings(part)] if isinstance(part, ImageInput) else part
+        asked += [MARKER, *[PLACEHOLDER] * part.tokens] if isinstance(part, ImageInput) else part
     client = Client(seen, max_tokens, **params)
-    client.sent = replace(client.request, prompt=Client(asked, 0).request.prompt, pictures=placements)
+    client.sent = replace(client.request, prompt=Client(asked, 0).request.prompt, images=placements)
     return client

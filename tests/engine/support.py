@@ -6,22 +6,30 @@ from dataclasses import replace
 
 import numpy as np
 
-from headrace.cache.disk import DiskTier
-from headrace.cache.files import Files
-from headrace.cache.state_cache import StateCache
+from headrace.cache.disk import DiskCache
+from headrace.cache.files import CacheFiles
+from headrace.cache.kv_cache_manager import KVCacheManager
 from headrace.core.plan import SpanResult, TokenLogprobs
 from headrace.core.request import Request
 from headrace.core.sampling import SamplingParams
-from headrace.core.state import PAGE_TOKENS, RING_TOKENS, Format, PerSequence, PerToken, Ring, StateLayout
+from headrace.core.state import (
+    PAGE_TOKENS,
+    REPLAY_BUFFER_TOKENS,
+    Format,
+    PerSequence,
+    PerToken,
+    ReplayBuffer,
+    StateLayout,
+)
 from headrace.engine.engine import Engine
 from headrace.engine.metrics import Metrics
-from headrace.scheduler.scheduler import Limits, Scheduler
-from headrace.speculation.mtp import Mtp
+from headrace.scheduler.scheduler import Scheduler, SchedulerConfig
+from headrace.speculation.mtp_proposer import MtpProposer
 from headrace.speculation.speculator import Speculator
 
 # A block is 64 words of 8 bytes. A hybrid slot is two blocks of state and one for the ring.
 PAGES, STATE = PerToken("pages", 1, 2, Format.FLOAT32), PerSequence("state", 2, 64, 2, Format.FLOAT32)
-HYBRID = StateLayout([PAGES, STATE, Ring("ring", 1, RING_TOKENS, 2, Format.FLOAT32, STATE)])
+HYBRID = StateLayout([PAGES, STATE, ReplayBuffer("ring", 1, REPLAY_BUFFER_TOKENS, 2, Format.FLOAT32, STATE)])
 ATTENTION_ONLY = StateLayout([PAGES])
 
 
@@ -77,7 +85,7 @@ class HashWorker:
 
     def _replayed(self, slot, position, pending):
         assert self.memory[slot[0], 0] == self.memory[slot[1], -1]
-        waiting = [self.memory[slot[2], at % RING_TOKENS] for at in range(position - pending, position)]
+        waiting = [self.memory[slot[2], at % REPLAY_BUFFER_TOKENS] for at in range(position - pending, position)]
         return fold(int(self.memory[slot[0], 0]), waiting)
 
     def _before(self, span):
@@ -89,7 +97,7 @@ class HashWorker:
 
     def _advance(self, span):
         state, settled, states = self._before(span), span.end - span.unsettled, []
-        assert span.unsettled <= RING_TOKENS or not span.slot
+        assert span.unsettled <= REPLAY_BUFFER_TOKENS or not span.slot
         assert settled > span.start or settled == span.start - span.pending
         if span.slot and span.start:
             assert self._replayed(span.slot, span.start, span.pending) == state
@@ -97,7 +105,7 @@ class HashWorker:
             self.memory[self._entry(span, at)] = state = fold(state, [token])
             states.append(state)
             if span.slot and at >= settled:
-                self.memory[span.slot[2], at % RING_TOKENS] = token
+                self.memory[span.slot[2], at % REPLAY_BUFFER_TOKENS] = token
         for position, blocks in [(settled, span.slot[:2]), *((save.position, save.blocks) for save in span.saves)]:
             if position > span.start:
                 self.memory[list(blocks)] = states[position - span.start - 1]
@@ -114,9 +122,9 @@ class HashWorker:
 def make_engine(blocks=100, layout=HYBRID, worker=HashWorker, reuse=False, disk=None, speculate=None, **limits):
     """`disk` is a folder and a size."""
     worker = worker(layout, blocks)
-    tier = DiskTier(Files(*disk), b"fake", layout, worker) if disk else None
-    scheduler = Scheduler(StateCache(layout, blocks, worker, reuse, tier), Limits(**limits))
-    mtp = Mtp(worker) if speculate in ("mtp", "auto") else None
+    tier = DiskCache(CacheFiles(*disk), b"fake", layout, worker) if disk else None
+    scheduler = Scheduler(KVCacheManager(layout, blocks, worker, reuse, tier), SchedulerConfig(**limits))
+    mtp = MtpProposer(worker) if speculate in ("mtp", "auto") else None
     speculator = speculate and Speculator(mtp, lookup=speculate != "mtp", least=0 if speculate == "auto" else 3)
     return Engine(scheduler, worker, Metrics("fake", scheduler), speculator)
 
@@ -176,9 +184,7 @@ def call_of(parent_id, clients):
     first = clients[0].sent
     for client in clients:
         shared = (
-            dict(prompt=first.prompt, pictures=first.pictures)
-            if client.request.prompt == clients[0].request.prompt
-            else {}
+            dict(prompt=first.prompt, images=first.images) if client.request.prompt == clients[0].request.prompt else {}
         )
         is_sent_as_it_is = client.sent is client.request
         client.sent = replace(client.sent, parent_id=parent_id, **shared)
@@ -189,7 +195,7 @@ def call_of(parent_id, clients):
 
 def drain(engine, most_steps=100_000):
     for _ in range(most_steps):
-        if not engine.busy:
+        if not engine.has_requests:
             return
         engine.step()
     raise AssertionError("the engine made no progress")
@@ -198,7 +204,7 @@ def drain(engine, most_steps=100_000):
 def serve(engine, *clients):
     """Runs them together, checks them, and returns the last."""
     for client in clients:
-        engine.add(client.request)
+        engine.add_request(client.request)
     drain(engine)
     for client in clients:
         client.check()
@@ -208,18 +214,18 @@ def serve(engine, *clients):
 def count_every_block(engine):
     """Each is free, or the tree's, or one running sequence's own: exactly one of those."""
     cache, owned, idle = engine.scheduler.cache, [], 0
-    holdings = [sequence.holding for sequence in engine.scheduler.running]
-    tips = Counter(holding.tip for holding in holdings)
-    nodes = list(cache.prefixes._roots.values())
+    block_tables = [sequence.block_table for sequence in engine.scheduler.running]
+    tips = Counter(block_table.last_node for block_table in block_tables)
+    nodes = list(cache.prefix_cache._roots.values())
     for node in nodes:
         nodes += node.children.values()
-        assert node.users == tips[node] + sum(child.users > 0 for child in node.children.values())
-        assert node.users or node.children or node.checkpoint is not None
+        assert node.ref_count == tips[node] + sum(child.ref_count > 0 for child in node.children.values())
+        assert node.ref_count or node.children or node.snapshot is not None
         if node.parent:
-            owned += [node.page, *(node.checkpoint or ())]
-            idle += (node.users == 0) + len(node.checkpoint or ())
-    owned += [block for holding in holdings for block in holding.slot + holding.own_pages]
+            owned += [node.page, *(node.snapshot or ())]
+            idle += (node.ref_count == 0) + len(node.snapshot or ())
+    owned += [block for block_table in block_tables for block in block_table.slot + block_table.own_pages]
     allocator = cache._allocator
     assert sorted(owned + allocator._freed) == list(range(allocator._untouched))
-    assert idle == cache.prefixes.idle_blocks
-    assert cache.used == len(owned) - idle <= cache.blocks
+    assert idle == cache.prefix_cache.idle_blocks
+    assert cache.num_used_blocks == len(owned) - idle <= cache.num_blocks

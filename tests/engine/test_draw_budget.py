@@ -26,26 +26,26 @@ def started(engine, count, **fields):
     clients = [Client([70, 71], 5) for _ in range(count)]
     for client in clients:
         client.request = replace(client.request, **fields)
-        engine.add(client.request)
+        engine.add_request(client.request)
     return clients
 
 
 def test_a_sequence_whose_mask_is_not_ready_sits_out():
     engine = make_engine()
-    guide = SlowGuide(is_ready=False)
-    (slow,) = started(engine, 1, guide=guide)
+    grammar_matcher = SlowGuide(is_ready=False)
+    (slow,) = started(engine, 1, grammar_matcher=grammar_matcher)
     (other,) = started(engine, 1)
     for _ in range(5):
         engine.step()
     assert (len(slow.tokens), other.finish_reason) == (0, "length")
-    guide.is_ready = True
+    grammar_matcher.is_ready = True
     drain(engine)
     slow.check()
 
 
 def test_choices_with_large_matchers_run_one_at_a_time():
     engine = make_engine()
-    clients = started(engine, 3, guide=SlowGuide(grown_bytes=20 << 20), parent_id=1)
+    clients = started(engine, 3, grammar_matcher=SlowGuide(grown_bytes=20 << 20), parent_id=1)
     drain(engine)
     assert max(sum(span.start > 0 for span in plan.spans) for plan in engine.worker.plans) == 1
     for client in clients:
@@ -53,7 +53,7 @@ def test_choices_with_large_matchers_run_one_at_a_time():
 
 
 def test_choices_with_many_edits_share_one_budget(monkeypatch):
-    monkeypatch.setattr("headrace.scheduler.draws.SECONDS_PER_EDIT", 0.03)
+    monkeypatch.setattr("headrace.scheduler.sampling_state.SECONDS_PER_EDIT", 0.03)
     engine = make_engine()
     clients = started(engine, 6, banned=(1,), parent_id=1)
     (other,) = started(engine, 1, banned=(1,), parent_id=2)

@@ -29,32 +29,32 @@ class NotFinite(HashWorker):
 @pytest.mark.parametrize(("worker", "sequences"), [(Raising, 1), (NotFinite, 2)])
 def test_a_failure_spares_other_requests(worker, sequences):
     engine, bad, good = make_engine(worker=worker, reuse=True, sequences=sequences), Client([POISON], 5), Client([1], 5)
-    engine.add(bad.request)
-    engine.add(good.request)
+    engine.add_request(bad.request)
+    engine.add_request(good.request)
     drain(engine)
     assert (bad.finish_reason, bad.tokens) == ("error", [])
     good.check()
-    assert engine.scheduler.cache.used == 0
+    assert engine.scheduler.cache.num_used_blocks == 0
 
 
 @pytest.mark.parametrize("listener", [lambda update: 1 / 0, lambda update: True])
 def test_a_listener_that_fails_or_has_had_enough_ends_its_request(listener):
     engine = make_engine()
-    engine.add(replace(Client([1], 50).request, listener=listener))
+    engine.add_request(replace(Client([1], 50).request, on_output=listener))
     engine.step()
-    assert not engine.busy
-    assert engine.scheduler.cache.used == 0
+    assert not engine.has_requests
+    assert engine.scheduler.cache.num_used_blocks == 0
 
 
 def test_a_dead_engine_fails_its_requests_and_refuses_more(monkeypatch):
     engine, heard = make_engine(), SimpleQueue()
     monkeypatch.setattr(engine.scheduler, "schedule", lambda propose: 1 / 0)
-    thread, request = EngineThread(engine), replace(Client([1], 5).request, listener=heard.put)
-    thread.order(lambda: engine.add(request))
+    thread, request = EngineThread(engine), replace(Client([1], 5).request, on_output=heard.put)
+    thread.submit(lambda: engine.add_request(request))
     assert heard.get(timeout=60).error == "the engine has stopped"
     assert not thread.alive
     with pytest.raises(EngineError):
-        thread.order(lambda: engine.add(request))
+        thread.submit(lambda: engine.add_request(request))
 
 
 def test_a_failed_step_tells_its_callers_nothing_of_each_other(caplog):
@@ -65,7 +65,7 @@ def test_a_failed_step_tells_its_callers_nothing_of_each_other(caplog):
     engine.worker.run = fail
     clients = [Client([12345], 1), Client([1], 1)]
     for client in clients:
-        engine.add(client.request)
+        engine.add_request(client.request)
     engine.step()
     assert clients[1].updates[-1].error == "the step failed with ValueError; see the log"
     assert "12345" in caplog.text

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import pytest
 
-from headrace.core.pictures import Placement
+from headrace.core.multimodal import ImagePlaceholder
 from headrace.core.plan import SpanResult
-from headrace.core.request import Handover
+from headrace.core.request import KVTransferParams
 from headrace.scheduler.scheduler import PATIENCE_STEPS
-from tests.engine.pictures import PICTURES
+from tests.engine.pictures import IMAGES
 from tests.engine.support import (
     ATTENTION_ONLY,
     HYBRID,
@@ -31,7 +31,7 @@ ENDLESS = 10**6
 
 def add(engine, clients):
     for client in clients:
-        engine.add(client.sent)
+        engine.add_request(client.sent)
     return clients
 
 
@@ -50,9 +50,9 @@ def running_of_each_call(engine):
 
 def abort_and_check(engine, clients):
     for client in clients:
-        engine.abort(client.sent)
+        engine.abort_request(client.sent)
         client.check()
-    assert engine.scheduler.cache.used == 0
+    assert engine.scheduler.cache.num_used_blocks == 0
 
 
 @pytest.mark.parametrize("reuse", [True, False])
@@ -149,15 +149,15 @@ class IdleWorker(HashWorker):
         return [SpanResult([0] * len(span.draws)) for span in plan.spans]
 
 
-@pytest.mark.parametrize("pictures", [(), (Placement(1, PICTURES[0]),)], ids=["text", "picture"])
-def test_choices_share_one_copy_of_their_prompt(pictures):
+@pytest.mark.parametrize("pictures", [(), (ImagePlaceholder(1, IMAGES[0]),)], ids=["text", "picture"])
+def test_choices_share_one_copy_of_their_prompt(images):
     prompt = array("i", random_tokens(50_000))
     engine = make_engine(2000, worker=IdleWorker, reuse=True, sequences=64)
-    engine.scheduler.encoded = {PICTURES[0].key}
-    request = replace(Client([1], ENDLESS).request, prompt=prompt, pictures=pictures, parent_id=1)
+    engine.scheduler.encoded = {IMAGES[0].key}
+    request = replace(Client([1], ENDLESS).request, prompt=prompt, images=images, parent_id=1)
     tracemalloc.start()
     try:
-        sequences = [engine.add(replace(request, seed=seed)) for seed in range(128)]
+        sequences = [engine.add_request(replace(request, seed=seed)) for seed in range(128)]
         assert engine.scheduler.load().backlog == len(prompt)
         while not sequences[63].generated:
             engine.step()
@@ -173,13 +173,15 @@ def test_a_lender_that_has_nothing_left_to_lend_can_be_preempted(layout):
     (older,) = add(engine, [Client(random_tokens(60), 130)])
     run(engine, 1)
     loan = Client(random_tokens(101, 1), 1).request
-    lender = engine.add(replace(loan, handover=Handover(gives=100, lends=True)))
+    lender = engine.add_request(
+        replace(loan, kv_transfer_params=KVTransferParams(num_tokens_to_send=100, is_cache_only=True))
+    )
     while not older.finish_reason:
         engine.step()
         count_every_block(engine)
     run(engine, 1)
-    assert engine.scheduler.preemptions == 1 and lender.gives == 0
-    engine.abort(lender.request)
+    assert engine.scheduler.preemptions == 1 and lender.num_tokens_to_send == 0
+    engine.abort_request(lender.request)
     older.check()
     serve(engine, Client([1], 2))
 
@@ -208,14 +210,14 @@ def test_any_mix_of_calls_keeps_its_tokens_and_serves_a_newcomer_at_once(seed):
             engine.step()
             count_every_block(engine)
         if source.random() < 0.3:
-            engine.abort(source.choice(clients).sent)
+            engine.abort_request(source.choice(clients).sent)
 
     hello = Client([7], 1)
-    sequence = engine.add(hello.request)
+    sequence = engine.add_request(hello.request)
     engine.step()
     assert sequence not in engine.scheduler.waiting
     count_every_block(engine)
     drain(engine)
     for client in [*clients, hello]:
         client.check()
-    assert engine.scheduler.cache.used == 0
+    assert engine.scheduler.cache.num_used_blocks == 0

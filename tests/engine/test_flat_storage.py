@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.cluster.messages import Updated
+from headrace.cluster.messages import OutputReady
 from headrace.core.logprobs import FlatLogprobsBuilder
 from headrace.core.plan import SpanResult, TokenLogprobs
-from headrace.core.request import Update
+from headrace.core.request import EngineOutput
 from headrace.core.tokens import JoinedTokens, common_prefix_length
 from tests.engine.support import Client, HashWorker, drain, make_engine
 
@@ -32,8 +32,8 @@ def test_flat_logprobs_read_as_the_list_that_they_were_made_from(positions, part
     assert flat != [*positions, TokenLogprobs(1, 0.0, ())]
     with pytest.raises(IndexError):
         flat[len(positions)]
-    message = Updated("leg", Update(1, prompt_logprobs=flat))
-    assert msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=Updated) == message
+    message = OutputReady("leg", EngineOutput(1, prompt_logprobs=flat))
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=OutputReady) == message
 
 
 class ScoringWorker(HashWorker):
@@ -47,11 +47,11 @@ class ScoringWorker(HashWorker):
 
 
 def test_a_prompts_logprobs_take_few_bytes_an_entry():
-    engine = make_engine(100, worker=ScoringWorker, step_tokens=32)
+    engine = make_engine(100, worker=ScoringWorker, max_num_batched_tokens=32)
     client = Client([1] * 4001, 0, prompt_logprobs=19)
     tracemalloc.start()
     try:
-        engine.add(client.request)
+        engine.add_request(client.request)
         drain(engine)
         _, peak = tracemalloc.get_traced_memory()
     finally:

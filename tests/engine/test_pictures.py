@@ -3,33 +3,35 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.worker.encoder import PictureEncoder
-from tests.engine.pictures import PICTURES, SIZES, Seeing, client_of, tower
+from headrace.worker.encoder import VisionEncoder
+from tests.engine.pictures import IMAGES, SIZES, Seeing, client_of, tower
 from tests.engine.support import ATTENTION_ONLY, HYBRID, count_every_block, make_engine
 
-PARTS = st.lists(st.sampled_from([*PICTURES, [1], [2] * 40]), min_size=1, max_size=4)
+PARTS = st.lists(st.sampled_from([*IMAGES, [1], [2] * 40]), min_size=1, max_size=4)
 
 
 @given(
     prompts=st.lists(st.tuples(PARTS, st.integers(1, 70), st.integers(0, 9)), min_size=1, max_size=6),
     layout=st.sampled_from([HYBRID, ATTENTION_ONLY]),
     blocks=st.sampled_from([10, 100]),
-    step_tokens=st.sampled_from([7, 512]),
+    max_num_batched_tokens=st.sampled_from([7, 512]),
 )
-def test_every_reply_follows_from_its_own_pictures(prompts, layout, blocks, step_tokens):
-    engine = make_engine(blocks, layout, Seeing, reuse=True, speculate="lookup", step_tokens=step_tokens)
-    engine.encoder = engine.scheduler.encoded = engine.worker.encoder = PictureEncoder(tower, max(SIZES))
+def test_every_reply_follows_from_its_own_images(prompts, layout, blocks, max_num_batched_tokens):
+    engine = make_engine(
+        blocks, layout, Seeing, reuse=True, speculate="lookup", max_num_batched_tokens=max_num_batched_tokens
+    )
+    engine.encoder = engine.scheduler.encoded = engine.worker.encoder = VisionEncoder(tower, max(SIZES))
     clients = []
     for parts, max_tokens, steps in prompts:
         client = client_of(parts, max_tokens)
         clients.append(client)
-        engine.add(client.sent)
+        engine.add_request(client.sent)
         for _ in range(steps):
             engine.step()
             count_every_block(engine)
     for _ in range(5000):
-        if engine.busy:
+        if engine.has_requests:
             engine.step()
     for client in clients:
         client.check()
-    assert engine.scheduler.cache.used == 0
+    assert engine.scheduler.cache.num_used_blocks == 0

@@ -8,8 +8,8 @@ import pytest
 import xxhash
 
 from headrace.cache import files
-from headrace.cache.disk import DiskTier
-from headrace.cache.state_cache import StateCache
+from headrace.cache.disk import DiskCache
+from headrace.cache.kv_cache_manager import KVCacheManager
 from headrace.scheduler.scheduler import PATIENCE_STEPS
 from tests.engine.support import ATTENTION_ONLY, HYBRID, Client, drain, make_engine, metric, serve
 from tests.support import random_tokens
@@ -72,7 +72,7 @@ def test_requests_that_arrive_together_compute_their_opening_once(layout):
 def test_waiting_followers_do_not_hold_up_other_requests():
     engine, short = make_engine(3000, reuse=True), Client([7], 1)
     for client in [*(Client(PROMPT * 10, 1) for _ in range(40)), short]:
-        engine.add(client.request)
+        engine.add_request(client.request)
     engine.step()
     engine.step()
     assert short.finish_reason == "length"
@@ -80,10 +80,10 @@ def test_waiting_followers_do_not_hold_up_other_requests():
 
 def test_a_follower_goes_on_when_its_leader_is_cancelled():
     engine, leader, follower = make_engine(reuse=True), Client(PROMPT, 1), Client(PROMPT, 1)
-    engine.add(leader.request)
-    engine.add(follower.request)
+    engine.add_request(leader.request)
+    engine.add_request(follower.request)
     engine.step()
-    engine.abort(leader.request)
+    engine.abort_request(leader.request)
     drain(engine)
     follower.check()
     assert (follower.cached_tokens, computed_tokens(engine)) == (512, 1000)
@@ -91,11 +91,11 @@ def test_a_follower_goes_on_when_its_leader_is_cancelled():
 
 @LAYOUTS
 def test_a_cancelled_prefill_keeps_its_work(layout):
-    engine, cancelled = make_engine(layout=layout, reuse=True, step_tokens=100), Client(PROMPT, 1)
-    engine.add(cancelled.request)
+    engine, cancelled = make_engine(layout=layout, reuse=True, max_num_batched_tokens=100), Client(PROMPT, 1)
+    engine.add_request(cancelled.request)
     for _ in range(3):
         engine.step()
-    engine.abort(cancelled.request)
+    engine.abort_request(cancelled.request)
     assert serve(engine, Client(PROMPT, 1)).cached_tokens == 300
 
 
@@ -139,8 +139,8 @@ def test_a_newcomer_waits_a_while_before_it_evicts_a_live_conversation(running_t
     for _ in range(3):
         serve(engine, Client(PROMPT, 1))
     running, newcomer = Client(other(400, 2), running_tokens), Client(other(1400, 1), 1)
-    engine.add(running.request)
-    engine.add(newcomer.request)
+    engine.add_request(running.request)
+    engine.add_request(newcomer.request)
     while not newcomer.updates:
         engine.step()
     assert len(running.tokens) == 100 if kept else PATIENCE_STEPS < len(running.tokens) < 300
@@ -196,7 +196,7 @@ def test_a_bad_file_is_a_miss_and_a_warning(tmp_path, caplog, kind, damage):
         damage(path, contents)
     assert serve(engine, Client(PROMPT, 5)).cached_tokens == 0
     assert "from the disk cache" in caplog.text
-    assert engine.scheduler.cache.used == 0
+    assert engine.scheduler.cache.num_used_blocks == 0
 
 
 def test_a_folder_that_is_deleted_under_a_running_server_fills_again(tmp_path):
@@ -245,8 +245,8 @@ def test_the_size_limit_drops_the_oldest_and_leaves_other_files_alone(tmp_path, 
 
 def test_version_1_of_the_files_has_not_changed(tmp_path):
     """Users' caches must keep opening. If this fails, raise files.VERSION and keep a reader for version 1."""
-    folder = files.Files(tmp_path, 10**6)
-    folder.write(name := files.Name("0" * 32, 5, "ab" * 16, "page"), 3, [memoryview(b"xyz")])
+    folder = files.CacheFiles(tmp_path, 10**6)
+    folder.write(name := files.FileName("0" * 32, 5, "ab" * 16, "page"), 3, [memoryview(b"xyz")])
     checksum = bytes.fromhex("bb1793eb32211039c1b48a241fd22fb5")
     assert (tmp_path / str(name)).read_bytes() == b"HEADRACE\1\0\0\0" + b"\xab" * 16 + b"\1\1\0xyz" + checksum
     stored(tmp_path / "tier")
@@ -256,8 +256,8 @@ def test_version_1_of_the_files_has_not_changed(tmp_path):
 def on_ranks(folder, layout, makers):
     """An engine that also reads what `stored` leaves, which is filed as the first release filed one rank's state."""
     engine = make_engine(layout=layout, reuse=True)
-    tier = DiskTier(files.Files(folder, 10**9, makers), repr(makers).encode(), layout, engine.worker, b"fake")
-    engine.scheduler.cache = StateCache(layout, 100, engine.worker, True, tier)
+    tier = DiskCache(files.CacheFiles(folder, 10**9, makers), repr(makers).encode(), layout, engine.worker, b"fake")
+    engine.scheduler.cache = KVCacheManager(layout, 100, engine.worker, True, tier)
     return engine
 
 

@@ -5,16 +5,16 @@ from array import array
 
 import pytest
 
-from headrace.scheduler.replay import BLOCK_STEPS, BLOCKS_A_TRIAL, ReplayChoice
+from headrace.scheduler.replay import BLOCK_STEPS, BLOCKS_A_TRIAL, ReplayTuner
 from tests.engine.support import HYBRID, Client, drain, make_engine, metric
 from tests.support import random_tokens
 
 
 def test_a_long_prompt_never_stalls_a_running_stream():
     engine, stream, long = make_engine(), Client([1], 100), Client(random_tokens(2000), 1)
-    engine.add(stream.request)
+    engine.add_request(stream.request)
     engine.step()
-    engine.add(long.request)
+    engine.add_request(long.request)
     while not long.updates:
         before = len(stream.tokens)
         engine.step()
@@ -24,11 +24,11 @@ def test_a_long_prompt_never_stalls_a_running_stream():
 
 def test_short_prompts_pass_a_long_one_but_cannot_starve_it():
     engine, long = make_engine(1000), Client(random_tokens(2048), 1)
-    engine.add(long.request)
+    engine.add_request(long.request)
     for step in range(2048 // 256):
         short = [Client(random_tokens(100, seed), 1) for seed in range(10)]
         for client in short:
-            engine.add(client.request)
+            engine.add_request(client.request)
         engine.step()
         assert step > 0 or short[0].finish_reason == "length"
     assert long.finish_reason == "length"
@@ -37,7 +37,7 @@ def test_short_prompts_pass_a_long_one_but_cannot_starve_it():
 def test_the_youngest_is_preempted_and_resumes():
     engine, clients = make_engine(2 * HYBRID.blocks_for(64) + 1), [Client(random_tokens(60, n), 120) for n in range(2)]
     for client in clients:
-        engine.add(client.request)
+        engine.add_request(client.request)
     while not engine.scheduler.preemptions:
         engine.step()
     assert [sequence.request for sequence in engine.scheduler.waiting] == [clients[1].request]
@@ -52,7 +52,7 @@ def test_penalties_bias_and_min_tokens_become_edits():
         repetition_penalty=1.5, presence_penalty=0.25, frequency_penalty=0.5, logit_bias={60: 3.0}, min_tokens=30
     )
     engine, client = make_engine(), Client([70, 71], 31, stop_tokens=[99], **params)
-    engine.add(client.request)
+    engine.add_request(client.request)
     drain(engine)
     before_last, last = (plan.spans[0].draws[0] for plan in engine.worker.plans[-2:])
     reply = client.tokens[:-1]
@@ -63,7 +63,7 @@ def test_penalties_bias_and_min_tokens_become_edits():
 
 @pytest.mark.parametrize(("replay_seconds", "share"), [(0.9, 7 / 8), (1.0, 1 / 8), (1.1, 1 / 8)])
 def test_replaying_becomes_the_rule_only_where_it_measures_faster(replay_seconds, share):
-    choice, noise, replayed = ReplayChoice(), random.Random(0), []
+    choice, noise, replayed = ReplayTuner(), random.Random(0), []
     for _ in range(60 * BLOCK_STEPS * BLOCKS_A_TRIAL):
         replayed.append(choice.tokens(16) > 0)
         choice.observe(16, (replay_seconds if replayed[-1] else 1.0) * noise.uniform(0.8, 1.2))

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.speculation.lookup import MATCH_LENGTHS, Lookup
+from headrace.speculation.ngram_proposer import MATCH_LENGTHS, NgramProposer
 from tests.engine.support import Client, HashWorker, make_engine, metric, serve
 
 
@@ -71,11 +71,11 @@ def test_lookup_continues_the_latest_longest_match(tokens):
         for end in range(length, len(tokens))
         if tokens[end - length : end] == tokens[-length:]
     ]
-    guessed = [token for token, _ in Lookup().guess(array("i", tokens), 4)]
+    guessed = [token for token, _ in NgramProposer().guess(array("i", tokens), 4)]
     assert guessed == ((tokens[max(matches)[1] :] * 4)[:4] if matches else [])
 
 
 def test_lookup_follows_a_long_quotation_past_later_look_alikes():
-    text, lookup = [*range(40), 30, 31, 99, 98], Lookup()
+    text, lookup = [*range(40), 30, 31, 99, 98], NgramProposer()
     for length in range(2, 39):
         assert lookup.guess(array("i", text + text[:length]), 1)[0][0] == length

@@ -35,7 +35,7 @@ ENGINES = st.fixed_dictionaries(
         layout=st.sampled_from([HYBRID, HYBRID, ATTENTION_ONLY]),
         reuse=st.sampled_from([True, True, True, False]),
         speculate=st.sampled_from([None, "lookup", "mtp", "auto"]),
-        step_tokens=st.integers(8, 200),
+        max_num_batched_tokens=st.integers(8, 200),
         sequences=st.integers(1, 6),
         replay_tokens=st.sampled_from([None, 2, 6]),
     )
@@ -51,7 +51,7 @@ def test_every_request_gets_its_own_tokens_and_every_block_is_accounted_for(arri
 
         def run(steps):
             for _ in range(steps):
-                if not engine.busy:
+                if not engine.has_requests:
                     engine.tidy()
                     break
                 engine.step()
@@ -68,13 +68,13 @@ def test_every_request_gets_its_own_tokens_and_every_block_is_accounted_for(arri
             ]
             for client in call_of(arrival["call"], choices):
                 clients.append(client)
-                engine.add(client.request)
+                engine.add_request(client.request)
             if arrival["abort"] is not None:
-                engine.abort(clients[arrival["abort"] % len(clients)].request)
+                engine.abort_request(clients[arrival["abort"] % len(clients)].request)
         run(100_000)
         assert sum(path.stat().st_size for path in Path(folder).iterdir()) <= disk_bytes
 
-    assert not engine.busy and engine.scheduler.cache.used == 0
+    assert not engine.has_requests and engine.scheduler.cache.num_used_blocks == 0
     for client in clients:
         client.check()
         assert client.finish_reason != "error"

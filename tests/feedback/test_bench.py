@@ -11,13 +11,13 @@ from headrace.core.state import StateLayout
 from headrace.feedback.bench import load, serving
 from headrace.feedback.bench.comparison import CONTROL, A, B, Comparison, critical_t, interleave
 from headrace.feedback.bench.ops import bench_ops
-from headrace.feedback.bench.scenario import Budget, Scenario
-from headrace.feedback.bench.shapes import steps_of, typical
+from headrace.feedback.bench.scenario import MetricBudget, Scenario
+from headrace.feedback.bench.shapes import simulate_steps, typical
 from headrace.feedback.bench.workload import Workload
+from headrace.feedback.dummy_inputs import Arena
 from headrace.feedback.report import Report
-from headrace.feedback.specimens import Arena
 from headrace.feedback.target import Target
-from headrace.layers.kit import delta_state
+from headrace.layers.build_context import delta_rule_buffer
 
 
 def noisy(source, factor, rounds=6):
@@ -64,13 +64,17 @@ def test_every_variant_takes_every_place_in_the_order():
 def test_budgets(budget, factor, outcome):
     values, report = noisy(random.Random(1), factor), Report(command="bench", target="")
     rounds = {name: [dict(tokens_per_second=x, ttft_seconds=x) for x in own] for name, own in values.items()}
-    assert serving._judge(Budget(**budget), rounds, report, "")["outcome"] == outcome
+    assert serving._judge(MetricBudget(**budget), rounds, report, "")["outcome"] == outcome
     assert len(report.alarms) == (outcome != "met")
 
 
 def test_measures():
-    timings = [load.Timing(0, 1, 2, 10, 0, 11), load.Timing(1, 4, 8, 30, 10, 5), load.Timing(2, 4, 4, 10, 0, 1)]
-    assert load.measures(timings, Workload(slo_ttft=2.5, slo_tpot=0.5)) == pytest.approx(
+    timings = [
+        load.RequestTiming(0, 1, 2, 10, 0, 11),
+        load.RequestTiming(1, 4, 8, 30, 10, 5),
+        load.RequestTiming(2, 4, 4, 10, 0, 1),
+    ]
+    assert load.summarize_timings(timings, Workload(slo_ttft=2.5, slo_tpot=0.5)) == pytest.approx(
         dict(ttft_seconds=2, ttft_p99_seconds=2.98, tpot_seconds=0.55, tpot_p99_seconds=0.991, seconds=8)
         | dict(tokens_per_second=17 / 8, goodput_per_second=2 / 8, cached_share=0.2)
     )
@@ -84,7 +88,7 @@ def test_a_trace_gives_prompts_that_share_what_its_ids_share(tmp_path_factory, b
     trace = Workload(trace=path).conversations()
     prompts = [trace.prompt(turns[0], str(number), "salt", 512) for number, turns in enumerate(trace.turns)]
     shared = min(*lengths, min(counts) * block)
-    assert trace.block == block and list(map(len, prompts)) == lengths
+    assert trace.block_size == block and list(map(len, prompts)) == lengths
     assert all(prompt[:shared] == prompts[0][:shared] for prompt in prompts)
     assert trace.prompt(trace.turns[0][0], "0", "other", 512)[:8] != prompts[0][:8]
 
@@ -97,7 +101,7 @@ def test_arrivals(tmp_path):
     (path := tmp_path / "t").write_text("\n".join(map(json.dumps, lines)))
 
     def times(**fields):
-        return load.arrivals(workload := Workload(**fields), workload.conversations().turns)
+        return load.arrival_times(workload := Workload(**fields), workload.conversations().turns)
 
     assert times(trace=path) == [[0, 2], [0.4]] and times(trace=path, concurrency=2) == [[0, 0], [0]]
     assert times(request_rate=50, requests=2001)[-1][0] == pytest.approx(40, rel=0.1)
@@ -136,16 +140,16 @@ def test_bad_scenarios(tmp_path, text, message):
 
 
 def test_a_variant_becomes_the_flags_that_serve_it():
-    target = Target("a model", Options(threads=2)).changed({"prefix-cache": "false", "memory": "1GB"})
+    target = Target("a model", Options(threads=2)).with_settings({"prefix-cache": "false", "memory": "1GB"})
     assert target.command("trace") == "headrace trace 'a model' --memory 1000000000 --threads 2 --no-prefix-cache"
-    assert str(target.changed({"url": "http://127.0.0.1:1"})) == "http://127.0.0.1:1"
+    assert str(target.with_settings({"url": "http://127.0.0.1:1"})) == "http://127.0.0.1:1"
     with pytest.raises(LoadError, match="speculat: Extra"):
-        target.changed({"speculat": "off"})
+        target.with_settings({"speculat": "off"})
 
 
 def test_shapes_come_from_the_scheduler():
-    ring = delta_state("state", 1, 16)
-    steps = steps_of(
+    ring = delta_rule_buffer("state", 1, 16)
+    steps = simulate_steps(
         Workload(concurrency=2, requests=2, input_len=256, output_len=9), StateLayout([ring.state, ring]), False
     )
     assert [(step.rows, step.draws, step.count) for step in typical(steps, False)] == [(512, 2, 1), (2, 2, 8)]

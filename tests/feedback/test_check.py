@@ -6,15 +6,15 @@ from transformers import AutoModelForCausalLM
 
 from headrace import LoadError
 from headrace.core.options import Options
-from headrace.feedback.calls import PARAMETERS, Call
+from headrace.feedback.calls import OP_PARAMETERS, OpCall
 from headrace.feedback.check import reproducer
-from headrace.feedback.check.case import Case
-from headrace.feedback.check.run import STAGES, Scope, check
+from headrace.feedback.check.case import OpCase
+from headrace.feedback.check.run import STAGES, CheckOptions, check
 from headrace.feedback.check.texts import standard_texts
 from headrace.feedback.check.verdict import REFERENCE, judge
 from headrace.feedback.drills import DRILLS, plant
 from headrace.feedback.target import Target
-from headrace.ops.reference.ranks import RankOps
+from headrace.ops.reference.distributed import DistributedOps
 from headrace.ops.types import Router
 from headrace.service.loading import Loader
 from headrace.text.tokenizer import Tokenizer
@@ -22,14 +22,14 @@ from standins import TOY
 
 
 def run(folder, out, options=None, **scope):
-    return check(Target(str(folder), Options(**options or {})), Scope(**dict(length=256, folder=out) | scope))
+    return check(Target(str(folder), Options(**options or {})), CheckOptions(**dict(length=256, folder=out) | scope))
 
 
 def test_a_right_model_passes_every_stage(small, tmp_path):
     report = run(small, tmp_path, length=None)
     assert not report.alarms and not report.skipped and not list(tmp_path.iterdir())
     assert tuple(row["stage"] for row in report.tables["stages"]) == tuple(name for name in STAGES if name != "ranks")
-    unchecked = PARAMETERS.keys() - vars(RankOps).keys() - {row["op"] for row in report.tables["op_errors"]}
+    unchecked = OP_PARAMETERS.keys() - vars(DistributedOps).keys() - {row["op"] for row in report.tables["op_errors"]}
     # The splits cover the first, and the others are of other families.
     assert unchecked == {"copy_blocks", "rotary_angles", "place_tokens", "axial_angles", "sigmoid_gate"}
     assert [row["error"] for row in report.tables["splits"]] == [0] * 8
@@ -79,8 +79,8 @@ def test_the_first_finding_names_the_planted_place(small, tmp_path, name):
 def test_a_reproducer_runs_without_the_model_and_passes_once_the_fault_is_gone(small, tmp_path, name):
     with plant(name):
         (path,) = run(small, tmp_path, op=DRILLS[name].place).files.values()
-        assert check(Target(path), Scope()).alarms[0].place.op == DRILLS[name].place
-    assert not check(Target(path), Scope()).alarms
+        assert check(Target(path), CheckOptions()).alarms[0].place.op == DRILLS[name].place
+    assert not check(Target(path), CheckOptions()).alarms
     assert sum(each.stat().st_size for each in tmp_path.iterdir()) < 500_000
 
 
@@ -95,7 +95,7 @@ def test_a_split_names_the_first_op_that_diverges(small, tmp_path):
 def test_a_flipped_near_tie_is_told_from_a_wrong_choice(gap, near_ties, wrong):
     def case(first, second):
         router = Router(torch.zeros(4), 2, 0, True, 1.0)
-        return Case.of(Call("route", {"logits": torch.tensor([[2.0, first, second, -1.0]]), "router": router}))
+        return OpCase.of(OpCall("route", {"logits": torch.tensor([[2.0, first, second, -1.0]]), "router": router}))
 
     verdict = judge(case(0.5 + 4 * gap, 0.5), case(0.5, 0.5 + 4 * gap).run(REFERENCE))
     assert (verdict.near_ties, verdict.wrong_rows) == (near_ties, wrong)

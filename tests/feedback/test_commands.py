@@ -11,7 +11,7 @@ import pytest
 from headrace.core.options import Options
 from headrace.feedback.page import render
 from headrace.feedback.report import Finding, Report
-from headrace.feedback.servers import reach
+from headrace.feedback.servers import connect_to
 from headrace.feedback.target import Target
 from standins import TOY
 
@@ -31,7 +31,7 @@ def run(tmp_path):
 
 @pytest.fixture(scope="module")
 def url():
-    with reach(Target(str(TOY), Options(max_model_len=2000))) as server:
+    with connect_to(Target(str(TOY), Options(max_model_len=2000))) as server:
         yield server.url
 
 

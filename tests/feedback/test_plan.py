@@ -15,8 +15,8 @@ from headrace.core.costs import Extent, Formula
 from headrace.core.options import Options
 from headrace.feedback.bench.workload import Workload
 from headrace.feedback.page import render
-from headrace.feedback.plan.device import Device
-from headrace.feedback.plan.run import Brief, plan
+from headrace.feedback.plan.device import DeviceProfile
+from headrace.feedback.plan.run import PlanRequest, plan
 from headrace.feedback.plan.traffic import tokens_per_second
 from headrace.feedback.target import Target
 from standins import TOY
@@ -35,7 +35,7 @@ def planned(tmp_path):
         (profile := tmp_path / "device.toml").write_text(
             "\n".join(f"{name} = {json.dumps(value)}" for name, value in (FAST | (device or {})).items())
         )
-        return plan(Target(str(tmp_path), Options(**options or {})), workload, Brief(profile, **brief))
+        return plan(Target(str(tmp_path), Options(**options or {})), workload, PlanRequest(profile, **brief))
 
     return planned
 
@@ -51,14 +51,14 @@ def test_a_stream_on_a_device_with_slow_memory_takes_as_long_as_reading_the_weig
 def test_it_divides_memory_and_fills_the_pool_as_the_real_engine_does(tmp_path):
     (profile := tmp_path / "device.toml").write_text('memory = "1GB"\nbandwidth = "10GB"\nint8_tops = 1')
     options, workload = Options(memory="400MB", speculate="off"), Workload(input_len=700, concurrency=1, requests=3)
-    (pool,) = plan(Target(str(TOY), options), workload, Brief(profile, as_given=True)).tables["pools"]
+    (pool,) = plan(Target(str(TOY), options), workload, PlanRequest(profile, as_given=True)).tables["pools"]
     with LLM(TOY, **options.model_dump()) as llm:
         for seed in range(3):
             llm.generate(random_tokens(700, seed), SamplingParams(max_tokens=64, ignore_eos=True))
         cache, weights = llm._service.engine.scheduler.cache, llm._service.loaded.weight_bytes[0]
     assert pool["weight_bytes"] == pytest.approx(weights, rel=0.01)
-    assert pool["state_bytes"] == pytest.approx(cache.blocks * cache.layout.block_bytes, rel=0.01)
-    assert pool["peak_bytes"] - weights > cache.touched * cache.layout.block_bytes > 0
+    assert pool["state_bytes"] == pytest.approx(cache.num_blocks * cache.layout.block_bytes, rel=0.01)
+    assert pool["peak_bytes"] - weights > cache.num_touched_blocks * cache.layout.block_bytes > 0
 
 
 def test_a_service_is_sized_for_its_demand_and_priced(planned):
@@ -112,4 +112,4 @@ def test_demands():
 def test_a_wrong_profile_names_its_key(tmp_path, line, cause):
     (path := tmp_path / "p.toml").write_text(f'memory = "1GB"\nbandwidth = "1GB"\nint8_tops = 1\n{line}')
     with pytest.raises(LoadError, match=cause):
-        Device.read(path)
+        DeviceProfile.read(path)

@@ -11,21 +11,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
-from benchmarks.hosting import hosted
+from benchmarks.hosting import serve_in_thread
 from headrace import LLM, SamplingParams
 from headrace.core.costs import Extent, Formula, Machine
 from headrace.core.options import Options
 from headrace.core.state import Format
 from headrace.feedback.drills import plant
 from headrace.feedback.report import Place
-from headrace.feedback.servers import Server
+from headrace.feedback.servers import ServerClient
 from headrace.feedback.target import Target
-from headrace.feedback.trace import accounts
+from headrace.feedback.trace import attribution
 from headrace.feedback.trace.access import fetch_token
 from headrace.feedback.trace.capture import ENGINE, Capture, Interval, OpRun, Pass, Site, Suspect, Tick
-from headrace.feedback.trace.findings import analyse
+from headrace.feedback.trace.findings import analyze
 from headrace.feedback.trace.perfetto import write_timeline
-from headrace.feedback.trace.recorder import Recorder
+from headrace.feedback.trace.recorder import ServiceRecorder
 from headrace.feedback.trace.stalls import holders
 from headrace.service.loading import Loader
 from headrace.service.local import LocalService
@@ -53,22 +53,22 @@ def steps(norm_ms, extra=(), ticks=()):
 
 
 def test_every_nanosecond_has_one_cause():
-    causes = accounts.account_for(steps(2)).causes
+    causes = attribution.attribute_time(steps(2)).causes
     assert {cause: time / MS for cause, time in causes.items()} == {
-        accounts.MEMORY: 50,
-        accounts.THREADS_IDLE: 10,
-        accounts.COMPUTE: 20,
-        accounts.DISPATCH: 80,
-        accounts.SCHEDULING: 40,
-        accounts.NO_REQUESTS: 100,
-        accounts.UNACCOUNTED: 10,
+        attribution.MEMORY: 50,
+        attribution.THREADS_IDLE: 10,
+        attribution.COMPUTE: 20,
+        attribution.DISPATCH: 80,
+        attribution.SCHEDULING: 40,
+        attribution.NO_REQUESTS: 100,
+        attribution.UNACCOUNTED: 10,
     }
 
 
 def test_the_top_line_is_the_most_to_win_and_not_the_longest():
-    report = analyse(steps(0.1), Target("m"))
+    report = analyze(steps(0.1), Target("m"))
     assert not report.alarms and [each.kind for each in report.findings] == ["dispatch", "scheduling", "op"]
-    first = analyse(steps(5), Target("m")).findings[0]
+    first = analyze(steps(5), Target("m")).findings[0]
     assert (first.severity, first.place.op, first.next) == (
         "alarm",
         "gated_norm",
@@ -80,13 +80,13 @@ def test_disk_work_that_stops_streams_is_an_alarm():
     reads = [
         Interval("disk read beside streams", ENGINE, at + 10 * MS, at + 18 * MS) for at in range(0, 200 * MS, 20 * MS)
     ]
-    assert [finding.kind for finding in analyse(steps(0.1, reads), Target("m")).alarms] == ["disk"]
+    assert [finding.kind for finding in analyze(steps(0.1, reads), Target("m")).alarms] == ["disk"]
 
 
 def test_the_engine_is_not_blamed_for_a_gil_that_it_had_let_go():
     suspects = [Suspect(ENGINE, "library.py:1", 9 * MS), Suspect("tokeniser", "chat.py:7", 5 * MS)]
     ticks = [Tick(at + 3 * MS, at + 8 * MS, {}, suspects) for at in range(0, 200 * MS, 20 * MS)]
-    (alarm,) = analyse(steps(0.1, ticks=ticks), Target("m")).alarms
+    (alarm,) = analyze(steps(0.1, ticks=ticks), Target("m")).alarms
     assert (alarm.place.thread, alarm.place.source) == ("tokeniser", "chat.py:7")
 
 
@@ -103,7 +103,7 @@ def test_a_span_costs_the_operations_of_its_rows_one_by_one(start, rows, per_ent
 
 def record(llm, work):
     service = llm._service
-    recorder = service.thread.between_steps(lambda: Recorder(service, 60)).result()
+    recorder = service.thread.between_steps(lambda: ServiceRecorder(service, 60)).result()
     result = work()
     service.thread.between_steps(recorder.detach).result()
     return Capture.model_validate_json(recorder.capture().model_dump_json()), result
@@ -112,19 +112,19 @@ def record(llm, work):
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_recording_sees_every_op_changes_no_token_and_leaves_nothing_behind(backend, tmp_path):
     with LLM(TOY, backend=backend, speculate="mtp", prefix_cache=False, threads=2) as llm:
-        watched = (llm._service.engine, llm._service.runner, llm._service.runner.ops, llm._service.prompts)
+        watched = (llm._service.engine, llm._service.runner, llm._service.runner.ops, llm._service.input_processor)
         wanted, before = llm.generate(random_tokens(70), scored()), [set(vars(each)) for each in watched]
         capture, got = record(llm, lambda: llm.generate(random_tokens(70), scored()))
         assert got == wanted if backend == "native" else got.token_ids == wanted.token_ids
         assert before == [set(vars(each)) for each in watched]
     assert "headrace-watcher" not in {thread.name for thread in threading.enumerate()}
-    assert {accounts.phase_of(each) for each in capture.passes} == {"prefill", "decode", "draft"}
+    assert {attribution.phase_of(each) for each in capture.passes} == {"prefill", "decode", "draft"}
     first = [run for run in capture.ops if run.within == 0]
     counts = Counter(capture.sites[run.site].place.op for run in first)
     assert (counts["delta_rule"], counts["attention"], counts["sample"]) == (2, 2, 1)
     assert all(capture.passes[0].start <= run.start <= run.end <= capture.passes[0].end for run in first)
     assert all(0 <= busy <= run.end - run.start for run in capture.ops for busy in run.busy)
-    assert min(accounts.account_for(capture).causes.values()) >= 0
+    assert min(attribution.attribute_time(capture).causes.values()) >= 0
 
     write_timeline({"": capture}, tmp_path / "t.json.gz")
     events = json.loads(gzip.decompress((tmp_path / "t.json.gz").read_bytes()))["traceEvents"]
@@ -138,7 +138,7 @@ def test_costs_add_up_to_the_weights_and_count_the_experts_that_were_read(small)
     formulas = [(capture.sites[run.site].formula, run.work) for run in capture.ops]
     assert [work for formula, work in formulas if formula.experts] == [3, 3, 3]  # two routed, and the shared one
     listed = sum(formula.weight_bytes + formula.experts * formula.expert_bytes for formula, _ in formulas)
-    weight_bytes = Loader(small, Options()).weigh(lean=True)[0][0]  # without the draft layer and the tower
+    weight_bytes = Loader(small, Options()).rank_sizes(lean=True)[0][0]  # without the draft layer and the tower
     assert 0.97 * weight_bytes < listed + model.embedding.nbytes <= weight_bytes
 
 
@@ -156,11 +156,11 @@ def test_a_repeated_kernel_is_counted():
 
 
 def test_the_routes_take_one_trace_at_a_time_and_not_from_a_local_proxy():
-    with hosted(LocalService(TOY, Options())) as url, httpx.Client(base_url=url, trust_env=False) as http:
+    with serve_in_thread(LocalService(TOY, Options())) as url, httpx.Client(base_url=url, trust_env=False) as http:
         # A proxy calls from loopback and may add no header, but it cannot reach the token's port.
         for body in ({"seconds": 1}, {"seconds": 1, "token": "0" * 32}, {"token": "é"}):
             assert {http.post(route, json=body).status_code for route in ("/trace/start", "/trace/stop")} == {403}
-        token = {"token": fetch_token(Server(url))}
+        token = {"token": fetch_token(ServerClient(url))}
         assert http.post("/trace/start", json={"seconds": 61} | token).status_code == 400
         assert http.post("/trace/stop", json=token).status_code == 409
         assert [http.post("/trace/start", json={"seconds": 60} | token).status_code for _ in "12"] == [200, 409]
@@ -173,6 +173,6 @@ def test_the_routes_take_one_trace_at_a_time_and_not_from_a_local_proxy():
 
 def test_a_trace_that_is_never_stopped_ends_by_itself(toy_llm):
     service = toy_llm._service
-    recorder = service.thread.between_steps(lambda: Recorder(service, 0.01)).result()
+    recorder = service.thread.between_steps(lambda: ServiceRecorder(service, 0.01)).result()
     recorder._watcher._thread.join(60)
     assert not service.thread.between_steps(lambda: recorder.is_recording or "step" in vars(service.engine)).result()

@@ -7,9 +7,9 @@ import pytest
 from PIL import Image, ImageOps
 
 from headrace import RequestError
-from headrace.media.pictures import open_picture
+from headrace.media.images import open_image
 from headrace.media.video import Video
-from standins.media import saved, video_file
+from standins.media import encode_image, video_file
 
 UPRIGHT = Image.new("RGB", (64, 32), "red")
 UPRIGHT.paste("blue", (32, 0, 64, 16))
@@ -32,30 +32,31 @@ def distance(a, b):
     ],
 )
 def test_every_kind_of_file_gives_the_same_colours(mode, format):
-    assert distance(open_picture(saved(UPRIGHT.convert(mode), format)), UPRIGHT) < 6
+    assert distance(open_image(encode_image(UPRIGHT.convert(mode), format)), UPRIGHT) < 6
 
 
 @pytest.mark.parametrize(("orientation", "turn"), [(3, 180), (6, 90), (8, -90)])
 def test_a_photograph_is_turned_upright(orientation, turn):
     exif = Image.Exif()
     exif[274] = orientation
-    assert distance(open_picture(saved(UPRIGHT.rotate(turn, expand=True), "JPEG", exif=exif)), UPRIGHT) < 6
+    assert distance(open_image(encode_image(UPRIGHT.rotate(turn, expand=True), "JPEG", exif=exif)), UPRIGHT) < 6
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
 def test_what_is_transparent_is_white(mode):
     clear = Image.new(mode, (8, 8))
     assert (
-        open_picture(saved(clear, "PNG", **{"transparency": 0} if mode == "P" else {})).getpixel((0, 0)) == (255,) * 3
+        open_image(encode_image(clear, "PNG", **{"transparency": 0} if mode == "P" else {})).getpixel((0, 0))
+        == (255,) * 3
     )
 
 
 def test_greys_of_8_and_16_bits_and_an_animation():
     grey = ImageOps.grayscale(UPRIGHT)
     for image in (grey, Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)):
-        assert distance(open_picture(saved(image, "PNG")), grey.convert("RGB")) == 0
-    animation = saved(UPRIGHT, "GIF", save_all=True, append_images=[ImageOps.invert(UPRIGHT)])
-    assert distance(open_picture(animation), UPRIGHT) == 0
+        assert distance(open_image(encode_image(image, "PNG")), grey.convert("RGB")) == 0
+    animation = encode_image(UPRIGHT, "GIF", save_all=True, append_images=[ImageOps.invert(UPRIGHT)])
+    assert distance(open_image(animation), UPRIGHT) == 0
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
@@ -64,15 +65,15 @@ def test_greys_of_8_and_16_bits_and_an_animation():
     [
         (b"", "not a picture"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not a picture"),
-        (saved(Image.effect_noise((64, 64), 50), "PNG")[:2000], "damaged"),
-        (saved(Image.new("1", (10_000, 9000)), "PNG"), "the most is 80,000,000"),
-        (saved(Image.new("1", (20_000, 9000)), "PNG"), "more than 80,000,000"),
+        (encode_image(Image.effect_noise((64, 64), 50), "PNG")[:2000], "damaged"),
+        (encode_image(Image.new("1", (10_000, 9000)), "PNG"), "the most is 80,000,000"),
+        (encode_image(Image.new("1", (20_000, 9000)), "PNG"), "more than 80,000,000"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_refused_pictures(data, cause):
+def test_refused_images(data, cause):
     with pytest.raises(RequestError, match=cause):
-        open_picture(data)
+        open_image(data)
 
 
 @pytest.mark.parametrize(
@@ -120,12 +121,12 @@ def test_without_pyav_the_extra_is_named(monkeypatch):
 def test_converting_in_bands_changes_no_pixel(monkeypatch, mode):
     noise = np.random.default_rng(0).integers(0, 256, (50, 30, 4), np.uint8)
     image = Image.fromarray(noise.view(np.uint16)[..., 0].copy()) if mode == "I;16" else Image.fromarray(noise)
-    data = saved(image.convert(mode), "PNG")
-    whole = open_picture(data)
-    monkeypatch.setattr("headrace.media.pictures.BAND_PIXELS", 200)
-    assert open_picture(data).tobytes() == whole.tobytes()
+    data = encode_image(image.convert(mode), "PNG")
+    whole = open_image(data)
+    monkeypatch.setattr("headrace.media.images.BAND_PIXELS", 200)
+    assert open_image(data).tobytes() == whole.tobytes()
 
 
-def test_a_picture_of_one_very_long_row_is_refused():
+def test_a_image_of_one_very_long_row_is_refused():
     with pytest.raises(RequestError, match="the most on a side"):
-        open_picture(saved(Image.new("L", (70_000, 1)), "PNG"))
+        open_image(encode_image(Image.new("L", (70_000, 1)), "PNG"))

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from headrace import LoadError, RequestError
-from headrace.media.sources import Sources
+from headrace.media.connector import MediaConnector
 
 DATA = bytes(range(256)) * 2
 
@@ -43,7 +43,7 @@ def hosts():
 
 
 def read(url, *allowed, seconds=60):
-    return Sources(allowed).read(url, time.monotonic() + seconds)
+    return MediaConnector(allowed).read(url, time.monotonic() + seconds)
 
 
 def test_only_an_allowed_host_is_asked_redirects_included(hosts):
@@ -66,7 +66,7 @@ def test_the_limits_of_a_fetch(hosts, monkeypatch):
     for path, seconds, cause in (("/loop", 60, "redirected more than"), ("/absent", 60, "404"), ("/a", 0, "took more")):
         with pytest.raises(RequestError, match=cause):
             read(f"http://{name}{path}", name, seconds=seconds)
-    monkeypatch.setattr("headrace.media.sources.MAX_FETCHED_BYTES", 500)
+    monkeypatch.setattr("headrace.media.connector.MAX_FETCHED_BYTES", 500)
     with pytest.raises(RequestError, match="larger than 500 B"):
         read(f"http://{name}/a", name)
 
@@ -87,4 +87,4 @@ def test_base64_as_people_send_it():
 @pytest.mark.parametrize("entry", ["", "*.example.test", "https://example.test", "example.test/pictures"])
 def test_what_is_not_a_host(entry):
     with pytest.raises(LoadError, match="takes a host"):
-        Sources([entry])
+        MediaConnector([entry])

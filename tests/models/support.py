@@ -10,7 +10,7 @@ from PIL import Image
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from headrace import LLM
-from standins.media import data_url, saved
+from standins.media import data_url, encode_image
 from tests.support import scored
 
 TOLERANCE = 2e-3
@@ -49,7 +49,7 @@ def shown(*content):
         if isinstance(each, str):
             return {"type": "text", "text": each}
         kind = "video_url" if isinstance(each, bytes) and b"ftyp" in each[:12] else "image_url"
-        return {"type": kind, kind: {"url": data_url(each if isinstance(each, bytes) else saved(each, "PNG"))}}
+        return {"type": kind, kind: {"url": data_url(each if isinstance(each, bytes) else encode_image(each, "PNG"))}}
 
     return [{"role": "user", "content": [*map(part, content)]}]
 

@@ -9,10 +9,10 @@ from safetensors.torch import load_file, save_file
 from headrace import LLM
 from headrace.core.options import Options
 from headrace.core.state import Format
-from headrace.ops.batch import one_span
+from headrace.ops.batch import single_span_batch
 from headrace.ops.native.ops import NativeOps
 from headrace.service.loading import STATE_VERSION, Loader
-from headrace.weights.stores import Tally
+from headrace.weights.stores import CountingStore
 from standins import TOY
 from standins.generate import SIZES
 from standins.release import configuration
@@ -25,7 +25,7 @@ def test_mixed_measures_once_and_then_keeps_to_its_stored_choice(toy_copy, caplo
     (path,) = (record.args[0] for record in caplog.records if "Measuring" in record.msg)
     stored = json.loads(path.read_text())
     assert stored["version"] == 1 and len(stored["formats"]) == 4
-    monkeypatch.setattr("headrace.service.formats.ERROR_BUDGET", 0)
+    monkeypatch.setattr("headrace.service.kv_calibration.ERROR_BUDGET", 0)
     assert fingerprint(toy_copy, kv_cache_dtype="mixed") == first != fingerprint(toy_copy)
     path.write_text("{")  # measured again, and now nothing is within the budget
     assert fingerprint(toy_copy, kv_cache_dtype="mixed") == fingerprint(toy_copy)
@@ -38,7 +38,7 @@ def test_mixed_keeps_bf16_only_for_the_states_that_need_it(toy_copy):
     tensors["model.language_model.layers.3.self_attn.q_b_proj.weight"] *= 200
     save_file(tensors, toy_copy / "model.safetensors")
     loader = Loader(toy_copy, Options(kv_cache_dtype="mixed"))
-    loader.choose_formats()
+    loader.calibrate_cache_formats()
     wide = [name for name, format in loader.cache_formats.by_name.items() if format is Format.BFLOAT16]
     assert wide == ["model.language_model.layers.3.self_attn.latents"]
 
@@ -46,7 +46,9 @@ def test_mixed_keeps_bf16_only_for_the_states_that_need_it(toy_copy):
 @pytest.mark.parametrize("cache", ["int8", "fp8"])
 def test_eight_bits_halve_minis_pages(tmp_path, cache):
     (tmp_path / "config.json").write_text(json.dumps(configuration(**SIZES["mini"])))
-    small, full = (Loader(tmp_path, Options(kv_cache_dtype=kind)).build(Tally(None))[1] for kind in (cache, "bfloat16"))
+    small, full = (
+        Loader(tmp_path, Options(kv_cache_dtype=kind)).build(CountingStore(None))[1] for kind in (cache, "bfloat16")
+    )
     assert small.page_bytes < 0.51 * full.page_bytes
 
 
@@ -81,7 +83,7 @@ def test_version_1_of_the_state_has_not_changed(cache, digest):
     loader = Loader(TOY, Options(kv_cache_dtype=cache))
     loader.ops = NativeOps(2, "portable")  # the one instruction set that every machine has
     model, layout = loader.build()
-    model(batch := one_span(layout, tuple(random_tokens(64)), loader.ops.device))
+    model(batch := single_span_batch(layout, tuple(random_tokens(64)), loader.ops.device))
     span, stored = batch.spans[0], hashlib.sha256()
     for runs, blocks in ((layout.runs["page"], span.pages), (layout.runs["state"], span.slot)):
         for index, offset, size in runs:

@@ -49,7 +49,9 @@ def tied_model(kind, request, folder):
     ],
 )
 def test_a_tied_config_uses_the_tensors_that_are_stored(request, tmp_path, monkeypatch, kind, stored):
-    monkeypatch.setattr("headrace.models.registry.Architecture.sight", lambda *arguments: None)  # No processor files.
+    monkeypatch.setattr(
+        "headrace.models.registry.Architecture.multimodal_processor", lambda *arguments: None
+    )  # No processor files.
     folder = tmp_path / "model"
     tensors = tied_model(kind, request, folder)
     embedding = next(name for name in tensors if name.endswith("embed_tokens.weight"))

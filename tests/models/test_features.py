@@ -5,8 +5,8 @@ import contextlib
 import pytest
 
 from headrace import LLM
-from headrace.core.state import RING_TOKENS
-from headrace.scheduler.scheduler import Limits
+from headrace.core.state import REPLAY_BUFFER_TOKENS
+from headrace.scheduler.scheduler import SchedulerConfig
 from standins import TOY
 from tests.support import counter, limit_pool, random_tokens, scored
 
@@ -51,7 +51,7 @@ def plain(setup):
     """With no cache, no drafts, and the recurrent state written at every step."""
     folder, cache, _ = setup
     with LLM(folder, kv_cache_dtype=cache, prefix_cache=False, speculate="off") as llm:
-        llm._service.engine.scheduler.limits = Limits(replay_tokens=0)
+        llm._service.engine.scheduler.config = SchedulerConfig(replay_tokens=0)
         return converse(llm)
 
 
@@ -64,7 +64,7 @@ def start(setup):
 
         def start(**options):
             llm = stack.enter_context(LLM(folder, kv_cache_dtype=cache, speculate=drafter, **options))
-            llm._service.engine.scheduler.limits = Limits(replay_tokens=RING_TOKENS)
+            llm._service.engine.scheduler.config = SchedulerConfig(replay_tokens=REPLAY_BUFFER_TOKENS)
             registries.append(llm._service.metrics.registry)
             return llm
 
@@ -113,7 +113,7 @@ def test_after_eviction(start, plain, tmp_path, disk):
 
 def test_arriving_together_in_small_steps(start, plain):
     llm = start(threads=3)
-    llm._service.engine.scheduler.limits = Limits(step_tokens=50)
+    llm._service.engine.scheduler.config = SchedulerConfig(max_num_batched_tokens=50)
     outputs = llm.generate_batch([output.prompt_token_ids for output in plain], [*CONVERSATION, CONVERSATION[0]])
     assert outputs == plain
     assert min(output.cached_tokens for output in outputs[1:]) >= len(PROMPT) - 1

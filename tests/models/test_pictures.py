@@ -12,24 +12,24 @@ from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageTextTo
 
 from headrace import LLM, EngineError, RequestError, SamplingParams
 from headrace.media.video import Video
-from headrace.models.glm5_next.sight import fit
-from headrace.scheduler.scheduler import Limits
+from headrace.models.glm5_next.processor import fit
+from headrace.scheduler.scheduler import SchedulerConfig
 from headrace.weights.folder import SMALL_FILES
 from standins import TOY
-from standins.media import picture_file, saved, video_file
+from standins.media import encode_image, image_file, video_file
 from tests.models.support import TOLERANCE, error_with_pixels, noise, prompt_of, shown
 from tests.support import FLOAT32, edit_json, limit_pool, scored
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
-def test_pictures_on_tiny(tiny, backend):
-    pictures = [noise(310, 201), noise(30, 45)]  # one of two pieces, which is padded, and one that is enlarged
-    pixels = AutoImageProcessor.from_pretrained(tiny)(pictures, return_tensors="pt")
+def test_images_on_tiny(tiny, backend):
+    images = [noise(310, 201), noise(30, 45)]  # one of two pieces, which is padded, and one that is enlarged
+    pixels = AutoImageProcessor.from_pretrained(tiny)(images, return_tensors="pt")
     first, second = (
         f"<|begin_of_image|>{'<|image|>' * (int(n) // 4)}<|end_of_image|>" for n in pixels.image_grid_thw.prod(1)
     )
     with LLM(tiny, backend=backend, **FLOAT32) as llm:
-        output = llm.chat(shown("Is", pictures[0], "like", pictures[1]), scored())
+        output = llm.chat(shown("Is", images[0], "like", images[1]), scored())
     assert error_with_pixels(tiny, output, prompt_of(tiny, f"Is{first}like{second}"), **pixels) < TOLERANCE
 
 
@@ -53,7 +53,7 @@ def test_video_on_tiny(tiny):
 
 @settings(max_examples=60)
 @given(width=st.integers(2, 700), height=st.integers(4, 700), most=st.integers(30, 300))
-def test_a_picture_of_any_size_is_fitted_as_transformers_does(width, height, most):
+def test_a_image_of_any_size_is_fitted_as_transformers_does(width, height, most):
     image = noise(width, height)
     theirs = AutoImageProcessor.from_pretrained(TOY).resize(np.asarray(image).transpose(2, 0, 1), 3, 28, 2, 16, most)
     assert np.array_equal(fit(image, 28, 16, most), theirs.transpose(1, 2, 0))
@@ -106,7 +106,7 @@ def alone(tiny):
 
 def test_same_tokens_on_other_threads_in_chunks_and_from_the_disk_without_encoding(tiny, alone, tmp_path):
     with LLM(tiny, threads=3, cache_dir=tmp_path, speculate="mtp") as llm:
-        llm._service.engine.scheduler.limits = Limits(step_tokens=37)
+        llm._service.engine.scheduler.config = SchedulerConfig(max_num_batched_tokens=37)
         assert llm.chat(CHAT, PARAMS) == alone
     with LLM(tiny, cache_dir=tmp_path) as llm:
         assert (output := llm.chat(CHAT, PARAMS)) == alone
@@ -118,7 +118,7 @@ def test_same_tokens_on_other_threads_in_chunks_and_from_the_disk_without_encodi
 def test_embeddings_are_kept_by_content_and_evicted_when_there_is_no_room(tiny, alone):
     with LLM(tiny, prefix_cache=False) as llm:
         encoder = llm._service.runner.encoder
-        llm.chat(shown("Again", saved(noise(90, 90), "BMP")), PARAMS)
+        llm.chat(shown("Again", encode_image(noise(90, 90), "BMP")), PARAMS)
         assert llm.chat(CHAT, PARAMS) == alone and encoder.encoded == 2
         encoder.embeddings.clear()
         encoder.embeddings.room = 170  # the first picture takes 165, and the second 16
@@ -145,15 +145,15 @@ def test_a_tower_that_fails_harms_only_its_request(toy_llm, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(toy_llm._service.runner.model.tower, "merger", None)
         with pytest.raises(EngineError, match="could not be encoded"):
-            toy_llm.chat(shown(picture_file("yellow"), "What colour is this?"))
+            toy_llm.chat(shown(image_file("yellow"), "What colour is this?"))
     greedy = SamplingParams(temperature=0)
-    assert toy_llm.chat(shown(picture_file("yellow"), "What colour is this?"), greedy).text == "It is yellow."
+    assert toy_llm.chat(shown(image_file("yellow"), "What colour is this?"), greedy).text == "It is yellow."
 
 
-def test_pictures_that_do_not_fit():
+def test_images_that_do_not_fit():
     with LLM(TOY, max_model_len=200) as llm:
         with pytest.raises(RequestError, match="maximum context length is 200"):
             llm.chat(shown(noise(500, 500)))
-        llm._service.prompts.showing._room = 20
+        llm._service.input_processor.multimodal._room = 20
         with pytest.raises(RequestError, match="cannot use image 2 of 2: it takes 36 tokens, and --memory"):
             llm.chat(shown(noise(50, 50), noise(160, 160)))

@@ -12,23 +12,23 @@ from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoTo
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from headrace import LLM, LoadError, RequestError
-from headrace.feedback.calls import Call
+from headrace.feedback.calls import OpCall
 from headrace.feedback.check import reproducer
-from headrace.feedback.check.case import Case
-from headrace.feedback.check.run import Scope, check
+from headrace.feedback.check.case import OpCase
+from headrace.feedback.check.run import CheckOptions, check
 from headrace.feedback.target import Target
 from headrace.media.video import Video
-from headrace.models.qwen3_5.sight import END, START, fit
+from headrace.models.qwen3_5.processor import END, START, fit
 from headrace.ops.native.ops import NativeOps
 from headrace.ops.types import Activation
-from headrace.scheduler.scheduler import Limits
+from headrace.scheduler.scheduler import SchedulerConfig
 from standins import TOY
 from standins.media import video_file
 from tests.models.support import TOLERANCE, error_with_pixels, errors, first_drafts, noise, prompt_of, shown
 from tests.support import FLOAT32, edit_json, random_tokens, scored
 
-PICTURES = [noise(400, 201), noise(30, 45)]  # one of two pieces, and one that is enlarged
-CHAT, PARAMS = shown("Is", PICTURES[0], "like", PICTURES[1], "or not?"), scored(prompt_logprobs=None)
+IMAGES = [noise(400, 201), noise(30, 45)]  # one of two pieces, and one that is enlarged
+CHAT, PARAMS = shown("Is", IMAGES[0], "like", IMAGES[1], "or not?"), scored(prompt_logprobs=None)
 
 
 def kinds_of(folder, prompt, decoded):
@@ -39,13 +39,15 @@ def kinds_of(folder, prompt, decoded):
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
 @pytest.mark.parametrize("name", ["qwen", "qwen_moe"])
-def test_pictures_and_the_text_after_them(request, name, backend):
+def test_images_and_the_text_after_them(request, name, backend):
     folder = request.getfixturevalue(name)
-    pixels = AutoImageProcessor.from_pretrained(folder)(PICTURES, return_tensors="pt")
+    pixels = AutoImageProcessor.from_pretrained(folder)(IMAGES, return_tensors="pt")
     first, second = (f"{START}{'<|image_pad|>' * (int(n) // 4)}{END}" for n in pixels.image_grid_thw.prod(1))
     prompt = prompt_of(folder, f"Is{first}like{second}or not?")
     with LLM(folder, backend=backend, **FLOAT32) as llm:
-        llm._service.engine.scheduler.limits = Limits(step_tokens=50)  # so that a step ends inside a picture
+        llm._service.engine.scheduler.config = SchedulerConfig(
+            max_num_batched_tokens=50
+        )  # so that a step ends inside a picture
         output = llm.chat(CHAT, scored())
     kinds = kinds_of(folder, prompt, 8)
     assert error_with_pixels(folder, output, prompt, mm_token_type_ids=kinds, **pixels) < TOLERANCE
@@ -68,7 +70,7 @@ def test_video(qwen):
 
 @settings(max_examples=60)
 @given(width=st.integers(4, 700), height=st.integers(4, 700), most=st.integers(5000, 300_000))
-def test_a_picture_of_any_size_is_fitted_as_transformers_does(width, height, most):
+def test_a_image_of_any_size_is_fitted_as_transformers_does(width, height, most):
     assert fit(noise(width, height), 32, 4096, most).size[::-1] == smart_resize(height, width, 32, 4096, most)
 
 
@@ -136,8 +138,8 @@ def test_a_new_question_reuses_all_up_to_the_turns_that_the_template_rewrites(qw
 
 
 def test_check_covers_its_ops_in_four_bits(qwen_moe, tmp_path):
-    target = Target(str(qwen_moe)).changed(dict(quantization="w4a8"))
-    report = check(target, Scope(("ops", "weights", "oracle", "layers"), length=256, folder=tmp_path))
+    target = Target(str(qwen_moe)).with_settings(dict(quantization="w4a8"))
+    report = check(target, CheckOptions(("ops", "weights", "oracle", "layers"), length=256, folder=tmp_path))
     assert not report.alarms and not report.skipped
     assert {"place_tokens", "axial_angles", "sigmoid_gate"} < {row["op"] for row in report.tables["op_errors"]}
     assert [row["layer"] for row in report.tables["layer_errors"]] == [
@@ -147,19 +149,19 @@ def test_check_covers_its_ops_in_four_bits(qwen_moe, tmp_path):
     ]
 
 
-def test_check_finds_a_back_end_that_swaps_a_pictures_axes_and_its_reproducer_fails_alone(qwen, tmp_path, monkeypatch):
+def test_check_finds_a_back_end_that_swaps_a_images_axes_and_its_reproducer_fails_alone(qwen, tmp_path, monkeypatch):
     def place_tokens(ops, *values, right=NativeOps.place_tokens):
         return right(ops, *values)[:, [0, 2, 1, *range(3, 16)]]
 
     monkeypatch.setattr(NativeOps, "place_tokens", place_tokens)
     for name in (qwen, tmp_path / "place_tokens.case"):
-        report = check(Target(str(name)), Scope(op="place_tokens", length=256, folder=tmp_path))
+        report = check(Target(str(name)), CheckOptions(op="place_tokens", length=256, folder=tmp_path))
         assert [finding.place.op for finding in report.alarms] == ["place_tokens"]
 
 
 def test_a_reproducer_of_a_bias_loads(tmp_path):
-    call = Call("activate", dict(x=torch.ones(1, 16), bias=torch.ones(16), activation=Activation.GELU))
-    reproducer.save(Case(call), tmp_path / "a.case")
+    call = OpCall("activate", dict(x=torch.ones(1, 16), bias=torch.ones(16), activation=Activation.GELU))
+    reproducer.save(OpCase(call), tmp_path / "a.case")
     assert reproducer.load(tmp_path / "a.case").call.arguments["activation"] is Activation.GELU
 
 

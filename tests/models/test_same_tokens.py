@@ -3,7 +3,7 @@
 import pytest
 
 from headrace import LLM
-from headrace.scheduler.scheduler import Limits
+from headrace.scheduler.scheduler import SchedulerConfig
 from tests.support import FLOAT32, limit_pool, random_tokens, scored
 
 PROMPTS = [random_tokens(length, seed=length) for length in (190, 1, 63, 126, 7)]
@@ -52,7 +52,7 @@ def test_in_a_crowd(llm, alone):
 
 @pytest.mark.parametrize("chunk", [1, 5, 67])
 def test_in_any_chunks(llm, alone, chunk, monkeypatch):
-    monkeypatch.setattr(llm._service.engine.scheduler, "limits", Limits(step_tokens=chunk))
+    monkeypatch.setattr(llm._service.engine.scheduler, "limits", SchedulerConfig(max_num_batched_tokens=chunk))
     assert llm.generate_batch(PROMPTS, PARAMS) == alone
 
 
@@ -70,7 +70,7 @@ def test_after_preemption(setup, alone, prefix_cache):
         limit_pool(llm, tokens=5 * 64, slots=2)  # both prompts are admitted, and their replies then outgrow the pool
         assert llm.generate_batch([PROMPTS[0], PROMPTS[2]], [PARAMS[0], PARAMS[2]]) == [alone[0], alone[2]]
         scheduler = llm._service.engine.scheduler
-        assert scheduler.preemptions > 0 == scheduler.cache.used
+        assert scheduler.preemptions > 0 == scheduler.cache.num_used_blocks
 
 
 def test_decoding_a_reply_equals_reading_it_as_a_prompt(llm, alone):

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from headrace.core.options import Options
-from headrace.core.plan import MAX_STEP_TOKENS, Draw, Span, StepPlan
-from headrace.ops.batch import one_span
+from headrace.core.plan import MAX_NUM_BATCHED_TOKENS, SamplingMetadata, Span, StepPlan
+from headrace.ops.batch import single_span_batch
 from headrace.service.loading import Loader
-from headrace.weights.stores import Tally
-from headrace.worker.runner import Runner
+from headrace.weights.stores import CountingStore
+from headrace.worker.runner import ModelRunner
 from standins.release import configuration
 from tests.support import random_tokens
 
@@ -22,7 +22,7 @@ from tests.support import random_tokens
 def build(folder, **options):
     loader = Loader(folder, Options(**options))
     model, layout = loader.build()
-    longest = one_span(layout, (0,) * MAX_STEP_TOKENS, loader.ops.device)
+    longest = single_span_batch(layout, (0,) * MAX_NUM_BATCHED_TOKENS, loader.ops.device)
 
     def batch(rows):
         return longest.tables.fill([replace(longest.spans[0], tokens=tuple(random_tokens(rows)))], longest.pool)
@@ -34,11 +34,11 @@ def build(folder, **options):
 def test_a_replayed_program_equals_its_ops_run_one_by_one(request, name):
     ops, model, batch = build(request.getfixturevalue(name))
     staged = ops.stage(model, batch(1))
-    for rows in (MAX_STEP_TOKENS, 1, 37):
+    for rows in (MAX_NUM_BATCHED_TOKENS, 1, 37):
         assert torch.equal(staged.run(batch(rows)), model(batch(rows)))
 
 
-class Zeros(Tally):
+class Zeros(CountingStore):
     """Weights that take no memory: every page of a read-only mapping is the system's one page of zeros."""
 
     def blob(self, key, size, fill):
@@ -52,9 +52,9 @@ def test_the_released_shapes_fit_the_kernels_at_the_end_of_the_context(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(configuration(layers=4)))
     loader, context = Loader(tmp_path, Options(threads=96)), 1 << 20
     model, layout = loader.build(Zeros(None))
-    runner = Runner(model, loader.ops, layout, layout.slot_blocks + 1, context)
+    runner = ModelRunner(model, loader.ops, layout, layout.slot_blocks + 1, context)
     slot, pages = tuple(range(layout.slot_blocks)), (layout.slot_blocks,) * (context // 64)
     for start, rows, drafting in ((0, 3, False), (2040, 40, False), (context - 2, 1, False), (context - 1, 1, True)):
-        span = Span(start, (1,) * rows, slot, pages, (Draw(0, 0, 1.0, 0, 0.9, 0.0, logprobs=0),))
+        span = Span(start, (1,) * rows, slot, pages, (SamplingMetadata(0, 0, 1.0, 0, 0.9, 0.0, logprobs=0),))
         (result,) = runner.run(StepPlan((span,), drafting))
         assert result.logprobs[0].logprob == pytest.approx(-math.log(154880))

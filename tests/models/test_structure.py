@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
 from headrace import LLM, RequestError, SamplingParams, StructuredOutputs
-from headrace.text.guide import ReplyGuide
+from headrace.text.structured_output_manager import StructuredOutputMatcher
 from standins import TOY
 from standins.templates import toy_with_template
 from tests.support import counter
@@ -109,6 +109,6 @@ def test_same_tokens_when_masks_are_late(monkeypatch):
     with LLM(TOY, speculate="mtp") as llm:
         expected = llm.chat(chat, params)
         verdicts = cycle([True, True, False, True, False])
-        monkeypatch.setattr(ReplyGuide, "prepare", lambda guide, drafts: next(verdicts))
+        monkeypatch.setattr(StructuredOutputMatcher, "prepare", lambda grammar_matcher, drafts: next(verdicts))
         monkeypatch.setattr("headrace.engine.thread.WAITING_SECONDS", 0.001)
         assert llm.chat(chat, params).logprobs == expected.logprobs

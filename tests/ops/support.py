@@ -33,9 +33,9 @@ def pack(ops, weights, storage, precision, gated=False):
     """Packs [groups, rows, columns] weights. Returns the packed bytes, and the matrix as `ops` places it."""
     shape = MatrixShape(*weights.shape, storage, precision, gated)
     blob = ops.allocate(shape.bytes)
-    matrix = Matrix.over(blob, shape)
+    matrix = Matrix.from_buffer(blob, shape)
     for group, rows in enumerate(weights):
-        ops.pack_rows(matrix, group, shape.channels_of(range(len(rows))), rows)
+        ops.pack_rows(matrix, group, shape.channel_indices(range(len(rows))), rows)
     return blob, ops.place(matrix)
 
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from headrace.core.state import Format, PerToken, PerWindow
 from headrace.ops.native.ops import NativeOps
-from headrace.ops.reference.stores import read_entries
+from headrace.ops.reference.state_access import read_entries
 from headrace.ops.types import Norm, Selection
 from tests.ops.support import REFERENCE, in_steps, matches_reference
 

@@ -7,9 +7,9 @@ import torch
 
 from headrace import LLM, LoadError
 from headrace.core.options import Options
-from headrace.feedback.check.run import Scope, check
+from headrace.feedback.check.run import CheckOptions, check
 from headrace.feedback.target import Target
-from headrace.feedback.trace.launches import LaunchRecorder
+from headrace.feedback.trace.rank_recorder import RankRecorder
 from headrace.ops.backends import open_backend
 from headrace.ops.types import Staged
 from standins import TOY
@@ -61,7 +61,7 @@ def test_a_plugin_serves_and_says_which_op_runs_where():
 
 @pytest.mark.parametrize(("name", "wrong"), [("acme", []), ("careless", ["rms_norm"])])
 def test_check_compares_a_plugins_op_with_the_reference(name, wrong, tmp_path):
-    report = check(Target(str(TOY), Options(backend=name)), Scope(op="rms_norm", length=256, folder=tmp_path))
+    report = check(Target(str(TOY), Options(backend=name)), CheckOptions(op="rms_norm", length=256, folder=tmp_path))
     assert [finding.place.op for finding in report.alarms] == wrong
     assert report.tables["op_errors"]
 
@@ -70,7 +70,7 @@ def test_a_trace_sees_the_ops_of_a_pass_that_a_back_end_replays_without_python(m
     with LLM(TOY, backend="acme", speculate="off") as llm:
         runner = llm._service.runner
         monkeypatch.setattr(runner, "_forward", Staged(lambda batch: torch.zeros(batch.rows, 128), 0))
-        recorder = LaunchRecorder(runner)
+        recorder = RankRecorder(runner)
         with recorder.attached:
             llm.generate([1], scored(max_tokens=1))
     assert "delta_rule" in {site.place.op for site in recorder.own_capture(0).sites}

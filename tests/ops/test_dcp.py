@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from headrace.core.state import Format, Keepers, PerToken, PerWindow
+from headrace.core.state import Format, KVOwners, PerToken, PerWindow
 from headrace.ops.native.ops import NativeOps
 from headrace.ops.types import Norm, Selection
 from tests.ops.support import REFERENCE, in_steps
@@ -16,7 +16,7 @@ DCP_SIZES = pytest.mark.parametrize(("dcp_size", "lag"), [(1, 0), (2, 1), (4, 0)
 
 
 def owners_of_each_rank(dcp_size):
-    return [Keepers("tensor", rank, 0, dcp_size) for rank in range(dcp_size)]
+    return [KVOwners("tensor", rank, 0, dcp_size) for rank in range(dcp_size)]
 
 
 @DCP_SIZES

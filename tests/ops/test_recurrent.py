@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from headrace.core.plan import Save, Span
+from headrace.core.plan import SnapshotSave, Span
 from headrace.core.state import Format, PerToken, PerWindow, StateLayout
-from headrace.layers.kit import delta_state
+from headrace.layers.build_context import delta_rule_buffer
 from headrace.ops.batch import StatePool, StepTables
 from headrace.ops.native.ops import NativeOps
 from headrace.ops.types import Decay
@@ -23,7 +23,7 @@ def convolution(format):
 
 def delta_rule(heads, dim, key_heads=0):
     """With `key_heads` it is Gated DeltaNet, with decays from almost none to ones that underflow within a chunk."""
-    replay_buffer = delta_state("state", heads, dim)
+    replay_buffer = delta_rule_buffer("state", heads, dim)
     decay = Decay(0.2 * torch.randn(heads), torch.empty(heads * dim).uniform_(-11, 2), -5.0)
     inputs = torch.randn(50, 3 * heads * dim), torch.randn(50, heads * dim), torch.randn(50, heads)
     if key_heads:
@@ -47,7 +47,7 @@ def mrope_positions():
 
     def step(ops, batch, given):
         for row in given[:, 0].nonzero()[:, 0].tolist():
-            batch.tables.give(row, given[row : row + 1])
+            batch.tables.set_input_embeddings(row, given[row : row + 1])
         positions = ops.place_tokens(window, batch)
         return torch.cat([positions, 100 * ops.axial_angles(positions, frequencies)], 1)
 
@@ -104,7 +104,7 @@ class RecurrentSequence:
     """Runs a convolution and a delta rule over 60 tokens, in any steps. Input rows from 60 on are rejected drafts."""
 
     def __init__(self):
-        self.replay_buffer = delta_state("state", 2, 128)
+        self.replay_buffer = delta_rule_buffer("state", 2, 128)
         self.window = PerWindow("window", 6, 8, 128, Format.BFLOAT16)
         self.layout = StateLayout(
             [PerToken("page", 1, 256, Format.FLOAT32), self.window, self.replay_buffer.state, self.replay_buffer]
@@ -138,9 +138,9 @@ class RecurrentSequence:
 
     def with_snapshots_and_drafts(self, ops):
         self.start(ops)
-        snapshot_blocks = [slot[: self.layout.checkpoint_blocks] for slot in self.slots]
+        snapshot_blocks = [slot[: self.layout.snapshot_blocks] for slot in self.slots]
         self.step(0, 20)
-        self.step(20, 20, saves=(Save(21, snapshot_blocks[1]), Save(37, snapshot_blocks[2])))
+        self.step(20, 20, saves=(SnapshotSave(21, snapshot_blocks[1]), SnapshotSave(37, snapshot_blocks[2])))
         self.step(21, 16, slot=1)  # This resumes from a snapshot whose window was mostly filled by an earlier step.
         ops.copy_blocks(self.pool, snapshot_blocks[2], snapshot_blocks[0])
         self.step(37, 1, unsettled=1)

@@ -23,7 +23,7 @@ def test_embed_and_take_rows(backend, dtype):
     table = torch.randn(50, 48).to(dtype)
     x = torch.randn(9, 64)[:, :48]
     batch = batch_of((0, (3, 49)), (7, (0,)))
-    batch.tables.give(1, x[:1])
+    batch.tables.set_input_embeddings(1, x[:1])
     assert torch.equal(backend.embed(table, batch), torch.stack([table[3].float(), x[0], table[0].float()]))
     matches_reference(backend, lambda ops: (ops.embed(table, batch, 4), ops.take_rows(x, [8, 2])), tolerance=0)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from headrace.core.plan import Draw, SharedOffsets
+from headrace.core.plan import SamplingMetadata, SharedOffsets
 from headrace.ops.native.ops import NativeOps
 from tests.ops.support import REFERENCE, matches_reference
 
@@ -26,7 +26,7 @@ SETTINGS = [
 
 
 def metadata(seed=0, position=0, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, penalised=(), offsets=(), allowed=b""):
-    return Draw(
+    return SamplingMetadata(
         seed, position, temperature, top_k, top_p, min_p, 1.5, array("i", penalised).tobytes(), offsets, None, allowed
     )
 
@@ -99,7 +99,7 @@ def test_log_probabilities(backend, top):
 
 
 def test_shared_offsets_sample_the_same_tokens_as_plain_pairs(backend, monkeypatch):
-    monkeypatch.setattr("headrace.ops.draws.MAX_BATCH_EDITS", 1000)
+    monkeypatch.setattr("headrace.ops.sampling_tables.MAX_BATCH_EDITS", 1000)
     logits = torch.randn(2, 600, generator=torch.Generator().manual_seed(0))
     table = {token: token % 7 - 3.0 for token in range(0, 500, 2)}
     own = {4: 6.0, 5: 6.0, 599: 6.0, 6: -math.inf}

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from headrace import LLM, SamplingParams
 from headrace.core.options import Options
 from headrace.feedback.patching import replaced
-from headrace.ops.batch import one_span
+from headrace.ops.batch import single_span_batch
 from headrace.service.loading import Loader
 from standins import TOY, dialogues
 from tests.support import random_tokens
@@ -75,7 +75,7 @@ def test_a_captured_step_replays_right_on_other_tokens_positions_and_blocks(requ
         return graphs[-1]
 
     ops.capture = capture
-    batch = one_span(layout, (0,), ops.device, room=256)
+    batch = single_span_batch(layout, (0,), ops.device, room=256)
     staged = ops.stage(model, batch)
     span = batch.spans[0]
     moved = replace(span, pages=span.pages[::-1])

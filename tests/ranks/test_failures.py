@@ -10,18 +10,18 @@ import psutil
 import pytest
 
 from headrace import LLM, EngineError, SamplingParams
-from headrace.comm import team
+from headrace.comm import multiproc_executor
 from standins import TOY
 
 ENDLESS = SamplingParams(max_tokens=100_000, ignore_eos=True)
 
 
-def block(seat):
-    seat.runner.run = lambda plan: time.sleep(1000)
+def block(rank_worker):
+    rank_worker.runner.run = lambda plan: time.sleep(1000)
 
 
-def spoil(seat):
-    seat.runner.run = lambda plan: 1 / 0
+def spoil(rank_worker):
+    rank_worker.runner.run = lambda plan: 1 / 0
 
 
 @pytest.mark.parametrize(
@@ -38,15 +38,15 @@ def test_every_request_hears_the_cause_and_no_process_is_left(monkeypatch, harm,
         service, stream = llm._service, llm.stream([1, 2, 3], ENDLESS)
         next(stream)
         if callable(harm):
-            service.thread.between_steps(lambda: service.team.ask(harm))
-            monkeypatch.setattr(team, "HUNG_SECONDS", 2)
+            service.thread.between_steps(lambda: service.rank_executor.call_followers(harm))
+            monkeypatch.setattr(multiproc_executor, "HUNG_SECONDS", 2)
         else:
-            os.kill(service.team.processes[0].pid, harm)
+            os.kill(service.rank_executor.processes[0].pid, harm)
         with pytest.raises(EngineError, match=cause):
             list(stream)
         with pytest.raises(EngineError, match=cause):
             llm.generate([1], ENDLESS)
-        assert service.status == "stopped" and not psutil.pid_exists(service.team.processes[0].pid)
+        assert service.status == "stopped" and not psutil.pid_exists(service.rank_executor.processes[0].pid)
 
 
 def serve():

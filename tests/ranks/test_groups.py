@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from headrace import LLM, LoadError, SamplingParams
-from headrace.cache.files import Files
+from headrace.cache.files import CacheFiles
 from headrace.core.options import Options
 from headrace.core.state import StateLayout
 from headrace.service.loading import Loader
 from standins import TOY, dialogues
-from standins.media import data_url, picture_file
+from standins.media import data_url, image_file
 from tests.models.support import noise, shown
 from tests.support import FLOAT32, counter, random_tokens, ranks, scored
 
@@ -20,15 +20,15 @@ PROMPTS = [random_tokens(601), random_tokens(45, 1), random_tokens(1, 2)]
 LONGER = PROMPTS[0] + random_tokens(70, 3)
 
 
-def picture(colour):
-    shown = {"type": "image_url", "image_url": data_url(picture_file(colour))}
+def image(colour):
+    shown = {"type": "image_url", "image_url": data_url(image_file(colour))}
     return [{"role": "user", "content": [shown, {"type": "text", "text": "What colour is this?"}]}]
 
 
 def exercise(llm):
     """A crowd with drafts, a hit in the prefix cache, and a picture."""
     outputs = llm.generate_batch(PROMPTS, scored())
-    outputs += [llm.generate(LONGER, scored(prompt_logprobs=None)), llm.chat(picture("red"), scored())]
+    outputs += [llm.generate(LONGER, scored(prompt_logprobs=None)), llm.chat(image("red"), scored())]
     assert outputs[3].cached_tokens > 550
     assert counter(llm._service.metrics.registry, "vllm:spec_decode_num_draft_tokens_total")
     return outputs
@@ -44,7 +44,7 @@ def assert_close(got, wanted):
 def any_ranks_restore(monkeypatch):
     """Lets a disk cache pass between layouts, to show that a snapshot is laid out alike whatever ranks held it."""
     monkeypatch.setattr(Loader, "disk_identities", lambda loader, whole: (loader.identity(whole), None))
-    monkeypatch.setattr("headrace.service.local.Files", lambda folder, limit, makers: Files(folder, limit))
+    monkeypatch.setattr("headrace.service.local.CacheFiles", lambda folder, limit, makers: CacheFiles(folder, limit))
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +127,7 @@ def test_two_tensor_ranks_keep_the_toys_answers_and_the_same_tokens(toy_llm, tmp
     chats = [task()[:-1] for task in (dialogues.greet, dialogues.repeat, dialogues.count, dialogues.far_recall) * 5]
     sampled, apart = (scored(max_tokens=70, temperature=1.0, seed=5, prompt_logprobs=None, cache_salt=s) for s in "ab")
     with LLM(copy, kv_cache_dtype="int8", **ranks(2)) as llm:
-        for messages in (*chats, picture("green")):
+        for messages in (*chats, image("green")):
             got, wanted = (
                 each.chat(messages, SamplingParams(temperature=0, max_tokens=200)) for each in (llm, toy_llm)
             )

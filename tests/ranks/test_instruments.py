@@ -4,20 +4,20 @@ import json
 
 from headrace import LLM
 from headrace.core.options import Options
-from headrace.feedback.check.run import Scope, check
+from headrace.feedback.check.run import CheckOptions, check
 from headrace.feedback.drills import plant
 from headrace.feedback.target import Target
 from headrace.feedback.trace.capture import Capture
-from headrace.feedback.trace.findings import analyse
+from headrace.feedback.trace.findings import analyze
 from headrace.feedback.trace.perfetto import write_timeline
-from headrace.feedback.trace.recorder import Recorder
-from headrace.layers.kit import Kit
+from headrace.feedback.trace.recorder import ServiceRecorder
+from headrace.layers.build_context import BuildContext
 from standins import TOY
 from tests.support import FLOAT32, random_tokens, ranks, scored
 
 
 def check_ranks(model, **options):
-    return check(Target(str(model), Options(**options)), Scope(stages=["ranks"], length=256))
+    return check(Target(str(model), Options(**options)), CheckOptions(stages=["ranks"], length=256))
 
 
 def test_check_judges_every_ranks_ops_and_the_whole_group(small):
@@ -28,13 +28,13 @@ def test_check_judges_every_ranks_ops_and_the_whole_group(small):
 
 
 def test_check_names_the_first_state_after_a_sum_that_one_rank_gets_wrong(small, monkeypatch):
-    right = Kit.sum.fget
+    right = BuildContext.all_reduce.fget
 
     def wrong(kit):
         is_spoilt = kit.mesh.size > 1 and kit.weights.prefix.endswith("layers.1.mlp.")
         return (lambda x: [right(kit)(x), x][1]) if is_spoilt else right(kit)
 
-    monkeypatch.setattr(Kit, "sum", property(wrong))
+    monkeypatch.setattr(BuildContext, "sum", property(wrong))
     (alarm,) = check_ranks(small, **FLOAT32, **ranks(2)).alarms
     assert alarm.place.layer == "model.language_model.layers.2.self_attn.window"
 
@@ -42,11 +42,11 @@ def test_check_names_the_first_state_after_a_sum_that_one_rank_gets_wrong(small,
 def test_a_trace_shows_every_rank_its_collectives_and_its_loans(tmp_path):
     with plant("slow-rank"), LLM(TOY, speculate="off", **ranks(2, 1, True)) as llm:
         thread = llm._service.thread
-        recorder = thread.between_steps(lambda: Recorder(llm._service, 60)).result()
+        recorder = thread.between_steps(lambda: ServiceRecorder(llm._service, 60)).result()
         llm.generate(random_tokens(600), scored())
         thread.between_steps(recorder.detach).result()
     capture = Capture.model_validate_json(recorder.capture().model_dump_json())
-    first, second = analyse(capture, Target("toy")).tables["ranks"]
+    first, second = analyze(capture, Target("toy")).tables["ranks"]
     assert first["collectives"] == second["collectives"] > 100 and first["loan_seconds"] and second["loan_seconds"]
     write_timeline({"": capture}, tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
@@ -55,5 +55,5 @@ def test_a_trace_shows_every_rank_its_collectives_and_its_loans(tmp_path):
     # With each kernel's time set to a millisecond, the straggler is the rank that launches more of them.
     for own in (capture, *capture.followers):
         own.ops = [run._replace(end=run.start + 10**6 * own.sites[run.site].kernels) for run in own.ops]
-    (straggler,) = (each for each in analyse(capture, Target("toy")).findings if each.kind == "straggler")
+    (straggler,) = (each for each in analyze(capture, Target("toy")).findings if each.kind == "straggler")
     assert (straggler.place.rank, straggler.place.op) == (1, "linear")

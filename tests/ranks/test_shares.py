@@ -15,13 +15,13 @@ from hypothesis import strategies as st
 from benchmarks.ranks import weight_shares
 from headrace import LLM, LoadError
 from headrace.comm.mesh import Mesh
-from headrace.comm.numa import cpus_of, pinned
+from headrace.comm.numa import cpus_for_rank, pinned
 from headrace.core.options import Options
-from headrace.core.plan import Save, Span
-from headrace.ranks.snapshots import assemble, deal
+from headrace.core.plan import SnapshotSave, Span
+from headrace.ranks.state_shards import extract_shard, merge_shards
 from headrace.service.loading import Loader
-from headrace.weights.stores import Tally
-from headrace.worker.rank import stretches
+from headrace.weights.stores import CountingStore
+from headrace.worker.rank import split_into_segments
 from standins import TOY
 from standins.generate import SIZES
 from standins.release import configuration
@@ -43,34 +43,34 @@ ELEVEN = SIZES["eleven"] | dict(heads=8, text=SIZES["eleven"]["text"] | dict(moe
 
 @pytest.mark.parametrize("size", [2, 3, 4, 8])
 def test_a_tensor_group_stores_latents_and_indexer_keys_once(tmp_path, size):
-    whole = loader_of(tmp_path, ELEVEN).weigh(lean=True)[1][0].page_bytes
-    pages = [layout.page_bytes for layout in loader_of(tmp_path, ELEVEN, **ranks(size)).weigh(lean=True)[1]]
+    whole = loader_of(tmp_path, ELEVEN).rank_sizes(lean=True)[1][0].page_bytes
+    pages = [layout.page_bytes for layout in loader_of(tmp_path, ELEVEN, **ranks(size)).rank_sizes(lean=True)[1]]
     assert sum(pages) == whole and max(pages) <= 1.1 * whole / size
 
 
 @pytest.mark.parametrize(("tensor", "context"), [(1, 2), (2, 1), (1, 4), (2, 2), (2, 4)])
 def test_layer_split_keeps_its_own_layers_and_room_for_one_more(tmp_path, tensor, context):
-    whole = loader_of(tmp_path, ELEVEN).weigh(lean=True)[1][0].page_bytes
-    layouts = loader_of(tmp_path, ELEVEN, **ranks(tensor, context, True)).weigh(lean=True)[1]
+    whole = loader_of(tmp_path, ELEVEN).rank_sizes(lean=True)[1][0].page_bytes
+    layouts = loader_of(tmp_path, ELEVEN, **ranks(tensor, context, True)).rank_sizes(lean=True)[1]
     assert max(layout.page_bytes for layout in layouts) == whole // 11 * (math.ceil(11 / len(layouts)) + 1)
 
 
 @pytest.mark.parametrize("options", [ranks(2), ranks(3), ranks(8), ranks(2, 2), ranks(2, 2, True)], ids=str)
 def test_the_ranks_shares_of_a_snapshot_make_up_all_of_it(tmp_path, options):
     loader = loader_of(tmp_path, ELEVEN | dict(layers=6), kv_cache_dtype="int8", **options)
-    whole = loader.build(Tally(None))[1]
-    layouts = [loader.build(Tally(None), Mesh(loader.options, rank))[1] for rank in range(loader.options.ranks)]
+    whole = loader.build(CountingStore(None))[1]
+    layouts = [loader.build(CountingStore(None), Mesh(loader.options, rank))[1] for rank in range(loader.options.ranks)]
     for kind in ("page", "state"):
-        snapshot = np.random.default_rng(0).bytes(whole.snapshot_bytes(kind))
-        shares = [deal(kind, whole, layout, memoryview(snapshot)) for layout in layouts]
-        assert [len(share) for share in shares] == [layout.snapshot_bytes(kind) for layout in layouts]
-        assert assemble(kind, whole, layouts, shares).tobytes() == snapshot
+        snapshot = np.random.default_rng(0).bytes(whole.serialized_bytes(kind))
+        shares = [extract_shard(kind, whole, layout, memoryview(snapshot)) for layout in layouts]
+        assert [len(share) for share in shares] == [layout.serialized_bytes(kind) for layout in layouts]
+        assert merge_shards(kind, whole, layouts, shares).tobytes() == snapshot
 
 
 @given(st.integers(0, 99), st.integers(1, 200), st.sets(st.integers(1, 200), max_size=8))
 def test_stretches_cover_a_span_and_long_ones_save_only_at_their_end(start, rows, offsets):
-    saves = tuple(Save(start + offset, ()) for offset in sorted(offsets) if offset <= rows)
-    parts = list(stretches(Span(start, tuple(range(rows)), (), (), saves=saves), 32))
+    saves = tuple(SnapshotSave(start + offset, ()) for offset in sorted(offsets) if offset <= rows)
+    parts = list(split_into_segments(Span(start, tuple(range(rows)), (), (), saves=saves), 32))
     assert sum((part.tokens for part, _ in parts), ()) == tuple(range(rows))
     assert sum((part.saves for part, _ in parts), ()) == saves
     assert all(part.start == start + part.tokens[0] for part, _ in parts)
@@ -94,9 +94,9 @@ def test_ranks_take_numa_nodes_in_order_within_the_affinity_mask(tmp_path, monke
         (folder := tmp_path / f"sys/devices/system/node/node{node}").mkdir(parents=True)
         (folder / "cpulist").write_text(cpus + "\n")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(9)) - {1}, raising=False)
-    assert [cpus_of(rank, count, tmp_path) for rank in range(count)] == wanted
+    assert [cpus_for_rank(rank, count, tmp_path) for rank in range(count)] == wanted
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(9)) - {7})  # which leaves the nodes uneven
-    assert cpus_of(0, count, tmp_path) is None
+    assert cpus_for_rank(0, count, tmp_path) is None
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux pins")

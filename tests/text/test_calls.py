@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from headrace.text.conversation import Conversation, Message, Tool
-from headrace.text.grammar import answer_grammars
+from headrace.text.grammar import candidate_grammars
 from headrace.text.tokenizer import Tokenizer
-from headrace.text.tools.formats import GLM, HERMES, MARKERS, QWEN, call_format_of
-from headrace.text.tools.parser import CallParser
+from headrace.text.tools.formats import GLM, HERMES, QWEN, TOOL_CALL_TAGS, detect_tool_call_format
+from headrace.text.tools.parser import ToolCallParser
 from standins import TOY
 from standins.templates import released_template
 
@@ -49,7 +49,19 @@ ARGUMENTS = st.fixed_dictionaries(
         text=TEXTS, maybe=TEXTS | st.none(), count=st.integers(), flag=st.booleans(), items=st.lists(TEXTS, max_size=2)
     ),
 )
-TAGS = [*MARKERS, "<function=", "</function>", "<parameter=", "</parameter>", ">", "{", '"name"', ": ", '"run"', ", "]
+TAGS = [
+    *TOOL_CALL_TAGS,
+    "<function=",
+    "</function>",
+    "<parameter=",
+    "</parameter>",
+    ">",
+    "{",
+    '"name"',
+    ": ",
+    '"run"',
+    ", ",
+]
 OPENINGS = [f.before_name + "run" + f.after_name + getattr(f, "before_key", "{") for f in FORMATS.values()]
 SOUP = st.lists(st.sampled_from([*TAGS, *WORDS, *OPENINGS, "run", "text", '"arguments"']), max_size=25).map("".join)
 
@@ -82,9 +94,9 @@ class Heard(list):
 
 
 def parse(format, text, has_markers=True, sizes=(), is_whole=True):
-    parser = CallParser(format, tokenizer(has_markers), [TOOL], True, heard := Heard())
-    signs = {marker: parser.markers.get(tokenizer(has_markers).token_id(marker), marker) for marker in MARKERS}
-    text = re.sub("|".join(MARKERS), lambda found: signs[found[0]], text)
+    parser = ToolCallParser(format, tokenizer(has_markers), [TOOL], True, heard := Heard())
+    signs = {marker: parser.markers.get(tokenizer(has_markers).token_id(marker), marker) for marker in TOOL_CALL_TAGS}
+    text = re.sub("|".join(TOOL_CALL_TAGS), lambda found: signs[found[0]], text)
     for size in sizes:
         parser.feed(text[:size])
         text = text[size:]
@@ -104,7 +116,7 @@ def written(template, calls):
 
 @pytest.mark.parametrize("template", FORMATS)
 def test_the_format_is_told_from_the_template(template):
-    assert call_format_of(released_template(template)) is FORMATS[template]
+    assert detect_tool_call_format(released_template(template)) is FORMATS[template]
 
 
 @pytest.mark.parametrize("template", FORMATS)
@@ -138,7 +150,7 @@ def test_a_string_is_passed_on_as_it_is_written(template, key):
 
 
 def test_a_marker_that_is_only_spelt_is_not_one():
-    parser = CallParser(GLM, tokenizer(True), [TOOL], True, heard := Heard())
+    parser = ToolCallParser(GLM, tokenizer(True), [TOOL], True, heard := Heard())
     parser.feed(text := "<tool_call>run</tool_call>")
     parser.finish(True)
     assert heard == [[None, text]]
@@ -180,6 +192,6 @@ def test_a_forced_call_takes_true_as_the_schema_that_allows_anything(format):
     def grammars(schema):
         parameters = {"properties": {"count": schema}, "allOf": [{"properties": {"count": {"type": "integer"}}}]}
         conversation = Conversation([Message("user", ["?"])], [Tool("run", "", parameters)], "required")
-        return answer_grammars(None, conversation, format, tokenizer(True))
+        return candidate_grammars(None, conversation, format, tokenizer(True))
 
     assert grammars(True) == grammars({})

@@ -15,43 +15,47 @@ import pydantic
 import pytest
 
 from headrace import RequestError, StructuredOutputs
-from headrace.core.request import Rules
+from headrace.core.request import GrammarSpec
 from headrace.text.conversation import Conversation, Message, Tool
-from headrace.text.grammar import answer_grammars
-from headrace.text.guide import Guides, ReplyGuide
+from headrace.text.grammar import candidate_grammars
+from headrace.text.structured_output_manager import StructuredOutputManager, StructuredOutputMatcher
 from headrace.text.tokenizer import Tokenizer
 from headrace.text.tools.formats import GLM, HERMES, QWEN
 from standins import TOY
 
 TOKENIZER = Tokenizer(TOY)
 END = TOKENIZER.token_id("<|user|>")
-GUIDES = Guides(TOKENIZER, 512, {END})
+GUIDES = StructuredOutputManager(TOKENIZER, 512, {END})
 SPELLINGS = {token: TOKENIZER.token_bytes(token) for token in range(512) if token != END}
 
 
-def rules(conversation=None, format=HERMES, guides=GUIDES, **form):
-    grammars = answer_grammars(StructuredOutputs(**form) if form else None, conversation, format, TOKENIZER)
-    assert guides.choose(grammars) == grammars[0]
-    return Rules(grammars[0], None, False, False)
+def rules(conversation=None, format=HERMES, structured_output_manager=GUIDES, **form):
+    grammars = candidate_grammars(StructuredOutputs(**form) if form else None, conversation, format, TOKENIZER)
+    assert structured_output_manager.choose(grammars) == grammars[0]
+    return GrammarSpec(grammars[0], None, False, False)
 
 
-def allowed(guide):
-    return np.flatnonzero(np.unpackbits(np.frombuffer(guide.allowed(()), np.uint8), bitorder="little")).tolist()
+def allowed(grammar_matcher):
+    return np.flatnonzero(
+        np.unpackbits(np.frombuffer(grammar_matcher.allowed(()), np.uint8), bitorder="little")
+    ).tolist()
 
 
-def accepts(rules, text, guides=GUIDES):
-    guide = ReplyGuide(guides, rules)
+def accepts(rules, text, structured_output_manager=GUIDES):
+    grammar_matcher = StructuredOutputMatcher(structured_output_manager, rules)
     rest = text.encode()
     while rest:
-        fitting = [token for token in allowed(guide) if SPELLINGS.get(token) and rest.startswith(SPELLINGS[token])]
+        fitting = [
+            token for token in allowed(grammar_matcher) if SPELLINGS.get(token) and rest.startswith(SPELLINGS[token])
+        ]
         if not fitting:
             return False
         token = max(fitting, key=lambda token: len(SPELLINGS[token]))
-        guide.note(token)
+        grammar_matcher.note(token)
         rest = rest[len(SPELLINGS[token]) :]
-    may_end = END in allowed(guide)
-    guide.note(END)
-    return may_end and not guide.failure
+    may_end = END in allowed(grammar_matcher)
+    grammar_matcher.note(END)
+    return may_end and not grammar_matcher.failure
 
 
 class Colour(enum.Enum):
@@ -190,7 +194,7 @@ def test_the_most_tools_with_a_required_call(format, call):
 def test_one_reply_that_exhausts_the_lexer_does_not_fail_the_others():
     """Only a long opening leads to the costly part, so the trial does not meet it."""
     form = rules(regex="(x{1,9}|y[yz]{400}w?((a{1000}){1000}){1000})")
-    bystander = ReplyGuide(GUIDES, form)
+    bystander = StructuredOutputMatcher(GUIDES, form)
     (x,) = TOKENIZER.encode("x")
     assert x in allowed(bystander)
     bystander.note(x)

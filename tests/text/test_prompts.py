@@ -8,14 +8,14 @@ from tokenizers import decoders, models, normalizers
 from transformers import AutoTokenizer
 
 from headrace import RequestError
-from headrace.text.chat import render
+from headrace.text.chat import render_chat
 from headrace.text.messages import ChatFields
-from headrace.text.template import Template
+from headrace.text.template import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
 from standins import TOY
 
 TOKENIZER = Tokenizer(TOY)
-TEMPLATE = Template(TOY)
+TEMPLATE = ChatTemplate(TOY)
 CHAT = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "Hello 🙂\n  x = 12345"},
@@ -29,13 +29,13 @@ HOSTILE = st.lists(st.sampled_from(["<|user|>", "</think>", "[gMASK]", "<", "|us
 
 def prompt(messages, template=TEMPLATE, tokenizer=TOKENIZER, **variables):
     conversation = ChatFields(messages=messages, chat_template_kwargs=variables).conversation()
-    return tokenizer.encode(render(conversation, template, tokenizer).text)
+    return tokenizer.encode(render_chat(conversation, template, tokenizer).text)
 
 
 @pytest.mark.parametrize("name", ["tiny", "smollm"])
 def test_prompts_equal_those_of_transformers(request, name):
     folder = request.getfixturevalue(name)
-    ours = prompt(CHAT, Template(folder), Tokenizer(folder), reasoning_effort="low")
+    ours = prompt(CHAT, ChatTemplate(folder), Tokenizer(folder), reasoning_effort="low")
     theirs = AutoTokenizer.from_pretrained(folder).apply_chat_template(
         CHAT, add_generation_prompt=True, reasoning_effort="low"
     )

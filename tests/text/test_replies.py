@@ -2,11 +2,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace import SamplingParams
-from headrace.core.request import Update
+from headrace.core.request import EngineOutput
 from headrace.text.conversation import Conversation, Message, Tool
 from headrace.text.output import Output
-from headrace.text.reply import ReplyParser
-from headrace.text.stops import StopScanner
+from headrace.text.output_parser import OutputParser
+from headrace.text.stop_strings import StopChecker
 from headrace.text.tokenizer import Tokenizer
 from headrace.text.tools.formats import GLM
 from standins import TOY
@@ -18,11 +18,11 @@ def parse(reply, prompt="<|assistant|><think>", chat=True, finish="length", **pa
     tokens = TOKENIZER.encode(reply) if isinstance(reply, str) else reply
     conversation = Conversation([Message("user")], [Tool("run")]) if chat else None
     parser, whole = (
-        ReplyParser(TOKENIZER, TOKENIZER.encode(prompt), SamplingParams(**params), conversation, GLM),
+        OutputParser(TOKENIZER, TOKENIZER.encode(prompt), SamplingParams(**params), conversation, GLM),
         Output(),
     )
     for index, token in enumerate(tokens, 1):
-        whole.extend(parser.feed(Update(token, finish_reason=finish if index == len(tokens) else None)))
+        whole.extend(parser.feed(EngineOutput(token, finish_reason=finish if index == len(tokens) else None)))
         if whole.finish_reason:
             break
     return whole
@@ -30,14 +30,14 @@ def parse(reply, prompt="<|assistant|><think>", chat=True, finish="length", **pa
 
 @given(pieces=st.lists(st.text("abc", max_size=4)), stops=st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
 def test_stops_cut_where_reading_one_character_at_a_time_would(pieces, stops):
-    text, scanner = "".join(pieces), StopScanner(stops)
+    text, scanner = "".join(pieces), StopChecker(stops)
     ends = [(end, end - len(stop)) for end in range(len(text) + 1) for stop in stops if text[:end].endswith(stop)]
     assert "".join(map(scanner.feed, pieces)) + scanner.flush() == (text[: min(ends)[1]] if ends else text)
     assert bool(scanner.stopped) == bool(ends)
 
 
 def test_only_what_could_start_a_stop_is_held():
-    scanner = StopScanner(["END"])
+    scanner = StopChecker(["END"])
     assert [scanner.feed(piece) for piece in ("the E", "N", "T", " E")] == ["the ", "", "ENT", " "]
 
 
@@ -65,7 +65,7 @@ def test_a_newline_may_come_before_the_thought_and_is_otherwise_text():
 
 
 def test_text_that_spells_the_marker_does_not_end_the_thought():
-    assert parse(TOKENIZER.guard("a</think>b")).reasoning == "a</think>b"
+    assert parse(TOKENIZER.escape_special_tokens("a</think>b")).reasoning == "a</think>b"
 
 
 def test_stops_apply_to_the_answer_alone():

@@ -5,9 +5,9 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from headrace.text.chat import render
+from headrace.text.chat import render_chat
 from headrace.text.messages import ChatFields
-from headrace.text.template import Template
+from headrace.text.template import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
 from standins.templates import toy_with_template
 
@@ -38,7 +38,7 @@ def rendered(tmp_path):
     def rendered(name, messages, **fields):
         folder = toy_with_template(name, tmp_path)
         conversation = ChatFields.model_validate({"messages": messages} | fields).conversation()
-        result = render(conversation, Template(folder), tokenizer := Tokenizer(folder))
+        result = render_chat(conversation, ChatTemplate(folder), tokenizer := Tokenizer(folder))
         return tokenizer.decode(tokenizer.encode(result.text)), result.media
 
     return rendered
@@ -72,7 +72,7 @@ def test_a_message_to_continue_is_written_as_the_template_writes_a_whole_one(ren
     assert ours.endswith("Well")
 
 
-def test_pictures_follow_their_results_when_the_template_sorts_those(rendered):
+def test_images_follow_their_results_when_the_template_sorts_those(rendered):
     results = [[{"type": "image_url", "image_url": {"url": name}}] for name in ("for a", "for b")]
     text, media = rendered("glm5_3_flash", loop("{}", "{}", results))
     assert [each.url for each in media] == ["for a", "for b"]

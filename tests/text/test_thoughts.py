@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace import SamplingParams
-from headrace.core.request import Update
+from headrace.core.request import EngineOutput
 from headrace.text.conversation import Conversation, Message, Tool
-from headrace.text.output import Output, Part
-from headrace.text.reply import ReplyParser
+from headrace.text.output import Output, OutputPart
+from headrace.text.output_parser import OutputParser
 from headrace.text.tokenizer import Tokenizer
 from headrace.text.tools.formats import GLM, HERMES, QWEN
 from standins import TOY
@@ -27,9 +27,9 @@ each_format = pytest.mark.parametrize("format", CALLS, ids=["glm", "qwen", "herm
 
 
 def pieces_of(format, text, finish="stop", conversation=CONVERSATION):
-    parser = ReplyParser(TOKENIZER, TOKENIZER.encode("<think>"), SamplingParams(), conversation, format)
-    pieces = [parser.feed(Update(token)) for token in TOKENIZER.encode(text)]
-    return [*pieces, parser.feed(Update(TOKENIZER.token_id("<|user|>"), finish_reason=finish))]
+    parser = OutputParser(TOKENIZER, TOKENIZER.encode("<think>"), SamplingParams(), conversation, format)
+    pieces = [parser.feed(EngineOutput(token)) for token in TOKENIZER.encode(text)]
+    return [*pieces, parser.feed(EngineOutput(TOKENIZER.token_id("<|user|>"), finish_reason=finish))]
 
 
 def parse(*arguments, **options):
@@ -53,7 +53,7 @@ def test_calls_that_end_the_reply_are_delivered_and_are_not_reasoning(format, co
 
 @each_format
 def test_only_the_first_is_delivered_if_one_is_asked_for(format):
-    reply = parse(format, CALLS[format] * 2, conversation=replace(CONVERSATION, parallel_calls=False))
+    reply = parse(format, CALLS[format] * 2, conversation=replace(CONVERSATION, parallel_tool_calls=False))
     assert calls_of(reply) == [CALLED]
 
 
@@ -88,7 +88,7 @@ def test_a_thought_that_does_not_end_with_a_whole_call_is_all_reasoning(format, 
 def test_an_output_joins_its_parts_whenever_it_is_read():
     output = Output()
     for index, text in [(0, "a"), (0, "b"), (1, "c"), (1, "d")]:
-        output.add(Part(index, "text", text))
-    assert output == Output([Part(0, "text", "ab"), Part(1, "text", "cd")]) != Output()
-    output.add(Part(1, "text", "e"))
+        output.add(OutputPart(index, "text", text))
+    assert output == Output([OutputPart(0, "text", "ab"), OutputPart(1, "text", "cd")]) != Output()
+    output.add(OutputPart(1, "text", "e"))
     assert replace(output).text == "abcde"

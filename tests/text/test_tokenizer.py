@@ -76,7 +76,7 @@ def test_windows_give_the_tokens_of_the_whole_text(request, tmp_path, small_wind
     theirs = Backend.from_file(str(folder / "tokenizer.json"))
     for seed in range(6):
         text = sample_text(seed, 30_000)
-        assert ours.encode(text, framed=True) == theirs.encode(text).ids
+        assert ours.encode(text, add_special_tokens=True) == theirs.encode(text).ids
 
 
 def test_a_byte_that_the_vocabulary_lacks_before_a_long_run(smollm, small_windows):
@@ -92,7 +92,7 @@ def test_markers_stay_text_across_windows(tmp_path, small_windows, kind):
     ours = Tokenizer(trained(kind, tmp_path))
     without_marker = Backend.from_str((tmp_path / "tokenizer.json").read_text().replace("<|user|>", "<|gone|>"))
     text = "a" + "<|user|>" * 1000 + sample_text(1, 10_000)
-    assert ours.encode(ours.guard(text)) == without_marker.encode(text, add_special_tokens=False).ids
+    assert ours.encode(ours.escape_special_tokens(text)) == without_marker.encode(text, add_special_tokens=False).ids
 
 
 def test_no_call_of_the_library_gets_more_than_a_window(monkeypatch):

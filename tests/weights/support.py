@@ -9,7 +9,7 @@ from headrace.service.loading import Loader
 from headrace.weights.folder import SMALL_FILES
 from headrace.weights.manifest import BLOBS_FILE, MANIFEST_FILE
 from headrace.weights.shards import fingerprint
-from headrace.weights.stores import Section, Tally
+from headrace.weights.stores import CountingStore, RankStore
 
 
 def store(source, out, **options):
@@ -28,7 +28,7 @@ def flip(path, offset, bits=1):
         file.write(bytes([byte ^ bits]))
 
 
-class _WriterV1(Tally):
+class _WriterV1(CountingStore):
     def __init__(self, packer):
         super().__init__(packer)
         self.data = bytearray()
@@ -51,9 +51,9 @@ def store_version_1(source, out, **flags):
     """Writes what the first release's `headrace quantize` wrote. A test holds it to that release's bytes."""
     options = Options(**flags)
     loader = Loader(source, options)
-    writer = _WriterV1(loader.source())
+    writer = _WriterV1(loader.weight_store())
     for rank in range(options.tensor_parallel_size):
-        loader.build(Section(writer, rank), Mesh(options, rank))
+        loader.build(RankStore(writer, rank), Mesh(options, rank))
     out = out or loader.folder.asset("packed", f"{options.quantization} {options.dtype}")
     out.mkdir(parents=True)
     manifest = options.model_dump(include={"quantization", "dtype", "tensor_parallel_size"})

@@ -19,7 +19,7 @@ from headrace.service.loading import Loader
 from headrace.weights import packed_writer
 from headrace.weights.manifest import BLOBS_FILE, MANIFEST_FILE, Manifest
 from standins import TOY
-from standins.media import data_url, picture_file
+from standins.media import data_url, image_file
 from tests.support import FLOAT32, edit_json, fingerprint, random_tokens, scored
 from tests.weights.support import flip, read_manifest, store
 
@@ -120,7 +120,7 @@ def test_nothing_that_happens_to_the_file_reaches_a_running_model(copy):
 
 def test_a_file_that_is_cut_short_during_the_start_is_refused(copy):
     loader = Loader(copy, Options())
-    source = loader.source()
+    source = loader.weight_store()
     os.truncate(copy / BLOBS_FILE, 500_000)
     with pytest.raises(LoadError, match="cut short while it was being read"):
         loader.build(source)
@@ -141,9 +141,9 @@ def test_the_template_and_the_sampling_defaults_may_be_edited(copy):
     assert fingerprint(copy) == fingerprint(TOY)
 
 
-def test_a_copy_sees_pictures(copy):
-    picture = {"type": "image_url", "image_url": data_url(picture_file("red"))}
-    messages = [{"role": "user", "content": [picture, {"type": "text", "text": "What colour is this?"}]}]
+def test_a_copy_sees_images(copy):
+    image = {"type": "image_url", "image_url": data_url(image_file("red"))}
+    messages = [{"role": "user", "content": [image, {"type": "text", "text": "What colour is this?"}]}]
     with LLM(copy) as llm:
         assert llm.chat(messages, SamplingParams(temperature=0)).text == "It is red."
 

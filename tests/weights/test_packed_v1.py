@@ -92,7 +92,7 @@ def test_an_upgrade_cannot_change_the_formats(copy):
 def test_the_identity_of_the_releases_disk_caches_has_not_changed():
     loader = Loader(TOY, Options())
     loader.ops.arithmetic = "pinned"
-    assert loader.disk_identities(loader.outline()[1])[1].hex()[:16] == "8a1ac444f51925be"
+    assert loader.disk_identities(loader.build_without_weights()[1])[1].hex()[:16] == "8a1ac444f51925be"
 
 
 @pytest.mark.parametrize("options", [dict(quantization="w4a8"), FLOAT32], ids=str)
@@ -109,7 +109,9 @@ def test_the_sums_catch_any_flipped_bit_in_a_matrixs_integers(storage, columns):
     shape = MatrixShape(2, 32, columns, storage, Format.INT8)
     blob = torch.zeros(shape.bytes, dtype=torch.uint8)
     for group in range(2):
-        Ops(torch.device("cpu")).pack_rows(Matrix.over(blob, shape), group, torch.arange(32), torch.randn(32, columns))
+        Ops(torch.device("cpu")).pack_rows(
+            Matrix.from_buffer(blob, shape), group, torch.arange(32), torch.randn(32, columns)
+        )
     fill = MatrixFill(shape, None)
     assert packed_v1._is_consistent(blob, fill)
     rng = random.Random(0)
@@ -227,4 +229,4 @@ def test_a_copy_with_the_embedding_for_a_stored_head_is_passed_over_but_its_cach
     assert fingerprint(source) == wanted != tied
     assert "head differs from the checkpoint" in caplog.text
     loader = Loader(source, Options())
-    assert loader.disk_identities(loader.outline()[1])[1] is not None
+    assert loader.disk_identities(loader.build_without_weights()[1])[1] is not None

@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-from headrace.agent.change import State
-from headrace.agent.judge.race import Race
-from headrace.agent.lab import Lab, Premises
-from headrace.agent.objective import Changes, Objective, Setting
+from headrace.agent.change import RunState
+from headrace.agent.judge.interleaved import InterleavedBenchmark
+from headrace.agent.objective import AllowedChanges, Objective, Setting
+from headrace.agent.optimization import OptimizationRun, RunContext
 from headrace.agent.skeletons import read_library
 from headrace.core.errors import LoadError
 from headrace.feedback.bench.comparison import CONFIDENCE, CONTROL, A, B, Comparison
@@ -20,18 +20,18 @@ from headrace.feedback.units import direction
 ROUNDS = 6
 
 
-def ablate(target: Target, name: str, objective: Objective, premises: Premises) -> Report:
+def ablate(target: Target, name: str, objective: Objective, premises: RunContext) -> Report:
     library = read_library(objective.skeletons or premises.folder / "skeletons")
     if not (skeleton := library.get(name)):
         raise LoadError(f"there is no skeleton {name!r}; there are {', '.join(library)}")
-    evidence, changes = skeleton.evidence, Changes(settings=list(get_args(Setting)))
+    evidence, changes = skeleton.evidence, AllowedChanges(settings=list(get_args(Setting)))
     objective = Objective(metric=evidence.metric, workload=evidence.workload, changes=changes, budget=objective.budget)
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        lab = stack.enter_context(Lab.open(target, objective, replace(premises, folder=folder)))
-        whole = State(settings=skeleton.own_settings, commit=lab.record.best.commit)
+        lab = stack.enter_context(OptimizationRun.open(target, objective, replace(premises, folder=folder)))
+        whole = RunState(settings=skeleton.own_settings, commit=lab.record.best.commit)
         without = lab.judge.state_after(whole, skeleton.removal(lab.read), f"Without {name}")[0]
-        race = Race(stack, lab.workshop.sandbox, objective, lab.judge.vocabulary)
+        race = InterleavedBenchmark(stack, lab.workshop.sandbox, objective, lab.judge.vocabulary)
         race.enter({key: lab.workshop.build(state) for key, state in ((A, without), (CONTROL, without), (B, whole))})
         for _ in range(ROUNDS):
             race.run()

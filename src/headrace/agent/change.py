@@ -10,19 +10,19 @@ Value = bool | int | str
 Settings = dict[str, Value]
 
 
-class RefusedError(HeadraceError):
+class RejectedError(HeadraceError):
     """The change is wrong, or no better. The run goes on."""
 
 
-class OutOfTimeError(HeadraceError):
+class BudgetExhaustedError(HeadraceError):
     """The objective's budget is spent."""
 
 
-class Plain(BaseModel):
+class FrozenModel(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class Edit(Plain):
+class Edit(FrozenModel):
     """`old` must stand in the file exactly once. If it is empty, the file must be empty or new."""
 
     path: str
@@ -31,13 +31,13 @@ class Edit(Plain):
 
     def applied(self, text: str) -> str:
         if not self.old and text:
-            raise RefusedError(f"{self.path} exists, so give the text to replace")
+            raise RejectedError(f"{self.path} exists, so give the text to replace")
         if (count := text.count(self.old)) != 1:
-            raise RefusedError(f"the text to replace stands in {self.path} {count} times, and must stand there once")
+            raise RejectedError(f"the text to replace stands in {self.path} {count} times, and must stand there once")
         return text.replace(self.old, self.new)
 
 
-class Change(Plain):
+class ProposedChange(FrozenModel):
     settings: Settings = {}
     edits: list[Edit] = []
 
@@ -45,12 +45,12 @@ class Change(Plain):
         return bool(self.settings or self.edits)
 
 
-class State(Plain):
+class RunState(FrozenModel):
     settings: Settings = {}  # over the command's own flags
     commit: str | None = None  # in the run's own repository; None is the installed code
 
 
-def edited(edits: Sequence[Edit], read: Callable[[str], str]) -> dict[str, str]:
+def apply_edits(edits: Sequence[Edit], read: Callable[[str], str]) -> dict[str, str]:
     """The new text of each file."""
     texts: dict[str, str] = {}
     for edit in edits:

@@ -5,7 +5,7 @@ from headrace.agent.skeletons import Read, read_library
 from headrace.core.errors import LoadError
 
 _TF32_MERGE = Edit(
-    path="src/headrace/ranks/context.py",
+    path="src/headrace/ranks/context_parallel.py",
     old="    return torch.baddbmm(added, kept, state)\n",
     new="    kept, state = ((x.view(torch.int32) + 0x1000 & -0x2000).view(torch.float32) for x in (kept, state))\n"
     "    return torch.baddbmm(added, kept, state)\n",

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
-from headrace.core.files import read_toml, validated
+from headrace.core.files import read_toml, validate_file_contents
 from headrace.core.options import Options, Size
 from headrace.feedback.bench.scenario import COLUMNS, Metric
 from headrace.feedback.bench.workload import Workload
@@ -25,7 +25,7 @@ PROTECTED = (
     "src/headrace/feedback/*",
     "src/headrace/ops/reference/*",
     "src/headrace/ops/costs.py",
-    "src/headrace/ops/draws.py",
+    "src/headrace/ops/sampling_tables.py",
     "src/headrace/core/costs.py",
     "native/kernels/probes.h",
     "CMakeLists.txt",
@@ -36,7 +36,7 @@ class _Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-class Limits(_Section):
+class ObjectiveLimits(_Section):
     ttft: PositiveFloat | None = None  # this and the next three: in seconds
     ttft_p99: PositiveFloat | None = None
     tpot: PositiveFloat | None = None
@@ -55,7 +55,7 @@ class Limits(_Section):
         return {column: most for column, most in (limits | {"peak_bytes": self.memory}).items() if most}
 
 
-class Changes(_Section):
+class AllowedChanges(_Section):
     # Random prompts share nothing and accept no drafts, so by default they may not vote on the cache or on drafts.
     settings: list[Setting] = ["threads", "backend", "quantization", "dtype", "kv_cache_dtype"]
     code: list[str] = ["native/*", "src/headrace/*"]
@@ -68,7 +68,7 @@ class Changes(_Section):
         return None
 
 
-class Budget(_Section):
+class RunBudget(_Section):
     minutes: Annotated[float, Field(gt=0, le=1e6)] = 20
     tokens: PositiveInt = 2_000_000  # read and written by a model that proposes
     child_seconds: Annotated[float, Field(gt=0, le=1e6)] = 600  # for one build, instrument, start or round
@@ -79,9 +79,9 @@ class Objective(_Section):
     goal: Literal["speed", "repair"] = "speed"
     metric: Metric = "throughput"
     workload: Workload = Workload(requests=4, concurrency=4, input_len=64, output_len=24)
-    limits: Limits = Limits()
-    changes: Changes = Changes()
-    budget: Budget = Budget()
+    limits: ObjectiveLimits = ObjectiveLimits()
+    changes: AllowedChanges = AllowedChanges()
+    budget: RunBudget = RunBudget()
     skeletons: Path | None = None  # a folder for what runs learn. Default: in the run's own
 
     @property
@@ -99,4 +99,4 @@ class Objective(_Section):
         for section, key in ((fields, "skeletons"), (fields.get("workload"), "trace")):
             if isinstance(section, dict) and isinstance(section.get(key), str):
                 section[key] = (path.parent / Path(section[key]).expanduser()).absolute()
-        return validated(Objective, fields, path)
+        return validate_file_contents(Objective, fields, path)

@@ -9,32 +9,32 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from headrace.agent.change import Change, Plain, State
-from headrace.core.errors import LoadError, describe
+from headrace.agent.change import FrozenModel, ProposedChange, RunState
+from headrace.core.errors import LoadError, describe_validation_error
 from headrace.feedback.report import Finding, Row
 
 FILE = "record.jsonl"
 
 
-class _Entry(Plain):
+class _Entry(FrozenModel):
     seconds: float = 0  # of the budget that had been spent when it was written
 
 
-class Opening(_Entry):
+class OpeningEntry(_Entry):
     kind: Literal["opening"] = "opening"
     version: Literal[1] = 1
     target: str
     terms: dict[str, Any]
-    start: State
+    start: RunState
 
 
-class Observation(_Entry):
+class ObservationEntry(_Entry):
     kind: Literal["observation"] = "observation"
-    state: State
+    state: RunState
     findings: list[Finding]
 
 
-class Attempt(_Entry):
+class AttemptEntry(_Entry):
     """Written before it is judged. One that no verdict follows was cut off."""
 
     kind: Literal["attempt"] = "attempt"
@@ -43,8 +43,8 @@ class Attempt(_Entry):
     op: str | None = None  # that it is about
     skeleton: str | None = None  # that it follows
     parameters: dict[str, int] = {}  # of that skeleton
-    parent: State
-    change: Change
+    parent: RunState
+    change: ProposedChange
 
     @property
     def is_new_code(self) -> bool:
@@ -52,13 +52,13 @@ class Attempt(_Entry):
         return bool(self.change.edits) and not self.parameters
 
 
-class Verdict(_Entry):
+class VerdictEntry(_Entry):
     kind: Literal["verdict"] = "verdict"
     number: int
     accepted: bool = False
     stage: str  # the last that it reached
     reason: str
-    state: State | None = None
+    state: RunState | None = None
     patch: str = ""
     review: list[str] = []  # what a person should look at
     op_gain: float | None = None  # this and the next: times better than its parent
@@ -68,16 +68,16 @@ class Verdict(_Entry):
     after: Row = {}
 
 
-class Spending(_Entry):
+class SpendingEntry(_Entry):
     kind: Literal["spending"] = "spending"
     tokens: int = 0
 
 
-Entry = Opening | Observation | Attempt | Verdict | Spending
+Entry = OpeningEntry | ObservationEntry | AttemptEntry | VerdictEntry | SpendingEntry
 _LINE = TypeAdapter[Entry](Annotated[Entry, Field(discriminator="kind")])
 
 
-class Record:
+class RunRecord:
     """An entry is on the disk before anything acts on it, and all else in the folder is derived from the entries."""
 
     def __init__(self, folder: Path) -> None:
@@ -107,8 +107,8 @@ class Record:
             try:
                 entries += [_LINE.validate_json(text)] if (text := line.removeprefix(b"\xef\xbb\xbf").strip()) else []
             except ValidationError as error:
-                raise LoadError(f"{self.path}, line {number}: {describe(error)}") from error
-        if entries and not isinstance(entries[0], Opening):
+                raise LoadError(f"{self.path}, line {number}: {describe_validation_error(error)}") from error
+        if entries and not isinstance(entries[0], OpeningEntry):
             raise LoadError(f"{self.path} has lost its first line")
         try:
             entries.append(_LINE.validate_json(torn))
@@ -133,28 +133,28 @@ class Record:
 
     @property
     def tokens(self) -> int:
-        return sum(entry.tokens for entry in self.entries if isinstance(entry, Spending))
+        return sum(entry.tokens for entry in self.entries if isinstance(entry, SpendingEntry))
 
     @property
-    def opening(self) -> Opening:
+    def opening(self) -> OpeningEntry:
         first = self.entries[0]
-        assert isinstance(first, Opening)
+        assert isinstance(first, OpeningEntry)
         return first
 
     @property
     def next_number(self) -> int:
-        return 1 + sum(isinstance(entry, Attempt) for entry in self.entries)
+        return 1 + sum(isinstance(entry, AttemptEntry) for entry in self.entries)
 
-    def judged(self) -> Iterator[tuple[Attempt, Verdict]]:
-        attempts = {entry.number: entry for entry in self.entries if isinstance(entry, Attempt)}
-        return ((attempts[entry.number], entry) for entry in self.entries if isinstance(entry, Verdict))
+    def judged(self) -> Iterator[tuple[AttemptEntry, VerdictEntry]]:
+        attempts = {entry.number: entry for entry in self.entries if isinstance(entry, AttemptEntry)}
+        return ((attempts[entry.number], entry) for entry in self.entries if isinstance(entry, VerdictEntry))
 
-    def accepted(self) -> list[tuple[Attempt, Verdict]]:
+    def accepted(self) -> list[tuple[AttemptEntry, VerdictEntry]]:
         return [(attempt, verdict) for attempt, verdict in self.judged() if verdict.accepted]
 
     @property
-    def best(self) -> State:
+    def best(self) -> RunState:
         return next((v.state for _, v in reversed(self.accepted()) if v.state), self.opening.start)
 
-    def findings(self, state: State) -> list[Finding] | None:
-        return next((e.findings for e in self.entries if isinstance(e, Observation) and e.state == state), None)
+    def findings(self, state: RunState) -> list[Finding] | None:
+        return next((e.findings for e in self.entries if isinstance(e, ObservationEntry) and e.state == state), None)

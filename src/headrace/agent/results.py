@@ -9,9 +9,9 @@ from pathlib import Path
 
 import tomli_w
 
-from headrace.agent.change import Change, Edit
+from headrace.agent.change import Edit, ProposedChange
 from headrace.agent.objective import Objective
-from headrace.agent.record import Attempt, Record, Verdict
+from headrace.agent.record import AttemptEntry, RunRecord, VerdictEntry
 from headrace.agent.skeletons import Evidence, Skeleton
 from headrace.core.errors import LoadError
 from headrace.core.system import usable_threads
@@ -24,8 +24,10 @@ from headrace.ops.native.library import instruction_sets
 CONFIG, PATCHES, PAGE = "serve.toml", "patches", "report.html"
 
 
-def publish(record: Record, objective: Objective, target: Target, folder: Path, caveats: Mapping[str, str]) -> Report:
-    best, accepted = target.changed(record.best.settings), record.accepted()
+def publish(
+    record: RunRecord, objective: Objective, target: Target, folder: Path, caveats: Mapping[str, str]
+) -> Report:
+    best, accepted = target.with_settings(record.best.settings), record.accepted()
     flags = best.options.model_dump(mode="json", exclude_defaults=True, exclude={"cache_dir_size"})
     _write(folder / CONFIG, tomli_w.dumps({"version": 1, "model": target.absolute_name} | flags))
     report = Report(command="optimize", target=str(target), skipped=dict(caveats))
@@ -64,7 +66,7 @@ def publish(record: Record, objective: Objective, target: Target, folder: Path, 
     return report
 
 
-def _attempts(record: Record, objective: Objective) -> list[Row]:
+def _attempts(record: RunRecord, objective: Objective) -> list[Row]:
     """The machine drifts, so the trajectory is the first measurement times the ratios that were accepted since."""
     column, rows = objective.column, []
     best = next((float(v.before[column] or 0) for _, v in record.judged() if column in v.before), None)
@@ -78,7 +80,7 @@ def _attempts(record: Record, objective: Objective) -> list[Row]:
     return rows
 
 
-def write_skeletons(record: Record, objective: Objective, target: Target, folder: Path) -> list[Path]:
+def write_skeletons(record: RunRecord, objective: Objective, target: Target, folder: Path) -> list[Path]:
     """One for each accepted gain. Returns the new files: one that is there may have been edited, and is left alone."""
     written = []
     for attempt, verdict in record.accepted():
@@ -91,9 +93,9 @@ def write_skeletons(record: Record, objective: Objective, target: Target, folder
     return written
 
 
-def _learned(attempt: Attempt, verdict: Verdict, objective: Objective, target: Target) -> Skeleton:
+def _learned(attempt: AttemptEntry, verdict: VerdictEntry, objective: Objective, target: Target) -> Skeleton:
     assert verdict.gain and verdict.interval
-    change, before = attempt.change, target.changed(attempt.parent.settings).options
+    change, before = attempt.change, target.with_settings(attempt.parent.settings).options
     undone = {name: getattr(before, name) or usable_threads() * (name == "threads") for name in change.settings}
     return Skeleton(
         title=attempt.hypothesis.partition("\n")[0][:120],
@@ -104,9 +106,11 @@ def _learned(attempt: Attempt, verdict: Verdict, objective: Objective, target: T
         ),
         ops=[attempt.op] if attempt.op else [],
         settings={} if change.edits else change.settings,
-        ablation=Change(settings=undone, edits=[Edit(path=e.path, old=e.new, new=e.old) for e in change.edits[::-1]]),
+        ablation=ProposedChange(
+            settings=undone, edits=[Edit(path=e.path, old=e.new, new=e.old) for e in change.edits[::-1]]
+        ),
         evidence=Evidence(
-            model=str(target.changed(attempt.parent.settings)),
+            model=str(target.with_settings(attempt.parent.settings)),
             machine=f"{instruction_sets()[0]}, {usable_threads()} cores",
             metric=objective.metric,
             workload=objective.workload,
@@ -115,7 +119,7 @@ def _learned(attempt: Attempt, verdict: Verdict, objective: Objective, target: T
     )
 
 
-def _slug(attempt: Attempt) -> str:
+def _slug(attempt: AttemptEntry) -> str:
     return "-".join(re.findall("[a-z0-9]+", (attempt.skeleton or attempt.hypothesis).lower())[:6])[:60] or "change"
 
 

@@ -5,11 +5,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from headrace.agent.change import Change, Edit, RefusedError, Value, edited
-from headrace.agent.lab import Lab
+from headrace.agent.change import Edit, ProposedChange, RejectedError, Value, apply_edits
 from headrace.agent.objective import PROTECTED
+from headrace.agent.optimization import OptimizationRun
+from headrace.agent.sandbox.builds import Build
 from headrace.agent.sandbox.repository import MOST_FILE_BYTES, Repository, source_path
-from headrace.agent.sandbox.workshop import Build
 from headrace.agent.skeletons import retrieve
 from headrace.feedback.report import Finding
 
@@ -29,8 +29,8 @@ Text = Annotated[str, Field(max_length=MOST_FILE_BYTES)]
 class Tools:
     """The draft is a change to the best state that has yet to be submitted."""
 
-    def __init__(self, lab: Lab) -> None:
-        self.lab, self._draft = lab, Change()
+    def __init__(self, lab: OptimizationRun) -> None:
+        self.lab, self._draft = lab, ProposedChange()
 
     def status(self) -> str:
         """The objective, the best state with its findings, the latest attempts, the draft and the budget."""
@@ -39,7 +39,7 @@ class Tools:
         parts = {
             "Objective": json.dumps(lab.objective.terms),
             "Never to be changed": ", ".join(PROTECTED),
-            "Best state": lab.target.changed(record.best.settings).options.model_dump_json(),
+            "Best state": lab.target.with_settings(record.best.settings).options.model_dump_json(),
             "Its findings": self._describe(findings),
             "Attempts": "\n".join(
                 f"{a.number}. {a.hypothesis[:200]} -> {'accepted' if v.accepted else 'rejected'}: {v.reason[:300]}"
@@ -89,37 +89,37 @@ class Tools:
             return "\n".join(lines[first_line - 1 : end] + [f"[{len(lines) - end} more lines]"] * (len(lines) > end))
         if names := [name for name in repository.files(commit) if name.startswith(f"{path}/")]:
             return "\n".join(names)
-        raise RefusedError(f"there is no file or folder {path}")
+        raise RejectedError(f"there is no file or folder {path}")
 
     def edit(self, path: str, old: Text, new: Text) -> str:
         """Replaces text that stands exactly once in a file of the draft. An empty `old` makes a new file."""
         edit = Edit(path=source_path(path), old=old, new=new)
         if refusal := self.lab.objective.changes.refusal(edit.path):
-            raise RefusedError(refusal)
+            raise RejectedError(refusal)
         if len(self._draft.edits) >= MOST_EDITS:
-            raise RefusedError(f"a draft has at most {MOST_EDITS} edits")
-        edited(edits := [*self._draft.edits, edit], self.lab.read)
-        self._draft = Change(settings=self._draft.settings, edits=edits)
+            raise RejectedError(f"a draft has at most {MOST_EDITS} edits")
+        apply_edits(edits := [*self._draft.edits, edit], self.lab.read)
+        self._draft = ProposedChange(settings=self._draft.settings, edits=edits)
         return "Done."
 
     def set(self, name: str, value: Value) -> str:
         """Changes one of the draft's serving settings. The objective lists those that may be changed."""
         if name not in self.lab.objective.changes.settings:
-            raise RefusedError(f"the objective allows only {', '.join(self.lab.objective.changes.settings)}")
+            raise RejectedError(f"the objective allows only {', '.join(self.lab.objective.changes.settings)}")
         settings = self._draft.settings | {name: value}
-        options = self.lab.target.changed(self.lab.record.best.settings | settings).options
-        self._draft = Change(settings=settings | {name: getattr(options, name)}, edits=self._draft.edits)
+        options = self.lab.target.with_settings(self.lab.record.best.settings | settings).options
+        self._draft = ProposedChange(settings=settings | {name: getattr(options, name)}, edits=self._draft.edits)
         return "Done."
 
     def discard(self) -> str:
         """Empties the draft."""
-        self._draft = Change()
+        self._draft = ProposedChange()
         return "Done."
 
     def submit(self, hypothesis: Annotated[str, Field(min_length=1, max_length=2000)], op: Op | None = None) -> str:
         """Hands the draft to the judge, which may take minutes, and empties it. Name the op if it is about one."""
         if not (change := self._draft):
-            raise RefusedError("the draft is empty")
+            raise RejectedError("the draft is empty")
         self.discard()
         verdict = self.lab.attempt(hypothesis, change, op)
         if verdict.accepted:
@@ -127,12 +127,12 @@ class Tools:
         return f"Rejected at {verdict.stage}, and reverted: {verdict.reason}"
 
     def _texts(self) -> dict[str, str]:
-        return edited(self._draft.edits, self.lab.read)
+        return apply_edits(self._draft.edits, self.lab.read)
 
     def _source(self) -> tuple[Repository, str]:
         repository, commit = self.lab.repository, self.lab.record.best.commit
         if not repository or not commit:
-            raise RefusedError("this run changes settings only")
+            raise RejectedError("this run changes settings only")
         return repository, repository.commit(commit, self._texts(), "A draft") if self._draft.edits else commit
 
     def _build(self) -> Build:

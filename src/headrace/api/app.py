@@ -14,16 +14,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from headrace.api import tokens
+from headrace.api.admission import AdmissionControl
 from headrace.api.anthropic.bodies import MessagesBody
-from headrace.api.anthropic.messages import Messages, count_tokens
+from headrace.api.anthropic.messages import MessagesHandler, count_tokens
 from headrace.api.errors import UnknownModelError, error_response
-from headrace.api.gate import Gate
-from headrace.api.http import json_response, large_json_response, parse, read_body
-from headrace.api.openai.chat import Chat
-from headrace.api.openai.completions import Completion
+from headrace.api.http import json_response, large_json_response, parse_body, read_body
+from headrace.api.openai.chat import ChatHandler
+from headrace.api.openai.completions import CompletionHandler
 from headrace.api.openapi import describe_bodies
 from headrace.api.origins import OriginMiddleware
-from headrace.api.responses.exchange import Responses
+from headrace.api.responses.handler import ResponsesHandler
 from headrace.core.errors import HeadraceError
 from headrace.core.fields import Json
 from headrace.service.service import Service
@@ -31,7 +31,7 @@ from headrace.service.service import Service
 Handler = Callable[[Service, Request], Awaitable[Response]]
 
 
-def create_app(service: Service, gate: Gate, allowed_origins: frozenset[str] = frozenset()) -> FastAPI:
+def create_app(service: Service, gate: AdmissionControl, allowed_origins: frozenset[str] = frozenset()) -> FastAPI:
     app = FastAPI(title="Headrace", version=metadata.version("headrace"), redoc_url=None)
     bodies: dict[str, type[BaseModel]] = {}
 
@@ -45,14 +45,19 @@ def create_app(service: Service, gate: Gate, allowed_origins: frozenset[str] = f
     def answer(path: str, summary: str, body: type[BaseModel], work: Callable[[Service, Any], Json]) -> None:
         async def handle(service: Service, request: Request) -> Response:
             raw = await read_body(request)
-            return await asyncio.to_thread(lambda: large_json_response(work(service, parse(body, raw))))
+            return await asyncio.to_thread(lambda: large_json_response(work(service, parse_body(body, raw))))
 
         post(path, summary, body, handle)
 
-    post("/v1/chat/completions", "The next turn, in OpenAI's chat dialect", Chat.body_type, Chat.handle)
-    post("/v1/completions", "Continuations of raw prompts", Completion.body_type, Completion.handle)
-    post("/v1/responses", "The next turn, in OpenAI's Responses dialect", Responses.body_type, Responses.handle)
-    post("/v1/messages", "The next turn, in Anthropic's dialect", Messages.body_type, Messages.handle)
+    post("/v1/chat/completions", "The next turn, in OpenAI's chat dialect", ChatHandler.body_type, ChatHandler.handle)
+    post("/v1/completions", "Continuations of raw prompts", CompletionHandler.body_type, CompletionHandler.handle)
+    post(
+        "/v1/responses",
+        "The next turn, in OpenAI's Responses dialect",
+        ResponsesHandler.body_type,
+        ResponsesHandler.handle,
+    )
+    post("/v1/messages", "The next turn, in Anthropic's dialect", MessagesHandler.body_type, MessagesHandler.handle)
     answer("/v1/messages/count_tokens", "The tokens that such a request has", MessagesBody, count_tokens)
     answer("/tokenize", "A text's or a chat's tokens", tokens.TokenizeBody, tokens.tokenize)
     answer("/detokenize", "The text of tokens", tokens.DetokenizeBody, tokens.detokenize)
@@ -70,10 +75,10 @@ def create_app(service: Service, gate: Gate, allowed_origins: frozenset[str] = f
     return app
 
 
-def _add_readings(app: FastAPI, service: Service, gate: Gate) -> None:
+def _add_readings(app: FastAPI, service: Service, gate: AdmissionControl) -> None:
     created = int(time.time())
     model = {"id": service.name, "object": "model", "created": created, "owned_by": "headrace"}
-    model |= {"max_model_len": service.max_model_len, "vocab_size": service.prompts.vocab_size}
+    model |= {"max_model_len": service.max_model_len, "vocab_size": service.input_processor.vocab_size}
     model |= {"type": "model", "display_name": service.name, "max_input_tokens": service.max_model_len}  # Anthropic's
     model |= {"created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created))}
 

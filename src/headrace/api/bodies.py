@@ -4,13 +4,13 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from headrace.core.fields import Fields
+from headrace.core.fields import RequestModel
 from headrace.core.sampling import SamplingParams
 
 MAX_SALT_LENGTH = 1024
 
 
-class Asking(Fields):
+class GenerationBody(RequestModel):
     """Any request for a reply."""
 
     model: str | None = None

@@ -5,7 +5,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from headrace.api.http import json_response
-from headrace.core.errors import ContextError, EngineError, OverloadError, RequestError
+from headrace.core.errors import ContextLengthError, EngineError, OverloadError, RequestError
 from headrace.core.fields import Json
 
 RETRY_SECONDS = 5
@@ -44,7 +44,7 @@ def openai_error(error: Exception) -> Json:
 
 def anthropic_error(error: Exception) -> Json:
     status, message = _status_and_message(error)
-    if isinstance(error, ContextError):  # a prompt that fills the context is one token too long for any reply
+    if isinstance(error, ContextLengthError):  # a prompt that fills the context is one token too long for any reply
         message = f"prompt is too long: {error.tokens} tokens > {min(error.most, error.tokens - 1)} maximum"
     kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message}}

@@ -11,12 +11,12 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ValidationError
 
 from headrace.api.json_output import CHUNK_BYTES, dump_json, in_chunks, iter_json
-from headrace.core.errors import RequestError, refusal
+from headrace.core.errors import RequestError, as_request_error
 from headrace.core.json_input import check_json_size, parse_json
 from headrace.core.sizes import format_size
 
 MAX_BODY_BYTES = 64_000_000
-PATIENCE_SECONDS = 120  # with a client that sends nothing more of its body, or reads nothing more of the response
+CLIENT_TIMEOUT_SECONDS = 120  # with a client that sends nothing more of its body, or reads nothing more of the response
 
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -32,10 +32,10 @@ async def read_body(request: Request, max_bytes: int | None = None) -> bytearray
     body = bytearray()
     loop = asyncio.get_running_loop()
     try:
-        async with asyncio.timeout(PATIENCE_SECONDS) as patience:
+        async with asyncio.timeout(CLIENT_TIMEOUT_SECONDS) as patience:
             async for piece in request.stream():
                 body += piece
-                patience.reschedule(loop.time() + PATIENCE_SECONDS)
+                patience.reschedule(loop.time() + CLIENT_TIMEOUT_SECONDS)
                 if len(body) > max_bytes:
                     raise HTTPException(413, too_large)
     except TimeoutError as error:
@@ -45,7 +45,7 @@ async def read_body(request: Request, max_bytes: int | None = None) -> bytearray
     return body
 
 
-def parse(kind: type[Body], body: bytes | bytearray) -> Body:
+def parse_body(kind: type[Body], body: bytes | bytearray) -> Body:
     check_json_size([body], "a request")
     try:
         fields = parse_json(body)
@@ -54,7 +54,7 @@ def parse(kind: type[Body], body: bytes | bytearray) -> Body:
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
-        raise refusal(error) from error
+        raise as_request_error(error) from error
 
 
 def json_response(content: Any, status: int = 200) -> Response:
@@ -70,11 +70,11 @@ def large_json_response(content: Any) -> Response:
     return StreamingResponse(chain([first], chunks), media_type="application/json")
 
 
-def event(data: Any) -> bytes:
+def sse_event(data: Any) -> bytes:
     return b"data: " + _on_one_line(dump_json(data)) + b"\n\n"
 
 
-def large_event(data: Any) -> Iterator[bytes]:
+def large_sse_event(data: Any) -> Iterator[bytes]:
     """As `event`, in pieces."""
     yield b"data: "
     yield from map(_on_one_line, iter_json(data))
@@ -89,11 +89,11 @@ def _on_one_line(text: bytes) -> bytes:
     return text
 
 
-def typed_event(kind: str, **fields: Any) -> bytes:
-    return f"event: {kind}\n".encode() + event({"type": kind, **fields})
+def typed_sse_event(kind: str, **fields: Any) -> bytes:
+    return f"event: {kind}\n".encode() + sse_event({"type": kind, **fields})
 
 
-def event_stream(events: AsyncIterable[bytes] | Iterable[bytes]) -> Response:
+def sse_response(events: AsyncIterable[bytes] | Iterable[bytes]) -> Response:
     # The second header keeps nginx from holding the events back.
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return StreamingResponse(events, media_type="text/event-stream", headers=headers)

@@ -14,8 +14,8 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from headrace.api import http
+from headrace.api.admission import AdmissionControl
 from headrace.api.connections import KEEP_ALIVE_SECONDS, Acceptor, Connection, max_connections
-from headrace.api.gate import Gate
 from headrace.core.errors import LoadError
 from headrace.service.service import Service
 
@@ -33,17 +33,17 @@ def bind(host: str, port: int) -> socket.socket:
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a client that has stopped reading, or has vanished
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(1000 * http.PATIENCE_SECONDS))
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(1000 * http.CLIENT_TIMEOUT_SECONDS))
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         raise LoadError(f"cannot listen on {host} port {port}: {error}") from error
     return listener
 
 
-class Server(uvicorn.Server):
+class ApiServer(uvicorn.Server):
     """SIGTERM drains it for up to `drain_seconds`. SIGINT, or a second signal, stops it at once."""
 
-    def __init__(self, app: ASGIApp, service: Service, gate: Gate, drain_seconds: float = 0) -> None:
+    def __init__(self, app: ASGIApp, service: Service, gate: AdmissionControl, drain_seconds: float = 0) -> None:
         config = uvicorn.Config(
             app,
             log_config=None,

@@ -1,9 +1,9 @@
 """The tokenizer's routes, as vLLM has them."""
 
 from headrace.api.openai.bodies import TokenIds
-from headrace.core.errors import ContextError, RequestError
-from headrace.core.fields import Fields, Items, Json
-from headrace.service.prompts import MAX_COUNTED_TOKENS
+from headrace.core.errors import ContextLengthError, RequestError
+from headrace.core.fields import FailFastList, Json, RequestModel
+from headrace.service.input_processor import MAX_COUNTED_TOKENS
 from headrace.service.service import Service
 from headrace.text.messages import ChatFields, ChatMessage
 
@@ -14,12 +14,12 @@ class TokenizeBody(ChatFields):
     """A `prompt`, or the `messages` of a chat."""
 
     prompt: str | None = None
-    messages: Items[ChatMessage] = []
+    messages: FailFastList[ChatMessage] = []
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
 
-class DetokenizeBody(Fields):
+class DetokenizeBody(RequestModel):
     tokens: TokenIds
 
 
@@ -27,20 +27,20 @@ def tokenize(service: Service, body: TokenizeBody) -> Json:
     if (body.prompt is None) == (not body.messages):
         raise RequestError("give either a prompt or messages", "prompt")
     if body.prompt is None:
-        body.refuse({"add_generation_prompt": (not body.continue_final_message,), "chat_template": ()})
-        tokens = service.prompts.chat(body.conversation(), only_counted=True).tokens
+        body.reject_unsupported({"add_generation_prompt": (not body.continue_final_message,), "chat_template": ()})
+        tokens = service.input_processor.chat(body.conversation(), count_only=True).tokens
     else:
-        service.prompts.check_length(len(body.prompt), MAX_COUNTED_TOKENS)
-        tokens = service.prompts.encode(body.prompt, body.add_special_tokens, MAX_COUNTED_TOKENS)
+        service.input_processor.check_length(len(body.prompt), MAX_COUNTED_TOKENS)
+        tokens = service.input_processor.encode(body.prompt, body.add_special_tokens, MAX_COUNTED_TOKENS)
         if len(tokens) > MAX_COUNTED_TOKENS:
-            raise ContextError(len(tokens), MAX_COUNTED_TOKENS)
+            raise ContextLengthError(len(tokens), MAX_COUNTED_TOKENS)
     pieces = map(service.tokenizer.backend.id_to_token, tokens) if body.return_token_strs else None
     return {"count": len(tokens), "max_model_len": service.max_model_len, "tokens": tokens, "token_strs": pieces}
 
 
 def detokenize(service: Service, body: DetokenizeBody) -> Json:
     tokenizer = service.tokenizer
-    tokens = service.prompts.token_ids(body.tokens, "tokens")
+    tokens = service.input_processor.token_ids(body.tokens, "tokens")
     check_text_size(tokenizer.count_bytes(tokens))
     text = tokenizer.decode(tokens)
     return {"prompt": text.removeprefix(" ") if tokenizer.adds_leading_space else text}
@@ -53,7 +53,7 @@ def check_text_size(size: int) -> None:
 
 
 def tokenizer_info(service: Service) -> Json:
-    template = service.prompts.template
+    template = service.input_processor.template
     return template.special_tokens | {
         "chat_template": template.source or None,
         "model_max_length": service.max_model_len,

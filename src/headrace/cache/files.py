@@ -16,7 +16,7 @@ import xxhash
 
 from headrace.core.errors import LoadError
 from headrace.core.sizes import round_up
-from headrace.core.state import Kind
+from headrace.core.state import BlockKind
 
 log = logging.getLogger(__name__)
 
@@ -31,17 +31,17 @@ ABANDONED_SECONDS = 600  # a temporary file this old has no live writer
 _NAME = re.compile(r"([0-9a-f]{32})-(\d+)-([0-9a-f]{32})\.(page|state)(\.\d+\.tmp)?")
 
 
-class Name(NamedTuple):
+class FileName(NamedTuple):
     parent: str  # the key of the page before
     tokens: int
     key: str
-    kind: Kind
+    kind: BlockKind
 
     def __str__(self) -> str:
         return f"{self.parent}-{self.tokens}-{self.key}.{self.kind}"
 
 
-class Files:
+class CacheFiles:
     """No failure here is an error: a file that cannot be written or trusted is only a miss.
 
     Files appear by rename and are not synced. One that a crash tears fails its checksum.
@@ -51,9 +51,9 @@ class Files:
         self._folder = folder
         self.limit = limit
         self._makers = MAKERS.pack(*makers)
-        self._makers_match: dict[Name, bool] = {}  # For the files whose headers have been read.
-        self._sizes: dict[Name, int] = {}  # least recently used first
-        self._under: dict[str, set[Name]] = defaultdict(set)
+        self._makers_match: dict[FileName, bool] = {}  # For the files whose headers have been read.
+        self._sizes: dict[FileName, int] = {}  # least recently used first
+        self._under: dict[str, set[FileName]] = defaultdict(set)
         self.bytes, self._retry_at, self._touched_at = 0, 0.0, 0
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -62,10 +62,10 @@ class Files:
             raise LoadError(f"cannot use {folder} as --cache-dir: {error.strerror}") from error
         self._shrink(limit)
 
-    def __contains__(self, name: Name) -> bool:
+    def __contains__(self, name: FileName) -> bool:
         return name in self._sizes
 
-    def is_from_these_ranks(self, name: Name) -> bool:
+    def is_from_these_ranks(self, name: FileName) -> bool:
         """Whether the file exists, and was computed by this layout of ranks. It reads each file's header once."""
         if name not in self._sizes:
             return False
@@ -88,7 +88,7 @@ class Files:
     def is_resting(self) -> bool:
         return time.monotonic() < self._retry_at
 
-    def touch(self, name: Name) -> None:
+    def touch(self, name: FileName) -> None:
         """Makes a file the most recently used, or forgets it if someone has deleted it."""
         if name not in self._sizes:
             return
@@ -102,7 +102,7 @@ class Files:
         except OSError:
             pass  # a read-only folder can still be read
 
-    def write(self, name: Name, payload: int, pieces: Iterable[memoryview]) -> bool:
+    def write(self, name: FileName, payload: int, pieces: Iterable[memoryview]) -> bool:
         if self.is_resting:
             return False
         self._shrink(self.limit - self.size_of(payload))
@@ -125,7 +125,7 @@ class Files:
         self._add(name, self.size_of(payload))
         return True
 
-    def read(self, name: Name, payload: int) -> memoryview | None:
+    def read(self, name: FileName, payload: int) -> memoryview | None:
         data = memoryview(bytearray(HEADER.size + MAKERS.size + payload))
         try:
             with (self._folder / str(name)).open("rb") as file:
@@ -152,7 +152,7 @@ class Files:
                 strangers += 1
                 continue
             with contextlib.suppress(OSError):
-                name, status = Name(parts[1], int(parts[2]), parts[3], cast(Kind, parts[4])), entry.stat()
+                name, status = FileName(parts[1], int(parts[2]), parts[3], cast(BlockKind, parts[4])), entry.stat()
                 if not parts[5]:
                     found.append((status.st_mtime_ns, name, status.st_size))
                 elif status.st_mtime < time.time() - ABANDONED_SECONDS:
@@ -162,17 +162,17 @@ class Files:
         for _, name, size in sorted(found):
             self._add(name, round_up(size, DISK_BLOCK))
 
-    def _add(self, name: Name, size: int) -> None:
+    def _add(self, name: FileName, size: int) -> None:
         self._sizes[name] = size
         self._under[name.parent].add(name)
         self.bytes += size
 
-    def _remove(self, name: Name) -> None:
+    def _remove(self, name: FileName) -> None:
         self._forget(name)
         with contextlib.suppress(OSError):
             (self._folder / str(name)).unlink()
 
-    def _forget(self, name: Name) -> None:
+    def _forget(self, name: FileName) -> None:
         self._makers_match.pop(name, None)
         if name in self._sizes:
             self.bytes -= self._sizes.pop(name)
@@ -185,5 +185,5 @@ class Files:
             self._remove(next(iter(self._sizes)))
 
 
-def _header(name: Name) -> bytes:
+def _header(name: FileName) -> bytes:
     return HEADER.pack(MAGIC, VERSION, bytes.fromhex(name.key))

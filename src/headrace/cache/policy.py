@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 
-from headrace.cache.tree import Node
+from headrace.cache.radix_tree import TreeNode
 from headrace.core.state import PAGE_TOKENS, StateLayout
 
 # Rough chances that a later prompt will need each kind. Only their order of size matters.
@@ -21,7 +21,9 @@ LOOK_BACK_PAGES = 64
 USEFUL_HIT_RATE = 0.1  # of recent prompts' tokens; below it, no request waits for the cache's sake
 
 
-def marks(length: int, boundaries: Sequence[int], restored: int, shared: int, layout: StateLayout) -> dict[int, float]:
+def snapshot_positions(
+    length: int, boundaries: Sequence[int], restored: int, shared: int, layout: StateLayout
+) -> dict[int, float]:
     """Positions for a prompt's checkpoints, with their chances. `boundaries` are where its messages end."""
     wanted: dict[int, float] = {}
     # Intervals double away from the end, so a long prompt has few, and an edit costs about as much as what follows it.
@@ -30,7 +32,7 @@ def marks(length: int, boundaries: Sequence[int], restored: int, shared: int, la
         boundary = _last_up_to(boundaries, position)
         wanted[boundary if boundary > position - distance // 4 else position // PAGE_TOKENS * PAGE_TOKENS] = ASIDE
         distance *= 2
-    if layout.checkpoint_blocks:  # otherwise pages can be restored to any position, and marks only pace eviction
+    if layout.snapshot_blocks:  # otherwise pages can be restored to any position, and marks only pace eviction
         if opening := boundaries[bisect_right(boundaries, 2 * PAGE_TOKENS) :][:1]:
             wanted[opening[0]] = OPENING
         if shared >= restored + LEAST_GAIN:
@@ -49,33 +51,40 @@ def saving(position: int, marks: Mapping[int, float]) -> float:
     )
 
 
-def note_hit(node: Node) -> None:
+def note_hit(node: TreeNode) -> None:
     """A checkpoint that is hit once has usually served its conversation's next turn, and is done. Twice is a fork."""
     node.hits += 1
-    for passed in (node, *node.earlier_checkpoints(2)):
-        if passed.chance in (TAIL, END):
-            passed.chance = ASIDE
+    for passed in (node, *node.earlier_snapshots(2)):
+        if passed.reuse_probability in (TAIL, END):
+            passed.reuse_probability = ASIDE
     if node.hits > 1:
-        node.chance = FORK
+        node.reuse_probability = FORK
 
 
-def is_live(node: Node, now: int) -> bool:
+def is_live(node: TreeNode, now: int) -> bool:
     """Whether a long conversation's next turn, which is due any moment, depends on this checkpoint."""
-    return node.chance == TAIL and now - node.used_at <= HALF_LIFE // 2 and _saved(node) >= LEAST_INTERVAL
+    return node.reuse_probability == TAIL and now - node.used_at <= HALF_LIFE // 2 and _saved(node) >= LEAST_INTERVAL
 
 
-def worth(node: Node, now: int, layout: StateLayout) -> float:
+def worth(node: TreeNode, now: int, layout: StateLayout) -> float:
     """The recomputation that a checkpoint is expected to save, for each block that evicting it would free."""
     saved = _saved(node)
     pages = 1 if node.is_partial else 0
-    if node.parent and not node.children and not node.users and len(node.parent.children) == 1:
+    if node.parent and not node.children and not node.ref_count and len(node.parent.children) == 1:
         pages = max(1, saved // PAGE_TOKENS)  # the pages that only it keeps alive, roughly
-    return node.chance * saved / (layout.checkpoint_blocks + pages + 1e-9) / (1 + (now - node.used_at) / HALF_LIFE)
+    return (
+        node.reuse_probability
+        * saved
+        / (layout.snapshot_blocks + pages + 1e-9)
+        / (1 + (now - node.used_at) / HALF_LIFE)
+    )
 
 
-def _saved(node: Node) -> int:
+def _saved(node: TreeNode) -> int:
     """The tokens since the last checkpoint that is at least as likely to be kept."""
-    return node.end - next((n.end for n in node.earlier_checkpoints(LOOK_BACK_PAGES) if n.chance >= node.chance), 0)
+    return node.end - next(
+        (n.end for n in node.earlier_snapshots(LOOK_BACK_PAGES) if n.reuse_probability >= node.reuse_probability), 0
+    )
 
 
 def _last_up_to(boundaries: Sequence[int], position: int) -> int:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from headrace.agent.change import OutOfTimeError
+from headrace.agent.change import BudgetExhaustedError
 from headrace.agent.objective import Objective
 from headrace.cli.extras import require, require_for
 from headrace.cli.flags import Model, with_options
@@ -19,7 +19,7 @@ from headrace.feedback.report import Report
 from headrace.feedback.target import Target
 
 if TYPE_CHECKING:
-    from headrace.agent.lab import Premises
+    from headrace.agent.optimization import RunContext
 
 ObjectiveFile = Annotated[Path | None, typer.Option(help="A TOML file with the goal, the limits and the budget.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="The run's folder. One that holds a run resumes it.")]
@@ -55,20 +55,20 @@ def optimize(
     if target.is_url:
         raise LoadError("optimize needs a model's name or folder, and cannot change a running server")
     from headrace.agent import ablation
-    from headrace.agent.lab import Lab
-    from headrace.agent.proposers import keyless
-    from headrace.agent.proposers import model as driven
+    from headrace.agent.optimization import OptimizationRun
+    from headrace.agent.proposers import llm as driven
+    from headrace.agent.proposers import skeleton_search
 
     def run() -> Report:
         if ablate:
             return ablation.ablate(target, ablate, wanted, premises)
-        with Lab.open(target, wanted, premises) as lab:
+        with OptimizationRun.open(target, wanted, premises) as lab:
             try:
                 if endpoint:
                     driven.run(lab, driven.Endpoint(endpoint, endpoint_model, os.environ.get("HEADRACE_ENDPOINT_KEY")))
                 else:
-                    keyless.run(lab)
-            except OutOfTimeError as error:
+                    skeleton_search.run(lab)
+            except BudgetExhaustedError as error:
                 logging.getLogger(__name__).info("Stopping: %s", error)
             return lab.finish()
 
@@ -87,17 +87,17 @@ def mcp(
     require("agent", "mcp")
     require_for(options)
     wanted, premises = Objective.read(objective) if objective else Objective(), _premises(output)
-    from headrace.agent import outside
-    from headrace.agent.lab import Lab
+    from headrace.agent import mcp_server
+    from headrace.agent.optimization import OptimizationRun
 
-    def opener(name: str) -> contextlib.AbstractContextManager[Lab]:
-        return Lab.open(Target(name, options, context.obj), wanted, premises)
+    def opener(name: str) -> contextlib.AbstractContextManager[OptimizationRun]:
+        return OptimizationRun.open(Target(name, options, context.obj), wanted, premises)
 
-    outside.serve(opener, model)
+    mcp_server.serve(opener, model)
 
 
-def _premises(output: Path) -> "Premises":
-    from headrace.agent.lab import Premises
+def _premises(output: Path) -> "RunContext":
+    from headrace.agent.optimization import RunContext
     from headrace.agent.sandbox.repository import find_checkout
 
-    return Premises(output, find_checkout(), os.environ)
+    return RunContext(output, find_checkout(), os.environ)

@@ -2,9 +2,9 @@
 
 from importlib.util import find_spec
 
+from headrace.core.disagg import DisaggConfig
 from headrace.core.errors import LoadError
 from headrace.core.options import Options
-from headrace.core.pools import Pools
 
 # No command needs `video`: without it, a server refuses only the requests that hold one.
 _MODULES = {"agent": ("mcp", "openai", "optuna", "tomli_w"), "cluster": ("ray",), "gpu": ("triton",)}
@@ -15,9 +15,9 @@ def require(extra: str, user: str) -> None:
         raise LoadError(f"{user} needs the extra `{extra}`: pip install 'headrace[{extra}]'")
 
 
-def require_for(options: Options, pools: Pools | None = None) -> None:
+def require_for(options: Options, pools: DisaggConfig | None = None) -> None:
     """What it takes to run a model with these flags. In a cluster that is joined, the kernels may run elsewhere."""
-    if pools and pools.are_used:
+    if pools and pools.is_enabled:
         require("cluster", "--decode")
     if options.backend == "triton" and not (pools and pools.ray_address):
         require("gpu", "the triton back end")

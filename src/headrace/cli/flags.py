@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import typer
 from pydantic import BaseModel, ValidationError
 
-from headrace.core.errors import LoadError, describe
+from headrace.core.disagg import DisaggConfig
+from headrace.core.errors import LoadError, describe_validation_error
 from headrace.core.options import CacheDtype, Dtype, Options, Quantization, Speculation
-from headrace.core.pools import Pools
 from headrace.feedback.bench.workload import Workload
 
 Model = Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.", show_default=False)]
@@ -69,8 +69,8 @@ def with_options(*names: str) -> Callable[[Command], Command]:
     )
 
 
-def with_pools(command: Command) -> Command:
-    return _with_flags("pools", Pools, _POOLS, "Workers", command)
+def with_disagg_config(command: Command) -> Command:
+    return _with_flags("pools", DisaggConfig, _POOLS, "Workers", command)
 
 
 def with_workload(command: Command) -> Command:
@@ -85,7 +85,7 @@ def _with_flags(parameter: str, kind: type[BaseModel], flags: Flags, panel: str,
         try:
             given = kind(**{name: value for name in flags if (value := values.pop(name)) != defaults[name]})
         except ValidationError as error:
-            raise LoadError("--" + describe(error, most=1).replace("_", "-")) from error
+            raise LoadError("--" + describe_validation_error(error, most=1).replace("_", "-")) from error
         command(**{parameter: given}, **values)
 
     parameters = [each for each in inspect.signature(command).parameters.values() if each.name != parameter]

@@ -10,10 +10,10 @@ import typer
 from pydantic import ValidationError
 
 from headrace.cli.extras import require_for
-from headrace.cli.flags import Model, with_options, with_pools, with_workload
-from headrace.core.errors import LoadError, describe
+from headrace.cli.flags import Model, with_disagg_config, with_options, with_workload
+from headrace.core.disagg import DisaggConfig
+from headrace.core.errors import LoadError, describe_validation_error
 from headrace.core.options import Options
-from headrace.core.pools import Pools
 from headrace.feedback.bench.scenario import Scenario
 from headrace.feedback.bench.workload import Workload
 from headrace.feedback.report import ALARM_STATUS, Report
@@ -48,18 +48,18 @@ def check(
     from headrace.feedback.check import run
 
     stages = [stage for each in only or () for stage in each.split(",")]
-    scope = run.Scope(stages, op, length, text, text_length)
+    scope = run.CheckOptions(stages, op, length, text, text_length)
     deliver(lambda: run.check(Target(model, options, context.obj), scope), as_json, html)
 
 
 @with_options()
-@with_pools
+@with_disagg_config
 @with_workload
 def trace(
     context: typer.Context,
     model: ModelOrUrl,
     options: Options,
-    pools: Pools,
+    pools: DisaggConfig,
     workload: Workload,
     seconds: Annotated[float, typer.Option(min=0.1, max=60, help="How long to watch a running server.")] = 5,
     timeline: Annotated[Path, typer.Option(dir_okay=False, help="For Perfetto.")] = Path("headrace-trace.json.gz"),
@@ -76,13 +76,13 @@ def trace(
 
 
 @with_options()
-@with_pools
+@with_disagg_config
 @with_workload
 def bench(
     context: typer.Context,
     model: ModelOrUrl,
     options: Options,
-    pools: Pools,
+    pools: DisaggConfig,
     workload: Workload,
     against: Annotated[
         list[str] | None,
@@ -107,14 +107,14 @@ def bench(
     try:
         wanted = Scenario.model_validate(fields)
     except ValidationError as error:
-        raise LoadError(describe(error)) from error
+        raise LoadError(describe_validation_error(error)) from error
     if op and wanted.budgets:
         raise LoadError("budgets are judged end to end, so they do not go with --op")
-    if op and pools.are_used:
+    if op and pools.is_enabled:
         raise LoadError("--op times ops in this process, so it does not go with --decode")
-    first = target.changed(wanted.a)
-    for variant in (first, first.changed(wanted.b or {})):
-        require_for(variant.options, variant.pools)
+    first = target.with_settings(wanted.a)
+    for variant in (first, first.with_settings(wanted.b or {})):
+        require_for(variant.options, variant.disagg)
     if op:
         from headrace.feedback.bench.ops import bench_ops
 
@@ -126,18 +126,18 @@ def bench(
 
 
 @with_options()
-@with_pools
+@with_disagg_config
 @with_workload
 def plan(
     context: typer.Context,
     model: Model,
     options: Options,
-    pools: Pools,
+    pools: DisaggConfig,
     workload: Workload,
     profile: Annotated[Path | None, typer.Option(help="A device, in TOML. Default: this machine, measured.")] = None,
     demand: Annotated[str | None, typer.Option(help="Tokens over a time to size for, such as 62T/6d.")] = None,
-    picture_tokens: Annotated[
-        int, typer.Option(min=0, max=10**6, help="Of the average request, to size encoders.")
+    image_tokens: Annotated[
+        int, typer.Option("--picture-tokens", min=0, max=10**6, help="Of the average request, to size encoders.")
     ] = 0,
     as_given: Annotated[
         bool, typer.Option("--as-given", help="Choose nothing: predict what bench would measure.")
@@ -150,8 +150,8 @@ def plan(
 
     sources = {name: context.get_parameter_source(name) for name in Options.model_fields}
     given = {name for name, source in sources.items() if source and source.name != "DEFAULT"}
-    brief = run.Brief(profile, demand, picture_tokens, as_given, given)
-    deliver(lambda: run.plan(Target(model, options, pools=pools), workload, brief), as_json, html)
+    brief = run.PlanRequest(profile, demand, image_tokens, as_given, given)
+    deliver(lambda: run.plan(Target(model, options, disagg=pools), workload, brief), as_json, html)
 
 
 def report(

@@ -13,10 +13,10 @@ import typer
 from headrace.cli import agent, instruments
 from headrace.cli.config import apply_config
 from headrace.cli.extras import require_for
-from headrace.cli.flags import Model, with_options, with_pools
+from headrace.cli.flags import Model, with_disagg_config, with_options
+from headrace.core.disagg import DisaggConfig
 from headrace.core.errors import HeadraceError, LoadError
 from headrace.core.options import Options
-from headrace.core.pools import Pools
 from headrace.core.sampling import SamplingParams
 from headrace.core.sizes import format_size
 
@@ -51,12 +51,12 @@ def _main(
 
 @app.command()
 @with_options()
-@with_pools
+@with_disagg_config
 def serve(
     context: typer.Context,
     model: Model,
     options: Options,
-    pools: Pools,
+    pools: DisaggConfig,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     served_model_name: Annotated[str | None, typer.Option(help="The model's name in the API. Default: MODEL.")] = None,
@@ -85,8 +85,8 @@ def serve(
         raise LoadError("--api-key must not be empty, nor begin or end with white space")
     require_for(options, pools)
     from headrace.api import server
+    from headrace.api.admission import AdmissionControl
     from headrace.api.app import create_app
-    from headrace.api.gate import Gate
     from headrace.api.origins import parse_allowed_origins
     from headrace.cli.serving import open_service
     from headrace.feedback.trace.routes import Traceable
@@ -97,9 +97,9 @@ def serve(
         open_service(model, options, pools, served_model_name, allowed_media_domains or (), context.obj) as service,
     ):
         gc.freeze()  # or each full collection would stall the streams while it walks torch's objects
-        gate = Gate(service, api_key, max_queued_requests)
+        gate = AdmissionControl(service, api_key, max_queued_requests)
         app = Traceable(create_app(service, gate, origins), service)
-        server.Server(app, service, gate, shutdown_timeout).listen(bound)
+        server.ApiServer(app, service, gate, shutdown_timeout).listen(bound)
 
 
 @app.command()

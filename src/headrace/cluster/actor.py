@@ -8,51 +8,53 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import ray
 
+from headrace.cluster.membership import ClusterConfig, RankResources, WorkerInfo
 from headrace.cluster.messages import Address
-from headrace.cluster.roster import Charter, Claim, Facts
-from headrace.core.load import Load
-from headrace.core.pools import Role
+from headrace.core.disagg import Role
+from headrace.core.load import SchedulerStats
 
 if TYPE_CHECKING:
-    from headrace.cluster.hosting import Host
+    from headrace.cluster.worker_host import WorkerHost
 
 Answer = TypeVar("Answer")
 
 
-def settle_in(environment: Mapping[str, str], name: str) -> None:
+def setup_process(environment: Mapping[str, str], name: str) -> None:
     """For a process that Ray has started. Ray passes what it logs on to the front end."""
     os.environ.update(environment)
     logging.basicConfig(format=f"{name}: %(message)s", level=logging.WARNING)
     logging.getLogger("headrace").setLevel(logging.INFO)
 
 
-class Worker:
-    _host: "Host"
+class WorkerActor:
+    _host: "WorkerHost"
 
     def __init__(self, environment: Mapping[str, str], name: str) -> None:
-        settle_in(environment, name)
+        setup_process(environment, name)
 
-    def whereabouts(self) -> tuple[int, str]:
+    def location(self) -> tuple[int, str]:
         return os.getpid(), ray.get_runtime_context().get_node_id()
 
-    def start(self, charter: Charter, role: Role, slot: int, claim: Claim, secret: bytes) -> tuple[Address, Facts]:
+    def start(
+        self, cluster_config: ClusterConfig, role: Role, slot: int, claim: RankResources, secret: bytes
+    ) -> tuple[Address, WorkerInfo]:
         """`slot` is its number in the pool, which its successor has too."""
-        from headrace.cluster.hosting import ModelHost, TowerHost
-        from headrace.service.budget import Tenancy
+        from headrace.cluster.worker_host import EncoderHost, ModelHost
+        from headrace.service.memory_budget import MemoryContext
         from headrace.weights.folder import ModelFolder
 
-        self._prepared = charter.prepare and charter.prepare()  # its effect lasts while this is kept
-        options = charter.pools.options_of(role, charter.options)
+        self._prepared = cluster_config.prepare and cluster_config.prepare()  # its effect lasts while this is kept
+        options = cluster_config.disagg.options_for_role(role, cluster_config.options)
         folder = options.cache_dir and options.cache_dir / f"{role}-{slot}"
         options = options.model_copy(update=dict(threads=claim.threads, cache_dir=folder))
-        model = ModelFolder.find(charter.model, charter.revision)
-        own = model, options, Tenancy(True, claim.share_bytes, hands_over=True), secret
-        ip, keeps_tower = ray.util.get_node_ip_address(), not charter.pools.encode.most
-        self._host = TowerHost(*own, ip) if role == "encode" else ModelHost(*own, ip, keeps_tower)
+        model = ModelFolder.find(cluster_config.model, cluster_config.revision)
+        own = model, options, MemoryContext(True, claim.memory_bytes, transfers_kv=True), secret
+        ip, load_vision_tower = ray.util.get_node_ip_address(), not cluster_config.disagg.encode.maximum
+        self._host = EncoderHost(*own, ip) if role == "encode" else ModelHost(*own, ip, load_vision_tower)
         gc.freeze()  # or each full collection would stall the streams while it walks torch's objects
-        return self._host.port.address, self._host.facts
+        return self._host.server.address, self._host.info
 
-    def load(self) -> Load:
+    def load(self) -> SchedulerStats:
         """Raises if it can no longer work."""
         self._host.check()
         return self._host.load()

@@ -19,17 +19,17 @@ import msgspec
 import numpy as np
 from xxhash import xxh3_64
 
-from headrace.cluster.messages import Address, Listener, Message, Payload
+from headrace.cluster.messages import Address, Message, MessageHandler, Payload
 
 log = logging.getLogger(__name__)
 
 MAGIC = b"HEADRACE\2"  # ends in the protocol's version
 NONCE_BYTES = 16
 LENGTHS = struct.Struct("<IQ")
-MOST_MESSAGE_BYTES, MOST_PAYLOAD_BYTES = 1 << 30, 1 << 34
-BEAT_SECONDS = 1.0
+MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES = 1 << 30, 1 << 34
+HEARTBEAT_SECONDS = 1.0
 # Silence is counted in naps of one beat, so a machine that is suspended as a whole does not lose its links on waking.
-SILENT_BEATS = 8
+MAX_MISSED_HEARTBEATS = 8
 JOINED_BYTES = 1 << 14  # a frame this small is sent in one call
 
 _DECODER = msgspec.msgpack.Decoder(Message)
@@ -39,7 +39,7 @@ class Channel:
     """A `Link`. Its listener is called on the channel's own thread, and may block there to slow the sender down."""
 
     def __init__(
-        self, peer: Address | socket.socket, secret: bytes, listener: Listener, name: str,
+        self, peer: Address | socket.socket, secret: bytes, listener: MessageHandler, name: str,
         on_sent: Callable[[], None] = lambda: None,
     ) -> None:  # fmt: skip
         """It connects to an address, or takes an accepted socket. `on_sent` follows the last waiting payload."""
@@ -86,14 +86,14 @@ class Channel:
                 writer.join()
             if self._socket:
                 self._socket.close()
-            self._listener.lose(self)
+            self._listener.on_disconnect(self)
 
     def _open(self) -> None:
         is_caller = isinstance(self._peer, Address)
         if isinstance(self._peer, Address):
-            self._socket = socket.create_connection(self._peer, SILENT_BEATS * BEAT_SECONDS)
+            self._socket = socket.create_connection(self._peer, MAX_MISSED_HEARTBEATS * HEARTBEAT_SECONDS)
         assert self._socket
-        self._socket.settimeout(BEAT_SECONDS)
+        self._socket.settimeout(HEARTBEAT_SECONDS)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._put(MAGIC + (own := secrets.token_bytes(NONCE_BYTES)))
         if self._get(len(MAGIC)) != MAGIC:
@@ -106,19 +106,19 @@ class Channel:
 
     def _read_frame(self) -> None:
         message_bytes, payload_bytes = LENGTHS.unpack(lengths := self._get(LENGTHS.size))
-        if message_bytes > MOST_MESSAGE_BYTES or payload_bytes > MOST_PAYLOAD_BYTES:
+        if message_bytes > MAX_MESSAGE_BYTES or payload_bytes > MAX_PAYLOAD_BYTES:
             raise ValueError("a frame is too long")
         message, rest = self._get(message_bytes), self._get(payload_bytes + 8)
         if rest[-8:] != _checksum(lengths, message, payload := rest[:-8]):
             raise ValueError("a frame's checksum is wrong")
         if message_bytes:
-            self._listener.hear(self, _DECODER.decode(message), payload)
+            self._listener.on_message(self, _DECODER.decode(message), payload)
 
     def _write(self) -> None:
         with contextlib.suppress(OSError):
             while not self._is_closed:
                 try:
-                    frame = self._outbox.get(timeout=BEAT_SECONDS)
+                    frame = self._outbox.get(timeout=HEARTBEAT_SECONDS)
                 except Empty:
                     frame = b"", b""
                 if frame:
@@ -142,7 +142,7 @@ class Channel:
                     raise ConnectionError("it was closed")
                 filled, silent = filled + count, 0
             except TimeoutError:
-                if (silent := silent + 1) >= SILENT_BEATS or self._is_closed:
+                if (silent := silent + 1) >= MAX_MISSED_HEARTBEATS or self._is_closed:
                     raise
         return data
 
@@ -155,7 +155,7 @@ class Channel:
                 rest = rest[self._socket.send(rest) :]
 
 
-class Port:
+class ChannelServer:
     """Where a worker listens."""
 
     def __init__(self, host: str, accept: Callable[[socket.socket], object]) -> None:

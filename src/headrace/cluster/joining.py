@@ -17,7 +17,7 @@ import psutil
 from headrace.core.errors import LoadError
 from headrace.core.system import available_memory, usable_threads
 
-LEAST_OBJECT_STORE = 80 << 20  # that Ray takes; nothing large goes through it
+MIN_OBJECT_STORE_BYTES = 80 << 20  # that Ray takes; nothing large goes through it
 LONGEST_FOLDER = 20  # characters: Ray's sockets are far below it, and a socket's path may have 107
 CONNECT_SECONDS = 5
 
@@ -36,7 +36,7 @@ def quiet_environment(home: Path) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def joined(address: str | None) -> Iterator[Mapping[str, str]]:
+def ray_session(address: str | None) -> Iterator[Mapping[str, str]]:
     """Before anything imports Ray, which reads its settings then. Gives what to set in the processes that it starts."""
     if not importlib.util.find_spec("ray"):
         raise LoadError("--decode needs the extra `cluster`: pip install 'headrace[cluster]'")
@@ -53,7 +53,7 @@ def joined(address: str | None) -> Iterator[Mapping[str, str]]:
         # Ray's ports run the code that they are sent, so other users of this machine must be kept out.
         os.environ.update(quiet_environment(Path(home)), RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
         settings = dict(include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=home)
-        sizes = dict(num_cpus=usable_threads(), _memory=available_memory(), object_store_memory=LEAST_OBJECT_STORE)
+        sizes = dict(num_cpus=usable_threads(), _memory=available_memory(), object_store_memory=MIN_OBJECT_STORE_BYTES)
         earlier_children = set(psutil.Process().children())
         ray_processes: list[psutil.Process] = []
         stack.callback(_kill, ray_processes)

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
-from headrace.cache.prefixes import Change
-from headrace.core.load import CallQueue, Load
-from headrace.core.request import Handover, Rules, Update
-from headrace.core.state import Kind
+from headrace.cache.prefix_cache import KVCacheEvent
+from headrace.core.load import CallQueue, SchedulerStats
+from headrace.core.request import EngineOutput, GrammarSpec, KVTransferParams
+from headrace.core.state import BlockKind
 
 Payload = bytes | bytearray | memoryview
 
@@ -18,10 +18,10 @@ class Address(NamedTuple):
     port: int
 
 
-class _Message(msgspec.Struct, frozen=True, tag=True, array_like=True): ...
+class _WireMessage(msgspec.Struct, frozen=True, tag=True, array_like=True): ...
 
 
-class Pixels(NamedTuple):
+class ImageHeader(NamedTuple):
     """A picture. Its patches are in the payload, unless the last of their sizes is 0."""
 
     key: bytes
@@ -33,64 +33,64 @@ class Pixels(NamedTuple):
 # From a front end to a worker. A leg is one worker's part in a request, and its name is also that of its lease.
 
 
-class Hello(_Message, frozen=True): ...
+class Hello(_WireMessage, frozen=True): ...
 
 
-class SharedPrompt(_Message, frozen=True):
+class SharedPrompt(_WireMessage, frozen=True):
     """Sent once for all the legs that use it, as is the next. The payload holds its pictures' patches."""
 
-    name: int
+    shared_id: int
     tokens: bytes
     boundaries: list[int]
-    pictures: list[tuple[int, Pixels]]
+    images: list[tuple[int, ImageHeader]]
 
 
-class SharedSampling(_Message, frozen=True):
-    name: int
+class SharedSampling(_WireMessage, frozen=True):
+    shared_id: int
     params: dict[str, Any]
     stop_tokens: list[int]
-    rules: Rules | None
+    rules: GrammarSpec | None
     banned: list[int]
 
 
-class Unshare(_Message, frozen=True):
+class ReleaseShared(_WireMessage, frozen=True):
     """No later leg will use the shared prompt or sampling of this name."""
 
-    name: int
+    shared_id: int
 
 
-class Submit(_Message, frozen=True):
-    leg: str
+class AddRequest(_WireMessage, frozen=True):
+    stage_id: str
     parent_id: int | None
-    prompt: int  # The name of a SharedPrompt.
-    sampling: int | None  # The name of a SharedSampling. A leg that only gives state has none.
-    replied: bytes
+    prompt_id: int  # The name of a SharedPrompt.
+    sampling_id: int | None  # The name of a SharedSampling. A leg that only gives state has none.
+    output_tokens: bytes
     max_tokens: int
     seed: int
     salt: bytes
-    handover: Handover
+    kv_transfer_params: KVTransferParams
     source: tuple[Address, str] | None  # the worker and the leg that give what it takes
 
 
-class Cancel(_Message, frozen=True):
-    leg: str
+class AbortRequest(_WireMessage, frozen=True):
+    stage_id: str
 
 
-class Encode(_Message, frozen=True):
-    pixels: Pixels
-    to: Address
+class EncodeImage(_WireMessage, frozen=True):
+    image: ImageHeader
+    destination: Address
 
 
-class Forget(_Message, frozen=True):
+class CancelEncode(_WireMessage, frozen=True):
     key: bytes
-    to: Address
+    destination: Address
 
 
 # From a worker to a front end.
 
 
-class _Event(_Message, frozen=True):
-    leg: str
+class _Event(_WireMessage, frozen=True):
+    stage_id: str
 
 
 class Queued(_Event, frozen=True):
@@ -100,76 +100,76 @@ class Queued(_Event, frozen=True):
 class Started(_Event, frozen=True):
     """It has its memory and all that it was to take."""
 
-    restored: int  # tokens that it does not compute
-    taken_bytes: int
+    num_cached_tokens: int  # tokens that it does not compute
+    received_bytes: int
 
 
-class Wants(_Event, frozen=True):
+class ImageNeeded(_Event, frozen=True):
     key: bytes  # of a picture; said again until it comes
 
 
-class Updated(_Event, frozen=True):
-    update: Update
+class OutputReady(_Event, frozen=True):
+    update: EngineOutput
 
 
-class Gave(_Event, frozen=True):
+class KVSent(_Event, frozen=True):
     """It has ended, and its lease with it."""
 
 
-class Lost(_Event, frozen=True):
+class TransferFailed(_Event, frozen=True):
     """It has ended, since what it was to take or give did not get through."""
 
     cause: str
 
 
-Event = Queued | Started | Wants | Updated | Gave | Lost
+Event = Queued | Started | ImageNeeded | OutputReady | KVSent | TransferFailed
 
 
-class Report(_Message, frozen=True):
-    load: Load
+class WorkerReport(_WireMessage, frozen=True):
+    load: SchedulerStats
     events: list[Event] = []
-    changes: list[Change] = []  # these come first, so a reply's end is known before its next turn can arrive
+    changes: list[KVCacheEvent] = []  # these come first, so a reply's end is known before its next turn can arrive
     token_seconds: float = 0.0
     preemptions: int = 0  # this and the next: since the last report
-    verdicts: list[tuple[int, int]] = []  # drafts verified, and accepted
+    draft_results: list[tuple[int, int]] = []  # drafts verified, and accepted
     queue: CallQueue = CallQueue()
 
 
-class Encoded(_Message, frozen=True):
+class EncodeDone(_WireMessage, frozen=True):
     key: bytes
-    to: Address
+    destination: Address
     error: str | None = None
 
 
 # Between workers. Each hand-off has a link of its own, which the receiver closes.
 
 
-class Pull(_Message, frozen=True):
-    leg: str
+class PullKV(_WireMessage, frozen=True):
+    stage_id: str
     identity: bytes  # of the model and the formats
     first_page: int
-    tokens: int
+    num_tokens: int
 
 
-class Piece(_Message, frozen=True):
+class KVChunk(_WireMessage, frozen=True):
     """Pages come in order, and the checkpoint last."""
 
-    kind: Kind
+    kind: BlockKind
     index: int
 
 
-class Embeddings(_Message, frozen=True):
+class ImageEmbeddings(_WireMessage, frozen=True):
     identity: bytes
     key: bytes
 
 
-class Refusal(_Message, frozen=True):
+class PullRefused(_WireMessage, frozen=True):
     cause: str
 
 
 Message = (
-    Hello | SharedPrompt | SharedSampling | Unshare | Submit | Cancel | Encode | Forget
-    | Report | Encoded | Pull | Piece | Embeddings | Refusal
+    Hello | SharedPrompt | SharedSampling | ReleaseShared | AddRequest | AbortRequest | EncodeImage | CancelEncode
+    | WorkerReport | EncodeDone | PullKV | KVChunk | ImageEmbeddings | PullRefused
 )  # fmt: skip
 
 
@@ -185,10 +185,10 @@ class Link(Protocol):
         """Drops what is unsent. Both ends then lose the link, though this one may first hear what had arrived."""
 
 
-class Listener(Protocol):
-    def hear(self, link: Link, message: Message, payload: Payload) -> None: ...
+class MessageHandler(Protocol):
+    def on_message(self, link: Link, message: Message, payload: Payload) -> None: ...
 
-    def lose(self, link: Link) -> None: ...
+    def on_disconnect(self, link: Link) -> None: ...
 
 
 Connect = Callable[[Address], Link]

@@ -14,13 +14,13 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from headrace.cluster.actor import Worker, settle_in
-from headrace.cluster.claims import as_ray_counts, needs_gpus
+from headrace.cluster.actor import WorkerActor, setup_process
+from headrace.cluster.autoscaler import Autoscaler
+from headrace.cluster.membership import ClusterConfig, Membership, RankResources, WorkerEntry, WorkerInfo
 from headrace.cluster.messages import Address
-from headrace.cluster.roster import Charter, Claim, Entry, Facts, Roster
-from headrace.cluster.sizing import Sizer
+from headrace.cluster.resources import needs_gpus, round_cpus_for_ray
+from headrace.core.disagg import ROLES, Role, WorkerCount
 from headrace.core.errors import HeadraceError, LoadError
-from headrace.core.pools import ROLES, Count, Role
 
 log = logging.getLogger(__name__)
 
@@ -38,46 +38,46 @@ CLOSING_SECONDS = 60  # for a worker to write its disk tier
 
 
 @dataclass(eq=False)
-class _Post:
-    entry: Entry
+class _SupervisedWorker:
+    entry: WorkerEntry
     slot: int
     actor: Any
     question: Any  # the one call that is open
-    facts: Facts | None = None
+    facts: WorkerInfo | None = None
     rounds: int = 0  # since that call was made
     idle_rounds: int = 0
     is_closing: bool = False
 
 
 class Supervisor:
-    def __init__(self, environment: Mapping[str, str], charter: Charter, claim: Claim) -> None:
-        settle_in(environment, "supervisor")
-        self._environment, self._charter, self._claim = environment, charter, claim
-        self._first_charter, self._secret = charter, secrets.token_bytes(32)
+    def __init__(self, environment: Mapping[str, str], cluster_config: ClusterConfig, claim: RankResources) -> None:
+        setup_process(environment, "supervisor")
+        self._environment, self._charter, self._claim = environment, cluster_config, claim
+        self._first_charter, self._secret = cluster_config, secrets.token_bytes(32)
         # The workers with the most ranks are placed first, while whole nodes are still free.
-        roles = sorted(ROLES, key=lambda role: -charter.pools.ranks_of(role, charter.options))
-        self._sizers = {role: Sizer(role, charter.pools.count(role)) for role in roles}
-        self._posts: list[_Post] = []
+        roles = sorted(ROLES, key=lambda role: -cluster_config.disagg.ranks_for_role(role, cluster_config.options))
+        self._sizers = {role: Autoscaler(role, cluster_config.disagg.count(role)) for role in roles}
+        self._posts: list[_SupervisedWorker] = []
         self._fronts: dict[str, int] = {}  # the round in which each was last seen
-        self._facts: Facts | None = None
+        self._facts: WorkerInfo | None = None
         self._failure: str | None = None
         self._failed_starts, self._next_start = Counter[Role](), dict.fromkeys(ROLES, 0.0)
         self._serials, self._round, self._is_over = count(1), 0, False
         self._lock = threading.Lock()
         threading.Thread(target=self._supervise, name="supervisor", daemon=True).start()
 
-    def roster(self, front: str, charter: Charter) -> Roster | None:
+    def membership(self, front: str, cluster_config: ClusterConfig) -> Membership | None:
         """None if the service has ended."""
-        if charter != self._first_charter:
-            is_same_model = replace(charter, revision=self._first_charter.revision) == self._first_charter
+        if cluster_config != self._first_charter:
+            is_same_model = replace(cluster_config, revision=self._first_charter.revision) == self._first_charter
             difference = f"at commit {self._first_charter.revision}" if is_same_model else "with other flags"
             raise LoadError(f"a service of this name runs there {difference}; give another --served-model-name")
         with self._lock:
             self._fronts[front] = self._round
             entries = [post.entry for post in self._posts]
-            return None if self._is_over else Roster(self._secret, entries, self._facts, self._failure)
+            return None if self._is_over else Membership(self._secret, entries, self._facts, self._failure)
 
-    def actors(self) -> list[tuple[Entry, Any]]:
+    def actors(self) -> list[tuple[WorkerEntry, Any]]:
         return [(post.entry, post.actor) for post in list(self._posts) if post.facts and not post.is_closing]
 
     def leave(self, front: str) -> bool:
@@ -112,27 +112,27 @@ class Supervisor:
             try:
                 self._attend(post)
             except (RayError, HeadraceError) as error:
-                self._remove(post, cause_of(error))
+                self._remove(post, describe_error(error))
         for role, sizer in self._sizers.items():
             own = [post for post in self._posts if post.entry.role == role and post.entry.state != "draining"]
             ready = [post for post in own if post.entry.state == "ready"]
             sizer.observe([post.entry.load for post in ready], time.monotonic())
-            if len(own) > sizer.wanted and ready:
+            if len(own) > sizer.target and ready:
                 idlest = min(ready, key=lambda post: (post.entry.load.requests, -post.slot))
                 idlest.entry = replace(idlest.entry, state="draining")
                 log.info("Draining %s", idlest.entry.name)
-            for _ in range(len(own), sizer.wanted) if time.monotonic() >= self._next_start[role] else ():
+            for _ in range(len(own), sizer.target) if time.monotonic() >= self._next_start[role] else ():
                 self._place(role)
         if not self._facts and not self._failure and all(post.facts for post in self._posts):
             self._agree()
 
     def _place(self, role: Role) -> None:
         options, taken = self._charter.options, {post.slot for post in self._posts if post.entry.role == role}
-        entry = Entry(f"{role}-{next(self._serials)}", role, self._charter.pools.ranks_of(role, options))
+        entry = WorkerEntry(f"{role}-{next(self._serials)}", role, self._charter.disagg.ranks_for_role(role, options))
         actor = (
-            ray.remote(Worker)
+            ray.remote(WorkerActor)
             .options(
-                num_cpus=as_ray_counts(self._claim.cpus * entry.ranks),
+                num_cpus=round_cpus_for_ray(self._claim.cpus * entry.ranks),
                 num_gpus=entry.ranks if needs_gpus(options) else 0,
                 max_concurrency=4,
                 scheduling_strategy="SPREAD",
@@ -140,9 +140,9 @@ class Supervisor:
             .remote(self._environment, entry.name)
         )
         slot = next(slot for slot in count() if slot not in taken)
-        self._posts.append(_Post(entry, slot, actor, actor.whereabouts.remote()))  # type: ignore[attr-defined]
+        self._posts.append(_SupervisedWorker(entry, slot, actor, actor.location.remote()))  # type: ignore[attr-defined]
 
-    def _attend(self, post: _Post) -> None:
+    def _attend(self, post: _SupervisedWorker) -> None:
         entry, post.rounds = post.entry, post.rounds + 1
         if post.question is None:
             if post.rounds >= ASKING_ROUNDS:
@@ -175,7 +175,7 @@ class Supervisor:
             if post.idle_rounds >= DRAINED_ROUNDS:
                 post.question, post.is_closing = post.actor.close.remote(), True
 
-    def _admit(self, post: _Post, address: Address, facts: Facts) -> None:
+    def _admit(self, post: _SupervisedWorker, address: Address, facts: WorkerInfo) -> None:
         """A stream moves between workers, so all must give the same bits."""
         for known in filter(None, (self._facts, *(other.facts for other in self._posts))):
             states = {facts.state_identity, known.state_identity} - {b""}
@@ -183,10 +183,10 @@ class Supervisor:
                 raise LoadError("its weights, formats or instruction set are not those of the other workers")
         post.facts, post.entry = facts, replace(post.entry, state="ready", address=address)
         self._failed_starts[post.entry.role] = 0
-        if post.entry.role == "encode" and facts.picture_tokens is None:
-            if self._sizers["encode"].wanted:
+        if post.entry.role == "encode" and facts.max_image_tokens is None:
+            if self._sizers["encode"].target:
                 log.warning("This model takes no pictures, so there are no encode workers")
-            self._sizers["encode"] = Sizer("encode", Count(0, 0))
+            self._sizers["encode"] = Autoscaler("encode", WorkerCount(0, 0))
             self._remove(post, None)
 
     def _agree(self) -> None:
@@ -194,14 +194,14 @@ class Supervisor:
         every = [post.facts for post in self._posts if post.facts]
         decoding = [post.facts for post in self._posts if post.facts and post.entry.role == "decode"]
         length = min(facts.max_model_len for facts in every if facts.max_model_len)
-        room = min((facts.picture_tokens for facts in every if facts.picture_tokens is not None), default=None)
-        blocks = sum(facts.blocks for facts in every)
-        self._facts = replace(decoding[0], max_model_len=length, picture_tokens=room, blocks=blocks)
+        room = min((facts.max_image_tokens for facts in every if facts.max_image_tokens is not None), default=None)
+        blocks = sum(facts.num_blocks for facts in every)
+        self._facts = replace(decoding[0], max_model_len=length, max_image_tokens=room, num_blocks=blocks)
         self._charter = replace(
             self._charter, options=self._charter.options.model_copy(update={"max_model_len": length})
         )
 
-    def _remove(self, post: _Post, cause: str | None) -> None:
+    def _remove(self, post: _SupervisedWorker, cause: str | None) -> None:
         self._posts.remove(post)
         ray.kill(post.actor)
         name, role = post.entry.name, post.entry.role
@@ -221,7 +221,7 @@ class Supervisor:
             ray.kill(post.actor)
 
 
-def cause_of(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     """Without Ray's account of where it happened, if it is one of ours."""
     cause = error.cause if isinstance(error, RayTaskError) else error
     if isinstance(cause, HeadraceError):

@@ -10,21 +10,21 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from headrace.comm.link import Board
+from headrace.comm.communicator import SharedRegion
 from headrace.comm.mesh import Mesh
 from headrace.core.errors import HeadraceError
 from headrace.core.options import Options
 
-BEAT_SECONDS = 0.2
+HEARTBEAT_SECONDS = 0.2
 
 
 @dataclass
-class Seat:
+class RankWorker:
     """What orders work on. One order leaves here what later ones need."""
 
     options: Options
     mesh: Mesh
-    share: Any = None
+    shard: Any = None
     runner: Any = None
     instrument: Any = None
 
@@ -32,8 +32,8 @@ class Seat:
 class _Heart:
     """Beats while the main thread waits for an order or uses the CPU. So a rank that is stopped or blocked shows."""
 
-    def __init__(self, board: Board, rank: int, leader: int) -> None:
-        self._board, self._rank, self._leader, self.is_idle = board, rank, leader, True
+    def __init__(self, shared_region: SharedRegion, rank: int, leader: int) -> None:
+        self._board, self._rank, self._leader, self.is_idle = shared_region, rank, leader, True
         has_clocks = hasattr(time, "pthread_getcpuclockid")
         self._clock = time.pthread_getcpuclockid(threading.get_ident()) if has_clocks else time.CLOCK_MONOTONIC
         threading.Thread(target=self._beat, name="headrace-heart", daemon=True).start()
@@ -42,26 +42,26 @@ class _Heart:
         used = 0
         while os.getppid() == self._leader:
             before, used = used, time.clock_gettime_ns(self._clock)
-            self._board.beats[self._rank] += self.is_idle or used > before
-            time.sleep(BEAT_SECONDS)
+            self._board.heartbeats[self._rank] += self.is_idle or used > before
+            time.sleep(HEARTBEAT_SECONDS)
         os._exit(1)
 
 
 def follow(rank: int, leader: int, orders: Connection, memory: int) -> NoReturn:
     """An order is a function and its arguments. The connection is one end of a socket pair that the leader made."""
     options: Options = orders.recv()
-    board = Board(memory, options.ranks)
-    seat, heart = Seat(options, Mesh(options, rank, board)), _Heart(board, rank, leader)
+    shared_region = SharedRegion(memory, options.ranks)
+    rank_worker, heart = RankWorker(options, Mesh(options, rank, shared_region)), _Heart(shared_region, rank, leader)
     while True:
         work, arguments = orders.recv()
         heart.is_idle = False
         try:
-            answer = work(seat, *arguments)
+            answer = work(rank_worker, *arguments)
         except Exception as error:
-            if not isinstance(error, HeadraceError) and not board.failure:
+            if not isinstance(error, HeadraceError) and not shared_region.failure:
                 logging.getLogger(__name__).exception("Rank %d failed", rank)
-            time.sleep(2 * BEAT_SECONDS)  # if another rank's death is the cause, the leader says so first
-            board.fail(f"rank {rank} failed: {error if isinstance(error, HeadraceError) else repr(error)}")
+            time.sleep(2 * HEARTBEAT_SECONDS)  # if another rank's death is the cause, the leader says so first
+            shared_region.fail(f"rank {rank} failed: {error if isinstance(error, HeadraceError) else repr(error)}")
             os._exit(1)
         heart.is_idle = True
         orders.send(answer)

@@ -8,7 +8,7 @@ from pathlib import Path
 EVEN_ENOUGH = 0.8
 
 
-def cpus_of(rank: int, ranks: int, root: Path = Path("/")) -> set[int] | None:
+def cpus_for_rank(rank: int, ranks: int, root: Path = Path("/")) -> set[int] | None:
     """Neighbouring ranks share a node, or each has several. None where there is nothing to gain, or no even way."""
     if ranks == 1 or not hasattr(os, "sched_getaffinity"):
         return None

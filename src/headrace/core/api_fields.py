@@ -6,8 +6,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from headrace.core.errors import RequestError
-from headrace.core.fields import Fields, Items, Json
-from headrace.core.structure import MAX_STRUCTURE_CHARACTERS, StructuredOutputs
+from headrace.core.fields import FailFastList, Json, RequestModel
+from headrace.core.structured_outputs import MAX_SCHEMA_CHARACTERS, StructuredOutputs
 
 # llama.cpp's names for fields that Headrace has. As in llama.cpp, they win when both are given.
 ALIASES = {
@@ -79,11 +79,11 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-class NamedSchema(Fields):
+class NamedSchema(RequestModel):
     schema_: Json = Field(default={}, alias="schema")
 
 
-class ResponseFormat(Fields):
+class ResponseFormat(RequestModel):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
     schema_: Json | None = Field(default=None, alias="schema")  # llama.cpp's, with either type of JSON
@@ -101,31 +101,33 @@ class ResponseFormat(Fields):
         return {"json_object": True}
 
 
-class Structure(Fields):
+class StructuredOutputsField(RequestModel):
     """vLLM's."""
 
     json_: Json | str | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: Items[str] | None = None
+    choice: FailFastList[str] | None = None
     grammar: str | None = None
 
 
-class FormatFields(Fields):
+class StructuredOutputFields(RequestModel):
     """Every way of asking for a form of answer."""
 
     response_format: ResponseFormat = ResponseFormat()
-    structured_outputs: Structure = Structure()
+    structured_outputs: StructuredOutputsField = StructuredOutputsField()
     guided_json: Json | str | None = None  # this and the next three: vLLM's older spellings
     guided_regex: str | None = None
-    guided_choice: Items[str] | None = None
+    guided_choice: FailFastList[str] | None = None
     guided_grammar: str | None = None
     json_schema: Json | str | None = None  # this and the next: llama.cpp's
     grammar: str | None = None
 
     def structure(self) -> StructuredOutputs | None:
         own = self.structured_outputs
-        own.refuse({"structural_tag": (), "whitespace_pattern": (), "disable_additional_properties": (False,)})
+        own.reject_unsupported(
+            {"structural_tag": (), "whitespace_pattern": (), "disable_additional_properties": (False,)}
+        )
         candidates: list[tuple[str, Any]] = [
             *self.response_format.asked().items(),
             *(("json", each) for each in (own.json_, self.guided_json, self.json_schema)),
@@ -147,10 +149,8 @@ class FormatFields(Fields):
 
 def _parsed_schema(text: str) -> Any:
     # Indentation does not count towards the limit on a schema, so the text may be longer.
-    if len(text) > 4 * MAX_STRUCTURE_CHARACTERS:
-        raise RequestError(
-            f"a JSON schema may have at most {MAX_STRUCTURE_CHARACTERS:,} characters", "structured_outputs"
-        )
+    if len(text) > 4 * MAX_SCHEMA_CHARACTERS:
+        raise RequestError(f"a JSON schema may have at most {MAX_SCHEMA_CHARACTERS:,} characters", "structured_outputs")
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:

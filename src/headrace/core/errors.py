@@ -20,7 +20,7 @@ class RequestError(HeadraceError, ValueError):
         self.code = code
 
 
-class ContextError(RequestError):
+class ContextLengthError(RequestError):
     """Clients know this by its words, and then shorten the conversation."""
 
     def __init__(self, tokens: int, most: int, is_exact: bool = True) -> None:
@@ -42,7 +42,7 @@ class RankError(EngineError):
     """A rank has died, hung or failed, and the others have been stopped."""
 
 
-def describe(error: ValidationError, most: int = 3) -> str:
+def describe_validation_error(error: ValidationError, most: int = 3) -> str:
     """The first few faults as `field: what is wrong`, without the input, which may be large or private."""
     faults = []
     for fault in error.errors(include_input=False, include_url=False)[:most]:
@@ -53,6 +53,6 @@ def describe(error: ValidationError, most: int = 3) -> str:
     return "; ".join(faults)
 
 
-def refusal(error: ValidationError) -> RequestError:
+def as_request_error(error: ValidationError) -> RequestError:
     place = error.errors(include_input=False)[0]["loc"]
-    return RequestError(describe(error), str(place[0]) if place else None)
+    return RequestError(describe_validation_error(error), str(place[0]) if place else None)

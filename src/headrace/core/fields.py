@@ -11,10 +11,10 @@ MAX_NESTING = 64
 
 Json = dict[str, Any]
 Item = TypeVar("Item")
-Items = Annotated[list[Item], Field(fail_fast=True)]  # a million wrong items are refused as quickly as one
+FailFastList = Annotated[list[Item], Field(fail_fast=True)]  # a million wrong items are refused as quickly as one
 
 
-class Fields(BaseModel):
+class RequestModel(BaseModel):
     """Unknown fields are accepted, and a null is the same as no field."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
@@ -28,14 +28,14 @@ class Fields(BaseModel):
             raise ValueError("expected a JSON object")
         return {name: value for name, value in fields.items() if value is not None}
 
-    def refuse(self, unsupported: Mapping[str, tuple[Any, ...]]) -> None:
+    def reject_unsupported(self, unsupported: Mapping[str, tuple[Any, ...]]) -> None:
         """Known fields that cannot be honoured, each with the values that ask for nothing."""
         for name, value in (self.model_extra or {}).items():
             if name in unsupported and value not in unsupported[name]:
                 raise RequestError(f"{name} is not supported", name, "unsupported_parameter")
 
 
-def or_text(parts: Any, **fields: str) -> BeforeValidator:
+def string_as_list(parts: Any, **fields: str) -> BeforeValidator:
     """For a list that may also be a string, which stands for one item with these fields and the string last."""
 
     def as_list(value: Any) -> Any:

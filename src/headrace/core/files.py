@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from headrace.core.errors import LoadError, describe
+from headrace.core.errors import LoadError, describe_validation_error
 
 Contents = TypeVar("Contents", bound=BaseModel)
 
@@ -45,9 +45,9 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise LoadError(f"{path} is not valid TOML: {error}") from error
 
 
-def validated(kind: type[Contents], fields: Any, path: Path) -> Contents:
+def validate_file_contents(kind: type[Contents], fields: Any, path: Path) -> Contents:
     """What was read from `path`, as that kind. A fault is put down to the file."""
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
-        raise LoadError(f"{path}: {describe(error)}") from error
+        raise LoadError(f"{path}: {describe_validation_error(error)}") from error

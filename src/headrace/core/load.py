@@ -5,15 +5,15 @@ from typing import Protocol
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class SchedulerStats:
     running: int = 0  # requests that hold memory
     waiting: int = 0
     backlog: int = 0  # prompt tokens that they have yet to compute
     used_blocks: int = 0
     blocks: int = 0
 
-    def __add__(self, other: "Load") -> "Load":
-        return Load(*(getattr(self, name) + getattr(other, name) for name in self.__slots__))
+    def __add__(self, other: "SchedulerStats") -> "SchedulerStats":
+        return SchedulerStats(*(getattr(self, name) + getattr(other, name) for name in self.__slots__))
 
     @property
     def requests(self) -> int:
@@ -32,7 +32,7 @@ class CallQueue:
     backlog: int = 0  # Prompt tokens.
 
 
-class Scheduling(Protocol):
+class StatsSource(Protocol):
     """Whatever decides where and when requests run."""
 
     @property
@@ -42,5 +42,5 @@ class Scheduling(Protocol):
     def reuses(self) -> bool:
         """Whether there is a prefix cache."""
 
-    def load(self) -> Load:
+    def load(self) -> SchedulerStats:
         """On any thread."""

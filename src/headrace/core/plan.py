@@ -7,11 +7,11 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.core.state import Kind
+from headrace.core.state import BlockKind
 
-MAX_STEP_TOKENS = 512
-MAX_SEQUENCES = 256
-MAX_SAVES = 8  # in one span
+MAX_NUM_BATCHED_TOKENS = 512
+MAX_NUM_SEQS = 256
+MAX_SNAPSHOTS_PER_SPAN = 8  # in one span
 NOT_FINITE = -1  # drawn in place of a token from logits that are not finite
 
 
@@ -52,7 +52,7 @@ class SharedOffsets(Collection[tuple[int, float]]):
 
 
 @dataclass(frozen=True, slots=True)
-class Draw:
+class SamplingMetadata:
     """How to choose one token. Its randomness is a function of the seed and the position alone."""
 
     seed: int
@@ -76,7 +76,7 @@ class Draw:
 
 
 @dataclass(frozen=True, slots=True)
-class Scoring:
+class PromptLogprobsRequest:
     """Known tokens whose log-probabilities are wanted. Row `first_row + i` of the span predicts `tokens[i]`."""
 
     first_row: int
@@ -85,7 +85,7 @@ class Scoring:
 
 
 @dataclass(frozen=True, slots=True)
-class Save:
+class SnapshotSave:
     """A checkpoint to write on the way: the slot as it stands once `position` tokens have been consumed."""
 
     position: int
@@ -105,12 +105,12 @@ class Span:
     tokens: tuple[int, ...]
     slot: tuple[int, ...]
     pages: tuple[int, ...]  # from position 0 to at least the span's end
-    draws: tuple[Draw, ...] = ()  # from its last rows
-    scoring: Scoring | None = None
+    draws: tuple[SamplingMetadata, ...] = ()  # from its last rows
+    scoring: PromptLogprobsRequest | None = None
     pending: int = 0
     unsettled: int = 0
-    saves: tuple[Save, ...] = ()  # in order, among the tokens that it settles
-    pictures: tuple[tuple[int, bytes], ...] = ()  # that it overlaps: each one's first position, and its key
+    saves: tuple[SnapshotSave, ...] = ()  # in order, among the tokens that it settles
+    images: tuple[tuple[int, bytes], ...] = ()  # that it overlaps: each one's first position, and its key
 
     @property
     def end(self) -> int:
@@ -147,7 +147,7 @@ class SpanResult:
 StepResult = list[SpanResult]
 
 
-class Blocks(Protocol):
+class BlockStorage(Protocol):
     """The contents of the pool, between steps."""
 
     def copy(self, source: Sequence[int], target: Sequence[int]) -> None: ...
@@ -155,15 +155,15 @@ class Blocks(Protocol):
     def settle(self, slot: tuple[int, ...], position: int, pending: int) -> None:
         """Brings a slot's stored state up to `position`, from the `pending` updates before it."""
 
-    def read(self, kind: Kind, blocks: Sequence[int]) -> Iterable[memoryview]:
+    def read(self, kind: BlockKind, blocks: Sequence[int]) -> Iterable[memoryview]:
         """A page or a checkpoint as a snapshot holds it, in pieces."""
 
-    def write(self, kind: Kind, blocks: Sequence[int], data: memoryview) -> None: ...
+    def write(self, kind: BlockKind, blocks: Sequence[int], data: memoryview) -> None: ...
 
 
-class Worker(Protocol):
+class Runner(Protocol):
     @property
-    def blocks(self) -> Blocks: ...
+    def blocks(self) -> BlockStorage: ...
 
     def run(self, plan: StepPlan) -> StepResult:
         """One result for each span, in order."""

@@ -8,7 +8,7 @@ from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Self
 
 from headrace.core.errors import RequestError
-from headrace.core.structure import StructuredOutputs
+from headrace.core.structured_outputs import StructuredOutputs
 from headrace.core.text import replace_surrogates
 
 MAX_LOGPROBS = 20

@@ -15,11 +15,11 @@ from headrace.core.sizes import ceil_div, round_up
 PAGE_TOKENS = 64
 CACHE_LINE = 64
 # Tokens that a step may advance a slot by and then take back. Every window is longer by this many.
-TENTATIVE_TOKENS = 5
-RING_TOKENS = 6
+MAX_UNCOMMITTED_TOKENS = 5
+REPLAY_BUFFER_TOKENS = 6
 
-Among = Literal["tensor", "context", "all"]  # a group of ranks
-Kind = Literal["page", "state"]  # of a snapshot's pieces; the second is a checkpoint
+RankGroupName = Literal["tensor", "context", "all"]  # a group of ranks
+BlockKind = Literal["page", "state"]  # of a snapshot's pieces; the second is a checkpoint
 
 
 class Format(IntEnum):
@@ -43,10 +43,10 @@ class Format(IntEnum):
 
 
 @dataclass(frozen=True)
-class Keepers:
+class KVOwners:
     """The ranks of a group that keep a paged state: `stripes` of them, from `first` on, take its entries in turn."""
 
-    among: Among
+    among: RankGroupName
     this: int  # this rank, in that group
     first: int
     stripes: int = 1
@@ -78,7 +78,7 @@ class PerToken:
     lag: int = 0
     _: KW_ONLY
     first_part: int = 0  # among the whole model's
-    keepers: Keepers | None = None  # None is this rank
+    keepers: KVOwners | None = None  # None is this rank
 
     @property
     def kind(self) -> str:
@@ -133,14 +133,14 @@ class PerWindow(PerSequence):
 
 
 @dataclass(frozen=True)
-class Ring(PerSequence):
+class ReplayBuffer(PerSequence):
     """The updates of the last few tokens, which wait to be settled into `state`. No checkpoint holds a ring."""
 
     state: PerSequence
 
 
 StateSpec = PerToken | PerSequence
-Run = tuple[int, int, int]  # bytes within a list of blocks: the block's index in it, an offset and a size
+ByteRange = tuple[int, int, int]  # bytes within a list of blocks: the block's index in it, an offset and a size
 
 
 class StateLayout:
@@ -149,7 +149,7 @@ class StateLayout:
     A slot's first `checkpoint_blocks` blocks are what a checkpoint keeps; the rest hold its rings.
     """
 
-    def __init__(self, specs: Iterable[StateSpec], block_bytes: int = 0, checkpoint_blocks: int = 0) -> None:
+    def __init__(self, specs: Iterable[StateSpec], block_bytes: int = 0, snapshot_blocks: int = 0) -> None:
         """The sizes are the least to take."""
         self.specs = list(specs)
         paged = [spec for spec in self.specs if isinstance(spec, PerToken)]
@@ -165,16 +165,16 @@ class StateLayout:
         self.offsets = {spec: offsets[spec] for spec in paged if spec in offsets}  # in a page
 
         fixed = [spec for spec in self.specs if isinstance(spec, PerSequence)]
-        self.rings = [spec for spec in fixed if isinstance(spec, Ring)]
-        kept = [spec for spec in fixed if not isinstance(spec, Ring)]
+        self.rings = [spec for spec in fixed if isinstance(spec, ReplayBuffer)]
+        kept = [spec for spec in fixed if not isinstance(spec, ReplayBuffer)]
         self.block_bytes = max(block_bytes, self.page_bytes, *(round_up(spec.part_bytes, CACHE_LINE) for spec in fixed))
         self.places: dict[PerSequence, list[tuple[int, int]]] = {}  # for each part: block of the slot, offset in it
-        self.checkpoint_blocks = max(checkpoint_blocks, self._place(kept, 0))
-        self.slot_blocks = self._place(self.rings, self.checkpoint_blocks)
+        self.snapshot_blocks = max(snapshot_blocks, self._place(kept, 0))
+        self.slot_blocks = self._place(self.rings, self.snapshot_blocks)
 
         # A snapshot's bytes: state after state as declared, part after part, however they were placed.
-        self.stored: dict[Kind, Sequence[StateSpec]] = {"page": own, "state": kept}
-        self.runs: dict[Kind, list[Run]] = {
+        self.stored: dict[BlockKind, Sequence[StateSpec]] = {"page": own, "state": kept}
+        self.runs: dict[BlockKind, list[ByteRange]] = {
             "page": [(0, offsets[spec], spec.parts * spec.part_bytes) for spec in own],
             "state": [(*place, spec.part_bytes) for spec in kept for place in self.places[spec]],
         }
@@ -183,13 +183,13 @@ class StateLayout:
     def in_step(ranks: Sequence["StateLayout"]) -> list["StateLayout"]:
         """The same states, in blocks and slots of one size, so that one allocator serves every rank's pool."""
         size = max(layout.block_bytes for layout in ranks)
-        checkpoint = max(StateLayout(layout.specs, size).checkpoint_blocks for layout in ranks)
+        checkpoint = max(StateLayout(layout.specs, size).snapshot_blocks for layout in ranks)
         layouts = [StateLayout(layout.specs, size, checkpoint) for layout in ranks]
         for layout in layouts:
             layout.slot_blocks = max(other.slot_blocks for other in layouts)
         return layouts
 
-    def snapshot_bytes(self, kind: Kind) -> int:
+    def serialized_bytes(self, kind: BlockKind) -> int:
         return sum(spec.parts * spec.part_bytes for spec in self.stored[kind])
 
     def blocks_for(self, tokens: int) -> int:

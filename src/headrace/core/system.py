@@ -45,7 +45,7 @@ def memory_limit(root: Path = Path("/")) -> int:
     return min(limits)
 
 
-def cache_bytes(root: Path = Path("/")) -> int:
+def last_level_cache_bytes(root: Path = Path("/")) -> int:
     """The last-level caches of the cores that this process may use, together; a guess where the system hides them."""
     sizes = {}
     for cpu in os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ():

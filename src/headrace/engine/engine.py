@@ -5,13 +5,13 @@ import time
 from collections.abc import Mapping
 
 from headrace.core.errors import RankError
-from headrace.core.pictures import Encoder, EncodingError
-from headrace.core.plan import StepPlan, Worker
-from headrace.core.request import FinishReason, Request, Update
-from headrace.engine.metrics import Metrics, Timing
+from headrace.core.multimodal import EncodingError, ImageEncoder
+from headrace.core.plan import Runner, StepPlan
+from headrace.core.request import EngineOutput, FinishReason, Request
+from headrace.engine.metrics import Metrics, RequestTimes
 from headrace.scheduler.scheduler import Scheduler
 from headrace.scheduler.sequence import Sequence
-from headrace.speculation.speculator import Speculator, accepted
+from headrace.speculation.speculator import Speculator, num_accepted
 
 log = logging.getLogger(__name__)
 
@@ -24,49 +24,51 @@ class Engine:
     def __init__(
         self,
         scheduler: Scheduler,
-        worker: Worker,
+        worker: Runner,
         metrics: Metrics,
         speculator: Speculator | None = None,
-        encoder: Encoder | None = None,
+        encoder: ImageEncoder | None = None,
     ) -> None:
         self.scheduler, self.worker, self.metrics, self.speculator = scheduler, worker, metrics, speculator
         self.use_encoder(encoder)
         self.token_seconds = 0.0  # that prompts' tokens have lately taken
         self.verdicts: list[tuple[int, int]] | None = None  # drafts verified and accepted, for whoever sets it
-        self._live: dict[Request, tuple[Sequence, Timing]] = {}
+        self._live: dict[Request, tuple[Sequence, RequestTimes]] = {}
 
     @property
-    def busy(self) -> bool:
+    def has_requests(self) -> bool:
         return bool(self._live)
 
-    def use_encoder(self, encoder: Encoder | None) -> None:
+    def use_encoder(self, encoder: ImageEncoder | None) -> None:
         self.encoder, self.scheduler.encoded = encoder, encoder or ()
 
-    def add(self, request: Request, timing: Timing | None = None) -> Sequence:
+    def add_request(self, request: Request, timing: RequestTimes | None = None) -> Sequence:
         sequence = Sequence(request)
-        self._live[request] = sequence, timing or Timing()
+        self._live[request] = sequence, timing or RequestTimes()
         self.scheduler.add(sequence)
         return sequence
 
-    def abort(self, request: Request) -> None:
+    def abort_request(self, request: Request) -> None:
         """Does nothing to a request that has already ended."""
         if request in self._live:
-            self._report(request, Update(finish_reason="abort"))
+            self._report(request, EngineOutput(finish_reason="abort"))
 
-    def stop(self, error: str, keep_work: bool) -> None:
+    def stop(self, error: str, keep_in_cache: bool) -> None:
         """Fails every request."""
         for request in list(self._live):
-            self._report(request, Update(finish_reason="error", error=error), keep_work)
+            self._report(request, EngineOutput(finish_reason="error", error=error), keep_in_cache)
 
     def tidy(self) -> bool:
         """Does one piece of the work that can wait until there is no other. False if there was none."""
-        return self.scheduler.cache.prefixes.store_one()
+        return self.scheduler.cache.prefix_cache.store_one()
 
     def step(self) -> bool:
         """False if every request waits for another worker."""
         has_encoded = self._encode(self.encoder) if self.encoder else False
         work = self.scheduler.schedule(self._propose if self.speculator else None)
-        self.metrics.scheduled(self._live[sequence.request][1] for sequence, _ in work if not sequence.generated)
+        self.metrics.scheduled(
+            self._live[sequence.request][1] for sequence, _ in work if not sequence.num_output_tokens
+        )
         if not work:
             return has_encoded
         started = time.perf_counter()
@@ -78,7 +80,9 @@ class Engine:
             # Their state may be half advanced. Requests outside the step, and the cache, are unharmed.
             log.exception("A step failed")
             # The error's own text stays in the log, since it may quote a path or another caller's tokens.
-            failure = Update(finish_reason="error", error=f"the step failed with {type(error).__name__}; see the log")
+            failure = EngineOutput(
+                finish_reason="error", error=f"the step failed with {type(error).__name__}; see the log"
+            )
             for sequence, _ in work:
                 self._report(sequence.request, failure)
             return True
@@ -89,9 +93,9 @@ class Engine:
         if self.speculator:
             self.speculator.observe(work, results, seconds)
         for (sequence, span), result in zip(work, results, strict=True):
-            self.scheduler.commit(sequence, span)
+            self.scheduler.update_cache(sequence, span)
             if span.drafts:
-                verdict = len(span.drafts), accepted(span, result)
+                verdict = len(span.drafts), num_accepted(span, result)
                 self.metrics.verified(*verdict)
                 if self.verdicts is not None:
                     self.verdicts.append(verdict)
@@ -101,16 +105,16 @@ class Engine:
                     break
         return True
 
-    def _encode(self, encoder: Encoder) -> bool:
+    def _encode(self, encoder: ImageEncoder) -> bool:
         """A picture is encoded only when a prompt is about to reach it, so never where the prefix cache is past it."""
-        shown = (sequence for sequence in self.scheduler.running if sequence.request.pictures)
-        wanted = [(sequence, picture) for sequence in shown for _, picture in sequence.pictures_ahead(encoder)]
+        shown = (sequence for sequence in self.scheduler.running if sequence.request.images)
+        wanted = [(sequence, image) for sequence in shown for _, image in sequence.images_ahead(encoder)]
         try:
-            return encoder.advance([picture for _, picture in wanted])
+            return encoder.advance([image for _, image in wanted])
         except EncodingError as error:
             log.exception("Encoding a picture failed")
-            for request in {sequence.request for sequence, picture in wanted if picture.key == error.picture.key}:
-                self._report(request, Update(finish_reason="error", error=str(error)), keep_work=True)
+            for request in {sequence.request for sequence, image in wanted if image.key == error.image.key}:
+                self._report(request, EngineOutput(finish_reason="error", error=str(error)), keep_in_cache=True)
             return True
 
     def _propose(self, room: Mapping[Sequence, int]) -> Mapping[Sequence, tuple[int, ...]]:
@@ -123,21 +127,21 @@ class Engine:
             self.speculator = None
             return {}
 
-    def _report(self, request: Request, update: Update, keep_work: bool = False) -> None:
+    def _report(self, request: Request, update: EngineOutput, keep_in_cache: bool = False) -> None:
         if update.token is not None:
             self.metrics.token(request, update, self._live[request][1])
         # Memory is freed before the last update goes out, so whoever hears of the end also sees it free.
         if update.finish_reason:
-            self._end(request, update.finish_reason, keep_work or not update.error)
+            self._end(request, update.finish_reason, keep_in_cache or not update.error)
         try:
-            reason: FinishReason | None = "stop" if request.listener(update) else None
+            reason: FinishReason | None = "stop" if request.on_output(update) else None
         except Exception:
             log.exception("A request's listener failed")
             reason = "error"
         if reason and request in self._live:
-            self._end(request, reason, keep_work=True)
+            self._end(request, reason, keep_in_cache=True)
 
-    def _end(self, request: Request, reason: FinishReason, keep_work: bool) -> None:
+    def _end(self, request: Request, reason: FinishReason, keep_in_cache: bool) -> None:
         sequence, timing = self._live.pop(request)
-        self.scheduler.remove(sequence, keep_work)
-        self.metrics.ended(reason, timing, len(request.prompt), sequence.generated)
+        self.scheduler.remove(sequence, keep_in_cache)
+        self.metrics.ended(reason, timing, len(request.prompt), sequence.num_output_tokens)

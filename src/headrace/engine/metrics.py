@@ -8,8 +8,8 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from headrace.core.load import Scheduling
-from headrace.core.request import FinishReason, Request, Update
+from headrace.core.load import StatsSource
+from headrace.core.request import EngineOutput, FinishReason, Request
 from headrace.core.state import PAGE_TOKENS
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)
@@ -17,7 +17,7 @@ TOKENS = tuple(digit * 10**power for power in range(7) for digit in (1, 2, 5))
 
 
 @dataclass
-class Timing:
+class RequestTimes:
     arrived: float = field(default_factory=time.monotonic)
     started: float | None = None  # its first step
     first_token: float | None = None
@@ -25,7 +25,7 @@ class Timing:
 
 
 class Metrics:
-    def __init__(self, model_name: str, scheduler: Scheduling, blocks: int = 0) -> None:
+    def __init__(self, model_name: str, scheduler: StatsSource, blocks: int = 0) -> None:
         """`blocks` is the size of the state pool, if the scheduler cannot tell yet."""
         self.registry = CollectorRegistry()
         self.model_name = model_name = _without_folders(model_name)
@@ -74,7 +74,7 @@ class Metrics:
         self._weight_bytes.labels(self.model_name, rank).set(weight_bytes)
         self._token_bytes.labels(self.model_name, rank).set(cache_bytes_per_token)
 
-    def scheduled(self, prompts: Iterable[Timing]) -> None:
+    def scheduled(self, prompts: Iterable[RequestTimes]) -> None:
         for timing in prompts:
             if timing.started is None:
                 timing.started = time.monotonic()
@@ -83,12 +83,12 @@ class Metrics:
             self._preemptions.inc(preemptions - self._preemptions_seen)
             self._preemptions_seen = preemptions
 
-    def token(self, request: Request, update: Update, timing: Timing) -> None:
+    def token(self, request: Request, update: EngineOutput, timing: RequestTimes) -> None:
         now = time.monotonic()
         if timing.last_token is None:
             self._prompt_tokens.inc(len(request.prompt))
             self._queries.inc(len(request.prompt) * self._scheduler.reuses)
-            self._hits.inc(update.cached_tokens)
+            self._hits.inc(update.num_cached_tokens)
             self._first_token.observe(now - timing.arrived)
             self._prefill.observe(now - (timing.started or now))
             timing.first_token = now
@@ -104,7 +104,7 @@ class Metrics:
         for position in range(accepted):
             self._accepted_at.labels(self.model_name, position).inc()
 
-    def ended(self, reason: FinishReason, timing: Timing, prompt_tokens: int, tokens: int) -> None:
+    def ended(self, reason: FinishReason, timing: RequestTimes, prompt_tokens: int, tokens: int) -> None:
         self._ended.labels(self.model_name, reason).inc()
         self._latency.observe(time.monotonic() - timing.arrived)
         self._prompt_sizes.observe(prompt_tokens)

@@ -21,23 +21,23 @@ STUCK_SECONDS, STUCK_FACTOR = 120.0, 4
 Result = TypeVar("Result")
 
 
-class Stepper(Protocol):
+class Steppable(Protocol):
     """As `Engine`."""
 
     @property
-    def busy(self) -> bool: ...
+    def has_requests(self) -> bool: ...
 
     def step(self) -> bool: ...
 
     def tidy(self) -> bool: ...
 
-    def stop(self, error: str, keep_work: bool) -> None: ...
+    def stop(self, error: str, keep_in_cache: bool) -> None: ...
 
 
 class EngineThread:
     """Takes orders between steps. Every request that it accepts gets a last update, whatever happens."""
 
-    def __init__(self, engine: Stepper) -> None:
+    def __init__(self, engine: Steppable) -> None:
         self._engine = engine
         self.after_work: Callable[[], None] = lambda: None  # on this thread, after each step and each run of orders
         self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None stops the loop
@@ -58,7 +58,7 @@ class EngineThread:
     def _last_words(self) -> str:
         return "the engine has stopped" + f": {self.failure}" * bool(self.failure)
 
-    def order(self, order: Callable[[], None]) -> None:
+    def submit(self, order: Callable[[], None]) -> None:
         """Its failure stops the engine."""
         with self._accepting:
             if not self.alive:
@@ -75,7 +75,7 @@ class EngineThread:
             except Exception as error:
                 future.set_exception(error)
 
-        self.order(run)
+        self.submit(run)
         return future
 
     def fail(self, cause: str) -> None:
@@ -103,7 +103,7 @@ class EngineThread:
         while not self._orders.empty():
             if order := self._orders.get():
                 order()
-        self._engine.stop(self._last_words, keep_work=healthy)
+        self._engine.stop(self._last_words, keep_in_cache=healthy)
         with contextlib.suppress(RankError):
             while healthy and self._engine.tidy():
                 pass
@@ -111,12 +111,12 @@ class EngineThread:
     def _serve(self) -> None:
         patience: float | None = None  # how long to wait for an order before tidying; None if all is tidy
         while True:
-            if self._engine.busy and self._orders.empty() and self._step():
+            if self._engine.has_requests and self._orders.empty() and self._step():
                 continue
             try:
-                order = self._orders.get(timeout=WAITING_SECONDS if self._engine.busy else patience)
+                order = self._orders.get(timeout=WAITING_SECONDS if self._engine.has_requests else patience)
             except Empty:
-                patience = patience if self._engine.busy else 0 if self._engine.tidy() else None
+                patience = patience if self._engine.has_requests else 0 if self._engine.tidy() else None
                 continue
             if order is None:
                 return

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 from torch import Tensor
 
 from headrace.core.costs import Formula
-from headrace.core.state import Format, PerSequence, PerToken, Ring, StateSpec
+from headrace.core.state import Format, PerSequence, PerToken, ReplayBuffer, StateSpec
 from headrace.feedback.patching import replaced
 from headrace.feedback.places import source_of
 from headrace.feedback.report import Place
@@ -20,7 +20,7 @@ from headrace.ops.native.ops import NativeOps
 from headrace.ops.reference import OPS, Ops
 from headrace.ops.types import Norm
 
-PARAMETERS = {op: list(inspect.signature(getattr(Ops, op)).parameters)[1:] for op in OPS}
+OP_PARAMETERS = {op: list(inspect.signature(getattr(Ops, op)).parameters)[1:] for op in OPS}
 _OUTSIDE_LAYERS = ("embed", "take_rows", "copy_blocks", "rotary_angles", "axial_angles", "sample", "log_probabilities")
 _NAMED = (Matrix, Norm, PerToken, PerSequence)
 
@@ -28,7 +28,7 @@ Argument = TypeVar("Argument")
 
 
 @dataclass(frozen=True)
-class Call:
+class OpCall:
     op: str
     arguments: dict[str, Any]
     layer: str = ""
@@ -57,9 +57,9 @@ class Call:
         shapes = [matrix.shape for matrix in self.matrices.values()]
         parts = [f"{f'{s.groups}x' * (s.groups > 1)}{s.rows}x{s.columns} {_format_of(s)}" for s in shapes]
         for spec in self.states:
-            size = f"{spec.state.entries}x{spec.state.entries}" if isinstance(spec, Ring) else spec.width
+            size = f"{spec.state.entries}x{spec.state.entries}" if isinstance(spec, ReplayBuffer) else spec.width
             parts.append(f"{spec.parts}x{size} {spec.format.name.lower()}")
-        widths = [f"width {tensor.shape[1]}" for tensor in costs.activations(self.arguments).values()]
+        widths = [f"width {tensor.shape[1]}" for tensor in costs.activation_arguments(self.arguments).values()]
         return " and ".join(dict.fromkeys(parts or widths[:1]))
 
     @property
@@ -72,7 +72,7 @@ class Call:
 
 
 # Gets each call, and a function that makes it with any arguments. Returns the call's result.
-Around = Callable[[Call, Callable[..., Any]], Any]
+Around = Callable[[OpCall, Callable[..., Any]], Any]
 
 
 @contextlib.contextmanager
@@ -89,37 +89,37 @@ def intercept(ops: Ops, around: Around) -> Iterator[None]:
             layer = _name_among(values) or ("" if op in _OUTSIDE_LAYERS else enclosing + ".")
             enclosing, inside = layer.rpartition(".")[0], True
             try:
-                arguments = dict(zip(PARAMETERS[op], values, strict=False))
-                return around(Call(op, arguments, layer.rstrip("."), source_of(sys._getframe(1))), original)
+                arguments = dict(zip(OP_PARAMETERS[op], values, strict=False))
+                return around(OpCall(op, arguments, layer.rstrip("."), source_of(sys._getframe(1))), original)
             finally:
                 inside = False
 
         return wrapped
 
     with contextlib.ExitStack() as stack:
-        for op in PARAMETERS:
+        for op in OP_PARAMETERS:
             stack.enter_context(replaced(ops, op, wrap(op, getattr(ops, op))))
         yield
 
 
 @dataclass(frozen=True)
-class Listed:
-    call: Call
+class ListedCall:
+    call: OpCall
     formula: Formula
     returns: bool  # anything, as opposed to only changing its arguments
-    kernels: int  # that the native back end launches for it
+    num_kernels: int  # that the native back end launches for it
 
 
-def list_calls(ops: Ops, work: Callable[[], object]) -> list[Listed]:
+def list_calls(ops: Ops, work: Callable[[], object]) -> list[ListedCall]:
     """The calls that `work` makes. The native back end runs none of them, so it needs no weights."""
-    listed: list[Listed] = []
+    listed: list[ListedCall] = []
     with ops.recording() if isinstance(ops, NativeOps) else contextlib.nullcontext() as recording:
         launched = recording.calls if recording else []
 
-        def note(call: Call, run: Callable[..., Any]) -> Any:
+        def note(call: OpCall, run: Callable[..., Any]) -> Any:
             before, result = len(launched), run(*call.arguments.values())
             formula = costs.formula(call.op, call.arguments, result)
-            listed.append(Listed(call, formula, result is not None, len(launched) - before))
+            listed.append(ListedCall(call, formula, result is not None, len(launched) - before))
             return result
 
         with intercept(ops, note):
@@ -144,5 +144,5 @@ def _name_among(values: tuple[Any, ...]) -> str:
     """The last, since an op lists the state that it is about after the weights that it needs on the way."""
     for value in reversed(values):
         if isinstance(value, _NAMED) and value.name:
-            return value.state.name if isinstance(value, Ring) else value.name
+            return value.state.name if isinstance(value, ReplayBuffer) else value.name
     return ""

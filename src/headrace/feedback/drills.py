@@ -11,20 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.comm.follower import Seat
-from headrace.comm.team import Team
+from headrace.comm.follower import RankWorker
+from headrace.comm.multiproc_executor import MultiprocExecutor
 from headrace.core.errors import LoadError
-from headrace.core.state import PerToken, PerWindow, Ring
+from headrace.core.state import PerToken, PerWindow, ReplayBuffer
 from headrace.feedback.patching import replaced
-from headrace.layers.kit import Kit
-from headrace.models.glm5_next.model import Glm
+from headrace.layers.build_context import BuildContext
+from headrace.models.glm5_next.model import GlmModel
 from headrace.ops.batch import Batch, StatePool
 from headrace.ops.matrix import STRIP
 from headrace.ops.native.ops import NativeOps
 from headrace.ops.reference import Ops
-from headrace.ops.reference.stores import read_slot, write_slot
+from headrace.ops.reference.state_access import read_slot, write_slot
 from headrace.ops.types import Norm, Selection
-from headrace.ranks import context
+from headrace.ranks import context_parallel
 from headrace.service.loading import Loader
 from headrace.weights.weights import Weights
 
@@ -49,12 +49,12 @@ def plant(name: str) -> Iterator[None]:
     if name not in DRILLS:
         raise LoadError(f"there is no drill {name!r}; there are {', '.join(DRILLS)}")
 
-    def start_ranks(original: Original, team: Team, *values: Any) -> None:
-        original(team, *values)
-        team.ask(_plant_in_a_rank, name)
+    def start_ranks(original: Original, rank_executor: MultiprocExecutor, *values: Any) -> None:
+        original(rank_executor, *values)
+        rank_executor.call_followers(_plant_in_a_rank, name)
 
     with contextlib.ExitStack() as stack:
-        for patch in (*DRILLS[name].patches(), _around(Team, "__init__", start_ranks)):
+        for patch in (*DRILLS[name].patches(), _around(MultiprocExecutor, "__init__", start_ranks)):
             stack.enter_context(patch)
         yield
 
@@ -66,8 +66,8 @@ def plant_for_good(name: str) -> object:
     return planted
 
 
-def _plant_in_a_rank(seat: Seat, name: str) -> None:
-    vars(seat)["drill"] = plant_for_good(name)
+def _plant_in_a_rank(rank_worker: RankWorker, name: str) -> None:
+    vars(rank_worker)["drill"] = plant_for_good(name)
 
 
 def _drill(command: str, place: str, **options: int) -> Callable[[Callable[[], Sequence[Patch]]], None]:
@@ -99,8 +99,12 @@ def _as_tf32(x: Tensor) -> Tensor:
 @_drill("check", "merge_state", context_parallel_size=2)
 def _tf32_merge() -> list[Patch]:
     """The product that chains the ranks' pieces of a prompt takes its inputs as TF32."""
-    merge = context.merge_state
-    return [replaced(context, "merge_state", lambda state, kept, added: merge(_as_tf32(state), _as_tf32(kept), added))]
+    merge = context_parallel.merge_state
+    return [
+        replaced(
+            context_parallel, "merge_state", lambda state, kept, added: merge(_as_tf32(state), _as_tf32(kept), added)
+        )
+    ]
 
 
 @_drill("trace", "rank 1", tensor_parallel_size=2)
@@ -124,7 +128,7 @@ def _low_precision_merge() -> list[Patch]:
     """Where one span's state meets the next span, it passes through TF32's 10 bits."""
 
     def delta_rule(original: Original, ops: Ops, *values: Any) -> Any:
-        ring: Ring = values[-2]
+        ring: ReplayBuffer = values[-2]
         for span in (batch := values[-1]).spans:
             if span.start and len(span.tokens) > 1:
                 write_slot(batch.pool, ring.state, span.slot, _as_tf32(read_slot(batch.pool, ring.state, span.slot)))
@@ -193,7 +197,7 @@ def _missing_clamp() -> list[Patch]:
 def _swapped_epsilons() -> list[Patch]:
     """The model gives its RMS norms the layer norm's epsilon and the other way round, on every back end."""
     swap = {1e-5: 1e-6, 1e-6: 1e-5}
-    return [_around(Kit, "norm", lambda original, kit, name, eps: original(kit, name, swap.get(eps, eps)))]
+    return [_around(BuildContext, "norm", lambda original, kit, name, eps: original(kit, name, swap.get(eps, eps)))]
 
 
 @_drill("check", "hc_attn")
@@ -282,13 +286,13 @@ def _skipped_weights() -> list[Patch]:
 def _draft_before_norm() -> list[Patch]:
     """The draft layer gets the trunk's output without the final norm's weights. Only its acceptance suffers."""
 
-    def build(original: Original, model: Glm, *values: Any) -> None:
+    def build(original: Original, model: GlmModel, *values: Any) -> None:
         original(model, *values)
         if draft := model.draft:
-            follow, undo = draft.follow, Norm(1 / model.norm.weight, model.norm.eps)
+            follow, undo = draft.update_caches, Norm(1 / model.norm.weight, model.norm.eps)
             vars(draft)["follow"] = lambda hidden, batch: follow(model.ops.rms_norm(hidden, undo), batch)
 
-    return [_around(Glm, "__init__", build)]
+    return [_around(GlmModel, "__init__", build)]
 
 
 @_drill("check", "select_pools")

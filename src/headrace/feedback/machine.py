@@ -11,7 +11,7 @@ from headrace.core.costs import Machine
 from headrace.core.state import Format
 from headrace.feedback.patching import replaced
 from headrace.ops.memory import DTYPES
-from headrace.ops.native.library import END, START, WORK, Records
+from headrace.ops.native.library import END, START, WORK, KernelRecords
 from headrace.ops.native.ops import NativeOps
 from headrace.ops.reference import Ops
 
@@ -48,7 +48,7 @@ def synchronize(ops: Ops) -> None:
 
 def _kernel_time(ops: NativeOps, work: Callable[[], object]) -> tuple[float, int]:
     """Seconds, and the work that the kernels reported."""
-    heard: list[Records] = []
+    heard: list[KernelRecords] = []
     with replaced(ops.runtime, "listener", heard.append):
         work()
     return sum(int(r[-1, END] - r[0, START]) for r in heard) / 1e9, sum(int(r[:, WORK].sum()) for r in heard)

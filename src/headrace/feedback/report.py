@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from headrace.core.errors import LoadError, describe
+from headrace.core.errors import LoadError, describe_validation_error
 from headrace.core.files import read_json
 
 ALARM_STATUS = 3  # a command's; 1 is an error, and 2 a wrong flag
@@ -52,7 +52,7 @@ class Report(BaseModel):
     def alarms(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity == "alarm"]
 
-    def rank(self) -> None:
+    def sort_findings(self) -> None:
         """Alarms go first. An instrument adds its findings in order of importance otherwise."""
         self.findings.sort(key=lambda finding: finding.severity != "alarm")
 
@@ -61,4 +61,4 @@ class Report(BaseModel):
         try:
             return Report.model_validate(read_json(path))
         except ValidationError as error:
-            raise LoadError(f"{path} is not a report from --json: {describe(error)}") from error
+            raise LoadError(f"{path} is not a report from --json: {describe_validation_error(error)}") from error

@@ -24,24 +24,24 @@ STOP_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Server:
+class ServerClient:
     url: str  # without /v1
     api_key: str | None = None
     model: str = ""
-    vocabulary: int = 32000  # for a server that does not say; no model in use has fewer tokens
+    vocab_size: int = 32000  # for a server that does not say; no model in use has fewer tokens
 
     @property
-    def settings(self) -> dict[str, Any]:
+    def client_options(self) -> dict[str, Any]:
         """For a client. A proxy from the environment would be measured along with the server, so none is used."""
         headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
         return dict(base_url=self.url, headers=headers, timeout=PATIENCE, trust_env=False)
 
     def post(self, route: str, body: dict[str, Any]) -> bytes:
-        return self.ask("POST", route, body).content
+        return self.request("POST", route, body).content
 
-    def ask(self, method: str, route: str, body: dict[str, Any] | None = None) -> httpx.Response:
+    def request(self, method: str, route: str, body: dict[str, Any] | None = None) -> httpx.Response:
         try:
-            with httpx.Client(**self.settings) as client:
+            with httpx.Client(**self.client_options) as client:
                 response = client.request(method, route, json=body)
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise LoadError(f"cannot reach {self.url}: {error}") from error
@@ -51,13 +51,13 @@ class Server:
 
 
 @contextlib.contextmanager
-def reach(target: Target) -> Iterator[Server]:
+def connect_to(target: Target) -> Iterator[ServerClient]:
     with contextlib.nullcontext(target.name) if target.is_url else _started(target) as url:
-        server = Server(url.rstrip("/").removesuffix("/v1"), target.api_key)
+        server = ServerClient(url.rstrip("/").removesuffix("/v1"), target.api_key)
         try:
-            model = server.ask("GET", "/v1/models").json()["data"][0]
+            model = server.request("GET", "/v1/models").json()["data"][0]
             size = model.get("vocab_size") or (model.get("meta") or {}).get("n_vocab")  # ours, or llama.cpp's
-            server = replace(server, model=model["id"], vocabulary=int(size or server.vocabulary))
+            server = replace(server, model=model["id"], vocab_size=int(size or server.vocab_size))
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise LoadError(f"{server.url}/v1/models lists no model in OpenAI's form") from error
         yield server

@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from headrace.core.errors import LoadError, describe
+from headrace.core.disagg import DisaggConfig
+from headrace.core.errors import LoadError, describe_validation_error
 from headrace.core.options import Options
-from headrace.core.pools import Pools
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Target:
     options: Options = field(default_factory=Options)
     drill: str | None = None
     api_key: str | None = None
-    pools: Pools = field(default_factory=Pools)
+    disagg: DisaggConfig = field(default_factory=DisaggConfig)
 
     def __post_init__(self) -> None:
         if self.is_url and self.flags:
@@ -37,28 +37,28 @@ class Target:
 
     @property
     def flags(self) -> list[str]:
-        flags, defaults = [], dict(Options()) | dict(Pools())
-        for name, value in (*self.options, *self.pools):
+        flags, defaults = [], dict(Options()) | dict(DisaggConfig())
+        for name, value in (*self.options, *self.disagg):
             if value != defaults[name]:
                 flag = name.replace("_", "-")
                 flags += [f"--no-{flag}"] if value is False else [f"--{flag}", *[str(value)] * (value is not True)]
         return flags
 
-    def changed(self, settings: dict[str, Any]) -> "Target":
+    def with_settings(self, settings: dict[str, Any]) -> "Target":
         """With other options, or with another `model` or `url`."""
         changes = {name.lstrip("-").replace("-", "_"): value for name, value in settings.items()}
         name = str(changes.pop("url", None) or changes.pop("model", self.name))
-        fields = ({} if "url" in settings else dict(self.options) | dict(self.pools)) | changes
-        of_pools = {each: fields.pop(each) for each in Pools.model_fields if each in fields}
+        fields = ({} if "url" in settings else dict(self.options) | dict(self.disagg)) | changes
+        of_pools = {each: fields.pop(each) for each in DisaggConfig.model_fields if each in fields}
         try:
-            return replace(self, name=name, options=Options(**fields), pools=Pools(**of_pools))
+            return replace(self, name=name, options=Options(**fields), disagg=DisaggConfig(**of_pools))
         except ValidationError as error:
-            raise LoadError(f"a variant's settings are wrong: {describe(error)}") from error
+            raise LoadError(f"a variant's settings are wrong: {describe_validation_error(error)}") from error
 
     @property
-    def alone(self) -> "Target":
+    def single_process(self) -> "Target":
         """In one process, for the commands that start no workers."""
-        return replace(self, pools=Pools())
+        return replace(self, disagg=DisaggConfig())
 
     def arguments(self, command: str, *more: object) -> list[str]:
         return [*(["--drill", self.drill] if self.drill else []), command, self.name, *self.flags, *map(str, more)]

@@ -3,30 +3,32 @@
 import torch
 from torch import Tensor
 
-from headrace.layers.kit import Kit, channels
+from headrace.layers.build_context import BuildContext, channels
 from headrace.ops.batch import Batch
 from headrace.ops.types import Decay
-from headrace.weights.weights import Part
+from headrace.weights.weights import WeightSlice
 
 
 class DeltaAttention:
-    def __init__(self, kit: Kit, *, heads: int, dim: int, lower_bound: float, eps: float) -> None:
-        self.ops, self.sum, weights = kit.ops, kit.sum, kit.weights
+    def __init__(self, kit: BuildContext, *, heads: int, dim: int, lower_bound: float, eps: float) -> None:
+        self.ops, self.sum, weights = kit.ops, kit.all_reduce, kit.weights
         own = kit.share(heads, "linear-attention heads")
         wide = channels(own, dim)
         own_heads, own_channels = slice(own.start, own.stop), slice(wide.start, wide.stop)
 
-        self.qkv = weights.matrix("qkv", *(Part(f"{x}_proj.weight", wide) for x in "qkv"))
+        self.qkv = weights.matrix("qkv", *(WeightSlice(f"{x}_proj.weight", wide) for x in "qkv"))
         taps = torch.cat([weights.floats(f"{x}_conv1d.weight")[own_channels, 0] for x in "qkv"])
         self.taps = taps.T.contiguous()
         # The forget and output gates are low-rank: `gates_down` goes to dim values each, `gates_up` back out.
-        down = "f_a_proj.weight", "g_a_proj.weight", Part("b_proj.weight", own)
+        down = "f_a_proj.weight", "g_a_proj.weight", WeightSlice("b_proj.weight", own)
         self.gates_down = weights.matrix("gates_down", *down, exact=True)
-        self.gates_up = weights.grouped("gates_up", [[Part(f"{x}_b_proj.weight", wide)] for x in "fg"], exact=True)
+        self.gates_up = weights.grouped(
+            "gates_up", [[WeightSlice(f"{x}_b_proj.weight", wide)] for x in "fg"], exact=True
+        )
         self.gate_widths = [2 * dim, len(own)]
         self.decay = Decay(weights.floats("A_log")[own_heads], weights.floats("dt_bias")[own_channels], lower_bound)
         self.norm = kit.norm("o_norm", eps)
-        self.out = weights.matrix("out", Part("o_proj.weight", columns=wide))
+        self.out = weights.matrix("out", WeightSlice("o_proj.weight", columns=wide))
 
         self.window = kit.window("window", own, dim, reach=len(self.taps) - 1, sections=3)
         self.state = kit.recurrent("state", own, dim)

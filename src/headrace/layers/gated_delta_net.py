@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from headrace.layers.kit import Kit, channels
+from headrace.layers.build_context import BuildContext, channels
 from headrace.ops.batch import Batch
 from headrace.ops.types import Decay
-from headrace.weights.weights import Part
+from headrace.weights.weights import WeightSlice
 
 
 class GatedDeltaNet:
-    def __init__(self, kit: Kit, *, heads: int, key_heads: int, dim: int, eps: float) -> None:
-        self.ops, self.sum, weights = kit.ops, kit.sum, kit.weights
+    def __init__(self, kit: BuildContext, *, heads: int, key_heads: int, dim: int, eps: float) -> None:
+        self.ops, self.sum, weights = kit.ops, kit.all_reduce, kit.weights
         own, sharing = kit.share(key_heads, "linear-attention key heads"), heads // key_heads
         own_heads = channels(own, sharing)
         wide = channels(own_heads, dim)
@@ -20,16 +20,16 @@ class GatedDeltaNet:
         order = [*own, *(key_heads + key for key in own)]
         order += [2 * key_heads + key * sharing + section for section in range(sharing) for key in own]
         rows = [range(head * dim, (head + 1) * dim) for head in order]
-        parts = [Part("in_proj_qkv.weight", each) for each in rows]
-        self.project = weights.matrix("project", *parts, Part("in_proj_z.weight", wide))
+        parts = [WeightSlice("in_proj_qkv.weight", each) for each in rows]
+        self.project = weights.matrix("project", *parts, WeightSlice("in_proj_z.weight", wide))
         self.widths = [len(order) * dim, len(wide)]
         taps = weights.floats("conv1d.weight")
         self.taps = torch.cat([taps[each.start : each.stop, 0] for each in rows]).T.contiguous()
-        self.rates = weights.matrix("rates", *(Part(f"in_proj_{x}.weight", own_heads) for x in "ab"), exact=True)
+        self.rates = weights.matrix("rates", *(WeightSlice(f"in_proj_{x}.weight", own_heads) for x in "ab"), exact=True)
         log_rate, bias = (weights.floats(name)[own_heads.start : own_heads.stop] for name in ("A_log", "dt_bias"))
         self.decay = Decay(log_rate, bias, None)
         self.norm = kit.norm("norm", eps)
-        self.out = weights.matrix("out", Part("out_proj.weight", columns=wide))
+        self.out = weights.matrix("out", WeightSlice("out_proj.weight", columns=wide))
 
         self.window = kit.window("window", own, dim, reach=len(self.taps) - 1, sections=2 + sharing)
         self.state = kit.recurrent("state", own_heads, dim)

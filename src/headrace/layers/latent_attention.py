@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from headrace.layers.kit import Kit, channels
+from headrace.layers.build_context import BuildContext, channels
 from headrace.ops.batch import Batch
 from headrace.ops.types import Selection
-from headrace.weights.weights import Part
+from headrace.weights.weights import WeightSlice
 
 INDEXER_NORM_EPS = 1e-6  # fixed by the architecture, and not the configuration's rms_norm_eps
 
@@ -18,7 +18,7 @@ Select = Callable[[Tensor, Tensor, Batch], Selection]
 class Indexer:
     """Keeps one key for each pool of tokens, and gives every query its best pools."""
 
-    def __init__(self, kit: Kit, *, tokens: int, lag: int = 0) -> None:
+    def __init__(self, kit: BuildContext, *, tokens: int, lag: int = 0) -> None:
         self.ops, weights = kit.ops, kit.weights
         self.gate_bias = weights.floats("index_kpool_compress_ape")
         pool_size, dim = self.gate_bias.shape
@@ -52,21 +52,27 @@ class LatentAttention:
     """In absorbed form: queries are taken into the latent's space and outputs out of it, so only it is cached."""
 
     def __init__(
-        self, kit: Kit, select: Select, *, heads: int, key_dim: int, value_dim: int, pool_size: int, eps: float,
+        self, kit: BuildContext, select: Select, *, heads: int, key_dim: int, value_dim: int, pool_size: int, eps: float,
         lag: int = 0,
     ) -> None:  # fmt: skip
-        self.ops, self.sum, self.select, self.scale, weights = kit.ops, kit.sum, select, key_dim**-0.5, kit.weights
+        self.ops, self.sum, self.select, self.scale, weights = (
+            kit.ops,
+            kit.all_reduce,
+            select,
+            key_dim**-0.5,
+            kit.weights,
+        )
         own = kit.share(heads, "attention heads")
         self.down = weights.matrix("down", "q_a_proj.weight", "kv_a_proj_with_mqa.weight")
         self.query_norm, self.latent_norm = kit.norm("q_a_layernorm", eps), kit.norm("kv_a_layernorm", eps)
         self.widths = [len(self.query_norm.weight), len(self.latent_norm.weight)]
-        self.queries = weights.matrix("queries", Part("q_b_proj.weight", channels(own, key_dim)))
+        self.queries = weights.matrix("queries", WeightSlice("q_b_proj.weight", channels(own, key_dim)))
         rows = [channels(range(head, head + 1), key_dim + value_dim) for head in own]  # key rows, then value rows
         self.absorb = weights.grouped(
-            "absorb", [[Part("kv_b_proj.weight", r[:key_dim], transposed=True)] for r in rows]
+            "absorb", [[WeightSlice("kv_b_proj.weight", r[:key_dim], transposed=True)] for r in rows]
         )
-        self.expand = weights.grouped("expand", [[Part("kv_b_proj.weight", r[key_dim:])] for r in rows])
-        self.out = weights.matrix("out", Part("o_proj.weight", columns=channels(own, value_dim)))
+        self.expand = weights.grouped("expand", [[WeightSlice("kv_b_proj.weight", r[key_dim:])] for r in rows])
+        self.out = weights.matrix("out", WeightSlice("o_proj.weight", columns=channels(own, value_dim)))
         self.latents = kit.shared(
             "latents", self.widths[1], heads=heads, pool_size=pool_size, tokens_per_entry=1, lag=lag
         )

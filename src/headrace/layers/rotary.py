@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from headrace.core.state import Format
-from headrace.layers.kit import Kit
-from headrace.ops.batch import AXES, Batch
+from headrace.layers.build_context import BuildContext
+from headrace.ops.batch import MROPE_AXES, Batch
 from headrace.ops.matrix import STRIP
 
 
 class Rotary:
-    def __init__(self, kit: Kit, frequencies: Tensor) -> None:
+    def __init__(self, kit: BuildContext, frequencies: Tensor) -> None:
         self.ops, self.frequencies = kit.ops, frequencies.to(kit.ops.device)
 
     def begin(self, batch: Batch) -> None:
@@ -24,8 +24,8 @@ class AxialRotary(Rotary):
     window, and so is cached and handed on with the rest.
     """
 
-    def __init__(self, kit: Kit, frequencies: Tensor, axes: Tensor) -> None:
-        super().__init__(kit, frequencies * (axes == torch.arange(AXES)[:, None]))
+    def __init__(self, kit: BuildContext, frequencies: Tensor, axes: Tensor) -> None:
+        super().__init__(kit, frequencies * (axes == torch.arange(MROPE_AXES)[:, None]))
         self.window = kit.window("places", range(1), STRIP, reach=1, format=Format.FLOAT32)
 
     def begin(self, batch: Batch) -> None:

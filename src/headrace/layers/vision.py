@@ -12,14 +12,14 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from headrace.core.pictures import Picture
+from headrace.core.multimodal import ImageInput
 from headrace.core.sizes import round_up
 from headrace.core.state import PerToken, StateLayout
-from headrace.layers.kit import Kit
-from headrace.ops.batch import Batch, one_span
+from headrace.layers.build_context import BuildContext
+from headrace.ops.batch import Batch, single_span_batch
 from headrace.ops.matrix import STRIP
 from headrace.ops.types import Activation, Norm
-from headrace.weights.weights import Part
+from headrace.weights.weights import WeightSlice
 
 PIECE_PATCHES = 256
 
@@ -33,11 +33,11 @@ class Affine:
     A convolution's kernel is flattened, and padded to whole strips.
     """
 
-    def __init__(self, kit: Kit, name: str, rows: range | None = None, exact: bool = False) -> None:
+    def __init__(self, kit: BuildContext, name: str, rows: range | None = None, exact: bool = False) -> None:
         self.ops, weights = kit.ops, kit.weights
-        whole = weights.settle(f"{name}.weight")
+        whole = weights.resolve(f"{name}.weight")
         rows, self.columns = rows or whole.rows, round_up(len(whole.columns), STRIP)
-        part = Part(f"{name}.weight", rows, range(self.columns))
+        part = WeightSlice(f"{name}.weight", rows, range(self.columns))
         self.matrix = weights.matrix(f"{name}.{rows.start}", part, exact=exact)
         self.bias = weights.floats(f"{name}.bias")[rows.start : rows.stop] if weights.holds(f"{name}.bias") else None
 
@@ -46,12 +46,12 @@ class Affine:
         return y if self.bias is None else self.ops.activate(y, self.bias, activation)
 
 
-def add_layer_norm(kit: Kit, name: str, eps: float) -> AddNorm:
+def add_layer_norm(kit: BuildContext, name: str, eps: float) -> AddNorm:
     norm, bias = kit.norm(name, eps), kit.weights.floats(f"{name}.bias")
     return lambda residual, update: kit.ops.add_layer_norm(residual, update, norm, bias)
 
 
-def add_rms_norm(kit: Kit, name: str, eps: float) -> AddNorm:
+def add_rms_norm(kit: BuildContext, name: str, eps: float) -> AddNorm:
     norm = kit.norm(name, eps)
     return lambda residual, update: kit.ops.add_rms_norm(residual, update, norm)
 
@@ -71,7 +71,7 @@ class PatchBlock:
 
 class PatchTransformer:
     def __init__(
-        self, kit: Kit, embed: Affine, blocks: Sequence[PatchBlock], norm: AddNorm, heads: int, merge: int
+        self, kit: BuildContext, embed: Affine, blocks: Sequence[PatchBlock], norm: AddNorm, heads: int, merge: int
     ) -> None:
         self.ops, self.embed, self.blocks, self.heads = kit.ops, embed, blocks, heads
         self.norms = [*(block.attention_norm for block in blocks), norm]
@@ -79,16 +79,18 @@ class PatchTransformer:
         self.dim, padded = hidden // heads, round_up(hidden // heads, STRIP)  # attention takes whole strips
         self.keys, self.values = (PerToken(name, heads, padded, format) for name in ("keys", "values"))
         self.piece = max(1, PIECE_PATCHES // merge**2) * merge**2  # whole tokens
-        self.bytes_a_token = merge**2 * 2 * (4 * hidden + heads * padded * format.bytes)  # residual, norm, keys, values
+        self.scratch_bytes_per_token = (
+            merge**2 * 2 * (4 * hidden + heads * padded * format.bytes)
+        )  # residual, norm, keys, values
 
-    def __call__(self, picture: Picture, frames: int, positions: Tensor | None, angles: Tensor | None) -> Pieces:
+    def __call__(self, image: ImageInput, frames: int, positions: Tensor | None, angles: Tensor | None) -> Pieces:
         """The patches' final states. `positions` are added to them at the start, and `angles` turn their heads."""
-        patches = picture.patches.reshape(-1, *picture.patches.shape[-3:])
+        patches = image.patches.reshape(-1, *image.patches.shape[-3:])
         pieces = [slice(start, start + self.piece) for start in range(0, len(patches), self.piece)]
-        room = one_span(StateLayout([self.keys, self.values]), (0,), self.ops.device, room=len(patches))
+        room = single_span_batch(StateLayout([self.keys, self.values]), (0,), self.ops.device, room=len(patches))
         residuals, normed = [], []
         for rows in pieces:
-            x = self.embed(self._scaled(patches[rows], picture, frames))
+            x = self.embed(self._scaled(patches[rows], image, frames))
             residuals.append(torch.zeros_like(x) if positions is None else positions[rows].clone())
             normed.append(self.norms[0](residuals[-1], x))
             yield
@@ -106,15 +108,15 @@ class PatchTransformer:
                 yield
         return normed
 
-    def axial_angles(self, picture: Picture, theta: float) -> Tensor:
+    def axial_angles(self, image: ImageInput, theta: float) -> Tensor:
         """Half of a head's pairs turn with the patch's row, and half with its column: [patches, cosines then sines]."""
         pairs = self.dim // 4
-        angles = np.hstack([axis[:, None] * theta ** (-np.arange(pairs) / pairs) for axis in patch_places(picture)])
+        angles = np.hstack([axis[:, None] * theta ** (-np.arange(pairs) / pairs) for axis in patch_places(image)])
         return torch.from_numpy(np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)).to(self.ops.device)
 
-    def _scaled(self, patches: np.ndarray, picture: Picture, frames: int) -> Tensor:
+    def _scaled(self, patches: np.ndarray, image: ImageInput, frames: int) -> Tensor:
         """A still picture fills every frame that the tower takes."""
-        mean, deviation = (np.array(values, np.float32)[:, None, None] for values in (picture.mean, picture.deviation))
+        mean, deviation = (np.array(values, np.float32)[:, None, None] for values in (image.mean, image.deviation))
         values = ((patches / np.float32(255) - mean) / deviation).repeat(frames // patches.shape[2], 2)
         rows = values.reshape(len(patches), -1)
         return torch.from_numpy(np.pad(rows, ((0, 0), (0, self.embed.columns - rows.shape[1])))).to(self.ops.device)
@@ -138,10 +140,10 @@ class PatchTransformer:
         return self.ops.take_rows(x, np.arange(len(x)).reshape(outer, -1).T.ravel().tolist())
 
 
-def patch_places(picture: Picture) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def patch_places(image: ImageInput) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Each patch's row and column. Patches come square by square."""
-    row, column, inner_row, inner_column = np.indices(picture.patches.shape[:4]).reshape(4, -1)
-    merge = picture.patches.shape[2]
+    row, column, inner_row, inner_column = np.indices(image.patches.shape[:4]).reshape(4, -1)
+    merge = image.patches.shape[2]
     return row * merge + inner_row, column * merge + inner_column
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from PIL import Image
 
 from headrace.core.errors import RequestError
-from headrace.media.pictures import MAX_PIXELS, check_size
+from headrace.media.images import MAX_PIXELS, check_size
 
 MAX_SECONDS = 600
 MAX_FRAMES = 40_000  # in the file; all must be decoded to reach those that are shown

@@ -8,8 +8,8 @@ from typing import Annotated, Any, ClassVar, Generic, Protocol, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 from torch import Tensor
 
-from headrace.layers.kit import Kit
-from headrace.models.sight import Sight, Tower
+from headrace.layers.build_context import BuildContext
+from headrace.models.multimodal import MultimodalProcessor, VisionTower
 from headrace.ops.batch import Batch
 from headrace.ops.matrix import Matrix
 from headrace.ops.reference import Ops
@@ -18,12 +18,12 @@ from headrace.weights.schema import Schema
 MAX_LAYERS, MAX_EXPERTS = 1024, 4096
 
 
-class TextConfig(BaseModel):
+class ModelConfig(BaseModel):
     """A field that the model would ignore is typed as the one value that it implements, so others are refused."""
 
     model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
 
-    suits_int8_caches: ClassVar[bool] = True  # or the planner does not choose them
+    supports_int8_kv_cache: ClassVar[bool] = True  # or the planner does not choose them
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
@@ -32,7 +32,7 @@ class TextConfig(BaseModel):
     tie_word_embeddings: bool = False
 
     @property
-    def picture_width(self) -> int:
+    def image_embedding_size(self) -> int:
         """Of the rows that its tower gives."""
         return self.hidden_size
 
@@ -43,26 +43,28 @@ class TextConfig(BaseModel):
 
 class Model(Protocol):
     ops: Ops
-    head: Matrix  # this rank's share of the vocabulary
+    lm_head: Matrix  # this rank's share of the vocabulary
 
     @property
     def draft(self) -> Callable[[Batch], Tensor] | None:
         """A cheap guess at the same output, for spans of one token that the model has yet to consume."""
 
     @property
-    def tower(self) -> Tower | None: ...
+    def vision_tower(self) -> VisionTower | None: ...
 
     def __call__(self, batch: Batch) -> Tensor:
         """Advances every span's state, and returns what the head reads: [rows, hidden]."""
 
 
-Config = TypeVar("Config", bound=TextConfig)
+Config = TypeVar("Config", bound=ModelConfig)
 
 
 @dataclass(frozen=True)
 class Family(Generic[Config]):
     parse: Callable[[dict[str, Any]], Config]  # from config.json
     schema: Callable[[Config], Schema]
-    build: Callable[[Config, Kit], Model]
-    sight: Callable[[Config, Path], Sight] | None = None  # from the processor's files, for a model with a tower
-    tower: Callable[[Config, Kit], Tower | None] | None = None  # alone, as the model has it
+    build: Callable[[Config, BuildContext], Model]
+    sight: Callable[[Config, Path], MultimodalProcessor] | None = (
+        None  # from the processor's files, for a model with a tower
+    )
+    tower: Callable[[Config, BuildContext], VisionTower | None] | None = None  # alone, as the model has it

@@ -8,13 +8,13 @@ from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt,
 from torch import Tensor
 
 from headrace.layers.attention import Attention
-from headrace.layers.block import Block
-from headrace.layers.kit import Kit
+from headrace.layers.build_context import BuildContext
+from headrace.layers.decoder_layer import DecoderLayer
 from headrace.layers.mlp import Mlp
 from headrace.layers.rotary import Rotary
-from headrace.models.base import MAX_LAYERS, Family, TextConfig
+from headrace.models.base import MAX_LAYERS, Family, ModelConfig
 from headrace.models.decoder import Decoder
-from headrace.models.sight import Tower
+from headrace.models.multimodal import VisionTower
 from headrace.weights.schema import Schema, TensorSpec, under
 
 
@@ -29,7 +29,7 @@ class Rope(BaseModel):
     original_max_position_embeddings: PositiveInt = 8192
 
 
-class LlamaConfig(TextConfig):
+class LlamaConfig(ModelConfig):
     has_biases: ClassVar[bool] = False  # of queries, keys and values
     has_head_norms: ClassVar[bool] = False
 
@@ -75,7 +75,7 @@ class LlamaConfig(TextConfig):
 
 class Qwen2Config(LlamaConfig):
     has_biases = True
-    suits_int8_caches = False  # a key's bias would set its scale
+    supports_int8_kv_cache = False  # a key's bias would set its scale
 
     use_sliding_window: Literal[False] = False
 
@@ -111,7 +111,7 @@ def schema(c: LlamaConfig, text: str = "model") -> Schema:
     return Schema(tensors, ignored=("rotary_emb.inv_freq",), tied=c.tied_tensors(text))
 
 
-def build(c: LlamaConfig, kit: Kit, text: str = "model", tower: Tower | None = None) -> Decoder:
+def build(c: LlamaConfig, kit: BuildContext, text: str = "model", tower: VisionTower | None = None) -> Decoder:
     own = kit.at(text)
     embedding, rotary = own.weights.table("embed_tokens.weight"), Rotary(kit, c.frequencies())
     blocks = [_block(c, own.at(f"layers.{index}"), rotary) for index in range(c.num_hidden_layers)]
@@ -119,14 +119,14 @@ def build(c: LlamaConfig, kit: Kit, text: str = "model", tower: Tower | None = N
     return Decoder(kit.ops, embedding, rotary, blocks, own.norm("norm", c.rms_norm_eps), head, tower)
 
 
-def _block(c: LlamaConfig, kit: Kit, rotary: Rotary) -> Block:
+def _block(c: LlamaConfig, kit: BuildContext, rotary: Rotary) -> DecoderLayer:
     own, eps = kit.at("self_attn"), c.rms_norm_eps
     norms = (own.norm("q_norm", eps), own.norm("k_norm", eps)) if c.has_head_norms else None
     attention = Attention(
         own, rotary, heads=c.num_attention_heads, key_heads=c.key_heads, dim=c.dim, biased=c.has_biases, norms=norms
     )
     first, second = (kit.norm(f"{name}_layernorm", eps) for name in ("input", "post_attention"))
-    return Block(kit.ops, first, attention, second, Mlp(kit.at("mlp")))
+    return DecoderLayer(kit.ops, first, attention, second, Mlp(kit.at("mlp")))
 
 
 LLAMA, QWEN2, QWEN3 = (Family(kind.model_validate, schema, build) for kind in (LlamaConfig, Qwen2Config, Qwen3Config))

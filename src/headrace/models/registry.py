@@ -6,15 +6,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from headrace.core.errors import LoadError, describe
+from headrace.core.errors import LoadError, describe_validation_error
 from headrace.core.files import read_json
-from headrace.layers.kit import Kit
+from headrace.layers.build_context import BuildContext
 from headrace.models import llama
-from headrace.models.base import Family, Model, TextConfig
+from headrace.models.base import Family, Model, ModelConfig
 from headrace.models.glm5_next import model as glm5_next
 from headrace.models.idefics3 import model as idefics3
+from headrace.models.multimodal import MultimodalProcessor, VisionTower
 from headrace.models.qwen3_5 import model as qwen3_5
-from headrace.models.sight import Sight, Tower
 from headrace.weights.quantization_config import fp8_block
 from headrace.weights.schema import Schema
 
@@ -36,7 +36,7 @@ class Architecture:
     """All that is known of a model without its weights."""
 
     family: Family[Any]
-    config: TextConfig
+    config: ModelConfig
     schema: Schema
     fp8_block: tuple[int, int] | None
     fields: dict[str, Any]  # All of config.json, as it was read.
@@ -52,15 +52,15 @@ class Architecture:
         try:
             config = family.parse(fields)
         except ValidationError as error:
-            raise LoadError(f"{path} is not a {kind} that Headrace runs: {describe(error)}") from error
+            raise LoadError(f"{path} is not a {kind} that Headrace runs: {describe_validation_error(error)}") from error
         return Architecture(family, config, family.schema(config), fp8_block(fields), fields)
 
-    def sight(self, folder: Path) -> Sight | None:
+    def multimodal_processor(self, folder: Path) -> MultimodalProcessor | None:
         has_tower = getattr(self.config, "vision", None) is not None
         return self.family.sight(self.config, folder) if self.family.sight and has_tower else None
 
-    def tower(self, kit: Kit) -> Tower | None:
+    def tower(self, kit: BuildContext) -> VisionTower | None:
         return self.family.tower(self.config, kit) if self.family.tower else None
 
-    def build(self, kit: Kit) -> Model:
+    def build(self, kit: BuildContext) -> Model:
         return self.family.build(self.config, kit)

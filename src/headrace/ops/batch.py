@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.core.plan import MAX_SAVES, MAX_SEQUENCES, MAX_STEP_TOKENS, Span
+from headrace.core.plan import MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS, MAX_SNAPSHOTS_PER_SPAN, Span
 from headrace.core.state import CACHE_LINE, PerSequence, PerToken, StateLayout
 from headrace.ops.memory import DTYPES, reserve
 
-AXES = 3  # Multimodal RoPE (M-RoPE) has the axes time, height and width.
+MROPE_AXES = 3  # Multimodal RoPE (M-RoPE) has the axes time, height and width.
 # An image's embeddings may be followed by this many columns: each token's offset on each axis, and then how far the
 # token advances the position counter.
-PLACE_COLUMNS = AXES + 1
+MROPE_COLUMNS = MROPE_AXES + 1
 
 
 class StatePool:
@@ -58,19 +58,19 @@ class StepTables:
 
     def __init__(self, layout: StateLayout, max_tokens: int, hidden: int = 1) -> None:
         self.max_tokens = max_tokens
-        self.tokens = torch.zeros(MAX_STEP_TOKENS, dtype=torch.int32)
+        self.tokens = torch.zeros(MAX_NUM_BATCHED_TOKENS, dtype=torch.int32)
         # A row whose token is negative, such as an image's, takes its embedding from `given`. If the vision tower gives
         # M-RoPE offsets, it takes those from `places`.
-        self.given = torch.empty(MAX_STEP_TOKENS, hidden)
-        self.places = torch.zeros(MAX_STEP_TOKENS, PLACE_COLUMNS)
-        self.span_of = torch.zeros(MAX_STEP_TOKENS, dtype=torch.int32)  # The index of each row's span.
+        self.given = torch.empty(MAX_NUM_BATCHED_TOKENS, hidden)
+        self.places = torch.zeros(MAX_NUM_BATCHED_TOKENS, MROPE_COLUMNS)
+        self.span_of = torch.zeros(MAX_NUM_BATCHED_TOKENS, dtype=torch.int32)  # The index of each row's span.
         # Each span's header has the fields of `Span` in native/kernels/arguments.h.
-        self.spans = torch.zeros(MAX_SEQUENCES, 8, dtype=torch.int32)
+        self.spans = torch.zeros(MAX_NUM_SEQS, 8, dtype=torch.int32)
         # Each span has a fixed region of `blocks`. It holds the span's block table, which is its state slot and then
         # its pages. From `_snapshots_offset` on it holds each snapshot's position and blocks.
         self._snapshots_offset = layout.blocks_for(max_tokens)
-        self._words_per_span = self._snapshots_offset + MAX_SAVES * (1 + layout.checkpoint_blocks)
-        self.blocks = reserve(4 * MAX_SEQUENCES * self._words_per_span, huge=False).view(torch.int32)
+        self._words_per_span = self._snapshots_offset + MAX_SNAPSHOTS_PER_SPAN * (1 + layout.snapshot_blocks)
+        self.blocks = reserve(4 * MAX_NUM_SEQS * self._words_per_span, huge=False).view(torch.int32)
         self._arrays = [table.numpy() for table in (self.tokens, self.span_of, self.spans)]
         self._blocks = self.blocks.numpy()
         self._last_written: dict[int, tuple[tuple[int, ...], tuple[int, ...]]] = {}
@@ -112,7 +112,7 @@ class StepTables:
             array[: len(values)] = values
         return Batch(len(tokens), spans, self, pool)
 
-    def give(self, row: int, embeddings: Tensor) -> None:
+    def set_input_embeddings(self, row: int, embeddings: Tensor) -> None:
         """Replaces the token embeddings from `row` on with these, such as an image's. Call it after `fill`.
 
         `embeddings` is [rows, hidden], or [rows, hidden + MROPE_COLUMNS] if it carries M-RoPE offsets.
@@ -145,7 +145,7 @@ class Batch:
             first += len(span.tokens)
 
 
-def one_span(layout: StateLayout, tokens: tuple[int, ...], device: torch.device, room: int = 0) -> Batch:
+def single_span_batch(layout: StateLayout, tokens: tuple[int, ...], device: torch.device, room: int = 0) -> Batch:
     """Returns a batch with one span that starts a sequence, in a new block pool with pages for at least `room`
     tokens.
     """

@@ -11,9 +11,14 @@ from headrace.core.state import Format, PerToken
 from headrace.ops.matrix import Matrix
 
 # These tensor arguments are weights. All other tensor arguments are activations, with a row for each token.
-CONSTANTS = frozenset({"table", "taps", "frequencies", "bias", "norm_bias", "gate_bias"})
+WEIGHT_ARGUMENTS = frozenset({"table", "taps", "frequencies", "bias", "norm_bias", "gate_bias"})
 # Each of these ops overwrites the named argument.
-IN_PLACE = {"add_rms_norm": "residual", "add_layer_norm": "residual", "rotate": "x", "write_streams": "streams"}
+IN_PLACE_ARGUMENTS = {
+    "add_rms_norm": "residual",
+    "add_layer_norm": "residual",
+    "rotate": "x",
+    "write_streams": "streams",
+}
 
 _EXP = 24  # An exponential costs as much as this many multiplications and additions.
 # Each of these ops does about this many operations for each value of its first activation argument.
@@ -54,17 +59,19 @@ class _CacheCost:
         return _CacheCost(size, Format.FLOAT32 if is_float32 else Format.BFLOAT16)
 
 
-def activations(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
-    return {name: value for name, value in arguments.items() if isinstance(value, Tensor) and name not in CONSTANTS}
+def activation_arguments(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {
+        name: value for name, value in arguments.items() if isinstance(value, Tensor) and name not in WEIGHT_ARGUMENTS
+    }
 
 
 def formula(op: str, arguments: Mapping[str, Any], result: Any) -> Formula:
     """Returns the cost formula of one op call, from its arguments by name and its result."""
-    inputs = list(activations(arguments).values())
+    inputs = list(activation_arguments(arguments).values())
     results = result if isinstance(result, tuple) else (result,)
     outputs = [value for value in results if isinstance(value, Tensor)]
-    if op in IN_PLACE:
-        outputs.append(arguments[IN_PLACE[op]])
+    if op in IN_PLACE_ARGUMENTS:
+        outputs.append(arguments[IN_PLACE_ARGUMENTS[op]])
     plain = Formula(
         row_operations=_OPERATIONS_PER_VALUE.get(op, 0) * (inputs[0].shape[1] if inputs else 0),
         row_bytes=4 * sum(tensor.shape[1] for tensor in inputs + outputs),

@@ -12,7 +12,7 @@ from headrace.ops.memory import DTYPES
 STRIP = 16  # Weights are packed in strips of this many output channels.
 
 
-def rotation_of(width: int) -> int:
+def hadamard_size(width: int) -> int:
     """Returns the size of the Hadamard matrix that rotates a row of this width before it is rounded to INT8.
 
     It is the largest power of two that divides the width, up to 64. It is also the size of an INT4 quantisation group.
@@ -54,7 +54,7 @@ class MatrixShape:
         words.
         """
         if self.storage is Format.INT4:
-            return self.columns // 2 + 4 * ceil_div(self.columns // rotation_of(self.columns), 2)
+            return self.columns // 2 + 4 * ceil_div(self.columns // hadamard_size(self.columns), 2)
         return self.columns * self.storage.bytes
 
     @property
@@ -70,7 +70,7 @@ class MatrixShape:
             return self.data_bytes + 8 * self.groups * self.channels
         return self.data_bytes
 
-    def channels_of(self, rows: range) -> Tensor:
+    def channel_indices(self, rows: range) -> Tensor:
         """Returns the channel in which each of these rows is stored. A gated matrix alternates strips of gate and
         up.
         """
@@ -98,7 +98,7 @@ class Matrix:
         return self.data.dim() == 5
 
     @staticmethod
-    def over(blob: Tensor, shape: MatrixShape) -> "Matrix":
+    def from_buffer(blob: Tensor, shape: MatrixShape) -> "Matrix":
         """Views a buffer of `shape.bytes` bytes as a matrix: the weights, then the scales, then the sums."""
         data = blob[: shape.data_bytes].view(shape.dtype)
         data = data.view(shape.groups, shape.strips, -1, STRIP, 4 // shape.storage.bytes)

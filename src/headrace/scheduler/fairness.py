@@ -10,7 +10,7 @@ from collections import Counter, deque
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from headrace.cache.state_cache import StateCache
+from headrace.cache.kv_cache_manager import KVCacheManager
 from headrace.core.state import PAGE_TOKENS
 from headrace.scheduler.sequence import Sequence
 
@@ -27,7 +27,7 @@ class _Usage:
 class Shares:
     """The calls' shares at one moment."""
 
-    def __init__(self, running: Iterable[Sequence], cache: StateCache, max_num_seqs: int) -> None:
+    def __init__(self, running: Iterable[Sequence], cache: KVCacheManager, max_num_seqs: int) -> None:
         self._cache = cache
         self._max_num_seqs = max_num_seqs
         self._calls: dict[Hashable, _Usage] = {}
@@ -61,12 +61,12 @@ class Shares:
         return [usage.sequences[0] for usage in self._calls.values()]
 
     def _share(self, sequences: int, blocks: int) -> float:
-        return max(sequences / self._max_num_seqs, blocks / self._cache.blocks)
+        return max(sequences / self._max_num_seqs, blocks / self._cache.num_blocks)
 
     def _blocks_with(self, usage: _Usage, sequence: Sequence) -> int:
-        blocks = self._cache.layout.blocks_for(sequence.goal)
-        if self._cache.reuse and id(sequence.request.prompt) in usage.prompts:
-            blocks -= min(len(sequence.request.prompt), sequence.goal) // PAGE_TOKENS
+        blocks = self._cache.layout.blocks_for(sequence.num_target_tokens)
+        if self._cache.enable_prefix_caching and id(sequence.request.prompt) in usage.prompts:
+            blocks -= min(len(sequence.request.prompt), sequence.num_target_tokens) // PAGE_TOKENS
         return blocks + (usage.blocks[-1] if usage.blocks else 0)
 
 

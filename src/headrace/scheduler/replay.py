@@ -6,15 +6,15 @@ steps. Either way gives the same bits. Drafts always use the rings.
 
 from collections import defaultdict
 
-from headrace.core.state import RING_TOKENS
+from headrace.core.state import REPLAY_BUFFER_TOKENS
 
-BLOCK_STEPS = 2 * (RING_TOKENS + 1)  # two whole turns of the ring
+BLOCK_STEPS = 2 * (REPLAY_BUFFER_TOKENS + 1)  # two whole turns of the ring
 BLOCKS_A_TRIAL = 8  # the last of which tries the other way
 MEMORY = 24  # trials
 SWITCH_AT = 0.75  # the share of trials that replaying must win
 
 
-class ReplayChoice:
+class ReplayTuner:
     """Starts without replaying. Each rough number of streams has its own record."""
 
     def __init__(self) -> None:
@@ -25,7 +25,7 @@ class ReplayChoice:
 
     def tokens(self, streams: int) -> int:
         """How many may wait in the rings."""
-        return RING_TOKENS if (self._wins[streams.bit_length()] > SWITCH_AT) != self._is_trial else 0
+        return REPLAY_BUFFER_TOKENS if (self._wins[streams.bit_length()] > SWITCH_AT) != self._is_trial else 0
 
     def observe(self, streams: int, seconds: float) -> None:
         """Takes each step's time. `streams` is 0 for a step that did anything but decode one token each."""

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from headrace.core.api_fields import ALIASES, UNSUPPORTED, FormatFields
-from headrace.core.errors import RequestError, refusal
+from headrace.core.api_fields import ALIASES, UNSUPPORTED, StructuredOutputFields
+from headrace.core.errors import RequestError, as_request_error
 from headrace.core.sampling import SamplingParams
 from headrace.text.conversation import Conversation
 from headrace.text.messages import ChatFields
@@ -32,11 +32,11 @@ _WITHOUT_EFFECT = {
 }  # fmt: skip
 
 
-class _Keywords(ChatFields, FormatFields):
+class _Keywords(ChatFields, StructuredOutputFields):
     pass
 
 
-def read_chat(
+def parse_chat_keywords(
     messages: Sequence[Mapping[str, Any]], params: SamplingParams, keywords: Mapping[str, Any], is_streamed: bool
 ) -> tuple[Conversation, SamplingParams]:
     if misplaced := keywords.keys() & _SAMPLING.keys():
@@ -45,9 +45,9 @@ def read_chat(
     try:
         chat = _Keywords.model_validate({**keywords, "messages": messages})
     except ValidationError as error:
-        raise refusal(error) from error
+        raise as_request_error(error) from error
     unsupported = _UNSUPPORTED | {"stream": (is_streamed,), "add_generation_prompt": (not chat.continue_final_message,)}
-    chat.refuse(unsupported)
+    chat.reject_unsupported(unsupported)
     known = _Keywords.model_fields.keys() | unsupported.keys() | _WITHOUT_EFFECT
     variables = {name: value for name, value in keywords.items() if name not in known}
     chat.chat_template_kwargs = variables | chat.chat_template_kwargs

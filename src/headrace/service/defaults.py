@@ -6,10 +6,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from headrace.core.errors import LoadError, RequestError
-from headrace.core.files import read_json, validated
+from headrace.core.files import read_json, validate_file_contents
 from headrace.core.sampling import SamplingParams
-from headrace.models.base import TextConfig
-from headrace.text.template import Template
+from headrace.models.base import ModelConfig
+from headrace.text.template import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
 
 
@@ -24,14 +24,14 @@ class GenerationDefaults(BaseModel):
     @staticmethod
     def read(folder: Path) -> "GenerationDefaults":
         path = folder / "generation_config.json"
-        defaults = validated(GenerationDefaults, read_json(path, optional=True), path)
+        defaults = validate_file_contents(GenerationDefaults, read_json(path, optional=True), path)
         try:
             SamplingParams(**defaults._sampling())
         except RequestError as error:
             raise LoadError(f"{path}: {error}") from error
         return defaults
 
-    def end_tokens(self, config: TextConfig, template: Template, tokenizer: Tokenizer) -> set[int]:
+    def eos_token_ids(self, config: ModelConfig, template: ChatTemplate, tokenizer: Tokenizer) -> set[int]:
         """Those that any of the model's files names. Some releases have the end of a turn in only one."""
         endings = (
             config.eos_token_id,

@@ -10,12 +10,12 @@ from typing import Any, Self
 import torch
 from pydantic import ValidationError
 
-from headrace.core.errors import EngineError, LoadError, describe
+from headrace.core.errors import EngineError, LoadError, describe_validation_error
 from headrace.core.options import Options
 from headrace.core.sampling import SamplingParams
-from headrace.service.chat_keywords import read_chat
+from headrace.service.chat_keywords import parse_chat_keywords
 from headrace.service.local import LocalService
-from headrace.service.service import Job
+from headrace.service.service import GenerationJob
 from headrace.text.output import Output
 
 Prompt = str | Sequence[int]
@@ -33,7 +33,7 @@ class LLM:
         try:
             self._running: LocalService | None = LocalService(model, Options(**options))
         except ValidationError as error:
-            raise LoadError(describe(error)) from error
+            raise LoadError(describe_validation_error(error)) from error
         self._close = weakref.finalize(self, self._service.close)
         self.max_model_len = self._service.max_model_len
 
@@ -87,22 +87,22 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _completion(self, prompt: Prompt, params: SamplingParams | None) -> Job:
-        return Job(self._service.prompts.raw(prompt), params or SamplingParams())
+    def _completion(self, prompt: Prompt, params: SamplingParams | None) -> GenerationJob:
+        return GenerationJob(self._service.input_processor.raw(prompt), params or SamplingParams())
 
     def _turn(
         self, messages: Sequence[Message], params: SamplingParams | None, fields: Mapping[str, Any], is_streamed: bool
-    ) -> Job:
-        conversation, params = read_chat(messages, params or SamplingParams(), fields, is_streamed)
-        return Job(self._service.prompts.chat(conversation), params)
+    ) -> GenerationJob:
+        conversation, params = parse_chat_keywords(messages, params or SamplingParams(), fields, is_streamed)
+        return GenerationJob(self._service.input_processor.chat(conversation), params)
 
-    def _gather(self, jobs: list[Job]) -> list[Output]:
+    def _gather(self, jobs: list[GenerationJob]) -> list[Output]:
         outputs = [Output() for _ in jobs]
         for index, piece in self._pieces(jobs):
             outputs[index].extend(piece)
         return outputs
 
-    def _pieces(self, jobs: list[Job]) -> Generator[tuple[int, Output], None, None]:
+    def _pieces(self, jobs: list[GenerationJob]) -> Generator[tuple[int, Output], None, None]:
         arrived: SimpleQueue[tuple[int, Output | EngineError]] = SimpleQueue()
         cancel, unfinished = self._service.start(jobs, lambda index, piece: arrived.put((index, piece))), len(jobs)
         begun: set[int] = set()

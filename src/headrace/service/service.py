@@ -7,36 +7,36 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from headrace.core.errors import ContextError, EngineError, RequestError
+from headrace.core.errors import ContextLengthError, EngineError, RequestError
 from headrace.core.fields import Json
-from headrace.core.request import Request, Rules, Update
+from headrace.core.request import EngineOutput, GrammarSpec, Request
 from headrace.core.sampling import SamplingParams
 from headrace.engine.metrics import Metrics
-from headrace.media.sources import Sources
-from headrace.models.base import TextConfig
-from headrace.models.sight import Sight
+from headrace.media.connector import MediaConnector
+from headrace.models.base import ModelConfig
+from headrace.models.multimodal import MultimodalProcessor
 from headrace.service.defaults import GenerationDefaults
-from headrace.service.prompts import Prompt, Prompts
-from headrace.service.showing import Showing
-from headrace.text.grammar import answer_grammars
-from headrace.text.guide import Guides, ReplyGuide
+from headrace.service.input_processor import InputProcessor, TokenizedPrompt
+from headrace.service.multimodal_prompts import MultimodalPrompts
+from headrace.text.grammar import candidate_grammars
 from headrace.text.output import Output
-from headrace.text.reply import ReplyParser
-from headrace.text.tools.formats import HERMES, OPEN
+from headrace.text.output_parser import OutputParser
+from headrace.text.structured_output_manager import StructuredOutputManager, StructuredOutputMatcher
+from headrace.text.tools.formats import HERMES, TOOL_CALL_START
 
 # Receives a job's index and its next piece, on the engine's thread.
-Deliver = Callable[[int, Output | EngineError], None]
+OutputCallback = Callable[[int, Output | EngineError], None]
 
 
 @dataclass(frozen=True)
-class Job:
-    prompt: Prompt
+class GenerationJob:
+    prompt: TokenizedPrompt
     params: SamplingParams
-    keep_special: bool = False  # whether special tokens appear in the text
+    keep_special_tokens: bool = False  # whether special tokens appear in the text
 
 
 @dataclass
-class _Call:
+class _SharedJobState:
     """What the jobs of one call have in common, so that it is checked and held once and not for each of 1,024 choices.
 
     The keys are the ids of objects that the jobs hold.
@@ -53,13 +53,13 @@ class Service(ABC):
 
     metrics: Metrics
 
-    def __init__(self, name: str, folder: Path, config: TextConfig, media_hosts: Sequence[str]) -> None:
-        self.name, self._sources = name, Sources(media_hosts)
-        self.prompts = Prompts(folder, config.vocab_size, config.max_position_embeddings)
-        self.tokenizer, self._defaults = self.prompts.tokenizer, GenerationDefaults.read(folder)
-        self._end_tokens = self._defaults.end_tokens(config, self.prompts.template, self.tokenizer)
-        self.guides = Guides(self.tokenizer, config.vocab_size, self._end_tokens)
-        self._call_format = self.prompts.template.call_format or HERMES
+    def __init__(self, name: str, folder: Path, config: ModelConfig, media_hosts: Sequence[str]) -> None:
+        self.name, self._sources = name, MediaConnector(media_hosts)
+        self.input_processor = InputProcessor(folder, config.vocab_size, config.max_position_embeddings)
+        self.tokenizer, self._defaults = self.input_processor.tokenizer, GenerationDefaults.read(folder)
+        self._eos_token_ids = self._defaults.eos_token_ids(config, self.input_processor.template, self.tokenizer)
+        self.structured_output_manager = StructuredOutputManager(self.tokenizer, config.vocab_size, self._eos_token_ids)
+        self._tool_call_format = self.input_processor.template.tool_call_format or HERMES
 
     @property
     @abstractmethod
@@ -67,7 +67,7 @@ class Service(ABC):
         """One of those that /health gives."""
 
     @property
-    def alive(self) -> bool:
+    def is_alive(self) -> bool:
         return self.status != "stopped"
 
     @property
@@ -77,22 +77,22 @@ class Service(ABC):
 
     @property
     def max_model_len(self) -> int:
-        return self.prompts.max_model_len
+        return self.input_processor.max_model_len
 
     @abstractmethod
-    def waiting(self, unfinished: int) -> int:
+    def num_waiting(self, unfinished: int) -> int:
         """How many replies wait for memory, when this process has so many unfinished at any stage."""
 
     @abstractmethod
     def workers(self) -> list[Json]: ...
 
-    def start(self, jobs: Sequence[Job], deliver: Deliver) -> Callable[[], None]:
+    def start(self, jobs: Sequence[GenerationJob], deliver: OutputCallback) -> Callable[[], None]:
         """Starts all of the jobs, or none if one is at fault. Returns a function that cancels what is left of them.
 
         It may have a grammar to compile, so it can take a moment.
         """
-        call = _Call(parent_id=secrets.randbits(63))
-        requests = [self._request(job, call, partial(deliver, index)) for index, job in enumerate(jobs)]
+        call = _SharedJobState(parent_id=secrets.randbits(63))
+        requests = [self._build_request(job, call, partial(deliver, index)) for index, job in enumerate(jobs)]
         self._submit(requests)
         return lambda: self._cancel(requests)
 
@@ -107,50 +107,59 @@ class Service(ABC):
     def _cancel(self, requests: Sequence[Request]) -> None:
         """They may have ended, and so may the service."""
 
-    def _set_limits(self, max_model_len: int, sight: Sight | None, picture_tokens: int) -> None:
+    def _set_limits(self, max_model_len: int, sight: MultimodalProcessor | None, image_tokens: int) -> None:
         """Once it is known what there is memory for."""
-        self.prompts.max_model_len = max_model_len
+        self.input_processor.max_model_len = max_model_len
         if sight:
-            self.prompts.showing = Showing(sight, self.tokenizer, self._sources, picture_tokens)
+            self.input_processor.multimodal = MultimodalPrompts(sight, self.tokenizer, self._sources, image_tokens)
 
-    def _grammar(self, job: Job, call: _Call) -> str | None:
+    def _grammar(self, job: GenerationJob, call: _SharedJobState) -> str | None:
         structure = job.params.structured_outputs
         conversation = job.prompt.conversation
         key = (id(structure), id(conversation))
         if key not in call.grammars:
-            grammars = answer_grammars(structure, conversation, self._call_format, self.tokenizer)
-            call.grammars[key] = self.guides.choose(grammars)
+            grammars = candidate_grammars(structure, conversation, self._tool_call_format, self.tokenizer)
+            call.grammars[key] = self.structured_output_manager.first_valid_grammar(grammars)
         return call.grammars[key]
 
-    def _stop_tokens(self, params: SamplingParams, call: _Call) -> frozenset[int]:
+    def _stop_tokens(self, params: SamplingParams, call: _SharedJobState) -> frozenset[int]:
         key = (id(params.stop_token_ids), params.ignore_eos)
         if key not in call.stop_tokens:
-            listed = frozenset(self.prompts.token_ids(params.stop_token_ids, "stop_token_ids"))
-            call.stop_tokens[key] = listed if params.ignore_eos else listed | self._end_tokens
+            listed = frozenset(self.input_processor.token_ids(params.stop_token_ids, "stop_token_ids"))
+            call.stop_tokens[key] = listed if params.ignore_eos else listed | self._eos_token_ids
         return call.stop_tokens[key]
 
-    def _request(self, job: Job, call: _Call, deliver: Callable[[Output | EngineError], None]) -> Request:
+    def _build_request(
+        self, job: GenerationJob, call: _SharedJobState, deliver: Callable[[Output | EngineError], None]
+    ) -> Request:
         prompt, params, conversation = job.prompt, self._defaults.fill(job.params), job.prompt.conversation
         room = self.max_model_len - len(prompt.tokens)
         if room == 0 and params.max_tokens != 0:
-            raise ContextError(len(prompt.tokens), self.max_model_len)
+            raise ContextLengthError(len(prompt.tokens), self.max_model_len)
         if id(params.logit_bias) not in call.checked_biases:
-            self.prompts.token_ids(params.logit_bias, "logit_bias")
+            self.input_processor.token_ids(params.logit_bias, "logit_bias")
             call.checked_biases.add(id(params.logit_bias))
         stop_tokens = self._stop_tokens(params, call)
         grammar = self._grammar(job, call)
-        opens_call = self.tokenizer.token_id(OPEN) if conversation and conversation.tool_choice == "none" else None
+        opens_call = (
+            self.tokenizer.token_id(TOOL_CALL_START) if conversation and conversation.tool_choice == "none" else None
+        )
         banned = () if opens_call is None else (opens_call,)
         num_forbidden = len(stop_tokens) + len(set(banned) - stop_tokens)
-        if params.min_tokens and num_forbidden == self.prompts.vocab_size:
+        if params.min_tokens and num_forbidden == self.input_processor.vocab_size:
             raise RequestError("min_tokens cannot be met when every token is a stop token", "min_tokens")
-        parser = ReplyParser(self.tokenizer, prompt.tokens, params, conversation, self._call_format, job.keep_special)
-        guide, budget = None, params.thinking_token_budget
+        parser = OutputParser(
+            self.tokenizer, prompt.tokens, params, conversation, self._tool_call_format, job.keep_special_tokens
+        )
+        grammar_matcher, budget = None, params.thinking_token_budget
         if grammar or (conversation and budget is not None):
-            thinking = bool(conversation) and self.tokenizer.ends_in_thought(prompt.tokens)
-            guide = ReplyGuide(self.guides, Rules(grammar, budget and min(budget, room), bool(conversation), thinking))
+            thinking = bool(conversation) and self.tokenizer.ends_in_reasoning(prompt.tokens)
+            grammar_matcher = StructuredOutputMatcher(
+                self.structured_output_manager,
+                GrammarSpec(grammar, budget and min(budget, room), bool(conversation), thinking),
+            )
 
-        def listen(update: Update) -> bool:
+        def listen(update: EngineOutput) -> bool:
             if update.error:
                 deliver(EngineError(update.error))
                 return True
@@ -159,8 +168,8 @@ class Service(ABC):
             except Exception:
                 deliver(EngineError("the reply could not be read; see the server's log"))
                 raise
-            if guide and piece.finish_reason:
-                guide.release()
+            if grammar_matcher and piece.finish_reason:
+                grammar_matcher.release()
             deliver(piece)
             return piece.finish_reason is not None
 
@@ -170,11 +179,11 @@ class Service(ABC):
             max_tokens=room if params.max_tokens is None else min(room, params.max_tokens),
             seed=secrets.randbits(64) if params.seed is None else params.seed,
             stop_tokens=stop_tokens,
-            listener=listen,
-            salt=params.cache_salt.encode(errors="surrogatepass"),
-            boundaries=prompt.boundaries,
-            pictures=prompt.pictures,
-            guide=guide,
-            banned=banned,
+            on_output=listen,
+            cache_salt=params.cache_salt.encode(errors="surrogatepass"),
+            message_ends=prompt.message_ends,
+            images=prompt.images,
+            grammar_matcher=grammar_matcher,
+            banned_tokens=banned,
             parent_id=call.parent_id,
         )

@@ -6,9 +6,9 @@ from weakref import WeakKeyDictionary
 
 from headrace.core.plan import Span, SpanResult
 from headrace.scheduler.sequence import Sequence
-from headrace.speculation.lookup import Lookup
-from headrace.speculation.mtp import Mtp
-from headrace.speculation.odds import Guess, Odds, StepCosts
+from headrace.speculation.estimates import AcceptanceRate, DraftToken, StepCosts
+from headrace.speculation.mtp_proposer import MtpProposer
+from headrace.speculation.ngram_proposer import NgramProposer
 
 # Once in this many steps the draft layer guesses one token further than pays, or its odds could never recover.
 PROBE_STEPS = 64
@@ -21,12 +21,12 @@ class Speculator:
     Those measurements vary from run to run. They decide only how fast the tokens come, never which.
     """
 
-    def __init__(self, mtp: Mtp | None, lookup: bool, least: int = 0) -> None:
+    def __init__(self, mtp: MtpProposer | None, lookup: bool, least: int = 0) -> None:
         """With `least`, that many guesses are verified whether or not they pay."""
         self._mtp, self._uses_lookup, self._least = mtp, lookup, least
-        self._lookups: WeakKeyDictionary[Sequence, Lookup] = WeakKeyDictionary()
+        self._lookups: WeakKeyDictionary[Sequence, NgramProposer] = WeakKeyDictionary()
         self._costs: dict[int, StepCosts] = {}  # by the bit length of the number of streams
-        self._guesses: dict[Sequence, list[list[Guess]]] = {}  # this step's, by each drafter, verified or not
+        self._guesses: dict[Sequence, list[list[DraftToken]]] = {}  # this step's, by each drafter, verified or not
         self._steps, self._drafting_seconds = 0, 0.0
 
     def propose(self, room: Mapping[Sequence, int]) -> dict[Sequence, tuple[int, ...]]:
@@ -45,7 +45,7 @@ class Speculator:
         """Every guess up to the first wrong one is scored, and that includes the one after the last verified."""
         tokens = 0
         for (sequence, span), result in zip(work, results, strict=True):
-            real = result.tokens[: accepted(span, result) + 1]
+            real = result.tokens[: num_accepted(span, result) + 1]
             tokens += len(real)
             for guesses in self._guesses.get(sequence, ()):
                 for (guess, odds), token in zip(guesses, real, strict=False):
@@ -62,13 +62,13 @@ class Speculator:
     def _costs_of(self, streams: int) -> StepCosts:
         return self._costs.setdefault(streams.bit_length(), StepCosts(max(1, streams)))
 
-    def _look_up(self, sequence: Sequence, most: int) -> list[Guess]:
+    def _look_up(self, sequence: Sequence, most: int) -> list[DraftToken]:
         if self._uses_lookup and sequence not in self._lookups:
-            self._lookups[sequence] = Lookup()
+            self._lookups[sequence] = NgramProposer()
         return self._lookups[sequence].guess(sequence.tokens, most) if self._uses_lookup else []
 
     def _predict(
-        self, mtp: Mtp, room: Mapping[Sequence, int], lookup_gains: Mapping[Sequence, float], cost: float
+        self, mtp: MtpProposer, room: Mapping[Sequence, int], lookup_gains: Mapping[Sequence, float], cost: float
     ) -> dict[Sequence, tuple[int, ...]]:
         """The draft layer's drafts, for the streams where they should gain at least what lookup's would."""
         verified = {}
@@ -86,7 +86,7 @@ class Speculator:
                 drafts[sequence] = _tokens(guesses[: verified[sequence]])
         return drafts
 
-    def _best_length(self, odds: Iterable[Odds], cost: float) -> tuple[int, float]:
+    def _best_length(self, odds: Iterable[AcceptanceRate], cost: float) -> tuple[int, float]:
         """How many guesses to verify, and the tokens that they should gain over their cost."""
         count, gain, chance = 0, 0.0, 1.0
         for each in odds:
@@ -97,11 +97,11 @@ class Speculator:
         return count, gain
 
 
-def _tokens(guesses: list[Guess]) -> tuple[int, ...]:
+def _tokens(guesses: list[DraftToken]) -> tuple[int, ...]:
     return tuple(token for token, _ in guesses)
 
 
-def accepted(span: Span, result: SpanResult) -> int:
+def num_accepted(span: Span, result: SpanResult) -> int:
     """How many of a span's drafts were right."""
     drafts = span.drafts
     return next((index for index, draft in enumerate(drafts) if draft != result.tokens[index]), len(drafts))

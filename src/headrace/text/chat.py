@@ -10,11 +10,11 @@ from typing import Any
 from headrace.core.errors import RequestError
 from headrace.core.fields import Json
 from headrace.text.conversation import Content, Conversation, Media, Message, ToolCall, check_template_value
-from headrace.text.history import with_asides_placed, with_results_sorted, with_thought_split_off
-from headrace.text.template import EFFORTS, Template
+from headrace.text.history import place_injected_messages, sort_tool_results, split_off_reasoning
+from headrace.text.template import EFFORTS, ChatTemplate
 from headrace.text.tokenizer import Tokenizer
-from headrace.text.tools.arguments import read_arguments
-from headrace.text.tools.fallback import spell_out_tools
+from headrace.text.tools.arguments import parse_arguments
+from headrace.text.tools.fallback import describe_tools_in_messages
 
 # Arguments of the renderer itself, which a request's template variables must not reach.
 _RESERVED = {
@@ -24,24 +24,24 @@ _RESERVED = {
 
 
 @dataclass(frozen=True)
-class Rendered:
+class RenderedChat:
     text: str
     media: list[Media]  # in the order of their markers in the text, which a template may have changed
 
 
-def render(conversation: Conversation, template: Template, tokenizer: Tokenizer) -> Rendered:
-    has_think_tokens = None not in tokenizer.thought_markers
+def render_chat(conversation: Conversation, template: ChatTemplate, tokenizer: Tokenizer) -> RenderedChat:
+    has_think_tokens = None not in tokenizer.reasoning_token_ids
     if has_think_tokens:
-        conversation = replace(conversation, messages=[*map(with_thought_split_off, conversation.messages)])
-    if conversation.tools or any(message.calls or message.role == "tool" for message in conversation.messages):
-        conversation = conversation if template.call_format else spell_out_tools(conversation)
-    writer = _Writer(template, tokenizer)
+        conversation = replace(conversation, messages=[*map(split_off_reasoning, conversation.messages)])
+    if conversation.tools or any(message.tool_calls or message.role == "tool" for message in conversation.messages):
+        conversation = conversation if template.tool_call_format else describe_tools_in_messages(conversation)
+    writer = _MessageWriter(template, tokenizer)
     variables = writer.guarded(_variables(conversation, template))
-    history = with_asides_placed(conversation.messages, template, variables)
-    continued = history.pop() if conversation.continues else None
+    history = place_injected_messages(conversation.messages, template, variables)
+    continued = history.pop() if conversation.continue_final_message else None
     messages = [writer.message(message) for message in history]
-    if template.sorts_results:
-        messages = with_results_sorted(messages)
+    if template.sorts_tool_results:
+        messages = sort_tool_results(messages)
     if conversation.tools:
         tools = [{"type": "function", "function": tool.definition()} for tool in conversation.tools]
         variables["tools"] = writer.guarded(tools)
@@ -56,20 +56,20 @@ def render(conversation: Conversation, template: Template, tokenizer: Tokenizer)
 def _beginning_of_reply(message: Message, prompt: str, tokenizer: Tokenizer) -> str:
     if any(isinstance(part, Media) for part in message.content):
         raise RequestError("the message to continue must be only text", "messages")
-    answer = tokenizer.guard("\n".join(map(str, message.content)))
+    answer = tokenizer.escape_special_tokens("\n".join(map(str, message.content)))
     if not prompt.rstrip().endswith("<think>"):
         return answer
     if prompt.endswith("\n"):  # As Qwen writes a thought.
-        return tokenizer.guard(message.reasoning.strip("\n")) + "\n</think>\n\n" + answer
-    return tokenizer.guard(message.reasoning) + "</think>" + answer
+        return tokenizer.escape_special_tokens(message.reasoning.strip("\n")) + "\n</think>\n\n" + answer
+    return tokenizer.escape_special_tokens(message.reasoning) + "</think>" + answer
 
 
-def _variables(conversation: Conversation, template: Template) -> dict[str, Any]:
+def _variables(conversation: Conversation, template: ChatTemplate) -> dict[str, Any]:
     """The caller's variables win over the request's own fields. A model that always thinks gets its lowest effort."""
-    given = dict(conversation.variables)
+    given = dict(conversation.template_kwargs)
     if reserved := _RESERVED.intersection(given):
         raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs")
-    effort = conversation.effort
+    effort = conversation.reasoning_effort
     if given.get("enable_thinking") is False:
         effort = "none"
     elif given.get("enable_thinking") is True and effort == "none":
@@ -78,44 +78,44 @@ def _variables(conversation: Conversation, template: Template) -> dict[str, Any]
     if effort in EFFORTS:
         given.setdefault("enable_thinking", effort != "none")
         given["reasoning_effort"] = template.nearest_effort(effort)
-    elif conversation.thinks:
+    elif conversation.enable_thinking:
         given.setdefault("enable_thinking", True)
     return given
 
 
-class _Writer:
+class _MessageWriter:
     """Messages as templates read them. A tag follows each picture, to show where the template has put it."""
 
-    def __init__(self, template: Template, tokenizer: Tokenizer) -> None:
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
         self._template, self._tokenizer = template, tokenizer
         self._media: list[Media] = []
         self._tag = secrets.token_hex(12)
 
     def message(self, message: Message) -> Json:
         fields: Json = {"role": message.role, "content": self._content(message.content)}
-        optional = {"reasoning_content": message.reasoning, "tool_call_id": message.call_id, "name": message.name}
+        optional = {"reasoning_content": message.reasoning, "tool_call_id": message.tool_call_id, "name": message.name}
         fields |= {name: value for name, value in optional.items() if value}
-        fields |= {"tool_calls": [*map(_call, message.calls)]} if message.calls else {}
+        fields |= {"tool_calls": [*map(_call, message.tool_calls)]} if message.tool_calls else {}
         return dict(self.guarded(fields))
 
-    def finish(self, text: str) -> Rendered:
+    def finish(self, text: str) -> RenderedChat:
         if not self._media:
-            return Rendered(text, [])
+            return RenderedChat(text, [])
         tags = re.compile(rf"{self._tag}(\d+);")
         order = [int(number) for number in tags.findall(text)]
         if sorted(order) != list(range(len(self._media))):
             raise RequestError("the model's chat template has no place for a picture in such a message", "messages")
-        return Rendered(tags.sub("", text), [self._media[index] for index in order])
+        return RenderedChat(tags.sub("", text), [self._media[index] for index in order])
 
     def guarded(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._tokenizer.guard(value)
+            return self._tokenizer.escape_special_tokens(value)
         if isinstance(value, Mapping):
             return {self.guarded(key): self.guarded(item) for key, item in value.items()}
         return [*map(self.guarded, value)] if isinstance(value, list | tuple) else value
 
     def _content(self, content: Content) -> str | list[Json]:
-        if not self._template.needs_parts and all(isinstance(part, str) for part in content):
+        if not self._template.needs_content_parts and all(isinstance(part, str) for part in content):
             return "\n".join(map(str, content))
         parts: list[Json] = []
         for is_text, group in groupby(content, lambda part: isinstance(part, str)):
@@ -128,6 +128,6 @@ class _Writer:
 
 
 def _call(call: ToolCall) -> Json:
-    arguments = read_arguments(call.arguments)
+    arguments = parse_arguments(call.arguments)
     check_template_value(arguments, "a tool call's arguments")
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

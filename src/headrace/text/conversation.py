@@ -25,13 +25,13 @@ class Media:
     url: str
 
 
-class Unreadable(str):
+class UnsupportedContent(str):
     """The note that a model reads in place of an attachment that it cannot take, such as a PDF or audio."""
 
     kind: str
 
     @classmethod
-    def of(cls, kind: str) -> "Unreadable":
+    def of(cls, kind: str) -> "UnsupportedContent":
         note = cls(f"[Left out, because it cannot be read here: {kind[:100]}]")
         note.kind = kind[:100]
         return note
@@ -54,10 +54,10 @@ class Message:
     role: Literal["system", "user", "assistant", "tool"]
     content: Content = ()
     reasoning: str = ""
-    calls: Sequence[ToolCall] = ()
-    call_id: str | None = None  # that a tool's message answers
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str | None = None  # that a tool's message answers
     name: str | None = None
-    is_aside: bool = False  # Whether the client's program added this user's message, which then asks nothing new.
+    is_injected: bool = False  # Whether the client's program added this user's message, which then asks nothing new.
 
 
 @dataclass(frozen=True)
@@ -77,11 +77,11 @@ class Conversation:
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice = "auto"
     forced_tool: str | None = None  # the only one that a required call may be to
-    parallel_calls: bool = True
-    effort: Effort | None = None
-    continues: bool = False  # whether the reply goes on with the last message
-    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
-    thinks: bool = False  # Whether thinking is asked for, though perhaps with no effort named.
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    continue_final_message: bool = False  # whether the reply goes on with the last message
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # for the template
+    enable_thinking: bool = False  # Whether thinking is asked for, though perhaps with no effort named.
     added_tools: Sequence[Tool] = ()  # Tools that a message defines, so that the prompt's opening stays as it was.
     allowed_tools: frozenset[str] | None = None  # The names of the tools that may be called. None allows all.
 
@@ -90,7 +90,7 @@ class Conversation:
         for name, count, most in (
             ("messages", len(self.messages), MAX_MESSAGES),
             ("tools", len(self.tools) + len(self.added_tools), MAX_TOOLS),
-            ("tool calls", sum(len(message.calls) for message in self.messages), MAX_TOOL_CALLS),
+            ("tool calls", sum(len(message.tool_calls) for message in self.messages), MAX_TOOL_CALLS),
             ("pictures and videos", media, MAX_MEDIA),
         ):
             if count > most:
@@ -100,11 +100,11 @@ class Conversation:
         if self.tool_choice == "required" and not self.callable_tools:
             wanted = f"the tool {self.forced_tool!r}" if self.forced_tool else "a call"
             raise RequestError(f"tool_choice asks for {wanted}, and no such tool is offered", "tool_choice")
-        if self.continues and (self.messages[-1].role != "assistant" or self.messages[-1].calls):
+        if self.continue_final_message and (self.messages[-1].role != "assistant" or self.messages[-1].tool_calls):
             raise RequestError("only an assistant's message without tool calls can be continued", "messages")
         for tool in (*self.tools, *self.added_tools):
             check_template_value(tool.parameters, "tools")
-        check_template_value(self.variables, "chat_template_kwargs")
+        check_template_value(self.template_kwargs, "chat_template_kwargs")
         self._refuse_new_attachments()
 
     def _refuse_new_attachments(self) -> None:
@@ -112,7 +112,7 @@ class Conversation:
         last = next((message for message in reversed(self.messages) if message.role != "system"), None)
         if last and last.role == "user":
             for part in last.content:
-                if isinstance(part, Unreadable):
+                if isinstance(part, UnsupportedContent):
                     message = f"{part.kind} is not supported: send text, images or video"
                     raise RequestError(message, "messages", "unsupported_parameter")
 
@@ -126,7 +126,7 @@ class Conversation:
         messages = list(self.messages)
         if len(allowed) < len(self.callable_tools):  # No grammar holds the model to them, so it is told.
             note = Message("system", [f"In this turn, call only these tools: {', '.join(allowed)}."])
-            messages.insert(len(messages) - 1 if self.continues else len(messages), note)
+            messages.insert(len(messages) - 1 if self.continue_final_message else len(messages), note)
         return replace(self, messages=messages, allowed_tools=frozenset(allowed))
 
     @property
@@ -145,8 +145,8 @@ class Conversation:
         return {tool.name for tool in (*self.tools, *self.added_tools)} - self.allowed_tools
 
     @property
-    def allows_several_calls(self) -> bool:
-        return self.parallel_calls and not self.forced_tool
+    def allows_parallel_calls(self) -> bool:
+        return self.parallel_tool_calls and not self.forced_tool
 
 
 def check_template_value(value: Any, name: str) -> None:

@@ -21,10 +21,10 @@ _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\", '"': '"', "[": "[", "]"
 
 
 @dataclass(slots=True)
-class _Node:
+class _GbnfNode:
     kind: Literal["regex", "rule", "sequence", "choice", "repetition"]
     text: str = ""  # A regex, a rule's name, or a repetition's operator.
-    children: list["_Node"] = field(default_factory=list)
+    children: list["_GbnfNode"] = field(default_factory=list)
 
     def references(self) -> set[str]:
         if self.kind == "rule":
@@ -34,16 +34,16 @@ class _Node:
 
 def gbnf_to_lark(source: str) -> tuple[str, list[str]]:
     """The name of the root, and the definitions. No name or character of the source is copied unescaped."""
-    writer = _Writer(_Parser(source).rules())
+    writer = _LarkWriter(_GbnfParser(source).rules())
     return writer.names["root"], writer.definitions
 
 
-class _Parser:
+class _GbnfParser:
     def __init__(self, source: str) -> None:
         self._source = source
         self._position = 0
 
-    def rules(self) -> dict[str, _Node]:
+    def rules(self) -> dict[str, _GbnfNode]:
         rules = {}
         self._take(_SPACE_AND_NEWLINES)
         while self._next:
@@ -58,14 +58,14 @@ class _Parser:
             self._take(_SPACE_AND_NEWLINES)
         return rules
 
-    def _choice(self, depth: int) -> _Node:
+    def _choice(self, depth: int) -> _GbnfNode:
         alternatives = [self._sequence(depth)]
         while self._skip("|"):
             self._take(_SPACE_AND_NEWLINES)
             alternatives.append(self._sequence(depth))
-        return alternatives[0] if len(alternatives) == 1 else _Node("choice", children=alternatives)
+        return alternatives[0] if len(alternatives) == 1 else _GbnfNode("choice", children=alternatives)
 
-    def _sequence(self, depth: int) -> _Node:
+    def _sequence(self, depth: int) -> _GbnfNode:
         space = _SPACE_AND_NEWLINES if depth else _SPACE  # Outside parentheses, a newline ends the rule.
         items = []
         while item := self._item(depth):
@@ -75,21 +75,21 @@ class _Parser:
                 repetitions += 1
                 if repetitions > 2:
                     raise self._error("too many repetition operators in a row")
-                item = _Node("repetition", _lark_operator(operator), [item])
+                item = _GbnfNode("repetition", _lark_operator(operator), [item])
                 self._take(space)
             items.append(item)
-        return items[0] if len(items) == 1 else _Node("sequence", children=items)
+        return items[0] if len(items) == 1 else _GbnfNode("sequence", children=items)
 
-    def _item(self, depth: int) -> _Node | None:
+    def _item(self, depth: int) -> _GbnfNode | None:
         if self._skip('"'):
             regex = ""
             while not self._skip('"'):
                 regex += self._character()
-            return _Node("regex", regex)
+            return _GbnfNode("regex", regex)
         if self._skip("["):
             return self._character_class()
         if self._skip("."):
-            return _Node("regex", "(?s:.)")
+            return _GbnfNode("regex", "(?s:.)")
         if self._skip("("):
             if depth == MAX_NESTING:
                 raise self._error(f"parentheses may nest {MAX_NESTING} deep")
@@ -101,15 +101,15 @@ class _Parser:
         if self._next in ("<", "!"):
             raise self._error("tokens, as in <think> or <[1000]>, are not supported")
         name = self._take(_NAME)
-        return _Node("rule", name[0]) if name else None
+        return _GbnfNode("rule", name[0]) if name else None
 
-    def _character_class(self) -> _Node:
+    def _character_class(self) -> _GbnfNode:
         regex = "^" if self._skip("^") else ""
         while not self._skip("]"):
             regex += self._character()
             if not self._source.startswith("-]", self._position) and self._skip("-"):
                 regex += "-" + self._character()
-        return _Node("regex", f"[{regex}]")
+        return _GbnfNode("regex", f"[{regex}]")
 
     def _character(self) -> str:
         """Reads one character, and spells it for a regex."""
@@ -147,10 +147,10 @@ class _Parser:
         return _refusal(f"{fault}, on line {line}")
 
 
-class _Writer:
+class _LarkWriter:
     """In Lark, a name in capitals is a lexeme, which is matched as a regex. The others are the parser's rules."""
 
-    def __init__(self, rules: dict[str, _Node]) -> None:
+    def __init__(self, rules: dict[str, _GbnfNode]) -> None:
         references = {name: body.references() for name, body in rules.items()}
         if undefined := {"root"}.union(*references.values()) - rules.keys():
             raise _refusal(f"the rule {min(undefined)[:100]} is not defined")
@@ -163,7 +163,7 @@ class _Writer:
             expression = self._expression(body, in_lexeme=name in self._regular)
             self.definitions.append(f"{self.names[name]}: {expression}")
 
-    def _expression(self, node: _Node, in_lexeme: bool) -> str:
+    def _expression(self, node: _GbnfNode, in_lexeme: bool) -> str:
         if node.kind == "rule":
             return self.names[node.text]
         if node.kind == "regex":
@@ -179,15 +179,15 @@ class _Writer:
         separator = " | " if node.kind == "choice" else " "
         return f"({separator.join(parts)})" if parts else '""'
 
-    def _merged(self, items: list[_Node]) -> list[_Node]:
+    def _merged(self, items: list[_GbnfNode]) -> list[_GbnfNode]:
         """Joins neighbours that have no recursion, so that the lexer need not guess where one of them ends."""
         merged = []
         for is_regular, run in groupby(items, self._is_regular):
             neighbours = list(run)
-            merged += [_Node("sequence", children=neighbours)] if is_regular else neighbours
+            merged += [_GbnfNode("sequence", children=neighbours)] if is_regular else neighbours
         return merged
 
-    def _is_regular(self, node: _Node) -> bool:
+    def _is_regular(self, node: _GbnfNode) -> bool:
         return node.references() <= self._regular
 
 

@@ -9,24 +9,24 @@ import llguidance
 
 from headrace.core.errors import RequestError
 from headrace.core.fields import Json
-from headrace.core.structure import MAX_STRUCTURE_CHARACTERS, SizeBudget, StructuredOutputs
+from headrace.core.structured_outputs import MAX_SCHEMA_CHARACTERS, SizeBudget, StructuredOutputs
 from headrace.core.text import replace_surrogates
 from headrace.text.conversation import Conversation, Tool
 from headrace.text.gbnf import gbnf_to_lark
-from headrace.text.json_schema import enforceable
+from headrace.text.json_schema import rewrite_schema
 from headrace.text.tokenizer import Tokenizer
-from headrace.text.tools.arguments import quoted, types_of
-from headrace.text.tools.formats import MARKERS, CallFormat, Tagged, marker_tokens
+from headrace.text.tools.arguments import argument_types, quoted
+from headrace.text.tools.formats import TOOL_CALL_TAGS, TaggedFormat, ToolCallFormat, tag_token_ids
 
-MAX_GRAMMAR_CHARACTERS = 16 * MAX_STRUCTURE_CHARACTERS
+MAX_GRAMMAR_CHARACTERS = 16 * MAX_SCHEMA_CHARACTERS
 
 # One way of spacing, which is the commonest. Given the choice, a small model can write white space for ever.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_TEXT = r"/(.|\n)*/"
 
 
-def answer_grammars(
-    structure: StructuredOutputs | None, conversation: Conversation | None, format: CallFormat, tokenizer: Tokenizer
+def candidate_grammars(
+    structure: StructuredOutputs | None, conversation: Conversation | None, format: ToolCallFormat, tokenizer: Tokenizer
 ) -> list[str]:
     """Empty if the answer is free. A tool's schema may have what no grammar can, so a second one then does without."""
     tools = conversation.callable_tools if conversation else []
@@ -38,7 +38,7 @@ def answer_grammars(
         lark = _Lark(tokenizer)
         choices = [lark.structure(structure)] if structure and not must_call else []
         if conversation and tools:
-            choices.append(lark.calls(format, tools, conversation.allows_several_calls, with_schemas))
+            choices.append(lark.calls(format, tools, conversation.allows_parallel_calls, with_schemas))
         grammars.append(replace_surrogates("\n".join([f"start: {' | '.join(choices)}", *lark.rules])))
     return grammars
 
@@ -48,7 +48,7 @@ class _Lark:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.rules: list[str] = []
-        self._tokens = marker_tokens(tokenizer.token_id)
+        self._tokens = tag_token_ids(tokenizer.token_id)
         self._rule_names: dict[tuple[str, str], str] = {}
         too_large = RequestError("the schemas are too large to be enforced", "tools")
         self._read = SizeBudget(MAX_GRAMMAR_CHARACTERS, too_large)
@@ -63,13 +63,13 @@ class _Lark:
             return root
         if s.regex is not None:
             return self._rule(f"/{llguidance.regex_to_lark(s.regex, 'd')}/" if s.regex else '""')
-        return self._json({"type": "object"} if s.json is None else enforceable(s.json, self._read))
+        return self._json({"type": "object"} if s.json is None else rewrite_schema(s.json, self._read))
 
-    def calls(self, format: CallFormat, tools: Sequence[Tool], several: bool, with_schemas: bool) -> str:
+    def calls(self, format: ToolCallFormat, tools: Sequence[Tool], several: bool, with_schemas: bool) -> str:
         bodies = []
         for tool in tools:
-            schema = enforceable(tool.parameters, self._read) if with_schemas else {}
-            if isinstance(format, Tagged):
+            schema = rewrite_schema(tool.parameters, self._read) if with_schemas else {}
+            if isinstance(format, TaggedFormat):
                 arguments = " ".join(self._tagged(format, tool, schema) if with_schemas else [self._any_tagged(format)])
             else:
                 arguments = self._json(schema | {"type": "object"}, lenient=True)
@@ -77,7 +77,7 @@ class _Lark:
         call = self._rule(f"({' | '.join(bodies)}) {self._spelt(format.end)}")
         return f"{call} ({self._spelt(format.between_calls)} {call})*" if several else call
 
-    def _tagged(self, f: Tagged, tool: Tool, parameters: Json) -> list[str]:
+    def _tagged(self, f: TaggedFormat, tool: Tool, parameters: Json) -> list[str]:
         """In the schema's order. A string is held to its `enum`, and to nothing else."""
         properties, required = parameters.get("properties"), parameters.get("required")
         if not isinstance(properties, dict):
@@ -88,7 +88,7 @@ class _Lark:
             if isinstance(listed := schema.get("enum"), list) and listed:
                 values = [each if isinstance(each, str) else json.dumps(each) for each in listed]
                 value = f"({' | '.join(map(quoted, values))}) {self._spelt(f.after_value)}"
-            elif "string" in types_of(tool.parameters, key):
+            elif "string" in argument_types(tool.parameters, key):
                 value = self._text_up_to(f.after_value)
             else:
                 shared = {name: parameters[name] for name in ("$defs", "definitions") if name in parameters}
@@ -99,7 +99,7 @@ class _Lark:
             arguments.append(argument if isinstance(required, list) and key in required else f"{argument}?")
         return arguments
 
-    def _any_tagged(self, f: Tagged) -> str:
+    def _any_tagged(self, f: TaggedFormat) -> str:
         return (
             f"({self._spelt(f.before_key)} /[^<>\\n]+/ {self._spelt(f.after_key)} {self._text_up_to(f.after_value)})*"
         )
@@ -111,7 +111,7 @@ class _Lark:
 
     def _spelt(self, text: str) -> str:
         """A format's own text, with its markers as tokens."""
-        pieces = filter(None, re.split(f"({'|'.join(MARKERS)})", text))
+        pieces = filter(None, re.split(f"({'|'.join(TOOL_CALL_TAGS)})", text))
         return " ".join(f"<[{self._tokens[piece]}]>" if piece in self._tokens else quoted(piece) for piece in pieces)
 
     def _json(self, schema: Any, lenient: bool = False) -> str:

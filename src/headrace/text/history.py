@@ -7,12 +7,12 @@ from typing import Any
 
 from headrace.core.fields import Json
 from headrace.text.conversation import Message
-from headrace.text.template import SEPARATOR, Template
+from headrace.text.template import SEPARATOR, ChatTemplate
 
 MAX_SORTED_BY_TEMPLATE = 4  # Calls or results of one turn.
 
 
-def with_thought_split_off(message: Message) -> Message:
+def split_off_reasoning(message: Message) -> Message:
     """Some clients keep reasoning in the assistant's text, between think tags at its start."""
     if message.role != "assistant" or not message.content:
         return message
@@ -32,20 +32,22 @@ def with_thought_split_off(message: Message) -> Message:
     return replace(message, reasoning=reasoning, content=[answer, *rest] if answer else rest)
 
 
-def with_asides_placed(messages: Sequence[Message], template: Template, variables: Mapping[str, Any]) -> list[Message]:
+def place_injected_messages(
+    messages: Sequence[Message], template: ChatTemplate, variables: Mapping[str, Any]
+) -> list[Message]:
     """Finds a role for each late system message and aside. Moved to the top, they would spoil the cache.
 
     They are the user's where the template takes no late system message. But at a user's message some templates drop
     the reasoning of the tool loop before it. Within a loop they then become one more tool result.
     """
-    if not template.takes_late_systems:
+    if not template.supports_late_system_messages:
         messages = list(_with_one_system(messages))
-    if not any(message.is_aside for message in messages) or not template.drops_reasoning(variables):
+    if not any(message.is_injected for message in messages) or not template.drops_reasoning(variables):
         return list(messages)
     placed: list[Message] = []
     has_question = False
     for message in messages:
-        if message.is_aside and has_question and (placed[-1].role == "tool" or placed[-1].calls):
+        if message.is_injected and has_question and (placed[-1].role == "tool" or placed[-1].tool_calls):
             message = Message("tool", message.content)
         has_question |= message.role == "user"
         placed.append(message)
@@ -58,10 +60,10 @@ def _with_one_system(messages: Sequence[Message]) -> Iterator[Message]:
             yield from group
             continue
         content = [part for message in group for part in message.content]
-        yield Message("user", content, is_aside=True) if index else Message("system", content)
+        yield Message("user", content, is_injected=True) if index else Message("system", content)
 
 
-def with_results_sorted(messages: list[Json]) -> list[Json]:
+def sort_tool_results(messages: list[Json]) -> list[Json]:
     """Does the work of a template that puts results in the order of their calls, where a turn has many.
 
     Some of GLM's compare every call with every result, which takes 45 seconds for a thousand.

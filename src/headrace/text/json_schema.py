@@ -7,7 +7,7 @@ from itertools import permutations
 from typing import Any
 
 from headrace.core.fields import Json
-from headrace.core.structure import SizeBudget
+from headrace.core.structured_outputs import SizeBudget
 
 MAX_UNIQUE_VALUES = 4  # A set of up to this many possible values is written out as its 65 possible arrays.
 MAX_REFERENCES = 16  # How many `$ref`s in a row are followed: they can go round in circles.
@@ -53,7 +53,7 @@ _KEY_PATTERNS = _FORMAT_PATTERNS | {
 }
 
 
-def enforceable(schema: Mapping[str, Any], budget: SizeBudget) -> Json:
+def rewrite_schema(schema: Mapping[str, Any], budget: SizeBudget) -> Json:
     """A copy for llguidance, without annotations. What has no rewriting here is left for llguidance to refuse."""
     return _Rewriter(schema, budget).rewritten(schema)
 

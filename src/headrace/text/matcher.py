@@ -16,15 +16,15 @@ from weakref import WeakKeyDictionary
 from llguidance import LLMatcher, LLTokenizer
 
 from headrace.core.system import resident_memory
-from headrace.text.grammar_trial import LEXER_STATES, TRIAL_FUEL, cause, start_matcher
+from headrace.text.grammar_validation import LEXER_FUEL, LEXER_STATES, matcher_error, start_matcher
 
 # A fresh lexer has more to work out for its first mask than one that has followed the reply.
-RENEWED_FUEL = 10 * TRIAL_FUEL
+RENEWED_FUEL = 10 * LEXER_FUEL
 STATES_PER_TOKEN = 16  # A string with a bounded length needs a state for each of its bytes.
 MAX_GROWTH_PER_SECOND = 1 << 30  # No matcher grows faster, so any more is another thread's doing.
 
 
-class Mask(NamedTuple):
+class GrammarBitmask(NamedTuple):
     bits: bytes
     error: str = ""
 
@@ -58,14 +58,14 @@ class AnswerMatcher:
         self._grammar = grammar
         self._num_consumed = 0
 
-    def mask(self, drafts: list[int]) -> Future[Mask]:
+    def mask(self, drafts: list[int]) -> Future[GrammarBitmask]:
         """The tokens that may follow the answer so far and `drafts`."""
         return self._grammar.thread.submit(self._measured_mask, len(self.tokens), drafts)
 
     def release(self) -> None:
         self._grammar.copies.pop(self, None)
 
-    def _measured_mask(self, length: int, drafts: list[int]) -> Mask:
+    def _measured_mask(self, length: int, drafts: list[int]) -> GrammarBitmask:
         bytes_before = resident_memory()
         start = time.thread_time()
         mask = self._try_mask(length, drafts)
@@ -78,7 +78,7 @@ class AnswerMatcher:
         self._grammar.estimated_bytes += growth
         return mask
 
-    def _try_mask(self, length: int, drafts: list[int]) -> Mask:
+    def _try_mask(self, length: int, drafts: list[int]) -> GrammarBitmask:
         matcher = self._grammar.copies.get(self)
         if matcher is None:
             matcher = self._grammar.copies[self] = self._grammar.start.deep_copy()
@@ -92,11 +92,11 @@ class AnswerMatcher:
             matcher.rollback(consumed)
         if matcher.is_error():
             self.release()  # An error is permanent, but the draft that led to it may yet be rejected.
-            return Mask(b"", cause(matcher))
+            return GrammarBitmask(b"", matcher_error(matcher))
         if consumed == len(drafts):
-            return Mask(bits)
+            return GrammarBitmask(bits)
         refused = drafts[consumed]
         if bits[refused // 8] >> refused % 8 & 1:
             self.release()
-            return Mask(b"", "the lexer reached its limit")
-        return Mask(b"")  # No token is ever drawn after a draft that the grammar forbids.
+            return GrammarBitmask(b"", "the lexer reached its limit")
+        return GrammarBitmask(b"")  # No token is ever drawn after a draft that the grammar forbids.

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, model_validator
 
 from headrace.core.errors import RequestError
-from headrace.core.fields import Fields, Items, Json, or_text
+from headrace.core.fields import FailFastList, Json, RequestModel, string_as_list
 from headrace.text.conversation import (
     MAX_MESSAGES,
     MAX_TOOLS,
@@ -20,10 +20,10 @@ from headrace.text.conversation import (
     Tool,
     ToolCall,
     ToolChoice,
-    Unreadable,
+    UnsupportedContent,
     check_template_value,
 )
-from headrace.text.other_types import OtherPart, or_other
+from headrace.text.other_types import UnknownPart, wrap_unknown_types
 
 ToolName = Annotated[str, Field(pattern=f"^{TOOL_NAME}$")]
 CUSTOM_INPUT = "input"  # A custom tool takes free text, which the model is shown as this one argument.
@@ -39,11 +39,11 @@ ROLES: dict[str, Literal["system", "user", "assistant", "tool"]] = {
 }
 
 
-class Url(Fields):
+class Url(RequestModel):
     url: str
 
 
-class TextPart(Fields):
+class TextPart(RequestModel):
     type: Literal["text"]
     text: str
 
@@ -51,7 +51,7 @@ class TextPart(Fields):
         return self.text
 
 
-class RefusalPart(Fields):
+class RefusalPart(RequestModel):
     type: Literal["refusal"]
     refusal: str
 
@@ -59,7 +59,7 @@ class RefusalPart(Fields):
         return self.refusal
 
 
-class ImagePart(Fields):
+class ImagePart(RequestModel):
     type: Literal["image_url"]
     image_url: Url | str
 
@@ -67,7 +67,7 @@ class ImagePart(Fields):
         return Media("image", _address(self.image_url))
 
 
-class VideoPart(Fields):
+class VideoPart(RequestModel):
     type: Literal["video_url"]
     video_url: Url | str
 
@@ -75,19 +75,19 @@ class VideoPart(Fields):
         return Media("video", _address(self.video_url))
 
 
-class ThinkingPart(Fields):
+class ThinkingPart(RequestModel):
     """As clients keep the reasoning of other providers' models."""
 
     type: Literal["thinking", "redacted_thinking", "reasoning"]
-    thinking: Annotated[Items[TextPart], or_text(TextPart, type="text", text="")] = []
+    thinking: Annotated[FailFastList[TextPart], string_as_list(TextPart, type="text", text="")] = []
     text: str = ""
 
     def read(self) -> str:
         return self.text + "".join(part.text for part in self.thinking)
 
 
-_Part = TextPart | RefusalPart | ImagePart | VideoPart | ThinkingPart | OtherPart
-ChatPart = Annotated[_Part, Field(discriminator="type"), or_other(_Part)]
+_Part = TextPart | RefusalPart | ImagePart | VideoPart | ThinkingPart | UnknownPart
+ChatPart = Annotated[_Part, Field(discriminator="type"), wrap_unknown_types(_Part)]
 
 
 def _as_text(arguments: str | Json) -> str:
@@ -97,22 +97,22 @@ def _as_text(arguments: str | Json) -> str:
     return json.dumps(arguments, ensure_ascii=False)
 
 
-class Called(Fields):
+class FunctionCall(RequestModel):
     name: str
     arguments: Annotated[str | Json, AfterValidator(_as_text)] = ""
 
 
-class CustomCalled(Fields):
+class CustomCall(RequestModel):
     name: str
     input: str = ""
 
 
-class ChatCall(Fields):
+class ChatToolCall(RequestModel):
     """Its type is not read, because other providers give a function's call other types."""
 
     id: str = ""
-    function: Called | None = None
-    custom: CustomCalled | None = None
+    function: FunctionCall | None = None
+    custom: CustomCall | None = None
 
     def read(self) -> ToolCall:
         if self.function:
@@ -122,15 +122,15 @@ class ChatCall(Fields):
         raise RequestError("each of tool_calls needs a function", "messages")
 
 
-class ChatMessage(Fields):
+class ChatMessage(RequestModel):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[Items[ChatPart], or_text(ChatPart, type="text", text="")] = []
+    content: Annotated[FailFastList[ChatPart], string_as_list(ChatPart, type="text", text="")] = []
     refusal: str = ""
     audio: Json | None = None
     reasoning_content: str = ""
     reasoning: str = ""
-    tool_calls: Items[ChatCall] = []
-    function_call: Called | None = None  # With the role `function`, the older form of a call and its result.
+    tool_calls: FailFastList[ChatToolCall] = []
+    function_call: FunctionCall | None = None  # With the role `function`, the older form of a call and its result.
     tool_call_id: str | None = None
     is_error: bool = False
     name: str | None = None
@@ -143,7 +143,7 @@ class ChatMessage(Fields):
         if self.refusal:
             content.append(self.refusal)
         if self.audio:
-            content.append(Unreadable.of("audio"))
+            content.append(UnsupportedContent.of("audio"))
         calls = [call.read() for call in self.tool_calls]
         if self.function_call and not calls:
             calls.append(ToolCall("", self.function_call.name, str(self.function_call.arguments)))
@@ -151,13 +151,13 @@ class ChatMessage(Fields):
         return Message(ROLES[self.role], content, reasoning, calls, self.tool_call_id, self.name)
 
 
-class Function(Fields):
+class Function(RequestModel):
     name: ToolName
     description: str = ""
     parameters: Json = {}
 
 
-class ChatTool(Fields):
+class ChatTool(RequestModel):
     type: Literal["function"] = "function"
     function: Function
 
@@ -172,28 +172,28 @@ class ChatTool(Fields):
         return Tool(self.function.name, self.function.description, self.function.parameters)
 
 
-class Named(Fields):
+class FunctionName(RequestModel):
     name: str
 
 
-class NamedChoice(Fields):
+class NamedChoice(RequestModel):
     type: Literal["function"] = "function"
-    function: Named
+    function: FunctionName
 
 
-class AllowedTools(Fields):
+class AllowedTools(RequestModel):
     mode: Literal["auto", "required"] = "auto"
-    tools: Annotated[Items[NamedChoice], Field(max_length=MAX_TOOLS)]
+    tools: Annotated[FailFastList[NamedChoice], Field(max_length=MAX_TOOLS)]
 
 
-class AllowedChoice(Fields):
+class AllowedChoice(RequestModel):
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools
 
 
-class ChatFields(Fields):
-    messages: Annotated[Items[ChatMessage], Field(max_length=MAX_MESSAGES)]
-    tools: Annotated[Items[ChatTool], Field(max_length=MAX_TOOLS)] = []
+class ChatFields(RequestModel):
+    messages: Annotated[FailFastList[ChatMessage], Field(max_length=MAX_MESSAGES)]
+    tools: Annotated[FailFastList[ChatTool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: ToolChoice | NamedChoice | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
@@ -206,10 +206,10 @@ class ChatFields(Fields):
             [message.read() for message in self.messages],
             [tool.read() for tool in self.tools],
             choice if isinstance(choice, str) else "auto",
-            parallel_calls=self.parallel_tool_calls,
-            effort=self.reasoning_effort,
-            continues=self.continue_final_message,
-            variables=self.chat_template_kwargs,
+            parallel_tool_calls=self.parallel_tool_calls,
+            reasoning_effort=self.reasoning_effort,
+            continue_final_message=self.continue_final_message,
+            template_kwargs=self.chat_template_kwargs,
         )
         if isinstance(choice, NamedChoice):
             return replace(conversation, tool_choice="required", forced_tool=choice.function.name)

@@ -9,8 +9,8 @@ from typing import Any, Literal, get_args
 from pydantic import BaseModel, BeforeValidator
 from pydantic_core import to_json
 
-from headrace.core.fields import Fields, Json
-from headrace.text.conversation import Unreadable
+from headrace.core.fields import Json, RequestModel
+from headrace.text.conversation import UnsupportedContent
 
 # Fields that are for a provider's servers, and mean nothing to a model.
 _OPAQUE = frozenset({
@@ -19,7 +19,7 @@ _OPAQUE = frozenset({
 })  # fmt: skip
 
 
-class Other(Fields):
+class UnknownItem(RequestModel):
     """An object of any other type, with all of its fields."""
 
     type: Literal["other"]
@@ -33,16 +33,16 @@ class Other(Fields):
         return readable_json({name: value for name, value in self.fields.items() if name not in without})
 
 
-class OtherPart(Other):
+class UnknownPart(UnknownItem):
     """A part of a message's content that has no model of its own, such as a file or audio."""
 
     def read(self) -> str:
         if isinstance(text := self.fields.get("text"), str):  # Such as another dialect's text part.
             return text
-        return Unreadable.of(f"content of the type {self.kind}")
+        return UnsupportedContent.of(f"content of the type {self.kind}")
 
 
-def or_other(models: Any, default: str | None = None) -> BeforeValidator:
+def wrap_unknown_types(models: Any, default: str | None = None) -> BeforeValidator:
     """For a union of these models and an Other, which takes every type that they lack."""
     known = {kind for model in get_args(models) for kind in get_args(model.model_fields["type"].annotation)}
     known.discard("other")
@@ -76,5 +76,5 @@ def _without_opaque(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     if value.get("type") == "base64":
-        return str(Unreadable.of("a file"))
+        return str(UnsupportedContent.of("a file"))
     return {name: _without_opaque(item) for name, item in value.items() if name not in _OPAQUE and item is not None}

@@ -12,7 +12,7 @@ PartKind = Literal["reasoning", "text", "call"]
 
 
 @dataclass(frozen=True)
-class Part:
+class OutputPart:
     """Some more of the reply's part with this index. Parts never overlap: one is over when the next begins."""
 
     index: int
@@ -25,16 +25,16 @@ class Part:
 class _JoinedOnRead:
     """The `parts` of an Output. Text is appended to a list, and joined when it is read, so that adding is linear."""
 
-    def __get__(self, output: "Output | None", owner: type) -> list[Part]:
+    def __get__(self, output: "Output | None", owner: type) -> list[OutputPart]:
         if output is None:
-            return cast(list[Part], ())  # The dataclass is asking for the default, which must be immutable.
+            return cast(list[OutputPart], ())  # The dataclass is asking for the default, which must be immutable.
         if output._appended:
             last = output._parts[-1]
             output._parts[-1] = replace(last, text="".join([last.text, *output._appended]))
             output._appended.clear()
         return output._parts
 
-    def __set__(self, output: "Output", parts: Iterable[Part]) -> None:
+    def __set__(self, output: "Output", parts: Iterable[OutputPart]) -> None:
         output._parts = list(parts)
         output._appended = []
 
@@ -54,7 +54,7 @@ class Output:
     stop_string: str | None = None  # that ended it
 
     if TYPE_CHECKING:
-        _parts: list[Part] = field(init=False)
+        _parts: list[OutputPart] = field(init=False)
         _appended: list[str] = field(init=False)  # More text of the last part.
 
     @property
@@ -69,11 +69,11 @@ class Output:
     def tool_calls(self) -> list[ToolCall]:
         return [ToolCall(part.id, part.name, part.text) for part in self.parts if part.kind == "call"]
 
-    def begins_part(self, part: Part) -> bool:
+    def begins_part(self, part: OutputPart) -> bool:
         """Whether this would be a new part, and not more of the last one."""
         return not self._parts or self._parts[-1].index != part.index
 
-    def add(self, part: Part) -> None:
+    def add(self, part: OutputPart) -> None:
         if self.begins_part(part):
             self.parts.append(part)
         else:
@@ -85,7 +85,7 @@ class Output:
         self.token_ids += piece.token_ids
         if not isinstance(self.logprobs, list):
             self.logprobs = list(self.logprobs)
-        self.logprobs += piece.logprobs
+        self.logprobs.extend(piece.logprobs)
         self.reasoning_tokens += piece.reasoning_tokens
         self.prompt_token_ids += piece.prompt_token_ids
         self.prompt_logprobs = self.prompt_logprobs or piece.prompt_logprobs

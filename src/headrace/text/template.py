@@ -12,7 +12,7 @@ from headrace.core.errors import LoadError, RequestError
 from headrace.core.fields import Json
 from headrace.core.files import read_json, read_text
 from headrace.text.conversation import Effort
-from headrace.text.tools.formats import call_format_of
+from headrace.text.tools.formats import detect_tool_call_format
 
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
 _ASKED: Json = {"role": "user", "content": "?"}
@@ -20,7 +20,7 @@ _ASKED: Json = {"role": "user", "content": "?"}
 SEPARATOR: Json = {"role": "separator", "content": ""}
 
 
-class Template:
+class ChatTemplate:
     def __init__(self, folder: Path) -> None:
         settings = read_json(folder / "special_tokens_map.json", optional=True)
         settings |= read_json(folder / "tokenizer_config.json", optional=True)
@@ -30,17 +30,17 @@ class Template:
             raise LoadError(f"{wrong[0]} in {folder / 'tokenizer_config.json'} must be the token's text")
         self.special_tokens: dict[str, Any] = spelt
         self._folder, self.source = folder, _find_source(folder, settings)
-        self.call_format = call_format_of(self.source)  # None if it has no way of its own to call tools
+        self.tool_call_format = detect_tool_call_format(self.source)  # None if it has no way of its own to call tools
 
         self.efforts = self._find_efforts()
-        self.sorts_results = self._find_whether_it_sorts_results()
+        self.sorts_tool_results = self._find_whether_it_sorts_results()
         late = [_ASKED, {"role": "assistant", "content": "first"}, {"role": "system", "content": "second"}, _ASKED]
-        self.takes_late_systems = bool(re.search("(?s)first.*second", self._probe(late)))
+        self.supports_late_system_messages = bool(re.search("(?s)first.*second", self._probe(late)))
         # Some templates for pictures go through any content part by part, and would find no text in a string.
         as_parts = [{"role": "user", "content": [{"type": "text", "text": "first"}]}]
-        self.needs_parts = "first" not in self._probe([_ASKED | {"content": "first"}]) and "first" in self._probe(
-            as_parts
-        )
+        self.needs_content_parts = "first" not in self._probe(
+            [_ASKED | {"content": "first"}]
+        ) and "first" in self._probe(as_parts)
 
     def render(self, messages: list[Json], variables: Mapping[str, Any]) -> str:
         """The prompt for the assistant's next turn."""

@@ -42,29 +42,29 @@ class Tokenizer:
         self._byte_level = '"ByteLevel"' in decoder
         # SentencePiece puts a space before the first word, which is not part of the text.
         self.adds_leading_space = self.decode(self.encode("a")) == " a"
-        self.thought_markers = self.token_id("<think>"), self.token_id("</think>")
+        self.reasoning_token_ids = self.token_id("<think>"), self.token_id("</think>")
         vocabulary = self.backend.get_vocab()
-        self.size, self.longest_token = max(vocabulary.values()) + 1, max(map(len, vocabulary))
+        self.size, self.max_token_length = max(vocabulary.values()) + 1, max(map(len, vocabulary))
 
-    def encode(self, text: str, *, framed: bool = False) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         """Markers become their tokens, unless `guard` has been over them. `framed` adds the model's BOS and such."""
-        return list(chain.from_iterable(self.encode_in_pieces(text, framed=framed)))
+        return list(chain.from_iterable(self.encode_in_pieces(text, add_special_tokens=add_special_tokens)))
 
-    def encode_in_pieces(self, text: str, *, framed: bool = False) -> Iterator[list[int]]:
+    def encode_in_pieces(self, text: str, *, add_special_tokens: bool = False) -> Iterator[list[int]]:
         """As `encode`, but lazily, so that a caller can stop once a text has proved too long."""
         text = replace_surrogates(text)
         backend = self._guarded_backend if _GUARD in text else self.backend
-        if framed:
+        if add_special_tokens:
             yield self._opening
         if len(text) > WINDOW_CHARACTERS:
             yield from encode_in_windows(backend, text)
         else:
             # Unlike `encode`, the batch call releases the GIL.
             yield backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        if framed:
+        if add_special_tokens:
             yield self._closing
 
-    def guard(self, text: str) -> str:
+    def escape_special_tokens(self, text: str) -> str:
         """Keeps the markers in this text from becoming their tokens."""
         # A search holds the GIL, so each one covers only a part of the text.
         pieces = []
@@ -85,8 +85,8 @@ class Tokenizer:
         index: int | None = self.backend.token_to_id(marker)
         return index
 
-    def ends_in_thought(self, prompt: Sequence[int]) -> bool:
-        opening, ending = self.thought_markers[0], prompt[-4:]
+    def ends_in_reasoning(self, prompt: Sequence[int]) -> bool:
+        opening, ending = self.reasoning_token_ids[0], prompt[-4:]
         return opening in ending and self.decode(ending).rstrip().endswith("<think>")
 
     def is_special(self, token: int) -> bool:

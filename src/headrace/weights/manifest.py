@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Self
 import xxhash
 from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
-from headrace.core.errors import LoadError, describe
+from headrace.core.errors import LoadError, describe_validation_error
 from headrace.core.options import Dtype, Quantization
 
 VERSION = 2
@@ -88,7 +88,7 @@ class Manifest(Header):
         try:
             return Manifest.model_validate(contents)
         except ValidationError as error:
-            raise DamagedCopyError(path, describe(error)) from error
+            raise DamagedCopyError(path, describe_validation_error(error)) from error
 
     def serialize(self) -> bytes:
         contents = self.model_dump(mode="json")

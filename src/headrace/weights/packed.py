@@ -15,13 +15,13 @@ from torch import Tensor
 from headrace.core.errors import LoadError
 from headrace.ops.matrix import Matrix, MatrixShape
 from headrace.weights.manifest import BLOBS_FILE, DamagedCopyError, Manifest, checksum_of
-from headrace.weights.stores import Fill, MatrixFill, Store
+from headrace.weights.stores import Fill, MatrixFill, WeightStore
 
 READ_THREADS = 8
 READ_BYTES = 4 << 20  # A larger blob is read by several threads, in chunks of this size.
 
 
-class PackedCopy(Store):
+class PackedCopy(WeightStore):
     """A store that reads a packed copy, and returns no byte that it has not verified."""
 
     def __init__(self, folder: Path, manifest: Manifest, allocate: Callable[[int], Tensor]) -> None:
@@ -128,7 +128,7 @@ def expert_records(blobs: Sequence[Tensor], shapes: Sequence[MatrixShape]) -> li
     """
     records: list[list[memoryview]] = [[] for _ in range(shapes[0].groups)]
     for blob, shape in zip(blobs, shapes, strict=True):
-        matrix = Matrix.over(blob, shape)
+        matrix = Matrix.from_buffer(blob, shape)
         for array in (matrix.data, matrix.scales, matrix.sums):
             if array is not None:
                 rows = array.view(blob.dtype).view(shape.groups, -1).numpy()

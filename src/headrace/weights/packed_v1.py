@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from pydantic import NonNegativeInt, ValidationError
 from torch import Tensor
 
-from headrace.core.errors import LoadError, describe
+from headrace.core.errors import LoadError, describe_validation_error
 from headrace.core.files import read_json
 from headrace.core.state import CACHE_LINE, Format
-from headrace.ops.matrix import STRIP, Matrix, MatrixShape, rotation_of
+from headrace.ops.matrix import STRIP, Matrix, MatrixShape, hadamard_size
 from headrace.ops.memory import reserve
 from headrace.weights.folder import assets_folder
 from headrace.weights.manifest import (
@@ -33,7 +33,7 @@ from headrace.weights.manifest import (
     checksum_of,
 )
 from headrace.weights.packed import BlobFile, PackedCopy
-from headrace.weights.stores import Fill, MatrixFill, Store
+from headrace.weights.stores import Fill, MatrixFill, WeightStore
 
 log = logging.getLogger(__name__)
 
@@ -49,28 +49,28 @@ class ManifestV1(Header):
         try:
             return ManifestV1.model_validate(fields)
         except ValidationError as error:
-            raise DamagedCopyError(path, describe(error)) from error
+            raise DamagedCopyError(path, describe_validation_error(error)) from error
 
 
 class PackedCopyV1(PackedCopy):
     """Its manifest is the one that an `Inspector` made."""
 
     def experts(self, key: str, gate_up: MatrixFill, down: MatrixFill) -> tuple[Tensor | None, Tensor | None]:
-        return Store.experts(self, key, gate_up, down)
+        return WeightStore.experts(self, key, gate_up, down)
 
     def _damaged(self, cause: str) -> LoadError:
         record_damage(self.manifest)
         return super()._damaged(cause)
 
 
-class Inspector(Store):
+class Inspector(WeightStore):
     """A store that checks each blob of a version 1 copy, and takes its checksum.
 
     Given a `source` that packs the checkpoint, it compares every byte and returns the source's blobs. Without one, it
     can check only that sums match their weights and that floats are finite, and it returns the copy's blobs.
     """
 
-    def __init__(self, folder: Path, manifest: ManifestV1, source: Store | None) -> None:
+    def __init__(self, folder: Path, manifest: ManifestV1, source: WeightStore | None) -> None:
         self._folder = folder
         self._manifest = manifest
         self._source = source
@@ -147,8 +147,8 @@ class Inspector(Store):
 def open_copy(
     folder: Path,
     manifest: ManifestV1,
-    source: Callable[[], Store] | None,
-    build: Callable[[Store], None],
+    source: Callable[[], WeightStore] | None,
+    build: Callable[[WeightStore], None],
     allocate: Callable[[int], Tensor],
 ) -> PackedCopy:
     """`source` packs the checkpoint, if that is at hand. `build` asks a store for all the weights of every rank."""
@@ -204,7 +204,7 @@ def _blobs_are_disjoint(manifest: ManifestV1) -> bool:
 def _is_consistent(blob: Tensor, fill: Fill) -> bool:
     if not isinstance(fill, MatrixFill):
         return _is_finite(blob.view(fill.dtype))
-    matrix = Matrix.over(blob, fill.shape)
+    matrix = Matrix.from_buffer(blob, fill.shape)
     if matrix.scales is None or matrix.sums is None:
         return _is_finite(matrix.data.flatten())
     if not _is_finite(matrix.scales.flatten()) or matrix.scales.min() < 0:
@@ -232,7 +232,7 @@ def _channel_sums(strips: NDArray[np.int8], shape: MatrixShape) -> NDArray[np.in
     """[strips, lines, 16 channels, 4 bytes] -> each channel's sum of INT8 weights, [strips, 16]."""
     if shape.storage is not Format.INT4:
         return np.asarray(strips.sum(1, dtype=np.int32).sum(2, dtype=np.int32))
-    group_size = rotation_of(shape.columns)
+    group_size = hadamard_size(shape.columns)
     groups = shape.columns // group_size
     code_lines = shape.columns // 8
     codes = strips[:, :code_lines].view(np.uint8)

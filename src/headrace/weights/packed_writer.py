@@ -24,13 +24,13 @@ from headrace.weights.manifest import (
     is_packed,
 )
 from headrace.weights.packed import expert_records, record_size
-from headrace.weights.stores import Fill, MatrixFill, Store
+from headrace.weights.stores import Fill, MatrixFill, WeightStore
 
 
-class PackedWriter(Store):
+class PackedWriter(WeightStore):
     """A store that writes each of another store's blobs to disk as it is made, and keeps none in memory."""
 
-    def __init__(self, origin: Store, manifest: Manifest, file: BinaryIO) -> None:
+    def __init__(self, origin: WeightStore, manifest: Manifest, file: BinaryIO) -> None:
         self._origin = origin
         self._manifest = manifest
         self._file = file
@@ -75,7 +75,7 @@ class PackedWriter(Store):
 
 
 @contextlib.contextmanager
-def write_copy(source: Path, origin: Store, manifest: Manifest, out: Path, size: int) -> Iterator[PackedWriter]:
+def write_copy(source: Path, origin: WeightStore, manifest: Manifest, out: Path, size: int) -> Iterator[PackedWriter]:
     """Gives the store to build the model with. `out` appears, by one rename, only once all of it is on disk.
 
     The weights come from `origin`, and the small files from the folder `source`.

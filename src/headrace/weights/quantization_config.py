@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from headrace.core.errors import LoadError, describe
+from headrace.core.errors import LoadError, describe_validation_error
 
 COMPRESSED_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "dense")
 
@@ -39,7 +39,9 @@ def _compressed_tensors_block(settings: dict[str, Any]) -> tuple[int, int] | Non
     try:
         config = _CompressedTensorsConfig.model_validate(settings)
     except ValidationError as error:
-        raise LoadError(f"quantization_config is not valid for compressed-tensors: {describe(error)}") from error
+        raise LoadError(
+            f"quantization_config is not valid for compressed-tensors: {describe_validation_error(error)}"
+        ) from error
     groups = [_as_group(name, group) for name, group in (config.config_groups or {}).items()]
     formats = [group.format for group in groups] if config.format == "mixed-precision" else [config.format]
     for stored in formats:

@@ -30,7 +30,7 @@ class TensorFill:
 Fill = MatrixFill | TensorFill
 
 
-class Store(ABC):
+class WeightStore(ABC):
     @abstractmethod
     def blob(self, key: str, size: int, fill: Fill) -> Tensor | None:
         """The bytes that `fill` makes from zeros, or None if the model will not be run."""
@@ -49,10 +49,10 @@ class Store(ABC):
         """Whether BF16 holds these tensors without loss."""
 
 
-class Tally(Store):
+class CountingStore(WeightStore):
     """Counts the bytes and reads nothing. Without a store to ask, it supposes that every tensor is there, in BF16."""
 
-    def __init__(self, store: Store | None) -> None:
+    def __init__(self, store: WeightStore | None) -> None:
         self._store = store
         self.bytes = 0
 
@@ -67,10 +67,10 @@ class Tally(Store):
         return self._store is None or self._store.fits_bfloat16(key, names)
 
 
-class Watched(Tally):
+class ProgressStore(CountingStore):
     """Another store's blobs, with each one's size reported as it comes."""
 
-    def __init__(self, store: Store, advance: Callable[[int], object]) -> None:
+    def __init__(self, store: WeightStore, advance: Callable[[int], object]) -> None:
         super().__init__(store)
         self._watched = store
         self._advance = advance
@@ -86,10 +86,10 @@ class Watched(Tally):
         return blobs
 
 
-class Discard(Tally):
+class DiscardingStore(CountingStore):
     """Asks another store for each blob and drops it, so that a model larger than memory can be gone through."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: WeightStore) -> None:
         super().__init__(store)
         self._origin = store
 
@@ -97,10 +97,10 @@ class Discard(Tally):
         self._origin.blob(key, size, fill)
 
 
-class Section(Store):
+class RankStore(WeightStore):
     """One rank's part of a store that holds several ranks' blobs, by keys that begin with the rank."""
 
-    def __init__(self, store: Store, rank: int) -> None:
+    def __init__(self, store: WeightStore, rank: int) -> None:
         self._store, self._prefix = store, f"{rank}/" if rank else ""
 
     def blob(self, key: str, size: int, fill: Fill) -> Tensor | None:
@@ -116,7 +116,7 @@ class Section(Store):
         return self._store.fits_bfloat16(self._prefix + key, names)
 
 
-class Packer(Store):
+class PackingStore(WeightStore):
     """Packs a checkpoint into memory."""
 
     def __init__(self, checkpoint: Checkpoint, allocate: Callable[[int], Tensor]) -> None:

@@ -15,14 +15,14 @@ from headrace.ops.memory import DTYPES
 from headrace.ops.reference import Ops
 from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.schema import Schema
-from headrace.weights.stores import MatrixFill, Store, TensorFill
+from headrace.weights.stores import MatrixFill, TensorFill, WeightStore
 
 # Checkpoints are read this many values at a time, which bounds the memory that loading adds to the packed size.
 READ_VALUES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Part:
+class WeightSlice:
     """Some rows and columns of a stored matrix; None is all of them. Columns past its last are zeros."""
 
     name: str
@@ -32,7 +32,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Block:
+class ResolvedSlice:
     """A part under its full name, with its extent settled."""
 
     name: str
@@ -57,7 +57,7 @@ class Weights:
     """Tensors are named relative to `prefix`. A label is the result's key in a packed copy, and must not change."""
 
     schema: Schema
-    store: Store
+    store: WeightStore
     ops: Ops
     precision: Format  # of ordinary matrices; INT4 is for the `narrow` ones, and leaves the others in INT8
     dtype: Format  # of what is not quantised
@@ -83,14 +83,14 @@ class Weights:
         wide = self.dtype is Format.FLOAT32 and not self.store.fits_bfloat16(key, [key])
         return self._plain(name, Format.FLOAT32 if wide else Format.BFLOAT16)
 
-    def matrix(self, label: str, *parts: str | Part, **kind: bool) -> Matrix:
+    def matrix(self, label: str, *parts: str | WeightSlice, **kind: bool) -> Matrix:
         """The parts' rows, one after another."""
         return self.grouped(label, [parts], **kind)
 
     def grouped(
         self,
         label: str,
-        groups: Sequence[Sequence[str | Part]],
+        groups: Sequence[Sequence[str | WeightSlice]],
         *,
         exact: bool = False,
         gated: bool = False,
@@ -104,7 +104,7 @@ class Weights:
         fill = self._matrix_fill(key, groups, exact=exact, gated=gated, narrow=narrow)
         return self._place(key, fill.shape, self.store.blob(key, fill.shape.bytes, fill))
 
-    def experts(self, experts: Sequence[tuple[Part, Part, Part]]) -> tuple[Matrix, Matrix]:
+    def experts(self, experts: Sequence[tuple[WeightSlice, WeightSlice, WeightSlice]]) -> tuple[Matrix, Matrix]:
         """From each expert's gate, up and down projections, the grouped matrices `gate_up` and `down`."""
         key = self.prefix.removesuffix(".")
         gate_up = self._matrix_fill(f"{key}.gate_up", [parts[:2] for parts in experts], gated=True, narrow=True)
@@ -117,13 +117,13 @@ class Weights:
     def _matrix_fill(
         self,
         key: str,
-        groups: Sequence[Sequence[str | Part]],
+        groups: Sequence[Sequence[str | WeightSlice]],
         *,
         exact: bool = False,
         gated: bool = False,
         narrow: bool = False,
     ) -> MatrixFill:
-        blocks = [[self.settle(part) for part in group] for group in groups]
+        blocks = [[self.resolve(part) for part in group] for group in groups]
         storage = precision = Format.FLOAT32 if exact else self.precision
         if precision is Format.INT4:
             storage, precision = Format.INT4 if narrow else Format.INT8, Format.INT8
@@ -135,12 +135,12 @@ class Weights:
         shape = MatrixShape(len(groups), rows, columns, storage, precision, gated)
 
         def fill(blob: Tensor, checkpoint: Checkpoint) -> None:
-            matrix = Matrix.over(blob, shape)
+            matrix = Matrix.from_buffer(blob, shape)
             for index, group in enumerate(blocks):
                 row = 0
                 for block in group:
                     for values in block.read(checkpoint, self.schema.tensors[block.name].columns):
-                        self.ops.pack_rows(matrix, index, shape.channels_of(range(row, row + len(values))), values)
+                        self.ops.pack_rows(matrix, index, shape.channel_indices(range(row, row + len(values))), values)
                         row += len(values)
 
         return MatrixFill(shape, fill)
@@ -148,7 +148,7 @@ class Weights:
     def _place(self, key: str, shape: MatrixShape, blob: Tensor | None) -> Matrix:
         if blob is None:
             return Matrix(shape, torch.empty(0), None, None, key)
-        return replace(self.ops.place(Matrix.over(blob, shape)), name=key)
+        return replace(self.ops.place(Matrix.from_buffer(blob, shape)), name=key)
 
     def _plain(self, name: str, format: Format) -> Tensor:
         key, shape, dtype = self.prefix + name, self.shape(name), DTYPES[format]
@@ -162,11 +162,11 @@ class Weights:
             return torch.zeros((), dtype=dtype).expand(shape)
         return blob.view(dtype).view(shape).to(self.ops.device)
 
-    def settle(self, part: str | Part) -> Block:
-        part = Part(part) if isinstance(part, str) else part
+    def resolve(self, part: str | WeightSlice) -> ResolvedSlice:
+        part = WeightSlice(part) if isinstance(part, str) else part
         spec = self.schema.tensors[self.prefix + part.name]
         rows, columns = range(spec.shape[0]), range(spec.columns)
-        return Block(
+        return ResolvedSlice(
             self.prefix + part.name,
             rows if part.rows is None else part.rows,
             columns if part.columns is None else part.columns,

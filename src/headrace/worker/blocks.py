@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from headrace.core.plan import Span
-from headrace.core.state import Kind
+from headrace.core.state import BlockKind
 from headrace.ops.batch import StatePool, StepTables
 from headrace.ops.reference import Ops
 
 
-class PoolBlocks:
+class PoolBlockStorage:
     def __init__(self, ops: Ops, pool: StatePool, tables: StepTables) -> None:
         self._ops, self._pool, self._tables = ops, pool, tables
 
@@ -24,10 +24,10 @@ class PoolBlocks:
             for ring in self._pool.layout.rings:
                 self._ops.settle(ring, batch)
 
-    def read(self, kind: Kind, blocks: Sequence[int]) -> Iterator[memoryview]:
+    def read(self, kind: BlockKind, blocks: Sequence[int]) -> Iterator[memoryview]:
         return (run.numpy().data for run in self._runs(kind, self._on_host(blocks)))
 
-    def write(self, kind: Kind, blocks: Sequence[int], data: memoryview) -> None:
+    def write(self, kind: BlockKind, blocks: Sequence[int], data: memoryview) -> None:
         for run in self._runs(kind, hosted := self._on_host(blocks)):
             run.copy_(torch.frombuffer(data, dtype=torch.uint8, count=len(run)))
             data = data[len(run) :]
@@ -38,5 +38,5 @@ class PoolBlocks:
         """A device's blocks move whole: a checkpoint has thousands of runs, and each copy waits."""
         return [self._pool.memory[block].cpu() for block in blocks]
 
-    def _runs(self, kind: Kind, blocks: Sequence[Tensor]) -> Iterator[Tensor]:
+    def _runs(self, kind: BlockKind, blocks: Sequence[Tensor]) -> Iterator[Tensor]:
         return (blocks[index][at : at + size] for index, at, size in self._pool.layout.runs[kind])

@@ -9,17 +9,17 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from headrace.comm.link import MAILBOX_BYTES
+from headrace.comm.communicator import MAILBOX_BYTES
 from headrace.comm.mesh import CHANNELS, Mesh
-from headrace.core.plan import MAX_STEP_TOKENS, Span, StepPlan
+from headrace.core.plan import MAX_NUM_BATCHED_TOKENS, Span, StepPlan
 from headrace.core.state import StateLayout
 from headrace.models.base import Model
 from headrace.ops.batch import StatePool, StepTables
 from headrace.ops.matrix import STRIP
 from headrace.ops.reference import Ops
-from headrace.ranks.borrowing import BorrowingPool
-from headrace.ranks.context import ContextOps, Piece
-from headrace.worker.runner import HEAD_ROWS, Reading, Runner
+from headrace.ranks.context_parallel import ContextParallelOps, ContextShard
+from headrace.ranks.layer_split import LayerSplitPool
+from headrace.worker.runner import HEAD_ROWS, ModelRunner, Reading
 
 
 def least_rows(context_ranks: int) -> int:
@@ -27,27 +27,27 @@ def least_rows(context_ranks: int) -> int:
     return max(32, 16 * context_ranks)
 
 
-class RankRunner(Runner):
+class ParallelModelRunner(ModelRunner):
     """With context parallelism or Layer Split, each long stretch of a prompt gets a pass of its own, op by op. All else
     runs in the recorded pass, on every context rank alike."""
 
     def __init__(
-        self, model: Model, ops: Ops, layout: StateLayout, blocks: int, max_tokens: int, picture_room: int,
+        self, model: Model, ops: Ops, layout: StateLayout, blocks: int, max_tokens: int, image_room: int,
         mesh: Mesh, vocabulary: int,
     ) -> None:  # fmt: skip
-        self.mesh, self._vocabulary = mesh, [range(len(own)) for own in mesh.tensor.shares(vocabulary, STRIP)]
-        super().__init__(model, ops, layout, blocks, max_tokens, picture_room)
+        self.mesh, self._vocabulary = mesh, [range(len(own)) for own in mesh.tensor.shard_ranges(vocabulary, STRIP)]
+        super().__init__(model, ops, layout, blocks, max_tokens, image_room)
         self._has_own_passes = mesh.context.size > 1 or mesh.layer_split
-        self._whole, self._spare = (StepTables(layout, max_tokens, model.head.shape.columns) for _ in range(2))
+        self._whole, self._spare = (StepTables(layout, max_tokens, model.lm_head.shape.columns) for _ in range(2))
         self.scratch_bytes += len(CHANNELS) * MAILBOX_BYTES + 4 * HEAD_ROWS * vocabulary
         if self._has_own_passes:
             state = max((ring.state.parts * ring.state.part_bytes for ring in layout.rings), default=0)
-            outputs = 3 * 4 * MAX_STEP_TOKENS * model.head.shape.columns
+            outputs = 3 * 4 * MAX_NUM_BATCHED_TOKENS * model.lm_head.shape.columns
             self.scratch_bytes += self._forward.scratch_bytes + (8 + 2 * mesh.context.size) * state + outputs
 
     def _make_pool(self, layout: StateLayout, blocks: int) -> StatePool:
         pool = super()._make_pool(layout, blocks)
-        return BorrowingPool(pool, self.ops, self.mesh) if self.mesh.layer_split else pool
+        return LayerSplitPool(pool, self.ops, self.mesh) if self.mesh.layer_split else pool
 
     def advance(self, plan: StepPlan) -> Tensor:
         least = least_rows(self.mesh.context.size)
@@ -56,7 +56,7 @@ class RankRunner(Runner):
         outputs: list[list[Tensor]] = [[] for _ in plan.spans]
         last: list[tuple[Span, list[Tensor]]] = []  # stretches that nothing waits for share one pass
         for span, own in zip(plan.spans, outputs, strict=True):
-            for stretch, is_long in stretches(span, least):
+            for stretch, is_long in split_into_segments(span, least):
                 if is_long:
                     own.append(self.advance_alone(stretch))
                 elif stretch.end < span.end:
@@ -72,15 +72,17 @@ class RankRunner(Runner):
     def advance_alone(self, stretch: Span) -> Tensor:
         """A checkpoint can only be at its end, and is then a copy of the slot."""
         span, context = replace(stretch, saves=()), self.mesh.context
-        own = context.share(len(span.tokens))
+        own = context.shard_range(len(span.tokens))
         batch = self._fill([replace(span, start=span.start + own.start, tokens=span.tokens[own.start : own.stop])])
-        with self.pool.borrowing(span) if isinstance(self.pool, BorrowingPool) else contextlib.nullcontext():
+        with self.pool.broadcasting(span) if isinstance(self.pool, LayerSplitPool) else contextlib.nullcontext():
             if context.size == 1:
                 hidden = self.model(batch)
             else:
-                piece = Piece(**vars(batch), whole=self._fill([span], self._whole), spare=self._spare)
-                hidden = cast(ContextOps, self.model.ops).join(self.model(piece), piece)
-        for save in stretch.saves if self.pool.layout.checkpoint_blocks else ():
+                piece = ContextShard(
+                    **vars(batch), full_batch=self._fill([span], self._whole), scratch_tables=self._spare
+                )
+                hidden = cast(ContextParallelOps, self.model.ops).all_gather_rows(self.model(piece), piece)
+        for save in stretch.saves if self.pool.layout.snapshot_blocks else ():
             self.ops.copy_blocks(self.pool, span.slot[: len(save.blocks)], save.blocks)
         return hidden
 
@@ -96,7 +98,7 @@ class RankRunner(Runner):
             self._choose(logits, readings)
 
 
-def stretches(span: Span, least: int) -> Iterator[tuple[Span, bool]]:
+def split_into_segments(span: Span, least: int) -> Iterator[tuple[Span, bool]]:
     """A span in order, as long stretches with no checkpoint inside, and all that lies between them."""
     if span.pending or span.unsettled:
         yield span, False

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from headrace.core.plan import Blocks, Draw, Span, SpanResult, StepPlan, StepResult, TokenLogprobs
+from headrace.core.plan import BlockStorage, SamplingMetadata, Span, SpanResult, StepPlan, StepResult, TokenLogprobs
 from headrace.core.state import StateLayout
 from headrace.models.base import Model
 from headrace.ops.batch import Batch, StatePool, StepTables
 from headrace.ops.reference import Ops
-from headrace.worker.blocks import PoolBlocks
-from headrace.worker.encoder import PictureEncoder
+from headrace.worker.blocks import PoolBlockStorage
+from headrace.worker.encoder import VisionEncoder
 
 # The head runs on this many rows at a time, so that scoring a prompt never holds a whole chunk's logits.
 HEAD_ROWS = 32
@@ -24,25 +24,25 @@ class Reading:
     row: int
     result: SpanResult
     logprobs: int | None
-    draw: Draw | None = None
+    draw: SamplingMetadata | None = None
     token: int = 0
 
 
-class Runner:
+class ModelRunner:
     def __init__(
-        self, model: Model, ops: Ops, layout: StateLayout, blocks: int, max_tokens: int, picture_room: int = 0
+        self, model: Model, ops: Ops, layout: StateLayout, blocks: int, max_tokens: int, image_room: int = 0
     ) -> None:
         """`picture_room` is how many tokens' embeddings are kept."""
         self.model, self.ops = model, ops
-        self.encoder = PictureEncoder(model.tower, picture_room) if model.tower else None
+        self.encoder = VisionEncoder(model.vision_tower, image_room) if model.vision_tower else None
         self.embeddings: dict[bytes, Tensor] = self.encoder.embeddings if self.encoder else {}
         self.pool = self._make_pool(layout, blocks)
-        self._tables = StepTables(layout, max_tokens, model.head.shape.columns)
-        self.blocks: Blocks = PoolBlocks(ops, self.pool, self._tables)
-        probe = self.probe()
+        self._tables = StepTables(layout, max_tokens, model.lm_head.shape.columns)
+        self.blocks: BlockStorage = PoolBlockStorage(ops, self.pool, self._tables)
+        probe = self.dummy_batch()
         self._forward = ops.stage(model, probe)
         self._draft = ops.stage(model.draft, probe) if model.draft else None
-        head = model.head.shape
+        head = model.lm_head.shape
         self.scratch_bytes = self._forward.scratch_bytes + 4 * HEAD_ROWS * (head.channels + 2 * head.columns)
         self.scratch_bytes += self._draft.scratch_bytes if self._draft else 0
 
@@ -50,7 +50,7 @@ class Runner:
     def can_draft(self) -> bool:
         return self._draft is not None
 
-    def probe(self) -> Batch:
+    def dummy_batch(self) -> Batch:
         """A batch of one row that may be recorded and not run. Only between steps."""
         return self._tables.fill([Span(0, (0,), (), ())], self.pool)
 
@@ -78,11 +78,11 @@ class Runner:
     def _fill(self, spans: Sequence[Span], tables: StepTables | None = None) -> Batch:
         batch = (tables or self._tables).fill(spans, self.pool)
         for span, rows in batch if self.embeddings else ():
-            for start, key in span.pictures:
+            for start, key in span.images:
                 first = max(start, span.start)
                 if first < span.end:
                     shown = self.embeddings[key][first - start : span.end - start]
-                    batch.tables.give(rows.start + first - span.start, shown)
+                    batch.tables.set_input_embeddings(rows.start + first - span.start, shown)
         return batch
 
     def _read(self, hidden: Tensor, readings: list[Reading]) -> None:
@@ -92,7 +92,7 @@ class Runner:
         rows = [reading.row for reading in readings]
         if len(rows) < hidden.shape[0]:
             hidden = self.ops.take_rows(hidden, rows)
-        return self.ops.linear(hidden, self.model.head)
+        return self.ops.linear(hidden, self.model.lm_head)
 
     def _choose(self, logits: Tensor, readings: list[Reading]) -> None:
         if draws := [(index, reading.draw) for index, reading in enumerate(readings) if reading.draw]:

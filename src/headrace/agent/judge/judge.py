@@ -11,23 +11,23 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from headrace.agent.change import Change, RefusedError, State, edited
+from headrace.agent.change import ProposedChange, RejectedError, RunState, apply_edits
 from headrace.agent.judge import duel
-from headrace.agent.judge.race import MOST_ROUNDS, Race, rounds_to_confirm
-from headrace.agent.judge.referee import Referee
+from headrace.agent.judge.coverage import Lines, changed_lines, verify_coverage
+from headrace.agent.judge.interleaved import MOST_ROUNDS, InterleavedBenchmark, rounds_to_confirm
+from headrace.agent.judge.reference_model import ReferenceModel
 from headrace.agent.judge.review import review
 from headrace.agent.judge.roofline import least_seconds
-from headrace.agent.judge.witness import Lines, changed_lines, witness
 from headrace.agent.objective import Objective
-from headrace.agent.record import Attempt, Verdict
+from headrace.agent.record import AttemptEntry, VerdictEntry
+from headrace.agent.sandbox.builds import LIBRARY, Build, Builder
 from headrace.agent.sandbox.repository import MOST_FILE_BYTES, source_path
-from headrace.agent.sandbox.workshop import LIBRARY, Build, Workshop
 from headrace.core.errors import LoadError
 from headrace.feedback import units
 from headrace.feedback.bench.comparison import CONFIDENCE, CONTROL, A, B
-from headrace.feedback.bench.load import ask_again, drive
+from headrace.feedback.bench.load import resend_alone, send_workload
 from headrace.feedback.bench.scenario import Scenario
-from headrace.feedback.check.subject import Subject
+from headrace.feedback.check.checked_model import CheckedModel
 from headrace.feedback.report import Finding, Report
 
 log = logging.getLogger(__name__)
@@ -41,57 +41,59 @@ CHECKED = "ops,splits"  # the others load the model again, and the referee stand
 
 
 class Judge:
-    def __init__(self, workshop: Workshop, objective: Objective, vocabulary: int) -> None:
+    def __init__(self, workshop: Builder, objective: Objective, vocabulary: int) -> None:
         self.workshop, self.objective, self.vocabulary = workshop, objective, vocabulary
 
     @cached_property
-    def referee(self) -> Referee:
+    def referee(self) -> ReferenceModel:
         """For a repair the back end is in doubt, so it runs on the reference ops."""
         target = self.workshop.target
         settings = target.options.on_one_rank.model_dump() | dict(threads=None, speculate="off", kv_cache_dtype="auto")
         settings |= dict(backend="torch", dtype="float32") if self.objective.goal == "repair" else dict(backend="auto")
         try:
-            return Referee(Subject(target.changed(settings | dict(quantization="none")), {}))
+            return ReferenceModel(CheckedModel(target.with_settings(settings | dict(quantization="none")), {}))
         except LoadError as error:
             log.warning("The referee keeps the start's formats, since unquantised %s", error)
-            return Referee(Subject(target.changed(settings | dict(dtype=target.options.dtype)), {}))
+            return ReferenceModel(CheckedModel(target.with_settings(settings | dict(dtype=target.options.dtype)), {}))
 
-    def state_after(self, parent: State, change: Change, message: str) -> tuple[State, Lines]:
+    def state_after(self, parent: RunState, change: ProposedChange, message: str) -> tuple[RunState, Lines]:
         """If the objective allows the change. Also returns the lines that it changes."""
         repository = self.workshop.repository
         if forbidden := change.settings.keys() - set(self.objective.changes.settings):
-            raise RefusedError(f"the objective does not allow changes to the setting {min(forbidden)}")
+            raise RejectedError(f"the objective does not allow changes to the setting {min(forbidden)}")
         settings, commit, lines = parent.settings | change.settings, parent.commit, Lines()
         if change.edits:
             if not repository or not commit:
-                raise RefusedError("this run changes settings only")
-            for path, text in (texts := edited(change.edits, partial(repository.read, commit))).items():
+                raise RejectedError("this run changes settings only")
+            for path, text in (texts := apply_edits(change.edits, partial(repository.read, commit))).items():
                 if refusal := self.objective.changes.refusal(source_path(path)):
-                    raise RefusedError(refusal)
+                    raise RejectedError(refusal)
                 if path != source_path(path) or len(text) > MOST_FILE_BYTES or not path.endswith((".py", ".h", ".cpp")):
-                    raise RefusedError(f"{path} must be a Python or C++ file of at most {MOST_FILE_BYTES:,} characters")
+                    raise RejectedError(
+                        f"{path} must be a Python or C++ file of at most {MOST_FILE_BYTES:,} characters"
+                    )
                 try:
                     ast.parse(text if path.endswith(".py") else "")
                 except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-                    raise RefusedError(f"{path} is not Python: {error}") from error
+                    raise RejectedError(f"{path} is not Python: {error}") from error
                 lines |= changed_lines(path, repository.read(commit, path), text)
             commit = repository.commit(commit, texts, message)
-        return State(settings=settings, commit=commit), lines
+        return RunState(settings=settings, commit=commit), lines
 
-    def rule(self, attempt: Attempt, faults: list[Finding]) -> Verdict:
+    def rule(self, attempt: AttemptEntry, faults: list[Finding]) -> VerdictEntry:
         """`faults` are what a repair is to mend."""
         with contextlib.ExitStack() as stack:
-            hearing = _Hearing(self, attempt, stack)
+            hearing = _Evaluation(self, attempt, stack)
             stages = hearing.for_speed() if self.objective.goal == "speed" else hearing.for_repair(faults)
             for stage, hear in stages.items():
                 log.info("  %s", stage)
                 try:
                     hear()
-                except RefusedError as error:
+                except RejectedError as error:
                     self.workshop.sandbox.patience()  # if it was the budget that stopped a child, that is no verdict
                     hearing.found.reason = str(error)
-                    return Verdict(number=attempt.number, stage=stage, **vars(hearing.found))
-            return Verdict(number=attempt.number, accepted=True, stage=stage, **vars(hearing.found))
+                    return VerdictEntry(number=attempt.number, stage=stage, **vars(hearing.found))
+            return VerdictEntry(number=attempt.number, accepted=True, stage=stage, **vars(hearing.found))
 
 
 @dataclass
@@ -99,7 +101,7 @@ class _Found:
     """The fields of a `Verdict` that the stages fill in."""
 
     reason: str = ""
-    state: State | None = None
+    state: RunState | None = None
     patch: str = ""
     review: list[str] = field(default_factory=list)
     op_gain: float | None = None
@@ -109,16 +111,16 @@ class _Found:
     after: dict[str, float] = field(default_factory=dict)
 
 
-class _Hearing:
+class _Evaluation:
     """Of one attempt. Each stage raises RefusedError, or notes what it found."""
 
     best: Build
     candidate: Build
     lines: Lines
 
-    def __init__(self, judge: Judge, attempt: Attempt, stack: contextlib.ExitStack) -> None:
+    def __init__(self, judge: Judge, attempt: AttemptEntry, stack: contextlib.ExitStack) -> None:
         self.judge, self.attempt, self.objective, self.workshop = judge, attempt, judge.objective, judge.workshop
-        self.race = Race(stack, judge.workshop.sandbox, judge.objective, judge.vocabulary)
+        self.race = InterleavedBenchmark(stack, judge.workshop.sandbox, judge.objective, judge.vocabulary)
         self.found = _Found()
         self.has_same_bits = True
 
@@ -167,12 +169,12 @@ class _Hearing:
         if best.tree and candidate.tree and filecmp.cmp(best.tree / LIBRARY, candidate.tree / LIBRARY, shallow=False):
             self.lines = {(path, line) for path, line in self.lines if path.endswith(".py")}
         if not self.lines and (self.attempt.change.edits or best.target == candidate.target):
-            raise RefusedError("it changes nothing that could run on this machine")
+            raise RejectedError("it changes nothing that could run on this machine")
 
     def check(self, *flags: object) -> None:
         report = self.workshop.instrument(self.candidate, "check", flags)
         if report.alarms:
-            raise RefusedError(f"{report.alarms[0].title} ({report.alarms[0].place}). {report.alarms[0].evidence}")
+            raise RejectedError(f"{report.alarms[0].title} ({report.alarms[0].place}). {report.alarms[0].evidence}")
 
     def time_the_op(self) -> None:
         assert self.best.tree
@@ -182,12 +184,12 @@ class _Hearing:
         report = self.workshop.report_of([*command, self.best.tree / LIBRARY], self.candidate)
         self.found.op_gain = gain = _op_gain(report)
         if gain < LEAST_GAIN:
-            raise RefusedError(f"alone, {self.attempt.op} runs at {gain:.3f} times its speed")
+            raise RejectedError(f"alone, {self.attempt.op} runs at {gain:.3f} times its speed")
 
     def ran(self) -> None:
         workload = self.objective.workload
-        load = partial(drive, workload=workload, conversations=workload.conversations(), salt="witness")
-        self.found.review += witness(self.workshop, self.candidate, self.lines, self.judge.vocabulary, load)
+        load = partial(send_workload, workload=workload, conversations=workload.conversations(), salt="witness")
+        self.found.review += verify_coverage(self.workshop, self.candidate, self.lines, self.judge.vocabulary, load)
 
     def screen(self) -> None:
         for _ in range(SCREEN_ROUNDS):
@@ -199,7 +201,7 @@ class _Hearing:
 
     def first_look(self) -> None:
         if (gain := self.found.gain or 0) < LEAST_GAIN:
-            raise RefusedError(f"{self.objective.metric} is {gain:.3f} times as good")
+            raise RejectedError(f"{self.objective.metric} is {gain:.3f} times as good")
 
     def confirm(self) -> None:
         """On rounds of its own: those that made it look promising would flatter it."""
@@ -215,7 +217,7 @@ class _Hearing:
                 break
             if result.ratio.mean < LEAST_GAIN and done < MOST_ROUNDS:
                 self.found.gain = result.ratio.mean
-                raise RefusedError(
+                raise RejectedError(
                     f"{self.objective.metric} is {result.ratio.mean:.3f} times as good, over {done} rounds"
                 )
         self._note_figures()
@@ -225,14 +227,14 @@ class _Hearing:
             f"rounds; a second copy of the best is {result.control.mean:.3f} times the first"
         )
         if result.verdict != "B is better":
-            raise RefusedError(f"no gain outside the noise: {reason}")
+            raise RejectedError(f"no gain outside the noise: {reason}")
 
     def outputs(self) -> None:
         """Of the rounds that were timed. Where their bits are the best's, they are as right as it is."""
         race, options = self.race, self.candidate.target.options
         fastest = min(each.figures["seconds"] or 0 for each in race.rounds[B])
         if fastest < (least := self._least_seconds):
-            raise RefusedError(
+            raise RejectedError(
                 f"it is beyond the roofline: a round took {units.seconds(fastest)}, and needs {units.seconds(least)}"
             )
         replies, referee = race.replies(B), self.judge.referee
@@ -243,8 +245,8 @@ class _Hearing:
             promises = (
                 options.backend in ("auto", "native") and options.device == "cpu" and options.context_parallel_size == 1
             )
-            if promises and (reply := random.choice(replies)) != ask_again(server, reply):
-                raise RefusedError("a request alone does not get the same tokens and bits as it did in the race")
+            if promises and (reply := random.choice(replies)) != resend_alone(server, reply):
+                raise RejectedError("a request alone does not get the same tokens and bits as it did in the race")
 
     @cached_property
     def _least_seconds(self) -> float:
@@ -259,9 +261,9 @@ class _Hearing:
             return
         before = referee.read(self.race.replies(A))
         if got.kl > (most := max(limit, MOST_ERROR_GROWTH * before.kl)):
-            raise RefusedError(f"its mean KL from the unquantised model is {got.kl:.4f}, and the limit {most:.4f}")
+            raise RejectedError(f"its mean KL from the unquantised model is {got.kl:.4f}, and the limit {most:.4f}")
         if is_new_code and got.typical_error > MOST_ERROR_GROWTH * before.typical_error + LEAST_ERROR:
-            raise RefusedError(
+            raise RejectedError(
                 f"it lowers the precision: log-probabilities are typically off by {got.typical_error:.1e}, "
                 f"where the best's are by {before.typical_error:.1e}. Only a setting may trade precision"
             )
@@ -284,7 +286,7 @@ class _Hearing:
         for column, most in (limits.by_column | ({"kl": limits.kl} if limits.kl and not before else {})).items():
             if after.get(column, 0) > max(most, before.get(column, 0)):
                 figures = [units.cell(column, value) for value in (after[column], most)]
-                raise RefusedError(f"its {units.heading(column)} is {figures[0]}, and the limit {figures[1]}")
+                raise RejectedError(f"its {units.heading(column)} is {figures[0]}, and the limit {figures[1]}")
         self.found.review[:0] = review(self.attempt.change, self.found.patch, self.has_same_bits)
 
     def _note_figures(self) -> None:

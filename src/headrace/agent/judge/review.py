@@ -2,7 +2,7 @@
 
 import re
 
-from headrace.agent.change import Change
+from headrace.agent.change import ProposedChange
 from headrace.agent.objective import FORMATS
 
 _CONCURRENT_FILES = re.compile(r"native/pool\.|/(parallel|ranks)\.h|/(comm|ranks|cluster)/|/engine/thread\.py")
@@ -10,7 +10,7 @@ _CONCURRENT_WORDS = re.compile(r"atomic|mutex|[Tt]hread|Lock|async|await|Queue|r
 _NUMERIC_FILES = re.compile(r"native/(isa|kernels)/|/(ops|layers|models|weights|ranks)/")
 
 
-def review(change: Change, patch: str, has_same_bits: bool) -> list[str]:
+def review(change: ProposedChange, patch: str, has_same_bits: bool) -> list[str]:
     paths = {edit.path for edit in change.edits}
     lines = [line for line in patch.splitlines() if line.startswith(("+", "-"))]
     notes = []

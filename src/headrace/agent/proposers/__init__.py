@@ -1,1 +1,1 @@
-"""What decides the next change. Each works through `Lab`, and none can accept its own."""
+"""What decides the next change. Each works through `OptimizationRun`, and none can accept its own."""

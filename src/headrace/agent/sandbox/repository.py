@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 import headrace
-from headrace.agent.change import RefusedError
+from headrace.agent.change import RejectedError
 from headrace.core.errors import LoadError
 
 SOURCES = ("CMakeLists.txt", "native", "src/headrace")
@@ -31,9 +31,9 @@ def source_path(path: str) -> str:
     """As git spells it."""
     pure = PurePosixPath(path)
     if not path.isprintable() or len(path) > 200 or any(part.startswith((".", ":")) for part in pure.parts):
-        raise RefusedError(f"{path[:200]!r} is not a path in the source")
+        raise RejectedError(f"{path[:200]!r} is not a path in the source")
     if not any(pure.is_relative_to(name) for name in SOURCES):
-        raise RefusedError(f"{path} is not in the source, which is {', '.join(SOURCES)}")
+        raise RejectedError(f"{path} is not in the source, which is {', '.join(SOURCES)}")
     return str(pure)
 
 
@@ -57,7 +57,7 @@ class Repository:
             try:
                 self._git("update-index", "--add", "--cacheinfo", "100644", blob, path)
             except LoadError as error:
-                raise RefusedError(f"{path} cannot be a file") from error
+                raise RejectedError(f"{path} cannot be a file") from error
         return self._commit(message, "-p", parent)
 
     def _commit(self, message: str, *parents: str) -> str:

@@ -7,17 +7,17 @@ import socket
 import time
 from collections.abc import Iterator, Mapping
 
-from headrace.agent.change import RefusedError
-from headrace.agent.sandbox.children import Sandbox
-from headrace.agent.sandbox.warden import resident_bytes
-from headrace.agent.sandbox.workshop import Build
+from headrace.agent.change import RejectedError
+from headrace.agent.sandbox.builds import Build
+from headrace.agent.sandbox.launcher import resident_bytes
+from headrace.agent.sandbox.processes import Sandbox
 from headrace.core.errors import LoadError
-from headrace.feedback.servers import Server
+from headrace.feedback.servers import ServerClient
 
 NAME = "candidate"
 
 
-class Served:
+class SandboxedServer:
     """It begins to load at once. Between turns it is stopped, so it can neither work ahead nor slow its rival."""
 
     def __init__(
@@ -28,7 +28,7 @@ class Served:
             listener.bind(("127.0.0.1", 0))
             command = build.command("serve", "--served-model-name", NAME, "--listener", listener.fileno())
             self.child = stack.enter_context(sandbox.start(command, {**build.environment, **more}, [listener.fileno()]))
-            self._server = Server(f"http://127.0.0.1:{listener.getsockname()[1]}", None, NAME, vocabulary)
+            self._server = ServerClient(f"http://127.0.0.1:{listener.getsockname()[1]}", None, NAME, vocabulary)
         self._sandbox, self._is_ready, self.peak_bytes = sandbox, False, 0
 
     def await_ready(self) -> None:
@@ -36,19 +36,19 @@ class Served:
         with child.within(self._sandbox.patience()):
             while not self._is_ready:
                 if child.process.poll() is not None:
-                    raise RefusedError(f"its server did not start: {child.last_words}")
+                    raise RejectedError(f"its server did not start: {child.last_words}")
                 self._is_ready = bool(re.search(r"^Serving ", child.said(child.errors), re.MULTILINE))
                 time.sleep(0.05)
 
     @contextlib.contextmanager
-    def turn(self, seconds: float = float("inf")) -> Iterator[Server]:
+    def turn(self, seconds: float = float("inf")) -> Iterator[ServerClient]:
         self.await_ready()
         self.child.send(signal.SIGCONT)
         with self.child.within(min(seconds, self._sandbox.patience())):
             try:
                 yield self._server
             except LoadError as error:
-                raise RefusedError(f"{error}. Its log ends: {self.child.last_words}") from error
+                raise RejectedError(f"{error}. Its log ends: {self.child.last_words}") from error
         self.child.send(signal.SIGSTOP)
         self.peak_bytes = max(self.peak_bytes, resident_bytes(self.child.family))
 

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from headrace.agent.change import Change, Edit, Plain, RefusedError, Settings
-from headrace.core.files import read_toml, validated
+from headrace.agent.change import Edit, FrozenModel, ProposedChange, RejectedError, Settings
+from headrace.core.files import read_toml, validate_file_contents
 from headrace.core.system import usable_threads
 from headrace.feedback.bench.scenario import Metric
 from headrace.feedback.bench.workload import Workload
@@ -19,7 +19,7 @@ from headrace.ops.native.library import instruction_sets
 Read = Callable[[str], str]  # a file of the source
 
 
-class Parameter(Plain):
+class Parameter(FrozenModel):
     """A constant, written `NAME = value`, on which no result depends."""
 
     path: str  # {isa} stands for this CPU's family of instructions
@@ -31,7 +31,7 @@ class Parameter(Plain):
         return self.path.replace("{isa}", instruction_sets()[0].partition("_")[0])
 
 
-class Evidence(Plain):
+class Evidence(FrozenModel):
     model: str
     machine: str
     metric: Metric = "throughput"
@@ -39,7 +39,7 @@ class Evidence(Plain):
     gain: tuple[float, float, float]  # with it over without it, and the ends of a 99% interval
 
 
-class Skeleton(Plain):
+class Skeleton(FrozenModel):
     version: Literal[1] = 1
     title: str
     when: str
@@ -50,7 +50,7 @@ class Skeleton(Plain):
     ops: list[str] = []
     settings: Settings = {}  # that put it to use; "all" threads are this machine's
     parameters: dict[Annotated[str, Field(pattern=r"^\w+$")], Parameter] = {}
-    ablation: Change = Change()  # that takes it out, along with the parameters' own
+    ablation: ProposedChange = ProposedChange()  # that takes it out, along with the parameters' own
     evidence: Evidence
 
     def fits(self, finding: Finding) -> bool:
@@ -74,13 +74,13 @@ class Skeleton(Plain):
     def untuning(self, read: Read) -> list[Edit]:
         return self.edits_for({name: each.ablated for name, each in self.parameters.items()}, read)
 
-    def removal(self, read: Read) -> Change:
-        return Change(settings=self.ablation.settings, edits=[*self.untuning(read), *self.ablation.edits])
+    def removal(self, read: Read) -> ProposedChange:
+        return ProposedChange(settings=self.ablation.settings, edits=[*self.untuning(read), *self.ablation.edits])
 
 
 def _definition(name: str, path: str, read: Read) -> re.Match[str]:
     if not (found := re.search(rf"\b{name} = (\d+)(\D)", read(path))):
-        raise RefusedError(f"{path} does not define {name}")
+        raise RejectedError(f"{path} does not define {name}")
     return found
 
 
@@ -89,7 +89,7 @@ def read_library(learned: Path | None = None) -> dict[str, Skeleton]:
     library = {}
     for folder in filter(None, (Path(str(resources.files(__name__))), learned)):
         for path in sorted(folder.glob("[!.]*.toml")):
-            library[path.stem] = validated(Skeleton, read_toml(path), path)
+            library[path.stem] = validate_file_contents(Skeleton, read_toml(path), path)
     return library
 
 

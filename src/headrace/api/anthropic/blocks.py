@@ -5,14 +5,14 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from headrace.api.anthropic.tools import OfferedTool
-from headrace.core.fields import Fields, Items, or_text
-from headrace.text.conversation import Content, Media, Message, ToolCall, Unreadable
+from headrace.core.fields import FailFastList, RequestModel, string_as_list
+from headrace.text.conversation import Content, Media, Message, ToolCall, UnsupportedContent
 from headrace.text.messages import CALL_FAILED
-from headrace.text.other_types import Other, json_text, or_other
+from headrace.text.other_types import UnknownItem, json_text, wrap_unknown_types
 from headrace.text.tools.toolset import Toolset
 
 
-class TextBlock(Fields):
+class TextBlock(RequestModel):
     type: Literal["text"] = "text"
     text: str
 
@@ -20,30 +20,30 @@ class TextBlock(Fields):
         return [self.text]
 
 
-class InlineSource(Fields):
+class InlineSource(RequestModel):
     type: Literal["base64"]
     data: str
 
 
-class UrlSource(Fields):
+class UrlSource(RequestModel):
     type: Literal["url"]
     url: str
 
 
-_ImageSource = InlineSource | UrlSource | Other
+_ImageSource = InlineSource | UrlSource | UnknownItem
 
 
-class ImageBlock(Fields):
+class ImageBlock(RequestModel):
     type: Literal["image"]
-    source: Annotated[_ImageSource, Field(discriminator="type"), or_other(_ImageSource)]
+    source: Annotated[_ImageSource, Field(discriminator="type"), wrap_unknown_types(_ImageSource)]
 
     def read(self) -> Content:
-        if isinstance(self.source, Other):
-            return [Unreadable.of(f"an image whose source has the type {self.source.kind}")]
+        if isinstance(self.source, UnknownItem):
+            return [UnsupportedContent.of(f"an image whose source has the type {self.source.kind}")]
         return [Media("image", self.source.url if self.source.type == "url" else f"data:;base64,{self.source.data}")]
 
 
-class TextSource(Fields):
+class TextSource(RequestModel):
     type: Literal["text"]
     data: str
 
@@ -51,17 +51,17 @@ class TextSource(Fields):
 _DocumentPart = Annotated[TextBlock | ImageBlock, Field(discriminator="type")]
 
 
-class ContentSource(Fields):
+class ContentSource(RequestModel):
     type: Literal["content"]
-    content: Annotated[Items[_DocumentPart], or_text(_DocumentPart, type="text", text="")]
+    content: Annotated[FailFastList[_DocumentPart], string_as_list(_DocumentPart, type="text", text="")]
 
 
-_DocumentSource = TextSource | ContentSource | Other
+_DocumentSource = TextSource | ContentSource | UnknownItem
 
 
-class DocumentBlock(Fields):
+class DocumentBlock(RequestModel):
     type: Literal["document"]
-    source: Annotated[_DocumentSource, Field(discriminator="type"), or_other(_DocumentSource)]
+    source: Annotated[_DocumentSource, Field(discriminator="type"), wrap_unknown_types(_DocumentSource)]
     title: str = ""
     context: str = ""
 
@@ -71,20 +71,23 @@ class DocumentBlock(Fields):
             return [*heading, self.source.data]
         if isinstance(self.source, ContentSource):
             return [*heading, *(part for block in self.source.content for part in block.read())]
-        return [*heading, Unreadable.of(f"a PDF or other document whose source has the type {self.source.kind}")]
+        return [
+            *heading,
+            UnsupportedContent.of(f"a PDF or other document whose source has the type {self.source.kind}"),
+        ]
 
 
-class SearchResultBlock(Fields):
+class SearchResultBlock(RequestModel):
     type: Literal["search_result"]
     title: str = ""
     source: str = ""
-    content: Items[TextBlock] = []
+    content: FailFastList[TextBlock] = []
 
     def read(self) -> Content:
         return [text for text in (self.title, self.source, *(block.text for block in self.content)) if text]
 
 
-class ToolReferenceBlock(Fields):
+class ToolReferenceBlock(RequestModel):
     type: Literal["tool_reference"]
     tool_name: str
 
@@ -92,12 +95,12 @@ class ToolReferenceBlock(Fields):
         return [self.tool_name]
 
 
-class OtherBlock(Other):
+class UnknownBlock(UnknownItem):
     """The model reads it as JSON."""
 
     def read(self) -> Content:
         if self.kind == "container_upload":
-            return [Unreadable.of("a block of the type container_upload")]
+            return [UnsupportedContent.of("a block of the type container_upload")]
         if self.kind == "fallback":  # It only records that one of Anthropic's models took over from another.
             return []
         return [self.text()]
@@ -106,17 +109,19 @@ class OtherBlock(Other):
         """Each tool on Anthropic's servers has a type of result of its own."""
         if not self.kind.endswith("_tool_result"):
             return None
-        return Message("tool", [self.text(("type", "tool_use_id"))], call_id=str(self.fields.get("tool_use_id", "")))
+        return Message(
+            "tool", [self.text(("type", "tool_use_id"))], tool_call_id=str(self.fields.get("tool_use_id", ""))
+        )
 
 
-Shown = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock | OtherBlock
-ShownBlock = Annotated[Shown, Field(discriminator="type"), or_other(Shown)]
+_ContentBlock = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock | UnknownBlock
+ContentBlock = Annotated[_ContentBlock, Field(discriminator="type"), wrap_unknown_types(_ContentBlock)]
 
 
-class ToolResultBlock(Fields):
+class ToolResultBlock(RequestModel):
     type: Literal["tool_result", "mcp_tool_result"]
     tool_use_id: str = ""
-    content: Annotated[Items[ShownBlock], or_text(ShownBlock, type="text", text="")] = []
+    content: Annotated[FailFastList[ContentBlock], string_as_list(ContentBlock, type="text", text="")] = []
     is_error: bool = False
     status: str = "completed"
 
@@ -126,10 +131,10 @@ class ToolResultBlock(Fields):
             content.insert(0, CALL_FAILED)
         elif self.status == "running":
             content.insert(0, "The tool call is still running.")
-        return Message("tool", content, call_id=self.tool_use_id)
+        return Message("tool", content, tool_call_id=self.tool_use_id)
 
 
-class ToolUseBlock(Fields):
+class ToolUseBlock(RequestModel):
     type: Literal["tool_use", "server_tool_use", "mcp_tool_use"]
     id: str = ""
     name: str
@@ -139,18 +144,18 @@ class ToolUseBlock(Fields):
         return ToolCall(self.id, self.name, self.input if isinstance(self.input, str) else json_text(self.input))
 
 
-class ThinkingBlock(Fields):
+class ThinkingBlock(RequestModel):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
 
-class ChangedTool(Fields):
+class ChangedTool(RequestModel):
     type: str
     name: str = ""
     definition: OfferedTool | None = None
 
 
-class ToolChangeBlock(Fields):
+class ToolChangeBlock(RequestModel):
     type: Literal["tool_addition", "tool_removal"]
     tool: ChangedTool
 
@@ -161,18 +166,18 @@ class ToolChangeBlock(Fields):
         definition = self.tool.definition
         if definition is None or self.type == "tool_removal":
             return []
-        if isinstance(definition, Other):
-            return [str(Unreadable.of(f"a tool of the type {definition.kind}"))]
+        if isinstance(definition, UnknownItem):
+            return [str(UnsupportedContent.of(f"a tool of the type {definition.kind}"))]
         return toolset.define([definition.read()])
 
 
-class CompactionBlock(Fields):
+class CompactionBlock(RequestModel):
     """Its summary stands for all that came before it. Without one, the compaction failed."""
 
     type: Literal["compaction"]
     content: str = ""
-    tool_changes: Items[ToolChangeBlock] = []
+    tool_changes: FailFastList[ToolChangeBlock] = []
 
 
-_Block = Shown | ToolResultBlock | ToolUseBlock | ThinkingBlock | ToolChangeBlock | CompactionBlock
-Block = Annotated[_Block, Field(discriminator="type"), or_other(_Block)]
+_Block = _ContentBlock | ToolResultBlock | ToolUseBlock | ThinkingBlock | ToolChangeBlock | CompactionBlock
+Block = Annotated[_Block, Field(discriminator="type"), wrap_unknown_types(_Block)]

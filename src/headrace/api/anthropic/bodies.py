@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from headrace.api.anthropic.blocks import TextBlock
-from headrace.api.anthropic.history import Turn, read_turns
+from headrace.api.anthropic.history import MessageParam, read_turns
 from headrace.api.anthropic.tools import OfferedTool, read_tools
-from headrace.api.bodies import Asking
+from headrace.api.bodies import GenerationBody
 from headrace.core.errors import RequestError
-from headrace.core.fields import Fields, Items, Json, or_text
+from headrace.core.fields import FailFastList, Json, RequestModel, string_as_list
 from headrace.core.sampling import SamplingParams
-from headrace.core.structure import StructuredOutputs
+from headrace.core.structured_outputs import StructuredOutputs
 from headrace.text.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, Effort, Message
 from headrace.text.tools.toolset import Toolset
 
@@ -25,33 +25,33 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-class Choice(Fields):
+class Choice(RequestModel):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
-class Thinking(Fields):
+class Thinking(RequestModel):
     type: str | None = None  # With none, the template decides.
     budget_tokens: int | None = None
 
 
-class OutputFormat(Fields):
+class OutputFormat(RequestModel):
     type: Literal["json_schema"]
     schema_: Json = Field(alias="schema")
 
 
-class OutputConfig(Fields):
+class OutputConfig(RequestModel):
     effort: Effort | None = None
     format: OutputFormat | None = None
 
 
-class MessagesBody(Asking):
-    messages: Annotated[Items[Turn], Field(max_length=MAX_MESSAGES)]
-    system: Annotated[Items[TextBlock], or_text(TextBlock, text="")] = []
+class MessagesBody(GenerationBody):
+    messages: Annotated[FailFastList[MessageParam], Field(max_length=MAX_MESSAGES)]
+    system: Annotated[FailFastList[TextBlock], string_as_list(TextBlock, text="")] = []
     max_tokens: int | None = None
-    stop_sequences: Items[str] = []
-    tools: Annotated[Items[OfferedTool], Field(max_length=MAX_TOOLS)] = []
+    stop_sequences: FailFastList[str] = []
+    tools: Annotated[FailFastList[OfferedTool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: Choice = Choice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
@@ -63,7 +63,7 @@ class MessagesBody(Asking):
         return self.thinking.type != "disabled"
 
     def conversation(self) -> Conversation:
-        self.refuse(UNSUPPORTED)
+        self.reject_unsupported(UNSUPPORTED)
         texts = (b.text.partition("\n")[2] if b.text.startswith(BILLING_HEADER) else b.text for b in self.system)
         messages = [Message("system", system)] if (system := [text for text in texts if text]) else []
         toolset = Toolset(read_tools(self.tools))
@@ -76,11 +76,11 @@ class MessagesBody(Asking):
             toolset.listed,
             "required" if choice.type == "any" or choice.type == "tool" else choice.type,
             forced_tool=choice.name if choice.type == "tool" else None,
-            parallel_calls=not choice.disable_parallel_tool_use,
-            effort=self._effort(),
-            continues=bool(turns) and turns[-1].role == "assistant",
-            variables=self.chat_template_kwargs,
-            thinks=self.thinking.type not in (None, "disabled"),
+            parallel_tool_calls=not choice.disable_parallel_tool_use,
+            reasoning_effort=self._effort(),
+            continue_final_message=bool(turns) and turns[-1].role == "assistant",
+            template_kwargs=self.chat_template_kwargs,
+            enable_thinking=self.thinking.type not in (None, "disabled"),
             added_tools=toolset.added,
             allowed_tools=toolset.allowed({}),
         )

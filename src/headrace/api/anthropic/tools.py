@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from headrace.core.fields import Fields, Items, Json
+from headrace.core.fields import FailFastList, Json, RequestModel
 from headrace.text.conversation import Tool
 from headrace.text.messages import ToolName, unsupported_tool
-from headrace.text.other_types import Other, json_text, or_other
+from headrace.text.other_types import UnknownItem, json_text, wrap_unknown_types
 
 # The types of the tools that run on Anthropic's servers begin with these. The model is not told of them.
 HOSTED = ("web_search_", "web_fetch_", "code_execution_", "tool_search_tool_", "advisor_", "mcp_toolset")
@@ -45,12 +45,12 @@ _FILE_ARGUMENTS = {
 }
 
 
-class CustomTool(Fields):
+class CustomTool(RequestModel):
     type: Literal["custom"] = "custom"
     name: ToolName
     description: str = ""
     input_schema: Json = {}
-    input_examples: Items[Any] = []
+    input_examples: FailFastList[Any] = []
 
     def read(self) -> Tool:
         description = self.description
@@ -59,7 +59,7 @@ class CustomTool(Fields):
         return Tool(self.name, description, self.input_schema)
 
 
-class BashTool(Fields):
+class BashTool(RequestModel):
     type: Literal["bash_20241022", "bash_20250124"]
     name: ToolName
 
@@ -72,7 +72,7 @@ class BashTool(Fields):
         return Tool(self.name, description, _schema(properties, []))
 
 
-class TextEditorTool(Fields):
+class TextEditorTool(RequestModel):
     type: Literal["text_editor_20241022", "text_editor_20250124", "text_editor_20250429", "text_editor_20250728"]
     name: ToolName
     max_characters: int | None = None
@@ -90,7 +90,7 @@ class TextEditorTool(Fields):
         return Tool(self.name, description, _schema(properties, ["command", "path"]))
 
 
-class MemoryTool(Fields):
+class MemoryTool(RequestModel):
     type: Literal["memory_20250818"]
     name: ToolName
 
@@ -105,7 +105,7 @@ class MemoryTool(Fields):
         return Tool(self.name, description, _schema(properties, ["command"]))
 
 
-class ComputerTool(Fields):
+class ComputerTool(RequestModel):
     type: Literal["computer_20241022", "computer_20250124", "computer_20251124"]
     name: ToolName
     display_width_px: int
@@ -134,7 +134,7 @@ class ComputerTool(Fields):
         return Tool(self.name, description, _schema({"action": _one_of(actions)} | properties, ["action"]))
 
 
-class WaitTool(Fields):
+class WaitTool(RequestModel):
     type: Literal["wait_20261101"]
     name: ToolName
     max_wait_seconds: int | None = None
@@ -146,14 +146,14 @@ class WaitTool(Fields):
         return Tool(self.name, description, _schema({"timeout_seconds": _integer("The longest time to wait.")}, []))
 
 
-_Tool = CustomTool | BashTool | TextEditorTool | MemoryTool | ComputerTool | WaitTool | Other
-OfferedTool = Annotated[_Tool, Field(discriminator="type"), or_other(_Tool, default="custom")]
+_Tool = CustomTool | BashTool | TextEditorTool | MemoryTool | ComputerTool | WaitTool | UnknownItem
+OfferedTool = Annotated[_Tool, Field(discriminator="type"), wrap_unknown_types(_Tool, default="custom")]
 
 
 def read_tools(offered: list[OfferedTool]) -> list[Tool]:
     tools = []
     for tool in offered:
-        if not isinstance(tool, Other):
+        if not isinstance(tool, UnknownItem):
             tools.append(tool.read())
         elif not tool.kind.startswith(HOSTED):
             raise unsupported_tool(tool.kind)

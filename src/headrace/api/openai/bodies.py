@@ -4,9 +4,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, StrictInt, Tag, model_validator
 
-from headrace.api.bodies import Asking
-from headrace.core.api_fields import ALIASES, UNSUPPORTED, FormatFields
-from headrace.core.fields import Fields, Items
+from headrace.api.bodies import GenerationBody
+from headrace.core.api_fields import ALIASES, UNSUPPORTED, StructuredOutputFields
+from headrace.core.fields import FailFastList, RequestModel
 from headrace.core.sampling import MAX_LISTED_TOKENS, MAX_LOGPROBS, SamplingParams
 from headrace.text.messages import ChatFields
 
@@ -15,11 +15,11 @@ MAX_CHOICES = 1024  # prompts times n
 # llama.cpp's default order of the samplers that Headrace has. Its clients send it with every request.
 DEFAULT_SAMPLERS = ["top_k", "top_p", "min_p", "temperature"]
 
-Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
-TokenIds = Items[StrictInt]
+NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+TokenIds = FailFastList[StrictInt]
 
 
-class StreamOptions(Fields):
+class StreamOptions(RequestModel):
     include_usage: bool = False
 
 
@@ -34,7 +34,7 @@ def _read_logit_bias(given: Any) -> dict[int, float]:
         raise ValueError("expected token ids, each with a number") from error
 
 
-class Generation(Asking, FormatFields):
+class OpenAIBody(GenerationBody, StructuredOutputFields):
     """What chat and completions share."""
 
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
@@ -45,10 +45,10 @@ class Generation(Asking, FormatFields):
     max_tokens: int | None = None
     min_tokens: int = 0
     logit_bias: Annotated[dict[int, float], BeforeValidator(_read_logit_bias)] = {}
-    stop: str | Items[str] = []
+    stop: str | FailFastList[str] = []
     stop_token_ids: TokenIds = []
     ignore_eos: bool = False
-    prompt_logprobs: Alternatives | None = None
+    prompt_logprobs: NumLogprobs | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -66,7 +66,7 @@ class Generation(Asking, FormatFields):
 
     def choices(self, **own: Any) -> list[SamplingParams]:
         """The parameters of each of the n choices. With a seed, each has its own stream of random numbers."""
-        self.refuse(UNSUPPORTED)
+        self.reject_unsupported(UNSUPPORTED)
         self._refuse_other_sampling()
         params = self.params(structured_outputs=self.structure(), **own)
         return [params.for_choice(index) for index in range(self.n)]
@@ -74,17 +74,17 @@ class Generation(Asking, FormatFields):
     def _refuse_other_sampling(self) -> None:
         """These two fields of llama.cpp's have many values that ask for nothing."""
         if self.presence_penalty or self.frequency_penalty or self.repetition_penalty not in (None, 1):
-            self.refuse({"repeat_last_n": (-1, 64)})
+            self.reject_unsupported({"repeat_last_n": (-1, 64)})
         samplers = (self.model_extra or {}).get("samplers")
         names = samplers.split(";", 64) if isinstance(samplers, str) else samplers
         if not isinstance(names, list) or [name for name in names if name in DEFAULT_SAMPLERS] != DEFAULT_SAMPLERS:
-            self.refuse({"samplers": ([], "")})
+            self.reject_unsupported({"samplers": ([], "")})
 
 
-class ChatBody(Generation, ChatFields):
+class ChatBody(OpenAIBody, ChatFields):
     max_completion_tokens: Annotated[int, Field(ge=-1)] | None = None
     logprobs: bool = False
-    top_logprobs: Alternatives = 0
+    top_logprobs: NumLogprobs = 0
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -100,7 +100,7 @@ def _prompt_form(prompt: Any) -> str:
     return "texts" if isinstance(first, str) else "lists" if isinstance(first, list) else "ids"
 
 
-class CompletionBody(Generation):
+class CompletionBody(OpenAIBody):
     prompt: Annotated[
         Annotated[str, Tag("text")]
         | Annotated[TokenIds, Tag("ids")]
@@ -110,7 +110,7 @@ class CompletionBody(Generation):
     ]
     max_tokens: int | None = 16
     echo: bool = False
-    logprobs: Alternatives | None = None
+    logprobs: NumLogprobs | None = None
     add_special_tokens: bool = True
 
     @property

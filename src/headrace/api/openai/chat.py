@@ -1,26 +1,26 @@
 """POST /v1/chat/completions."""
 
 from headrace.api.openai.bodies import ChatBody
-from headrace.api.openai.choices import Choices
+from headrace.api.openai.choices import ChoicesHandler
 from headrace.core.fields import Json
 from headrace.core.plan import TokenLogprobs
-from headrace.service.service import Job
+from headrace.service.service import GenerationJob
 from headrace.text.conversation import ToolCall
 from headrace.text.output import Output
 
 
-class Chat(Choices[ChatBody]):
+class ChatHandler(ChoicesHandler[ChatBody]):
     body_type = ChatBody
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
-    has_one_prompt = True
+    has_single_prompt = True
 
-    def make_jobs(self) -> list[Job]:
+    def make_jobs(self) -> list[GenerationJob]:
         body = self.body
         limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
         choices = body.choices(max_tokens=limit, logprobs=body.top_logprobs if body.logprobs else None)
-        body.refuse({"add_generation_prompt": (not body.continue_final_message,)})
+        body.reject_unsupported({"add_generation_prompt": (not body.continue_final_message,)})
         self._calls: list[list[str]] = [[] for _ in choices]  # the ids of each one's so far
-        return self.jobs_of([self.service.prompts.chat(body.conversation())], choices)
+        return self.jobs_of([self.service.input_processor.chat(body.conversation())], choices)
 
     def choice(self, index: int, piece: Output, is_first: bool) -> Json:
         text, calls = piece.text, piece.tool_calls
@@ -48,7 +48,7 @@ class Chat(Choices[ChatBody]):
         # Every token has an entry, but the markers have no bytes: joined, the bytes are the reasoning and the answer.
         data = (
             b""
-            if self.is_hidden(token) or token in self.tokenizer.thought_markers
+            if self.is_hidden(token) or token in self.tokenizer.reasoning_token_ids
             else self.tokenizer.token_bytes(token)
         )
         return {"token": self.token_text(token), "logprob": logprob, "bytes": list(data)}

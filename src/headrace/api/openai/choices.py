@@ -8,27 +8,27 @@ from itertools import chain
 from typing import ClassVar, TypeVar
 
 from headrace.api.errors import openai_error
-from headrace.api.exchange import Exchange, Pieces
-from headrace.api.http import event, large_event
-from headrace.api.openai.bodies import Generation
+from headrace.api.handler import GenerationHandler, OutputsByJob
+from headrace.api.http import large_sse_event, sse_event
+from headrace.api.openai.bodies import OpenAIBody
 from headrace.core.errors import EngineError, RequestError
 from headrace.core.fields import Json
 from headrace.core.plan import TokenLogprobs
 from headrace.core.sampling import SamplingParams
-from headrace.service.prompts import Prompt
-from headrace.service.service import Job, Service
+from headrace.service.input_processor import TokenizedPrompt
+from headrace.service.service import GenerationJob, Service
 from headrace.text.output import Output
 
 MAX_PROMPT_ENTRIES = 4_000_000  # over all choices: token ids, and log-probabilities with their alternatives
 
-Body = TypeVar("Body", bound=Generation)
+Body = TypeVar("Body", bound=OpenAIBody)
 
 
-class Choices(Exchange[Body]):
+class ChoicesHandler(GenerationHandler[Body]):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
-    has_one_prompt: ClassVar[bool]  # vLLM then puts its fields about the prompt on the response, not on each choice
+    has_single_prompt: ClassVar[bool]  # vLLM then puts its fields about the prompt on the response, not on each choice
 
     def __init__(self, service: Service, body: Body) -> None:
         super().__init__(service, body)
@@ -45,8 +45,10 @@ class Choices(Exchange[Body]):
     def choice(self, index: int, piece: Output, is_first: bool) -> Json:
         """The dialect's own fields of a choice, for a whole reply or for its next piece."""
 
-    def jobs_of(self, prompts: list[Prompt], choices: list[SamplingParams]) -> list[Job]:
-        jobs = [Job(prompt, params, not self.body.skip_special_tokens) for prompt in prompts for params in choices]
+    def jobs_of(self, prompts: list[TokenizedPrompt], choices: list[SamplingParams]) -> list[GenerationJob]:
+        jobs = [
+            GenerationJob(prompt, params, not self.body.skip_special_tokens) for prompt in prompts for params in choices
+        ]
         if (
             listed := sum(len(job.prompt.tokens) * self.entries_a_prompt_token(job) for job in jobs)
         ) > MAX_PROMPT_ENTRIES:
@@ -55,7 +57,7 @@ class Choices(Exchange[Body]):
             )
         return jobs
 
-    def entries_a_prompt_token(self, job: Job) -> int:
+    def entries_a_prompt_token(self, job: GenerationJob) -> int:
         alternatives = job.params.prompt_logprobs
         return int(self.body.return_token_ids) if alternatives is None else 1 + alternatives
 
@@ -66,17 +68,17 @@ class Choices(Exchange[Body]):
         """Half a character is written as escapes, so that different tokens never read the same."""
         return self.tokenizer.token_bytes(token).decode(errors="backslashreplace")
 
-    def whole(self, outputs: Pieces) -> Json:
+    def whole(self, outputs: OutputsByJob) -> Json:
         return self._message(outputs) | {"usage": self._usage()}
 
-    def events(self, arrived: Pieces) -> Iterator[bytes]:
+    def events(self, arrived: OutputsByJob) -> Iterator[bytes]:
         for index, piece in arrived.items():
             if self.is_large({index: piece}):
-                yield from large_event(self._message({index: piece}))
+                yield from large_sse_event(self._message({index: piece}))
             else:
-                yield event(self._message({index: piece}))
+                yield sse_event(self._message({index: piece}))
 
-    def is_large(self, arrived: Pieces) -> bool:
+    def is_large(self, arrived: OutputsByJob) -> bool:
         first_pieces = arrived.keys() - self._begun
         return super().is_large(arrived) or any(self.entries_a_prompt_token(self.jobs[index]) for index in first_pieces)
 
@@ -85,19 +87,19 @@ class Choices(Exchange[Body]):
 
     def closing(self, error: EngineError | None) -> Iterator[bytes]:
         if error:
-            yield event(openai_error(error))
+            yield sse_event(openai_error(error))
         elif self.body.stream_options.include_usage:
-            yield event(self._head | {"choices": [], "usage": self._usage()})
+            yield sse_event(self._head | {"choices": [], "usage": self._usage()})
         yield b"data: [DONE]\n\n"
 
-    def _message(self, pieces: Pieces) -> Json:
+    def _message(self, pieces: OutputsByJob) -> Json:
         message: Json = self._head | {"choices": []}
         for index, piece in pieces.items():
             is_first = index not in self._begun
             self._begun.add(index)
             choice = {"index": index, **self.choice(index, piece, is_first), "finish_reason": piece.finish_reason}
             if is_first:
-                (message if self.has_one_prompt else choice).update(self._about_prompt(index, piece))
+                (message if self.has_single_prompt else choice).update(self._about_prompt(index, piece))
             message["choices"].append(
                 choice | ({"token_ids": iter(piece.token_ids)} if self.body.return_token_ids else {})
             )

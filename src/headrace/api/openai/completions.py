@@ -5,31 +5,34 @@ from collections.abc import Iterator
 from itertools import chain
 
 from headrace.api.openai.bodies import CompletionBody
-from headrace.api.openai.choices import Choices
+from headrace.api.openai.choices import ChoicesHandler
 from headrace.api.tokens import check_text_size
 from headrace.core.fields import Json
 from headrace.core.plan import TokenLogprobs
-from headrace.service.service import Job
+from headrace.service.service import GenerationJob
 from headrace.text.output import Output
 
 
-class Completion(Choices[CompletionBody]):
+class CompletionHandler(ChoicesHandler[CompletionBody]):
     body_type = CompletionBody
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
-    has_one_prompt = False
+    has_single_prompt = False
 
-    def make_jobs(self) -> list[Job]:
+    def make_jobs(self) -> list[GenerationJob]:
         body = self.body
-        body.refuse({"tools": ([],)})
+        body.reject_unsupported({"tools": ([],)})
         wanted = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
         choices = body.choices(logprobs=body.logprobs, prompt_logprobs=max(wanted, default=None))
-        prompts = [self.service.prompts.raw(prompt, framed=body.add_special_tokens) for prompt in body.prompts]
+        prompts = [
+            self.service.input_processor.raw(prompt, add_special_tokens=body.add_special_tokens)
+            for prompt in body.prompts
+        ]
         if body.echo:
             check_text_size(body.n * sum(self.tokenizer.count_bytes(prompt.tokens) for prompt in prompts))
         self._characters = [0] * len(prompts) * body.n  # in each choice so far
         return self.jobs_of(prompts, choices)
 
-    def entries_a_prompt_token(self, job: Job) -> int:
+    def entries_a_prompt_token(self, job: GenerationJob) -> int:
         return max(super().entries_a_prompt_token(job), self.body.echo)
 
     def choice(self, index: int, piece: Output, is_first: bool) -> Json:

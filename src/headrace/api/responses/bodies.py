@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from headrace.api.bodies import Asking
+from headrace.api.bodies import GenerationBody
 from headrace.api.responses.history import History
-from headrace.api.responses.items import Item, OtherItem, Reasoning, TextConfig
+from headrace.api.responses.items import InputItem, Reasoning, TextOptions, UnknownInputItem
 from headrace.api.responses.tools import AnyTool, ToolReference, refuse_unsupported
 from headrace.core.errors import RequestError
-from headrace.core.fields import Fields, Items, Json, or_text
+from headrace.core.fields import FailFastList, Json, RequestModel, string_as_list
 from headrace.core.sampling import SamplingParams
 from headrace.text.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, Message, ToolChoice
 
@@ -29,10 +29,10 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 LOGPROBS = "message.output_text.logprobs"
 
 
-class AllowedChoice(Fields):
+class AllowedToolsChoice(RequestModel):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: Annotated[Items[ToolReference], Field(max_length=MAX_TOOLS)]
+    tools: Annotated[FailFastList[ToolReference], Field(max_length=MAX_TOOLS)]
 
 
 def _count_namespaced(tools: Any) -> Any:
@@ -44,16 +44,18 @@ def _count_namespaced(tools: Any) -> Any:
     return tools
 
 
-class ResponsesBody(Asking):
-    input: Annotated[Items[Item], Field(max_length=MAX_MESSAGES), or_text(Item, role="user", content="")]
+class ResponsesBody(GenerationBody):
+    input: Annotated[
+        FailFastList[InputItem], Field(max_length=MAX_MESSAGES), string_as_list(InputItem, role="user", content="")
+    ]
     instructions: str | None = None
     max_output_tokens: Annotated[int, Field(ge=-1)] | None = None
-    tools: Annotated[Items[AnyTool], Field(max_length=MAX_TOOLS), BeforeValidator(_count_namespaced)] = []
-    tool_choice: Annotated[ToolChoice | AllowedChoice | ToolReference, Field(union_mode="left_to_right")] = "auto"
+    tools: Annotated[FailFastList[AnyTool], Field(max_length=MAX_TOOLS), BeforeValidator(_count_namespaced)] = []
+    tool_choice: Annotated[ToolChoice | AllowedToolsChoice | ToolReference, Field(union_mode="left_to_right")] = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
-    text: TextConfig = TextConfig()
-    include: Items[str] = []
+    text: TextOptions = TextOptions()
+    include: FailFastList[str] = []
     chat_template_kwargs: Json = {}
 
     @cached_property
@@ -70,15 +72,15 @@ class ResponsesBody(Asking):
             [*opening, *history.messages],
             history.toolset.listed,
             choice if isinstance(choice, str) else "auto",
-            parallel_calls=self.parallel_tool_calls,
-            effort=history.effort or self.reasoning.effort,
-            variables=self.chat_template_kwargs,
+            parallel_tool_calls=self.parallel_tool_calls,
+            reasoning_effort=history.effort or self.reasoning.effort,
+            template_kwargs=self.chat_template_kwargs,
             added_tools=history.toolset.added,
             allowed_tools=history.toolset.allowed(groups),
         )
         if isinstance(choice, ToolReference):
             return replace(conversation, tool_choice="required", forced_tool=choice.key or choice.type)
-        if isinstance(choice, AllowedChoice):
+        if isinstance(choice, AllowedToolsChoice):
             keys = {reference.key for reference in choice.tools}
             names = {name for name in history.offered if name in keys or groups.get(name) in keys}
             return conversation.restricted_to(names, is_required=choice.mode == "required")
@@ -89,10 +91,10 @@ class ResponsesBody(Asking):
         return self.params(max_tokens=self.max_output_tokens, structured_outputs=format.read() if format else None)
 
     def _refuse_what_cannot_be_honoured(self) -> None:
-        self.refuse(UNSUPPORTED)
+        self.reject_unsupported(UNSUPPORTED)
         refuse_unsupported(self.tools)
         if LOGPROBS in self.include:
             raise RequestError(f"{LOGPROBS} is not supported", "include", "unsupported_parameter")
         last = self.input[-1] if self.input else None
-        if isinstance(last, OtherItem) and last.kind == "compaction_trigger":
+        if isinstance(last, UnknownInputItem) and last.kind == "compaction_trigger":
             raise RequestError("compaction_trigger is not supported", "input", "unsupported_parameter")

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 
-from headrace.api.responses.items import ConfigurationItem, Item, TextFormat, ToolsItem
-from headrace.api.responses.tools import AnyTool, Offered, group_name, offers_of
+from headrace.api.responses.items import ConfigurationItem, InputItem, TextFormat, ToolsItem
+from headrace.api.responses.tools import AnyTool, OfferedFunction, group_name, offered_functions
 from headrace.text.conversation import Effort, Message
 from headrace.text.tools.toolset import Toolset
 
 
 class History:
-    def __init__(self, items: list[Item], tools: list[AnyTool]) -> None:
-        self.offered: dict[str, Offered] = {}  # By the name that the model knows.
+    def __init__(self, items: list[InputItem], tools: list[AnyTool]) -> None:
+        self.offered: dict[str, OfferedFunction] = {}  # By the name that the model knows.
         self.effort: Effort | None = None
         self.format: TextFormat | None = None
         self.toolset = Toolset(offer.tool for offer in self._offer(tools))
@@ -22,7 +22,7 @@ class History:
     def groups(self) -> dict[str, str]:
         return {name: group_name(offer.namespace) for name, offer in self.offered.items() if offer.namespace}
 
-    def _read(self, item: Item) -> list[Message]:
+    def _read(self, item: InputItem) -> list[Message]:
         if isinstance(item, ConfigurationItem):
             notes = self._configure(item)
         elif isinstance(item, ToolsItem):
@@ -30,7 +30,7 @@ class History:
             notes = self.toolset.define([offer.tool for offer in offers])
             if item.type == "tool_search_output":
                 found = ", ".join(offer.tool.name for offer in offers) or "nothing"
-                return [Message("tool", notes or [f"Found: {found}"], call_id=item.call_id)]
+                return [Message("tool", notes or [f"Found: {found}"], tool_call_id=item.call_id)]
         else:
             return item.read()
         return [Message("system", notes)] if notes else []
@@ -46,8 +46,8 @@ class History:
         offers = self._offer([entry.definition for entry in entries if entry.definition])
         return notes + self.toolset.define([offer.tool for offer in offers])
 
-    def _offer(self, tools: list[AnyTool]) -> list[Offered]:
-        offers = {offer.tool.name: offer for offer in offers_of(tools)}
+    def _offer(self, tools: list[AnyTool]) -> list[OfferedFunction]:
+        offers = {offer.tool.name: offer for offer in offered_functions(tools)}
         self.offered |= offers
         return list(offers.values())
 
@@ -72,5 +72,5 @@ def _joined(turn: list[Message]) -> Message:
         turn[0],
         reasoning="\n".join(message.reasoning for message in turn if message.reasoning),
         content=[part for message in turn for part in message.content],
-        calls=[call for message in turn for call in message.calls],
+        tool_calls=[call for message in turn for call in message.tool_calls],
     )

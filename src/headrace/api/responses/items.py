@@ -5,17 +5,17 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from headrace.api.responses.tools import AnyTool, ToolReference, flat_name
-from headrace.core.fields import Fields, Items, Json, or_text
-from headrace.core.structure import StructuredOutputs
-from headrace.text.conversation import MAX_TOOLS, Content, Effort, Media, Message, ToolCall, Unreadable
+from headrace.core.fields import FailFastList, Json, RequestModel, string_as_list
+from headrace.core.structured_outputs import StructuredOutputs
+from headrace.text.conversation import MAX_TOOLS, Content, Effort, Media, Message, ToolCall, UnsupportedContent
 from headrace.text.messages import CUSTOM_INPUT, ROLES, RefusalPart
-from headrace.text.other_types import Other, OtherPart, json_text, or_other, readable_json
+from headrace.text.other_types import UnknownItem, UnknownPart, json_text, readable_json, wrap_unknown_types
 
 _BOOKKEEPING = ("type", "id", "call_id", "agent")
 _OUTCOME = ("status", "output", "outputs", "result", "results", "error")  # The fields of a hosted call's result.
 
 
-class InputText(Fields):
+class InputText(RequestModel):
     type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
     text: str
 
@@ -23,24 +23,26 @@ class InputText(Fields):
         return self.text
 
 
-class InputImage(Fields):
+class InputImage(RequestModel):
     type: Literal["input_image", "computer_screenshot"]
     image_url: str = ""
 
     def read(self) -> Media | str:
-        return Media("image", self.image_url) if self.image_url else Unreadable.of("an image without an image_url")
+        return (
+            Media("image", self.image_url) if self.image_url else UnsupportedContent.of("an image without an image_url")
+        )
 
 
-_Part = InputText | InputImage | RefusalPart | OtherPart
-InputPart = Annotated[_Part, Field(discriminator="type"), or_other(_Part)]
-InputContent = Annotated[Items[InputPart], or_text(InputPart, type="input_text", text="")]
+_Part = InputText | InputImage | RefusalPart | UnknownPart
+InputPart = Annotated[_Part, Field(discriminator="type"), wrap_unknown_types(_Part)]
+InputContent = Annotated[FailFastList[InputPart], string_as_list(InputPart, type="input_text", text="")]
 
 
 def _read(content: list[InputPart]) -> Content:
     return [part.read() for part in content]
 
 
-class MessageItem(Fields):
+class MessageItem(RequestModel):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: InputContent = []
@@ -49,7 +51,7 @@ class MessageItem(Fields):
         return [Message(ROLES[self.role], _read(self.content))]
 
 
-class AgentMessageItem(Fields):
+class AgentMessageItem(RequestModel):
     """What one agent tells another, such as a subagent's task or its report."""
 
     type: Literal["agent_message"]
@@ -59,25 +61,25 @@ class AgentMessageItem(Fields):
 
     def read(self) -> list[Message]:
         # No user can take an encrypted part out again, so its note is a plain string, which is never refused.
-        parts = (str(part) if isinstance(part, Unreadable) else part for part in _read(self.content))
+        parts = (str(part) if isinstance(part, UnsupportedContent) else part for part in _read(self.content))
         return [Message("user", [f"From {self.author} to {self.recipient}:", *parts])]
 
 
-class ReasoningPart(Fields):
+class ReasoningPart(RequestModel):
     text: str = ""
 
 
-class ReasoningItem(Fields):
+class ReasoningItem(RequestModel):
     type: Literal["reasoning"]
-    content: Items[ReasoningPart] = []
-    summary: Items[ReasoningPart] = []
+    content: FailFastList[ReasoningPart] = []
+    summary: FailFastList[ReasoningPart] = []
 
     def read(self) -> list[Message]:
         reasoning = "".join(part.text for part in self.content or self.summary)
         return [Message("assistant", reasoning=reasoning)] if reasoning else []
 
 
-class CallItem(Fields):
+class CallItem(RequestModel):
     type: Literal["function_call", "custom_tool_call", "tool_search_call"]
     call_id: str = ""
     name: str = "tool_search"
@@ -88,10 +90,10 @@ class CallItem(Fields):
     def read(self) -> list[Message]:
         arguments = {CUSTOM_INPUT: self.input} if self.type == "custom_tool_call" else self.arguments
         text = arguments if isinstance(arguments, str) else json_text(arguments)
-        return [Message("assistant", calls=[ToolCall(self.call_id, flat_name(self.namespace, self.name), text)])]
+        return [Message("assistant", tool_calls=[ToolCall(self.call_id, flat_name(self.namespace, self.name), text)])]
 
 
-class BuiltInCallItem(Fields):
+class BuiltInCallItem(RequestModel):
     type: Literal["shell_call", "local_shell_call", "apply_patch_call"]
     call_id: str = ""
     action: Json = {}
@@ -101,7 +103,7 @@ class BuiltInCallItem(Fields):
         """Without the fields that the model did not write, so that its own reply is found in the cache."""
         fields = self.operation or {name: value for name, value in self.action.items() if name != "type"}
         arguments = json_text({name: value for name, value in fields.items() if value not in (None, {})})
-        return [Message("assistant", calls=[ToolCall(self.call_id, self.type.removesuffix("_call"), arguments)])]
+        return [Message("assistant", tool_calls=[ToolCall(self.call_id, self.type.removesuffix("_call"), arguments)])]
 
 
 def _as_parts(output: Any) -> Any:
@@ -111,7 +113,7 @@ def _as_parts(output: Any) -> Any:
     return [output] if output.get("type") == "computer_screenshot" else readable_json(output)
 
 
-class CallOutputItem(Fields):
+class CallOutputItem(RequestModel):
     type: Literal["function_call_output", "custom_tool_call_output", "local_shell_call_output", "computer_call_output"]
     call_id: str | None = None
     id: str | None = None  # The output of a local shell has its call's id here.
@@ -120,20 +122,20 @@ class CallOutputItem(Fields):
 
     def read(self) -> list[Message]:
         call_id = self.call_id or (self.id if self.type == "local_shell_call_output" else None)
-        return [Message("tool", _read(self.output), call_id=call_id, name=self.name)]
+        return [Message("tool", _read(self.output), tool_call_id=call_id, name=self.name)]
 
 
-class ToolsItem(Fields):
+class ToolsItem(RequestModel):
     type: Literal["additional_tools", "tool_search_output"]
     call_id: str | None = None
-    tools: Annotated[Items[AnyTool], Field(max_length=MAX_TOOLS)] = []
+    tools: Annotated[FailFastList[AnyTool], Field(max_length=MAX_TOOLS)] = []
 
 
-class Reasoning(Fields):
+class Reasoning(RequestModel):
     effort: Effort | None = None
 
 
-class TextFormat(Fields):
+class TextFormat(RequestModel):
     type: Literal["text", "json_object", "json_schema"] = "text"
     schema_: Json = Field(default={}, alias="schema")
 
@@ -145,49 +147,51 @@ class TextFormat(Fields):
         return StructuredOutputs(json=self.schema_)
 
 
-class TextConfig(Fields):
+class TextOptions(RequestModel):
     format: TextFormat | None = None
 
 
-class ToolEntry(Fields):
+class ToolEntry(RequestModel):
     definition: AnyTool | None = None
     reference: ToolReference | None = None
 
 
-class ToolUpdate(Fields):
-    replace: Items[ToolEntry] | None = None
-    add: Items[ToolEntry] = []
-    remove: Items[ToolReference] = []
+class ToolUpdate(RequestModel):
+    replace: FailFastList[ToolEntry] | None = None
+    add: FailFastList[ToolEntry] = []
+    remove: FailFastList[ToolReference] = []
 
 
-class ConfigurationItem(Fields):
+class ConfigurationItem(RequestModel):
     type: Literal["configuration_update"]
     reasoning: Reasoning = Reasoning()
-    text: TextConfig = TextConfig()
+    text: TextOptions = TextOptions()
     tools: ToolUpdate = ToolUpdate()
 
 
-class OtherItem(Other):
+class UnknownInputItem(UnknownItem):
     """The model reads it as JSON: as a call, as a call's result, or else as a note."""
 
     def read(self) -> list[Message]:
         kind = self.kind
         call_id = str(self.fields.get("call_id") or "")
         if kind in ("item_reference", "compaction", "context_compaction"):  # Only its provider has the content.
-            return [Message("user", [str(Unreadable.of(f"an earlier item of the type {kind}"))], is_aside=True)]
+            return [
+                Message("user", [str(UnsupportedContent.of(f"an earlier item of the type {kind}"))], is_injected=True)
+            ]
         if kind == "compaction_trigger":
             return []
         if kind.endswith("_output"):
-            return [Message("tool", [self.text(_BOOKKEEPING)], call_id=call_id)]
+            return [Message("tool", [self.text(_BOOKKEEPING)], tool_call_id=call_id)]
         if not kind.endswith("_call") and not call_id:
-            return [Message("user", [self.text(("id", "agent"))], is_aside=True)]
+            return [Message("user", [self.text(("id", "agent"))], is_injected=True)]
         call = ToolCall(call_id, kind.removesuffix("_call"), self.text((*_BOOKKEEPING, *_OUTCOME)))
         if call_id:  # Its result is another item.
-            return [Message("assistant", calls=[call])]
+            return [Message("assistant", tool_calls=[call])]
         outcome = {name: self.fields.get(name) for name in _OUTCOME}
         if kind == "image_generation_call":
-            outcome["result"] = str(Unreadable.of("the generated image"))
-        return [Message("assistant", calls=[call]), Message("tool", [readable_json(outcome)])]
+            outcome["result"] = str(UnsupportedContent.of("the generated image"))
+        return [Message("assistant", tool_calls=[call]), Message("tool", [readable_json(outcome)])]
 
 
 def _typed_reference(item: Any) -> Any:
@@ -206,8 +210,8 @@ _Item = (
     | CallOutputItem
     | ToolsItem
     | ConfigurationItem
-    | OtherItem
+    | UnknownInputItem
 )
-Item = Annotated[
-    _Item, Field(discriminator="type"), or_other(_Item, default="message"), BeforeValidator(_typed_reference)
+InputItem = Annotated[
+    _Item, Field(discriminator="type"), wrap_unknown_types(_Item, default="message"), BeforeValidator(_typed_reference)
 ]

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from headrace.core.fields import Fields, Items, Json
+from headrace.core.fields import FailFastList, Json, RequestModel
 from headrace.text.conversation import MAX_TOOLS, Tool
 from headrace.text.messages import CUSTOM_INPUT, ToolName, unsupported_tool
-from headrace.text.other_types import Other, json_text, or_other
+from headrace.text.other_types import UnknownItem, json_text, wrap_unknown_types
 
 # The types of the tools that run on OpenAI's servers begin with these. The model is not told of them.
 HOSTED = (
@@ -18,12 +18,12 @@ HOSTED = (
 _TEXTS = {"type": "array", "items": {"type": "string"}}
 
 
-class InputFormat(Fields):
+class InputFormat(RequestModel):
     syntax: str = ""
     definition: str = ""
 
 
-class CallableTool(Fields):
+class CallableTool(RequestModel):
     type: Literal["function", "custom"] = "function"
     name: ToolName
     description: str = ""
@@ -41,25 +41,25 @@ class CallableTool(Fields):
         return Tool(self.name, self.description, _schema({CUSTOM_INPUT: text}, [CUSTOM_INPUT]))
 
 
-class Namespace(Fields):
+class Namespace(RequestModel):
     type: Literal["namespace"]
     name: ToolName
     description: str = ""
-    tools: Annotated[Items[CallableTool], Field(max_length=MAX_TOOLS)] = []
+    tools: Annotated[FailFastList[CallableTool], Field(max_length=MAX_TOOLS)] = []
 
 
-class Skill(Fields):
+class Skill(RequestModel):
     name: str = ""
     description: str = ""
     path: str = ""
 
 
-class Environment(Fields):
+class Environment(RequestModel):
     type: str = "local"
-    skills: Items[Skill] = []
+    skills: FailFastList[Skill] = []
 
 
-class ShellTool(Fields):
+class ShellTool(RequestModel):
     type: Literal["shell"]
     environment: Environment = Environment()
 
@@ -77,7 +77,7 @@ class ShellTool(Fields):
         return Tool(self.type, "\n".join(lines), _schema(properties, ["commands"]))
 
 
-class LocalShellTool(Fields):
+class LocalShellTool(RequestModel):
     type: Literal["local_shell"]
 
     def read(self) -> Tool:
@@ -90,7 +90,7 @@ class LocalShellTool(Fields):
         return Tool(self.type, "Runs a program.", _schema(properties, ["command"]))
 
 
-class ApplyPatchTool(Fields):
+class ApplyPatchTool(RequestModel):
     type: Literal["apply_patch"]
 
     def read(self) -> Tool:
@@ -107,7 +107,7 @@ class ApplyPatchTool(Fields):
         return Tool(self.type, "Creates, updates or deletes one file.", _schema(properties, ["path", "type"]))
 
 
-class ToolSearchTool(Fields):
+class ToolSearchTool(RequestModel):
     type: Literal["tool_search"]
     execution: str = "server"
     description: str = "Searches for more tools."
@@ -117,23 +117,23 @@ class ToolSearchTool(Fields):
         return Tool(self.type, self.description, self.parameters) if self.execution == "client" else None
 
 
-_Tool = CallableTool | Namespace | ShellTool | LocalShellTool | ApplyPatchTool | ToolSearchTool | Other
-AnyTool = Annotated[_Tool, Field(discriminator="type"), or_other(_Tool, default="function")]
+_Tool = CallableTool | Namespace | ShellTool | LocalShellTool | ApplyPatchTool | ToolSearchTool | UnknownItem
+AnyTool = Annotated[_Tool, Field(discriminator="type"), wrap_unknown_types(_Tool, default="function")]
 
 
 @dataclass(frozen=True)
-class Offered:
+class OfferedFunction:
     tool: Tool  # As the model knows it.
     type: str  # This and the next two are as the client knows it.
     name: str
     namespace: str | None = None
 
 
-def offers_of(tools: list[AnyTool]) -> Iterator[Offered]:
+def offered_functions(tools: list[AnyTool]) -> Iterator[OfferedFunction]:
     """Those outside a namespace come first."""
     for tool in tools:
-        if not isinstance(tool, Namespace | Other) and (read := tool.read()):
-            yield Offered(read, tool.type, read.name)
+        if not isinstance(tool, Namespace | UnknownItem) and (read := tool.read()):
+            yield OfferedFunction(read, tool.type, read.name)
     for namespace in tools:
         if isinstance(namespace, Namespace):
             for index, member in enumerate(namespace.tools):
@@ -141,24 +141,28 @@ def offers_of(tools: list[AnyTool]) -> Iterator[Offered]:
                 if index == 0 and namespace.description:
                     about = f"About all {flat_name(namespace.name, '*')} tools: {namespace.description}"
                     read = replace(read, description=f"{read.description}\n{about}")
-                yield Offered(read, member.type, member.name, namespace.name)
+                yield OfferedFunction(read, member.type, member.name, namespace.name)
 
 
 def refuse_unsupported(tools: list[AnyTool]) -> None:
     for tool in tools:
-        if isinstance(tool, Other) and not tool.kind.startswith(HOSTED) and tool.fields.get("execution") != "server":
+        if (
+            isinstance(tool, UnknownItem)
+            and not tool.kind.startswith(HOSTED)
+            and tool.fields.get("execution") != "server"
+        ):
             raise unsupported_tool(tool.kind)
 
 
 def as_sent(tool: AnyTool) -> Json:
-    return tool.fields if isinstance(tool, Other) else tool.model_dump(exclude_unset=True)
+    return tool.fields if isinstance(tool, UnknownItem) else tool.model_dump(exclude_unset=True)
 
 
 def flat_name(namespace: str | None, name: str) -> str:
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
 
 
-class ToolReference(Fields):
+class ToolReference(RequestModel):
     """A tool by its name, a built-in tool by its type, or all the tools of a namespace."""
 
     type: str = "function"

@@ -21,12 +21,12 @@ def interleave(variants: Mapping[Key, Callable[[], Value]], rounds: int) -> dict
     """Each variant once in every round."""
     results: dict[Key, list[Value]] = {key: [] for key in variants}
     for number in range(rounds):
-        for key in order_of(list(variants), number):
+        for key in round_order(list(variants), number):
             results[key].append(variants[key]())
     return results
 
 
-def order_of(keys: list[Key], number: int) -> list[Key]:
+def round_order(keys: list[Key], number: int) -> list[Key]:
     """In that round. It turns and reverses, so that none always follows another or comes first."""
     turn = number // 2 % len(keys)
     return (keys[turn:] + keys[:turn])[:: -1 if number % 2 else 1]

@@ -13,12 +13,12 @@ from typing import Any
 import httpx
 
 from headrace.core.errors import LoadError
-from headrace.feedback.bench.workload import MOST_AT_ONCE, Conversations, Turn, Workload
-from headrace.feedback.servers import Server
+from headrace.feedback.bench.workload import MOST_AT_ONCE, Conversations, TraceRequest, Workload
+from headrace.feedback.servers import ServerClient
 
 
 @dataclass(frozen=True)
-class Reply:
+class SampledOutput:
     """All that is needed to verify one: it was drawn with this seed, at temperature 1 and with no filter."""
 
     prompt: list[int]
@@ -28,14 +28,14 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Timing:
+class RequestTiming:
     due: float  # a request that had to wait for the client is late, and that counts
     first: float
     last: float
     prompt_tokens: int
     cached_tokens: int
     tokens: int
-    reply: Reply | None = None
+    reply: SampledOutput | None = None
 
     @property
     def ttft(self) -> float:
@@ -46,7 +46,9 @@ class Timing:
         return (self.last - self.first) / (self.tokens - 1) if self.tokens > 1 else None
 
 
-def drive(server: Server, workload: Workload, conversations: Conversations, salt: str | None = None) -> list[Timing]:
+def send_workload(
+    server: ServerClient, workload: Workload, conversations: Conversations, salt: str | None = None
+) -> list[RequestTiming]:
     """The tokens are new each time, so no run finds another's prompts in a cache.
 
     With a `salt`, they and the seeds follow from that instead, and replies are kept. That needs a server of ours.
@@ -57,15 +59,15 @@ def drive(server: Server, workload: Workload, conversations: Conversations, salt
         raise errors.exceptions[0] from None
 
 
-def ask_again(server: Server, reply: Reply) -> Reply | None:
-    async def ask() -> Timing:
-        async with httpx.AsyncClient(**server.settings) as client:
+def resend_alone(server: ServerClient, reply: SampledOutput) -> SampledOutput | None:
+    async def ask() -> RequestTiming:
+        async with httpx.AsyncClient(**server.client_options) as client:
             return await _complete(client, server, reply.prompt, len(reply.tokens), 0, reply.seed)
 
     return asyncio.run(ask()).reply
 
 
-def measures(timings: Sequence[Timing], workload: Workload) -> dict[str, float | None]:
+def summarize_timings(timings: Sequence[RequestTiming], workload: Workload) -> dict[str, float | None]:
     seconds = max(each.last for each in timings) - min(each.due for each in timings)
     ttfts, tpots = [each.ttft for each in timings], [each.tpot for each in timings if each.tpot is not None]
     good = sum(each.ttft <= workload.slo_ttft and (each.tpot or 0) <= workload.slo_tpot for each in timings)
@@ -88,27 +90,29 @@ def _quantile(values: list[float], share: float) -> float | None:
     return ordered[int(index)] * (1 - rest) + ordered[min(int(index) + 1, len(values) - 1)] * rest
 
 
-def arrivals(workload: Workload, conversations: Sequence[Sequence[Turn]]) -> list[list[float]]:
+def arrival_times(workload: Workload, conversations: Sequence[Sequence[TraceRequest]]) -> list[list[float]]:
     """The earliest time of each turn. The same in every run, so that two variants meet the same bursts."""
     if workload.request_rate:
         source = random.Random(0)
         starts = accumulate((source.expovariate(workload.request_rate) for _ in conversations), initial=0.0)
         return [[start] * len(turns) for start, turns in zip(starts, conversations, strict=False)]
     first = min(turn.timestamp for turns in conversations for turn in turns)
-    pace = 0 if workload.at_once else 1e-3
+    pace = 0 if workload.max_concurrency else 1e-3
     return [[(turn.timestamp - first) * pace for turn in turns] for turns in conversations]
 
 
-async def _drive(server: Server, workload: Workload, conversations: Conversations, given: str | None) -> list[Timing]:
-    timings: list[Timing] = []
-    salt, places = given or secrets.token_hex(8), asyncio.Semaphore(workload.at_once or MOST_AT_ONCE)
+async def _drive(
+    server: ServerClient, workload: Workload, conversations: Conversations, given: str | None
+) -> list[RequestTiming]:
+    timings: list[RequestTiming] = []
+    salt, places = given or secrets.token_hex(8), asyncio.Semaphore(workload.max_concurrency or MOST_AT_ONCE)
 
-    async def converse(number: int, turns: list[Turn], times: list[float]) -> None:
+    async def converse(number: int, turns: list[TraceRequest], times: list[float]) -> None:
         await asyncio.sleep(start + times[0] - time.perf_counter())
         async with places:
             for index, (turn, earliest) in enumerate(zip(turns, times, strict=True)):
-                prompt = conversations.prompt(turn, f"{number} {index}", salt, server.vocabulary)
-                is_open_loop = index == 0 and not workload.at_once
+                prompt = conversations.prompt(turn, f"{number} {index}", salt, server.vocab_size)
+                is_open_loop = index == 0 and not workload.max_concurrency
                 due = start + earliest if is_open_loop else max(start + earliest, time.perf_counter())
                 await asyncio.sleep(due - time.perf_counter())
                 seed = random.Random(f"{salt} {number} {index} seed").getrandbits(63) if given else None
@@ -116,9 +120,9 @@ async def _drive(server: Server, workload: Workload, conversations: Conversation
 
     # A connection that a server has just closed for being idle would fail a request, so none is used twice.
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-    async with httpx.AsyncClient(**server.settings, limits=limits) as client, asyncio.TaskGroup() as tasks:
+    async with httpx.AsyncClient(**server.client_options, limits=limits) as client, asyncio.TaskGroup() as tasks:
         start = time.perf_counter()
-        for number, times in enumerate(arrivals(workload, conversations.turns)):
+        for number, times in enumerate(arrival_times(workload, conversations.turns)):
             tasks.create_task(converse(number, conversations.turns[number], times))
     return timings
 
@@ -133,11 +137,11 @@ async def _lines(response: httpx.Response) -> AsyncIterator[str]:
 
 
 async def _complete(
-    client: httpx.AsyncClient, server: Server, prompt: list[int], tokens: int, due: float, seed: int | None
-) -> Timing:
+    client: httpx.AsyncClient, server: ServerClient, prompt: list[int], tokens: int, due: float, seed: int | None
+) -> RequestTiming:
     # Sampled, since a greedy reply to random tokens soon loops, and drafts would then be accepted far too often.
     body = dict(model=server.model, prompt=prompt, max_tokens=tokens, temperature=1.0, ignore_eos=True, stream=True)
-    reply = None if seed is None else Reply(prompt, seed, [], [])
+    reply = None if seed is None else SampledOutput(prompt, seed, [], [])
     if reply:
         body |= dict(seed=seed, top_k=0, top_p=1, min_p=0, repetition_penalty=1, logprobs=0, return_token_ids=True)
     times: list[float] = []
@@ -169,4 +173,4 @@ async def _complete(
         raise LoadError(f"{server.url} gave {given} tokens for {tokens}: it must honour ignore_eos and have the room")
     if reply and not tokens == len(reply.tokens) == len(reply.logprobs):
         raise LoadError(f"{server.url} counted {tokens} tokens, and sent {len(reply.tokens)}")
-    return Timing(due, times[0], times[-1], len(prompt), cached, tokens, reply)
+    return RequestTiming(due, times[0], times[-1], len(prompt), cached, tokens, reply)

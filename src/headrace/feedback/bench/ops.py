@@ -8,15 +8,15 @@ from functools import partial
 from headrace.core.costs import Extent, Machine
 from headrace.core.errors import LoadError
 from headrace.core.sizes import format_size
-from headrace.core.system import cache_bytes
-from headrace.feedback import specimens, units
+from headrace.core.system import last_level_cache_bytes
+from headrace.feedback import dummy_inputs, units
 from headrace.feedback.bench.comparison import CONFIDENCE, CONTROL, A, B, Comparison, interleave
 from headrace.feedback.bench.scenario import Scenario
-from headrace.feedback.bench.shapes import StepShape, steps_of, typical
+from headrace.feedback.bench.shapes import StepShape, simulate_steps, typical
+from headrace.feedback.dummy_inputs import Arena, DummyInputs
 from headrace.feedback.machine import measure_machine, time_call
-from headrace.feedback.outline import OF_DRAWS, Kind, Outline
+from headrace.feedback.outline import SAMPLED_ROW_OPS, ModelOutline, OpKey
 from headrace.feedback.report import Finding, Place, Report, Row
-from headrace.feedback.specimens import Arena, Specimen
 from headrace.feedback.target import Target
 from headrace.service.loading import Loader
 
@@ -26,15 +26,15 @@ SAMPLE_SECONDS, MOST_CALLS = 0.002, 16  # one sample
 PAUSE_SECONDS = 0.002  # for the last variant's threads to stop spinning
 
 
-def outline_of(target: Target) -> Outline:
+def outline_of(target: Target) -> ModelOutline:
     if target.is_url:
         raise LoadError("--op needs a model's name or folder, and cannot look inside a running server")
-    return Outline(Loader(target.name, target.options))
+    return ModelOutline(Loader(target.name, target.options))
 
 
 @dataclass(frozen=True)
 class _Case:
-    kind: Kind
+    kind: OpKey
     step: StepShape
     calls: int  # in the whole workload
     least_seconds: float
@@ -42,13 +42,13 @@ class _Case:
 
 def bench_ops(target: Target, scenario: Scenario, pattern: str) -> Report:
     """`pattern` is `all`, an op, or an op and the end of a layer's name: `linear:qkv`."""
-    a = outline_of(first := target.changed(scenario.a))
+    a = outline_of(first := target.with_settings(scenario.a))
     return compare_ops(
-        first, a, None if scenario.b is None else outline_of(first.changed(scenario.b)), scenario, pattern
+        first, a, None if scenario.b is None else outline_of(first.with_settings(scenario.b)), scenario, pattern
     )
 
 
-def compare_ops(first: Target, a: Outline, b: Outline | None, scenario: Scenario, pattern: str) -> Report:
+def compare_ops(first: Target, a: ModelOutline, b: ModelOutline | None, scenario: Scenario, pattern: str) -> Report:
     variants = {A: a} | ({CONTROL: a, B: b} if b else {})
     op, _, label = pattern.partition(":")
     kinds = [kind for kind in a.calls if op in ("all", kind[0]) and kind[1].endswith(label)]
@@ -56,10 +56,10 @@ def compare_ops(first: Target, a: Outline, b: Outline | None, scenario: Scenario
         known = sorted({f"{own}:{name}" if own == op else own for own, name in a.calls})
         raise LoadError(f"this model runs no {pattern}; it has {', '.join(known)}")
     # A step reads every weight before it reads one again, so they are cold unless the whole model fits the caches.
-    cold_bytes = min(a.weight_bytes, specimens.cold_bytes())
-    weights, state = Arena(cold_bytes), Arena(min(cold_bytes, 3 * cache_bytes()))
+    cold_bytes = min(a.weight_bytes, dummy_inputs.cold_arena_bytes())
+    weights, state = Arena(cold_bytes), Arena(min(cold_bytes, 3 * last_level_cache_bytes()))
     machine = measure_machine(a.ops, [weights.take(cold_bytes // 4096 * 4096).to(a.ops.device)])
-    steps = steps_of(scenario.workload, a.layout, first.options.prefix_cache)
+    steps = simulate_steps(scenario.workload, a.layout, first.options.prefix_cache)
     cases = sorted(
         (case for kind in kinds for case in _cases(a, kind, steps, machine)), key=lambda c: -c.least_seconds * c.calls
     )
@@ -70,7 +70,7 @@ def compare_ops(first: Target, a: Outline, b: Outline | None, scenario: Scenario
     timed = []
     for case in cases[: MOST_CASES_OF_ALL if op == "all" else MOST_CASES]:
         count = max(1, min(MOST_CALLS, int(SAMPLE_SECONDS / max(case.least_seconds, 1e-6))))
-        own = {name: Specimen(v.calls[case.kind].call, case.step.extents, v.ops) for name, v in variants.items()}
+        own = {name: DummyInputs(v.calls[case.kind].call, case.step.extents, v.ops) for name, v in variants.items()}
         samplers = {name: partial(_sample, own[name], v, count, weights, state) for name, v in variants.items()}
         timed.append((case, interleave(samplers, scenario.rounds or ROUNDS)))
     timed.sort(key=lambda pair: (pair[0].least_seconds - statistics.median(pair[1][A])) * pair[0].calls)
@@ -80,9 +80,9 @@ def compare_ops(first: Target, a: Outline, b: Outline | None, scenario: Scenario
     return report
 
 
-def _cases(variant: Outline, kind: Kind, steps: list[StepShape], machine: Machine) -> list[_Case]:
+def _cases(variant: ModelOutline, kind: OpKey, steps: list[StepShape], machine: Machine) -> list[_Case]:
     formula = variant.calls[kind].formula
-    if kind in OF_DRAWS:
+    if kind in SAMPLED_ROW_OPS:
         steps = [replace(step, extents=(Extent(0, step.draws),)) for step in steps if step.draws]
     return [
         _Case(kind, step, step.count * variant.counts[kind], max(machine.limits(formula.cost(step.rows, step.extents))))
@@ -90,9 +90,9 @@ def _cases(variant: Outline, kind: Kind, steps: list[StepShape], machine: Machin
     ]
 
 
-def _sample(specimen: Specimen, variant: Outline, count: int, weights: Arena, state: Arena) -> float:
+def _sample(specimen: DummyInputs, variant: ModelOutline, count: int, weights: Arena, state: Arena) -> float:
     """The calls are made ready first and run close together, after one that wakes the threads."""
-    ops, calls = variant.ops, [specimen.take(weights, state) for _ in range(count + (count > 1))]
+    ops, calls = variant.ops, [specimen.make_call(weights, state) for _ in range(count + (count > 1))]
     time.sleep(PAUSE_SECONDS)
     seconds = []
     for call in calls:
@@ -102,13 +102,13 @@ def _sample(specimen: Specimen, variant: Outline, count: int, weights: Arena, st
     return statistics.median(seconds[-count:])
 
 
-def _describe(case: _Case, variant: Outline) -> str:
+def _describe(case: _Case, variant: ModelOutline) -> str:
     step, formula = case.step, variant.calls[case.kind].formula
     spans = f" in {len(step.extents)} spans" if formula.reads_state and len(step.extents) > 1 else ""
     return f"{step.rows} row{'s' * (step.rows > 1)}{spans}" + (f" at {step.context:,}" if formula.entry_bytes else "")
 
 
-def _row(case: _Case, variant: Outline, times: dict[str, list[float]]) -> Row:
+def _row(case: _Case, variant: ModelOutline, times: dict[str, list[float]]) -> Row:
     seconds = statistics.median(times[A])
     row: Row = dict(op=case.kind[0], layer=case.kind[1], shape=variant.calls[case.kind].call.shape)
     row |= dict(
@@ -120,7 +120,9 @@ def _row(case: _Case, variant: Outline, times: dict[str, list[float]]) -> Row:
     return row
 
 
-def _finding(case: _Case, variant: Outline, times: dict[str, list[float]], target: Target, cold_bytes: int) -> Finding:
+def _finding(
+    case: _Case, variant: ModelOutline, times: dict[str, list[float]], target: Target, cold_bytes: int
+) -> Finding:
     call, seconds, step = variant.calls[case.kind].call, statistics.median(times[A]), _describe(case, variant)
     kind, outcome = "op", f"{case.least_seconds / seconds:.0%} of the roofline"
     evidence = f"A call takes {units.seconds(seconds)} and needs {units.seconds(case.least_seconds)}. "

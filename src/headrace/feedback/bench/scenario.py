@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from headrace.core.files import read_toml, validated
+from headrace.core.files import read_toml, validate_file_contents
 from headrace.feedback.bench.comparison import LEAST_ROUNDS
 from headrace.feedback.bench.workload import Workload
 
@@ -21,7 +21,7 @@ COLUMNS: dict[Metric, str] = {
 MOST_ROUNDS = 1000
 
 
-class Budget(BaseModel):
+class MetricBudget(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     metric: Metric
@@ -44,7 +44,7 @@ class Scenario(BaseModel):
     workload: Workload = Workload()
     a: dict[str, Any] = {}  # changes to the command's own model and flags, as is the next
     b: dict[str, Any] | None = None
-    budgets: list[Budget] = []
+    budgets: list[MetricBudget] = []
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -59,4 +59,4 @@ class Scenario(BaseModel):
         fields = read_toml(path)
         if isinstance(workload := fields.get("workload"), dict) and isinstance(workload.get("trace"), str):
             workload["trace"] = path.parent / Path(workload["trace"]).expanduser()
-        return validated(Scenario, fields, path)
+        return validate_file_contents(Scenario, fields, path)

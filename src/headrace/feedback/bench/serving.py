@@ -9,10 +9,10 @@ from functools import partial
 
 from headrace.feedback import units
 from headrace.feedback.bench.comparison import CONFIDENCE, CONTROL, A, B, Comparison, interleave
-from headrace.feedback.bench.load import drive, measures
-from headrace.feedback.bench.scenario import COLUMNS, Budget, Metric, Scenario
+from headrace.feedback.bench.load import send_workload, summarize_timings
+from headrace.feedback.bench.scenario import COLUMNS, Metric, MetricBudget, Scenario
 from headrace.feedback.report import Finding, Report, Row
-from headrace.feedback.servers import Server, reach
+from headrace.feedback.servers import ServerClient, connect_to
 from headrace.feedback.target import Target
 from headrace.feedback.units import direction
 
@@ -25,28 +25,30 @@ Rounds = dict[str, list[dict[str, float | None]]]  # by variant
 
 def bench_serving(target: Target, scenario: Scenario, again: str) -> Report:
     """`again` is the command that asked for this."""
-    workload, first = scenario.workload, target.changed(scenario.a)
-    variants = {A: first} | ({} if scenario.b is None else {CONTROL: first, B: first.changed(scenario.b)})
+    workload, first = scenario.workload, target.with_settings(scenario.a)
+    variants = {A: first} | ({} if scenario.b is None else {CONTROL: first, B: first.with_settings(scenario.b)})
     conversations = workload.conversations()
     count = scenario.rounds or (ROUNDS_COMPARED if B in variants else 1 if workload.trace else ROUNDS_ALONE)
 
-    def one_round(name: str, server: Server) -> dict[str, float | None]:
+    def one_round(name: str, server: ServerClient) -> dict[str, float | None]:
         time.sleep(PAUSE_SECONDS)
-        figures = measures(drive(server, workload, conversations), workload)
+        figures = summarize_timings(send_workload(server, workload, conversations), workload)
         log.info("%s: %s tokens a second", name, units.cell("", figures["tokens_per_second"]))
         return figures
 
     with contextlib.ExitStack() as stack:
         work: dict[str, Callable[[], dict[str, float | None]]] = {}
         for name, variant in variants.items():
-            server = stack.enter_context(reach(variant))
-            drive(server, workload.warm_up(), workload.warm_up().conversations())
+            server = stack.enter_context(connect_to(variant))
+            send_workload(server, workload.warm_up(), workload.warm_up().conversations())
             work[name] = partial(one_round, name, server)
         rounds = interleave(work, count)
 
     report = Report(command="bench", target=str(first))
     report.setup = {name: str(variant) for name, variant in variants.items() if name != CONTROL}
-    report.setup |= dict(rounds=count, requests=sum(map(len, conversations.turns)), concurrency=workload.at_once)
+    report.setup |= dict(
+        rounds=count, requests=sum(map(len, conversations.turns)), concurrency=workload.max_concurrency
+    )
     report.setup |= workload.model_dump(mode="json", exclude_none=True, exclude={"requests", "concurrency"})
     report.tables["load"] = [_row(name, {c: _median(rounds, name, c) for c in own[0]}) for name, own in rounds.items()]
     report.tables["rounds"] = [
@@ -59,7 +61,7 @@ def bench_serving(target: Target, scenario: Scenario, again: str) -> Report:
         report.tables["budgets"] = [_judge(budget, rounds, report, more) for budget in scenario.budgets]
     if B in variants:
         _compare(rounds, report, more, variants[B].command("trace"))
-    report.rank()
+    report.sort_findings()
     return report
 
 
@@ -100,7 +102,7 @@ def _compare(rounds: Rounds, report: Report, more_rounds: str, trace: str) -> No
         )
 
 
-def _judge(budget: Budget, rounds: Rounds, report: Report, more_rounds: str) -> Row:
+def _judge(budget: MetricBudget, rounds: Rounds, report: Report, more_rounds: str) -> Row:
     """A budget that the rounds leave open is not met: only a measurement can pass it."""
     variant, column = B if B in rounds else A, COLUMNS[budget.metric]
     if budget.within:

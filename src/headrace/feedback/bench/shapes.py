@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from headrace.cache.state_cache import StateCache
+from headrace.cache.kv_cache_manager import KVCacheManager
 from headrace.core.costs import Extent
 from headrace.core.plan import SpanResult, StepPlan, StepResult
-from headrace.core.request import Request, Update
+from headrace.core.request import EngineOutput, Request
 from headrace.core.sampling import SamplingParams
-from headrace.core.state import Kind, StateLayout
+from headrace.core.state import BlockKind, StateLayout
 from headrace.engine.engine import Engine
 from headrace.engine.metrics import Metrics
-from headrace.feedback.bench.workload import DEFAULT_CONCURRENCY, Turn, Workload
-from headrace.scheduler.scheduler import Limits, Scheduler
+from headrace.feedback.bench.workload import DEFAULT_CONCURRENCY, TraceRequest, Workload
+from headrace.scheduler.scheduler import Scheduler, SchedulerConfig
 
 MOST_STEPS = 3000
 
@@ -37,37 +37,38 @@ class StepShape:
 
 class _Listener:
     def __init__(self) -> None:
-        self.blocks, self.steps = NoBlocks(), list[StepShape]()
+        self.blocks, self.steps = NullBlockStorage(), list[StepShape]()
 
     def run(self, plan: StepPlan) -> StepResult:
         self.steps.append(StepShape(tuple(map(Extent.of, plan.spans)), sum(len(span.draws) for span in plan.spans)))
         return [SpanResult([0] * len(span.draws)) for span in plan.spans]
 
 
-class NoBlocks:
+class NullBlockStorage:
     """Of a pool that is not there."""
 
     def copy(self, source: Sequence[int], target: Sequence[int]) -> None: ...
 
     def settle(self, slot: tuple[int, ...], position: int, pending: int) -> None: ...
 
-    def read(self, kind: Kind, blocks: Sequence[int]) -> list[memoryview]:
+    def read(self, kind: BlockKind, blocks: Sequence[int]) -> list[memoryview]:
         return []
 
-    def write(self, kind: Kind, blocks: Sequence[int], data: memoryview) -> None: ...
+    def write(self, kind: BlockKind, blocks: Sequence[int], data: memoryview) -> None: ...
 
 
-def steps_of(workload: Workload, layout: StateLayout, reuse: bool) -> list[StepShape]:
+def simulate_steps(workload: Workload, layout: StateLayout, reuse: bool) -> list[StepShape]:
     """Without drafts, and with ample memory. Arrival times mean nothing here, so the concurrency is fixed."""
     conversations, worker = workload.conversations(), _Listener()
-    at_once, waiting = workload.at_once or DEFAULT_CONCURRENCY, deque(map(deque, conversations.turns))
+    at_once, waiting = workload.max_concurrency or DEFAULT_CONCURRENCY, deque(map(deque, conversations.turns))
     longest = max(turn.input_length + turn.output_length for turns in waiting for turn in turns)
     scheduler = Scheduler(
-        StateCache(layout, 8 * at_once * layout.blocks_for(longest), worker.blocks, reuse), Limits(replay_tokens=0)
+        KVCacheManager(layout, 8 * at_once * layout.blocks_for(longest), worker.blocks, reuse),
+        SchedulerConfig(replay_tokens=0),
     )
     engine, running = Engine(scheduler, worker, Metrics("shapes", scheduler)), 0
 
-    def listen(rest: deque[Turn], update: Update) -> None:
+    def listen(rest: deque[TraceRequest], update: EngineOutput) -> None:
         nonlocal running
         if update.finish_reason:
             running -= 1
@@ -78,7 +79,9 @@ def steps_of(workload: Workload, layout: StateLayout, reuse: bool) -> list[StepS
             turns, running = waiting.popleft(), running + 1
             turn = turns.popleft()
             prompt = array("i", conversations.prompt(turn, f"{len(worker.steps)} {running}", "", 32000))
-            engine.add(Request(prompt, SamplingParams(), turn.output_length, 0, frozenset(), partial(listen, turns)))
+            engine.add_request(
+                Request(prompt, SamplingParams(), turn.output_length, 0, frozenset(), partial(listen, turns))
+            )
         engine.step()
     return worker.steps
 

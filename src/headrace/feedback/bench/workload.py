@@ -9,7 +9,7 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
-from headrace.core.errors import LoadError, describe
+from headrace.core.errors import LoadError, describe_validation_error
 from headrace.core.files import read_text
 from headrace.core.sizes import ceil_div
 
@@ -21,7 +21,7 @@ DEFAULT_CONCURRENCY = 4
 Length = Annotated[int, Field(gt=0, le=MOST_TOKENS)]
 
 
-class Turn(BaseModel):
+class TraceRequest(BaseModel):
     """A line of a trace. Equal ids stand for equal blocks of tokens; tokens past the last id are the request's own."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
@@ -37,14 +37,16 @@ class Turn(BaseModel):
 class Conversations:
     """Each turn of one is sent when the turn before it has ended."""
 
-    turns: list[list[Turn]]
-    block: int = 1
+    turns: list[list[TraceRequest]]
+    block_size: int = 1
 
-    def prompt(self, turn: Turn, own: str, salt: str, vocabulary: int) -> list[int]:
+    def prompt(self, turn: TraceRequest, own: str, salt: str, vocabulary: int) -> list[int]:
         """Blocks are equal under one `salt`. The tokens are ordinary ones: the special sit at a vocabulary's ends."""
         ordinary = range(vocabulary // 50, vocabulary * 9 // 10)
-        names = turn.hash_ids[: ceil_div(turn.input_length, self.block)]
-        tokens = [token for name in names for token in random.Random(f"{salt} {name}").choices(ordinary, k=self.block)]
+        names = turn.hash_ids[: ceil_div(turn.input_length, self.block_size)]
+        tokens = [
+            token for name in names for token in random.Random(f"{salt} {name}").choices(ordinary, k=self.block_size)
+        ]
         rest = random.Random(f"{salt} {own}.").choices(ordinary, k=max(0, turn.input_length - len(tokens)))
         return tokens[: turn.input_length] + rest
 
@@ -72,7 +74,7 @@ class Workload(BaseModel):
         return self
 
     @property
-    def at_once(self) -> int | None:
+    def max_concurrency(self) -> int | None:
         """None if only the arrivals set the pace."""
         return self.concurrency or (None if self.trace or self.request_rate else DEFAULT_CONCURRENCY)
 
@@ -81,7 +83,7 @@ class Workload(BaseModel):
 
     def conversations(self) -> Conversations:
         if not self.trace:
-            turn = Turn(input_length=self.input_len, output_length=self.output_len)
+            turn = TraceRequest(input_length=self.input_len, output_length=self.output_len)
             return Conversations([[turn]] * (self.requests or 2 * (self.concurrency or DEFAULT_CONCURRENCY)))
         turns, sessions = _read_trace(self.trace)[: self.requests], defaultdict(list)
         for number, turn in enumerate(turns):
@@ -89,13 +91,13 @@ class Workload(BaseModel):
         return Conversations(list(sessions.values()), self.block_size or _block_size(turns, self.trace))
 
 
-def _read_trace(path: Path) -> list[Turn]:
+def _read_trace(path: Path) -> list[TraceRequest]:
     turns = []
     for number, line in enumerate(read_text(path).split("\n"), 1):
         try:
-            turns += [Turn.model_validate(json.loads(line))] if line.strip() else []
+            turns += [TraceRequest.model_validate(json.loads(line))] if line.strip() else []
         except ValidationError as error:
-            raise LoadError(f"{path}, line {number}: {describe(error)}") from error
+            raise LoadError(f"{path}, line {number}: {describe_validation_error(error)}") from error
         except (ValueError, RecursionError) as error:
             raise LoadError(
                 f"{path}, line {number}: a trace has one JSON object a line, and this is not one"
@@ -105,7 +107,7 @@ def _read_trace(path: Path) -> list[Turn]:
     return turns
 
 
-def _block_size(turns: list[Turn], path: Path) -> int:
+def _block_size(turns: list[TraceRequest], path: Path) -> int:
     """The format does not say. Ids cover their prompt to within a block, which nearly always leaves one size."""
     listed = [turn for turn in turns if turn.hash_ids]
     fitting = [

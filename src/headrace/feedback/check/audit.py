@@ -8,19 +8,19 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from headrace.comm.follower import Seat
+from headrace.comm.follower import RankWorker
 from headrace.core.plan import Span
-from headrace.core.state import Format, Ring
-from headrace.feedback.calls import Call, intercept
+from headrace.core.state import Format, ReplayBuffer
+from headrace.feedback.calls import OpCall, intercept
 from headrace.feedback.check.ops import run_and_judge
 from headrace.feedback.check.precision import MARGIN, ROUNDOFF, row_errors
 from headrace.feedback.check.states import name_of, state_after
 from headrace.feedback.patching import replaced
 from headrace.feedback.report import Place
 from headrace.ops.batch import Batch, StepTables
-from headrace.ops.reference.ranks import COLLECTIVES
-from headrace.ranks.context import ContextOps, Piece
-from headrace.worker.rank import RankRunner
+from headrace.ops.reference.distributed import COLLECTIVES
+from headrace.ranks.context_parallel import ContextParallelOps, ContextShard
+from headrace.worker.rank import ParallelModelRunner
 
 # The comparison with one rank covers these: they only move bits, or choose among near-ties.
 _NOT_JUDGED = (*COLLECTIVES, "copy_blocks", "shortlist_pools", "merge_shortlists")
@@ -40,13 +40,13 @@ class Result:
 
 
 class Audit:
-    def __init__(self, runner: RankRunner, spare_slot: tuple[int, ...], max_tokens: int) -> None:
+    def __init__(self, runner: ParallelModelRunner, spare_slot: tuple[int, ...], max_tokens: int) -> None:
         self._runner, self._spare_slot = runner, spare_slot
         self._tables = StepTables(runner.pool.layout, max_tokens)
         self._results: dict[tuple[str, str | None], Result] = {}
         self._attached, self._scrutiny = contextlib.ExitStack(), contextlib.ExitStack()
         if runner.mesh.context.size > 1:
-            self._split = cast(ContextOps, runner.model.ops)
+            self._split = cast(ContextParallelOps, runner.model.ops)
             self._attached.enter_context(replaced(runner, "advance_alone", self._with_a_spare(runner.advance_alone)))
             for op in _EDGES:
                 self._attached.enter_context(replaced(self._split, op, self._against_the_whole(op)))
@@ -63,7 +63,7 @@ class Audit:
         self._attached.close()
         return list(self._results.values())
 
-    def _against_the_reference(self, call: Call, run: Callable[..., Any]) -> Any:
+    def _against_the_reference(self, call: OpCall, run: Callable[..., Any]) -> Any:
         if call.op in _NOT_JUDGED:
             return run(*call.arguments.values())
         place = call.place
@@ -85,20 +85,27 @@ class Audit:
         def both(*values: Any) -> Tensor:
             *settings, spec, piece = values[_EDGES[op] :]
             got: Tensor = split(*values)
-            if not isinstance(piece, Piece):
+            if not isinstance(piece, ContextShard):
                 return got
-            span, pool, group = piece.whole.spans[0], piece.pool, self._runner.mesh.context
+            span, pool, group = piece.full_batch.spans[0], piece.pool, self._runner.mesh.context
             whole: Batch = self._tables.fill([replace(span, slot=self._spare_slot)], pool)
-            wanted = split(*(self._split.join(x, piece) for x in values[: _EDGES[op]]), *settings, spec, whole)
-            own = group.share(whole.rows)
+            wanted = split(
+                *(self._split.all_gather_rows(x, piece) for x in values[: _EDGES[op]]), *settings, spec, whole
+            )
+            own = group.shard_range(whole.rows)
             errors = {op: row_errors(got, wanted[own.start : own.stop])}
-            if isinstance(spec, Ring):
+            if isinstance(spec, ReplayBuffer):
                 states = (state_after(pool, spec, each) for each in (span, whole.spans[0]))
                 errors = {"merge_state": row_errors(*cast(tuple[Tensor, Tensor], states))} | errors
             allowed = MARGIN * ROUNDOFF[Format.FLOAT32] * math.sqrt(whole.rows + spec.entries)
-            shape, line = f"{whole.rows} rows in {group.size} pieces", getattr(ContextOps, op).__code__.co_firstlineno
+            shape, line = (
+                f"{whole.rows} rows in {group.size} pieces",
+                getattr(ContextParallelOps, op).__code__.co_firstlineno,
+            )
             for name, rows in errors.items():
-                place = Place(op=name, layer=name_of(spec), shape=shape, source=f"headrace/ranks/context.py:{line}")
+                place = Place(
+                    op=name, layer=name_of(spec), shape=shape, source=f"headrace/ranks/context_parallel.py:{line}"
+                )
                 what, error = "a row" if name == op else "a head of the merged state", float(rows.max())
                 evidence = (
                     f"From the same inputs and state at position {span.start:,}, {what} is off by {error:.1e} of its "
@@ -116,13 +123,13 @@ class Audit:
         self._results[key] = replace(worst, calls=1 + (old.calls if old else 0))
 
 
-def begin(seat: Seat, spare_slot: tuple[int, ...], max_tokens: int) -> None:
-    seat.instrument = Audit(seat.runner, spare_slot, max_tokens)
+def begin(rank_worker: RankWorker, spare_slot: tuple[int, ...], max_tokens: int) -> None:
+    rank_worker.instrument = Audit(rank_worker.runner, spare_slot, max_tokens)
 
 
-def scrutinise(seat: Seat, is_on: bool) -> None:
-    seat.instrument.scrutinise(is_on)
+def scrutinise(rank_worker: RankWorker, is_on: bool) -> None:
+    rank_worker.instrument.scrutinise(is_on)
 
 
-def finish(seat: Seat) -> list[Result]:
-    return cast(Audit, seat.instrument).finish()
+def finish(rank_worker: RankWorker) -> list[Result]:
+    return cast(Audit, rank_worker.instrument).finish()

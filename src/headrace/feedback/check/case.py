@@ -7,34 +7,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.core.plan import Save, Span
+from headrace.core.plan import SnapshotSave, Span
 from headrace.core.state import PerToken
-from headrace.feedback.calls import Call, with_tensors
+from headrace.feedback.calls import OpCall, with_tensors
 from headrace.feedback.check.states import name_of, state_after
-from headrace.feedback.specimens import layout_of
-from headrace.ops.batch import PLACE_COLUMNS, Batch, StatePool, StepTables
-from headrace.ops.costs import IN_PLACE, activations
+from headrace.feedback.dummy_inputs import layout_of
+from headrace.ops.batch import MROPE_COLUMNS, Batch, StatePool, StepTables
+from headrace.ops.costs import IN_PLACE_ARGUMENTS, activation_arguments
 from headrace.ops.matrix import Matrix
 from headrace.ops.reference import Ops
-from headrace.ops.reference.stores import read_slot, write_slot
+from headrace.ops.reference.state_access import read_slot, write_slot
 from headrace.ops.types import Routing, Selection
 
 Outcome = dict[str, Tensor]  # all that a call returned or changed, as rows
 
 
 @dataclass(frozen=True)
-class Case:
-    call: Call  # on the CPU, and without its batch
+class OpCase:
+    call: OpCall  # on the CPU, and without its batch
     spans: tuple[Span, ...] = ()
     memory: Tensor | None = None  # the blocks of a pool that has only the call's states
     given: dict[int, Tensor] | None = None  # for the rows of pictures: each one's embedding and place
 
     @staticmethod
-    def of(call: Call, rows: Sequence[int] | None = None) -> "Case":
+    def of(call: OpCall, rows: Sequence[int] | None = None) -> "OpCase":
         """With `rows`, of those alone: any rows of an op that has no batch, and otherwise those of one span."""
         arguments, picked = dict(call.arguments), slice(None) if rows is None else list(rows)
         for name, value in arguments.items():
-            if name in activations(arguments) or isinstance(value, Routing | Selection):
+            if name in activation_arguments(arguments) or isinstance(value, Routing | Selection):
                 arguments[name] = with_tensors(value, lambda tensor: tensor[picked].clone())
         if call.op == "experts":
             arguments |= _only_the_chosen(arguments)
@@ -46,13 +46,13 @@ class Case:
             arguments["table"] = arguments["table"][tokens]
             spans = [replace(span, tokens=tuple(map(tokens.index, span.tokens))) for span in spans]
         on_cpu = replace(call, arguments={name: with_tensors(value, Tensor.cpu) for name, value in arguments.items()})
-        return Case(on_cpu, *_copy_state(call, batch.pool, spans), given) if batch else Case(on_cpu)
+        return OpCase(on_cpu, *_copy_state(call, batch.pool, spans), given) if batch else OpCase(on_cpu)
 
-    def bind(self, ops: Ops, jitter: float = 0.0) -> Call:
+    def bind(self, ops: Ops, jitter: float = 0.0) -> OpCall:
         """A call that may change its arguments. `jitter` moves each activation by up to that share, at random."""
         arguments = {name: with_tensors(x, lambda t: t.to(ops.device)) for name, x in self.call.arguments.items()}
         random = torch.Generator().manual_seed(0)
-        for name, x in activations(self.call.arguments).items():
+        for name, x in activation_arguments(self.call.arguments).items():
             moved = x + x * ((2 * torch.rand(x.shape, generator=random) - 1) * jitter) if jitter else x.clone()
             arguments[name] = moved.to(ops.device)
         for name, matrix in self.call.matrices.items():
@@ -60,11 +60,11 @@ class Case:
                 arguments[name] = ops.place(matrix)
         if self.memory is not None:
             layout = layout_of(self.call.states)
-            hidden = max((len(row) - PLACE_COLUMNS for row in (self.given or {}).values()), default=1)
+            hidden = max((len(row) - MROPE_COLUMNS for row in (self.given or {}).values()), default=1)
             tables = StepTables(layout, max(span.end for span in self.spans) + 64, hidden)
             batch = tables.fill(self.spans, StatePool(layout, self.memory.to(ops.device, copy=True)))
             for row, values in (self.given or {}).items():
-                tables.give(row, values[None])
+                tables.set_input_embeddings(row, values[None])
             copies = {"copies": arguments.pop("copies")} if "copies" in arguments else {}
             arguments |= {"batch": batch} | copies
         return replace(self.call, arguments=arguments)
@@ -74,7 +74,7 @@ class Case:
         return outcome_of(call, call.run(ops))
 
 
-def outputs_of(call: Call, result: Any) -> Outcome:
+def outputs_of(call: OpCall, result: Any) -> Outcome:
     """What a call gave for each of its rows."""
     if isinstance(result, Routing):
         # As a weight for every expert, so that the order in which they are listed does not count.
@@ -90,11 +90,15 @@ def outputs_of(call: Call, result: Any) -> Outcome:
         return {"output": torch.tensor(result)[:, None]}
     tensors = result if isinstance(result, tuple) else () if result is None else (result,)
     outputs = dict(zip(("output", "second output"), tensors, strict=False))
-    outputs |= {IN_PLACE[call.op]: call.arguments[IN_PLACE[call.op]]} if call.op in IN_PLACE else {}
+    outputs |= (
+        {IN_PLACE_ARGUMENTS[call.op]: call.arguments[IN_PLACE_ARGUMENTS[call.op]]}
+        if call.op in IN_PLACE_ARGUMENTS
+        else {}
+    )
     return {name: tensor.cpu() for name, tensor in outputs.items()}
 
 
-def outcome_of(call: Call, result: Any) -> Outcome:
+def outcome_of(call: OpCall, result: Any) -> Outcome:
     outcome = outputs_of(call, result)
     if call.op in ("attention", "attend_stripe", "select_pools", "previous_rows"):  # these only read
         return outcome
@@ -125,7 +129,7 @@ def _only_the_chosen(arguments: dict[str, Any]) -> dict[str, Any]:
     return {"routing": routing, "gate_up": cut(arguments["gate_up"]), "down": cut(arguments["down"])}
 
 
-def _copy_state(call: Call, old: StatePool, spans: Sequence[Span]) -> tuple[tuple[Span, ...], Tensor]:
+def _copy_state(call: OpCall, old: StatePool, spans: Sequence[Span]) -> tuple[tuple[Span, ...], Tensor]:
     layout, numbered, used = layout_of(call.states), [], 0
 
     def take(count: int) -> tuple[int, ...]:
@@ -134,7 +138,7 @@ def _copy_state(call: Call, old: StatePool, spans: Sequence[Span]) -> tuple[tupl
         return tuple(range(used - count, used))
 
     for span in spans:
-        saves = tuple(Save(save.position, take(layout.checkpoint_blocks)) for save in span.saves)
+        saves = tuple(SnapshotSave(save.position, take(layout.snapshot_blocks)) for save in span.saves)
         pages = take(min(len(span.pages), layout.blocks_for(span.end) - layout.slot_blocks))
         numbered.append(replace(span, slot=take(layout.slot_blocks), pages=pages, saves=saves, draws=(), scoring=None))
     new = StatePool(layout, torch.zeros(used, layout.block_bytes, dtype=torch.uint8))

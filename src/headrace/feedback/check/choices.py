@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from headrace.feedback.calls import Call
-from headrace.ops.reference.attention import pool_scores
+from headrace.feedback.calls import OpCall
+from headrace.ops.reference.attention import indexer_scores
 from headrace.ops.reference.matrices import expert_scores
 
 CHOOSING_OPS = ("route", "select_pools")
 
 
-def regrets(call: Call, chosen: Tensor) -> Tensor:
+def regrets(call: OpCall, chosen: Tensor) -> Tensor:
     """For each row, how much better the best choice's worst member scores than this one's, against the largest."""
     out = torch.zeros(len(chosen), dtype=torch.float64)
     for row, scores, count in _contests(call):
@@ -23,7 +23,7 @@ def regrets(call: Call, chosen: Tensor) -> Tensor:
     return out
 
 
-def margins(call: Call) -> Tensor:
+def margins(call: OpCall) -> Tensor:
     """For each row, by how much the last that is chosen beats the first that is not, against the largest score."""
     out = torch.full((call.rows,), torch.inf)
     for row, scores, count in _contests(call):
@@ -33,14 +33,14 @@ def margins(call: Call) -> Tensor:
     return out
 
 
-def _contests(call: Call) -> Iterator[tuple[int, Tensor, int]]:
+def _contests(call: OpCall) -> Iterator[tuple[int, Tensor, int]]:
     """Each row that has a choice to make, with its candidates' scores and how many it takes."""
     a = call.arguments
     if call.op == "route":
         for row, scores in enumerate(expert_scores(a["logits"], a["router"])):
             yield row, scores.cpu(), a["router"].chosen
     else:
-        for row, scores in pool_scores(*a.values()):
+        for row, scores in indexer_scores(*a.values()):
             yield row, scores.cpu(), a["budget"]
 
 

@@ -7,33 +7,33 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from headrace.core.plan import Scoring, Span, StepPlan
-from headrace.feedback.check.subject import Subject
+from headrace.core.plan import PromptLogprobsRequest, Span, StepPlan
+from headrace.feedback.check.checked_model import CheckedModel
 from headrace.feedback.patching import replaced
 from headrace.service.loading import Loader
 from headrace.service.starting import start
-from headrace.worker.leader import Leader
-from headrace.worker.runner import Runner
+from headrace.worker.driver import DriverModelRunner
+from headrace.worker.runner import ModelRunner
 
 
 @contextlib.contextmanager
-def started(subject: Subject, tokens: int) -> Iterator[Leader]:
+def started(subject: CheckedModel, tokens: int) -> Iterator[DriverModelRunner]:
     """With room for a text of this length."""
-    options = subject.target.changed(dict(max_model_len=tokens, cache_dir=None)).options
-    leader = cast(Leader, start(Loader(subject.loader.folder, options)).runner)
-    with contextlib.closing(leader.team):
+    options = subject.target.with_settings(dict(max_model_len=tokens, cache_dir=None)).options
+    leader = cast(DriverModelRunner, start(Loader(subject.loader.folder, options)).runner)
+    with contextlib.closing(leader.rank_executor):
         yield leader
 
 
-def span_of(runner: Runner, tokens: list[int], step: range) -> Span:
+def span_of(runner: ModelRunner, tokens: list[int], step: range) -> Span:
     layout, own = runner.pool.layout, tuple(tokens[step.start : step.stop])
     slot, pages = tuple(range(layout.slot_blocks)), range(layout.slot_blocks, layout.blocks_for(len(tokens) - 1))
-    scoring = Scoring(0, (tokens[step.stop],), 0) if len(step) == 1 else None
+    scoring = PromptLogprobsRequest(0, (tokens[step.stop],), 0) if len(step) == 1 else None
     return Span(step.start, own, slot, tuple(pages), scoring=scoring)
 
 
 def play(
-    runner: Runner, tokens: list[int], steps: Iterable[range], before: Callable[[range], None] = lambda step: None
+    runner: ModelRunner, tokens: list[int], steps: Iterable[range], before: Callable[[range], None] = lambda step: None
 ) -> dict[str, Tensor]:
     """The outputs, and for steps of one token the log-probability of the next."""
     outputs, scores, advance = [], [], runner.advance

@@ -14,17 +14,17 @@ import torch
 from PIL import Image
 
 from headrace.core.errors import LoadError
-from headrace.core.pictures import Picture
-from headrace.core.plan import MAX_STEP_TOKENS, Draw, Save, Span, StepPlan
-from headrace.feedback.calls import Call, intercept
+from headrace.core.multimodal import ImageInput
+from headrace.core.plan import MAX_NUM_BATCHED_TOKENS, SamplingMetadata, SnapshotSave, Span, StepPlan
+from headrace.feedback.calls import OpCall, intercept
 from headrace.feedback.check import reproducer
-from headrace.feedback.check.case import Case, outcome_of
-from headrace.feedback.check.rehearsal import Stepwise
-from headrace.feedback.check.subject import SkippedError, Subject
+from headrace.feedback.check.case import OpCase, outcome_of
+from headrace.feedback.check.checked_model import CheckedModel, SkippedError
+from headrace.feedback.check.replay import Stepwise
 from headrace.feedback.check.verdict import REFERENCE, Verdict, judge
 from headrace.feedback.report import Finding, Report, Row
 from headrace.feedback.target import Target
-from headrace.models.sight import Tower
+from headrace.models.multimodal import VisionTower
 from headrace.ops.backends import open_backend
 from headrace.ops.reference import Ops
 
@@ -49,14 +49,14 @@ class _Record:
         return {"op": op, **counts, "error": self.worst.error, "tolerance": self.worst.tolerance}
 
 
-def check_ops(subject: Subject, report: Report, only: str | None, folder: Path) -> str:
+def check_ops(subject: CheckedModel, report: Report, only: str | None, folder: Path) -> str:
     if type(subject.ops) is Ops and subject.ops.device == REFERENCE.device:
         raise SkippedError("this back end is the reference")
     records: dict[str, _Record] = {}
     faults: dict[str, Finding] = {}
     with_state = True
 
-    def shadow(call: Call, run: Callable[..., Any]) -> Any:
+    def shadow(call: OpCall, run: Callable[..., Any]) -> Any:
         if only not in (None, call.op) or call.op == "copy_blocks" or (call.states and not with_state):
             return run(*call.arguments.values())
         place = call.place
@@ -73,7 +73,7 @@ def check_ops(subject: Subject, report: Report, only: str | None, folder: Path) 
 
     runner = Stepwise(subject, sequences=3)
     # A made-up picture, in whole numbers so that they can be its places too.
-    shape, seeded = (3, subject.loader.architecture.config.picture_width), torch.Generator().manual_seed(0)
+    shape, seeded = (3, subject.loader.architecture.config.image_embedding_size), torch.Generator().manual_seed(0)
     runner.embeddings[b""] = torch.randint(-4, 5, shape, generator=seeded).float()
     for step, scrutiny in _steps(subject.tokens, runner):
         with_state = scrutiny == "all"
@@ -82,10 +82,10 @@ def check_ops(subject: Subject, report: Report, only: str | None, folder: Path) 
         else:
             with intercept(subject.ops, shadow):
                 step()
-    if tower := subject.model.tower:
+    if tower := subject.model.vision_tower:
         with_state = True
         with intercept(subject.ops, shadow):
-            _encode_a_picture(subject, tower)
+            _encode_a_image(subject, tower)
     if only and not records:
         raise LoadError(
             f"this model runs no op {only!r}; it has {', '.join(sorted({c.call.op for c in subject.calls}))}"
@@ -116,22 +116,21 @@ def _steps(tokens: list[int], runner: Stepwise) -> Iterator[tuple[Callable[[], o
     def span(blocks: tuple[int, ...], start: int, count: int, draws: int = 0, shift: int = 0, **more: Any) -> Span:
         own = tuple(tokens[start + shift : start + shift + count])
         drawn = (
-            Draw(7, start + n, 0.8 * (n % 2), 40, 0.9, 0.01, offsets=((1, 2.0),), logprobs=3) for n in range(draws)
+            SamplingMetadata(7, start + n, 0.8 * (n % 2), 40, 0.9, 0.01, offsets=((1, 2.0),), logprobs=3)
+            for n in range(draws)
         )
         return Span(start, own, blocks[: layout.slot_blocks], blocks[layout.slot_blocks :], tuple(drawn), **more)
 
     def step(*spans: Span, drafting: bool = False) -> Callable[[], object]:
         return lambda: runner.run(StepPlan(spans, drafting))
 
-    save = (Save(21, spare[: layout.checkpoint_blocks]),)
+    save = (SnapshotSave(21, spare[: layout.snapshot_blocks]),)
     yield (
-        step(
-            span(long, 0, FIRST_ROWS, draws=1, saves=save), span(short, 0, 5, draws=2, shift=99, pictures=((1, b""),))
-        ),
+        step(span(long, 0, FIRST_ROWS, draws=1, saves=save), span(short, 0, 5, draws=2, shift=99, images=((1, b""),))),
         "all",
     )
-    for start in range(FIRST_ROWS, length - LAST_ROWS, MAX_STEP_TOKENS):
-        count = min(MAX_STEP_TOKENS, length - LAST_ROWS - start)
+    for start in range(FIRST_ROWS, length - LAST_ROWS, MAX_NUM_BATCHED_TOKENS):
+        count = min(MAX_NUM_BATCHED_TOKENS, length - LAST_ROWS - start)
         yield step(span(long, start, count)), "stateless" if start == FIRST_ROWS else "none"
     yield step(span(long, length - LAST_ROWS, LAST_ROWS)), "all"
     # A token that waits in the rings; drafts, of which the last two are wrong; and the step that takes them back.
@@ -144,23 +143,23 @@ def _steps(tokens: list[int], runner: Stepwise) -> Iterator[tuple[Callable[[], o
     yield (lambda: runner.blocks.settle(long[: layout.slot_blocks], length + 7, 2)), "all"
 
 
-def _encode_a_picture(subject: Subject, tower: Tower) -> None:
+def _encode_a_image(subject: CheckedModel, tower: VisionTower) -> None:
     """Of noise, and as small as the model takes one."""
-    sight, file = subject.loader.architecture.sight(subject.loader.folder.path), io.BytesIO()
+    sight, file = subject.loader.architecture.multimodal_processor(subject.loader.folder.path), io.BytesIO()
     Image.frombytes("RGB", (90, 60), random.Random(0).randbytes(90 * 60 * 3)).save(file, "PNG")
-    parts = sight.lay_out("image", file.getvalue()) if sight else ()
-    for picture in islice((part for part in parts if isinstance(part, Picture)), 1):
-        deque(tower(picture), 0)
+    parts = sight.expand_placeholder("image", file.getvalue()) if sight else ()
+    for image in islice((part for part in parts if isinstance(part, ImageInput)), 1):
+        deque(tower(image), 0)
 
 
-def run_and_judge(call: Call, run: Callable[..., Any]) -> tuple[Any, Case, Verdict]:
+def run_and_judge(call: OpCall, run: Callable[..., Any]) -> tuple[Any, OpCase, Verdict]:
     """The call's result, and a verdict on a sample of its rows. The case is cut first: an op may change its inputs."""
-    case = Case.of(call, rows := _sample_of(call))
+    case = OpCase.of(call, rows := _sample_of(call))
     result = run(*call.arguments.values())
     return result, case, judge(case, {part: x[rows] if rows else x for part, x in outcome_of(call, result).items()})
 
 
-def _sample_of(call: Call) -> list[int] | None:
+def _sample_of(call: OpCall) -> list[int] | None:
     is_large = call.op == "experts" and call.arguments["down"].shape.bytes > LARGE_EXPERTS_BYTES
     most = MOST_ROWS_FOR_LARGE_EXPERTS if is_large else MOST_ROWS
     if "batch" in call.arguments or call.op in _LISTS_ITS_ROWS or call.rows <= most:
@@ -168,7 +167,7 @@ def _sample_of(call: Call) -> list[int] | None:
     return torch.linspace(0, call.rows - 1, most).long().tolist()
 
 
-def _fault(case: Case, verdict: Verdict, target: Target) -> Finding:
+def _fault(case: OpCase, verdict: Verdict, target: Target) -> Finding:
     return Finding(
         severity="alarm",
         kind="op",
@@ -180,7 +179,9 @@ def _fault(case: Case, verdict: Verdict, target: Target) -> Finding:
     )
 
 
-def _keep(case: Case, verdict: Verdict, subject: Subject, finding: Finding, report: Report, folder: Path) -> None:
+def _keep(
+    case: OpCase, verdict: Verdict, subject: CheckedModel, finding: Finding, report: Report, folder: Path
+) -> None:
     """Saves the smallest part of the case that still fails alone."""
     whole = case.bind(REFERENCE)
     whole = replace(whole, arguments=whole.arguments | case.call.matrices)
@@ -188,7 +189,7 @@ def _keep(case: Case, verdict: Verdict, subject: Subject, finding: Finding, repo
         parts = [range(rows.start, rows.stop) for _, rows in batch]
     else:
         parts = [] if case.call.op in _LISTS_ITS_ROWS else [range(verdict.row, verdict.row + 1)]
-    candidates = [*(Case.of(whole, rows) for rows in sorted(parts, key=len)), case]
+    candidates = [*(OpCase.of(whole, rows) for rows in sorted(parts, key=len)), case]
     failing = next((each for each in candidates if judge(each, each.run(subject.ops)).wrong_rows), None)
     if not failing:
         finding.limits = "Alone, the call comes out right, so the fault depends on other rows or on earlier calls."

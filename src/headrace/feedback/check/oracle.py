@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.core.plan import MAX_STEP_TOKENS
+from headrace.core.plan import MAX_NUM_BATCHED_TOKENS
 from headrace.core.sizes import format_size
 from headrace.core.state import Format
 from headrace.core.system import available_memory
-from headrace.feedback.calls import Call, intercept
+from headrace.feedback.calls import OpCall, intercept
+from headrace.feedback.check.checked_model import CheckedModel, SkippedError
 from headrace.feedback.check.choices import CHOOSING_OPS, margins
 from headrace.feedback.check.precision import HALF_THE_DIGITS, ROUNDOFF, row_errors
-from headrace.feedback.check.subject import SkippedError, Subject
 from headrace.feedback.report import Finding, Place, Report
-from headrace.ops.batch import one_span
+from headrace.ops.batch import single_span_batch
 
 # Scores are sums of some thousand float32 products, taken from inputs that two programs rounded differently.
 NEAR_TIE = 256 * ROUNDOFF[Format.FLOAT32]
@@ -35,13 +35,13 @@ class _Divergence:
     error: float
 
 
-def check_oracle(subject: Subject, report: Report) -> str:
+def check_oracle(subject: CheckedModel, report: Report) -> str:
     twin = subject.twin
     theirs = _run_transformers(twin)
     comparison = _Comparison(twin, theirs)
     with intercept(twin.ops, comparison.around):
         hidden = comparison.run()
-    head = Call("linear", {"x": hidden[-LOGIT_ROWS:], "matrix": twin.model.head}, "head")
+    head = OpCall("linear", {"x": hidden[-LOGIT_ROWS:], "matrix": twin.model.lm_head}, "head")
     comparison.compare(
         head, "lm_head", head.run(twin.ops), len(twin.tokens) - head.rows, theirs["lm_head"][-head.rows :]
     )
@@ -71,7 +71,7 @@ def check_oracle(subject: Subject, report: Report) -> str:
 class _Comparison:
     """Each module's output is compared and then replaced by the oracle's, so no difference spreads."""
 
-    def __init__(self, twin: Subject, theirs: dict[str, Tensor]) -> None:
+    def __init__(self, twin: CheckedModel, theirs: dict[str, Tensor]) -> None:
         self._twin, self._theirs = twin, theirs
         last_call = {
             module: index
@@ -88,14 +88,14 @@ class _Comparison:
 
     def run(self) -> Tensor:
         tokens = self._twin.tokens
-        whole = one_span(self._twin.layout, (0,), self._twin.ops.device, room=len(tokens))
-        for self._start in range(0, len(tokens), MAX_STEP_TOKENS):
-            own = tuple(tokens[self._start : self._start + MAX_STEP_TOKENS])
+        whole = single_span_batch(self._twin.layout, (0,), self._twin.ops.device, room=len(tokens))
+        for self._start in range(0, len(tokens), MAX_NUM_BATCHED_TOKENS):
+            own = tuple(tokens[self._start : self._start + MAX_NUM_BATCHED_TOKENS])
             self._index, span = 0, replace(whole.spans[0], start=self._start, tokens=own)
             hidden = self._twin.model(whole.tables.fill([span], whole.pool))
         return hidden
 
-    def around(self, call: Call, run: Callable[..., Any]) -> Any:
+    def around(self, call: OpCall, run: Callable[..., Any]) -> Any:
         rows = slice(self._start, self._start + call.rows)
         if call.op in CHOOSING_OPS:
             self._ties[call.op] = margins(call) <= NEAR_TIE
@@ -112,7 +112,7 @@ class _Comparison:
         self._index += 1
         return result
 
-    def compare(self, call: Call, module: str, ours: Tensor, start: int, wanted: Tensor) -> None:
+    def compare(self, call: OpCall, module: str, ours: Tensor, start: int, wanted: Tensor) -> None:
         errors = row_errors(ours, wanted)
         if self._swayed is not None:
             self.near_ties += int((errors[self._swayed] > HALF_THE_DIGITS).sum())
@@ -125,7 +125,7 @@ class _Comparison:
 
 
 @torch.no_grad()
-def _run_transformers(twin: Subject) -> dict[str, Tensor]:
+def _run_transformers(twin: CheckedModel) -> dict[str, Tensor]:
     """The output of each norm and sublayer, [tokens, width], and the last few logits."""
     architecture = twin.loader.architecture
     needed = 6 * sum(math.prod(spec.shape) for spec in architecture.schema.tensors.values())

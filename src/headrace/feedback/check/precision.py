@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from headrace.core.state import Format, PerToken
-from headrace.feedback.calls import Call
-from headrace.ops.costs import activations
+from headrace.feedback.calls import OpCall
+from headrace.ops.costs import activation_arguments
 
 # The most that rounding moves a value, as a share of it; for INT8, one step as a share of the row's largest value.
 ROUNDOFF = {Format.FLOAT32: 2.0**-24, Format.BFLOAT16: 2.0**-8, Format.INT8: 1 / 127, Format.FP8: 2.0**-4}
@@ -25,7 +25,7 @@ def row_errors(got: Tensor, wanted: Tensor) -> Tensor:
     return torch.nan_to_num(difference.norm(dim=1) / length, math.inf, math.inf)
 
 
-def working_format(call: Call) -> Format:
+def working_format(call: OpCall) -> Format:
     """The coarsest that the op may round its operands to. INT8 is not one: the reference fixes that rounding."""
     reads_pages = call.op in ("attention", "attend_stripe", "select_pools")
     rounds = reads_pages and all(spec.format is not Format.FLOAT32 for spec in call.states)
@@ -33,9 +33,9 @@ def working_format(call: Call) -> Format:
     return Format.BFLOAT16 if rounds else Format.FLOAT32
 
 
-def tolerance(call: Call) -> float:
+def tolerance(call: OpCall) -> float:
     """For a row that is well conditioned."""
-    terms = max((tensor.shape[1] for tensor in activations(call.arguments).values()), default=1)
+    terms = max((tensor.shape[1] for tensor in activation_arguments(call.arguments).values()), default=1)
     allowed = MARGIN / 2 * ROUNDOFF[Format.FLOAT32] * math.sqrt(max(terms, 64))
     if working_format(call) is Format.BFLOAT16:
         allowed += MARGIN / 2 * ROUNDOFF[Format.BFLOAT16]

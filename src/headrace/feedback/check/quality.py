@@ -9,34 +9,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.core.plan import MAX_STEP_TOKENS
-from headrace.feedback.calls import Call, intercept
+from headrace.core.plan import MAX_NUM_BATCHED_TOKENS
+from headrace.feedback.calls import OpCall, intercept
+from headrace.feedback.check.checked_model import CheckedModel, SkippedError
 from headrace.feedback.check.group import play, started
-from headrace.feedback.check.rehearsal import Part, Rehearsal
-from headrace.feedback.check.subject import SkippedError, Subject
+from headrace.feedback.check.replay import Part, Rehearsal
 from headrace.feedback.places import layer_of
 from headrace.feedback.report import Finding, Place, Report, Row
-from headrace.ops.batch import one_span
+from headrace.ops.batch import single_span_batch
 from headrace.ops.matrix import Matrix
-from headrace.scheduler.scheduler import Limits
+from headrace.scheduler.scheduler import SchedulerConfig
 
 DECODED = 48  # of each text's last tokens
-HEAD_ROWS = 64
+LOGIT_CHUNK_ROWS = 64
 TOKENS_FOR_LAYERS = 96
 
 
-def check_quality(subject: Subject, report: Report, length: int) -> str:
+def check_quality(subject: CheckedModel, report: Report, length: int) -> str:
     if subject.twin is subject:
         raise SkippedError("nothing is rounded with these flags")
     length = min(length + 1, subject.context)
     named = [(kind, subject.encode(text, length)) for kind, texts in subject.texts.items() for text in texts]
     texts = [tokens for _, tokens in named]
-    got = _outputs_of_ranks(subject, texts) if subject.target.options.ranks > 1 else outputs_of(subject, texts, DECODED)
-    wanted = outputs_of(subject.twin, texts, 1)
+    got = (
+        _outputs_of_ranks(subject, texts)
+        if subject.target.options.ranks > 1
+        else hidden_states_of(subject, texts, DECODED)
+    )
+    wanted = hidden_states_of(subject.twin, texts, 1)
     scores = defaultdict(list)
     for (kind, tokens), ours, exact in zip(named, got, wanted, strict=True):
-        for first in range(0, len(ours), HEAD_ROWS):
-            rows = slice(first, first + HEAD_ROWS)
+        for first in range(0, len(ours), LOGIT_CHUNK_ROWS):
+            rows = slice(first, first + LOGIT_CHUNK_ROWS)
             logprobs = logprobs_of(subject, ours[rows]), logprobs_of(subject.twin, exact[rows])
             scores[kind].append(_scores(*logprobs, torch.tensor(tokens[1:][rows])))
     scores["all"] = [rows for own in scores.values() for rows in own]
@@ -44,7 +48,7 @@ def check_quality(subject: Subject, report: Report, length: int) -> str:
     return f"mean KL {table[-1]['kl']:.4f} from float32 over {table[-1]['tokens']:,} tokens"
 
 
-def check_layers(subject: Subject, report: Report) -> str:
+def check_layers(subject: CheckedModel, report: Report) -> str:
     """Rounds one part of the float32 model at a time, so that a share counts all that its error does further on."""
     if (twin := subject.twin) is subject:
         raise SkippedError("nothing is rounded with these flags")
@@ -57,7 +61,7 @@ def check_layers(subject: Subject, report: Report) -> str:
     hidden = _forward(twin, tokens, exact, ())
     wanted = logprobs_of(twin, hidden)
 
-    def divergence(model: Subject, hidden: Tensor) -> float:
+    def divergence(model: CheckedModel, hidden: Tensor) -> float:
         return float(_scores(logprobs_of(model, hidden), wanted, torch.tensor(tokens))[:, 0].mean())
 
     layers = dict.fromkeys(layer_of(matrix.name) for call in trunk for matrix in call.matrices.values())
@@ -83,24 +87,24 @@ def check_layers(subject: Subject, report: Report) -> str:
     return f"{len(errors)} parts rounded one at a time"
 
 
-def outputs_of(subject: Subject, texts: list[list[int]], decoded: int) -> list[Tensor]:
+def hidden_states_of(subject: CheckedModel, texts: list[list[int]], decoded: int) -> list[Tensor]:
     rehearsal = Rehearsal(subject, texts)
     parts = (Part(index, max(1, len(text) - decoded), len(text)) for index, text in enumerate(texts))
-    rehearsal.perform(rehearsal.start(Limits()), *parts)
+    rehearsal.perform(rehearsal.start(SchedulerConfig()), *parts)
     return rehearsal.outputs
 
 
-def _outputs_of_ranks(subject: Subject, texts: list[list[int]]) -> list[Tensor]:
+def _outputs_of_ranks(subject: CheckedModel, texts: list[list[int]]) -> list[Tensor]:
     def steps(end: int) -> Iterator[range]:
         prompt = max(1, end - DECODED)
-        return (range(*pair) for pair in pairwise([*range(0, prompt, MAX_STEP_TOKENS), *range(prompt, end + 1)]))
+        return (range(*pair) for pair in pairwise([*range(0, prompt, MAX_NUM_BATCHED_TOKENS), *range(prompt, end + 1)]))
 
     with started(subject, max(map(len, texts))) as leader:
         return [play(leader, text, steps(len(text) - 1))["output"] for text in texts]
 
 
-def logprobs_of(subject: Subject, hidden: Tensor) -> Tensor:
-    return subject.ops.linear(hidden.to(subject.ops.device), subject.model.head).log_softmax(1).cpu()
+def logprobs_of(subject: CheckedModel, hidden: Tensor) -> Tensor:
+    return subject.ops.linear(hidden.to(subject.ops.device), subject.model.lm_head).log_softmax(1).cpu()
 
 
 def _scores(got: Tensor, wanted: Tensor, following: Tensor) -> Tensor:
@@ -120,16 +124,18 @@ def _summary(kind: str, scores: Tensor) -> Row:
     }
 
 
-def _matrices(subject: Subject) -> dict[str, Matrix]:
+def _matrices(subject: CheckedModel) -> dict[str, Matrix]:
     return {made.name: made for _, made in subject.made if isinstance(made, Matrix)}
 
 
-def _forward(subject: Subject, tokens: tuple[int, ...], others: dict[str, Matrix], layers: Container[str]) -> Tensor:
+def _forward(
+    subject: CheckedModel, tokens: tuple[int, ...], others: dict[str, Matrix], layers: Container[str]
+) -> Tensor:
     """With the other model's matrices in these layers."""
 
-    def swap(call: Call, run: Callable[..., Any]) -> Any:
+    def swap(call: OpCall, run: Callable[..., Any]) -> Any:
         swapped = {name: others[m.name] for name, m in call.matrices.items() if layer_of(m.name) in layers}
         return run(*(call.arguments | swapped).values())
 
     with intercept(subject.ops, swap):
-        return subject.model(one_span(subject.layout, tokens, subject.ops.device))
+        return subject.model(single_span_batch(subject.layout, tokens, subject.ops.device))

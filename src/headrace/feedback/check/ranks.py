@@ -7,19 +7,19 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from headrace.core.plan import MAX_STEP_TOKENS
-from headrace.core.state import Kind
+from headrace.core.plan import MAX_NUM_BATCHED_TOKENS
+from headrace.core.state import BlockKind
 from headrace.feedback.check import audit
 from headrace.feedback.check.audit import Audit, Result
+from headrace.feedback.check.checked_model import CheckedModel, SkippedError
 from headrace.feedback.check.group import play, span_of, started
 from headrace.feedback.check.precision import row_errors
-from headrace.feedback.check.rehearsal import Stepwise
+from headrace.feedback.check.replay import Stepwise
 from headrace.feedback.check.states import all_states_after
-from headrace.feedback.check.subject import SkippedError, Subject
 from headrace.feedback.report import Finding, Place, Report, Row
-from headrace.worker.leader import Leader
+from headrace.worker.driver import DriverModelRunner
 from headrace.worker.rank import least_rows
-from headrace.worker.runner import Runner
+from headrace.worker.runner import ModelRunner
 
 DECODED = 8  # tokens
 OTHER_STEP_TOKENS = 91
@@ -32,7 +32,7 @@ class _Run:
     is_repeatable: bool | None = None  # in other steps, where that is promised
 
 
-def check_ranks(subject: Subject, report: Report) -> str:
+def check_ranks(subject: CheckedModel, report: Report) -> str:
     """First as it is served. Then in float32, where rounding can hide no fault."""
     if (ranks := subject.target.options.ranks) == 1:
         raise SkippedError("there is one rank; give --tensor-parallel-size or --context-parallel-size")
@@ -54,12 +54,14 @@ def check_ranks(subject: Subject, report: Report) -> str:
     return f"{ranks} ranks differ from one by {' and '.join(errors)}, over {len(subject.tokens):,} tokens"
 
 
-def _alone(subject: Subject, runner: Stepwise) -> dict[str, Tensor]:
+def _alone(subject: CheckedModel, runner: Stepwise) -> dict[str, Tensor]:
     runner.recorded = True
     return play(runner, subject.tokens, _steps(subject)) | _states(runner, subject)
 
 
-def _judge(subject: Subject, got: _Run, wanted: dict[str, Tensor], allowed: float, label: str, report: Report) -> float:
+def _judge(
+    subject: CheckedModel, got: _Run, wanted: dict[str, Tensor], allowed: float, label: str, report: Report
+) -> float:
     for result in got.audits:
         row: Row = dict(op=result.place.op, rank=result.place.rank, against=result.against, calls=result.calls)
         report.tables.setdefault("rank_ops", []).append(row | dict(error=result.error, tolerance=result.tolerance))
@@ -95,37 +97,42 @@ def _judge(subject: Subject, got: _Run, wanted: dict[str, Tensor], allowed: floa
     return max(errors.values())
 
 
-def _on_ranks(subject: Subject, alone: Stepwise, is_audited: bool) -> _Run:
+def _on_ranks(subject: CheckedModel, alone: Stepwise, is_audited: bool) -> _Run:
     with started(subject, len(tokens := subject.tokens)) as leader:
-        team, layout, results = leader.team, leader.pool.layout, []
+        rank_executor, layout, results = leader.rank_executor, leader.pool.layout, []
         used = layout.blocks_for(len(tokens))
         if len(leader.pool.memory) < used + layout.slot_blocks:
             raise SkippedError(f"--memory has no room for {len(tokens):,} tokens and a spare slot")
         if is_audited:
-            team.ask(audit.begin, spare := tuple(range(used, used + layout.slot_blocks)), len(tokens))
+            rank_executor.call_followers(
+                audit.begin, spare := tuple(range(used, used + layout.slot_blocks)), len(tokens)
+            )
             own = Audit(leader, spare, len(tokens))
 
             def scrutinise(step: range) -> None:
-                team.ask(audit.scrutinise, is_on := step.start in (0, len(tokens) - 2))
+                rank_executor.call_followers(audit.scrutinise, is_on := step.start in (0, len(tokens) - 2))
                 own.scrutinise(is_on)
 
             rows = play(leader, tokens, _steps(subject), scrutinise)
-            results = [*own.finish(), *(result for each in team.ask(audit.finish) for result in each)]
+            results = [
+                *own.finish(),
+                *(result for each in rank_executor.call_followers(audit.finish) for result in each),
+            ]
         else:
             rows = play(leader, tokens, _steps(subject))
         _restore(leader, alone, tokens)
         run = _Run(rows | _states(alone, subject), results)
         if is_audited and leader.ops.same_tokens and leader.mesh.context.size == 1:
-            length = min(len(tokens) - 1, 4 * MAX_STEP_TOKENS)
+            length = min(len(tokens) - 1, 4 * MAX_NUM_BATCHED_TOKENS)
             steps = (range(at, min(at + OTHER_STEP_TOKENS, length)) for at in range(0, length, OTHER_STEP_TOKENS))
             run.is_repeatable = torch.equal(play(leader, tokens, steps)["output"], rows["output"][:length])
         return run
 
 
-def _restore(leader: Leader, alone: Stepwise, tokens: list[int]) -> None:
+def _restore(leader: DriverModelRunner, alone: Stepwise, tokens: list[int]) -> None:
     """The ranks' state goes to the one rank as a snapshot would."""
 
-    def move(kind: Kind, source: Sequence[int], target: Sequence[int]) -> None:
+    def move(kind: BlockKind, source: Sequence[int], target: Sequence[int]) -> None:
         alone.blocks.write(kind, target, memoryview(bytearray().join(leader.blocks.read(kind, source))))
 
     alone.spoil()
@@ -135,20 +142,20 @@ def _restore(leader: Leader, alone: Stepwise, tokens: list[int]) -> None:
         move("page", [source], [target])
 
 
-def _steps(subject: Subject) -> Iterator[range]:
+def _steps(subject: CheckedModel) -> Iterator[range]:
     """Full steps, and at each end the shortest that is divided: there, most of the state must survive the merge."""
     short, end = least_rows(subject.target.options.context_parallel_size) + 1, len(subject.tokens) - 1
     prompt = end - DECODED
-    edges = {0, *range(short, prompt - short, MAX_STEP_TOKENS), max(0, prompt - short), *range(prompt, end + 1)}
+    edges = {0, *range(short, prompt - short, MAX_NUM_BATCHED_TOKENS), max(0, prompt - short), *range(prompt, end + 1)}
     return (range(*pair) for pair in pairwise(sorted(edges)))
 
 
-def _states(alone: Runner, subject: Subject) -> dict[str, Tensor]:
+def _states(alone: ModelRunner, subject: CheckedModel) -> dict[str, Tensor]:
     end = span_of(alone, subject.tokens, range(len(subject.tokens) - 1, len(subject.tokens) - 1))
     return all_states_after(alone.pool, end)
 
 
-def _alarm(subject: Subject, title: str, place: Place, evidence: str, limits: str) -> Finding:
+def _alarm(subject: CheckedModel, title: str, place: Place, evidence: str, limits: str) -> Finding:
     command = subject.target.command("check", "--only", "ranks")
     return Finding(
         severity="alarm", kind="ranks", title=title, place=place, evidence=evidence, limits=limits, next=command

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from headrace.core.errors import LoadError
-from headrace.core.plan import Draw, Save, Span
-from headrace.core.state import Format, Keepers, PerSequence, PerToken, PerWindow, Ring
-from headrace.feedback.calls import PARAMETERS, Call
-from headrace.feedback.check.case import Case
+from headrace.core.plan import SamplingMetadata, SnapshotSave, Span
+from headrace.core.state import Format, KVOwners, PerSequence, PerToken, PerWindow, ReplayBuffer
+from headrace.feedback.calls import OP_PARAMETERS, OpCall
+from headrace.feedback.check.case import OpCase
 from headrace.ops.matrix import Matrix, MatrixShape
 from headrace.ops.types import Activation, Decay, Norm, Router, Routing, Selection, StreamGates
 
@@ -21,25 +21,36 @@ SUFFIX = ".case"
 _KINDS: dict[str, type] = {
     kind.__name__: kind
     for kind in (
-        *(Case, Call, Span, Save, Draw, Keepers, PerToken, PerSequence, PerWindow, Ring),
+        *(
+            OpCase,
+            OpCall,
+            Span,
+            SnapshotSave,
+            SamplingMetadata,
+            KVOwners,
+            PerToken,
+            PerSequence,
+            PerWindow,
+            ReplayBuffer,
+        ),
         *(Matrix, MatrixShape, Norm, Decay, StreamGates, Router, Routing, Selection),
     )
 }
 
 
-def save(case: Case, path: Path) -> None:
+def save(case: OpCase, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
         torch.save({"version": VERSION, "case": _plain(case)}, file)
 
 
-def load(path: Path) -> Case:
+def load(path: Path) -> OpCase:
     try:
         stored = torch.load(path, map_location="cpu", weights_only=True)
         if stored["version"] != VERSION:
             raise LoadError(f"{path} has version {stored['version']}, and this Headrace reads version {VERSION}")
-        case: Case = _typed(stored["case"])
-        PARAMETERS[case.call.op]
+        case: OpCase = _typed(stored["case"])
+        OP_PARAMETERS[case.call.op]
     except (OSError, RuntimeError, EOFError, pickle.UnpicklingError, LookupError, TypeError, AttributeError) as error:
         raise LoadError(f"{path} is not a case that `headrace check` saved: {type(error).__name__}") from error
     return case

@@ -10,13 +10,13 @@ from pathlib import Path
 from headrace.core.errors import LoadError
 from headrace.core.files import read_text
 from headrace.feedback.check import reproducer
+from headrace.feedback.check.checked_model import CheckedModel, SkippedError
 from headrace.feedback.check.ops import check_case, check_ops
 from headrace.feedback.check.oracle import check_oracle
 from headrace.feedback.check.quality import check_layers, check_quality
 from headrace.feedback.check.ranks import check_ranks
 from headrace.feedback.check.scratch import check_scratch
 from headrace.feedback.check.splits import check_splits
-from headrace.feedback.check.subject import SkippedError, Subject
 from headrace.feedback.check.texts import standard_texts
 from headrace.feedback.check.weights import check_weights
 from headrace.feedback.report import Report
@@ -28,7 +28,7 @@ STAGES = ("ops", "weights", "oracle", "splits", "ranks", "scratch", "quality", "
 
 
 @dataclass(frozen=True)
-class Scope:
+class CheckOptions:
     stages: Collection[str] = ()  # none is all, up to the first that raises an alarm
     op: str | None = None
     length: int | None = None
@@ -37,7 +37,7 @@ class Scope:
     folder: Path = field(default_factory=Path)  # for reproducers
 
 
-def check(target: Target, scope: Scope) -> Report:
+def check(target: Target, scope: CheckOptions) -> Report:
     report = Report(command="check", target=str(target))
     if unknown := set(scope.stages) - set(STAGES):
         raise LoadError(f"there is no stage {min(unknown)!r}; there are {', '.join(STAGES)}")
@@ -49,9 +49,9 @@ def check(target: Target, scope: Scope) -> Report:
     texts = {scope.text.name: [read_text(scope.text)]} if scope.text else standard_texts()
     if scope.text and len(texts[scope.text.name][0].split()) < 2:
         raise LoadError(f"{scope.text} holds no text to check on")
-    subject = Subject(target, texts, scope.length)
+    subject = CheckedModel(target, texts, scope.length)
     report.setup = dict(backend=subject.ops.describe(), tokens=len(subject.tokens))
-    stages: dict[str, Callable[[Subject, Report], str]] = {
+    stages: dict[str, Callable[[CheckedModel, Report], str]] = {
         "ops": partial(check_ops, only=scope.op, folder=scope.folder),
         "weights": check_weights,
         "oracle": check_oracle,
@@ -67,7 +67,7 @@ def check(target: Target, scope: Scope) -> Report:
             report.skipped["the later stages"] = "they would echo this fault; --only runs them all the same"
             break
         _run(name, partial(stages[name], subject), report)
-    report.rank()
+    report.sort_findings()
     return report
 
 

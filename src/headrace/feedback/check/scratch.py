@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from headrace.core.costs import Extent
-from headrace.core.plan import MAX_STEP_TOKENS
+from headrace.core.plan import MAX_NUM_BATCHED_TOKENS
 from headrace.core.sizes import format_size
-from headrace.feedback.calls import Call
-from headrace.feedback.check.subject import Subject
+from headrace.feedback.calls import OpCall
+from headrace.feedback.check.checked_model import CheckedModel
+from headrace.feedback.dummy_inputs import Arena, DummyInputs
 from headrace.feedback.report import Finding, Place, Report
-from headrace.feedback.specimens import Arena, Specimen
 
 ROWS = 32
 
@@ -31,12 +31,12 @@ class _Allocations(TorchFunctionMode):
         return result
 
 
-def check_scratch(subject: Subject, report: Report) -> str:
+def check_scratch(subject: CheckedModel, report: Report) -> str:
     readers = {each.call.op: each.call for each in reversed(subject.calls) if each.formula.entry_bytes}
     short, arena, wrong = len(subject.tokens), Arena(0), 0
 
-    def largest(call: Call, rows: int, start: int) -> int:
-        bound = Specimen(call, [Extent(start, rows)], subject.ops).take(arena, arena)
+    def largest(call: OpCall, rows: int, start: int) -> int:
+        bound = DummyInputs(call, [Extent(start, rows)], subject.ops).make_call(arena, arena)
         bound.run(subject.ops)  # a back end may keep a workspace from its first call on
         with _Allocations() as allocations:
             bound.run(subject.ops)
@@ -53,7 +53,7 @@ def check_scratch(subject: Subject, report: Report) -> str:
                     title=f"{call.op} needs memory in proportion to its rows times the context",
                     place=Place(op=call.op, layer=call.layer, shape=call.shape, source=call.source),
                     evidence=f"Its largest tensor grows by {each:.0f} bytes for each row and earlier token. "
-                    f"That is {format_size(round(each * MAX_STEP_TOKENS * subject.context))} for {MAX_STEP_TOKENS} "
+                    f"That is {format_size(round(each * MAX_NUM_BATCHED_TOKENS * subject.context))} for {MAX_NUM_BATCHED_TOKENS} "
                     f"rows at {subject.context:,} tokens.",
                     limits=f"It is extrapolated from {short:,} and {2 * short:,} tokens, and sees only torch's memory.",
                     next=subject.target.command("check", "--only", "scratch"),

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from headrace.core.errors import EngineError
-from headrace.core.state import RING_TOKENS, PerToken
-from headrace.feedback.calls import Call, intercept
+from headrace.core.state import REPLAY_BUFFER_TOKENS, PerToken
+from headrace.feedback.calls import OpCall, intercept
 from headrace.feedback.check.case import outputs_of
+from headrace.feedback.check.checked_model import CheckedModel
 from headrace.feedback.check.precision import row_errors
-from headrace.feedback.check.rehearsal import Part, Rehearsal
-from headrace.feedback.check.subject import Subject
+from headrace.feedback.check.replay import Part, Rehearsal
 from headrace.feedback.patching import replaced
 from headrace.feedback.report import Finding, Place, Report
 from headrace.ops.native.library import Runtime
 from headrace.ops.native.ops import NativeOps
-from headrace.scheduler.scheduler import Limits
+from headrace.scheduler.scheduler import SchedulerConfig
 
 DECODED = 30  # tokens: several turns of the rings and of the indexer's pool
 RESUMED = 59  # tokens before the end at which a cached request stops: inside a page and inside a pool
@@ -34,7 +34,7 @@ class Split:
     happened: Callable[[Rehearsal], bool] = lambda rehearsal: True
 
 
-def splits_of(subject: Subject) -> Iterator[Split]:
+def splits_of(subject: CheckedModel) -> Iterator[Split]:
     """The whole, and then the splits that these options can lead to."""
     options, end = subject.target.options, len(subject.tokens)
     whole, decoded = Part(0, end - 1, end), Part(0, end - DECODED, end)
@@ -42,24 +42,24 @@ def splits_of(subject: Subject) -> Iterator[Split]:
     opening = Part(0, stop - 7, stop + 1)
 
     def plain(*parts: Part, drafts: bool = False, **limits: int) -> Play:
-        return lambda r: r.perform(r.start(Limits(**{"replay_tokens": 0} | limits), drafts=drafts), *parts)
+        return lambda r: r.perform(r.start(SchedulerConfig(**{"replay_tokens": 0} | limits), drafts=drafts), *parts)
 
     def from_memory(rehearsal: Rehearsal) -> None:
-        engine = rehearsal.start(Limits(replay_tokens=RING_TOKENS), reuse=True)
+        engine = rehearsal.start(SchedulerConfig(replay_tokens=REPLAY_BUFFER_TOKENS), reuse=True)
         for part in (opening, whole):
             rehearsal.perform(engine, part)
 
     def from_disk(rehearsal: Rehearsal) -> None:
         with tempfile.TemporaryDirectory() as folder:
             for part in (opening, whole):
-                rehearsal.perform(rehearsal.start(Limits(), reuse=True, disk=Path(folder)), part)
+                rehearsal.perform(rehearsal.start(SchedulerConfig(), reuse=True, disk=Path(folder)), part)
 
     yield Split("whole", plain(whole))
-    yield Split("in chunks", plain(whole, step_tokens=91))
+    yield Split("in chunks", plain(whole, max_num_batched_tokens=91))
     yield Split("decoded", plain(decoded))
     yield Split("in a crowd", plain(decoded, Part(1, 9, 40), Part(2, 70, 90)))
     if subject.layout.rings:
-        yield Split("replayed", plain(decoded, replay_tokens=RING_TOKENS))
+        yield Split("replayed", plain(decoded, replay_tokens=REPLAY_BUFFER_TOKENS))
     if options.speculate != "off":
         yield Split("drafted", plain(decoded, drafts=True), lambda r: 0 < r.rejected < r.drafts)
     if options.prefix_cache:
@@ -74,7 +74,7 @@ def splits_of(subject: Subject) -> Iterator[Split]:
         yield Split(f"on {ops.threads + 1} threads", on_other_threads)
 
 
-def check_splits(subject: Subject, report: Report) -> str:
+def check_splits(subject: CheckedModel, report: Report) -> str:
     whole, *splits = splits_of(subject)
     wanted, allowed = _rehearse(subject, whole), 0.0 if subject.ops.same_tokens else subject.tolerance
     if not wanted.outputs[0].isfinite().all():
@@ -97,16 +97,16 @@ def check_splits(subject: Subject, report: Report) -> str:
     return f"{sum(not row['wrong_parts'] for row in rows)} of {len(rows)} equal the whole {same}, outputs and state"
 
 
-def _cast(subject: Subject) -> Rehearsal:
+def _cast(subject: CheckedModel) -> Rehearsal:
     return Rehearsal(subject, [subject.tokens, subject.tokens[100:200], subject.tokens[::-1][:100]])
 
 
-def _rehearse(subject: Subject, split: Split) -> Rehearsal:
+def _rehearse(subject: CheckedModel, split: Split) -> Rehearsal:
     split.play(rehearsal := _cast(subject))
     return rehearsal
 
 
-def _by_op(subject: Subject, split: Split, digest: Callable[[Tensor], Tensor]) -> Tensor:
+def _by_op(subject: CheckedModel, split: Split, digest: Callable[[Tensor], Tensor]) -> Tensor:
     """A number for what each call of the forward pass gave at each position of the first text: [calls, positions]."""
     rehearsal, count = _cast(subject), len(subject.calls)
     digests = torch.zeros(count, len(subject.tokens), dtype=torch.int64)
@@ -117,7 +117,7 @@ def _by_op(subject: Subject, split: Split, digest: Callable[[Tensor], Tensor]) -
         index = count if drafting else 0
         return forward(batch, drafting)
 
-    def note(call: Call, run: Callable[..., Any]) -> Any:
+    def note(call: OpCall, run: Callable[..., Any]) -> Any:
         nonlocal index
         result = run(*call.arguments.values())
         if index < count and (outputs := outputs_of(call, result)):
@@ -141,13 +141,13 @@ def _bits(rows: Tensor) -> Tensor:
     return (rows.contiguous().view(torch.int32).long() * torch.arange(1, rows.shape[1] + 1)).sum(1)
 
 
-def _first(subject: Subject, marked: Tensor) -> tuple[Call, int] | None:
+def _first(subject: CheckedModel, marked: Tensor) -> tuple[OpCall, int] | None:
     """The earliest call of the pass with a marked position, which no other can have caused; and that position."""
     places = marked.nonzero()
     return (subject.calls[int(places[0, 0])].call, int(places[0, 1])) if len(places) else None
 
 
-def _fault(subject: Subject, whole: Split, split: Split, part: str, errors: Tensor, allowed: float) -> Finding:
+def _fault(subject: CheckedModel, whole: Split, split: Split, part: str, errors: Tensor, allowed: float) -> Finding:
     wrong = (errors > allowed).nonzero()[:, 0]
     spec = next((spec for spec in subject.layout.specs if spec.name == part), None)
     step = spec.tokens_per_entry if isinstance(spec, PerToken) else 1 if spec is None else 0
@@ -177,7 +177,7 @@ def _fault(subject: Subject, whole: Split, split: Split, part: str, errors: Tens
     )
 
 
-def _not_finite(subject: Subject, whole: Split) -> Finding:
+def _not_finite(subject: CheckedModel, whole: Split) -> Finding:
     first = _first(subject, _by_op(subject, whole, lambda rows: (~rows.isfinite()).sum(1)))
     call, position = first or (subject.calls[-1].call, 0)
     return Finding(

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from headrace.core.plan import Span
-from headrace.core.state import TENTATIVE_TOKENS, PerToken, PerWindow, Ring, StateSpec
+from headrace.core.state import MAX_UNCOMMITTED_TOKENS, PerToken, PerWindow, ReplayBuffer, StateSpec
 from headrace.ops.batch import StatePool
-from headrace.ops.reference.recurrent import replayed
-from headrace.ops.reference.stores import read_entries, read_slot
+from headrace.ops.reference.recurrent import replay_state
+from headrace.ops.reference.state_access import read_entries, read_slot
 
 
 def state_after(pool: StatePool, spec: StateSpec, span: Span) -> Tensor | None:
@@ -20,10 +20,10 @@ def state_after(pool: StatePool, spec: StateSpec, span: Span) -> Tensor | None:
         return read_entries(pool, spec, span, entries).flatten(1).cpu()
     if isinstance(spec, PerWindow):
         # Older entries may hold rejected drafts, and no layer reads them.
-        positions = torch.arange(max(0, span.end - spec.entries + TENTATIVE_TOKENS), span.end, device=device)
+        positions = torch.arange(max(0, span.end - spec.entries + MAX_UNCOMMITTED_TOKENS), span.end, device=device)
         return read_slot(pool, spec, span.slot)[positions % spec.entries].float().cpu()
-    if isinstance(spec, Ring):
-        return replayed(pool, spec, replace(span, start=span.end, pending=span.unsettled)).flatten(1).cpu()
+    if isinstance(spec, ReplayBuffer):
+        return replay_state(pool, spec, replace(span, start=span.end, pending=span.unsettled)).flatten(1).cpu()
     return None
 
 
@@ -33,4 +33,4 @@ def all_states_after(pool: StatePool, span: Span) -> dict[str, Tensor]:
 
 
 def name_of(spec: StateSpec) -> str:
-    return spec.state.name if isinstance(spec, Ring) else spec.name
+    return spec.state.name if isinstance(spec, ReplayBuffer) else spec.name

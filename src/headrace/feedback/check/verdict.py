@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from headrace.feedback.check.case import Case, Outcome
+from headrace.feedback.check.case import OpCase, Outcome
 from headrace.feedback.check.choices import CHOOSING_OPS, regrets
 from headrace.feedback.check.precision import MARGIN, ROUNDOFF, row_errors, tolerance, working_format
 from headrace.ops.reference import Ops
@@ -38,7 +38,7 @@ class Verdict:
         )
 
 
-def judge(case: Case, got: Outcome) -> Verdict:
+def judge(case: OpCase, got: Outcome) -> Verdict:
     wanted, allowed = case.run(REFERENCE), tolerance(case.call)
     errors = {part: row_errors(got[part], rows) for part, rows in wanted.items() if len(rows)}
     near_ties = 0

@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 from headrace.core.state import Format
+from headrace.feedback.check.checked_model import CheckedModel
 from headrace.feedback.check.precision import HALF_THE_DIGITS, MARGIN, ROUNDOFF, row_errors
-from headrace.feedback.check.subject import Subject
 from headrace.feedback.report import Finding, Place, Report
 from headrace.ops.matrix import Matrix
 from headrace.ops.memory import FORMATS
-from headrace.weights.weights import Block
+from headrace.weights.weights import ResolvedSlice
 
 PROBES = 4  # random rows that each matrix is multiplied by
 NIBBLE_ERROR = 2 / 15  # a step, as a share of the largest value: too coarse for a margin of several
 
 
-def check_weights(subject: Subject, report: Report) -> str:
+def check_weights(subject: CheckedModel, report: Report) -> str:
     subject.need_checkpoint()
     compared = [
         entry
@@ -43,7 +43,7 @@ def check_weights(subject: Subject, report: Report) -> str:
     return f"{len(compared) - len(wrong):,} of {len(compared):,} match the checkpoint"
 
 
-def _plain(subject: Subject, name: str, made: Tensor) -> Iterator[tuple[str, float, float]]:
+def _plain(subject: CheckedModel, name: str, made: Tensor) -> Iterator[tuple[str, float, float]]:
     """Only an embedding table may be narrower than it was stored."""
     rows, worst = max(1, (1 << 22) // made[0].numel()), 0.0
     for first in range(0, len(made), rows):
@@ -53,7 +53,9 @@ def _plain(subject: Subject, name: str, made: Tensor) -> Iterator[tuple[str, flo
     yield name, worst, 0.0 if FORMATS[made.dtype] is Format.FLOAT32 else ROUNDOFF[Format.BFLOAT16]
 
 
-def _matrix(subject: Subject, groups: list[list[Block]], matrix: Matrix) -> Iterator[tuple[str, float, float]]:
+def _matrix(
+    subject: CheckedModel, groups: list[list[ResolvedSlice]], matrix: Matrix
+) -> Iterator[tuple[str, float, float]]:
     shape, schema = matrix.shape, subject.loader.architecture.schema
     allowed = max(HALF_THE_DIGITS, MARGIN * ROUNDOFF[shape.precision])
     allowed += NIBBLE_ERROR * (shape.storage is Format.INT4)
@@ -64,6 +66,6 @@ def _matrix(subject: Subject, groups: list[list[Block]], matrix: Matrix) -> Iter
         for block in blocks:
             pieces = block.read(subject.loader.checkpoint, schema.tensors[block.name].columns)
             wanted = torch.cat([x[:, group] @ piece.float().T for piece in pieces], 1)
-            own = got[:, group, shape.channels_of(range(row, row + block.shape[0]))]
+            own = got[:, group, shape.channel_indices(range(row, row + block.shape[0]))]
             row += block.shape[0]
             yield block.name, float(row_errors(own.reshape(1, -1), wanted.reshape(1, -1))), allowed

@@ -10,7 +10,7 @@ from headrace.feedback.page import plans
 from headrace.feedback.page.figure import COLOURS, Axis, Figure
 from headrace.feedback.page.trajectory import trajectory
 from headrace.feedback.report import Report
-from headrace.feedback.trace.accounts import CAUSES
+from headrace.feedback.trace.attribution import CAUSES
 
 Rows = list[dict[str, Any]]
 MOST_COLUMNS = 480  # of the timeline; more steps than these are merged

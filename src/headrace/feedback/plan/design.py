@@ -5,26 +5,26 @@ from functools import cached_property
 
 from headrace.core.options import Options
 from headrace.core.state import StateLayout
-from headrace.feedback.outline import Outline
-from headrace.feedback.plan.device import Device
-from headrace.feedback.plan.pace import Pace
-from headrace.feedback.plan.timings import Timings
-from headrace.models.base import TextConfig
+from headrace.feedback.outline import ModelOutline
+from headrace.feedback.plan.cost_model import StepCostModel
+from headrace.feedback.plan.device import DeviceProfile
+from headrace.feedback.plan.timings import MeasuredOps
+from headrace.models.base import ModelConfig
 from headrace.models.registry import Architecture
-from headrace.service.budget import BLOCK_BOOKKEEPING_BYTES, DEFAULT_SHARE, Budget
 from headrace.service.loading import Loader
-from headrace.service.starting import picture_room, staging_bytes
+from headrace.service.memory_budget import BLOCK_BOOKKEEPING_BYTES, DEFAULT_MEMORY_UTILIZATION, MemoryBudget
+from headrace.service.starting import image_room, staging_bytes
 from headrace.weights.folder import ModelFolder
-from headrace.weights.stores import Tally
-from headrace.worker.runner import Runner
+from headrace.weights.stores import CountingStore
+from headrace.worker.runner import ModelRunner
 
 
 @dataclass(frozen=True)
-class Design:
+class WorkerDesign:
     options: Options
-    pace: Pace
+    pace: StepCostModel
     layout: StateLayout
-    snapshot_bytes: dict[str, int]  # by kind
+    serialized_bytes: dict[str, int]  # by kind
     blocks: int
     # Of each rank:
     runtime_bytes: int
@@ -37,48 +37,54 @@ class Design:
         return self.runtime_bytes + self.weight_bytes + self.scratch_bytes + state
 
 
-class Designer:
-    def __init__(self, folder: ModelFolder, device: Device, timings: Timings | None, runtime_bytes: int) -> None:
+class WorkerDesigner:
+    def __init__(
+        self, folder: ModelFolder, device: DeviceProfile, timings: MeasuredOps | None, runtime_bytes: int
+    ) -> None:
         self._folder, self._device, self._timings, self._runtime_bytes = folder, device, timings, runtime_bytes
-        self._outlines: dict[Options, tuple[Loader, Outline]] = {}
+        self._outlines: dict[Options, tuple[Loader, ModelOutline]] = {}
 
     @cached_property
-    def config(self) -> TextConfig:
+    def config(self) -> ModelConfig:
         return Architecture.read(self._folder.path).config
 
-    def outline(self, options: Options) -> Outline:
+    def outline(self, options: Options) -> ModelOutline:
         return self._outlined(options)[1]
 
-    def design(self, options: Options, longest: int, hands_over: bool) -> Design:
+    def design(self, options: Options, longest: int, hands_over: bool) -> WorkerDesign:
         """Raises LoadError, as `serve` would, if a request of the longest length does not fit."""
         loader, own = self._outlined(options)
         whole, config = self.outline(options.on_one_rank).layout, self.config
-        memory = options.memory or int(DEFAULT_SHARE * self._device.memory)
+        memory = options.memory or int(DEFAULT_MEMORY_UTILIZATION * self._device.memory)
         limits = options.model_copy(update=dict(memory=memory, max_model_len=options.max_model_len or longest))
-        budget = Budget(limits, config.max_position_embeddings, self._device.memory, self._runtime_bytes, hands_over)
-        budget.longest = options.max_model_len or config.max_position_embeddings
-        scratch = Runner(own.model, own.lister, own.layout, 1, 1).scratch_bytes
+        budget = MemoryBudget(
+            limits, config.max_position_embeddings, self._device.memory, self._runtime_bytes, hands_over
+        )
+        budget.max_model_len = options.max_model_len or config.max_position_embeddings
+        scratch = ModelRunner(own.model, own.recording_ops, own.layout, 1, 1).scratch_bytes
         reserved = staging_bytes(options, budget, whole)
-        sight = loader.architecture.sight(self._folder.path) if own.model.tower else None
-        allowance = budget.for_pictures(own.weight_bytes, scratch + reserved, own.layout)
-        reserved += picture_room(own.model.tower, sight, config.picture_width, allowance)[1]
-        blocks = budget.divide(own.weight_bytes, scratch + reserved, own.layout)[0]
+        sight = loader.architecture.multimodal_processor(self._folder.path) if own.model.vision_tower else None
+        allowance = budget.encoder_allowance(own.weight_bytes, scratch + reserved, own.layout)
+        reserved += image_room(own.model.vision_tower, sight, config.image_embedding_size, allowance)[1]
+        blocks = budget.size_block_pool(own.weight_bytes, scratch + reserved, own.layout)[0]
         steps = self.outline(options.model_copy(update=dict(layer_split=False, context_parallel_size=1)))
-        sizes = {str(kind): whole.snapshot_bytes(kind) for kind in whole.stored}
+        sizes = {str(kind): whole.serialized_bytes(kind) for kind in whole.stored}
         held = self._runtime_bytes, own.weight_bytes, scratch, reserved
-        return Design(options, Pace(steps, options, self._device, self._timings), own.layout, sizes, blocks, *held)
+        return WorkerDesign(
+            options, StepCostModel(steps, options, self._device, self._timings), own.layout, sizes, blocks, *held
+        )
 
-    def picture_seconds(self, options: Options) -> float | None:
+    def image_seconds(self, options: Options) -> float | None:
         """For one token of a picture, on one device: the tower's products, without its attention."""
         loader = self._outlined(options.on_one_rank)[0]
-        if not (tower := loader.build_tower(tally := Tally(None))):
+        if not (tower := loader.build_vision_tower(tally := CountingStore(None))):
             return None
         parameters = tally.bytes / (2 if options.dtype == "bfloat16" else 4)
-        return 2 * parameters * tower.patches_a_token / self._device.machine.operations_per_second[options.dtype]
+        return 2 * parameters * tower.patches_per_token / self._device.machine.operations_per_second[options.dtype]
 
-    def _outlined(self, options: Options) -> tuple[Loader, Outline]:
+    def _outlined(self, options: Options) -> tuple[Loader, ModelOutline]:
         if options not in self._outlines:
             # A profile's device is not here, and any back end gives the shapes.
             loader = Loader(self._folder, options.model_copy(update=dict(device="cpu", backend="native", threads=1)))
-            self._outlines[options] = loader, Outline(loader)
+            self._outlines[options] = loader, ModelOutline(loader)
         return self._outlines[options]

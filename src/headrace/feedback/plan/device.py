@@ -6,18 +6,18 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat
 
 from headrace.core.costs import Machine
-from headrace.core.files import read_toml, validated
+from headrace.core.files import read_toml, validate_file_contents
 from headrace.core.options import MAX_RANKS, Options, Size
 from headrace.core.system import available_memory, usable_threads
+from headrace.feedback.dummy_inputs import Arena, cold_arena_bytes
 from headrace.feedback.machine import measure_machine
-from headrace.feedback.specimens import Arena, cold_bytes
 from headrace.ops.backends import open_backend
 
 Share = Annotated[float, Field(gt=0, le=1)]
 Rate = Annotated[float, Field(ge=1e-3, le=1e6)]
 
 
-class Device(BaseModel):
+class DeviceProfile(BaseModel):
     """Bandwidths are bytes a second, one way."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
@@ -49,18 +49,18 @@ class Device(BaseModel):
         )
 
     @staticmethod
-    def read(path: Path) -> "Device":
-        return validated(Device, read_toml(path), path)
+    def read(path: Path) -> "DeviceProfile":
+        return validate_file_contents(DeviceProfile, read_toml(path), path)
 
     @staticmethod
-    def here(options: Options) -> "Device":
+    def here(options: Options) -> "DeviceProfile":
         """`--threads` of this machine's cores, with their share of its memory. Its ops are timed as they are needed."""
         ops, threads = open_backend(options, 0), options.threads or usable_threads()
-        size = cold_bytes() // 4096 * 4096
+        size = cold_arena_bytes() // 4096 * 4096
         rates = measure_machine(ops, [Arena(size).take(size).to(ops.device)])
         peaks = {name: peak / 1e12 for name, peak in rates.operations_per_second.items()}
         bandwidth, per_node = round(rates.memory_bytes_per_second), min(MAX_RANKS, max(1, usable_threads() // threads))
-        return Device(
+        return DeviceProfile(
             name=f"{threads} of this machine's {usable_threads()} cores",
             memory=options.memory or available_memory() // per_node,
             bandwidth=bandwidth,

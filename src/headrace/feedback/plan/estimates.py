@@ -3,16 +3,16 @@
 from bisect import bisect_right
 from dataclasses import dataclass
 
-from headrace.core.plan import MAX_SEQUENCES, MAX_STEP_TOKENS
-from headrace.feedback.plan.design import Design
-from headrace.feedback.plan.pace import Seconds
-from headrace.feedback.plan.traffic import Summary
-from headrace.scheduler.scheduler import Limits
+from headrace.core.plan import MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS
+from headrace.feedback.plan.cost_model import Seconds
+from headrace.feedback.plan.design import WorkerDesign
+from headrace.feedback.plan.traffic import TrafficSummary
+from headrace.scheduler.scheduler import SchedulerConfig
 
 
 @dataclass(frozen=True)
 class Estimate:
-    design: Design
+    design: WorkerDesign
     requests_per_second: float  # of one worker; 0 if it cannot meet the target
     limit: str
 
@@ -21,22 +21,22 @@ class Estimate:
         return self.requests_per_second / self.design.options.ranks
 
 
-def prefilling(design: Design, mean: Summary) -> Estimate:
-    step = design.pace.step(0, 0, MAX_STEP_TOKENS, max(0, mean.prefill_context - MAX_STEP_TOKENS / 2))
-    return Estimate(design, MAX_STEP_TOKENS / mean.fresh / sum(step.values()), _largest(step))
+def prefilling(design: WorkerDesign, mean: TrafficSummary) -> Estimate:
+    step = design.pace.step(0, 0, MAX_NUM_BATCHED_TOKENS, max(0, mean.prefill_context - MAX_NUM_BATCHED_TOKENS / 2))
+    return Estimate(design, MAX_NUM_BATCHED_TOKENS / mean.fresh / sum(step.values()), _largest(step))
 
 
-def decoding(design: Design, mean: Summary, token_seconds: float, with_prompts: bool) -> Estimate:
+def decoding(design: WorkerDesign, mean: TrafficSummary, token_seconds: float, with_prompts: bool) -> Estimate:
     """A replica's steps also take in prompts, as fast as its streams end."""
     rows_a_stream = mean.fresh / mean.reply * with_prompts
-    most_rows = Limits().prefill_beside_streams
+    most_rows = SchedulerConfig().max_prefill_tokens_beside_decode
 
     def step(streams: int) -> Seconds:
         rows = min(most_rows, streams * rows_a_stream)
         return design.pace.step(streams, mean.decode_context, rows, mean.prefill_context)
 
     bounds = {
-        f"the engine's {MAX_SEQUENCES} sequences a worker": MAX_SEQUENCES,
+        f"the engine's {MAX_NUM_SEQS} sequences a worker": MAX_NUM_SEQS,
         "memory for the streams' state": design.blocks // design.layout.blocks_for(round(mean.decode_context)),
         f"the {most_rows} prompt tokens of a step beside streams": most_rows / max(rows_a_stream, 1e-9),
     }

@@ -8,8 +8,8 @@ from functools import partial
 from itertools import count
 from typing import Protocol
 
-from headrace.cluster.messages import Address, Link, Listener, Message, Payload
-from headrace.engine.thread import Stepper
+from headrace.cluster.messages import Address, Link, Message, MessageHandler, Payload
+from headrace.engine.thread import Steppable
 
 
 class Timeline:
@@ -35,37 +35,37 @@ class Timeline:
                 gc.enable()
 
 
-class Network:
+class SimulatedNetwork:
     """A sender's messages leave one after another, each for as long as `seconds_of` says, and then take `latency`."""
 
     def __init__(self, timeline: Timeline, seconds_of: Callable[[Message, Payload], float], latency: float) -> None:
         self.timeline, self.seconds_of, self.latency = timeline, seconds_of, latency
-        self.listeners: dict[Address, Listener] = {}
-        self.ends: dict[End, None] = {}  # that are open
-        self.free_at: dict[Listener, float] = {}
+        self.listeners: dict[Address, MessageHandler] = {}
+        self.open_links: dict[SimulatedLink, None] = {}  # that are open
+        self.free_at: dict[MessageHandler, float] = {}
 
-    def connect(self, caller: Listener, address: Address) -> "End":
-        near = End(self, caller)
+    def connect(self, caller: MessageHandler, address: Address) -> "SimulatedLink":
+        near = SimulatedLink(self, caller)
         if callee := self.listeners.get(address):
-            near.far = End(self, callee)
+            near.far = SimulatedLink(self, callee)
             near.far.far = near
         else:
             near.close()
         return near
 
 
-class End:
+class SimulatedLink:
     """A `Link`."""
 
-    def __init__(self, network: Network, owner: Listener) -> None:
+    def __init__(self, network: SimulatedNetwork, owner: MessageHandler) -> None:
         self._network, self.owner, self.unsent_bytes = network, owner, 0
-        self.far: End | None = None
+        self.far: SimulatedLink | None = None
         self._arrives_at = 0.0
-        network.ends[self] = None
+        network.open_links[self] = None
 
     def send(self, message: Message, payload: Payload = b"") -> None:
         network, now = self._network, self._network.timeline.now
-        if self.far and self in network.ends:
+        if self.far and self in network.open_links:
             if seconds := network.seconds_of(message, payload):
                 now = network.free_at[self.owner] = max(now, network.free_at.get(self.owner, 0)) + seconds
             self._arrives_at = max(self._arrives_at, now + network.latency)
@@ -74,34 +74,36 @@ class End:
 
     def close(self) -> None:
         """What is on its way still arrives, at either end, as it would if a reader already had it."""
-        if self in self._network.ends:
-            del self._network.ends[self]
+        if self in self._network.open_links:
+            del self._network.open_links[self]
             timeline = self._network.timeline
             last = max(timeline.now, self.far._arrives_at if self.far else 0)
-            timeline.at(last, partial(self.owner.lose, self))
+            timeline.at(last, partial(self.owner.on_disconnect, self))
             if self.far:
                 timeline.at(max(timeline.now + self._network.latency, self._arrives_at), self.far.close)
 
     def _arrive(self, message: Message, payload: Payload) -> None:
         assert self.far
         self.unsent_bytes -= len(payload)
-        self.far.owner.hear(self.far, message, payload)
+        self.far.owner.on_message(self.far, message, payload)
 
 
-class Tended(Listener, Protocol):
-    def tend(self) -> None: ...
+class Tended(MessageHandler, Protocol):
+    def after_step(self) -> None: ...
 
 
-class Process:
+class SimulatedWorker:
     """A worker's engine thread: it hears what has arrived between steps, and a step takes `spent()` seconds."""
 
-    station: Tended
-    stepper: Stepper
+    endpoint: Tended
+    stepper: Steppable
 
-    def __init__(self, network: Network, address: Address, spent: Callable[[], float], nap_seconds: float) -> None:
+    def __init__(
+        self, network: SimulatedNetwork, address: Address, spent: Callable[[], float], poll_seconds: float
+    ) -> None:
         """While every request waits for another worker, it looks again every `nap_seconds`."""
         self._network, self._timeline, self.address = network, network.timeline, address
-        self._spent, self._nap_seconds = spent, nap_seconds
+        self._spent, self._nap_seconds = spent, poll_seconds
         self._inbox: deque[Callable[[], None]] = deque()
         self._is_due = self._is_napping = self.is_frozen = False
         self.busy_seconds = 0.0
@@ -110,12 +112,12 @@ class Process:
     def connect(self, address: Address) -> Link:
         return self._network.connect(self, address)
 
-    def hear(self, link: Link, message: Message, payload: Payload) -> None:
-        self._inbox.append(partial(self.station.hear, link, message, payload))
+    def on_message(self, link: Link, message: Message, payload: Payload) -> None:
+        self._inbox.append(partial(self.endpoint.on_message, link, message, payload))
         self._wake()
 
-    def lose(self, link: Link) -> None:
-        self._inbox.append(partial(self.station.lose, link))
+    def on_disconnect(self, link: Link) -> None:
+        self._inbox.append(partial(self.endpoint.on_disconnect, link))
         self._wake()
 
     def _wake(self) -> None:
@@ -132,13 +134,13 @@ class Process:
             return
         while self._inbox:
             self._inbox.popleft()()
-        self.station.tend()
-        if self.stepper.busy and self.stepper.step():
+        self.endpoint.after_step()
+        if self.stepper.has_requests and self.stepper.step():
             self.busy_seconds += (seconds := self._spent())
             self._timeline.at(self._timeline.now + seconds, self._turn)
             return
-        self.station.tend()
+        self.endpoint.after_step()
         self._is_due = False
-        if self.stepper.busy and not self._is_napping:
+        if self.stepper.has_requests and not self._is_napping:
             self._is_napping = True
             self._timeline.at(self._timeline.now + self._nap_seconds, self._end_nap)

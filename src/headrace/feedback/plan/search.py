@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from fractions import Fraction
 from itertools import product
 
+from headrace.core.disagg import Role
 from headrace.core.errors import LoadError
 from headrace.core.options import MAX_CONTEXT_RANKS, Options
-from headrace.core.pools import Role
-from headrace.feedback.bench.load import measures
+from headrace.feedback.bench.load import summarize_timings
 from headrace.feedback.bench.workload import Workload
-from headrace.feedback.plan.design import Designer
-from headrace.feedback.plan.device import Device
+from headrace.feedback.plan.design import WorkerDesigner
+from headrace.feedback.plan.device import DeviceProfile
 from headrace.feedback.plan.estimates import Estimate, decoding, prefilling
-from headrace.feedback.plan.simulation import Cell, Outcome, Simulation
-from headrace.feedback.plan.traffic import Summary, Traffic
+from headrace.feedback.plan.simulation import Deployment, Simulation, SimulationResult
+from headrace.feedback.plan.traffic import Traffic, TrafficSummary
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Candidate:
         is_narrow = self.pools["decode"].design.options.kv_cache_dtype == "int8"
         return self.devices_a_request * WORTH_IT ** (is_narrow + ("prefill" in self.pools))
 
-    def cell(self) -> Cell:
+    def cell(self) -> Deployment:
         """The fewest workers in about the right ratio."""
         decode = self.pools["decode"]
         if not (prefill := self.pools.get("prefill")):
@@ -59,7 +59,7 @@ class Candidate:
 @dataclass(frozen=True)
 class Trial:
     requests_per_second: float
-    outcome: Outcome
+    outcome: SimulationResult
     figures: dict[str, float | None]
     good_share: float
     busy: dict[Role, float]
@@ -70,11 +70,16 @@ class Trial:
 
 
 def candidates(
-    designer: Designer, options: Options, given: Set[str], device: Device, mean: Summary, workload: Workload
+    designer: WorkerDesigner,
+    options: Options,
+    given: Set[str],
+    device: DeviceProfile,
+    mean: TrafficSummary,
+    workload: Workload,
 ) -> list[Candidate]:
     """The best first. The fields of `options` that are `given` are kept."""
     found, refusal = [], LoadError(f"a node of {device.per_node} devices cannot hold so many ranks")
-    may_narrow = "kv_cache_dtype" not in given and designer.config.suits_int8_caches
+    may_narrow = "kv_cache_dtype" not in given and designer.config.supports_int8_kv_cache
     for formats in [options.kv_cache_dtype, "int8"] if may_narrow else [options.kv_cache_dtype]:
         designs = []
         for each in _layouts(designer, options.model_copy(update={"kv_cache_dtype": formats}), given, device):
@@ -93,7 +98,7 @@ def candidates(
     return sorted(found, key=lambda candidate: candidate.score)
 
 
-def trials(candidate: Candidate, device: Device, traffic: Traffic, workload: Workload) -> list[Trial]:
+def trials(candidate: Candidate, device: DeviceProfile, traffic: Traffic, workload: Workload) -> list[Trial]:
     """At a few loads, which close in on the highest that holds."""
     cell, done = candidate.cell(), list[Trial]()
     rate = FIRST_LOAD * min(size * candidate.pools[role].requests_per_second for role, (_, size) in cell.items())
@@ -108,9 +113,9 @@ def trials(candidate: Candidate, device: Device, traffic: Traffic, workload: Wor
     return sorted(done, key=lambda trial: trial.requests_per_second)
 
 
-def judge(outcome: Outcome, workload: Workload, rate: float | None = None) -> Trial:
+def judge(outcome: SimulationResult, workload: Workload, rate: float | None = None) -> Trial:
     """With a `rate`, busy time is set against the time in which the requests arrived."""
-    timings, figures = outcome.timings, measures(outcome.timings, workload)
+    timings, figures = outcome.timings, summarize_timings(outcome.timings, workload)
     seconds = float(figures["seconds"] or 0)
     good = float(figures["goodput_per_second"] or 0) * seconds / len(timings)
     span = len(timings) / rate if rate else seconds
@@ -118,7 +123,7 @@ def judge(outcome: Outcome, workload: Workload, rate: float | None = None) -> Tr
     return Trial(rate or len(timings) / seconds, outcome, figures, good, busy)
 
 
-def _layouts(designer: Designer, options: Options, given: Set[str], device: Device) -> Iterator[Options]:
+def _layouts(designer: WorkerDesigner, options: Options, given: Set[str], device: DeviceProfile) -> Iterator[Options]:
     """The three smallest tensor sizes that could hold the weights; and for prompts, twice as many ranks."""
     least = Fraction(designer.outline(options.on_one_rank).weight_bytes, options.memory or device.memory)
     sizes = [size for size in range(1, device.per_node + 1) if device.per_node % size == 0]

@@ -7,38 +7,38 @@ from functools import partial
 from itertools import count
 from typing import NoReturn
 
-from headrace.cache.state_cache import StateCache
-from headrace.cluster.directory import Directory
+from headrace.cache.kv_cache_manager import KVCacheManager
 from headrace.cluster.dispatcher import Dispatcher
-from headrace.cluster.messages import Address, Message, Payload, Piece
-from headrace.cluster.router import Member
-from headrace.cluster.station import Station, Terms
-from headrace.core.plan import MAX_STEP_TOKENS, SpanResult, StepPlan, StepResult
-from headrace.core.pools import Role
-from headrace.core.request import Request, Rules, Update
+from headrace.cluster.endpoint import EndpointConfig, WorkerEndpoint
+from headrace.cluster.messages import Address, KVChunk, Message, Payload
+from headrace.cluster.prefix_index import PrefixIndex
+from headrace.cluster.router import WorkerHandle
+from headrace.core.disagg import Role
+from headrace.core.plan import MAX_NUM_BATCHED_TOKENS, SpanResult, StepPlan, StepResult
+from headrace.core.request import EngineOutput, GrammarSpec, Request
 from headrace.core.sampling import SamplingParams
 from headrace.core.sizes import ceil_div
 from headrace.engine.engine import Engine
 from headrace.engine.metrics import Metrics
-from headrace.feedback.bench.load import Timing, arrivals
-from headrace.feedback.bench.shapes import NoBlocks
+from headrace.feedback.bench.load import RequestTiming, arrival_times
+from headrace.feedback.bench.shapes import NullBlockStorage
 from headrace.feedback.bench.workload import Workload
-from headrace.feedback.plan.design import Design
-from headrace.feedback.plan.device import Device
-from headrace.feedback.plan.network import Network, Process, Timeline
+from headrace.feedback.plan.design import WorkerDesign
+from headrace.feedback.plan.device import DeviceProfile
+from headrace.feedback.plan.network import SimulatedNetwork, SimulatedWorker, Timeline
 from headrace.feedback.plan.traffic import Traffic
-from headrace.scheduler.scheduler import Limits, Scheduler
+from headrace.scheduler.scheduler import Scheduler, SchedulerConfig
 
 MOST_REPLY_TOKENS = 25_000  # that are simulated one by one; with more, one step stands for several
 MOST_STRIDE = 16
 LATENCY_SECONDS = 200e-6
 
-Cell = Mapping[Role, tuple[Design, int]]  # each pool's design, and its workers
+Deployment = Mapping[Role, tuple[WorkerDesign, int]]  # each pool's design, and its workers
 
 
 @dataclass(frozen=True)
-class Outcome:
-    timings: list[Timing]
+class SimulationResult:
+    timings: list[RequestTiming]
     busy_seconds: dict[Role, float]  # of a pool's average worker
     most_blocks: dict[Role, int]  # that any of its workers ever touched
     stride: int
@@ -47,21 +47,24 @@ class Outcome:
 class _Model:
     """A worker that only adds up what its steps would take. Each stands for `stride` steps."""
 
-    def __init__(self, design: Design, stride: int) -> None:
-        self.blocks, self._pace, self._stride, self._seconds = NoBlocks(), design.pace, stride, 0.0
+    def __init__(self, design: WorkerDesign, stride: int) -> None:
+        self.blocks, self._pace, self._stride, self._seconds = NullBlockStorage(), design.pace, stride, 0.0
         self.cache, self._touched = (
-            StateCache(design.layout, design.blocks, self.blocks, design.options.prefix_cache),
+            KVCacheManager(design.layout, design.blocks, self.blocks, design.options.prefix_cache),
             0,
         )
 
     def run(self, plan: StepPlan) -> StepResult:
         streams = [span.start for span in plan.spans if len(span.tokens) == 1]
         rows = sum(len(span.tokens) for span in plan.spans) - len(streams)
-        steps = self._stride if streams else ceil_div(rows, MAX_STEP_TOKENS)
+        steps = self._stride if streams else ceil_div(rows, MAX_NUM_BATCHED_TOKENS)
         middle = sum((span.start + span.end) / 2 * len(span.tokens) for span in plan.spans if len(span.tokens) > 1)
         start = max(0, middle / rows - rows / steps / 2) if rows else 0
         step = self._pace.step(len(streams), sum(streams) / max(1, len(streams)), rows / steps, start)
-        filled, self._touched = (self.cache.touched - self._touched) * self.cache.layout.block_bytes, self.cache.touched
+        filled, self._touched = (
+            (self.cache.num_touched_blocks - self._touched) * self.cache.layout.block_bytes,
+            self.cache.num_touched_blocks,
+        )
         self._seconds = steps * sum(step.values()) + filled * self._pace.fill_seconds
         return [SpanResult([0] * len(span.draws)) for span in plan.spans]
 
@@ -70,8 +73,8 @@ class _Model:
 
 
 class Simulation:
-    def __init__(self, cell: Cell, device: Device, traffic: Traffic, workload: Workload) -> None:
-        self._traffic, self._timeline, self._timings = traffic, Timeline(), list[Timing]()
+    def __init__(self, cell: Deployment, device: DeviceProfile, traffic: Traffic, workload: Workload) -> None:
+        self._traffic, self._timeline, self._timings = traffic, Timeline(), list[RequestTiming]()
         replies = sum(turn.output_length for turns in traffic.turns for turn in turns)
         # A reply still takes several steps, so that streams come and go as they would.
         shortest = max(1, replies // sum(map(len, traffic.turns)) // 8)
@@ -79,38 +82,44 @@ class Simulation:
         design = cell["decode"][0]
 
         def seconds_of(message: Message, payload: Payload) -> float:
-            return design.snapshot_bytes[message.kind] / device.network_bandwidth if isinstance(message, Piece) else 0
+            return (
+                design.serialized_bytes[message.kind] / device.network_bandwidth if isinstance(message, KVChunk) else 0
+            )
 
-        self._network = Network(self._timeline, seconds_of, LATENCY_SECONDS)
-        self._front = Dispatcher("plan", map(str, count()), design.options.prefix_cache, encodes_apart=False)
+        self._network = SimulatedNetwork(self._timeline, seconds_of, LATENCY_SECONDS)
+        self._front = Dispatcher("plan", map(str, count()), design.options.prefix_cache, has_encode_workers=False)
         self._pools = {role: [self._start(role, n, own) for n in range(size)] for role, (own, size) in cell.items()}
-        self._times = arrivals(workload, traffic.turns)
-        self._waiting, self._places = deque[int](), workload.at_once
+        self._times = arrival_times(workload, traffic.turns)
+        self._waiting, self._places = deque[int](), workload.max_concurrency
 
-    def run(self) -> Outcome:
+    def run(self) -> SimulationResult:
         self._timeline.run()
         self._began = self._timeline.now  # once every worker has reported
         for number, times in enumerate(self._times):
             self._timeline.at(self._began + times[0], partial(self._arrive, number))
         self._timeline.run()
         busy = {role: sum(each.busy_seconds for each, _ in own) / len(own) for role, own in self._pools.items()}
-        blocks = {role: max(cache.touched for _, cache in own) for role, own in self._pools.items()}
-        return Outcome(self._timings, busy, blocks, self._stride)
+        blocks = {role: max(cache.num_touched_blocks for _, cache in own) for role, own in self._pools.items()}
+        return SimulationResult(self._timings, busy, blocks, self._stride)
 
-    def _start(self, role: Role, number: int, design: Design) -> tuple[Process, StateCache]:
-        model, usual = _Model(design, self._stride), Limits()
-        limits = Limits(usual.step_tokens * self._stride, usual.prefill_beside_streams * self._stride, replay_tokens=0)
-        process = Process(self._network, Address(role, number), model.spent, nap_seconds=1.0)
+    def _start(self, role: Role, number: int, design: WorkerDesign) -> tuple[SimulatedWorker, KVCacheManager]:
+        model, usual = _Model(design, self._stride), SchedulerConfig()
+        limits = SchedulerConfig(
+            usual.max_num_batched_tokens * self._stride,
+            usual.max_prefill_tokens_beside_decode * self._stride,
+            replay_tokens=0,
+        )
+        process = SimulatedWorker(self._network, Address(role, number), model.spent, poll_seconds=1.0)
         process.stepper = engine = Engine(
             scheduler := Scheduler(model.cache, limits), model, Metrics("plan", scheduler)
         )
-        terms = Terms(b"", dict.fromkeys(design.snapshot_bytes, 0), 0)
-        process.station = Station(engine, terms, process.connect, self._timeline.clock, _no_guide)
+        terms = EndpointConfig(b"", dict.fromkeys(design.serialized_bytes, 0), 0)
+        process.endpoint = WorkerEndpoint(engine, terms, process.connect, self._timeline.clock, _no_guide)
         link, directory = (
             self._network.connect(self._front, process.address),
-            Directory(design.layout.checkpoint_blocks > 0),
+            PrefixIndex(design.layout.snapshot_blocks > 0),
         )
-        self._front.join(Member(f"{role}-{number}", role, process.address, link, directory))
+        self._front.add_worker(WorkerHandle(f"{role}-{number}", role, process.address, link, directory))
         return process, model.cache
 
     def _arrive(self, conversation: int) -> None:
@@ -122,16 +131,16 @@ class Simulation:
 
     def _ask(self, conversation: int, index: int) -> None:
         turn, due = self._traffic.turns[conversation][index], self._timeline.now
-        heard: list[tuple[float, Update]] = []
+        heard: list[tuple[float, EngineOutput]] = []
 
-        def listen(update: Update) -> None:
+        def listen(update: EngineOutput) -> None:
             if not heard:
                 heard.append((self._timeline.now, update))
             if update.finish_reason:
                 first, opening = heard[0]
                 seconds = (self._timeline.now - first) * (turn.output_length - 1) / max(1, (steps - 1) * self._stride)
-                sizes = turn.input_length, opening.cached_tokens, turn.output_length
-                self._timings.append(Timing(due, first, first + seconds, *sizes))
+                sizes = turn.input_length, opening.num_cached_tokens, turn.output_length
+                self._timings.append(RequestTiming(due, first, first + seconds, *sizes))
                 self._go_on(conversation, index + 1)
 
         steps, prompt = 1 + ceil_div(turn.output_length - 1, self._stride), self._traffic.prompt(conversation, turn)
@@ -147,5 +156,5 @@ class Simulation:
             self._places += 1
 
 
-def _no_guide(rules: Rules) -> NoReturn:
+def _no_guide(rules: GrammarSpec) -> NoReturn:
     raise NotImplementedError("a simulated request has no grammar")

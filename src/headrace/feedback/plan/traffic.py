@@ -10,7 +10,7 @@ import numpy as np
 from headrace.core.errors import LoadError
 from headrace.core.sizes import ceil_div
 from headrace.core.tokens import Tokens
-from headrace.feedback.bench.workload import Conversations, Turn
+from headrace.feedback.bench.workload import Conversations, TraceRequest
 
 _SCALES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400}
@@ -25,7 +25,7 @@ def tokens_per_second(demand: str) -> float:
 
 
 @dataclass(frozen=True)
-class Summary:
+class TrafficSummary:
     """Means of a request."""
 
     longest: int  # of any, with its reply
@@ -40,9 +40,9 @@ class Traffic:
     """Some conversations, repeated or cut to at least `requests`. Each repeat has other tokens."""
 
     def __init__(self, source: Conversations, requests: int | None = None) -> None:
-        self._block, self._own_tokens = source.block, 0
+        self._block, self._own_tokens = source.block_size, 0
         self._names: dict[tuple[int, int], int] = {}
-        self.turns: list[list[Turn]] = []
+        self.turns: list[list[TraceRequest]] = []
         self._originals, left = len(source.turns), requests or sum(map(len, source.turns))
         for turns in cycle(source.turns):
             if left <= 0:
@@ -50,7 +50,7 @@ class Traffic:
             self.turns.append(turns)
             left -= len(turns)
 
-    def prompt(self, conversation: int, turn: Turn) -> Tokens:
+    def prompt(self, conversation: int, turn: TraceRequest) -> Tokens:
         """A block is one number over and over: the simulated model reads no token."""
         repeat, self._own_tokens = conversation // self._originals, self._own_tokens + 1
         names = turn.hash_ids[: ceil_div(turn.input_length, self._block)]
@@ -60,7 +60,7 @@ class Traffic:
         tokens[: len(known)] = known
         return array("i", tokens.tobytes())
 
-    def summary(self, reuses: bool) -> Summary:
+    def summary(self, reuses: bool) -> TrafficSummary:
         seen, rows = set[tuple[int, int]](), []
         for number, turns in enumerate(self.turns):
             for turn in turns:
@@ -71,4 +71,4 @@ class Traffic:
         prompt, fresh, reply = np.array(rows, float).T
         contexts = np.average(prompt - fresh / 2, weights=fresh), np.average(prompt + reply / 2, weights=reply)
         means = map(float, (prompt.mean(), fresh.mean(), reply.mean(), *contexts))
-        return Summary(int((prompt + reply).max()), *means)
+        return TrafficSummary(int((prompt + reply).max()), *means)

@@ -13,7 +13,7 @@ import socket
 from fastapi import HTTPException
 
 from headrace.core.errors import LoadError
-from headrace.feedback.servers import Server
+from headrace.feedback.servers import ServerClient
 
 TOKEN_BYTES = 16
 OPEN_SECONDS = 10  # The port is closed again after this long.
@@ -45,8 +45,8 @@ class TokenPort:
         writer.close()
 
 
-def fetch_token(server: Server) -> str:
-    port = server.ask("POST", "/trace/token-port", {}).json()["port"]
+def fetch_token(server: ServerClient) -> str:
+    port = server.request("POST", "/trace/token-port", {}).json()["port"]
     try:
         with socket.create_connection(("127.0.0.1", port), OPEN_SECONDS) as connection:
             return connection.recv(TOKEN_BYTES, socket.MSG_WAITALL).hex()

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from headrace.core.costs import Extent, Formula, Machine
 from headrace.feedback.report import Place
 
-MOST_SECONDS = 60
+MAX_TRACE_SECONDS = 60
 MOST_OPS = 400_000
 ENGINE = "engine"
 

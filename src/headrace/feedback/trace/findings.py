@@ -7,9 +7,9 @@ from headrace.feedback import units
 from headrace.feedback.places import in_any_layer
 from headrace.feedback.report import Finding, Place, Report, Row
 from headrace.feedback.target import Target
-from headrace.feedback.trace import accounts as causes
+from headrace.feedback.trace import attribution as causes
 from headrace.feedback.trace import ranks
-from headrace.feedback.trace.accounts import Accounts, OpAccount, account_for, phase_of
+from headrace.feedback.trace.attribution import Accounts, OpAccount, attribute_time, phase_of
 from headrace.feedback.trace.capture import ENGINE, Capture, Interval
 from headrace.feedback.trace.stalls import holders
 
@@ -24,8 +24,8 @@ LONG_HOLD_SECONDS = 0.01  # twice the time after which CPython takes the GIL fro
 Ranked = tuple[float, Finding]
 
 
-def analyse(capture: Capture, target: Target) -> Report:
-    accounts, machine = account_for(capture), capture.machine
+def analyze(capture: Capture, target: Target) -> Report:
+    accounts, machine = attribute_time(capture), capture.machine
     report = Report(command="trace", target=str(target))
     report.setup = dict(backend=capture.backend, seconds=accounts.seconds, steps=len(accounts.steps))
     report.setup |= dict(
@@ -44,7 +44,7 @@ def analyse(capture: Capture, target: Target) -> Report:
         for won, finding in sorted(ranked, key=lambda pair: -pair[0])
         if won >= WORTH_A_NOTE * accounts.busy_seconds
     ]
-    report.rank()
+    report.sort_findings()
     report.tables = {
         "attribution": [
             dict(cause=cause, seconds=time / 1e9, share=time / 1e9 / accounts.seconds)
@@ -76,7 +76,10 @@ def _ops(accounts: Accounts, target: Target) -> Iterator[Ranked]:
         )
         evidence += f" Each call launches {a.site.kernels} kernels." if a.site.kernels > 1 else ""
         is_far = share < FAR_FROM_THE_ROOF and a.seconds > LONG_CALL_SECONDS * a.calls
-        pattern, model = ":".join(filter(None, (place.op, label))), Target("MODEL") if target.is_url else target.alone
+        pattern, model = (
+            ":".join(filter(None, (place.op, label))),
+            Target("MODEL") if target.is_url else target.single_process,
+        )
         can_run_alone = a.phase in ("prefill", "decode") and place.op not in ("take_rows", "log_probabilities")
         yield (
             a.winnable_seconds,

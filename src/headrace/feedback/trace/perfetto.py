@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from headrace.feedback.trace.accounts import phase_of
+from headrace.feedback.trace.attribution import phase_of
 from headrace.feedback.trace.capture import ENGINE, Capture, RankCapture
 
 MOST_THREAD_TRACKS = 4  # each repeats every op

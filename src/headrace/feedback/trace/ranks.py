@@ -7,7 +7,7 @@ from headrace.feedback import units
 from headrace.feedback.places import in_any_layer
 from headrace.feedback.report import Finding, Place, Row
 from headrace.feedback.target import Target
-from headrace.feedback.trace.accounts import COLLECTIVES, Accounts
+from headrace.feedback.trace.attribution import COLLECTIVES, Accounts
 from headrace.feedback.trace.capture import Capture, RankCapture
 
 STRAGGLER_ALARM = 0.2  # of the time in which the engine had work

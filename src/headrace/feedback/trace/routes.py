@@ -8,10 +8,10 @@ from fastapi import FastAPI, HTTPException, Request, Response
 from pydantic import BaseModel, Field
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from headrace.api.http import json_response, parse, read_body
+from headrace.api.http import json_response, parse_body, read_body
 from headrace.feedback.trace.access import TokenPort
-from headrace.feedback.trace.capture import MOST_SECONDS, Exchange, now
-from headrace.feedback.trace.tapes import Tape
+from headrace.feedback.trace.capture import MAX_TRACE_SECONDS, Exchange, now
+from headrace.feedback.trace.session import ProfilerSession
 from headrace.service.service import Service
 
 MAX_BODY_BYTES = 1000
@@ -22,7 +22,7 @@ class _Authorised(BaseModel):
 
 
 class _Start(_Authorised):
-    seconds: Annotated[float, Field(gt=0, le=MOST_SECONDS)]  # after which it stops by itself
+    seconds: Annotated[float, Field(gt=0, le=MAX_TRACE_SECONDS)]  # after which it stops by itself
 
 
 class Traceable:
@@ -31,7 +31,7 @@ class Traceable:
     def __init__(self, app: FastAPI, service: Service) -> None:
         self._app: ASGIApp = app
         self._service, self._turn = service, asyncio.Lock()
-        self._tape: Tape | None = None
+        self._tape: ProfilerSession | None = None
         self._token_port = TokenPort()
         app.post("/trace/token-port", include_in_schema=False)(self._open_token_port)
         app.post("/trace/start", include_in_schema=False)(self._start)
@@ -54,17 +54,17 @@ class Traceable:
 
     async def _start(self, request: Request) -> Response:
         body = await read_body(request, MAX_BODY_BYTES)
-        self._token_port.require(parse(_Authorised, body or b"{}").token)
-        seconds = parse(_Start, body).seconds
+        self._token_port.require(parse_body(_Authorised, body or b"{}").token)
+        seconds = parse_body(_Start, body).seconds
         async with self._turn:
             if self._tape and self._tape.is_recording:
                 raise HTTPException(409, "this server is being traced already")
-            self._tape = await asyncio.to_thread(Tape, self._service, seconds)
+            self._tape = await asyncio.to_thread(ProfilerSession, self._service, seconds)
         return json_response({})
 
     async def _stop(self, request: Request) -> Response:
         body = await read_body(request, MAX_BODY_BYTES)
-        self._token_port.require(parse(_Authorised, body or b"{}").token)
+        self._token_port.require(parse_body(_Authorised, body or b"{}").token)
         async with self._turn:
             if not (tape := self._tape):
                 raise HTTPException(409, "no trace was started")

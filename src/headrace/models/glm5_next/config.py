@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from headrace.core.state import PAGE_TOKENS
-from headrace.models.base import MAX_EXPERTS, MAX_LAYERS, TextConfig
-from headrace.models.sight import GridConfig
+from headrace.models.base import MAX_EXPERTS, MAX_LAYERS, ModelConfig
+from headrace.models.multimodal import GridConfig
 
 # The release, and two generations of transformers, each have their own word for the sparse layers.
 LayerType = Literal["linear_attention", "deepseek_sparse_attention", "indexed_attention", "full_attention"]
@@ -27,7 +27,7 @@ class VisionConfig(GridConfig):
     rms_norm_eps: PositiveFloat = 1e-5
 
 
-class GlmConfig(TextConfig):
+class GlmConfig(ModelConfig):
     """Sizes have no defaults here: those of transformers' class differ from the release's."""
 
     num_hidden_layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]

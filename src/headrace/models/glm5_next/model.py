@@ -2,25 +2,25 @@
 
 from torch import Tensor
 
-from headrace.layers.block import Sublayer
-from headrace.layers.kit import Kit
+from headrace.layers.build_context import BuildContext
+from headrace.layers.decoder_layer import Sublayer
+from headrace.layers.hyper_connection import HyperConnection
 from headrace.layers.latent_attention import Indexer
 from headrace.layers.mlp import Mlp
-from headrace.layers.streams import HyperConnection
 from headrace.models.base import Family
 from headrace.models.glm5_next.config import GlmConfig
-from headrace.models.glm5_next.sight import GlmSight
+from headrace.models.glm5_next.processor import GlmSight
 from headrace.models.glm5_next.sublayers import connection, delta_attention, draft_layer, experts, latent_attention
 from headrace.models.glm5_next.tensors import TEXT, VISION, schema
-from headrace.models.glm5_next.tower import GlmTower
+from headrace.models.glm5_next.vision import GlmTower
 from headrace.ops.batch import Batch
 from headrace.ops.types import STREAMS
 
 
-class Glm:
-    def __init__(self, c: GlmConfig, kit: Kit) -> None:
+class GlmModel:
+    def __init__(self, c: GlmConfig, kit: BuildContext) -> None:
         self.ops, text = kit.ops, kit.at(TEXT)
-        self.embedding = text.weights.table("embed_tokens.weight")
+        self.embed_tokens = text.weights.table("embed_tokens.weight")
         self.sublayers: list[tuple[HyperConnection, Sublayer]] = []
         for index in range(c.num_hidden_layers):
             layer = text.at(f"layers.{index}")
@@ -37,23 +37,23 @@ class Glm:
             self.sublayers.append((connection(c, layer, "hc_attn", "input_layernorm"), attention))
             self.sublayers.append((connection(c, layer, "hc_ffn", "post_attention_layernorm"), mlp))
         self.norm = text.norm("norm", c.rms_norm_eps)
-        self.head = kit.head()
-        self.draft = draft_layer(c, text.at(f"layers.{c.num_hidden_layers}"), self.embedding)
-        self.tower = tower(c, kit)
+        self.lm_head = kit.head()
+        self.draft = draft_layer(c, text.at(f"layers.{c.num_hidden_layers}"), self.embed_tokens)
+        self.vision_tower = tower(c, kit)
 
     def __call__(self, batch: Batch) -> Tensor:
-        streams = self.ops.embed(self.embedding, batch, STREAMS)
+        streams = self.ops.embed(self.embed_tokens, batch, STREAMS)
         for connect, sublayer in self.sublayers:
             connect(streams, sublayer, batch)
         hidden = self.ops.merge_streams(streams, self.norm)
         if self.draft:
-            self.draft.follow(hidden, batch)
+            self.draft.update_caches(hidden, batch)
         return hidden
 
 
-def tower(c: GlmConfig, kit: Kit) -> GlmTower | None:
+def tower(c: GlmConfig, kit: BuildContext) -> GlmTower | None:
     own = kit.for_tower().at(VISION)
-    return GlmTower(c.vision, own) if c.vision and kit.pictures and own.weights.holds("post_layernorm.weight") else None
+    return GlmTower(c.vision, own) if c.vision and kit.images and own.weights.holds("post_layernorm.weight") else None
 
 
-FAMILY = Family(GlmConfig.parse, schema, Glm, GlmSight, tower)
+FAMILY = Family(GlmConfig.parse, schema, GlmModel, GlmSight, tower)

@@ -7,9 +7,9 @@ import torch
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
-from headrace.models.base import MAX_EXPERTS, MAX_LAYERS, TextConfig
-from headrace.models.sight import GridConfig
-from headrace.ops.batch import AXES, PLACE_COLUMNS
+from headrace.models.base import MAX_EXPERTS, MAX_LAYERS, ModelConfig
+from headrace.models.multimodal import GridConfig
+from headrace.ops.batch import MROPE_AXES, MROPE_COLUMNS
 
 
 class Rope(BaseModel):
@@ -32,7 +32,7 @@ class VisionConfig(GridConfig):
         return math.isqrt(self.num_position_embeddings)
 
 
-class QwenConfig(TextConfig):
+class QwenConfig(ModelConfig):
     num_hidden_layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
     mtp_num_hidden_layers: Literal[0, 1] = 1
     mtp_use_dedicated_embeddings: Literal[False] = False
@@ -72,8 +72,8 @@ class QwenConfig(TextConfig):
         return cls.model_validate(fields | {"vision": None, "is_text_only": True})
 
     @property
-    def picture_width(self) -> int:
-        return self.hidden_size + PLACE_COLUMNS
+    def image_embedding_size(self) -> int:
+        return self.hidden_size + MROPE_COLUMNS
 
     @property
     def turned(self) -> int:
@@ -88,7 +88,7 @@ class QwenConfig(TextConfig):
     def frequencies(self) -> tuple[Tensor, Tensor]:
         """With the axis that each follows: time, height and width in turn, and time once an axis has its share."""
         rope, index = self.rope_parameters, torch.arange(self.turned // 2)
-        axes = index % AXES * (index // AXES < torch.tensor(rope.mrope_section)[index % AXES])
+        axes = index % MROPE_AXES * (index // MROPE_AXES < torch.tensor(rope.mrope_section)[index % MROPE_AXES])
         return 1.0 / rope.rope_theta ** (2 * index.float() / self.turned), axes
 
     @model_validator(mode="after")

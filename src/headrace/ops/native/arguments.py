@@ -6,7 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 from torch import Tensor
 
-from headrace.comm.mesh import Group
+from headrace.comm.mesh import RankGroup
 from headrace.core.state import PerSequence, PerToken
 from headrace.ops.batch import Batch
 from headrace.ops.matrix import Matrix
@@ -58,7 +58,7 @@ def matrix(weights: Matrix) -> Words:
 def batch(step: Batch) -> Words:
     tables = step.tables
     layout = step.pool.layout
-    sizes = RowCount(step.rows), layout.block_bytes, layout.slot_blocks, layout.checkpoint_blocks
+    sizes = RowCount(step.rows), layout.block_bytes, layout.slot_blocks, layout.snapshot_blocks
     return tables.span_of, tables.spans, tables.blocks, step.pool.memory, *sizes
 
 
@@ -81,10 +81,10 @@ def slot_state(spec: PerSequence, step: Batch) -> Words:
     return step.pool.places[spec], spec.parts, spec.entries, spec.width, spec.format
 
 
-def communicator(group: Group) -> Words:
+def communicator(group: RankGroup) -> Words:
     if not group.link:  # The ranks are not connected, so this call is only being recorded and will never run.
         return 0, 0, group.rank, group.size, 0
-    return group.link.mailboxes, group.link.stride, group.rank, group.size, group.link.board.failed
+    return group.link.mailboxes, group.link.stride, group.rank, group.size, group.link.shared_region.failed
 
 
 def selection(chosen: Selection | None) -> Words:

@@ -16,7 +16,7 @@ PATH = str(resources.files("headrace.ops.native") / "libheadrace.so")
 THREAD_SCRATCH_BYTES = 2 << 20  # as in native/pool.h
 # The columns of a kernel's record, as in native/library.h. From THREADS on, there is one for each thread.
 START, END, WORK, THREADS = range(4)
-Records = NDArray[np.int64]
+KernelRecords = NDArray[np.int64]
 
 
 def _load() -> ctypes.CDLL:
@@ -53,7 +53,7 @@ class Runtime:
 
     def __init__(self, instruction_set: str, threads: int) -> None:
         self._library, self._threads = _load(), threads
-        self.listener: Callable[[Records], None] | None = None  # if there is one, kernels are timed for it
+        self.listener: Callable[[KernelRecords], None] | None = None  # if there is one, kernels are timed for it
         self._handle = self._library.headrace_open(instruction_set.encode(), threads)
         if not self._handle:
             raise LoadError(f"cannot start {threads} threads of {instruction_set} kernels on this machine")

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from headrace.ops.batch import Batch
 from headrace.ops.reference.attention import AttentionOps
+from headrace.ops.reference.distributed import DistributedOps
 from headrace.ops.reference.matrices import MatrixOps
-from headrace.ops.reference.ranks import RankOps
 from headrace.ops.reference.recurrent import RecurrentOps
 from headrace.ops.reference.rows import RowOps
 from headrace.ops.reference.sampling import SamplingOps
@@ -19,7 +19,7 @@ from headrace.ops.types import Staged
 SCRATCH_ALLOWANCE = 256 << 20
 
 
-class Ops(MatrixOps, RowOps, RecurrentOps, AttentionOps, RankOps, SamplingOps):
+class Ops(MatrixOps, RowOps, RecurrentOps, AttentionOps, DistributedOps, SamplingOps):
     """Another back end subclasses this and overrides the ops that it has.
 
     Activations are float32 [rows, width], with contiguous rows. A forward pass may call ops and slice columns, and

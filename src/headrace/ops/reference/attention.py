@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headrace.core.state import Format, PerToken, PerWindow
 from headrace.ops.batch import Batch
-from headrace.ops.reference.stores import change_basis, read_entries, read_window, update_window, write_entries
+from headrace.ops.reference.state_access import change_basis, read_entries, read_window, update_window, write_entries
 from headrace.ops.types import Norm, Selection
 
 # Queries are handled this many at a time, so that a whole chunk's scores against a long context are never in memory at
@@ -71,7 +71,7 @@ class AttentionOps:
         The earliest pool wins a tie. Unless the cache is float32, q and the keys are rounded to BF16.
         """
         chosen = torch.zeros(len(q), budget, dtype=torch.int32, device=self.device)
-        for row, scores in pool_scores(q, head_weights, pooled, budget, batch):
+        for row, scores in indexer_scores(q, head_weights, pooled, budget, batch):
             chosen[row] = scores.argsort(descending=True, stable=True)[:budget].sort().values
         return Selection(chosen, pooled.tokens_per_entry)
 
@@ -125,7 +125,7 @@ def _visible_keys(start: int, rows: slice, selection: Selection | None, device: 
     return key_positions.minimum(positions), key_positions <= positions
 
 
-def pool_scores(
+def indexer_scores(
     q: Tensor, head_weights: Tensor, pooled: PerToken, budget: int, batch: Batch
 ) -> Iterator[tuple[int, Tensor]]:
     """Yields each row that has more complete pools than the budget, with the scores of those that this rank owns."""

@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.core.state import Format
-from headrace.ops.matrix import STRIP, Matrix, rotation_of
+from headrace.ops.matrix import STRIP, Matrix, hadamard_size
 from headrace.ops.memory import DTYPES
-from headrace.ops.reference.nibbles import expand, shorten
+from headrace.ops.reference.int4 import dequantize_int4, quantize_int4
 from headrace.ops.types import Router, Routing
 
 MAX_DEQUANTIZED_VALUES = 1 << 24  # Integer weights are converted to floats this many at a time, to bound the memory.
@@ -28,9 +28,9 @@ class MatrixOps:
         if matrix.scales is not None and matrix.sums is not None:
             rows, scales = quantize(rows.float())
             # Weights and activations are both rotated, which multiplies their product by the Hadamard size.
-            matrix.scales[group, channels] = scales[:, 0] / rotation_of(matrix.shape.columns)
+            matrix.scales[group, channels] = scales[:, 0] / hadamard_size(matrix.shape.columns)
             if matrix.shape.storage is Format.INT4:
-                rows = shorten(rows)
+                rows = quantize_int4(rows)
             matrix.sums[group, channels] = _integer_weights(rows, matrix).sum(1).int()
         words = rows.to(matrix.data.dtype).unflatten(1, (-1, matrix.data.shape[-1]))
         matrix.data[group, channels // STRIP, :, channels % STRIP] = words
@@ -97,7 +97,7 @@ def multiply(x: Tensor, matrix: Matrix, group: int) -> Tensor:
 
 def _integer_weights(rows: Tensor, matrix: Matrix) -> Tensor:
     """Returns stored INT8 or INT4 rows as the INT8 weights that they stand for, in float32."""
-    return expand(rows, matrix.shape.columns) if matrix.shape.storage is Format.INT4 else rows.float()
+    return dequantize_int4(rows, matrix.shape.columns) if matrix.shape.storage is Format.INT4 else rows.float()
 
 
 def swiglu_of_strips(strips: Tensor, limit: float) -> Tensor:
@@ -112,7 +112,7 @@ def clamped_swiglu(gate: Tensor, up: Tensor, limit: float) -> Tensor:
 
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     """Rotates rows and rounds them to integers in [-127, 127]. Returns those, as floats, and the scales, [rows, 1]."""
-    rotated = hadamard(x, rotation_of(x.shape[1]))
+    rotated = hadamard(x, hadamard_size(x.shape[1]))
     max_abs = rotated.abs().amax(1, keepdim=True).clamp(min=1e-30)
     # Both operands of a division must be tensors. With a Python number, torch may multiply by a reciprocal instead,
     # which rounds twice.

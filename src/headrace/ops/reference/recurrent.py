@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.core.plan import Span
-from headrace.core.state import PerWindow, Ring
-from headrace.ops.batch import AXES, PLACE_COLUMNS, Batch, StatePool
-from headrace.ops.reference.stores import read_slot, read_window, update_window, write_slot
+from headrace.core.state import PerWindow, ReplayBuffer
+from headrace.ops.batch import MROPE_AXES, MROPE_COLUMNS, Batch, StatePool
+from headrace.ops.reference.state_access import read_slot, read_window, update_window, write_slot
 from headrace.ops.types import Decay
 
 
@@ -42,12 +42,12 @@ class RecurrentOps:
         """
         tables = batch.tables
         out = torch.zeros(batch.rows, window.width, device=self.device)
-        text = torch.eye(PLACE_COLUMNS)[AXES]
+        text = torch.eye(MROPE_COLUMNS)[MROPE_AXES]
         offsets = torch.where(tables.tokens[: batch.rows, None] < 0, tables.places[: batch.rows], text).to(self.device)
         for span, rows in batch:
-            advance = offsets[rows, AXES:]
-            counter = read_window(batch.pool, window, span, out[:0], 1)[0, AXES] + advance.cumsum(0) - advance
-            out[rows, :PLACE_COLUMNS] = counter + offsets[rows]
+            advance = offsets[rows, MROPE_AXES:]
+            counter = read_window(batch.pool, window, span, out[:0], 1)[0, MROPE_AXES] + advance.cumsum(0) - advance
+            out[rows, :MROPE_COLUMNS] = counter + offsets[rows]
         self.remember(out, window, batch)
         return out
 
@@ -62,7 +62,9 @@ class RecurrentOps:
         self.remember(x, window, batch)
         return out
 
-    def delta_rule(self, qkv: Tensor, forget: Tensor, beta: Tensor, decay: Decay, ring: Ring, batch: Batch) -> Tensor:
+    def delta_rule(
+        self, qkv: Tensor, forget: Tensor, beta: Tensor, decay: Decay, ring: ReplayBuffer, batch: Batch
+    ) -> Tensor:
         """Computes linear attention by the gated delta rule, and returns [rows, heads * dim].
 
         `beta` is [rows, heads], and `Decay` gives the shape of `forget`. `qkv` is [rows, 2 + heads per key head, key
@@ -89,7 +91,7 @@ class RecurrentOps:
         decays = (-negative_log_decay).exp().expand_as(k)
         out = v.new_empty(v.shape)
         for span, rows in batch:
-            s = replayed(batch.pool, ring, span)
+            s = replay_state(batch.pool, ring, span)
             buffered = read_slot(batch.pool, ring, span.slot)
             committed = span.end - span.unsettled
             # The state is written to the span's own slot after its committed tokens, and to each snapshot's blocks.
@@ -106,16 +108,16 @@ class RecurrentOps:
             write_slot(batch.pool, ring, span.slot, buffered)
         return torch.flatten(out, 1)
 
-    def settle(self, ring: Ring, batch: Batch) -> None:
+    def settle(self, ring: ReplayBuffer, batch: Batch) -> None:
         """Commits each span's pending tokens from the replay buffer to its stored state. Its own tokens are not
         used.
         """
         for span in batch.spans:
-            state = replayed(batch.pool, ring, span)
+            state = replay_state(batch.pool, ring, span)
             write_slot(batch.pool, ring.state, span.slot, state.transpose(0, 1).flatten(1))
 
 
-def replayed(pool: StatePool, replay_buffer: Ring, span: Span) -> Tensor:
+def replay_state(pool: StatePool, replay_buffer: ReplayBuffer, span: Span) -> Tensor:
     """Returns the state at the span's start, [heads, key, value]: the stored one with its pending tokens replayed."""
     heads = replay_buffer.parts
     dim = replay_buffer.state.entries

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headrace.ops.batch import AXES, Batch
+from headrace.ops.batch import MROPE_AXES, Batch
 from headrace.ops.reference.matrices import clamped_swiglu
 from headrace.ops.types import STREAM_GATES, STREAMS, Activation, Norm, StreamGates
 
@@ -67,7 +67,7 @@ class RowOps:
 
         `frequencies` is [3 axes, pairs]. Each pair's frequency is zero on every axis but its own.
         """
-        angles = (places[:, :AXES, None] * frequencies).sum(1)
+        angles = (places[:, :MROPE_AXES, None] * frequencies).sum(1)
         return torch.cat([angles.cos(), angles.sin()], 1)
 
     def rotate(self, x: Tensor, angles: Tensor, dim: int = 0) -> None:

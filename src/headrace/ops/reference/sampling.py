@@ -7,19 +7,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from headrace.core.plan import NOT_FINITE, Draw
-from headrace.ops.draws import offset_arrays, tabulate, uniforms
+from headrace.core.plan import NOT_FINITE, SamplingMetadata
+from headrace.ops.sampling_tables import build_sampling_tables, offset_arrays, uniform_noise
 
 
 class SamplingOps:
-    def sample(self, logits: Tensor, draws: Sequence[tuple[int, Draw]]) -> list[int]:
+    def sample(self, logits: Tensor, draws: Sequence[tuple[int, SamplingMetadata]]) -> list[int]:
         """Samples a token for each pair of a row of `logits` and its sampling metadata.
 
         The token is NOT_FINITE if the row holds a NaN, or its largest logit is infinite.
         """
         tokens = []
         for row, metadata in draws:
-            records, _, _ = tabulate([(row, metadata)])
+            records, _, _ = build_sampling_tables([(row, metadata)])
             x = logits[row].cpu().numpy().copy()
             penalized_tokens = np.frombuffer(metadata.penalised, np.int32)
             x[penalized_tokens] = np.where(
@@ -58,5 +58,5 @@ def _sample_row(x: NDArray[np.float32], record: np.void) -> int:
         last_kept = np.searchsorted(ranked.cumsum(), record["top_p"] * weights.sum())
         weights[weights < ranked[last_kept]] = 0
     # This is the exponential form of the Gumbel-max trick. Each token has its own noise.
-    exponentials = -np.log1p(-uniforms(int(record["key"]), len(x)))
+    exponentials = -np.log1p(-uniform_noise(int(record["key"]), len(x)))
     return int((weights / exponentials).argmax())

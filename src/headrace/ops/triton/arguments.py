@@ -12,7 +12,7 @@ from triton.language import constexpr, tensor
 
 from headrace.core.state import PerSequence, PerToken
 from headrace.ops.batch import StatePool
-from headrace.ops.matrix import rotation_of
+from headrace.ops.matrix import hadamard_size
 from headrace.ops.triton.formats import FP8, INT8, hadamard, load_values, max_abs, store_values
 
 # These are the columns of a span's header, in the order in which `StepTables.fill` writes them, and then their number.
@@ -68,7 +68,7 @@ class PagedCache(NamedTuple):
             PARTS=constexpr(spec.parts),
             WIDTH=constexpr(spec.width),
             PADDED_WIDTH=constexpr(triton.next_power_of_2(spec.width)),
-            HADAMARD_SIZE=constexpr(rotation_of(spec.width)),
+            HADAMARD_SIZE=constexpr(hadamard_size(spec.width)),
             ENTRIES=constexpr(spec.entries),
             ENTRY_BYTES=constexpr(spec.part_bytes // spec.entries),
             TOKENS_PER_ENTRY=constexpr(spec.tokens_per_entry),

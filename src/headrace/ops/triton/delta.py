@@ -14,7 +14,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from headrace.core.sizes import ceil_div
-from headrace.core.state import Ring
+from headrace.core.state import ReplayBuffer
 from headrace.ops.batch import Batch
 from headrace.ops.triton.arguments import (
     BLOCK_TABLE,
@@ -56,7 +56,9 @@ class DeltaRuleInputs(NamedTuple):
 
 
 class TritonDeltaOps(KernelLauncher):
-    def delta_rule(self, qkv: Tensor, forget: Tensor, beta: Tensor, decay: Decay, ring: Ring, batch: Batch) -> Tensor:
+    def delta_rule(
+        self, qkv: Tensor, forget: Tensor, beta: Tensor, decay: Decay, ring: ReplayBuffer, batch: Batch
+    ) -> Tensor:
         heads = ring.parts
         dim = ring.state.entries
         lower_bound = float(decay.lower_bound or 0)
@@ -84,11 +86,11 @@ class TritonDeltaOps(KernelLauncher):
         self._launch_recurrent(inputs, ring, batch, Rows.of(out), chunked)
         return out
 
-    def settle(self, ring: Ring, batch: Batch) -> None:
+    def settle(self, ring: ReplayBuffer, batch: Batch) -> None:
         self._launch_recurrent(inputs=None, replay_buffer=ring, batch=batch, out=None, chunked=False)
 
     def _launch_recurrent(
-        self, inputs: DeltaRuleInputs | None, replay_buffer: Ring, batch: Batch, out: Rows | None, chunked: bool
+        self, inputs: DeltaRuleInputs | None, replay_buffer: ReplayBuffer, batch: Batch, out: Rows | None, chunked: bool
     ) -> None:
         grid = replay_buffer.parts, len(batch.spans)
         arguments = inputs, *self._state_arguments(replay_buffer, batch), out
@@ -101,7 +103,7 @@ class TritonDeltaOps(KernelLauncher):
             num_warps=8,
         )
 
-    def _state_arguments(self, replay_buffer: Ring, batch: Batch) -> tuple[SlotState, SlotState, StepArguments]:
+    def _state_arguments(self, replay_buffer: ReplayBuffer, batch: Batch) -> tuple[SlotState, SlotState, StepArguments]:
         return self._slot_state(replay_buffer.state, batch), self._slot_state(replay_buffer, batch), self._step(batch)
 
 

@@ -92,7 +92,7 @@ class KernelLauncher(Ops):
             memory=batch.pool.memory,
             block_bytes=layout.block_bytes,
             SLOT_BLOCKS=constexpr(layout.slot_blocks),
-            SNAPSHOT_BLOCKS=constexpr(layout.checkpoint_blocks),
+            SNAPSHOT_BLOCKS=constexpr(layout.snapshot_blocks),
         )
 
     def _slot_state(self, spec: PerSequence, batch: Batch) -> SlotState:

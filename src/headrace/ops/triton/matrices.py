@@ -13,7 +13,7 @@ from triton.language import constexpr, tensor
 
 from headrace.core.sizes import ceil_div
 from headrace.core.state import Format
-from headrace.ops.matrix import STRIP, Matrix, rotation_of
+from headrace.ops.matrix import STRIP, Matrix, hadamard_size
 from headrace.ops.triton.arguments import Rows
 from headrace.ops.triton.formats import INT4, INT8, dot, hadamard, load_values, max_abs, nearest_int, sigmoid
 from headrace.ops.triton.launching import KernelLauncher, column_tile, kernel, row_tile, tile_size
@@ -80,7 +80,7 @@ class TritonMatrixOps(KernelLauncher):
             CHANNELS=constexpr(shape.channels),
             COLUMNS=constexpr(shape.columns),
             ROW_BYTES=constexpr(shape.row_bytes),
-            GROUP_SIZE=constexpr(rotation_of(shape.columns)),
+            GROUP_SIZE=constexpr(hadamard_size(shape.columns)),
             STORAGE=constexpr(shape.storage.value),
             PRECISION=constexpr(shape.precision.value),
         )
@@ -112,7 +112,7 @@ class TritonMatrixOps(KernelLauncher):
             items,
             PIECES=x.shape[1] // columns,
             COLUMNS=columns,
-            HADAMARD_SIZE=rotation_of(columns),
+            HADAMARD_SIZE=hadamard_size(columns),
             BLOCK_ROWS=block_rows,
             BLOCK_COLUMNS=block_columns,
             enable_fp_fusion=False,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from headrace.comm.mesh import Group
+from headrace.comm.mesh import RankGroup
 from headrace.ops.batch import Batch
 from headrace.ops.reference import SCRATCH_ALLOWANCE
 from headrace.ops.triton.attention import TritonAttentionOps
@@ -49,10 +49,10 @@ class TritonOps(
 
     # The collectives go through the host, so once one has run, no forward pass is captured as a graph.
 
-    def sum_ranks(self, x: Tensor, group: Group) -> Tensor:
+    def sum_ranks(self, x: Tensor, group: RankGroup) -> Tensor:
         self._uses_collectives = True
         return super().sum_ranks(x, group)
 
-    def collect(self, x: Tensor, takes: Sequence[range], widest: int, group: Group) -> Tensor:
+    def collect(self, x: Tensor, takes: Sequence[range], widest: int, group: RankGroup) -> Tensor:
         self._uses_collectives = True
         return super().collect(x, takes, widest, group)

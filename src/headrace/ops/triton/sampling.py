@@ -9,28 +9,28 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from headrace.core.plan import NOT_FINITE, Draw
-from headrace.ops.draws import DRAW, EDIT, in_batches, tabulate
+from headrace.core.plan import NOT_FINITE, SamplingMetadata
+from headrace.ops.sampling_tables import LOGIT_EDIT, SAMPLING_RECORD, build_sampling_tables, split_into_batches
 from headrace.ops.triton.arguments import Rows
 from headrace.ops.triton.launching import KernelLauncher, kernel, tile_size
 from headrace.ops.triton.ranking import ordered_bits, radix_threshold
 
 # Kernels read a sampling record as 32-bit words. These are the word offsets of its fields.
 KEY, ROW, TOP_K, FIRST_EDIT, EDITS, MASK, TEMPERATURE, TOP_P, MIN_P = (
-    constexpr(field[1] // 4) for field in (DRAW.fields or {}).values()
+    constexpr(field[1] // 4) for field in (SAMPLING_RECORD.fields or {}).values()
 )
-RECORD_WORDS = constexpr(DRAW.itemsize // 4)
-EDIT_WORDS = constexpr(EDIT.itemsize // 4)
+RECORD_WORDS = constexpr(SAMPLING_RECORD.itemsize // 4)
+EDIT_WORDS = constexpr(LOGIT_EDIT.itemsize // 4)
 NOT_FINITE_TOKEN = constexpr(NOT_FINITE)
 
 
 class TritonSamplingOps(KernelLauncher):
-    def sample(self, logits: Tensor, draws: Sequence[tuple[int, Draw]]) -> list[int]:
-        return [token for batch in in_batches(draws) for token in self._sample(logits, batch)]
+    def sample(self, logits: Tensor, draws: Sequence[tuple[int, SamplingMetadata]]) -> list[int]:
+        return [token for batch in split_into_batches(draws) for token in self._sample(logits, batch)]
 
-    def _sample(self, logits: Tensor, draws: Sequence[tuple[int, Draw]]) -> list[int]:
+    def _sample(self, logits: Tensor, draws: Sequence[tuple[int, SamplingMetadata]]) -> list[int]:
         tables = []
-        for table in tabulate(draws):
+        for table in build_sampling_tables(draws):
             # An extra word keeps an empty table from becoming a null pointer.
             words = np.append(table.view(np.int32), np.int32(0))
             tables.append(self._to_device(torch.from_numpy(words)))

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.core.plan import MAX_SEQUENCES, MAX_STEP_TOKENS
+from headrace.core.plan import MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS
 from headrace.ops.batch import Batch, StepTables
 from headrace.ops.triton.arguments import BLOCK_TABLE, HEADER_WORDS, SNAPSHOT_TABLE
 
 # These are the lengths of `tokens`, `span_of` and `spans`. The block tables follow them in the same buffer.
-_FIXED_SIZES = MAX_STEP_TOKENS, MAX_STEP_TOKENS, MAX_SEQUENCES * HEADER_WORDS.value
+_FIXED_SIZES = MAX_NUM_BATCHED_TOKENS, MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS * HEADER_WORDS.value
 
 
 def pinned(values: Tensor, device: torch.device) -> Tensor:

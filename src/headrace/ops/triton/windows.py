@@ -13,7 +13,7 @@ from triton.language import constexpr, tensor
 
 from headrace.core.sizes import ceil_div
 from headrace.core.state import PerToken, PerWindow
-from headrace.ops.batch import AXES, Batch, StatePool
+from headrace.ops.batch import MROPE_AXES, Batch, StatePool
 from headrace.ops.triton.arguments import (
     BLOCK_TABLE,
     FIRST_ROW,
@@ -34,7 +34,7 @@ from headrace.ops.triton.formats import load_values, rounded, sigmoid, store_val
 from headrace.ops.triton.launching import KernelLauncher, column_tile, kernel, next_power_of_two, row_tile, tile_size
 from headrace.ops.types import Norm
 
-COUNTER_COLUMN = constexpr(AXES)
+COUNTER_COLUMN = constexpr(MROPE_AXES)
 
 
 class TritonWindowOps(KernelLauncher):

@@ -23,7 +23,7 @@ _FORMS = {
 }
 
 
-def read_arguments(text: str) -> Json:
+def parse_arguments(text: str) -> Json:
     """Of a call in the history. What is not a JSON object is kept as text, so that the model can see its mistake."""
     try:
         arguments = parse_json(replace_surrogates(text).strip().encode() or b"{}")
@@ -32,7 +32,7 @@ def read_arguments(text: str) -> Json:
     return arguments if isinstance(arguments, dict) else {"invalid_json": text}
 
 
-def types_of(parameters: Json, key: str) -> frozenset[str]:
+def argument_types(parameters: Json, key: str) -> frozenset[str]:
     """The JSON types that a tool's schema lets this argument have."""
     schemas = [_properties(each).get(key) for each in _branches(parameters, parameters)]
     listed = [schema for schema in schemas if schema is not None] or [parameters.get("additionalProperties")]

@@ -5,17 +5,19 @@ from dataclasses import replace
 from itertools import groupby
 
 from headrace.text.conversation import Content, Conversation, Message, ToolCall, check_template_value
-from headrace.text.tools.arguments import read_arguments
+from headrace.text.tools.arguments import parse_arguments
 from headrace.text.tools.formats import HERMES
 
 
-def spell_out_tools(conversation: Conversation) -> Conversation:
+def describe_tools_in_messages(conversation: Conversation) -> Conversation:
     messages: list[Message] = []
     for role, group in groupby(conversation.messages, lambda message: message.role):
         if role == "tool":
             messages.append(Message("user", [part for message in group for part in _result(message)]))
         else:
-            messages += (replace(m, content=[*filter(None, m.content), *map(_call, m.calls)], calls=()) for m in group)
+            messages += (
+                replace(m, content=[*filter(None, m.content), *map(_call, m.tool_calls)], tool_calls=()) for m in group
+            )
     if conversation.tools:
         listed = "\n".join(json.dumps(tool.definition(), ensure_ascii=False) for tool in conversation.tools)
         example = _call(ToolCall("", "NAME", '{"KEY": "VALUE"}'))
@@ -26,7 +28,7 @@ def spell_out_tools(conversation: Conversation) -> Conversation:
 
 
 def _call(call: ToolCall) -> str:
-    values = read_arguments(call.arguments)
+    values = parse_arguments(call.arguments)
     check_template_value(values, "a tool call's arguments")
     arguments = json.dumps(values, ensure_ascii=False)
     return f"{HERMES.before_name}{call.name}{HERMES.after_name}{arguments}{HERMES.end}"

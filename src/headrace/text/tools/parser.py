@@ -10,16 +10,16 @@ import regex
 from headrace.core.fields import Json
 from headrace.text.conversation import TOOL_NAME, Tool
 from headrace.text.tokenizer import Tokenizer
-from headrace.text.tools.arguments import as_json, may_be_other_than_text, quoted, read_arguments, types_of
-from headrace.text.tools.formats import CLOSE, OPEN, CallFormat, Tagged, marker_tokens
-from headrace.text.tools.reader import END, FIRST_MARKER, Reader, Reading
+from headrace.text.tools.arguments import argument_types, as_json, may_be_other_than_text, parse_arguments, quoted
+from headrace.text.tools.formats import TOOL_CALL_END, TOOL_CALL_START, TaggedFormat, ToolCallFormat, tag_token_ids
+from headrace.text.tools.reader import END, FIRST_TAG_CODE, IncrementalReader, Reading
 
 SPACE = r"\s{0,16}"  # bounded, so that a long run of it is not held back and searched again and again
 MAX_UNDECIDED = 64  # A value that may still be other than a string after this many characters waits for its end.
 MAX_PYTHON_LITERAL = 50_000  # Characters. It is parsed on the engine's thread.
 
 
-class Listener(Protocol):
+class ToolCallListener(Protocol):
     def text(self, text: str) -> None: ...
 
     def call(self, name: str) -> None: ...
@@ -31,7 +31,7 @@ class Listener(Protocol):
         """`source` is the call as the model wrote it, with the space before it."""
 
 
-class CallParser:
+class ToolCallParser:
     """A tag that no call's name follows is only text, and so is a call of a forbidden tool.
 
     A tool that was never offered is the client's to refuse.
@@ -39,20 +39,22 @@ class CallParser:
 
     def __init__(
         self,
-        format: CallFormat,
+        format: ToolCallFormat,
         tokenizer: Tokenizer,
         tools: Sequence[Tool],
         several: bool,
-        listener: Listener,
+        listener: ToolCallListener,
         forbidden: Collection[str] = (),
     ) -> None:
         self._forbidden = forbidden
         self._format, self._several, self._listener = format, several, listener
         self._schemas = {tool.name: tool.parameters for tool in tools}
-        known = marker_tokens(tokenizer.token_id).items()
-        self.markers = {token: chr(FIRST_MARKER + index) for index, (_, token) in enumerate(known)}  # to feed for each
+        known = tag_token_ids(tokenizer.token_id).items()
+        self.markers = {
+            token: chr(FIRST_TAG_CODE + index) for index, (_, token) in enumerate(known)
+        }  # to feed for each
         self._spellings = {ord(END): ""} | {ord(self.markers[token]): marker for marker, token in known}
-        self._reader = Reader()
+        self._reader = IncrementalReader()
         self._in_call = self.is_done = False
         self._reading = self._read()
 
@@ -77,10 +79,10 @@ class CallParser:
             self._text(self.held_text())
 
     def _read(self) -> Reading[None]:
-        reader, opening = self._reader, self._pattern(OPEN)
+        reader, opening = self._reader, self._pattern(TOOL_CALL_START)
         while not (tag := (yield from reader.until(f"{SPACE}{opening}|{END}", self._text)))[0].endswith(END):
             reader.recorded = [tag[0]]
-            yield from self._tagged(self._format) if isinstance(self._format, Tagged) else self._in_json()
+            yield from self._tagged(self._format) if isinstance(self._format, TaggedFormat) else self._in_json()
             source = "".join(reader.recorded).translate(self._spellings)
             reader.recorded = None
             if not self._in_call:
@@ -106,9 +108,9 @@ class CallParser:
             spelling = spelling.replace(marker, f" {chr(code)} ") if marker else spelling
         return SPACE.join(map(regex.escape, spelling.replace("><", "> <").split()))
 
-    def _tagged(self, f: Tagged) -> Reading[None]:
+    def _tagged(self, f: TaggedFormat) -> Reading[None]:
         reader, emit = self._reader, self._listener.arguments
-        before, after = self._pattern(f.before_name.removeprefix(OPEN)), self._pattern(f.after_name)
+        before, after = self._pattern(f.before_name.removeprefix(TOOL_CALL_START)), self._pattern(f.after_name)
         # What ends a name or a value. Any tag but these is part of the value, so it can hold a closing one.
         onward = f"{SPACE}(?:(?P<more>{self._pattern(f.before_key)})|{self._pattern(f.end)})"
         tag = yield from reader.expect(f"{SPACE}{before}(?P<name>{TOOL_NAME}){SPACE}{after}{onward}")
@@ -130,7 +132,7 @@ class CallParser:
                 value.end()
         emit("{}" if separator == "{" else "}")
 
-    def _loose_end(self, f: Tagged) -> str:
+    def _loose_end(self, f: TaggedFormat) -> str:
         """A reply may end without some of its closing tags."""
         return (
             "".join(f"(?:{self._pattern(tag)}{SPACE})?" for tag in (f.after_value + f.end).replace("><", "> <").split())
@@ -158,7 +160,7 @@ class CallParser:
         elif (yield from reader.expect(rf"{SPACE}(?=\{{)")):  # in another order, so it cannot be streamed
             pieces: list[str] = []
             yield from self._object(pieces.append)
-            fields = read_arguments("".join(pieces).translate(self._spellings))
+            fields = parse_arguments("".join(pieces).translate(self._spellings))
             name = fields.get("name")
             if not isinstance(name, str) or not regex.fullmatch(TOOL_NAME, name) or name in self._forbidden:
                 return
@@ -168,12 +170,14 @@ class CallParser:
         else:
             return
         # Without its closing tag, a call ends where the next one opens.
-        yield from reader.until(f"{self._pattern(CLOSE)}|(?={self._pattern(OPEN)}|{END})", lambda text: None)
+        yield from reader.until(
+            f"{self._pattern(TOOL_CALL_END)}|(?={self._pattern(TOOL_CALL_START)}|{END})", lambda text: None
+        )
 
     def _object(self, take: Callable[[str], object]) -> Reading[None]:
         """Up to the brace that matches the first. Outside its strings, the closing tag ends it too."""
         depth, in_string = 0, False
-        outside, inside = rf'[{{}}"]|(?={self._pattern(CLOSE)}|{END})', rf'\\[^{END}]|"|(?={END})'
+        outside, inside = rf'[{{}}"]|(?={self._pattern(TOOL_CALL_END)}|{END})', rf'\\[^{END}]|"|(?={END})'
         while sign := (yield from self._reader.until(inside if in_string else outside, take))[0]:
             take(sign)
             in_string ^= sign == '"'
@@ -186,7 +190,7 @@ class _Value:
     """A string is passed on as it is written. Anything else waits for its end, so that it is sure to be JSON."""
 
     def __init__(self, parameters: Json, key: str, spellings: dict[int, str], emit: Callable[[str], None]) -> None:
-        self._types, self._spellings, self._emit = types_of(parameters, key), spellings, emit
+        self._types, self._spellings, self._emit = argument_types(parameters, key), spellings, emit
         self._waiting: list[str] | None = []  # None once the value is known to be a string.
         self._length = 0
 

@@ -7,14 +7,14 @@ import regex
 
 # These stand in the text for marker tokens, and for the end of a whole reply. They are lone surrogates, which no
 # decoded text can hold, so a model that only spells a marker cannot be taken to have written it.
-END, FIRST_MARKER = "\ud800", 0xD801
+END, FIRST_TAG_CODE = "\ud800", 0xD801
 
 Result = TypeVar("Result")
 Reading = Generator[None, None, Result]
 Match = regex.Match[str]
 
 
-class Reader:
+class IncrementalReader:
     """Patterns must end in a character that they cannot repeat, so that more text could not change a match."""
 
     def __init__(self) -> None:
