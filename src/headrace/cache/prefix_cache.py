@@ -35,7 +35,17 @@ class KVCacheEvent(NamedTuple):
 class PrefixCache:
     """A page stays for as long as a running sequence uses it, or a checkpoint at or below it stays."""
 
-    def __init__(self, layout: StateLayout, allocator: BlockAllocator, disk: DiskCache | None) -> None:
+    def __init__(
+        self,
+        layout: StateLayout,
+        allocator: BlockAllocator,
+        disk: DiskCache | None = None,
+        on_evict: Callable[[TreeNode], None] | None = None,
+        on_touch: Callable[[TreeNode], None] | None = None,
+    ) -> None:
+        """`on_evict` is called just before a node's snapshot is dropped, and `on_touch` after each use of one."""
+        self._on_evict = on_evict
+        self._on_touch = on_touch
         self._layout, self._allocator, self._disk = layout, allocator, disk
         self._roots: dict[bytes, TreeNode] = {}
         self._checkpoints: dict[TreeNode, None] = {}  # least recently used first
@@ -100,6 +110,8 @@ class PrefixCache:
         self._checkpoints[node] = None
         if self._disk and node.reuse_probability > policy.ASIDE and not node.on_disk:
             self._unstored[node] = None
+        if self._on_touch:
+            self._on_touch(node)
 
     def evict(self, blocks: int, spares: Callable[[TreeNode, float], bool] = lambda node, worth: False) -> bool:
         """Evicts until this many blocks are free, but no checkpoint that `spares` is true of, given its worth."""
@@ -113,6 +125,8 @@ class PrefixCache:
             if victim is None:
                 return False
             self._store(victim)
+            if self._on_evict:
+                self._on_evict(victim)
             self._drop(victim)
         return True
 
