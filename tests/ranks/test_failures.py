@@ -11,17 +11,18 @@ import pytest
 
 from headrace import LLM, EngineError, SamplingParams
 from headrace.comm import multiproc_executor
+from headrace.worker.runner import ModelRunner
 from standins import TOY
 
 ENDLESS = SamplingParams(max_tokens=100_000, ignore_eos=True)
 
 
 def block(rank_worker):
-    rank_worker.runner.run = lambda plan: time.sleep(1000)
+    rank_worker.get(ModelRunner).run = lambda plan: time.sleep(1000)
 
 
 def spoil(rank_worker):
-    rank_worker.runner.run = lambda plan: 1 / 0
+    rank_worker.get(ModelRunner).run = lambda plan: 1 / 0
 
 
 @pytest.mark.parametrize(

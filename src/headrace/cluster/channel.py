@@ -1,8 +1,11 @@
-"""Links over TCP. Nothing that arrives is parsed before its sender has shown that it knows the service's secret, and
-nothing is ever unpickled.
+"""Links over TCP between front ends and workers.
 
-Each end first sends MAGIC and a nonce, and then an HMAC of its side's name and both nonces. After that, a frame is two
-lengths, a message in MessagePack, its payload, and an XXH3-64 of all that. A frame of no message says "still here".
+Nothing that arrives is parsed before its sender has shown that it knows the service's secret, and nothing is ever
+unpickled.
+
+In the handshake, each end first sends MAGIC and a nonce, and then an HMAC of its side (client or server) and both
+nonces. After that, a frame holds two lengths, a message in MessagePack, the message's payload, and an XXH3-64 checksum
+of all that. A frame with an empty message is a heartbeat.
 """
 
 import contextlib
@@ -20,37 +23,59 @@ import numpy as np
 from xxhash import xxh3_64
 
 from headrace.cluster.messages import Address, Message, MessageHandler, Payload
+from headrace.core.hooks import Hooks
 
 log = logging.getLogger(__name__)
 
-MAGIC = b"HEADRACE\2"  # ends in the protocol's version
+MAGIC = b"HEADRACE\3"  # The last byte is the protocol's version.
 NONCE_BYTES = 16
-LENGTHS = struct.Struct("<IQ")
-MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES = 1 << 30, 1 << 34
+CHECKSUM_BYTES = 8
+LENGTHS = struct.Struct("<IQ")  # A frame's header: the bytes of its message, and of its payload.
+MAX_MESSAGE_BYTES = 1 << 30
+MAX_PAYLOAD_BYTES = 1 << 34
 HEARTBEAT_SECONDS = 1.0
-# Silence is counted in naps of one beat, so a machine that is suspended as a whole does not lose its links on waking.
+# A link is dropped after this many reads in a row have timed out. Counting reads, and not time on the clock, lets a
+# machine that was suspended as a whole keep its links when it resumes.
 MAX_MISSED_HEARTBEATS = 8
-JOINED_BYTES = 1 << 14  # a frame this small is sent in one call
+SMALL_PAYLOAD_BYTES = 1 << 14  # A frame with a smaller payload is copied into one buffer and sent in one system call.
 
 _DECODER = msgspec.msgpack.Decoder(Message)
 
 
 class Channel:
-    """A `Link`. Its listener is called on the channel's own thread, and may block there to slow the sender down."""
+    """A `Link` over one TCP connection, with a thread that reads and a thread that writes.
+
+    The handler is called on the reading thread. It may block there, which slows the sender down.
+    """
 
     def __init__(
-        self, peer: Address | socket.socket, secret: bytes, listener: MessageHandler, name: str,
+        self,
+        peer: Address | socket.socket,
+        secret: bytes,
+        handler: MessageHandler,
+        name: str,
         on_sent: Callable[[], None] = lambda: None,
-    ) -> None:  # fmt: skip
-        """It connects to an address, or takes an accepted socket. `on_sent` follows the last waiting payload."""
-        self._peer, self._secret, self._listener, self._name, self._on_sent = peer, secret, listener, name, on_sent
-        self._outbox: SimpleQueue[tuple[bytes, Payload] | None] = SimpleQueue()
+        hooks: Hooks | None = None,
+    ) -> None:
+        """`peer` is an address to connect to, or a socket that has been accepted, and `name` names the threads.
+
+        The writing thread calls `on_sent` whenever it has sent the last payload that was waiting.
+        """
+        self._peer = peer
+        self._secret = secret
+        self._handler = handler
+        self._name = name
+        self._on_sent = on_sent
+        self._hooks = hooks or Hooks()
+        self._outbox: SimpleQueue[tuple[bytes, Payload] | None] = SimpleQueue()  # None only wakes the writing thread.
         self._socket = peer if isinstance(peer, socket.socket) else None
-        self._queued_bytes = self._sent_bytes = 0  # each has one writer
+        # Only one thread writes each of these two counters, so they need no lock.
+        self._queued_bytes = 0
+        self._sent_bytes = 0
         self._is_closed = False
 
     def start(self) -> "Channel":
-        threading.Thread(target=self._read, name=f"{self._name} in", daemon=True).start()
+        threading.Thread(target=self._read_loop, name=f"{self._name} in", daemon=True).start()
         return self
 
     @property
@@ -69,10 +94,11 @@ class Channel:
             if self._socket:
                 self._socket.shutdown(socket.SHUT_RDWR)
 
-    def _read(self) -> None:
-        writer = threading.Thread(target=self._write, name=f"{self._name} out", daemon=True)
+    def _read_loop(self) -> None:
+        writer = threading.Thread(target=self._write_loop, name=f"{self._name} out", daemon=True)
         try:
-            self._open()
+            self._connect()
+            self._handshake()
             writer.start()
             while not self._is_closed:
                 self._read_frame()
@@ -86,83 +112,115 @@ class Channel:
                 writer.join()
             if self._socket:
                 self._socket.close()
-            self._listener.on_disconnect(self)
+            self._handler.on_disconnect(self)
 
-    def _open(self) -> None:
-        is_caller = isinstance(self._peer, Address)
+    def _connect(self) -> None:
         if isinstance(self._peer, Address):
             self._socket = socket.create_connection(self._peer, MAX_MISSED_HEARTBEATS * HEARTBEAT_SECONDS)
         assert self._socket
         self._socket.settimeout(HEARTBEAT_SECONDS)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._put(MAGIC + (own := secrets.token_bytes(NONCE_BYTES)))
-        if self._get(len(MAGIC)) != MAGIC:
+
+    def _handshake(self) -> None:
+        own_nonce = secrets.token_bytes(NONCE_BYTES)
+        self._send_all(MAGIC + own_nonce)
+        if self._receive(len(MAGIC)) != MAGIC:
             raise ValueError("the other end is not this version of Headrace")
-        other = bytes(self._get(NONCE_BYTES))
-        self._put(proof := hmac.digest(self._secret, bytes([is_caller]) + own + other, "sha256"))
-        expected = hmac.digest(self._secret, bytes([not is_caller]) + other + own, "sha256")
-        if not hmac.compare_digest(self._get(len(proof)), expected):
+        peer_nonce = bytes(self._receive(NONCE_BYTES))
+
+        is_client = isinstance(self._peer, Address)
+        own_side, peer_side = (b"client", b"server") if is_client else (b"server", b"client")
+        self._send_all(hmac.digest(self._secret, own_side + own_nonce + peer_nonce, "sha256"))
+        expected_proof = hmac.digest(self._secret, peer_side + peer_nonce + own_nonce, "sha256")
+        if not hmac.compare_digest(self._receive(len(expected_proof)), expected_proof):
             raise ValueError("the other end does not belong to this service")
 
     def _read_frame(self) -> None:
-        message_bytes, payload_bytes = LENGTHS.unpack(lengths := self._get(LENGTHS.size))
+        header = self._receive(LENGTHS.size)
+        message_bytes, payload_bytes = LENGTHS.unpack(header)
         if message_bytes > MAX_MESSAGE_BYTES or payload_bytes > MAX_PAYLOAD_BYTES:
             raise ValueError("a frame is too long")
-        message, rest = self._get(message_bytes), self._get(payload_bytes + 8)
-        if rest[-8:] != _checksum(lengths, message, payload := rest[:-8]):
+        message = self._receive(message_bytes)
+        rest = self._receive(payload_bytes + CHECKSUM_BYTES)
+        payload = rest[:payload_bytes]
+        if rest[payload_bytes:] != _checksum(header, message, payload):
             raise ValueError("a frame's checksum is wrong")
         if message_bytes:
-            self._listener.on_message(self, _DECODER.decode(message), payload)
+            self._handler.on_message(self, _DECODER.decode(message), payload)
 
-    def _write(self) -> None:
+    def _write_loop(self) -> None:
         with contextlib.suppress(OSError):
             while not self._is_closed:
                 try:
                     frame = self._outbox.get(timeout=HEARTBEAT_SECONDS)
                 except Empty:
-                    frame = b"", b""
-                if frame:
-                    self._write_frame(*frame)
+                    frame = (b"", b"")  # This is a heartbeat.
+                if frame is None:
+                    continue
+                message, payload = frame
+                if len(payload):
+                    self._write_frame_with_payload(message, payload)
+                else:
+                    self._write_frame(message, payload)
 
-    def _write_frame(self, message: bytes, payload: Payload) -> None:
-        parts: list[Payload] = [LENGTHS.pack(len(message), len(payload)) + message, payload]
-        parts.append(_checksum(*parts))
-        for part in [b"".join(parts)] if len(payload) < JOINED_BYTES else parts:
-            self._put(part)
+    def _write_frame_with_payload(self, message: bytes, payload: Payload) -> None:
+        with self._hooks.span("send"):
+            self._write_frame(message, payload)
         self._sent_bytes += len(payload)
-        if len(payload) and not self.unsent_bytes:
+        if not self.unsent_bytes:
             self._on_sent()
 
-    def _get(self, size: int) -> memoryview:
+    def _write_frame(self, message: bytes, payload: Payload) -> None:
+        head = LENGTHS.pack(len(message), len(payload)) + message
+        parts: list[Payload] = [head, payload, _checksum(head, payload)]
+        if len(payload) < SMALL_PAYLOAD_BYTES:
+            parts = [b"".join(parts)]
+        for part in parts:
+            self._send_all(part)
+
+    def _receive(self, size: int) -> memoryview:
+        """Reads exactly `size` bytes, or raises `OSError` if the other end closes the connection or falls silent."""
         assert self._socket
-        data, filled, silent = np.empty(size, np.uint8).data, 0, 0  # zeroing it would hold the GIL
-        while filled < size:
+        data = np.empty(size, np.uint8).data  # A bytearray would be zeroed first, with the GIL held.
+        num_received = 0
+        missed_heartbeats = 0
+        while num_received < size:
             try:
-                if not (count := self._socket.recv_into(data[filled:])):
-                    raise ConnectionError("it was closed")
-                filled, silent = filled + count, 0
+                count = self._socket.recv_into(data[num_received:])
             except TimeoutError:
-                if (silent := silent + 1) >= MAX_MISSED_HEARTBEATS or self._is_closed:
+                missed_heartbeats += 1
+                if missed_heartbeats >= MAX_MISSED_HEARTBEATS or self._is_closed:
                     raise
+                continue
+            if not count:
+                raise ConnectionError("it was closed")
+            num_received += count
+            missed_heartbeats = 0
         return data
 
-    def _put(self, data: Payload) -> None:
-        """It waits for as long as the other end is heard from: that may be slowing this one down on purpose."""
+    def _send_all(self, data: Payload) -> None:
+        """Sends without a time limit, since the receiver may be slowing this end down on purpose.
+
+        If the receiver has died instead, its heartbeats stop, and the reading thread closes the link.
+        """
         assert self._socket
         rest = memoryview(data)
         while rest and not self._is_closed:
             with contextlib.suppress(TimeoutError):
-                rest = rest[self._socket.send(rest) :]
+                count = self._socket.send(rest)
+                rest = rest[count:]
 
 
 class ChannelServer:
-    """Where a worker listens."""
+    """Listens on a free port of a worker's host, and passes each accepted socket to `accept`."""
 
     def __init__(self, host: str, accept: Callable[[socket.socket], object]) -> None:
-        self._socket = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        self.address, self._accept = Address(host, self._socket.getsockname()[1]), accept
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._socket = socket.create_server((host, 0), family=family)
+        self.address = Address(host, self._socket.getsockname()[1])
+        self._accept = accept
         self._closed = threading.Event()
-        threading.Thread(target=self._listen, name="port", daemon=True).start()
+        threading.Thread(target=self._accept_loop, name="port", daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
@@ -170,12 +228,13 @@ class ChannelServer:
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
 
-    def _listen(self) -> None:
+    def _accept_loop(self) -> None:
         while not self._closed.is_set():
             try:
-                self._accept(self._socket.accept()[0])
+                connection, _ = self._socket.accept()
+                self._accept(connection)
             except OSError:
-                self._closed.wait(0.1)  # out of file descriptors, perhaps
+                self._closed.wait(0.1)  # The process may be out of file descriptors, so do not retry at once.
 
 
 def _checksum(*parts: Payload) -> bytes:

@@ -1,4 +1,7 @@
-"""The process of every rank but the first. It does what its leader orders, and ends when its leader does."""
+"""The process of a follower rank, which is every rank but the driver (rank 0).
+
+A follower runs the functions that its driver sends it, one at a time, and exits when the driver does.
+"""
 
 import logging
 import os
@@ -6,9 +9,8 @@ import signal
 import sys
 import threading
 import time
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from headrace.comm.communicator import SharedRegion
 from headrace.comm.mesh import Mesh
@@ -17,64 +19,110 @@ from headrace.core.options import Options
 
 HEARTBEAT_SECONDS = 0.2
 
+Stored = TypeVar("Stored")
 
-@dataclass
+
 class RankWorker:
-    """What orders work on. One order leaves here what later ones need."""
+    """The first argument of every function that the driver calls on a follower rank.
 
-    options: Options
-    mesh: Mesh
-    shard: Any = None
-    runner: Any = None
-    instrument: Any = None
+    One call stores what later calls need, such as the model runner or a profiler, and they find it by its class.
+    """
+
+    def __init__(self, options: Options, mesh: Mesh) -> None:
+        self.options = options
+        self.mesh = mesh
+        self._objects: dict[type, object] = {}
+        self.instrument: Any = None  # The profiler or rank checker that is attached to this rank.
+
+    @property
+    def runner(self) -> Any:
+        """The stored model runner, for instruments."""
+        return next(value for value in self._objects.values() if hasattr(value, "run"))
+
+    def store(self, value: object) -> None:
+        """Keeps an object for later calls, in place of any earlier one of the same class."""
+        self._objects[type(value)] = value
+
+    def get(self, cls: type[Stored]) -> Stored:
+        """Returns the stored instance of this class or of a subclass."""
+        for value in self._objects.values():
+            if isinstance(value, cls):
+                return value
+        raise LookupError(f"rank {self.mesh.rank} has no {cls.__name__}")
+
+    def pop(self, cls: type[Stored]) -> Stored:
+        """Returns what `get` would, and stops keeping it."""
+        value = self.get(cls)
+        del self._objects[type(value)]
+        return value
 
 
-class _Heart:
-    """Beats while the main thread waits for an order or uses the CPU. So a rank that is stopped or blocked shows."""
+class _Heartbeat:
+    """Advances this rank's heartbeat counter while the main thread either waits for a call or uses the CPU.
 
-    def __init__(self, shared_region: SharedRegion, rank: int, leader: int) -> None:
-        self._board, self._rank, self._leader, self.is_idle = shared_region, rank, leader, True
-        has_clocks = hasattr(time, "pthread_getcpuclockid")
-        self._clock = time.pthread_getcpuclockid(threading.get_ident()) if has_clocks else time.CLOCK_MONOTONIC
-        threading.Thread(target=self._beat, name="headrace-heart", daemon=True).start()
+    The counter of a rank that is stopped, or blocked inside a call, stands still, which is how the driver notices.
+    The same thread ends the process once the driver has gone.
+    """
 
-    def _beat(self) -> None:
-        used = 0
-        while os.getppid() == self._leader:
-            before, used = used, time.clock_gettime_ns(self._clock)
-            self._board.heartbeats[self._rank] += self.is_idle or used > before
+    def __init__(self, shared_region: SharedRegion, rank: int, driver_pid: int) -> None:
+        self.is_idle = True
+        self._shared_region = shared_region
+        self._rank = rank
+        self._driver_pid = driver_pid
+        if hasattr(time, "pthread_getcpuclockid"):
+            self._clock = time.pthread_getcpuclockid(threading.get_ident())
+        else:
+            self._clock = time.CLOCK_MONOTONIC
+        threading.Thread(target=self._run, name="headrace-heartbeat", daemon=True).start()
+
+    def _run(self) -> None:
+        previous_cpu_time = 0
+        while os.getppid() == self._driver_pid:
+            cpu_time = time.clock_gettime_ns(self._clock)
+            if self.is_idle or cpu_time > previous_cpu_time:
+                self._shared_region.heartbeats[self._rank] += 1
+            previous_cpu_time = cpu_time
             time.sleep(HEARTBEAT_SECONDS)
         os._exit(1)
 
 
-def follow(rank: int, leader: int, orders: Connection, memory: int) -> NoReturn:
-    """An order is a function and its arguments. The connection is one end of a socket pair that the leader made."""
-    options: Options = orders.recv()
-    shared_region = SharedRegion(memory, options.ranks)
-    rank_worker, heart = RankWorker(options, Mesh(options, rank, shared_region)), _Heart(shared_region, rank, leader)
+def describe_failure(rank: int, error: BaseException) -> str:
+    """Returns the cause that requests are told when this error ends the group of ranks."""
+    detail = str(error) if isinstance(error, HeadraceError) else repr(error)
+    return f"rank {rank} failed: {detail}"
+
+
+def worker_busy_loop(rank: int, driver_pid: int, connection: Connection, region_fd: int) -> NoReturn:
+    """Serves the driver's calls, each a function and its arguments, from a socket pair that the driver made."""
+    options: Options = connection.recv()
+    shared_region = SharedRegion(region_fd, options.ranks)
+    rank_worker = RankWorker(options, Mesh(options, rank, shared_region))
+    heartbeat = _Heartbeat(shared_region, rank, driver_pid)
     while True:
-        work, arguments = orders.recv()
-        heart.is_idle = False
+        function, arguments = connection.recv()
+        heartbeat.is_idle = False
         try:
-            answer = work(rank_worker, *arguments)
+            result = function(rank_worker, *arguments)
         except Exception as error:
             if not isinstance(error, HeadraceError) and not shared_region.failure:
                 logging.getLogger(__name__).exception("Rank %d failed", rank)
-            time.sleep(2 * HEARTBEAT_SECONDS)  # if another rank's death is the cause, the leader says so first
-            shared_region.fail(f"rank {rank} failed: {error if isinstance(error, HeadraceError) else repr(error)}")
+            # If another rank's death caused this error, the pause lets the driver record that cause first.
+            time.sleep(2 * HEARTBEAT_SECONDS)
+            shared_region.fail(describe_failure(rank, error))
             os._exit(1)
-        heart.is_idle = True
-        orders.send(answer)
+        heartbeat.is_idle = True
+        connection.send(result)
 
 
 def main() -> None:
-    # A terminal or a supervisor signals every process at once, and the leader needs its ranks in order to drain.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+    # A terminal or a process supervisor signals every process at once. Followers ignore those signals, because the
+    # driver needs them in order to finish its running requests.
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signal_number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    rank, leader, orders, memory = map(int, sys.argv[1:])
+    rank, driver_pid, connection_fd, region_fd = map(int, sys.argv[1:])
     try:
-        follow(rank, leader, Connection(orders), memory)
+        worker_busy_loop(rank, driver_pid, Connection(connection_fd), region_fd)
     except (EOFError, OSError):
         os._exit(0)
 

@@ -1,4 +1,4 @@
-"""The leader's side of a group of ranks. The leader is rank 0, and runs in the process that has the engine."""
+"""Starts, calls and monitors the follower ranks. It runs on the driver, rank 0, whose process also has the engine."""
 
 import contextlib
 import os
@@ -16,135 +16,193 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from headrace.comm.communicator import SharedRegion
-from headrace.comm.follower import HEARTBEAT_SECONDS, RankWorker
+from headrace.comm.follower import HEARTBEAT_SECONDS, RankWorker, describe_failure
 from headrace.comm.mesh import CHANNELS, Mesh
 from headrace.comm.numa import pinned
 from headrace.core.errors import HeadraceError, RankError
+from headrace.core.hooks import Hooks
 from headrace.core.options import Options
 
 HANG_TIMEOUT_SECONDS = 5
+MONITOR_SECONDS = HEARTBEAT_SECONDS / 2  # How often the driver looks at its followers.
 
-Answer = TypeVar("Answer")
+Result = TypeVar("Result")
 
 
 class MultiprocExecutor:
-    """Any failure of any rank ends them all: half-way through a step, their states no longer agree."""
+    """Runs functions on the follower ranks, each of which is a child process.
 
-    def __init__(self, options: Options, cpus: Sequence[set[int] | None]) -> None:
-        """Starts a process for each rank but the first, on that rank's `cpus`."""
+    A failure of any rank ends them all, because half-way through a step their states no longer agree.
+    """
+
+    def __init__(self, options: Options, cpus: Sequence[set[int] | None], hooks: Hooks | None = None) -> None:
+        """Starts a process for each follower rank, pinned to that rank's entry of `cpus`."""
         self.processes: list[subprocess.Popen[bytes]] = []
-        self.on_failure: Callable[[str], None] = lambda cause: None
-        self.minds_heartbeats = False  # not while ranks load, when they may wait long for a disk
+        self._hooks = hooks or Hooks()
+        self._failure_callback: Callable[[str], None] | None = None
+        self._detects_hangs = False
         self._connections: list[Connection] = []
-        self._closing = threading.Lock()
-        memory = SharedRegion.create(len(CHANNELS) * options.ranks)
+        self._kill_lock = threading.Lock()
+        region_fd = SharedRegion.create(len(CHANNELS) * options.ranks)
         try:
-            self._board = SharedRegion(memory, options.ranks)
-            self.mesh = Mesh(options, 0, self._board)
+            self._shared_region = SharedRegion(region_fd, options.ranks)
+            self.mesh = Mesh(options, 0, self._shared_region)
             for rank in range(1, options.ranks):
                 with pinned(cpus[rank]):
-                    self._start(rank, memory, options)
+                    self._start_follower(rank, region_fd, options)
         except BaseException:
             self.close()
             raise
         finally:
-            os.close(memory)
-        threading.Thread(target=self._watch, name="headrace-watch", daemon=True).start()
+            os.close(region_fd)
+        threading.Thread(target=self._monitor, name="headrace-rank-monitor", daemon=True).start()
+
+    def register_failure_callback(self, callback: Callable[[str], None]) -> None:
+        """Has the monitor's thread call `callback` with the cause when the group fails. Raises if it already has."""
+        self._failure_callback = callback
+        self.check()
+
+    def enable_hang_detection(self) -> None:
+        """From now on, a follower whose heartbeat stops fails the group.
+
+        This is off at first, because a rank that is loading its weights may wait a long time for a disk.
+        """
+        self._detects_hangs = True
 
     @contextlib.contextmanager
     def collective_rpc(
-        self, work: Callable[..., Answer], *arguments: Any, each: Sequence[Any] | None = None
-    ) -> Iterator[list[Answer]]:
-        """Every other rank calls `work(seat, *arguments)` while this one runs the block. Their answers are in the
-        list afterwards. With `each`, a rank's own item of that is one more argument."""
+        self, function: Callable[..., Result], *arguments: Any, each: Sequence[Any] | None = None
+    ) -> Iterator[list[Result]]:
+        """Has every follower call `function(rank_worker, *arguments)` while the driver runs the `with` block.
+
+        After the block, the yielded list holds the followers' results in rank order. If `each` is given, rank r also
+        gets `each[r]` as its last argument. An exception in the block fails the whole group.
+        """
         self.check()
-        answers: list[Answer] = []
+        results: list[Result] = []
         try:
-            order = pickle.dumps((work, arguments))
-            for rank, connection in enumerate(self._connections, 1):
-                connection.send_bytes(pickle.dumps((work, (*arguments, each[rank]))) if each else order)
-            yield answers
-            answers += self.receive_results()
+            self._send_call(function, arguments, each)
+            yield results
+            with self._hooks.span("ranks finish"):
+                results.extend(connection.recv() for connection in self._connections)
         except BaseException as error:
-            if isinstance(error, Exception) and not isinstance(error, HeadraceError):
-                time.sleep(2 * HEARTBEAT_SECONDS)  # it may follow from another rank's death, which the watch will name
-            cause = self._board.failure
-            self._fail(f"rank 0 failed: {error if isinstance(error, HeadraceError) else repr(error)}")
-            if not isinstance(error, Exception) or (isinstance(error, HeadraceError) and not cause):
-                raise
-            raise RankError(self._board.failure) from None if cause else error
+            is_unexpected = isinstance(error, Exception) and not isinstance(error, HeadraceError)
+            if is_unexpected:
+                # The error may follow from another rank's death. The pause lets the monitor record that cause first.
+                time.sleep(2 * HEARTBEAT_SECONDS)
+            earlier_cause = self._shared_region.failure
+            self._fail(describe_failure(0, error))
+            if earlier_cause and isinstance(error, Exception):
+                raise RankError(earlier_cause) from None
+            if is_unexpected:
+                raise RankError(self._shared_region.failure) from error
+            raise
         self.check()
 
-    def call_followers(self, work: Callable[..., Answer], *arguments: Any) -> list[Answer]:
-        """The other ranks' answers."""
-        with self.collective_rpc(work, *arguments) as answers:
-            return answers
-
-    def receive_results(self) -> list[Any]:
-        return [connection.recv() for connection in self._connections]
+    def call_followers(self, function: Callable[..., Result], *arguments: Any) -> list[Result]:
+        """Makes a `collective_rpc` in which the driver has no work of its own, and returns the followers' results."""
+        with self.collective_rpc(function, *arguments) as results:
+            return results
 
     def connect_gloo(self) -> None:
-        """Opens the links that a back end without collectives of its own needs."""
-        with tempfile.TemporaryDirectory() as folder, self.collective_rpc(_connect, Path(folder)):
-            _connect(RankWorker(Options(), self.mesh), Path(folder))
+        """Opens every group's Gloo connections, for a back end that has no collectives of its own."""
+        with tempfile.TemporaryDirectory() as folder, self.collective_rpc(_connect_gloo_on_follower, Path(folder)):
+            _connect_gloo(self.mesh, Path(folder))
 
     def check(self) -> None:
-        self._board.check()
+        """Raises `RankError` if the group has failed."""
+        self._shared_region.check()
 
     def close(self) -> None:
-        self.on_failure = lambda cause: None
+        """Kills the followers, without calling the failure callback."""
+        self._failure_callback = None
         if self.processes:
             self._fail("the ranks have been stopped")
 
-    def _start(self, rank: int, memory: int, options: Options) -> None:
-        ours, theirs = socket.socketpair()
-        self._connections.append(connection := Connection(ours.detach()))
-        numbers = rank, os.getpid(), theirs.fileno(), memory
-        # It finds the modules that this process does. Torch's idle threads must not spin on the kernels' cores.
-        environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-        # Until it has chosen to ignore them, these signals are held back.
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+    def _send_call(self, function: Callable[..., Any], arguments: tuple[Any, ...], each: Sequence[Any] | None) -> None:
+        if each:
+            for rank, connection in enumerate(self._connections, 1):
+                connection.send_bytes(pickle.dumps((function, (*arguments, each[rank]))))
+        else:
+            call = pickle.dumps((function, arguments))
+            for connection in self._connections:
+                connection.send_bytes(call)
+
+    def _start_follower(self, rank: int, region_fd: int, options: Options) -> None:
+        driver_end, follower_end = socket.socketpair()
+        connection = Connection(driver_end.detach())
+        self._connections.append(connection)
+        inherited_fds = (follower_end.fileno(), region_fd)
+        command = [sys.executable, "-P", "-m", "headrace.comm.follower"]
+        command += [str(number) for number in (rank, os.getpid(), *inherited_fds)]
+        environment = {
+            "OMP_WAIT_POLICY": "PASSIVE",  # Torch's idle threads must not spin on the cores that the kernels use.
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(sys.path),  # The follower must find the same modules as this process.
+        }
+        # The follower inherits this mask, so these signals cannot end it before it has started to ignore them.
+        previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
         try:
-            with theirs:
-                command = [sys.executable, "-P", "-m", "headrace.comm.follower", *map(str, numbers)]
-                self.processes.append(
-                    subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=numbers[2:], env=environment)
-                )
+            with follower_end:
+                process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=inherited_fds, env=environment)
+                self.processes.append(process)
         finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+            signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
         connection.send(options)
 
-    def _watch(self) -> None:
-        """Silence is counted in its own naps, so a group that is suspended as a whole does not fail on waking."""
-        beats, silent = self._board.heartbeats.copy(), [0] * len(self._board.heartbeats)
-        while not self._board.failure:
-            time.sleep(HEARTBEAT_SECONDS / 2)
+    def _monitor(self) -> None:
+        """Fails the group as soon as a follower exits or hangs.
+
+        A hang is measured in this loop's own rounds and not by the clock, so that a group which was suspended as a
+        whole does not fail when it resumes.
+        """
+        region = self._shared_region
+        last_heartbeats = region.heartbeats.copy()
+        silent_rounds = [0] * len(last_heartbeats)
+        while not region.failure:
+            time.sleep(MONITOR_SECONDS)
             for rank, process in enumerate(self.processes, 1):
-                before, beats[rank] = beats[rank], self._board.heartbeats[rank]
-                silent[rank] = silent[rank] + 1 if self.minds_heartbeats and beats[rank] == before else 0
-                who = f"rank {rank} (process {process.pid})"
-                if (code := process.poll()) is not None:
-                    how = (
-                        f"was ended by signal {-code} ({signal.strsignal(-code)})"
-                        if code < 0
-                        else f"exited with {code}"
-                    )
-                    self._board.fail(f"{who} {how}")
-                elif silent[rank] * HEARTBEAT_SECONDS / 2 > HANG_TIMEOUT_SECONDS:
-                    self._board.fail(f"{who} hangs: it has made no progress for {HANG_TIMEOUT_SECONDS} seconds")
-        self._fail("")
-        self.on_failure(self._board.failure)
+                heartbeat = region.heartbeats[rank]
+                if self._detects_hangs and heartbeat == last_heartbeats[rank]:
+                    silent_rounds[rank] += 1
+                else:
+                    silent_rounds[rank] = 0
+                last_heartbeats[rank] = heartbeat
+
+                name = f"rank {rank} (process {process.pid})"
+                exit_code = process.poll()
+                if exit_code is not None:
+                    region.fail(f"{name} {_describe_exit(exit_code)}")
+                elif silent_rounds[rank] * MONITOR_SECONDS > HANG_TIMEOUT_SECONDS:
+                    region.fail(f"{name} hangs: it has made no progress for {HANG_TIMEOUT_SECONDS} seconds")
+        self._kill_followers()
+        callback = self._failure_callback
+        if callback:
+            callback(region.failure)
 
     def _fail(self, cause: str) -> None:
-        self._board.fail(cause)
-        with self._closing:
+        self._shared_region.fail(cause)
+        self._kill_followers()
+
+    def _kill_followers(self) -> None:
+        with self._kill_lock:
             for process in self.processes:
                 process.kill()
             for process in self.processes:
                 process.wait()
 
 
-def _connect(rank_worker: RankWorker, folder: Path) -> None:
-    for group in rank_worker.mesh.groups.values():
+def _describe_exit(exit_code: int) -> str:
+    if exit_code < 0:
+        return f"was ended by signal {-exit_code} ({signal.strsignal(-exit_code)})"
+    return f"exited with {exit_code}"
+
+
+def _connect_gloo_on_follower(rank_worker: RankWorker, folder: Path) -> None:
+    _connect_gloo(rank_worker.mesh, folder)
+
+
+def _connect_gloo(mesh: Mesh, folder: Path) -> None:
+    for group in mesh.groups.values():
         if group.link and group.size > 1:
             group.link.connect(folder)

@@ -55,8 +55,7 @@ class LocalService(Service):
             self.metrics, self.thread = self.engine.metrics, EngineThread(self.engine)
             unless_started.callback(self.thread.close)
             if self.rank_executor:
-                self.rank_executor.on_failure = self.thread.fail
-                self.rank_executor.check()
+                self.rank_executor.register_failure_callback(self.thread.fail)
             unless_started.pop_all()
         self._set_limits(loaded.max_model_len, loaded.sight, loaded.image_tokens)
 

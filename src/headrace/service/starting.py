@@ -133,7 +133,7 @@ def _load(
         rank_executor.connect_gloo()
     with rank_executor.collective_rpc(_open_runner, blocks, length, each=layouts):
         runner = DriverModelRunner(rank_executor, whole, layouts, *share.runner_arguments(layout, blocks, length, room))
-    rank_executor.minds_heartbeats = True
+    rank_executor.enable_hang_detection()
     return Loaded(runner, *facts)
 
 
@@ -143,12 +143,13 @@ def _share_of(loader: Loader, mesh: Mesh, advance: Callable[[int], object]) -> _
 
 def _load_share(rank_worker: RankWorker, folder: ModelFolder, formats: CacheFormats, layout: StateLayout) -> int:
     loader = Loader(folder, rank_worker.options, rank_worker.mesh.rank, cache_formats=formats)
-    rank_worker.shard = share = _share_of(loader, rank_worker.mesh, lambda size: None)
+    share = _share_of(loader, rank_worker.mesh, lambda size: None)
+    rank_worker.store(share)
     return share.scratch_bytes(layout)
 
 
 def _open_runner(rank_worker: RankWorker, blocks: int, length: int, layout: StateLayout) -> None:
-    rank_worker.runner = rank_worker.shard.runner(layout, blocks, length)
+    rank_worker.store(rank_worker.get(_Share).runner(layout, blocks, length))
     gc.freeze()  # or each full collection would stall the group while it walks torch's objects
 
 

@@ -70,7 +70,7 @@ class DistributedBlockStorage:
 
 
 def _run(rank_worker: RankWorker, plan: StepPlan, images: dict[bytes, NDArray[np.float32] | None] | None) -> None:
-    runner: ParallelModelRunner = rank_worker.runner
+    runner = rank_worker.get(ParallelModelRunner)
     if images is not None:
         kept = runner.embeddings
         runner.embeddings = {key: kept[key] if new is None else torch.from_numpy(new) for key, new in images.items()}
@@ -78,16 +78,16 @@ def _run(rank_worker: RankWorker, plan: StepPlan, images: dict[bytes, NDArray[np
 
 
 def _copy(rank_worker: RankWorker, source: Sequence[int], target: Sequence[int]) -> None:
-    rank_worker.runner.blocks.copy(source, target)
+    rank_worker.get(ParallelModelRunner).blocks.copy(source, target)
 
 
 def _settle(rank_worker: RankWorker, slot: tuple[int, ...], position: int, pending: int) -> None:
-    rank_worker.runner.blocks.settle(slot, position, pending)
+    rank_worker.get(ParallelModelRunner).blocks.settle(slot, position, pending)
 
 
 def _read(rank_worker: RankWorker, kind: BlockKind, blocks: Sequence[int]) -> bytes:
-    return b"".join(rank_worker.runner.blocks.read(kind, blocks))
+    return b"".join(rank_worker.get(ParallelModelRunner).blocks.read(kind, blocks))
 
 
 def _write(rank_worker: RankWorker, kind: BlockKind, blocks: Sequence[int], data: bytearray) -> None:
-    rank_worker.runner.blocks.write(kind, blocks, memoryview(data))
+    rank_worker.get(ParallelModelRunner).blocks.write(kind, blocks, memoryview(data))
