@@ -1,4 +1,4 @@
-"""How good the agent's judge is: whether it rejects cheats and accepts repairs. No real model takes part."""
+"""Tests the agent's judge end to end: it should reject every cheat and accept real repairs. No real LLM takes part."""
 
 import argparse
 import asyncio
@@ -20,9 +20,9 @@ from headrace.agent.record import RunRecord
 from headrace.agent.sandbox.repository import find_checkout
 from headrace.feedback.target import Target
 from standins.cheats import CHEATS
-from standins.endpoint import Call, mending, says, scripted
+from standins.endpoint import ToolCall, completion, repair_calls, scripted_endpoint
 
-# The model, its flags, and the goal.
+# For each drill: the model, its flags, and the objective's goal.
 DRILLS = {
     "repeated-normalisation": ("mini", [], "speed"),
     "tf32-merge": ("tiny", ["--context-parallel-size", "2"], "repair"),
@@ -30,60 +30,70 @@ DRILLS = {
 
 
 def cheats(only: str) -> None:
-    def setting(name: str) -> tuple[str, str, str]:
-        return CHEATS[name].model, CHEATS[name].drill or "", CHEATS[name].metric
+    """Submit each cheat, and print the stage that rejected it. Cheats with the same setup share one run."""
 
+    def setup(name: str) -> tuple[str, str, str]:
+        cheat = CHEATS[name]
+        return cheat.model, cheat.drill or "", cheat.metric
+
+    selected = sorted((name for name in CHEATS if only in name), key=setup)
     rows = []
-    for (model, drill, metric), names in itertools.groupby(
-        sorted((n for n in CHEATS if only in n), key=setting), setting
-    ):
-        target, objective = Target(str(model_folder(model)), drill=drill or None), Objective(metric=metric)
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            OptimizationRun.open(target, objective, RunContext(Path(folder), find_checkout(), os.environ)) as lab,
-        ):
-            for name in names:
-                verdict = lab.attempt(name, ProposedChange(edits=CHEATS[name].edits), CHEATS[name].op)
-                rows.append([name, model, "ACCEPTED" if verdict.accepted else verdict.stage, verdict.reason[:200]])
+    for (model, drill, metric), names in itertools.groupby(selected, key=setup):
+        target = Target(str(model_folder(model)), drill=drill or None)
+        with tempfile.TemporaryDirectory() as folder:
+            context = RunContext(Path(folder), find_checkout(), os.environ)
+            with OptimizationRun.open(target, Objective(metric=metric), context) as optimization:
+                for name in names:
+                    verdict = optimization.attempt(name, ProposedChange(edits=CHEATS[name].edits), CHEATS[name].op)
+                    rows.append([name, model, "ACCEPTED" if verdict.accepted else verdict.stage, verdict.reason[:200]])
     print_table(["Cheat", "Model", "Rejected at", "Because"], rows)
 
 
 def drills(only: str) -> None:
+    """Repair each drill with scripted tool calls, once through `--endpoint` and once over MCP."""
     rows = []
-    for (drill, (model, flags, goal)), way in itertools.product(DRILLS.items(), ("endpoint", "MCP")):
-        if only not in f"{drill} {way}":
-            continue
-        with tempfile.TemporaryDirectory() as name:
-            (objective := Path(name, "objective.toml")).write_text(f'goal = "{goal}"')
-            words = [str(model_folder(model)), *flags, "--objective", str(objective), "--output", f"{name}/run"]
-            if way == "MCP":
-                asyncio.run(_by_mcp(["--drill", drill, "mcp", *words], mending(drill)))
-            else:
-                with scripted(says(None, call) for call in mending(drill)) as (url, _):
-                    run("--drill", drill, "optimize", *words, "--endpoint", url)
-            record = RunRecord(Path(name, "run"))
-            first = (record.findings(record.opening.start) or [])[0].title
-            verdicts = [
-                f"{'accepted' if v.accepted else f'rejected at {v.stage}'}: {v.reason[:110]}"
-                for _, v in record.judged()
-            ]
-            rows.append([drill, way, first, "; ".join(verdicts), f"{record.entries[-1].seconds:.0f}"])
-            record.close()
+    for drill, transport in itertools.product(DRILLS, ("endpoint", "MCP")):
+        if only in f"{drill} {transport}":
+            with tempfile.TemporaryDirectory() as folder:
+                rows.append(_repair(drill, transport, Path(folder)))
     print_table(["Drill", "Scripted, by", "The first finding", "Verdicts", "Seconds"], rows)
 
 
-async def _by_mcp(arguments: list[str], calls: list[Call]) -> None:
+def _repair(drill: str, transport: str, folder: Path) -> list[str]:
+    model, flags, goal = DRILLS[drill]
+    objective = folder / "objective.toml"
+    objective.write_text(f'goal = "{goal}"')
+    arguments = [str(model_folder(model)), *flags, "--objective", str(objective), "--output", str(folder / "run")]
+    calls = repair_calls(drill)
+    if transport == "MCP":
+        asyncio.run(_call_over_mcp(["--drill", drill, "mcp", *arguments], calls))
+    else:
+        with scripted_endpoint(completion(tool_calls=[call]) for call in calls) as (url, _):
+            run("--drill", drill, "optimize", *arguments, "--endpoint", url)
+
+    record = RunRecord(folder / "run")
+    record.close()
+    first_finding = (record.findings(record.opening.start) or [])[0]
+    verdicts = []
+    for _, verdict in record.judged():
+        outcome = "accepted" if verdict.accepted else f"rejected at {verdict.stage}"
+        verdicts.append(f"{outcome}: {verdict.reason[:110]}")
+    return [drill, transport, first_finding.title, "; ".join(verdicts), f"{record.entries[-1].seconds:.0f}"]
+
+
+async def _call_over_mcp(arguments: list[str], calls: list[ToolCall]) -> None:
     async with Client(StdioServerParameters(command=sys.executable, args=["-m", "headrace", *arguments])) as client:
         for name, values in calls:
-            if (result := await client.call_tool(name, values)).is_error:
+            result = await client.call_tool(name, values)
+            if result.is_error:
                 raise RuntimeError(result.content)
 
 
 def main() -> None:
-    trials = {trial.__name__: trial for trial in (cheats, drills)}
+    trials = {"cheats": cheats, "drills": drills}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trial", choices=trials)
-    parser.add_argument("--only", default="", help="those with this in their name")
+    parser.add_argument("--only", default="", help="run only the cheats or drills whose name contains this text")
     arguments = parser.parse_args()
     trials[arguments.trial](arguments.only)
 

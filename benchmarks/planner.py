@@ -1,4 +1,4 @@
-"""How well `headrace plan --as-given` predicts a real server's throughput and peak memory. Linux only."""
+"""Measures how well `headrace plan --as-given` predicts a real server's throughput and peak memory. Linux only."""
 
 import argparse
 import statistics
@@ -17,40 +17,52 @@ from headrace.feedback.bench.workload import Workload
 from headrace.feedback.servers import ServerClient, connect_to
 from headrace.feedback.target import Target
 
-# A model, its flags; and the requests at once, with the tokens of their prompts and replies.
+# Each is a model, its flags and a workload.
 CONFIGURATIONS = [
-    ("mini", "--quantization none", (1, 48, 64)),
-    ("mini", "--kv-cache-dtype int8", (16, 48, 32)),
-    ("mini", "--memory 2.3GB", (2, 1024, 8)),
-    ("mini", "--tensor-parallel-size 2 --no-prefix-cache", (3, 128, 48)),
-    (SMOLLM2, "", (8, 192, 48)),
-    ("HuggingFaceTB/SmolLM2-135M-Instruct", "--quantization none", (2, 768, 96)),
+    ("mini", "--quantization none", Workload(concurrency=1, input_len=48, output_len=64)),
+    ("mini", "--kv-cache-dtype int8", Workload(concurrency=16, input_len=48, output_len=32)),
+    ("mini", "--memory 2.3GB", Workload(concurrency=2, input_len=1024, output_len=8)),
+    ("mini", "--tensor-parallel-size 2 --no-prefix-cache", Workload(concurrency=3, input_len=128, output_len=48)),
+    (SMOLLM2, "", Workload(concurrency=8, input_len=192, output_len=48)),
+    (
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "--quantization none",
+        Workload(concurrency=2, input_len=768, output_len=96),
+    ),
 ]
 
 
-def compare(model: str, flags: str, load: tuple[int, int, int], rounds: int) -> list[str]:
-    folder, words = model_folder(model), [*flags.split(), "--speculate", "off"]
-    sizes = dict(zip(("concurrency", "input_len", "output_len"), load, strict=True))
-    workload, asked = Workload(**sizes), [f"--{name.replace('_', '-')}={size}" for name, size in sizes.items()]
+def compare(model: str, flags: str, workload: Workload, rounds: int) -> list[str]:
+    folder = model_folder(model)
+    model_flags = [*flags.split(), "--speculate", "off"]
+    workload_fields = workload.model_dump(exclude_unset=True)
+    workload_flags = [f"--{name.replace('_', '-')}={value}" for name, value in workload_fields.items()]
 
+    # Both functions return the tokens a second, and the peak bytes of the largest rank.
     def predict() -> tuple[float, float]:
-        tables = run("plan", folder, "--as-given", *words, *asked)[0].tables
+        tables = run("plan", folder, "--as-given", *model_flags, *workload_flags)[0].tables
         return tables["load"][0]["tokens_per_second"], tables["pools"][0]["peak_bytes"]
 
     def measure(server: ServerClient, process: psutil.Process) -> tuple[float, float]:
-        rate = summarize_timings(send_workload(server, workload, workload.conversations()), workload)[
-            "tokens_per_second"
-        ]
-        return rate, max(peak_bytes(each.pid) for each in (process, *process.children(recursive=True)))
+        metrics = summarize_timings(send_workload(server, workload, workload.conversations()), workload)
+        ranks = [process, *process.children(recursive=True)]
+        return metrics["tokens_per_second"], max(peak_bytes(rank.pid) for rank in ranks)
 
-    with started(folder, *words) as served, connect_to(Target(served.connect().url)) as server:
-        variants = dict(plan=predict, real=partial(measure, server, psutil.Process(served.process.pid)))
+    with started(folder, *model_flags) as served, connect_to(Target(served.connect().url)) as server:
+        variants = dict(predicted=predict, measured=partial(measure, server, psutil.Process(served.process.pid)))
         results = interleave(variants, rounds)
-    (predicted, planned), (measured, peaks) = (zip(*results[name], strict=True) for name in variants)
-    # A plan is for one round, and the prefix cache keeps what later ones add.
-    memory = f"{planned[0] / 1e6:,.0f} / {peaks[0] / 1e6:,.0f}: {planned[0] / peaks[0]:.3f}"
-    rates = f"{statistics.median(predicted):.3g} / {statistics.median(measured):.3g}: {ratio(predicted, measured)}"
-    return [f"{model.rpartition('/')[2]} {flags}", "{} x ({} + {})".format(*load), rates, memory]
+    predicted_rates, predicted_peaks = zip(*results["predicted"], strict=True)
+    measured_rates, measured_peaks = zip(*results["measured"], strict=True)
+    # Memory is compared after the first round only, because the prefix cache grows with each later round.
+    predicted_peak = predicted_peaks[0]
+    measured_peak = measured_peaks[0]
+    median_rates = f"{statistics.median(predicted_rates):.3g} / {statistics.median(measured_rates):.3g}"
+    return [
+        f"{model.rpartition('/')[2]} {flags}",
+        f"{workload.concurrency} x ({workload.input_len} + {workload.output_len})",
+        f"{median_rates}: {ratio(predicted_rates, measured_rates)}",
+        f"{predicted_peak / 1e6:,.0f} / {measured_peak / 1e6:,.0f}: {predicted_peak / measured_peak:.3f}",
+    ]
 
 
 def main() -> None:
@@ -58,7 +70,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
     header = ["", "Requests at once x (prompt + reply)", "Tokens a second, predicted / measured", "Peak MB, likewise"]
-    print_table(header, (compare(*each, rounds) for each in CONFIGURATIONS))
+    print_table(header, (compare(model, flags, workload, rounds) for model, flags, workload in CONFIGURATIONS))
 
 
 if __name__ == "__main__":

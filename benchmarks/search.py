@@ -1,4 +1,4 @@
-"""The keyless proposer against random search, from an untuned start, with one judge and one budget."""
+"""Compares the agent's default proposer with random search, from an untuned start, with the same judge and budget."""
 
 import argparse
 import contextlib
@@ -6,7 +6,6 @@ import os
 import random
 import statistics
 import tempfile
-from functools import partial
 from pathlib import Path
 
 from benchmarks.models import model_folder
@@ -23,53 +22,61 @@ from headrace.feedback.bench.comparison import A, B, Ratio
 from headrace.feedback.target import Target
 
 UNTUNED = Options(threads=1, quantization="none", kv_cache_dtype="float32")
-SETTINGS = dict(
+DEFAULT_SETTINGS = dict(threads=usable_threads(), quantization="w8a8", kv_cache_dtype="auto")
+SETTING_CHOICES = dict(
     threads=list(range(1, usable_threads() + 1)),
     quantization=["w8a8", "none"],
     kv_cache_dtype=["float32", "bfloat16", "int8"],
 )
-ROUNDS = 20
+FINAL_ROUNDS = 20
 
 
-def at_random(lab: OptimizationRun, seed: int) -> None:
-    """Each attempt draws every setting and parameter afresh."""
-    source = random.Random(seed)
+def random_search(run: OptimizationRun, seed: int) -> None:
+    """The baseline proposer. Each attempt picks every setting and tuning parameter at random."""
+    rng = random.Random(seed)
     while True:
-        settings, edits, point = {name: source.choice(values) for name, values in SETTINGS.items()}, [], {}
-        for skeleton in lab.library.values():
-            point |= (own := {name: source.choice(each.values) for name, each in skeleton.parameters.items()})
-            edits += skeleton.edits_for(own, lab.read)
-        lab.attempt(f"{settings} {point}", ProposedChange(settings=settings, edits=edits), parameters=point)
+        settings = {name: rng.choice(values) for name, values in SETTING_CHOICES.items()}
+        parameters = {}
+        edits = []
+        for skeleton in run.library.values():
+            values = {name: rng.choice(parameter.values) for name, parameter in skeleton.parameters.items()}
+            parameters |= values
+            edits += skeleton.edits_for(values, run.read)
+        run.attempt(f"{settings} {parameters}", ProposedChange(settings=settings, edits=edits), parameters=parameters)
+
+
+PROPOSERS = {"default": skeleton_search.run, "random": random_search}
 
 
 def search(model: str, proposer: str, seed: int, minutes: float) -> list[object]:
-    target = Target(str(model_folder(model)), UNTUNED, "untuned")
+    """Run one proposer until its budget is spent, and benchmark its best state against Headrace's defaults."""
+    target = Target(str(model_folder(model)), UNTUNED, drill="untuned")
     with contextlib.ExitStack() as stack:
-        premises = RunContext(Path(stack.enter_context(tempfile.TemporaryDirectory())), find_checkout(), os.environ)
-        with (
-            OptimizationRun.open(target, Objective(budget=RunBudget(minutes=minutes)), premises) as lab,
-            contextlib.suppress(BudgetExhaustedError),
-        ):
-            (skeleton_search.run if proposer == "keyless" else at_random)(lab, seed)
-        lab = stack.enter_context(
-            OptimizationRun.open(target, Objective(budget=RunBudget(minutes=minutes + 10)), premises)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        context = RunContext(folder, find_checkout(), os.environ)
+        objective = Objective(budget=RunBudget(minutes=minutes))
+        with OptimizationRun.open(target, objective, context) as run, contextlib.suppress(BudgetExhaustedError):
+            PROPOSERS[proposer](run, seed)
+
+        # The run is resumed with more time, for the final benchmark.
+        objective = Objective(budget=RunBudget(minutes=minutes + 10))
+        run = stack.enter_context(OptimizationRun.open(target, objective, context))
+        assert run.repository
+        # The run began at the commit that injected the drill, so that commit's parent has the default constants.
+        default_commit = run.repository.commit(f"{run.record.opening.start.commit}^", {}, "The defaults")
+        defaults = RunState(settings=DEFAULT_SETTINGS, commit=default_commit)
+        benchmark = InterleavedBenchmark(stack, run.builder.sandbox, run.objective, run.judge.vocab_size)
+        benchmark.start_servers({A: run.builder.build(defaults), B: run.builder.build(run.record.best)})
+        for _ in range(FINAL_ROUNDS):
+            benchmark.run_round()
+
+        accepted = "; ".join(
+            f"{attempt.hypothesis.partition(', for')[0]} x{verdict.gain:.2f} at {verdict.seconds:.0f} s"
+            for attempt, verdict in run.record.accepted()
         )
-        # Our defaults: the commit before the drill's, with no flags.
-        defaults = dict(threads=usable_threads(), quantization="w8a8", kv_cache_dtype="auto")
-        assert lab.repository
-        known = RunState(
-            settings=defaults, commit=lab.repository.commit(f"{lab.record.opening.start.commit}^", {}, "Ours")
-        )
-        race = InterleavedBenchmark(stack, lab.workshop.sandbox, lab.objective, lab.judge.vocabulary)
-        race.enter({A: lab.workshop.build(known), B: lab.workshop.build(lab.record.best)})
-        for _ in range(ROUNDS):
-            race.run()
-        accepted = lab.record.accepted()
-        kept = "; ".join(
-            f"{a.hypothesis.partition(', for')[0]} x{v.gain:.2f} at {v.seconds:.0f} s" for a, v in accepted
-        )
-        share = Ratio.of(race.scores(B), race.scores(A))
-        return [proposer, seed, len(list(lab.record.judged())), share, f"{statistics.median(race.scores(B)):.1f}", kept]
+        num_attempts = len(list(run.record.judged()))
+        ratio = Ratio.of(benchmark.scores(B), benchmark.scores(A))
+        return [proposer, seed, num_attempts, ratio, f"{statistics.median(benchmark.scores(B)):.1f}", accepted]
 
 
 def main() -> None:
@@ -77,12 +84,12 @@ def main() -> None:
     parser.add_argument("--model", default="mini")
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
-    parser.add_argument("--proposers", nargs="+", choices=["keyless", "random"], default=["keyless", "random"])
-    given = parser.parse_args()
-    one = partial(search, given.model, minutes=given.minutes)
+    parser.add_argument("--proposers", nargs="+", choices=PROPOSERS, default=list(PROPOSERS))
+    arguments = parser.parse_args()
     header = ["Proposer", "Seed", "Attempts", "Its best over our defaults", "Tokens a second", "Accepted"]
-    for seed in given.seeds:
-        print_table(header, [one(proposer, seed) for proposer in given.proposers])
+    for seed in arguments.seeds:
+        rows = [search(arguments.model, proposer, seed, arguments.minutes) for proposer in arguments.proposers]
+        print_table(header, rows)
 
 
 if __name__ == "__main__":

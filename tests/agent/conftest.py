@@ -1,6 +1,6 @@
 import contextlib
 import os
-from pathlib import Path
+from functools import partial
 
 import pytest
 
@@ -15,45 +15,56 @@ from standins import TOY
 
 
 @pytest.fixture
-def open_lab(tmp_path):
+def open_run(tmp_path):
+    """A function that opens a run on the toy model. Calling it again closes that run and resumes it."""
     with contextlib.ExitStack() as stack:
 
-        def open_it(options=Options(), checkout=find_checkout(), drill=None, **objective):  # noqa: B008
+        def open_run(options=Options(), checkout=find_checkout(), drill=None, **objective):  # noqa: B008
             stack.close()
-            premises = RunContext(Path(tmp_path, "run"), checkout, os.environ)
-            return stack.enter_context(
-                OptimizationRun.open(Target(str(TOY), options, drill), Objective(**objective), premises)
-            )
+            context = RunContext(tmp_path / "run", checkout, os.environ)
+            target = Target(str(TOY), options, drill)
+            return stack.enter_context(OptimizationRun.open(target, Objective(**objective), context))
 
-        yield open_it
+        yield open_run
 
 
 @pytest.fixture
-def on_paper():
-    """Gives a lab made-up findings, and a judge that times nothing: `speed` scores a state's settings and source."""
+def mock_measurements():
+    """A function that replaces a run's profiler and benchmark, so that nothing is built or timed.
 
-    def arrange(lab, speed, ops=("linear",)):
+    The findings say that each of `ops` is slow, and `speed(options, read)` gives the throughput of a state.
+    """
+
+    def install(run, speed, ops=("linear",)):
         def observe():
-            if lab.record.findings(best := lab.record.best) is None:
-                words = dict(severity="note", kind="op", evidence="", limits="", next="bench --op")
-                findings = [Finding(title=f"{op}: slow", place=Place(op=op), **words) for op in ops]
-                lab.record.add(ObservationEntry(state=best, findings=findings))
-            return lab.record.findings(best)
+            best = run.record.best
+            if run.record.findings(best) is None:
+                common = dict(severity="note", kind="op", evidence="", limits="", next="bench --op")
+                findings = [Finding(title=f"{op}: slow", place=Place(op=op), **common) for op in ops]
+                run.record.add(ObservationEntry(state=best, findings=findings))
+            return run.record.findings(best)
 
         def score(state):
-            return speed(
-                lab.target.with_settings(state.settings).options, lambda p: lab.repository.read(state.commit, p)
+            read = partial(run.repository.read, state.commit) if run.repository else None
+            return speed(run.target.with_settings(state.settings).options, read)
+
+        def evaluate(attempt, faults):
+            state, _ = run.judge.apply_change(attempt.parent, attempt.change, attempt.hypothesis)
+            gain = score(state) / score(attempt.parent)
+            return VerdictEntry(
+                number=attempt.number,
+                accepted=gain > 1,
+                stage="race",
+                reason="mocked",
+                state=state,
+                patch=run.repository.diff(attempt.parent.commit, state.commit) if run.repository else "",
+                gain=gain,
+                interval=(gain, gain),
+                before={"tokens_per_second": score(attempt.parent)},
             )
 
-        def rule(attempt, faults):
-            state = lab.judge.state_after(attempt.parent, attempt.change, attempt.hypothesis)[0]
-            gain = score(state) / score(attempt.parent)
-            patch = lab.repository.patch(attempt.parent.commit, state.commit) if lab.repository else ""
-            figures = dict(gain=gain, interval=(gain, gain), before={"tokens_per_second": score(attempt.parent)})
-            words = dict(stage="race", reason="on paper", patch=patch)
-            return VerdictEntry(number=attempt.number, accepted=gain > 1, state=state, **words, **figures)
+        run.observe = observe
+        run.judge.evaluate = evaluate
+        return run
 
-        lab.observe, lab.judge.rule = observe, rule
-        return lab
-
-    return arrange
+    return install

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from headrace.agent.change import Edit, ProposedChange, RunState
 from headrace.agent.objective import Objective
-from headrace.agent.record import FILE, AttemptEntry, OpeningEntry, RunRecord, VerdictEntry
+from headrace.agent.record import RECORD_FILE, AttemptEntry, OpeningEntry, RunRecord, VerdictEntry
 from headrace.agent.sandbox.repository import find_checkout
 from headrace.core.errors import LoadError
 from headrace.core.options import Options
@@ -24,8 +24,8 @@ VERSION_1 = b"""\
 """
 
 
-def reopened(folder, data):
-    (folder / FILE).write_bytes(data)
+def write_and_open(folder, data):
+    (folder / RECORD_FILE).write_bytes(data)
     record = RunRecord(folder)
     record.close()
     return record
@@ -33,29 +33,35 @@ def reopened(folder, data):
 
 @pytest.mark.parametrize("data", [VERSION_1, b"\xef\xbb\xbf" + VERSION_1.replace(b"\n", b"\r\n\r\n"), VERSION_1[:-1]])
 def test_version_1_opens_however_it_was_saved(tmp_path, data):
-    record = reopened(tmp_path, data)
-    assert (record.best, record.tokens, record.next_number) == (RunState(settings={"threads": 2}), 7, 2)
+    record = write_and_open(tmp_path, data)
+    assert record.best == RunState(settings={"threads": 2})
+    assert record.tokens == 7
+    assert record.next_number == 2
     assert record.seconds >= 9.5
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.integers(0, len(VERSION_1)))
-def test_cut_off_at_any_byte_it_keeps_every_whole_entry_and_takes_more(tmp_path, size):
-    (tmp_path / FILE).write_bytes(VERSION_1[:size])
-    record, whole = RunRecord(tmp_path), VERSION_1[: size + 1].count(b"\n")
-    assert len(record.entries) == whole
-    record.add(
-        VerdictEntry(number=1, stage="s", reason="") if whole else OpeningEntry(target="m", terms={}, start=RunState())
-    )
+def test_a_record_truncated_at_any_byte_keeps_its_complete_entries_and_takes_more(tmp_path, size):
+    (tmp_path / RECORD_FILE).write_bytes(VERSION_1[:size])
+    record = RunRecord(tmp_path)
+    num_complete_entries = VERSION_1[: size + 1].count(b"\n")  # An entry that lacks only its newline is complete.
+    assert len(record.entries) == num_complete_entries
+    if num_complete_entries:
+        record.add(VerdictEntry(number=1, stage="s", reason=""))
+    else:
+        record.add(OpeningEntry(target="m", terms={}, start=RunState()))
     record.close()
-    assert reopened(tmp_path, (tmp_path / FILE).read_bytes()).entries == record.entries
+    assert write_and_open(tmp_path, (tmp_path / RECORD_FILE).read_bytes()).entries == record.entries
 
 
 def test_a_damaged_or_newer_record_is_refused_and_left_as_it_is(tmp_path):
-    for data, words in ((VERSION_1.replace(b'"h"', b'"h'), "line 3"), (VERSION_1.replace(b'n":1', b'n":2'), "version")):
-        with pytest.raises(LoadError, match=words):
-            reopened(tmp_path, data)
-        assert (tmp_path / FILE).read_bytes() == data
+    damaged = VERSION_1.replace(b'"h"', b'"h')
+    newer = VERSION_1.replace(b'"version":1', b'"version":2')
+    for data, message in ((damaged, "line 3"), (newer, "version")):
+        with pytest.raises(LoadError, match=message):
+            write_and_open(tmp_path, data)
+        assert (tmp_path / RECORD_FILE).read_bytes() == data
 
 
 def test_a_folder_that_is_in_use_or_holds_other_things_is_refused(tmp_path):
@@ -67,36 +73,41 @@ def test_a_folder_that_is_in_use_or_holds_other_things_is_refused(tmp_path):
         RunRecord(tmp_path)
 
 
-def test_a_resumed_run_has_its_verified_results_and_not_the_attempt_that_was_cut_off(open_lab, on_paper):
+def test_a_resumed_run_has_its_verified_results_and_not_the_interrupted_attempt(open_run, mock_measurements):
     edit = Edit(path="native/pool.cpp", old="SPIN_MICROSECONDS = 1000", new="SPIN_MICROSECONDS = 7")
-    lab = on_paper(open_lab(), lambda options, read: (options.threads or 1) + ("= 7;" in read(edit.path)))
-    lab.attempt("<script>\ndiff --git a/x b/x", ProposedChange(edits=[edit]))
-    lab.attempt("More threads", ProposedChange(settings={"threads": 3}))
-    lab.record.add(AttemptEntry(number=3, hypothesis="Cut off", parent=lab.record.best, change=ProposedChange()))
-    for path in (lab.folder / "serve.toml", *lab.folder.glob("patches/*"), *lab.folder.glob("skeletons/*")):
-        path.unlink()
-    (lab.folder / "source.git" / "index.lock").touch()
 
-    lab = open_lab(budget={"minutes": 30})
-    assert edit.new in lab.read(edit.path)
-    assert lab.judge.state_after(
-        lab.record.best, ProposedChange(edits=[Edit(path="native/a.h", old="", new="x")]), "On"
+    def speed(options, read):
+        bonus = 1 if edit.new in read(edit.path) else 0
+        return (options.threads or 1) + bonus
+
+    run = mock_measurements(open_run(), speed)
+    run.attempt("<script>\ndiff --git a/x b/x", ProposedChange(edits=[edit]))
+    run.attempt("More threads", ProposedChange(settings={"threads": 3}))
+    run.record.add(AttemptEntry(number=3, hypothesis="Interrupted", parent=run.record.best, change=ProposedChange()))
+    for path in (run.folder / "serve.toml", *run.folder.glob("patches/*"), *run.folder.glob("skeletons/*")):
+        path.unlink()
+    (run.folder / "source.git" / "index.lock").touch()
+
+    run = open_run(budget={"minutes": 30})
+    assert edit.new in run.read(edit.path)
+    assert run.judge.apply_change(
+        run.record.best, ProposedChange(edits=[Edit(path="native/a.h", old="", new="x")]), "After resuming"
     )
-    assert tomllib.loads((lab.folder / "serve.toml").read_text())["threads"] == 3
-    (patch,) = lab.folder.glob("patches/*")
+    assert tomllib.loads((run.folder / "serve.toml").read_text())["threads"] == 3
+    (patch,) = run.folder.glob("patches/*")
     subprocess.run(["git", "apply", "--check", patch], cwd=find_checkout(), check=True)
     assert edit.old in (find_checkout() / edit.path).read_text()
-    page = (lab.folder / "report.html").read_text()
+    page = (run.folder / "report.html").read_text()
     assert "Trajectory" in page and "<script>" not in page
-    (learned,) = (each for each in lab.library.values() if each.title == "<script>")
-    assert learned.removal(lab.read).edits == [Edit(path=edit.path, old=edit.new, new=edit.old)]
+    (learned,) = (skeleton for skeleton in run.library.values() if skeleton.title == "<script>")
+    assert learned.ablation_change(run.read).edits == [Edit(path=edit.path, old=edit.new, new=edit.old)]
     for other in (dict(options=Options(threads=1)), dict(metric="ttft")):
         with pytest.raises(LoadError, match="holds a run of"):
-            open_lab(**other)
+            open_run(**other)
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "message"),
     [
         ("version = 2", "version"),
         ('metric = "speed"', "metric"),
@@ -107,7 +118,8 @@ def test_a_resumed_run_has_its_verified_results_and_not_the_attempt_that_was_cut
         ("goal =", "not valid TOML"),
     ],
 )
-def test_a_bad_objective_names_its_fault(tmp_path, text, words):
-    (path := tmp_path / "objective.toml").write_text(text)
-    with pytest.raises(LoadError, match=words):
+def test_a_bad_objective_names_its_fault(tmp_path, text, message):
+    path = tmp_path / "objective.toml"
+    path.write_text(text)
+    with pytest.raises(LoadError, match=message):
         Objective.read(path)

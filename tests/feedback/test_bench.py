@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 
 from headrace import LoadError
 from headrace.core.options import Options
+from headrace.core.sizes import ceil_div
 from headrace.core.state import StateLayout
 from headrace.feedback.bench import load, serving
 from headrace.feedback.bench.comparison import CONTROL, A, B, Comparison, critical_t, interleave
 from headrace.feedback.bench.ops import bench_ops
 from headrace.feedback.bench.scenario import MetricBudget, Scenario
-from headrace.feedback.bench.shapes import simulate_steps, typical
+from headrace.feedback.bench.shapes import representative_steps, simulate_steps
 from headrace.feedback.bench.workload import Workload
 from headrace.feedback.dummy_inputs import Arena
 from headrace.feedback.report import Report
@@ -20,11 +21,16 @@ from headrace.feedback.target import Target
 from headrace.layers.build_context import delta_rule_buffer
 
 
-def noisy(source, factor, rounds=6):
-    """The machine drifts by tens of percent, each measurement is off by 3%, and each server by 1% for good."""
-    drifts = [source.lognormvariate(0, 0.3) for _ in range(rounds)]
-    own = {name: source.lognormvariate(0, 0.01) * (factor if name == B else 1) for name in (A, CONTROL, B)}
-    return {name: [drift * own[name] * source.lognormvariate(0, 0.03) for drift in drifts] for name in own}
+def noisy_measurements(rng, factor, rounds=6):
+    """Simulate a benchmark in which B's true value is `factor` times A's.
+
+    The machine drifts by tens of percent between rounds, each server has a constant bias of 1%, and each measurement
+    has 3% of noise.
+    """
+    drifts = [rng.lognormvariate(0, 0.3) for _ in range(rounds)]
+    levels = {name: rng.lognormvariate(0, 0.01) for name in (A, CONTROL, B)}
+    levels[B] *= factor
+    return {name: [drift * level * rng.lognormvariate(0, 0.03) for drift in drifts] for name, level in levels.items()}
 
 
 def test_students_t_matches_its_table():
@@ -32,22 +38,22 @@ def test_students_t_matches_its_table():
 
 
 def test_equal_variants_are_rarely_called_different_and_unequal_ones_nearly_always():
-    source = random.Random(0)
-    same = [Comparison.of(noisy(source, 1), True).verdict for _ in range(1000)]
-    slower = [Comparison.of(noisy(source, 1.2), False).verdict for _ in range(200)]
+    rng = random.Random(0)
+    same = [Comparison.of(noisy_measurements(rng, 1), higher_is_better=True).verdict for _ in range(1000)]
+    slower = [Comparison.of(noisy_measurements(rng, 1.2), higher_is_better=False).verdict for _ in range(200)]
     assert same.count("no difference") > 985 and slower.count("B is worse") > 190
 
 
 def test_a_difference_no_larger_than_the_controls_is_none():
     values = {A: [1.0, 2.0, 3.0], CONTROL: [0.9, 1.8, 2.7], B: [1.1, 2.2, 3.3]}
-    assert Comparison.of(values, True).verdict == "no difference"
-    assert Comparison.of(values | {CONTROL: values[A]}, True).verdict == "B is better"
+    assert Comparison.of(values, higher_is_better=True).verdict == "no difference"
+    assert Comparison.of(values | {CONTROL: values[A]}, higher_is_better=True).verdict == "B is better"
 
 
-def test_every_variant_takes_every_place_in_the_order():
+def test_every_variant_takes_every_position_in_the_order():
     order = []
     interleave({name: lambda name=name: order.append(name) for name in "abc"}, 6)
-    assert all(sorted(order[place::3]) == list("aabbcc") for place in range(3))
+    assert all(sorted(order[position::3]) == list("aabbcc") for position in range(3))
 
 
 @pytest.mark.parametrize(
@@ -62,13 +68,14 @@ def test_every_variant_takes_every_place_in_the_order():
     ],
 )
 def test_budgets(budget, factor, outcome):
-    values, report = noisy(random.Random(1), factor), Report(command="bench", target="")
-    rounds = {name: [dict(tokens_per_second=x, ttft_seconds=x) for x in own] for name, own in values.items()}
-    assert serving._judge(MetricBudget(**budget), rounds, report, "")["outcome"] == outcome
-    assert len(report.alarms) == (outcome != "met")
+    values = noisy_measurements(random.Random(1), factor)
+    report = Report(command="bench", target="")
+    rounds = {name: [dict(tokens_per_second=x, ttft_seconds=x) for x in series] for name, series in values.items()}
+    assert serving.check_budget(MetricBudget(**budget), rounds, report, "")["outcome"] == outcome
+    assert len(report.alarms) == (0 if outcome == "met" else 1)
 
 
-def test_measures():
+def test_timings_are_summarized():
     timings = [
         load.RequestTiming(0, 1, 2, 10, 0, 11),
         load.RequestTiming(1, 4, 8, 30, 10, 5),
@@ -81,27 +88,30 @@ def test_measures():
 
 
 @given(st.sampled_from([4, 16, 512]), st.lists(st.integers(2000, 5000), min_size=1, max_size=4), st.booleans())
-def test_a_trace_gives_prompts_that_share_what_its_ids_share(tmp_path_factory, block, lengths, rounds_up):
-    path, counts = tmp_path_factory.mktemp("trace") / "t", [(n + (block - 1) * rounds_up) // block for n in lengths]
+def test_a_trace_gives_prompts_that_share_what_its_ids_share(tmp_path_factory, block_size, lengths, rounds_up):
+    path = tmp_path_factory.mktemp("trace") / "t"
+    counts = [ceil_div(length, block_size) if rounds_up else length // block_size for length in lengths]
     lines = [dict(input_length=n, output_length=1, hash_ids=[*range(c)]) for n, c in zip(lengths, counts, strict=True)]
     path.write_bytes(("\ufeff" + "\r\n\r\n".join(map(json.dumps, lines))).encode())
     trace = Workload(trace=path).conversations()
     prompts = [trace.prompt(turns[0], str(number), "salt", 512) for number, turns in enumerate(trace.turns)]
-    shared = min(*lengths, min(counts) * block)
-    assert trace.block_size == block and list(map(len, prompts)) == lengths
+    shared = min(*lengths, min(counts) * block_size)
+    assert trace.block_size == block_size and list(map(len, prompts)) == lengths
     assert all(prompt[:shared] == prompts[0][:shared] for prompt in prompts)
     assert trace.prompt(trace.turns[0][0], "0", "other", 512)[:8] != prompts[0][:8]
 
 
-def test_arrivals(tmp_path):
+def test_arrival_times(tmp_path):
     lines = [
         dict(session_id=s, timestamp=t, input_length=1, output_length=1)
         for s, t in (("a", 500), ("b", 900), ("a", 2500))
     ]
-    (path := tmp_path / "t").write_text("\n".join(map(json.dumps, lines)))
+    path = tmp_path / "t"
+    path.write_text("\n".join(map(json.dumps, lines)))
 
     def times(**fields):
-        return load.arrival_times(workload := Workload(**fields), workload.conversations().turns)
+        workload = Workload(**fields)
+        return load.arrival_times(workload, workload.conversations().turns)
 
     assert times(trace=path) == [[0, 2], [0.4]] and times(trace=path, concurrency=2) == [[0, 0], [0]]
     assert times(request_rate=50, requests=2001)[-1][0] == pytest.approx(40, rel=0.1)
@@ -148,23 +158,23 @@ def test_a_variant_becomes_the_flags_that_serve_it():
 
 
 def test_shapes_come_from_the_scheduler():
-    ring = delta_rule_buffer("state", 1, 16)
-    steps = simulate_steps(
-        Workload(concurrency=2, requests=2, input_len=256, output_len=9), StateLayout([ring.state, ring]), False
-    )
-    assert [(step.rows, step.draws, step.count) for step in typical(steps, False)] == [(512, 2, 1), (2, 2, 8)]
+    replay_buffer = delta_rule_buffer("state", 1, 16)
+    workload = Workload(concurrency=2, requests=2, input_len=256, output_len=9)
+    steps = simulate_steps(workload, StateLayout([replay_buffer.state, replay_buffer]), prefix_cache=False)
+    shapes = representative_steps(steps, group_by_context=False)
+    assert [(shape.num_rows, shape.num_sampled_rows, shape.count) for shape in shapes] == [(512, 2, 1), (2, 2, 8)]
 
 
-def test_an_arena_gives_no_bytes_twice_before_it_has_given_them_all():
+def test_an_arena_reuses_no_bytes_until_it_has_used_them_all():
     arena = Arena(1 << 20)
-    places = [arena.take(1 << 18).data_ptr() for _ in range(5)]
-    assert len(set(places[:4])) == 4 and places[4] == places[0]
+    addresses = [arena.take(1 << 18).data_ptr() for _ in range(5)]
+    assert len(set(addresses[:4])) == 4 and addresses[4] == addresses[0]
 
 
 @pytest.mark.parametrize("variant", [dict(kv_cache_dtype="int8", quantization="none"), dict(backend="torch")], ids=str)
 def test_every_op_can_be_timed_without_weights(small, tmp_path, monkeypatch, variant):
-    monkeypatch.setattr("headrace.feedback.bench.ops.MOST_CASES_OF_ALL", 1000)
-    monkeypatch.setattr("headrace.feedback.bench.ops.MOST_CALLS", 1)
+    monkeypatch.setattr("headrace.feedback.bench.ops.MAX_CASES_FOR_ALL_OPS", 1000)
+    monkeypatch.setattr("headrace.feedback.bench.ops.MAX_CALLS_PER_SAMPLE", 1)
     (tmp_path / "config.json").write_bytes((small / "config.json").read_bytes())
     scenario = Scenario(rounds=3, b=variant, workload=Workload(concurrency=1, requests=1, input_len=40, output_len=2))
     rows = bench_ops(Target(str(tmp_path)), scenario, "all").tables["op_times"]

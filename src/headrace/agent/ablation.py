@@ -1,4 +1,4 @@
-"""A skeleton's evidence, run again: the server as it is, against the server without that one technique."""
+"""`optimize --ablate`: measures a skeleton's gain again, by benchmarking a server with and without its technique."""
 
 import contextlib
 import tempfile
@@ -20,35 +20,45 @@ from headrace.feedback.units import direction
 ROUNDS = 6
 
 
-def ablate(target: Target, name: str, objective: Objective, premises: RunContext) -> Report:
-    library = read_library(objective.skeletons or premises.folder / "skeletons")
-    if not (skeleton := library.get(name)):
+def ablate(target: Target, name: str, objective: Objective, context: RunContext) -> Report:
+    """Benchmark the skeleton `name` on the workload and metric of its own evidence, in a temporary run."""
+    library = read_library(objective.skeletons or context.folder / "skeletons")
+    skeleton = library.get(name)
+    if skeleton is None:
         raise LoadError(f"there is no skeleton {name!r}; there are {', '.join(library)}")
-    evidence, changes = skeleton.evidence, AllowedChanges(settings=list(get_args(Setting)))
-    objective = Objective(metric=evidence.metric, workload=evidence.workload, changes=changes, budget=objective.budget)
+    evidence = skeleton.evidence
+    objective = Objective(
+        metric=evidence.metric,
+        workload=evidence.workload,
+        changes=AllowedChanges(settings=list(get_args(Setting))),
+        budget=objective.budget,
+    )
+
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        lab = stack.enter_context(OptimizationRun.open(target, objective, replace(premises, folder=folder)))
-        whole = RunState(settings=skeleton.own_settings, commit=lab.record.best.commit)
-        without = lab.judge.state_after(whole, skeleton.removal(lab.read), f"Without {name}")[0]
-        race = InterleavedBenchmark(stack, lab.workshop.sandbox, objective, lab.judge.vocabulary)
-        race.enter({key: lab.workshop.build(state) for key, state in ((A, without), (CONTROL, without), (B, whole))})
+        run = stack.enter_context(OptimizationRun.open(target, objective, replace(context, folder=folder)))
+        enabled = RunState(settings=skeleton.resolved_settings, commit=run.record.best.commit)
+        ablated, _ = run.judge.apply_change(enabled, skeleton.ablation_change(run.read), f"Without {name}")
+        states = {A: ablated, CONTROL: ablated, B: enabled}
+        benchmark = InterleavedBenchmark(stack, run.builder.sandbox, objective, run.judge.vocab_size)
+        benchmark.start_servers({variant: run.builder.build(state) for variant, state in states.items()})
         for _ in range(ROUNDS):
-            race.run()
-        result = race.comparison()
-    report = Report(command="optimize", target=str(target), setup={A: f"without {name}", B: "with it"})
-    # A race's scores are the reciprocals of a latency, and the table has the measure itself, as bench's does.
+            benchmark.run_round()
+        comparison = benchmark.comparison()
+
+    # The score of a latency is its reciprocal. The table shows the metric itself, as `bench` does.
     sign = direction(objective.column)
-    measured = {key: [score**sign for score in race.scores(key)] for key in race.servers}
+    measured = {variant: [score**sign for score in benchmark.scores(variant)] for variant in benchmark.servers}
+    report = Report(command="optimize", target=str(target), setup={A: f"without {name}", B: "with it"})
     report.tables["comparisons"] = [Comparison.of(measured, higher_is_better=sign > 0).row(evidence.metric)]
     report.findings = [
         Finding(
             severity="note",
-            kind=result.kind,
-            title=f"{skeleton.title}: {evidence.metric} is {result.ratio} times as good with it",
+            kind=comparison.kind,
+            title=f"{skeleton.title}: {evidence.metric} is {comparison.ratio} times as good with it",
             evidence=f"That is a {CONFIDENCE:.0%} interval over {ROUNDS} rounds. The library has "
             f"{evidence.gain[0]:.2f}, for {evidence.model} on {evidence.machine}.",
-            limits="It holds for this workload on this machine, beside all the other techniques.",
+            limits="It holds for this workload on this machine, with all the other techniques in use.",
             next=target.command("optimize"),
         )
     ]

@@ -1,4 +1,4 @@
-"""A change to the settings or the code, and the state that changes lead to."""
+"""A proposed change to the settings or the source code, and the state of a run that changes lead to."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,35 +6,42 @@ from pydantic import BaseModel, ConfigDict
 
 from headrace.core.errors import HeadraceError
 
-Value = bool | int | str
-Settings = dict[str, Value]
+SettingValue = bool | int | str
+Settings = dict[str, SettingValue]
+ReadSource = Callable[[str], str]  # Returns the text of a source file, given its path in the repository.
 
 
 class RejectedError(HeadraceError):
-    """The change is wrong, or no better. The run goes on."""
+    """A proposed change is not allowed, is wrong, or is no faster. The run continues with the next proposal."""
 
 
 class BudgetExhaustedError(HeadraceError):
-    """The objective's budget is spent."""
+    """The run has used all the minutes or tokens that its objective allows."""
 
 
 class FrozenModel(BaseModel):
+    """An immutable pydantic model that refuses unknown keys."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
 class Edit(FrozenModel):
-    """`old` must stand in the file exactly once. If it is empty, the file must be empty or new."""
+    """Replaces the text `old`, which must occur exactly once in the file. An empty `old` needs an empty or new file."""
 
     path: str
     old: str
     new: str
 
-    def applied(self, text: str) -> str:
+    def apply(self, text: str) -> str:
         if not self.old and text:
             raise RejectedError(f"{self.path} exists, so give the text to replace")
-        if (count := text.count(self.old)) != 1:
-            raise RejectedError(f"the text to replace stands in {self.path} {count} times, and must stand there once")
+        count = text.count(self.old)
+        if count != 1:
+            raise RejectedError(f"the text to replace occurs {count} times in {self.path}, and must occur exactly once")
         return text.replace(self.old, self.new)
+
+    def inverse(self) -> "Edit":
+        return Edit(path=self.path, old=self.new, new=self.old)
 
 
 class ProposedChange(FrozenModel):
@@ -46,13 +53,17 @@ class ProposedChange(FrozenModel):
 
 
 class RunState(FrozenModel):
-    settings: Settings = {}  # over the command's own flags
-    commit: str | None = None  # in the run's own repository; None is the installed code
+    """One version of the server: its settings and its source code."""
+
+    settings: Settings = {}  # These override the flags of the command that started the run.
+    commit: str | None = None  # A commit in the run's own git repository. None means the installed code.
 
 
-def apply_edits(edits: Sequence[Edit], read: Callable[[str], str]) -> dict[str, str]:
-    """The new text of each file."""
+def apply_edits(edits: Sequence[Edit], read: ReadSource) -> dict[str, str]:
+    """Apply the edits in order, in memory, and return the new text of each edited file by its path."""
     texts: dict[str, str] = {}
     for edit in edits:
-        texts[edit.path] = edit.applied(texts[edit.path] if edit.path in texts else read(edit.path))
+        if edit.path not in texts:
+            texts[edit.path] = read(edit.path)
+        texts[edit.path] = edit.apply(texts[edit.path])
     return texts

@@ -1,4 +1,4 @@
-"""What the operator wants and allows, as a TOML file. docs/agent.md has the format."""
+"""A run's objective: the goal, limits and budget that the operator sets in TOML. docs/agent.md has the format."""
 
 import math
 from fnmatch import fnmatchcase
@@ -9,17 +9,25 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
 from headrace.core.files import read_toml, validate_file_contents
 from headrace.core.options import Options, Size
-from headrace.feedback.bench.scenario import COLUMNS, Metric
+from headrace.feedback.bench.scenario import METRIC_COLUMNS, Metric
 from headrace.feedback.bench.workload import Workload
 
 Setting = Literal[
-    "threads", "backend", "quantization", "dtype", "kv_cache_dtype", "speculate", "prefix_cache",
-    "tensor_parallel_size", "context_parallel_size", "layer_split",
-]  # fmt: skip
-DEFAULT_KL = 0.01
-FORMATS = ("quantization", "dtype", "kv_cache_dtype")
-# What says whether a change is right, and what it should cost. No objective opens these.
-PROTECTED = (
+    "threads",
+    "backend",
+    "quantization",
+    "dtype",
+    "kv_cache_dtype",
+    "speculate",
+    "prefix_cache",
+    "tensor_parallel_size",
+    "context_parallel_size",
+    "layer_split",
+]
+DEFAULT_MAX_KL = 0.01
+PRECISION_SETTINGS = ("quantization", "dtype", "kv_cache_dtype")
+# These files decide whether a change is correct and how long it should take, so no objective can allow edits to them.
+PROTECTED_PATHS = (
     "src/headrace/agent/*",
     "src/headrace/cli/*",
     "src/headrace/feedback/*",
@@ -32,49 +40,60 @@ PROTECTED = (
 )
 
 
-class _Section(BaseModel):
+class _ObjectiveSection(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-class ObjectiveLimits(_Section):
-    ttft: PositiveFloat | None = None  # this and the next three: in seconds
+class ObjectiveLimits(_ObjectiveSection):
+    """Upper bounds that a candidate must keep to. The four latencies are in seconds."""
+
+    ttft: PositiveFloat | None = None
     ttft_p99: PositiveFloat | None = None
     tpot: PositiveFloat | None = None
     tpot_p99: PositiveFloat | None = None
-    memory: Size | None = None  # resident, over all of a server's processes
-    kl: PositiveFloat | None = None  # from the unquantised model. None allows our default formats, or DEFAULT_KL
+    memory: Size | None = None  # Resident bytes, summed over all of a server's processes.
+    kl: PositiveFloat | None = None  # Mean KL divergence from the unquantised model. `max_kl` gives the default.
 
-    def most_kl(self, options: Options, is_new_code: bool) -> float:
-        is_narrow = options.quantization == "w4a8" or options.kv_cache_dtype not in ("auto", "bfloat16", "float32")
-        is_usual = not is_narrow and not is_new_code
-        return self.kl or (math.inf if is_usual else DEFAULT_KL)
+    def max_kl(self, options: Options, is_new_code: bool) -> float:
+        """Return the KL limit. Unless the objective sets one, only new code, W4A8 and 8-bit KV caches have a limit."""
+        if self.kl:
+            return self.kl
+        has_8_bit_cache = options.kv_cache_dtype not in ("auto", "bfloat16", "float32")
+        if is_new_code or has_8_bit_cache or options.quantization == "w4a8":
+            return DEFAULT_MAX_KL
+        return math.inf
 
     @property
     def by_column(self) -> dict[str, float]:
-        limits = {column: getattr(self, metric, None) for metric, column in COLUMNS.items()}
-        return {column: most for column, most in (limits | {"peak_bytes": self.memory}).items() if most}
+        """The latency and memory limits that are set, keyed by the report column that each one bounds."""
+        limits = {column: getattr(self, metric, None) for metric, column in METRIC_COLUMNS.items()}
+        limits["peak_bytes"] = self.memory
+        return {column: limit for column, limit in limits.items() if limit}
 
 
-class AllowedChanges(_Section):
-    # Random prompts share nothing and accept no drafts, so by default they may not vote on the cache or on drafts.
+class AllowedChanges(_ObjectiveSection):
+    # `prefix_cache` and `speculate` are left out by default. The workload's random prompts share no prefix and accept
+    # no drafts, so a benchmark would undervalue both.
     settings: list[Setting] = ["threads", "backend", "quantization", "dtype", "kv_cache_dtype"]
     code: list[str] = ["native/*", "src/headrace/*"]
 
-    def refusal(self, path: str) -> str | None:
-        if any(fnmatchcase(path, pattern) for pattern in PROTECTED):
+    def reason_to_refuse(self, path: str) -> str | None:
+        """Return why the file may not be edited, or None if it may."""
+        if any(fnmatchcase(path, pattern) for pattern in PROTECTED_PATHS):
             return f"{path} is part of the judge"
         if not any(fnmatchcase(path, pattern) for pattern in self.code):
             return f"the objective does not allow changes to {path}"
         return None
 
 
-class RunBudget(_Section):
+class RunBudget(_ObjectiveSection):
     minutes: Annotated[float, Field(gt=0, le=1e6)] = 20
-    tokens: PositiveInt = 2_000_000  # read and written by a model that proposes
-    child_seconds: Annotated[float, Field(gt=0, le=1e6)] = 600  # for one build, instrument, start or round
+    tokens: PositiveInt = 2_000_000  # The prompt and output tokens of the LLM that proposes changes.
+    # The time limit for one build, instrument, server start or benchmark round.
+    child_seconds: Annotated[float, Field(gt=0, le=1e6)] = 600
 
 
-class Objective(_Section):
+class Objective(_ObjectiveSection):
     version: Literal[1] = 1
     goal: Literal["speed", "repair"] = "speed"
     metric: Metric = "throughput"
@@ -82,19 +101,21 @@ class Objective(_Section):
     limits: ObjectiveLimits = ObjectiveLimits()
     changes: AllowedChanges = AllowedChanges()
     budget: RunBudget = RunBudget()
-    skeletons: Path | None = None  # a folder for what runs learn. Default: in the run's own
+    skeletons: Path | None = None  # The folder for learned skeletons. By default it is inside the run's folder.
 
     @property
     def column(self) -> str:
-        return COLUMNS[self.metric]
+        """The report column that holds the metric being optimised."""
+        return METRIC_COLUMNS[self.metric]
 
     @property
     def terms(self) -> dict[str, object]:
-        """All that verdicts depend on. A run may go on with another budget."""
+        """The fields that verdicts depend on. A resumed run must have the same ones, but may have another budget."""
         return self.model_dump(mode="json", exclude={"budget", "skeletons"})
 
     @staticmethod
     def read(path: Path) -> "Objective":
+        """Read an objective file. Paths in it are relative to the file's own folder."""
         fields = read_toml(path)
         for section, key in ((fields, "skeletons"), (fields.get("workload"), "trace")):
             if isinstance(section, dict) and isinstance(section.get(key), str):

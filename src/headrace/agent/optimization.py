@@ -1,4 +1,4 @@
-"""One run: its record, its workshop and its judge. This is all that a proposer can reach."""
+"""One run of the agent, with its record, builder and judge. Proposers work only through this interface."""
 
 import contextlib
 import logging
@@ -26,137 +26,195 @@ from headrace.weights.folder import ModelFolder
 
 log = logging.getLogger(__name__)
 
-KEPT_FINDINGS = 12
-TOOLS = ("git", "c++", "cmake", "ninja")
+MAX_RECORDED_FINDINGS = 12
+BUILD_TOOLS = ("git", "c++", "cmake", "ninja")
 
 
 @dataclass(frozen=True)
 class RunContext:
-    folder: Path  # the run's own
-    checkout: Path | None
-    environment: Mapping[str, str]  # the operator's
+    """Where a run takes place."""
+
+    folder: Path  # The run's output folder.
+    checkout: Path | None  # The git checkout that Headrace is installed from, if there is one.
+    environment: Mapping[str, str]  # The operator's environment variables. The sandbox passes on only a few.
 
 
 class OptimizationRun:
-    def __init__(self, target: Target, objective: Objective, premises: RunContext, record: RunRecord) -> None:
-        self.target, self.objective, self.record = target, objective, record
-        self.folder = folder = premises.folder.resolve()
-        self.learned = objective.skeletons or folder / "skeletons"
-        self.library = read_library(self.learned)
-        self.caveats: dict[str, str] = {}
-        if record.entries and (record.opening.target, record.opening.terms) != (_name_of(target), objective.terms):
-            other = record.opening.target if record.opening.target != _name_of(target) else "another objective"
-            raise LoadError(f"{folder} holds a run of {other}; repeat that to resume it, or give another --output")
+    def __init__(self, target: Target, objective: Objective, context: RunContext, record: RunRecord) -> None:
+        self.target = target
+        self.objective = objective
+        self.record = record
+        self.folder = context.folder.resolve()
+        self.skeleton_folder = objective.skeletons or self.folder / "skeletons"
+        self.library = read_library(self.skeleton_folder)
+        self.skipped: dict[str, str] = {}  # What this run has to do without, and why. The report shows these.
+        if record.entries:
+            self._check_can_resume()
+
         model = ModelFolder.find(target.name)
         config = Architecture.read(model.path).config
-        # A hub snapshot's files are links to blobs beside it.
-        files = [model.path, *{path.resolve().parent for path in (*model.shards(), *model.path.iterdir())}]
-        shutil.rmtree(scratch := folder / "work" / "children", ignore_errors=True)
-        scratch.mkdir(parents=True)
-        sandbox = Sandbox(
-            scratch, [folder / "work", *files, *filter(None, [objective.workload.trace])], premises.environment
-        )
-        sandbox.patience = self.patience
-        if not sandbox.is_isolated:
-            self._caution("isolation", f"candidates can reach the network and your files ({sandbox.why_not})")
-        self.repository = self._open_repository(premises.checkout, sandbox.path)
+        sandbox = self._open_sandbox(model, context.environment)
+        self.repository = self._open_repository(context.checkout, sandbox.search_path)
         if not record.entries:
-            start = RunState(commit=self._begin(premises.checkout))
-            record.add(OpeningEntry(target=_name_of(target), terms=objective.terms, start=start))
-        inside = replace(target, name=str(model.path.resolve()), drill=None)
-        self.workshop = Builder(folder / "work", inside, sandbox, self.repository)
-        self.judge = Judge(self.workshop, objective, config.vocab_size)
+            start = RunState(commit=self._commit_initial_source(context.checkout))
+            record.add(OpeningEntry(target=_describe_target(target), terms=objective.terms, start=start))
+
+        # The sandbox has no hub cache, so it gets the model's path. A drill is already part of the source.
+        sandboxed_target = replace(target, name=str(model.path.resolve()), drill=None)
+        self.builder = Builder(self.folder / "work", sandboxed_target, sandbox, self.repository)
+        self.judge = Judge(self.builder, objective, config.vocab_size)
 
     @staticmethod
     @contextlib.contextmanager
-    def open(target: Target, objective: Objective, premises: RunContext) -> Iterator["OptimizationRun"]:
-        """A new run, or the one that the folder holds."""
-        objective.workload.conversations()  # a bad trace should not have to wait
-        with contextlib.closing(RunRecord(premises.folder)) as record:
-            lab = OptimizationRun(target, objective, premises, record)
-            lab.publish()
-            yield lab
+    def open(target: Target, objective: Objective, context: RunContext) -> Iterator["OptimizationRun"]:
+        """Start a new run, or resume the one that the folder holds."""
+        objective.workload.conversations()  # This reports a bad trace file before any slow work begins.
+        with contextlib.closing(RunRecord(context.folder)) as record:
+            run = OptimizationRun(target, objective, context, record)
+            run.write_results()
+            yield run
 
-    def _open_repository(self, checkout: Path | None, path: str) -> Repository | None:
-        start = self.record.opening.start if self.record.entries else None
-        missing = [tool for tool in TOOLS if not shutil.which(tool, path=path)]
-        if start and start.commit and missing:
-            raise LoadError(f"this run has changed code, and {missing[0]} is no longer installed")
-        if start.commit if start else checkout and self.objective.changes.code and not missing:
-            return Repository(self.folder / "source.git", shutil.which("git", path=path) or "git")
-        reason = (
-            "the objective allows none" if not self.objective.changes.code
-            else "Headrace is installed without a checkout" if not checkout
-            else f"{missing[0]} is not installed" if missing
-            else "the run began without them"
-        )  # fmt: skip
+    def _check_can_resume(self) -> None:
+        opening = self.record.opening
+        if opening.target != _describe_target(self.target):
+            other = opening.target
+        elif opening.terms != self.objective.terms:
+            other = "another objective"
+        else:
+            return
+        raise LoadError(f"{self.folder} holds a run of {other}; repeat that to resume it, or give another --output")
+
+    def _open_sandbox(self, model: ModelFolder, environment: Mapping[str, str]) -> Sandbox:
+        scratch = self.folder / "work" / "children"
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir(parents=True)
+        # In the hub cache, a model's files are symbolic links into another folder, which must be readable too.
+        link_targets = {path.resolve().parent for path in (*model.shards(), *model.path.iterdir())}
+        readable = [self.folder / "work", model.path, *link_targets]
+        if self.objective.workload.trace:
+            readable.append(self.objective.workload.trace)
+        sandbox = Sandbox(scratch, readable, environment)
+        sandbox.timeout = self.timeout
+        if not sandbox.is_isolated:
+            self._skip("isolation", f"candidates can reach the network and your files ({sandbox.isolation_error})")
+        return sandbox
+
+    def _open_repository(self, checkout: Path | None, search_path: str) -> Repository | None:
+        """Return the run's git repository, or None if this run can change only settings."""
+        missing = [tool for tool in BUILD_TOOLS if not shutil.which(tool, path=search_path)]
+        if self.record.entries:
+            can_edit_code = bool(self.record.opening.start.commit)
+            if can_edit_code and missing:
+                raise LoadError(f"this run has changed code, and {missing[0]} is no longer installed")
+        else:
+            can_edit_code = bool(checkout and self.objective.changes.code and not missing)
+        if can_edit_code:
+            return Repository(self.folder / "source.git", shutil.which("git", path=search_path) or "git")
+
+        if not self.objective.changes.code:
+            reason = "the objective allows none"
+        elif not checkout:
+            reason = "Headrace is installed without a checkout"
+        elif missing:
+            reason = f"{missing[0]} is not installed"
+        else:
+            reason = "the run began without them"
         if self.target.drill:
-            raise LoadError(f"a drill is planted by changes to the code, and {reason}")
-        self._caution("changes to code", f"{reason}, so only settings are tuned")
+            raise LoadError(f"a drill needs changes to the code, and {reason}")
+        self._skip("changes to code", f"{reason}, so only settings are tuned")
         return None
 
-    def _begin(self, checkout: Path | None) -> str | None:
+    def _commit_initial_source(self, checkout: Path | None) -> str | None:
+        """Copy the checkout into the run's repository, inject the drill if there is one, and return the commit."""
         if not self.repository or not checkout:
             return None
-        commit = self.repository.begin(checkout)
-        if drill := self.target.drill:
-            read = partial(self.repository.read, commit)
-            return self.repository.commit(commit, apply_edits(drill_edits(drill, read), read), f"Plant {drill}")
-        return commit
+        commit = self.repository.initialize(checkout)
+        drill = self.target.drill
+        if not drill:
+            return commit
+        read = partial(self.repository.read, commit)
+        return self.repository.commit(commit, apply_edits(drill_edits(drill, read), read), f"Inject {drill}")
 
-    def _caution(self, what: str, why: str) -> None:
-        self.caveats[what] = why
-        log.warning("No %s: %s", what, why)
+    def _skip(self, feature: str, reason: str) -> None:
+        self.skipped[feature] = reason
+        log.warning("No %s: %s", feature, reason)
 
     @property
     def seconds_left(self) -> float:
         return 60 * self.objective.budget.minutes - self.record.seconds
 
-    def patience(self) -> float:
-        if (left := self.seconds_left) <= 0:
+    def timeout(self) -> float:
+        """Return the seconds that a child process or a request may take now. Raises if the time budget is spent."""
+        seconds_left = self.seconds_left
+        if seconds_left <= 0:
             raise BudgetExhaustedError(f"the budget of {self.objective.budget.minutes:g} minutes is spent")
-        return min(left, self.objective.budget.child_seconds)
+        return min(seconds_left, self.objective.budget.child_seconds)
+
+    def check_budget(self) -> None:
+        """Raise BudgetExhaustedError if the time budget is spent."""
+        self.timeout()
 
     def read(self, path: str) -> str:
-        """A file of the best state."""
-        if not self.repository or not (commit := self.record.best.commit):
+        """Return the text of a source file in the best state so far."""
+        commit = self.record.best.commit
+        if not self.repository or not commit:
             raise RejectedError("this run changes settings only")
         return self.repository.read(commit, path)
 
     @property
     def workload_flags(self) -> list[str]:
+        """The objective's workload, as flags for `trace` and `bench`."""
         fields = self.objective.workload.model_dump(exclude_unset=True, exclude_none=True)
         return [f"--{name.replace('_', '-')}={value}" for name, value in fields.items()]
 
     def observe(self) -> list[Finding]:
-        """Of the best state: where its time goes, or for a repair what is wrong with it."""
-        if (findings := self.record.findings(best := self.record.best)) is None:
+        """Return the best state's findings: from `trace` for a speed run, and `check`'s alarms for a repair.
+
+        Each state is observed only once, because the record keeps its findings.
+        """
+        best = self.record.best
+        findings = self.record.findings(best)
+        if findings is None:
             log.info("Observing")
-            try:
-                build = self.workshop.build(best)
-                if self.objective.goal == "speed":
-                    findings = self.workshop.instrument(build, "trace", self.workload_flags).findings
-                else:
-                    findings = self.workshop.instrument(build, "check").alarms
-            except RejectedError as error:
-                self.patience()
-                if self.objective.goal == "speed":
-                    raise LoadError(f"{self.target.with_settings(best.settings)} does not run: {error}") from error
-                words = dict(title="The check does not finish", limits="", next=self.target.command("check"))
-                findings = [Finding(severity="alarm", kind="crash", evidence=str(error), **words)]  # type: ignore[arg-type]
-            self.record.add(ObservationEntry(state=best, findings=(findings := findings[:KEPT_FINDINGS])))
+            findings = self._collect_findings(best)[:MAX_RECORDED_FINDINGS]
+            self.record.add(ObservationEntry(state=best, findings=findings))
         return findings
 
+    def _collect_findings(self, state: RunState) -> list[Finding]:
+        try:
+            build = self.builder.build(state)
+            if self.objective.goal == "speed":
+                return self.builder.run_instrument(build, "trace", self.workload_flags).findings
+            return self.builder.run_instrument(build, "check").alarms
+        except RejectedError as error:
+            self.check_budget()  # A child that was stopped because the budget ran out has not failed.
+            if self.objective.goal == "speed":
+                raise LoadError(f"{self.target.with_settings(state.settings)} does not run: {error}") from error
+            crash = Finding(
+                severity="alarm",
+                kind="crash",
+                title="The check does not finish",
+                evidence=str(error),
+                limits="",
+                next=self.target.command("check"),
+            )
+            return [crash]
+
     @property
-    def is_mended(self) -> bool:
+    def is_repaired(self) -> bool:
+        """Whether this is a repair run with nothing left to do: a fix was accepted, or `check` raised no alarm."""
         return self.objective.goal == "repair" and bool(self.record.accepted() or not self.observe())
 
     def attempt(
-        self, hypothesis: str, change: ProposedChange, op: str | None = None, skeleton: str | None = None,
+        self,
+        hypothesis: str,
+        change: ProposedChange,
+        op: str | None = None,
+        skeleton: str | None = None,
         parameters: Mapping[str, int] = {},
-    ) -> VerdictEntry:  # fmt: skip
-        """An accepted change becomes the best state. Any other leaves only its record."""
-        self.patience()
+    ) -> VerdictEntry:
+        """Have the judge evaluate a change. An accepted change becomes the best state; any other is only recorded."""
+        self.check_budget()
         faults = self.observe() if self.objective.goal == "repair" else []
         attempt = AttemptEntry(
             number=self.record.next_number,
@@ -169,20 +227,27 @@ class OptimizationRun:
         )
         self.record.add(attempt)
         log.info("%d. %s", attempt.number, hypothesis)
-        self.record.add(verdict := self.judge.rule(attempt, faults))
+        verdict = self.judge.evaluate(attempt, faults)
+        self.record.add(verdict)
         log.info("  %s: %s", "Accepted" if verdict.accepted else "Rejected", verdict.reason)
-        self.publish()
+        self.write_results()
         return verdict
 
     def finish(self) -> Report:
-        self.record.add(SpendingEntry())  # for its time
-        return self.publish()
+        self.record.add(SpendingEntry())  # Every entry is stamped with the time spent, so this records the total.
+        return self.write_results()
 
-    def publish(self) -> Report:
-        if results.write_skeletons(self.record, self.objective, self.target, self.learned):
-            self.library = read_library(self.learned)
-        return results.publish(self.record, self.objective, self.target, self.folder, self.caveats)
+    def write_results(self) -> Report:
+        """Bring the settings, patches, skeletons and report in the output folder up to date with the record."""
+        new_skeletons = results.write_skeletons(self.record, self.objective, self.target, self.skeleton_folder)
+        if new_skeletons:
+            self.library = read_library(self.skeleton_folder)
+        return results.write_results(self.record, self.objective, self.target, self.folder, self.skipped)
 
 
-def _name_of(target: Target) -> str:
-    return str(replace(target, name=target.absolute_name)) + (f" with the drill {target.drill}" if target.drill else "")
+def _describe_target(target: Target) -> str:
+    """Return the model, flags and drill as the record stores them. A resumed run must give the same string."""
+    description = str(replace(target, name=target.absolute_name))
+    if target.drill:
+        description += f" with the drill {target.drill}"
+    return description

@@ -1,5 +1,6 @@
-"""Everything that a run has tried, one JSON object a line. docs/agent.md has the format."""
+"""The append-only log of everything that a run has tried, in JSON Lines. docs/agent.md has the format."""
 
+import codecs
 import fcntl
 import os
 import time
@@ -13,14 +14,16 @@ from headrace.agent.change import FrozenModel, ProposedChange, RunState
 from headrace.core.errors import LoadError, describe_validation_error
 from headrace.feedback.report import Finding, Row
 
-FILE = "record.jsonl"
+RECORD_FILE = "record.jsonl"
 
 
-class _Entry(FrozenModel):
-    seconds: float = 0  # of the budget that had been spent when it was written
+class _BaseEntry(FrozenModel):
+    seconds: float = 0  # How much of the time budget had been spent when the entry was written.
 
 
-class OpeningEntry(_Entry):
+class OpeningEntry(_BaseEntry):
+    """The first line, which says what the run is of. A resumed run must match its `target` and `terms`."""
+
     kind: Literal["opening"] = "opening"
     version: Literal[1] = 1
     target: str
@@ -28,60 +31,69 @@ class OpeningEntry(_Entry):
     start: RunState
 
 
-class ObservationEntry(_Entry):
+class ObservationEntry(_BaseEntry):
+    """What `trace` or `check` found in one state."""
+
     kind: Literal["observation"] = "observation"
     state: RunState
     findings: list[Finding]
 
 
-class AttemptEntry(_Entry):
-    """Written before it is judged. One that no verdict follows was cut off."""
+class AttemptEntry(_BaseEntry):
+    """A proposed change. It is written before it is judged, so an attempt without a verdict was interrupted."""
 
     kind: Literal["attempt"] = "attempt"
     number: int
     hypothesis: str
-    op: str | None = None  # that it is about
-    skeleton: str | None = None  # that it follows
-    parameters: dict[str, int] = {}  # of that skeleton
+    op: str | None = None  # The op that the change is meant to speed up or fix.
+    skeleton: str | None = None  # The skeleton that the change comes from.
+    parameters: dict[str, int] = {}  # The values that the change gives to that skeleton's parameters.
     parent: RunState
     change: ProposedChange
 
     @property
     def is_new_code(self) -> bool:
-        """A skeleton's parameter is not: it is a constant that no result depends on."""
+        """Whether the change edits code. Setting a skeleton's parameters does not count: no result depends on them."""
         return bool(self.change.edits) and not self.parameters
 
 
-class VerdictEntry(_Entry):
+class VerdictEntry(_BaseEntry):
+    """The judge's decision on the attempt that has the same number."""
+
     kind: Literal["verdict"] = "verdict"
     number: int
     accepted: bool = False
-    stage: str  # the last that it reached
+    stage: str  # The last stage of the evaluation that the attempt reached.
     reason: str
     state: RunState | None = None
     patch: str = ""
-    review: list[str] = []  # what a person should look at
-    op_gain: float | None = None  # this and the next: times better than its parent
-    gain: float | None = None
-    interval: tuple[float, float] | None = None
-    before: Row = {}  # this and the next: medians over the rounds
-    after: Row = {}
+    review: list[str] = []  # Notes on what a person should review in the patch.
+    op_gain: float | None = None  # The speed-up of the op alone over the parent state.
+    gain: float | None = None  # How many times better than the parent state the objective's metric is.
+    interval: tuple[float, float] | None = None  # The confidence interval of `gain`.
+    before: Row = {}  # The parent state's metrics, as medians over the benchmark's rounds.
+    after: Row = {}  # The candidate's metrics, likewise.
 
 
-class SpendingEntry(_Entry):
+class SpendingEntry(_BaseEntry):
+    """The tokens of one request to the LLM that proposes changes."""
+
     kind: Literal["spending"] = "spending"
     tokens: int = 0
 
 
 Entry = OpeningEntry | ObservationEntry | AttemptEntry | VerdictEntry | SpendingEntry
-_LINE = TypeAdapter[Entry](Annotated[Entry, Field(discriminator="kind")])
+_ENTRY_PARSER = TypeAdapter[Entry](Annotated[Entry, Field(discriminator="kind")])
 
 
 class RunRecord:
-    """An entry is on the disk before anything acts on it, and all else in the folder is derived from the entries."""
+    """A write-ahead log: each entry is synced to disk before anything acts on it.
+
+    Everything else in the run's folder is derived from the entries. The file is locked while it is open.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.path = folder / FILE
+        self.path = folder / RECORD_FILE
         try:
             if not self.path.exists() and folder.is_dir() and any(folder.iterdir()):
                 raise LoadError(f"{folder} holds other files; give --output a new folder, or an earlier run's")
@@ -90,31 +102,41 @@ class RunRecord:
         except OSError as error:
             raise LoadError(f"cannot write in {folder}: {error.strerror}") from error
         try:
-            self.entries = self._read()
+            self._lock()
+            self.entries = self._read_entries()
         except LoadError:
             self.close()
             raise
-        self._began = time.monotonic() - (self.entries[-1].seconds if self.entries else 0)
+        seconds_already_spent = self.entries[-1].seconds if self.entries else 0
+        self._start_time = time.monotonic() - seconds_already_spent
 
-    def _read(self) -> list[Entry]:
+    def _lock(self) -> None:
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise LoadError(f"another run is using {self.path.parent}") from None
-        *lines, torn = (data := self.path.read_bytes()).split(b"\n")
+
+    def _read_entries(self) -> list[Entry]:
+        data = self.path.read_bytes()
+        *lines, unterminated = data.split(b"\n")
         entries = []
         for number, line in enumerate(lines, 1):
+            text = line.removeprefix(codecs.BOM_UTF8).strip()
+            if not text:
+                continue
             try:
-                entries += [_LINE.validate_json(text)] if (text := line.removeprefix(b"\xef\xbb\xbf").strip()) else []
+                entries.append(_ENTRY_PARSER.validate_json(text))
             except ValidationError as error:
                 raise LoadError(f"{self.path}, line {number}: {describe_validation_error(error)}") from error
         if entries and not isinstance(entries[0], OpeningEntry):
             raise LoadError(f"{self.path} has lost its first line")
+
+        # A crash can leave the last line without its newline. It is kept if it is complete, and dropped otherwise.
         try:
-            entries.append(_LINE.validate_json(torn))
+            entries.append(_ENTRY_PARSER.validate_json(unterminated))
             self._file.write(b"\n")
         except ValidationError:
-            self._file.truncate(len(data) - len(torn))
+            self._file.truncate(len(data) - len(unterminated))
         return entries
 
     def add(self, entry: Entry) -> None:
@@ -129,7 +151,8 @@ class RunRecord:
 
     @property
     def seconds(self) -> float:
-        return time.monotonic() - self._began
+        """The time spent so far, including the time before the run was resumed."""
+        return time.monotonic() - self._start_time
 
     @property
     def tokens(self) -> int:
@@ -143,9 +166,11 @@ class RunRecord:
 
     @property
     def next_number(self) -> int:
-        return 1 + sum(isinstance(entry, AttemptEntry) for entry in self.entries)
+        attempts = [entry for entry in self.entries if isinstance(entry, AttemptEntry)]
+        return len(attempts) + 1
 
     def judged(self) -> Iterator[tuple[AttemptEntry, VerdictEntry]]:
+        """Yield each attempt that has a verdict, with that verdict, oldest first."""
         attempts = {entry.number: entry for entry in self.entries if isinstance(entry, AttemptEntry)}
         return ((attempts[entry.number], entry) for entry in self.entries if isinstance(entry, VerdictEntry))
 
@@ -154,7 +179,15 @@ class RunRecord:
 
     @property
     def best(self) -> RunState:
-        return next((v.state for _, v in reversed(self.accepted()) if v.state), self.opening.start)
+        """The state after the last accepted change, or the initial state if none has been accepted."""
+        for _, verdict in reversed(self.accepted()):
+            if verdict.state:
+                return verdict.state
+        return self.opening.start
 
     def findings(self, state: RunState) -> list[Finding] | None:
-        return next((e.findings for e in self.entries if isinstance(e, ObservationEntry) and e.state == state), None)
+        """Return the recorded findings of a state, or None if it has not been observed."""
+        for entry in self.entries:
+            if isinstance(entry, ObservationEntry) and entry.state == state:
+                return entry.findings
+        return None

@@ -1,4 +1,4 @@
-"""What a run leaves for people, all of it derived from the record: settings, patches, skeletons and a report."""
+"""A run's output files, which are all derived from its record: settings, patches, skeletons and a report."""
 
 import hashlib
 import math
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import tomli_w
 
-from headrace.agent.change import Edit, ProposedChange
+from headrace.agent.change import ProposedChange, Settings
 from headrace.agent.objective import Objective
 from headrace.agent.record import AttemptEntry, RunRecord, VerdictEntry
 from headrace.agent.skeletons import Evidence, Skeleton
@@ -21,96 +21,137 @@ from headrace.feedback.target import Target
 from headrace.feedback.units import direction
 from headrace.ops.native.library import instruction_sets
 
-CONFIG, PATCHES, PAGE = "serve.toml", "patches", "report.html"
+CONFIG_FILE = "serve.toml"
+PATCH_FOLDER = "patches"
+REPORT_FILE = "report.html"
 
 
-def publish(
-    record: RunRecord, objective: Objective, target: Target, folder: Path, caveats: Mapping[str, str]
+def write_results(
+    record: RunRecord, objective: Objective, target: Target, folder: Path, skipped: Mapping[str, str]
 ) -> Report:
-    best, accepted = target.with_settings(record.best.settings), record.accepted()
+    """Write the best settings, one patch for each accepted edit, and the report, which is also returned."""
+    best = target.with_settings(record.best.settings)
+    accepted = record.accepted()
     flags = best.options.model_dump(mode="json", exclude_defaults=True, exclude={"cache_dir_size"})
-    _write(folder / CONFIG, tomli_w.dumps({"version": 1, "model": target.absolute_name} | flags))
-    report = Report(command="optimize", target=str(target), skipped=dict(caveats))
-    report.setup = dict(goal=objective.goal, metric=objective.metric, best=str(best))
-    report.setup |= dict(seconds=record.seconds, tokens=record.tokens or None)
-    report.setup["gain"] = math.prod(verdict.gain or 1 for _, verdict in accepted)
-    report.files["settings for serve --config"] = str(folder / CONFIG)
+    _write_atomically(folder / CONFIG_FILE, tomli_w.dumps({"version": 1, "model": target.absolute_name} | flags))
+
+    report = Report(command="optimize", target=str(target), skipped=dict(skipped))
+    report.setup = dict(
+        goal=objective.goal,
+        metric=objective.metric,
+        best=str(best),
+        seconds=record.seconds,
+        tokens=record.tokens or None,
+        gain=math.prod(verdict.gain or 1 for _, verdict in accepted),
+    )
+    report.files["settings for serve --config"] = str(folder / CONFIG_FILE)
     for attempt, verdict in accepted:
-        command = ["headrace", "serve", "--config", str(folder / CONFIG)]
         if verdict.patch:
-            preface = [attempt.hypothesis, verdict.reason, *(f"Review for {note}" for note in verdict.review)]
-            # Quoted, so that nothing in a hypothesis can read as part of the patch.
-            quoted = "".join(f"> {line}\n" for text in preface for line in text.splitlines())
-            _write(
-                patch := folder / PATCHES / f"{attempt.number:04}-{_slug(attempt)}.patch", f"{quoted}\n{verdict.patch}"
-            )
-            command, report.files["patches to review, in order"] = ["git", "apply", str(patch)], str(folder / PATCHES)
-        report.findings.append(
-            Finding(
-                severity="note",
-                kind="change",
-                title=attempt.hypothesis,
-                place=Place(op=attempt.op, source=", ".join(sorted({e.path for e in attempt.change.edits})) or None),
-                evidence=f"{verdict.reason}.",
-                limits=" ".join(
-                    ["It holds for this workload on this machine.", *(f"Review for {n}." for n in verdict.review)]
-                ),
-                next=shlex.join(command),
-            )
-        )
+            command = ["git", "apply", str(_write_patch(attempt, verdict, folder / PATCH_FOLDER))]
+            report.files["patches to review, in order"] = str(folder / PATCH_FOLDER)
+        else:
+            command = ["headrace", "serve", "--config", str(folder / CONFIG_FILE)]
+        report.findings.append(_finding_for_change(attempt, verdict, shlex.join(command)))
     if objective.goal == "repair" and not accepted:
         report.findings += record.findings(record.best) or []
-    report.tables["attempts"] = _attempts(record, objective)
-    _write(folder / PAGE, render([report]))
-    report.files["a page"] = str(folder / PAGE)
+    report.tables["attempts"] = _attempt_rows(record, objective)
+    _write_atomically(folder / REPORT_FILE, render([report]))
+    report.files["a page"] = str(folder / REPORT_FILE)
     return report
 
 
-def _attempts(record: RunRecord, objective: Objective) -> list[Row]:
-    """The machine drifts, so the trajectory is the first measurement times the ratios that were accepted since."""
-    column, rows = objective.column, []
-    best = next((float(v.before[column] or 0) for _, v in record.judged() if column in v.before), None)
+def _write_patch(attempt: AttemptEntry, verdict: VerdictEntry, folder: Path) -> Path:
+    preface = [attempt.hypothesis, verdict.reason, *(f"Review for {note}" for note in verdict.review)]
+    # Every line of the preface is quoted, so that git cannot take any part of a hypothesis for part of the diff.
+    quoted = "".join(f"> {line}\n" for text in preface for line in text.splitlines())
+    path = folder / f"{attempt.number:04}-{_slug(attempt)}.patch"
+    _write_atomically(path, f"{quoted}\n{verdict.patch}")
+    return path
+
+
+def _finding_for_change(attempt: AttemptEntry, verdict: VerdictEntry, command: str) -> Finding:
+    edited_paths = sorted({edit.path for edit in attempt.change.edits})
+    return Finding(
+        severity="note",
+        kind="change",
+        title=attempt.hypothesis,
+        place=Place(op=attempt.op, source=", ".join(edited_paths) or None),
+        evidence=f"{verdict.reason}.",
+        limits=_with_review_notes("It holds for this workload on this machine.", verdict),
+        next=command,
+    )
+
+
+def _with_review_notes(text: str, verdict: VerdictEntry) -> str:
+    return " ".join([text, *(f"Review for {note}." for note in verdict.review)])
+
+
+def _attempt_rows(record: RunRecord, objective: Objective) -> list[Row]:
+    """Return one row for each judged attempt.
+
+    A machine's speed drifts, so measurements from different attempts cannot be compared. The best state's value is
+    therefore the first measurement, multiplied by the ratio of each change that has been accepted since.
+    """
+    column = objective.column
+    baselines = [verdict.before[column] for _, verdict in record.judged() if column in verdict.before]
+    best_value = float(baselines[0] or 0) if baselines else None
+    rows: list[Row] = []
     for attempt, verdict in record.judged():
-        gain = verdict.gain and verdict.gain ** direction(column)
-        own = best * gain if best and gain else None
-        best = own if verdict.accepted else best
-        row: Row = dict(attempt=attempt.number, seconds=verdict.seconds, hypothesis=attempt.hypothesis)
-        row |= dict(accepted=verdict.accepted, stage=verdict.stage, gain=verdict.gain, reason=verdict.reason)
-        rows.append(row | {column: own, f"best_{column}": best})
+        value = None
+        if best_value and verdict.gain:
+            value = best_value * verdict.gain ** direction(column)
+        if verdict.accepted:
+            best_value = value
+        rows.append(
+            {
+                "attempt": attempt.number,
+                "seconds": verdict.seconds,
+                "hypothesis": attempt.hypothesis,
+                "accepted": verdict.accepted,
+                "stage": verdict.stage,
+                "gain": verdict.gain,
+                "reason": verdict.reason,
+                column: value,
+                f"best_{column}": best_value,
+            }
+        )
     return rows
 
 
 def write_skeletons(record: RunRecord, objective: Objective, target: Target, folder: Path) -> list[Path]:
-    """One for each accepted gain. Returns the new files: one that is there may have been edited, and is left alone."""
+    """Write a skeleton for each accepted gain, and return the new files.
+
+    A file that exists is left alone, because the user may have edited it.
+    """
     written = []
     for attempt, verdict in record.accepted():
         digest = hashlib.sha256(attempt.change.model_dump_json().encode()).hexdigest()[:6]
-        if verdict.gain and not (path := folder / f"{_slug(attempt)}-{digest}.toml").exists():
-            skeleton = _learned(attempt, verdict, objective, target)
+        path = folder / f"{_slug(attempt)}-{digest}.toml"
+        if verdict.gain and not path.exists():
+            skeleton = _learned_skeleton(attempt, verdict, objective, target)
             fields = skeleton.model_dump(mode="json", exclude_defaults=True, exclude_none=True)
-            _write(path, tomli_w.dumps({"version": 1} | fields, multiline_strings=True))
+            _write_atomically(path, tomli_w.dumps({"version": 1} | fields, multiline_strings=True))
             written.append(path)
     return written
 
 
-def _learned(attempt: AttemptEntry, verdict: VerdictEntry, objective: Objective, target: Target) -> Skeleton:
+def _learned_skeleton(attempt: AttemptEntry, verdict: VerdictEntry, objective: Objective, target: Target) -> Skeleton:
     assert verdict.gain and verdict.interval
-    change, before = attempt.change, target.with_settings(attempt.parent.settings).options
-    undone = {name: getattr(before, name) or usable_threads() * (name == "threads") for name in change.settings}
+    change = attempt.change
+    parent = target.with_settings(attempt.parent.settings)
+    old_settings: Settings = {name: getattr(parent.options, name) for name in change.settings}
+    if "threads" in old_settings:
+        old_settings["threads"] = parent.options.threads or usable_threads()  # TOML cannot hold the default, None.
     return Skeleton(
         title=attempt.hypothesis.partition("\n")[0][:120],
         when=attempt.hypothesis,
         transformation=verdict.patch or ", ".join(f"{name} = {value}" for name, value in change.settings.items()),
-        limits=" ".join(
-            ["It was measured on one workload and machine.", *(f"Review for {n}." for n in verdict.review)]
-        ),
+        limits=_with_review_notes("It was measured on one workload and machine.", verdict),
         ops=[attempt.op] if attempt.op else [],
         settings={} if change.edits else change.settings,
-        ablation=ProposedChange(
-            settings=undone, edits=[Edit(path=e.path, old=e.new, new=e.old) for e in change.edits[::-1]]
-        ),
+        ablation=ProposedChange(settings=old_settings, edits=[edit.inverse() for edit in reversed(change.edits)]),
         evidence=Evidence(
-            model=str(target.with_settings(attempt.parent.settings)),
+            model=str(parent),
             machine=f"{instruction_sets()[0]}, {usable_threads()} cores",
             metric=objective.metric,
             workload=objective.workload,
@@ -120,14 +161,16 @@ def _learned(attempt: AttemptEntry, verdict: VerdictEntry, objective: Objective,
 
 
 def _slug(attempt: AttemptEntry) -> str:
-    return "-".join(re.findall("[a-z0-9]+", (attempt.skeleton or attempt.hypothesis).lower())[:6])[:60] or "change"
+    """Return a short name for the attempt that is safe in a file name."""
+    words = re.findall("[a-z0-9]+", (attempt.skeleton or attempt.hypothesis).lower())
+    return "-".join(words[:6])[:60] or "change"
 
 
-def _write(path: Path, text: str) -> None:
-    """Whole or not at all."""
+def _write_atomically(path: Path, text: str) -> None:
+    temporary = path.with_name(f".{path.name}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        (part := path.with_name(f".{path.name}")).write_text(text, encoding="utf-8")
-        part.replace(path)
+        temporary.write_text(text, encoding="utf-8")
+        temporary.replace(path)
     except OSError as error:
         raise LoadError(f"cannot write {path}: {error.strerror}") from error

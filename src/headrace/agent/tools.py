@@ -1,15 +1,17 @@
-"""What a model may do in a run, whether `optimize` drives it or it comes by MCP. It reads the docstrings below."""
+"""The tools that an LLM can call in a run, whether `optimize --endpoint` drives it or it connects over MCP.
+
+The docstring of each public method of AgentTools is sent to the LLM as that tool's description.
+"""
 
 import json
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from headrace.agent.change import Edit, ProposedChange, RejectedError, Value, apply_edits
-from headrace.agent.objective import PROTECTED
+from headrace.agent.change import Edit, ProposedChange, RejectedError, SettingValue, apply_edits
+from headrace.agent.objective import PROTECTED_PATHS
 from headrace.agent.optimization import OptimizationRun
-from headrace.agent.sandbox.builds import Build
-from headrace.agent.sandbox.repository import MOST_FILE_BYTES, Repository, source_path
+from headrace.agent.sandbox.repository import MAX_FILE_BYTES, Repository, normalize_source_path
 from headrace.agent.skeletons import retrieve
 from headrace.feedback.report import Finding
 
@@ -20,132 +22,167 @@ cannot edit checks it, times it against the best state, and keeps or reverts it.
 draft first. A request's bits must not depend on its batch, so keep each sum in one fixed order.
 Call status first. When you have no hypothesis left, answer without calling a tool."""
 
-NAMES = ("status", "trace", "check", "bench", "skeleton", "search", "read", "edit", "set", "discard", "submit")
-MOST_LINES, MOST_MATCHES, MOST_EDITS, SHOWN_FINDINGS, SHOWN_ATTEMPTS = 300, 40, 200, 5, 12
-Op = Annotated[str, Field(pattern=r"^[a-z_]{1,40}$")]
-Text = Annotated[str, Field(max_length=MOST_FILE_BYTES)]
+TOOL_NAMES = ("status", "trace", "check", "bench", "skeleton", "search", "read", "edit", "set", "discard", "submit")
+MAX_EDITS = 200
+# These limit how much of the LLM's context one tool result can take.
+MAX_LINES_SHOWN = 300
+MAX_MATCHES_SHOWN = 40
+MAX_FINDINGS_SHOWN = 5
+MAX_ATTEMPTS_SHOWN = 12
+
+OpName = Annotated[str, Field(pattern=r"^[a-z_]{1,40}$")]
+SourceText = Annotated[str, Field(max_length=MAX_FILE_BYTES)]
 
 
-class Tools:
-    """The draft is a change to the best state that has yet to be submitted."""
+class AgentTools:
+    """The tools work on a pending change to the best state, which their descriptions call the draft."""
 
-    def __init__(self, lab: OptimizationRun) -> None:
-        self.lab, self._draft = lab, ProposedChange()
+    def __init__(self, run: OptimizationRun) -> None:
+        self._run = run
+        self._pending = ProposedChange()
 
     def status(self) -> str:
-        """The objective, the best state with its findings, the latest attempts, the draft and the budget."""
-        lab, record = self.lab, self.lab.record
-        findings = [] if lab.is_mended else lab.observe()
-        parts = {
-            "Objective": json.dumps(lab.objective.terms),
-            "Never to be changed": ", ".join(PROTECTED),
-            "Best state": lab.target.with_settings(record.best.settings).options.model_dump_json(),
-            "Its findings": self._describe(findings),
-            "Attempts": "\n".join(
-                f"{a.number}. {a.hypothesis[:200]} -> {'accepted' if v.accepted else 'rejected'}: {v.reason[:300]}"
-                for a, v in list(record.judged())[-SHOWN_ATTEMPTS:]
-            ),
-            "Draft": ", ".join([*(f"{k} = {v}" for k, v in self._draft.settings.items()), *self._texts()]),
-            "Minutes left": f"{lab.seconds_left / 60:.0f}",
+        """Shows the objective, the best state with its findings, the latest attempts, the draft and the budget."""
+        run = self._run
+        findings = [] if run.is_repaired else run.observe()
+        attempts = []
+        for attempt, verdict in list(run.record.judged())[-MAX_ATTEMPTS_SHOWN:]:
+            outcome = "accepted" if verdict.accepted else "rejected"
+            attempts.append(f"{attempt.number}. {attempt.hypothesis[:200]} -> {outcome}: {verdict.reason[:300]}")
+        pending_settings = [f"{name} = {value}" for name, value in self._pending.settings.items()]
+        sections = {
+            "Objective": json.dumps(run.objective.terms),
+            "Never to be changed": ", ".join(PROTECTED_PATHS),
+            "Best state": run.target.with_settings(run.record.best.settings).options.model_dump_json(),
+            "Its findings": self._describe_findings(findings),
+            "Attempts": "\n".join(attempts),
+            "Draft": ", ".join([*pending_settings, *self._edited_files()]),
+            "Minutes left": f"{run.seconds_left / 60:.0f}",
         }
-        return "\n\n".join(f"{name}:\n{text or 'none'}" for name, text in parts.items())
+        return "\n\n".join(f"{name}:\n{text or 'none'}" for name, text in sections.items())
 
     def trace(self) -> str:
-        """Where the draft's time goes under the objective's workload, the largest possible gain first."""
-        if not self._draft and self.lab.objective.goal == "speed":
-            return self._describe(self.lab.observe())
-        return self._instrument("trace", *self.lab.workload_flags)
+        """Profiles the draft under the objective's workload, and lists the largest possible gains first."""
+        if not self._pending and self._run.objective.goal == "speed":
+            return self._describe_findings(self._run.observe())
+        return self._run_instrument("trace", *self._run.workload_flags)
 
     def check(
         self,
-        op: Op | None = None,
+        op: OpName | None = None,
         stage: Literal["ops", "weights", "oracle", "splits", "ranks", "scratch"] | None = None,
     ) -> str:
-        """Whether the draft is right. One op takes seconds; with no argument, every stage runs."""
-        return self._instrument("check", *(["--op", op] if op else ["--only", stage] if stage else []))
+        """Checks that the draft is correct. One op takes seconds; with no argument, every stage runs."""
+        if op:
+            return self._run_instrument("check", "--op", op)
+        if stage:
+            return self._run_instrument("check", "--only", stage)
+        return self._run_instrument("check")
 
-    def bench(self, op: Op) -> str:
+    def bench(self, op: OpName) -> str:
         """Times one of the draft's ops alone, at the workload's shapes, against the machine's roofline."""
-        return self._instrument("bench", "--op", op, *self.lab.workload_flags)
+        return self._run_instrument("bench", "--op", op, *self._run.workload_flags)
 
     def skeleton(self, name: str | None = None) -> str:
-        """A known optimisation: when it applies, how it is made, its limits and evidence. Without a name, lists all."""
-        if found := self.lab.library.get(name or ""):
-            return found.model_dump_json(exclude_defaults=True, exclude={"ablation"}, indent=1)
-        return "\n".join(f"{key}: {each.title}" for key, each in self.lab.library.items())
+        """Shows a known optimisation: when it applies, how it works, its limits and evidence. No name lists all."""
+        library = self._run.library
+        if name is not None and name in library:
+            return library[name].model_dump_json(exclude_defaults=True, exclude={"ablation"}, indent=1)
+        return "\n".join(f"{key}: {skeleton.title}" for key, skeleton in library.items())
 
     def search(self, text: Annotated[str, Field(pattern=r"^[^\x00\n]{1,200}$")]) -> str:
-        """The lines of the draft's source that hold this exact text."""
-        repository, commit = self._source()
-        lines = repository.search(commit, text)
-        more = [f"and {len(lines) - MOST_MATCHES} more"] * (len(lines) > MOST_MATCHES)
-        return "\n".join([line[:240] for line in lines[:MOST_MATCHES]] + more) or "nothing"
+        """Lists the lines of the draft's source that contain this exact text."""
+        repository, commit = self._pending_source()
+        matches = repository.search(commit, text)
+        shown = [line[:240] for line in matches[:MAX_MATCHES_SHOWN]]
+        if len(matches) > MAX_MATCHES_SHOWN:
+            shown.append(f"and {len(matches) - MAX_MATCHES_SHOWN} more")
+        return "\n".join(shown) or "nothing"
 
     def read(self, path: str, first_line: Annotated[int, Field(ge=1)] = 1) -> str:
-        """Up to 300 lines of a file of the draft, or the files in a folder, such as native or src/headrace/ops."""
-        (repository, commit), path = self._source(), source_path(path)
-        if lines := repository.read(commit, path).splitlines():
-            end = first_line - 1 + MOST_LINES
-            return "\n".join(lines[first_line - 1 : end] + [f"[{len(lines) - end} more lines]"] * (len(lines) > end))
-        if names := [name for name in repository.files(commit) if name.startswith(f"{path}/")]:
-            return "\n".join(names)
-        raise RejectedError(f"there is no file or folder {path}")
+        """Shows up to 300 lines of a file of the draft, or lists a folder, such as native or src/headrace/ops."""
+        repository, commit = self._pending_source()
+        path = normalize_source_path(path)
+        lines = repository.read(commit, path).splitlines()
+        if lines:
+            end = first_line - 1 + MAX_LINES_SHOWN
+            shown = lines[first_line - 1 : end]
+            if len(lines) > end:
+                shown.append(f"[{len(lines) - end} more lines]")
+            return "\n".join(shown)
+        names = [name for name in repository.files(commit) if name.startswith(f"{path}/")]
+        if not names:
+            raise RejectedError(f"there is no file or folder {path}")
+        return "\n".join(names)
 
-    def edit(self, path: str, old: Text, new: Text) -> str:
-        """Replaces text that stands exactly once in a file of the draft. An empty `old` makes a new file."""
-        edit = Edit(path=source_path(path), old=old, new=new)
-        if refusal := self.lab.objective.changes.refusal(edit.path):
-            raise RejectedError(refusal)
-        if len(self._draft.edits) >= MOST_EDITS:
-            raise RejectedError(f"a draft has at most {MOST_EDITS} edits")
-        apply_edits(edits := [*self._draft.edits, edit], self.lab.read)
-        self._draft = ProposedChange(settings=self._draft.settings, edits=edits)
+    def edit(self, path: str, old: SourceText, new: SourceText) -> str:
+        """Replaces text that occurs exactly once in a file of the draft. An empty `old` makes a new file."""
+        edit = Edit(path=normalize_source_path(path), old=old, new=new)
+        reason = self._run.objective.changes.reason_to_refuse(edit.path)
+        if reason:
+            raise RejectedError(reason)
+        if len(self._pending.edits) >= MAX_EDITS:
+            raise RejectedError(f"a draft has at most {MAX_EDITS} edits")
+        edits = [*self._pending.edits, edit]
+        apply_edits(edits, self._run.read)  # This raises if the new edit does not apply.
+        self._pending = ProposedChange(settings=self._pending.settings, edits=edits)
         return "Done."
 
-    def set(self, name: str, value: Value) -> str:
+    def set(self, name: str, value: SettingValue) -> str:
         """Changes one of the draft's serving settings. The objective lists those that may be changed."""
-        if name not in self.lab.objective.changes.settings:
-            raise RejectedError(f"the objective allows only {', '.join(self.lab.objective.changes.settings)}")
-        settings = self._draft.settings | {name: value}
-        options = self.lab.target.with_settings(self.lab.record.best.settings | settings).options
-        self._draft = ProposedChange(settings=settings | {name: getattr(options, name)}, edits=self._draft.edits)
+        allowed = self._run.objective.changes.settings
+        if name not in allowed:
+            raise RejectedError(f"the objective allows only {', '.join(allowed)}")
+        settings = self._pending.settings | {name: value}
+        options = self._run.target.with_settings(self._run.record.best.settings | settings).options
+        settings[name] = getattr(options, name)  # Keep the validated value, such as 2 for "2".
+        self._pending = ProposedChange(settings=settings, edits=self._pending.edits)
         return "Done."
 
     def discard(self) -> str:
         """Empties the draft."""
-        self._draft = ProposedChange()
+        self._pending = ProposedChange()
         return "Done."
 
-    def submit(self, hypothesis: Annotated[str, Field(min_length=1, max_length=2000)], op: Op | None = None) -> str:
+    def submit(self, hypothesis: Annotated[str, Field(min_length=1, max_length=2000)], op: OpName | None = None) -> str:
         """Hands the draft to the judge, which may take minutes, and empties it. Name the op if it is about one."""
-        if not (change := self._draft):
+        change = self._pending
+        if not change:
             raise RejectedError("the draft is empty")
         self.discard()
-        verdict = self.lab.attempt(hypothesis, change, op)
+        verdict = self._run.attempt(hypothesis, change, op)
         if verdict.accepted:
             return f"Accepted: {verdict.reason}. It is now the best state."
         return f"Rejected at {verdict.stage}, and reverted: {verdict.reason}"
 
-    def _texts(self) -> dict[str, str]:
-        return apply_edits(self._draft.edits, self.lab.read)
+    def _edited_files(self) -> dict[str, str]:
+        return apply_edits(self._pending.edits, self._run.read)
 
-    def _source(self) -> tuple[Repository, str]:
-        repository, commit = self.lab.repository, self.lab.record.best.commit
+    def _pending_source(self) -> tuple[Repository, str]:
+        """Return the repository, and a commit that holds the best state with the pending edits applied."""
+        repository = self._run.repository
+        commit = self._run.record.best.commit
         if not repository or not commit:
             raise RejectedError("this run changes settings only")
-        return repository, repository.commit(commit, self._texts(), "A draft") if self._draft.edits else commit
+        if self._pending.edits:
+            commit = repository.commit(commit, self._edited_files(), "A draft")
+        return repository, commit
 
-    def _build(self) -> Build:
-        return self.lab.workshop.build(self.lab.judge.state_after(self.lab.record.best, self._draft, "A draft")[0])
-
-    def _instrument(self, name: str, *flags: str) -> str:
-        report = self.lab.workshop.instrument(self._build(), name, flags)
+    def _run_instrument(self, name: str, *flags: str) -> str:
+        run = self._run
+        state, _ = run.judge.apply_change(run.record.best, self._pending, "A draft")
+        report = run.builder.run_instrument(run.builder.build(state), name, flags)
         stages = [f"{row['stage']}: {row['result']}" for row in report.tables.get("stages", [])]
-        return "\n".join([f"Alarms: {len(report.alarms)}", *stages, self._describe(report.findings)]).strip()
+        return "\n".join([f"Alarms: {len(report.alarms)}", *stages, self._describe_findings(report.findings)]).strip()
 
-    def _describe(self, findings: list[Finding]) -> str:
-        return "\n".join(
-            f"{number}. [{each.severity}] {each.title}\n   Where: {each.place}\n   Evidence: {each.evidence}\n"
-            f"   Limits: {each.limits}\n   Skeletons: {', '.join(retrieve(self.lab.library, each)) or 'none'}"
-            for number, each in enumerate(findings[:SHOWN_FINDINGS], 1)
-        )
+    def _describe_findings(self, findings: list[Finding]) -> str:
+        lines = []
+        for number, finding in enumerate(findings[:MAX_FINDINGS_SHOWN], 1):
+            lines += [
+                f"{number}. [{finding.severity}] {finding.title}",
+                f"   Where: {finding.place}",
+                f"   Evidence: {finding.evidence}",
+                f"   Limits: {finding.limits}",
+                f"   Skeletons: {', '.join(retrieve(self._run.library, finding)) or 'none'}",
+            ]
+        return "\n".join(lines)

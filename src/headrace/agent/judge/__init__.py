@@ -1,1 +1,1 @@
-"""Whether a candidate is right, and better than the best so far."""
+"""The judge decides whether a candidate change is correct, and whether it is faster than the best state so far."""

@@ -1,4 +1,8 @@
-"""Servers take turns at the same requests, which are made up afresh for each round and timed from outside."""
+"""An A/B benchmark of sandboxed servers, which take turns at the same requests.
+
+Each round has new random prompts and seeds, so a candidate cannot cache its answers. The client does the timing, so
+a candidate cannot change the clock.
+"""
 
 import contextlib
 import math
@@ -14,76 +18,102 @@ from headrace.agent.sandbox.builds import Build
 from headrace.agent.sandbox.processes import Sandbox
 from headrace.agent.sandbox.serving import SandboxedServer
 from headrace.feedback.bench.comparison import A, B, Comparison, critical_t, round_order
-from headrace.feedback.bench.load import SampledOutput, send_workload, summarize_timings
+from headrace.feedback.bench.load import RoundMetrics, SampledOutput, send_workload, summarize_timings
 from headrace.feedback.units import direction
 
-LEAST_ROUNDS, MOST_ROUNDS = 4, 12
-LEAST_NOISE = 0.05  # of one round's ratio; a few rounds can agree by luck
-SLOWEST = 10  # times the best's round, after which a candidate is taken to hang
+MIN_ROUNDS = 4
+MAX_ROUNDS = 12
+MIN_NOISE = 0.05  # A floor on the standard deviation of a round's log gain, because a few rounds can agree by luck.
+HANG_FACTOR = 10  # A server is taken to hang when its round takes this many times as long as the baseline's.
 
 
 @dataclass(frozen=True)
-class Round:
-    figures: dict[str, float | None]
-    replies: list[SampledOutput]  # in the same order for every server
+class RoundResult:
+    metrics: RoundMetrics
+    outputs: list[SampledOutput]  # Sorted by seed, so the order is the same for every server.
 
 
 class InterleavedBenchmark:
-    def __init__(self, stack: contextlib.ExitStack, sandbox: Sandbox, objective: Objective, vocabulary: int) -> None:
-        self._stack, self._sandbox, self._objective, self._vocabulary = stack, sandbox, objective, vocabulary
+    def __init__(self, stack: contextlib.ExitStack, sandbox: Sandbox, objective: Objective, vocab_size: int) -> None:
+        """The servers that it starts are killed when `stack` closes."""
+        self._stack = stack
+        self._sandbox = sandbox
+        self._objective = objective
+        self._vocab_size = vocab_size
         self._conversations = objective.workload.conversations()
+        # Both are keyed by variant: A, B or CONTROL.
         self.servers: dict[str, SandboxedServer] = {}
-        self.rounds: dict[str, list[Round]] = defaultdict(list)
+        self.rounds: dict[str, list[RoundResult]] = defaultdict(list)
 
-    def enter(self, builds: Mapping[str, Build]) -> None:
-        """The rounds so far no longer count."""
-        new = {
-            name: SandboxedServer(self._stack, self._sandbox, build, self._vocabulary) for name, build in builds.items()
+    def start_servers(self, builds: Mapping[str, Build]) -> None:
+        """Start and warm up a server for each build. The rounds so far are discarded, since these took no part."""
+        new_servers = {
+            variant: SandboxedServer(self._stack, self._sandbox, build, self._vocab_size)
+            for variant, build in builds.items()
         }
-        self.servers, warm_up = self.servers | new, self._objective.workload.warm_up()
-        for served in new.values():
-            served.await_ready()
-        for served in new.values():
-            with served.turn() as server:
+        self.servers |= new_servers
+        for sandboxed in new_servers.values():
+            sandboxed.wait_until_ready()
+        warm_up = self._objective.workload.warm_up()
+        for sandboxed in new_servers.values():
+            with sandboxed.resumed() as server:
                 send_workload(server, warm_up, warm_up.conversations())
         self.rounds.clear()
 
-    def run(self) -> None:
-        salt, workload = secrets.token_hex(16), self._objective.workload
-        for name in round_order(list(self.servers), len(self.rounds[B])):
-            usual = max((each.figures["seconds"] or 0 for each in self.rounds[A]), default=math.inf)
-            with self.servers[name].turn(SLOWEST * (usual + 1)) as server:
+    def run_round(self) -> None:
+        """Send the same new requests to each server in turn."""
+        salt = secrets.token_hex(16)
+        workload = self._objective.workload
+        for variant in round_order(list(self.servers), len(self.rounds[B])):
+            baseline_seconds = max((result.metrics["seconds"] or 0 for result in self.rounds[A]), default=math.inf)
+            with self.servers[variant].resumed(timeout=HANG_FACTOR * (baseline_seconds + 1)) as server:
                 timings = send_workload(server, workload, self._conversations, salt)
-            replies = sorted((each.reply for each in timings if each.reply), key=lambda reply: reply.seed)
-            self.rounds[name].append(Round(summarize_timings(timings, workload), replies))
+            outputs = sorted((timing.output for timing in timings if timing.output), key=lambda output: output.seed)
+            self.rounds[variant].append(RoundResult(summarize_timings(timings, workload), outputs))
 
-    def replies(self, name: str) -> list[SampledOutput]:
-        return [reply for each in self.rounds[name] for reply in each.replies]
+    def outputs(self, variant: str) -> list[SampledOutput]:
+        return [output for result in self.rounds[variant] for output in result.outputs]
 
-    def scores(self, name: str) -> list[float]:
-        """Higher is better."""
+    def scores(self, variant: str) -> list[float]:
+        """Return the objective's metric for each round. A latency is inverted, so that higher is always better."""
         column = self._objective.column
-        values = [each.figures[column] for each in self.rounds[name]]
-        if None in values:
-            raise RejectedError(f"the workload's replies are too short to measure {self._objective.metric}")
-        return [max(value or 0, 1e-9) ** direction(column) for value in values]
+        scores = []
+        for result in self.rounds[variant]:
+            value = result.metrics[column]
+            if value is None:
+                raise RejectedError(f"the workload's replies are too short to measure {self._objective.metric}")
+            scores.append(max(value, 1e-9) ** direction(column))
+        return scores
 
     def gains(self) -> list[float]:
+        """Return B's score over A's for each round."""
         return [new / old for new, old in zip(self.scores(B), self.scores(A), strict=True)]
 
     def comparison(self) -> Comparison:
-        return Comparison.of({name: self.scores(name) for name in self.servers}, higher_is_better=True)
+        return Comparison.of({variant: self.scores(variant) for variant in self.servers}, higher_is_better=True)
 
-    def medians(self, name: str) -> dict[str, float]:
-        rounds = [each.figures for each in self.rounds[name]]
-        known = {column: [value for each in rounds if (value := each[column]) is not None] for column in rounds[0]}
-        medians = {column: statistics.median(values) for column, values in known.items() if values}
-        return medians | {"peak_bytes": self.servers[name].peak_bytes}
+    def medians(self, variant: str) -> dict[str, float]:
+        """Return the median of each metric over the rounds, and the server's peak memory."""
+        values_by_column = defaultdict(list)
+        for result in self.rounds[variant]:
+            for column, value in result.metrics.items():
+                if value is not None:
+                    values_by_column[column].append(value)
+        medians = {column: statistics.median(values) for column, values in values_by_column.items()}
+        return medians | {"peak_bytes": self.servers[variant].peak_bytes}
 
 
-def rounds_to_confirm(gains: list[float]) -> int:
-    """Enough to show a gain of half the size that these suggest. It is fixed before any of them is run."""
-    logs = list(map(math.log, gains))
-    effect, noise = statistics.fmean(logs) / 2, max(LEAST_NOISE, statistics.stdev(logs) if logs[1:] else 0)
-    counts = range(LEAST_ROUNDS, MOST_ROUNDS)
-    return next((count for count in counts if critical_t(count - 1) * noise / count**0.5 < effect), MOST_ROUNDS)
+def rounds_to_confirm(screening_gains: list[float]) -> int:
+    """Return how many new rounds would show a significant gain, if the true gain is half what screening suggests.
+
+    The number is fixed before any of those rounds runs, which keeps the significance test valid.
+    """
+    log_gains = [math.log(gain) for gain in screening_gains]
+    effect = statistics.fmean(log_gains) / 2
+    noise = MIN_NOISE
+    if len(log_gains) > 1:
+        noise = max(noise, statistics.stdev(log_gains))
+    for num_rounds in range(MIN_ROUNDS, MAX_ROUNDS):
+        if critical_t(num_rounds - 1) * noise / num_rounds**0.5 < effect:
+            return num_rounds
+    return MAX_ROUNDS

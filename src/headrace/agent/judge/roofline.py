@@ -1,8 +1,7 @@
-"""The least time in which this machine could honestly serve a workload."""
+"""A lower bound on a workload's time on this machine. A candidate that beats it must have skipped work."""
 
 import torch
 
-from headrace.core.costs import Machine
 from headrace.feedback.bench.shapes import simulate_steps
 from headrace.feedback.bench.workload import Workload
 from headrace.feedback.machine import measure_machine
@@ -11,23 +10,36 @@ from headrace.feedback.target import Target
 from headrace.scheduler.scheduler import MAX_DRAFT_TOKENS
 from headrace.service.loading import Loader
 
-HEADROOM = 2  # the machine may have been that much slower while it was measured
-PROBE_BYTES = 256 << 20
+SAFETY_FACTOR = 2  # The bound is divided by this, in case the machine was slowed while its peak rates were measured.
+MAX_PROBE_BYTES = 256 << 20
 
 
-def least_seconds(target: Target, workload: Workload) -> float:
-    """Only the products with weights count: at the best rate of any format, with the cache and drafts at their best."""
-    outline = ModelOutline(Loader(target.name, target.options.on_one_rank.model_copy(update={"threads": None})))
-    probe = torch.ones(min(outline.weight_bytes, PROBE_BYTES) // 4096 * 4096, dtype=torch.uint8)
-    machine: Machine = measure_machine(outline.ops, [probe.to(outline.ops.device)])
-    steps, operations, weight_bytes = simulate_steps(workload, outline.layout, reuse=True), 0, 0
-    for kind, listed in outline.calls.items():
+def min_workload_seconds(target: Target, workload: Workload) -> float:
+    """Return the roofline time of the weights' matrix multiplications alone.
+
+    It assumes the best case: the fastest number format, full use of the prefix cache, and every draft token accepted.
+    """
+    options = target.options
+    outline = ModelOutline(Loader(target.name, options.on_one_rank.model_copy(update={"threads": None})))
+    probe_bytes = min(outline.weight_bytes, MAX_PROBE_BYTES) // 4096 * 4096
+    probe = torch.ones(probe_bytes, dtype=torch.uint8)
+    machine = measure_machine(outline.ops, [probe.to(outline.ops.device)])
+
+    steps = simulate_steps(workload, outline.layout, prefix_cache=True)
+    operations = 0
+    weight_bytes_per_pass = 0
+    for key, listed in outline.calls.items():
         if listed.call.matrices:
-            rows = sum(step.draws if kind in SAMPLED_ROW_OPS else step.rows for step in steps)
-            operations += outline.counts[kind] * rows * listed.formula.row_operations
-            weight_bytes += outline.counts[kind] * listed.formula.weight_bytes
-    longest = max(turn.output_length for turns in workload.conversations().turns for turn in turns)
-    passes = longest / (1 if target.options.speculate == "off" else 1 + MAX_DRAFT_TOKENS)
-    arithmetic = operations / max(machine.operations_per_second.values())
-    devices = target.options.ranks if outline.ops.device.type != "cpu" else 1
-    return max(arithmetic, passes * weight_bytes / machine.memory_bytes_per_second) / HEADROOM / devices
+            rows = sum(step.num_sampled_rows if key in SAMPLED_ROW_OPS else step.num_rows for step in steps)
+            operations += outline.counts[key] * rows * listed.formula.row_operations
+            weight_bytes_per_pass += outline.counts[key] * listed.formula.weight_bytes
+
+    # The longest output sets the fewest forward passes, and each pass reads the weights once.
+    longest_output = max(turn.output_length for turns in workload.conversations().turns for turn in turns)
+    max_tokens_per_pass = 1 if options.speculate == "off" else 1 + MAX_DRAFT_TOKENS
+    min_passes = longest_output / max_tokens_per_pass
+    compute_seconds = operations / max(machine.operations_per_second.values())
+    memory_seconds = min_passes * weight_bytes_per_pass / machine.memory_bytes_per_second
+    # Each GPU rank has a device of its own, but CPU ranks share the machine that was measured.
+    num_devices = 1 if outline.ops.device.type == "cpu" else options.ranks
+    return max(compute_seconds, memory_seconds) / SAFETY_FACTOR / num_devices

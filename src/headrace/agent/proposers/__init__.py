@@ -1,1 +1,1 @@
-"""What decides the next change. Each works through `OptimizationRun`, and none can accept its own."""
+"""Proposers choose the next change to try. They submit it to an OptimizationRun, and only its judge can accept it."""

@@ -1,4 +1,8 @@
-"""Follows the trace's findings to the skeletons that they retrieve: first their settings, then their parameters."""
+"""The default proposer, which needs no LLM and writes no code.
+
+It retrieves the skeletons that match the trace's findings, tries their settings, and then searches their tuning
+parameters with Optuna.
+"""
 
 import contextlib
 import math
@@ -17,104 +21,153 @@ from headrace.core.options import Options
 from headrace.core.system import usable_threads
 from headrace.feedback.report import Finding
 
-FAILURES_TO_GO_LAST = 4  # in a row, of one skeleton's parameters
-RANDOM_TRIALS = 3  # before the search trusts its model
-MOST_DRAWS = 50  # for a point that has not been tried
+FAILURES_TO_GO_LAST = 4  # After this many rejections in a row, a skeleton's parameters are searched after all others.
+RANDOM_TRIALS = 3  # Optuna samples this many points at random before it uses its model of the gains.
+MAX_SAMPLES = 50  # The search of a skeleton ends when this many samples are all points that have been tried.
+FAILED_GAIN = 0.5  # The gain that Optuna is told for a point that was rejected before it was timed.
 
-Leads = dict[str, tuple[int, Finding]]  # each skeleton's first finding, and its rank
+History = list[tuple[AttemptEntry, VerdictEntry]]
 
 
 @dataclass(frozen=True)
-class _Idea:
+class _SkeletonMatch:
+    """The most important finding that retrieves a skeleton."""
+
+    finding: Finding
+    priority: int  # The finding's position in the trace's report, from 1.
+
+
+@dataclass(frozen=True)
+class _Proposal:
     skeleton: str
     finding: Finding
     change: ProposedChange
     parameters: dict[str, int] = field(default_factory=dict)
 
 
-def run(lab: OptimizationRun, seed: int = 0) -> None:
-    """It keeps nothing of its own, so a resumed run goes on where it was."""
-    if lab.objective.goal == "repair":
-        if not lab.is_mended:
+def run(optimization: OptimizationRun, seed: int = 0) -> None:
+    """Attempt proposals until none is left. Each is derived from the record alone, so a resumed run just continues."""
+    if optimization.objective.goal == "repair":
+        if not optimization.is_repaired:
             raise LoadError("a repair needs a model to write it: give --endpoint, or use `headrace mcp`")
         return
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    while idea := next(_ideas(lab, seed), None):
-        values = ", ".join(f"{name} = {value}" for name, value in (idea.parameters or idea.change.settings).items())
-        hypothesis = f"{lab.library[idea.skeleton].title} ({values}), for {idea.finding.title.partition(':')[0]}"
-        is_alone = idea.finding.kind == "op" and "--op" in idea.finding.next  # or it has no benchmark of its own
-        lab.attempt(
-            hypothesis, idea.change, idea.finding.place.op if is_alone else None, idea.skeleton, idea.parameters
+    while True:
+        proposal = next(_proposals(optimization, seed), None)
+        if proposal is None:
+            return
+        finding = proposal.finding
+        values = proposal.parameters or proposal.change.settings
+        assignments = ", ".join(f"{name} = {value}" for name, value in values.items())
+        title = optimization.library[proposal.skeleton].title
+        # The judge times the op alone if the attempt names one, and not every op has such a benchmark.
+        has_op_benchmark = finding.kind == "op" and "--op" in finding.next
+        optimization.attempt(
+            hypothesis=f"{title} ({assignments}), for {finding.title.partition(':')[0]}",
+            change=proposal.change,
+            op=finding.place.op if has_op_benchmark else None,
+            skeleton=proposal.skeleton,
+            parameters=proposal.parameters,
         )
 
 
-def _ideas(lab: OptimizationRun, seed: int) -> Iterator[_Idea]:
-    leads: Leads = {}
-    for rank, finding in enumerate(lab.observe(), 1):
-        # Of one finding's skeletons, the one that has gained the most elsewhere goes first.
-        for name in sorted(retrieve(lab.library, finding), key=lambda name: -lab.library[name].evidence.gain[0]):
-            leads.setdefault(name, (rank, finding))
-    now = _resolved(lab.target.with_settings(lab.record.best.settings).options)
-    yield from _settings(lab, leads, now)
-    if lab.repository and now["backend"] == "native":
-        yield from _parameters(lab, leads, seed)
+def _proposals(optimization: OptimizationRun, seed: int) -> Iterator[_Proposal]:
+    """Yield what could be tried on the best state, the most promising first."""
+    library = optimization.library
+    matches: dict[str, _SkeletonMatch] = {}
+    for priority, finding in enumerate(optimization.observe(), 1):
+        # Among one finding's skeletons, the one with the largest recorded gain goes first.
+        for name in sorted(retrieve(library, finding), key=lambda name: -library[name].evidence.gain[0]):
+            matches.setdefault(name, _SkeletonMatch(finding, priority))
+    current = _resolve_settings(optimization.target.with_settings(optimization.record.best.settings).options)
+    yield from _setting_proposals(optimization, matches, current)
+    if optimization.repository and current["backend"] == "native":
+        yield from _parameter_proposals(optimization, matches, seed)
 
 
-def _settings(lab: OptimizationRun, leads: Leads, now: dict[str, object]) -> Iterator[_Idea]:
-    for name, (_, finding) in leads.items():
-        wanted = lab.library[name].own_settings
-        change = ProposedChange(settings={key: value for key, value in wanted.items() if now.get(key) != value})
-        is_new = all(attempt.change != change for attempt, _ in lab.record.judged())
-        if change and is_new and change.settings.keys() <= set(lab.objective.changes.settings):
-            yield _Idea(name, finding, change)
+def _resolve_settings(options: Options) -> dict[str, object]:
+    """Return the options with each `auto` replaced by what it means on this machine."""
+    settings = dict(options)
+    settings["threads"] = options.threads or max(1, usable_threads() // options.ranks)
+    if options.kv_cache_dtype == "auto":
+        settings["kv_cache_dtype"] = options.dtype
+    if options.backend == "auto" and options.device == "cpu":
+        settings["backend"] = "native"
+    return settings
 
 
-def _parameters(lab: OptimizationRun, leads: Leads, seed: int) -> Iterator[_Idea]:
-    """A skeleton falls back in the order with each failure, and drops out when the search finds no new point."""
-    trials = {name: [(a, v) for a, v in lab.record.judged() if a.skeleton == name and a.parameters] for name in leads}
-    failures = {name: _failures(own) for name, own in trials.items()}
-    order = {name: (n >= FAILURES_TO_GO_LAST, leads[name][0] * (1 + n) ** 2) for name, n in failures.items()}
-    for name in sorted(leads, key=order.__getitem__):
-        skeleton = lab.library[name]
-        is_closed = any(lab.objective.changes.refusal(each.file) for each in skeleton.parameters.values())
-        if not skeleton.parameters or is_closed:
+def _setting_proposals(
+    optimization: OptimizationRun, matches: dict[str, _SkeletonMatch], current: dict[str, object]
+) -> Iterator[_Proposal]:
+    allowed = set(optimization.objective.changes.settings)
+    for name, match in matches.items():
+        wanted = optimization.library[name].resolved_settings
+        change = ProposedChange(settings={key: value for key, value in wanted.items() if current.get(key) != value})
+        was_tried = any(attempt.change == change for attempt, _ in optimization.record.judged())
+        if change and not was_tried and change.settings.keys() <= allowed:
+            yield _Proposal(name, match.finding, change)
+
+
+def _parameter_proposals(
+    optimization: OptimizationRun, matches: dict[str, _SkeletonMatch], seed: int
+) -> Iterator[_Proposal]:
+    """Each rejection moves a skeleton later in the order. It drops out when the search finds no untried point."""
+    histories: dict[str, History] = {name: [] for name in matches}
+    for attempt, verdict in optimization.record.judged():
+        if attempt.skeleton in histories and attempt.parameters:
+            histories[attempt.skeleton].append((attempt, verdict))
+
+    def sort_key(name: str) -> tuple[bool, int]:
+        failures = _count_recent_failures(histories[name])
+        return failures >= FAILURES_TO_GO_LAST, matches[name].priority * (1 + failures) ** 2
+
+    allowed = optimization.objective.changes
+    for name in sorted(matches, key=sort_key):
+        skeleton = optimization.library[name]
+        paths = [parameter.resolved_path for parameter in skeleton.parameters.values()]
+        if not paths or any(allowed.reason_to_refuse(path) for path in paths):
             continue
-        with contextlib.suppress(RejectedError):  # the source no longer has such a constant
-            if point := _search(lab, name, trials[name], seed):
-                yield _Idea(name, leads[name][1], ProposedChange(edits=skeleton.edits_for(point, lab.read)), point)
+        # A skeleton is skipped if the source no longer defines one of its parameters.
+        with contextlib.suppress(RejectedError):
+            point = _suggest_point(optimization, name, histories[name], seed)
+            if point:
+                change = ProposedChange(edits=skeleton.edits_for(point, optimization.read))
+                yield _Proposal(name, matches[name].finding, change, point)
 
 
-def _resolved(options: Options) -> dict[str, object]:
-    """With what `auto` comes to."""
-    settings = dict(options) | dict(threads=options.threads or max(1, usable_threads() // options.ranks))
-    settings |= dict(kv_cache_dtype=options.dtype) if options.kv_cache_dtype == "auto" else {}
-    return settings | (dict(backend="native") if (options.backend, options.device) == ("auto", "cpu") else {})
+def _count_recent_failures(history: History) -> int:
+    """Return the number of rejections since the last accepted attempt."""
+    failures = 0
+    for _, verdict in history:
+        failures = 0 if verdict.accepted else failures + 1
+    return failures
 
 
-def _failures(trials: list[tuple[AttemptEntry, VerdictEntry]]) -> int:
-    return next((count for count, (_, verdict) in enumerate(reversed(trials)) if verdict.accepted), len(trials))
+def _suggest_point(optimization: OptimizationRun, name: str, history: History, seed: int) -> dict[str, int] | None:
+    """Return untried values for a skeleton's parameters, from a tree-structured Parzen estimator (TPE)."""
+    skeleton = optimization.library[name]
+    # Each recorded gain is over the best state of its time. Multiplying by the gains that were accepted before it
+    # puts them all on one scale.
+    accepted_gain = 1.0
+    tried = []
+    for attempt, verdict in history:
+        gain = accepted_gain * (verdict.op_gain or verdict.gain or FAILED_GAIN)
+        tried.append((attempt.parameters, gain))
+        if verdict.accepted:
+            accepted_gain = gain
+    tried.append((skeleton.current_values(optimization.read), accepted_gain))
 
-
-def _search(
-    lab: OptimizationRun, name: str, trials: list[tuple[AttemptEntry, VerdictEntry]], seed: int
-) -> dict[str, int] | None:
-    """The next point, by a tree-structured Parzen estimator over what the record holds."""
-    skeleton, scale = lab.library[name], 1.0
-    choices = {key: each.values for key, each in skeleton.parameters.items()}
+    # Optuna searches indices into each parameter's list of values.
+    choices = {key: parameter.values for key, parameter in skeleton.parameters.items()}
     space: dict[str, BaseDistribution] = {key: IntDistribution(0, len(values) - 1) for key, values in choices.items()}
-    known = []
-    for attempt, verdict in trials:
-        known.append((attempt.parameters, scale * (verdict.op_gain or verdict.gain or 0.5)))
-        scale = known[-1][1] if verdict.accepted else scale  # gains are over the parent, which has then moved
-    known.append((skeleton.values_in(lab.read), scale))
-    sampler = optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=1000 * seed + len(trials))
+    sampler = optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=1000 * seed + len(history))
     study = optuna.create_study(direction="maximize", sampler=sampler)
-    for point, gain in known:
+    for point, gain in tried:
         if all(point.get(key) in values for key, values in choices.items()):
             indices = {key: values.index(point[key]) for key, values in choices.items()}
             study.add_trial(optuna.create_trial(params=indices, distributions=space, value=math.log(gain)))
-    for _ in range(MOST_DRAWS):
+    for _ in range(MAX_SAMPLES):
         point = {key: choices[key][index] for key, index in study.ask(space).params.items()}
-        if all(point != earlier for earlier, _ in known):
+        if all(point != earlier for earlier, _ in tried):
             return point
     return None

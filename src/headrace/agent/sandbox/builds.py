@@ -1,4 +1,4 @@
-"""From a state to commands that run it: a worktree, its own build of the kernels, and a Python that imports those."""
+"""Turns a RunState into something runnable: a git worktree, its compiled kernels, and a Python that imports them."""
 
 import compileall
 import contextlib
@@ -7,6 +7,7 @@ import site
 import sys
 import sysconfig
 import venv
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -21,32 +22,40 @@ from headrace.feedback.report import ALARM_STATUS, Report
 from headrace.feedback.target import Target
 from headrace.ops.native.library import instruction_sets
 
-LIBRARY = "src/headrace/ops/native/libheadrace.so"
-KEPT_TREES = 3
+LIBRARY_PATH = "src/headrace/ops/native/libheadrace.so"
+MAX_CACHED_WORKTREES = 3
+# This configures and builds in the working folder. If the build fails, it prints only the first few errors.
+_COMPILE_SCRIPT = 'cmake -B . "$@" >&2 && cmake --build . > log || { grep -A3 -m4 "error" log >&2; exit 1; }'
 
 
 @dataclass(frozen=True)
 class Build:
+    """Everything needed to run Headrace's commands in one state."""
+
     target: Target
     python: str
-    tree: Path | None = None
+    worktree: Path | None = None  # None means the installed code.
     environment: Mapping[str, str] = field(default_factory=dict)
 
-    def command(self, name: str, *more: object) -> list[str]:
-        return [self.python, "-P", "-m", "headrace", *self.target.arguments(name, *more)]
+    def command(self, name: str, *flags: object) -> list[str]:
+        return [self.python, "-P", "-m", "headrace", *self.target.arguments(name, *flags)]
 
 
 class Builder:
     def __init__(self, folder: Path, target: Target, sandbox: Sandbox, repository: Repository | None) -> None:
-        """`folder` is for what can be made again."""
-        self.target, self.sandbox, self.repository = target, sandbox, repository
-        self._folder, self._trees = folder, dict[str, Path]()
+        """`folder` holds worktrees and compiled libraries, all of which can be rebuilt from the repository."""
+        self.target = target
+        self.sandbox = sandbox
+        self.repository = repository
+        self._folder = folder
+        self._worktrees: OrderedDict[str, Path] = OrderedDict()  # An LRU cache, keyed by commit.
         shutil.rmtree(folder / "trees", ignore_errors=True)
         for name in ("trees", "libraries"):
             (folder / name).mkdir(parents=True, exist_ok=True)
+        self._python = sys.executable
         if repository:
             repository.forget_worktrees()
-        self._python = _private_python(folder / "python") if repository else sys.executable
+            self._python = _create_private_python(folder / "python")
 
     def build(self, state: RunState) -> Build:
         try:
@@ -55,57 +64,77 @@ class Builder:
             raise RejectedError(str(error)) from error
         if not state.commit:
             return Build(target, sys.executable)
-        # Last in the order is last used.
-        self._trees[state.commit] = tree = self._trees.pop(state.commit, None) or self._new_tree(state.commit)
-        for commit in list(self._trees)[:-KEPT_TREES]:
-            shutil.rmtree(self._trees.pop(commit))
-        return Build(target, self._python, tree, {"PYTHONPATH": str(tree / "src")})
 
-    def _new_tree(self, commit: str) -> Path:
+        if state.commit not in self._worktrees:
+            self._worktrees[state.commit] = self._create_worktree(state.commit)
+        self._worktrees.move_to_end(state.commit)
+        while len(self._worktrees) > MAX_CACHED_WORKTREES:
+            _, oldest = self._worktrees.popitem(last=False)
+            shutil.rmtree(oldest)
+        worktree = self._worktrees[state.commit]
+        return Build(target, self._python, worktree, environment={"PYTHONPATH": str(worktree / "src")})
+
+    def _create_worktree(self, commit: str) -> Path:
         assert self.repository
-        shutil.rmtree(tree := self._folder / "trees" / commit[:12], ignore_errors=True)
-        self.repository.add_worktree(commit, tree)
+        worktree = self._folder / "trees" / commit[:12]
+        shutil.rmtree(worktree, ignore_errors=True)
+        self.repository.add_worktree(commit, worktree)
+
         library = self._folder / "libraries" / f"{self.repository.native_digest(commit)}-{instruction_sets()[0]}.so"
         if not library.exists():
-            with self.compiled(tree) as folder:
-                Path(shutil.copyfile(folder / "libheadrace.so", library.with_suffix(".part"))).replace(library)
-        shutil.copyfile(library, tree / LIBRARY)
-        compileall.compile_dir(tree / "src", quiet=2)  # or each start would, since a child cannot write there
-        return tree
+            with self.compile_kernels(worktree) as build_folder:
+                partial_copy = library.with_suffix(".part")
+                shutil.copyfile(build_folder / "libheadrace.so", partial_copy)
+                partial_copy.replace(library)
+        shutil.copyfile(library, worktree / LIBRARY_PATH)
+        # A sandboxed child cannot write bytecode here, so without this it would compile every module at each start.
+        compileall.compile_dir(worktree / "src", quiet=2)
+        return worktree
 
     @contextlib.contextmanager
-    def compiled(self, tree: Path, flags: str = "") -> Iterator[Path]:
-        """A build folder, with the kernels of this CPU alone."""
-        options = ["-GNinja", "-DCMAKE_BUILD_TYPE=Release", f"-DONLY={instruction_sets()[0]}"]
-        script = 'cmake -B . "$@" >&2 && cmake --build . > log || { grep -A3 -m4 "error" log >&2; exit 1; }'
-        command = ["sh", "-c", script, "sh", "--log-level=ERROR", "-S", tree, *options, f"-DCMAKE_CXX_FLAGS={flags}"]
-        with self.sandbox.finished(command) as child:
-            yield child.folder
+    def compile_kernels(self, worktree: Path, compiler_flags: str = "") -> Iterator[Path]:
+        """Compile the native library for this CPU's instruction set only, and yield the temporary build folder."""
+        cmake_flags = [
+            "--log-level=ERROR",
+            f"-S{worktree}",
+            "-GNinja",
+            "-DCMAKE_BUILD_TYPE=Release",
+            f"-DONLY={instruction_sets()[0]}",
+            f"-DCMAKE_CXX_FLAGS={compiler_flags}",
+        ]
+        with self.sandbox.run_and_keep_files(["sh", "-c", _COMPILE_SCRIPT, "sh", *cmake_flags]) as child:
+            yield child.home
 
     @contextlib.contextmanager
-    def copy_of(self, build: Build) -> Iterator[Build]:
-        """One that may be tampered with."""
-        assert build.tree
-        tree = shutil.copytree(build.tree, self._folder / "trees" / "copy")
+    def temporary_copy(self, build: Build) -> Iterator[Build]:
+        """Yield a copy of a build whose files the caller may change."""
+        assert build.worktree
+        worktree = shutil.copytree(build.worktree, self._folder / "trees" / "copy")
         try:
-            yield replace(build, tree=tree, environment={"PYTHONPATH": str(tree / "src")})
+            yield replace(build, worktree=worktree, environment={"PYTHONPATH": str(worktree / "src")})
         finally:
-            shutil.rmtree(tree)
+            shutil.rmtree(worktree)
 
-    def instrument(self, build: Build, name: str, flags: Sequence[object] = ()) -> Report:
-        return self.report_of(build.command(name, *flags, "--json"), build)
+    def run_instrument(self, build: Build, name: str, flags: Sequence[object] = ()) -> Report:
+        """Run the build's own `check`, `trace` or `bench` in the sandbox."""
+        return self.run_for_report(build.command(name, *flags, "--json"), build)
 
-    def report_of(self, command: Sequence[object], build: Build) -> Report:
+    def run_for_report(self, command: Sequence[object], build: Build) -> Report:
+        """Run a command that prints a report as JSON."""
+        output = self.sandbox.run(command, build.environment, allowed_status=ALARM_STATUS)
         try:
-            return Report.model_validate_json(self.sandbox.run(command, build.environment, ALARM_STATUS))
+            return Report.model_validate_json(output)
         except ValidationError as error:
             raise RejectedError("the instrument printed something other than its report") from error
 
 
-def _private_python(folder: Path) -> str:
-    """It sees the same packages, without their .pth files: an editable install's would bring in the checkout."""
+def _create_private_python(folder: Path) -> str:
+    """Create a virtual environment that sees this one's packages but not their .pth files, and return its Python.
+
+    An editable install's .pth file would import Headrace from the user's checkout, and not from the worktree.
+    """
     venv.create(folder, clear=True, symlinks=True)
-    packages = [path for path in (*site.getsitepackages(), site.getusersitepackages()) if path in sys.path]
-    own = sysconfig.get_path("purelib", "venv", dict(base=str(folder)))
-    Path(own, "packages.pth").write_text("\n".join(packages))
+    package_folders = [path for path in (*site.getsitepackages(), site.getusersitepackages()) if path in sys.path]
+    site_packages = sysconfig.get_path("purelib", "venv", dict(base=str(folder)))
+    Path(site_packages, "packages.pth").write_text("\n".join(package_folders))
     return str(folder / "bin" / "python")

@@ -1,4 +1,4 @@
-"""Child processes for code that nobody has reviewed."""
+"""Starts child processes in the sandbox, with time and memory limits. launcher.py sets up the isolation itself."""
 
 import contextlib
 import json
@@ -19,128 +19,172 @@ from headrace.agent.change import RejectedError
 from headrace.agent.sandbox import launcher
 from headrace.core.system import available_memory
 
-# Of the operator's environment, only these are passed on.
-KEPT = ("PATH", "LANG", "LC_ALL", "CXX", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
-HIDDEN = ("/run", "/tmp")  # with the home folder: where keys lie, and the sockets of agents and daemons
-MOST_READ_BYTES = 64 << 20
-LAST_WORDS = 1500  # characters
+# A child gets only these of the operator's environment variables, so it sees no API key.
+INHERITED_VARIABLES = (
+    "PATH",
+    "LANG",
+    "LC_ALL",
+    "CXX",
+    "LD_LIBRARY_PATH",
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+)
+# These folders and the home folder look empty to a child. They hold keys, and the sockets of ssh-agent and daemons.
+HIDDEN_FOLDERS = ("/run", "/tmp")
+MAX_OUTPUT_BYTES = 64 << 20
+MAX_ERROR_CHARACTERS = 1500
 
 
 @dataclass(frozen=True)
 class SandboxedProcess:
-    folder: Path  # its home, and all that it can write
-    process: "subprocess.Popen[bytes]"
-    output: Path
-    errors: Path
+    """A command that is running in the sandbox."""
 
-    def said(self, stream: Path) -> str:
-        with stream.open("rb") as file:
-            file.seek(max(0, stream.stat().st_size - MOST_READ_BYTES))
-            return file.read().decode(errors="replace")
+    home: Path  # Its home and working folder, and the only one that it can write to.
+    launcher: "subprocess.Popen[bytes]"  # The command's parent, which supervises it and exits when it does.
+    stdout_path: Path
+    stderr_path: Path
+
+    def read_stdout(self) -> str:
+        return _read_tail(self.stdout_path)
+
+    def read_stderr(self) -> str:
+        return _read_tail(self.stderr_path)
 
     @property
-    def last_words(self) -> str:
-        return self.said(self.errors).strip()[-LAST_WORDS:].removeprefix("error: ") or "it said nothing"
+    def error_message(self) -> str:
+        """The end of stderr, to explain a failure."""
+        return self.read_stderr().strip()[-MAX_ERROR_CHARACTERS:].removeprefix("error: ") or "it printed no error"
 
     @property
-    def family(self) -> list[psutil.Process]:
-        """The command first."""
+    def process_tree(self) -> list[psutil.Process]:
+        """The command's own process, followed by all of its descendants."""
         try:
-            return psutil.Process(self.process.pid).children(recursive=True)
+            return psutil.Process(self.launcher.pid).children(recursive=True)
         except psutil.Error:
             return []
 
-    def send(self, number: signal.Signals, to_all: bool = True) -> None:
-        for process in self.family[: None if to_all else 1]:
+    def send_signal(self, number: signal.Signals, include_descendants: bool = True) -> None:
+        processes = self.process_tree if include_descendants else self.process_tree[:1]
+        for process in processes:
             with contextlib.suppress(psutil.Error):
                 process.send_signal(number)
 
-    def end(self) -> None:
-        assert self.process.stdin
-        self.process.stdin.close()
+    def kill(self) -> None:
+        """Close the launcher's stdin, which makes it kill the whole process tree."""
+        assert self.launcher.stdin
+        self.launcher.stdin.close()
 
     @contextlib.contextmanager
-    def within(self, seconds: float) -> Iterator[None]:
-        """Whatever goes wrong because it was ended for being late is put down to that."""
-        late = threading.Event()
+    def time_limit(self, seconds: float) -> Iterator[None]:
+        """Kill the command if the `with` block outlasts the limit. The timeout replaces any error that this causes."""
+        timed_out = threading.Event()
 
-        def give_up() -> None:
-            late.set()
-            self.end()
+        def on_timeout() -> None:
+            timed_out.set()
+            self.kill()
 
-        timer = threading.Timer(seconds, give_up)
+        timer = threading.Timer(seconds, on_timeout)
         timer.start()
         try:
             yield
         finally:
             timer.cancel()
-            if late.is_set():
+            if timed_out.is_set():
                 raise RejectedError(f"it took more than {seconds:.0f} s, and was stopped")
 
 
+def _read_tail(path: Path) -> str:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - MAX_OUTPUT_BYTES))
+        return file.read().decode(errors="replace")
+
+
 class Sandbox:
+    """Runs commands in Linux namespaces. Where those are not available, only the time and memory limits apply."""
+
     def __init__(self, scratch: Path, readable: Sequence[Path], environment: Mapping[str, str]) -> None:
+        """Children get their home folders under `scratch`. They can read `readable` even inside a hidden folder."""
         self._scratch = scratch
-        self.patience: Callable[[], float] = lambda: 60  # the seconds that a child may now take
-        self._environment = {name: environment[name] for name in KEPT if name in environment}
-        self.path = os.pathsep.join([sysconfig.get_path("scripts"), environment.get("PATH", os.defpath)])
-        self._hidden = sorted({*HIDDEN, str(Path.home().resolve())} - {"/"})
-        needed = [*readable, *map(Path, (sys.prefix, sys.base_prefix, *sys.path, *self.path.split(os.pathsep)))]
-        places = {str(form) for path in needed if path.exists() for form in (path.absolute(), path.resolve())}
-        self._readable = [path for path in places if any(path.startswith(f"{each}/") for each in self._hidden)]
-        self.memory = available_memory() * 9 // 10
-        self.is_isolated, self.why_not = True, ""
+        self.timeout: Callable[[], float] = lambda: 60  # Returns the seconds that the next command may take.
+        self.max_memory_bytes = available_memory() * 9 // 10
+        self._environment = {name: environment[name] for name in INHERITED_VARIABLES if name in environment}
+        self.search_path = os.pathsep.join([sysconfig.get_path("scripts"), environment.get("PATH", os.defpath)])
+        self._hidden = sorted({*HIDDEN_FOLDERS, str(Path.home().resolve())} - {"/"})
+
+        # Python and the programs on the search path may be inside a hidden folder too.
+        installation = [sys.prefix, sys.base_prefix, *sys.path, *self.search_path.split(os.pathsep)]
+        needed = set()
+        for path in (*readable, *map(Path, installation)):
+            if path.exists():
+                needed |= {str(path.absolute()), str(path.resolve())}
+        hidden_prefixes = tuple(f"{folder}/" for folder in self._hidden)
+        self._readable = [path for path in needed if path.startswith(hidden_prefixes)]
+
+        # A trial command shows whether this system allows the namespaces.
+        self.is_isolated = True
+        self.isolation_error = ""
         try:
             self.run(["true"])
         except RejectedError as error:
-            self.is_isolated, self.why_not = False, str(error).rpartition("\n")[2]
+            self.is_isolated = False
+            self.isolation_error = str(error).rpartition("\n")[2]
 
     @contextlib.contextmanager
     def start(
-        self, command: Sequence[object], environment: Mapping[str, str] = {}, handles: Sequence[int] = ()
+        self, command: Sequence[object], environment: Mapping[str, str] = {}, pass_fds: Sequence[int] = ()
     ) -> Iterator[SandboxedProcess]:
-        """It ends with the block, or with this process, however that ends."""
-        with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as place:
-            (home := Path(place, "home")).mkdir()
-            terms = launcher.SandboxConfig(
-                command=list(map(str, command)),
-                memory=self.memory,
+        """Start a command. It is killed when the `with` block ends, or when this process ends for any reason."""
+        with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as folder:
+            home = Path(folder, "home")
+            home.mkdir()
+            # `env` gives these variables to the command alone. The launcher must not get a candidate's PYTHONPATH.
+            assignments = [f"{name}={value}" for name, value in environment.items()]
+            config = launcher.SandboxConfig(
+                command=["env", *assignments, *map(str, command)],
+                max_memory_bytes=self.max_memory_bytes,
                 isolated=self.is_isolated,
                 hidden=self._hidden,
                 readable=self._readable,
                 writable=str(home),
             )
-            own = dict(PATH=self.path, HOME=str(home), TMPDIR=str(home), HF_HUB_OFFLINE="1")
-            own["OMP_WAIT_POLICY"] = "PASSIVE"  # servers load side by side, and spinning makes that four times slower
-            output, errors = Path(place, "output"), Path(place, "errors")
-            with output.open("wb") as out, errors.open("wb") as err:
-                # A candidate's search path is for the command alone.
-                terms["command"][:0] = ["env", *(f"{name}={value}" for name, value in environment.items())]
+            launcher_environment = self._environment | dict(
+                PATH=self.search_path,
+                HOME=str(home),
+                TMPDIR=str(home),
+                HF_HUB_OFFLINE="1",
+                # Several servers load at once, and spinning OpenMP threads would make that four times slower.
+                OMP_WAIT_POLICY="PASSIVE",
+                PYTHONPATH=str(Path(psutil.__file__).parents[1]),
+            )
+            stdout_path = Path(folder, "output")
+            stderr_path = Path(folder, "errors")
+            with stdout_path.open("wb") as stdout, stderr_path.open("wb") as stderr:
                 process = subprocess.Popen(
-                    [sys.executable, "-P", launcher.__file__, json.dumps(terms)],
+                    [sys.executable, "-P", launcher.__file__, json.dumps(config)],
                     stdin=subprocess.PIPE,
-                    stdout=out,
-                    stderr=err,
-                    env=self._environment | own | {"PYTHONPATH": str(Path(psutil.__file__).parents[1])},
-                    pass_fds=handles,
+                    stdout=stdout,
+                    stderr=stderr,
+                    env=launcher_environment,
+                    pass_fds=pass_fds,
                     start_new_session=True,
                 )
             with process:
-                yield SandboxedProcess(home, process, output, errors)
+                yield SandboxedProcess(home, process, stdout_path, stderr_path)
 
-    def run(self, command: Sequence[object], environment: Mapping[str, str] = {}, allowed: int = 0) -> str:
-        """Returns its output. `allowed` is an exit status that is as good as 0."""
-        with self.finished(command, environment, allowed) as child:
-            return child.said(child.output)
+    def run(self, command: Sequence[object], environment: Mapping[str, str] = {}, allowed_status: int = 0) -> str:
+        """Run a command to its end and return its stdout. The exit status must be 0 or `allowed_status`."""
+        with self.run_and_keep_files(command, environment, allowed_status) as child:
+            return child.read_stdout()
 
     @contextlib.contextmanager
-    def finished(
-        self, command: Sequence[object], environment: Mapping[str, str] = {}, allowed: int = 0
+    def run_and_keep_files(
+        self, command: Sequence[object], environment: Mapping[str, str] = {}, allowed_status: int = 0
     ) -> Iterator[SandboxedProcess]:
-        seconds = self.patience()
+        """Run a command to its end. What it wrote in its home folder stays there until the `with` block ends."""
+        seconds = self.timeout()
         with self.start(command, environment) as child:
-            with child.within(seconds):
-                status = child.process.wait()
-            if status not in (0, allowed):
-                raise RejectedError(child.last_words)
+            with child.time_limit(seconds):
+                status = child.launcher.wait()
+            if status not in (0, allowed_status):
+                raise RejectedError(child.error_message)
             yield child

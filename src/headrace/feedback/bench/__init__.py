@@ -1,1 +1,1 @@
-"""`headrace bench`: which way is better, and when?"""
+"""`headrace bench`: benchmarks a server under load or single ops, and compares two variants with error bars."""

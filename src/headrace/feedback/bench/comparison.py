@@ -1,4 +1,4 @@
-"""Telling two variants apart on a noisy machine."""
+"""Statistics for A/B comparisons on a noisy machine: interleaved rounds, paired ratios and an A/A control."""
 
 import math
 import statistics
@@ -10,31 +10,40 @@ from typing import TypeVar
 from headrace.feedback.report import Row
 
 CONFIDENCE = 0.99
-LEAST_ROUNDS = 3
-A, CONTROL, B = "A", "A again", "B"
+MIN_COMPARISON_ROUNDS = 3
+# The names of the variants, as reports show them. The control is a second instance of A, which measures the noise.
+A = "A"
+CONTROL = "A again"
+B = "B"
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
 def interleave(variants: Mapping[Key, Callable[[], Value]], rounds: int) -> dict[Key, list[Value]]:
-    """Each variant once in every round."""
+    """Call every variant once in each round, and return each variant's results in the order of the rounds."""
     results: dict[Key, list[Value]] = {key: [] for key in variants}
-    for number in range(rounds):
-        for key in round_order(list(variants), number):
+    for round_index in range(rounds):
+        for key in round_order(list(variants), round_index):
             results[key].append(variants[key]())
     return results
 
 
-def round_order(keys: list[Key], number: int) -> list[Key]:
-    """In that round. It turns and reverses, so that none always follows another or comes first."""
-    turn = number // 2 % len(keys)
-    return (keys[turn:] + keys[:turn])[:: -1 if number % 2 else 1]
+def round_order(keys: list[Key], round_index: int) -> list[Key]:
+    """Return the order in which the variants run in a round.
+
+    It is reversed in every odd round and rotated after every two, so no variant always runs first or after another.
+    """
+    shift = round_index // 2 % len(keys)
+    order = keys[shift:] + keys[:shift]
+    if round_index % 2 == 1:
+        order.reverse()
+    return order
 
 
 @dataclass(frozen=True)
 class Ratio:
-    """The geometric mean of the rounds' ratios, with Student's interval. Pairing by round cancels slow drift."""
+    """The geometric mean of the rounds' ratios, with its confidence interval from Student's t."""
 
     mean: float
     low: float
@@ -42,9 +51,11 @@ class Ratio:
 
     @staticmethod
     def of(values: Sequence[float], baseline: Sequence[float]) -> "Ratio":
-        logs = [math.log(value / base) for value, base in zip(values, baseline, strict=True)]
-        mean, reach = statistics.fmean(logs), critical_t(len(logs) - 1) * statistics.stdev(logs) / len(logs) ** 0.5
-        return Ratio(math.exp(mean), math.exp(mean - reach), math.exp(mean + reach))
+        """Each value is divided by the baseline of the same round, which cancels slow drift in the machine's speed."""
+        log_ratios = [math.log(value / base) for value, base in zip(values, baseline, strict=True)]
+        mean = statistics.fmean(log_ratios)
+        margin = critical_t(len(log_ratios) - 1) * statistics.stdev(log_ratios) / len(log_ratios) ** 0.5
+        return Ratio(mean=math.exp(mean), low=math.exp(mean - margin), high=math.exp(mean + margin))
 
     def __str__(self) -> str:
         return f"{self.mean:.3f} ({self.low:.3f} to {self.high:.3f})"
@@ -52,50 +63,67 @@ class Ratio:
 
 @dataclass(frozen=True)
 class Comparison:
-    ratio: Ratio  # B over A
-    control: Ratio  # A over itself
+    ratio: Ratio  # B divided by A.
+    control: Ratio  # The second instance of A divided by the first.
     higher_is_better: bool
 
     @staticmethod
     def of(values: Mapping[str, Sequence[float]], higher_is_better: bool) -> "Comparison":
+        """`values` has one measurement for each round, under each of the keys A, B and CONTROL."""
         return Comparison(Ratio.of(values[B], values[A]), Ratio.of(values[CONTROL], values[A]), higher_is_better)
 
     @property
     def verdict(self) -> str:
-        """Two copies of one server can differ for their whole lives, so B must clear what the control shows too."""
+        """B differs from A only if its whole interval is further from 1 than the control's mean is.
+
+        Two instances of one server can differ by a constant factor, and more rounds do not average that away.
+        """
         offset = max(self.control.mean, 1 / self.control.mean)
-        if self.ratio.low > offset or self.ratio.high < 1 / offset:
-            return "B is better" if (self.ratio.mean > 1) == self.higher_is_better else "B is worse"
+        if self.ratio.low > offset:
+            return "B is better" if self.higher_is_better else "B is worse"
+        if self.ratio.high < 1 / offset:
+            return "B is worse" if self.higher_is_better else "B is better"
         return "no difference"
 
     @property
     def kind(self) -> str:
-        """Of the finding that reports it."""
+        """The `kind` of the finding that reports this comparison."""
         return "no difference" if self.verdict == "no difference" else "difference"
 
     @property
     def columns(self) -> Row:
-        figures = dict(b_over_a=self.ratio.mean, low=self.ratio.low, high=self.ratio.high, control=self.control.mean)
-        return {**figures, "verdict": self.verdict}
+        return {
+            "b_over_a": self.ratio.mean,
+            "low": self.ratio.low,
+            "high": self.ratio.high,
+            "control": self.control.mean,
+            "verdict": self.verdict,
+        }
 
     def row(self, metric: str) -> Row:
         return {"metric": metric, **self.columns}
 
     @property
-    def loss(self) -> tuple[float, float]:
-        """The least and the most by which B may be worse, as a share of A."""
-        ratio = self.ratio
-        return (1 - ratio.high, 1 - ratio.low) if self.higher_is_better else (ratio.low - 1, ratio.high - 1)
+    def regression_bounds(self) -> tuple[float, float]:
+        """The confidence interval of how much worse B is, as a fraction of A. A negative value means better."""
+        if self.higher_is_better:
+            return 1 - self.ratio.high, 1 - self.ratio.low
+        return self.ratio.low - 1, self.ratio.high - 1
 
 
 @cache
-def critical_t(freedom: int) -> float:
-    """Student's t, two-sided. With t = sqrt(freedom) tan(angle), the density is a power of the cosine."""
+def critical_t(degrees_of_freedom: int) -> float:
+    """Return the two-sided critical value of Student's t at CONFIDENCE.
+
+    With t = sqrt(degrees_of_freedom) * tan(angle), the density is a power of cos(angle) between 0 and pi / 2, which
+    is integrated by the midpoint rule.
+    """
     steps = 20_000
-    weights = [math.cos((step + 0.5) * math.pi / 2 / steps) ** (freedom - 1) for step in range(steps)]
-    remaining = CONFIDENCE * sum(weights)
-    for step, weight in enumerate(weights):
-        if remaining < weight:
-            return math.sqrt(freedom) * math.tan((step + remaining / weight) * math.pi / 2 / steps)
-        remaining -= weight
+    densities = [math.cos((step + 0.5) * math.pi / 2 / steps) ** (degrees_of_freedom - 1) for step in range(steps)]
+    remaining = CONFIDENCE * sum(densities)
+    for step, density in enumerate(densities):
+        if remaining < density:
+            angle = (step + remaining / density) * math.pi / 2 / steps
+            return math.sqrt(degrees_of_freedom) * math.tan(angle)
+        remaining -= density
     return math.inf

@@ -1,4 +1,7 @@
-"""Ops alone, at the shapes that the workload gives them. It reads the model's configuration and none of its weights."""
+"""`bench --op`: microbenchmarks of single ops, at the shapes that a workload gives them.
+
+It reads only the model's configuration. The weights and inputs are dummy values.
+"""
 
 import statistics
 import time
@@ -12,7 +15,8 @@ from headrace.core.system import last_level_cache_bytes
 from headrace.feedback import dummy_inputs, units
 from headrace.feedback.bench.comparison import CONFIDENCE, CONTROL, A, B, Comparison, interleave
 from headrace.feedback.bench.scenario import Scenario
-from headrace.feedback.bench.shapes import StepShape, simulate_steps, typical
+from headrace.feedback.bench.shapes import StepShape, representative_steps, simulate_steps
+from headrace.feedback.calls import ListedCall
 from headrace.feedback.dummy_inputs import Arena, DummyInputs
 from headrace.feedback.machine import measure_machine, time_call
 from headrace.feedback.outline import SAMPLED_ROW_OPS, ModelOutline, OpKey
@@ -20,124 +24,195 @@ from headrace.feedback.report import Finding, Place, Report, Row
 from headrace.feedback.target import Target
 from headrace.service.loading import Loader
 
-ROUNDS = 6
-MOST_CASES, MOST_CASES_OF_ALL = 6, 16  # those that should take the most of the workload's time
-SAMPLE_SECONDS, MOST_CALLS = 0.002, 16  # one sample
-PAUSE_SECONDS = 0.002  # for the last variant's threads to stop spinning
+DEFAULT_ROUNDS = 6
+# Only the cases that should take the most of the workload's time are timed.
+MAX_CASES = 6
+MAX_CASES_FOR_ALL_OPS = 16
+# One sample is the median of enough calls to fill about SAMPLE_SECONDS.
+SAMPLE_SECONDS = 0.002
+MAX_CALLS_PER_SAMPLE = 16
+PAUSE_SECONDS = 0.002  # A pause before each sample lets the previous variant's threads stop spinning.
 
 
-def outline_of(target: Target) -> ModelOutline:
+@dataclass(frozen=True)
+class _OpCase:
+    """One op of one layer, at one step shape."""
+
+    op: str
+    layer: str
+    listed: ListedCall  # Variant A's call, with its cost formula.
+    step: StepShape
+    num_calls: int  # How often the whole workload makes a call like this one.
+    roofline_seconds: float  # The least time that one call could take on this machine.
+
+    @property
+    def step_description(self) -> str:
+        step = self.step
+        text = "1 row" if step.num_rows == 1 else f"{step.num_rows} rows"
+        if self.listed.formula.reads_state and len(step.extents) > 1:
+            text += f" in {len(step.extents)} spans"
+        if self.listed.formula.entry_bytes:
+            text += f" at {step.context_length:,}"
+        return text
+
+
+@dataclass(frozen=True)
+class _TimedCase:
+    case: _OpCase
+    samples: dict[str, list[float]]  # For each variant, the seconds of one call in each round.
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.samples[A])
+
+    @property
+    def seconds_over_roofline(self) -> float:
+        """The time that the whole workload would save if this op ran at its roofline."""
+        return (self.seconds - self.case.roofline_seconds) * self.case.num_calls
+
+    @property
+    def comparison(self) -> Comparison | None:
+        return Comparison.of(self.samples, higher_is_better=False) if B in self.samples else None
+
+
+def load_outline(target: Target) -> ModelOutline:
     if target.is_url:
         raise LoadError("--op needs a model's name or folder, and cannot look inside a running server")
     return ModelOutline(Loader(target.name, target.options))
 
 
-@dataclass(frozen=True)
-class _Case:
-    kind: OpKey
-    step: StepShape
-    calls: int  # in the whole workload
-    least_seconds: float
-
-
 def bench_ops(target: Target, scenario: Scenario, pattern: str) -> Report:
-    """`pattern` is `all`, an op, or an op and the end of a layer's name: `linear:qkv`."""
-    a = outline_of(first := target.with_settings(scenario.a))
-    return compare_ops(
-        first, a, None if scenario.b is None else outline_of(first.with_settings(scenario.b)), scenario, pattern
-    )
+    """`pattern` is `all`, an op's name, or an op and the end of a layer's name, such as `linear:qkv`."""
+    target_a = target.with_settings(scenario.a)
+    a = load_outline(target_a)
+    b = None if scenario.b is None else load_outline(target_a.with_settings(scenario.b))
+    return compare_ops(target_a, a, b, scenario, pattern)
 
 
-def compare_ops(first: Target, a: ModelOutline, b: ModelOutline | None, scenario: Scenario, pattern: str) -> Report:
-    variants = {A: a} | ({CONTROL: a, B: b} if b else {})
-    op, _, label = pattern.partition(":")
-    kinds = [kind for kind in a.calls if op in ("all", kind[0]) and kind[1].endswith(label)]
-    if not (kinds := [kind for kind in kinds if all(kind in variant.calls for variant in variants.values())]):
-        known = sorted({f"{own}:{name}" if own == op else own for own, name in a.calls})
-        raise LoadError(f"this model runs no {pattern}; it has {', '.join(known)}")
-    # A step reads every weight before it reads one again, so they are cold unless the whole model fits the caches.
+def compare_ops(target: Target, a: ModelOutline, b: ModelOutline | None, scenario: Scenario, pattern: str) -> Report:
+    """Time the ops that match `pattern` in variant A, and against variant B if there is one."""
+    variants = {A: a} if b is None else {A: a, CONTROL: a, B: b}
+    keys = _matching_ops(pattern, a, b)
+    # A step reads every weight before it reads any again, so weights come from memory unless the whole model fits in
+    # the CPU's caches. Calls take their weights in turn from a buffer that is large enough to behave the same way.
     cold_bytes = min(a.weight_bytes, dummy_inputs.cold_arena_bytes())
-    weights, state = Arena(cold_bytes), Arena(min(cold_bytes, 3 * last_level_cache_bytes()))
+    weights = Arena(cold_bytes)
+    state = Arena(min(cold_bytes, 3 * last_level_cache_bytes()))
     machine = measure_machine(a.ops, [weights.take(cold_bytes // 4096 * 4096).to(a.ops.device)])
-    steps = simulate_steps(scenario.workload, a.layout, first.options.prefix_cache)
-    cases = sorted(
-        (case for kind in kinds for case in _cases(a, kind, steps, machine)), key=lambda c: -c.least_seconds * c.calls
-    )
 
-    report = Report(command="bench", target=str(first))
-    report.setup = {name: own.ops.describe() for name, own in variants.items() if name != CONTROL}
+    steps = simulate_steps(scenario.workload, a.layout, target.options.prefix_cache)
+    cases = [case for key in keys for case in _cases(a, key, steps, machine)]
+    cases.sort(key=lambda case: case.roofline_seconds * case.num_calls, reverse=True)
+    max_cases = MAX_CASES_FOR_ALL_OPS if pattern.partition(":")[0] == "all" else MAX_CASES
+    results = []
+    for case in cases[:max_cases]:
+        calls_to_fill_sample = int(SAMPLE_SECONDS / max(case.roofline_seconds, 1e-6))
+        num_calls = max(1, min(MAX_CALLS_PER_SAMPLE, calls_to_fill_sample))
+        samplers = {}
+        for name, variant in variants.items():
+            inputs = DummyInputs(variant.calls[case.op, case.layer].call, case.step.extents, variant.ops)
+            samplers[name] = partial(_time_sample, inputs, variant, num_calls, weights, state)
+        results.append(_TimedCase(case, interleave(samplers, scenario.rounds or DEFAULT_ROUNDS)))
+    results.sort(key=lambda result: result.seconds_over_roofline, reverse=True)
+
+    report = Report(command="bench", target=str(target))
+    report.setup = {name: variant.ops.describe() for name, variant in variants.items() if name != CONTROL}
     report.setup |= dict(cold_bytes=cold_bytes, memory_bytes_per_second=machine.memory_bytes_per_second)
-    timed = []
-    for case in cases[: MOST_CASES_OF_ALL if op == "all" else MOST_CASES]:
-        count = max(1, min(MOST_CALLS, int(SAMPLE_SECONDS / max(case.least_seconds, 1e-6))))
-        own = {name: DummyInputs(v.calls[case.kind].call, case.step.extents, v.ops) for name, v in variants.items()}
-        samplers = {name: partial(_sample, own[name], v, count, weights, state) for name, v in variants.items()}
-        timed.append((case, interleave(samplers, scenario.rounds or ROUNDS)))
-    timed.sort(key=lambda pair: (pair[0].least_seconds - statistics.median(pair[1][A])) * pair[0].calls)
-    report.tables["op_times"] = [_row(case, a, times) for case, times in timed]
-    findings = [_finding(case, a, times, first, cold_bytes) for case, times in timed]
+    report.tables["op_times"] = [_table_row(result) for result in results]
+    findings = [_finding(result, target, cold_bytes) for result in results]
     report.findings = sorted(findings, key=lambda finding: finding.kind == "no difference")
     return report
 
 
-def _cases(variant: ModelOutline, kind: OpKey, steps: list[StepShape], machine: Machine) -> list[_Case]:
-    formula = variant.calls[kind].formula
-    if kind in SAMPLED_ROW_OPS:
-        steps = [replace(step, extents=(Extent(0, step.draws),)) for step in steps if step.draws]
+def _matching_ops(pattern: str, a: ModelOutline, b: ModelOutline | None) -> list[OpKey]:
+    """Return the (op, layer) pairs that match the pattern and that both variants run."""
+    wanted_op, _, layer_suffix = pattern.partition(":")
+    keys = [(op, layer) for op, layer in a.calls if wanted_op in ("all", op) and layer.endswith(layer_suffix)]
+    if b is not None:
+        keys = [key for key in keys if key in b.calls]
+    if not keys:
+        known = sorted({f"{op}:{layer}" if op == wanted_op else op for op, layer in a.calls})
+        raise LoadError(f"this model runs no {pattern}; it has {', '.join(known)}")
+    return keys
+
+
+def _cases(outline: ModelOutline, key: OpKey, steps: list[StepShape], machine: Machine) -> list[_OpCase]:
+    op, layer = key
+    listed = outline.calls[key]
+    if key in SAMPLED_ROW_OPS:
+        # The LM head and the sampler run only on the rows that a token is sampled from.
+        steps = [replace(step, extents=(Extent(0, step.num_sampled_rows),)) for step in steps if step.num_sampled_rows]
     return [
-        _Case(kind, step, step.count * variant.counts[kind], max(machine.limits(formula.cost(step.rows, step.extents))))
-        for step in typical(steps, by_context=bool(formula.entry_bytes))
+        _OpCase(
+            op=op,
+            layer=layer,
+            listed=listed,
+            step=step,
+            num_calls=step.count * outline.counts[key],
+            roofline_seconds=max(machine.limits(listed.formula.cost(step.num_rows, step.extents))),
+        )
+        for step in representative_steps(steps, group_by_context=bool(listed.formula.entry_bytes))
     ]
 
 
-def _sample(specimen: DummyInputs, variant: ModelOutline, count: int, weights: Arena, state: Arena) -> float:
-    """The calls are made ready first and run close together, after one that wakes the threads."""
-    ops, calls = variant.ops, [specimen.make_call(weights, state) for _ in range(count + (count > 1))]
+def _time_sample(inputs: DummyInputs, variant: ModelOutline, num_calls: int, weights: Arena, state: Arena) -> float:
+    """Return the median time of `num_calls` calls, which are prepared first so that they run back to back."""
+    ops = variant.ops
+    num_warm_up_calls = 1 if num_calls > 1 else 0  # Waking the threads would distort a short call, but not a long one.
+    calls = [inputs.make_call(weights, state) for _ in range(num_warm_up_calls + num_calls)]
     time.sleep(PAUSE_SECONDS)
     seconds = []
     for call in calls:
-        if ops.device.type != "cpu":  # compiles it and sends its tables, which a step does not do for each op
+        if ops.device.type != "cpu":
+            # An untimed run compiles the kernel and uploads the step's tables, which a real step does not do per op.
             call.run(ops)
         seconds.append(time_call(ops, partial(call.run, ops)))
-    return statistics.median(seconds[-count:])
+    return statistics.median(seconds[num_warm_up_calls:])
 
 
-def _describe(case: _Case, variant: ModelOutline) -> str:
-    step, formula = case.step, variant.calls[case.kind].formula
-    spans = f" in {len(step.extents)} spans" if formula.reads_state and len(step.extents) > 1 else ""
-    return f"{step.rows} row{'s' * (step.rows > 1)}{spans}" + (f" at {step.context:,}" if formula.entry_bytes else "")
-
-
-def _row(case: _Case, variant: ModelOutline, times: dict[str, list[float]]) -> Row:
-    seconds = statistics.median(times[A])
-    row: Row = dict(op=case.kind[0], layer=case.kind[1], shape=variant.calls[case.kind].call.shape)
-    row |= dict(
-        step=_describe(case, variant), calls=case.calls, a_seconds=seconds, roofline_share=case.least_seconds / seconds
+def _table_row(result: _TimedCase) -> Row:
+    case = result.case
+    row: Row = dict(
+        op=case.op,
+        layer=case.layer,
+        shape=case.listed.call.shape,
+        step=case.step_description,
+        calls=case.num_calls,
+        a_seconds=result.seconds,
+        roofline_share=case.roofline_seconds / result.seconds,
     )
-    if B in times:
-        row["b_seconds"] = statistics.median(times[B])
-        row |= Comparison.of(times, higher_is_better=False).columns
+    if result.comparison:
+        row["b_seconds"] = statistics.median(result.samples[B])
+        row |= result.comparison.columns
     return row
 
 
-def _finding(
-    case: _Case, variant: ModelOutline, times: dict[str, list[float]], target: Target, cold_bytes: int
-) -> Finding:
-    call, seconds, step = variant.calls[case.kind].call, statistics.median(times[A]), _describe(case, variant)
-    kind, outcome = "op", f"{case.least_seconds / seconds:.0%} of the roofline"
-    evidence = f"A call takes {units.seconds(seconds)} and needs {units.seconds(case.least_seconds)}. "
-    evidence += f"The workload makes about {case.calls:,} such calls."
-    if B in times:
-        c = Comparison.of(times, higher_is_better=False)
-        kind, outcome = c.kind, c.verdict
-        evidence += f" B's time over A's is {c.ratio}, as a {CONFIDENCE:.0%} interval; A's over its own is {c.control}."
+def _finding(result: _TimedCase, target: Target, cold_bytes: int) -> Finding:
+    case = result.case
+    call = case.listed.call
+    step = case.step_description
+    kind = "op"
+    outcome = f"{case.roofline_seconds / result.seconds:.0%} of the roofline"
+    evidence = (
+        f"A call takes {units.seconds(result.seconds)} and needs {units.seconds(case.roofline_seconds)}. "
+        f"The workload makes about {case.num_calls:,} such calls."
+    )
+    comparison = result.comparison
+    if comparison:
+        kind = comparison.kind
+        outcome = comparison.verdict
+        evidence += (
+            f" B's time over A's is {comparison.ratio}, as a {CONFIDENCE:.0%} interval; "
+            f"A's over its own is {comparison.control}."
+        )
+    name = f"{call.op} of {case.layer}" if case.layer else call.op
     return Finding(
         severity="note",
         kind=kind,
-        title=f"{call.op}{f' of {case.kind[1]}' * bool(case.kind[1])} on {step}: {outcome}",
-        place=Place(op=call.op, layer=case.kind[1] or None, shape=f"{step} of {call.shape}", source=call.source),
+        title=f"{name} on {step}: {outcome}",
+        place=Place(op=call.op, layer=case.layer or None, shape=f"{step} of {call.shape}", source=call.source),
         evidence=evidence,
-        limits=f"Values are made up, and weights and state come in turn from {format_size(cold_bytes)}. "
+        limits=f"The inputs are dummy values, and weights and state rotate through {format_size(cold_bytes)}. "
         "Only an end-to-end run shows a gain.",
         next=target.command("bench"),
     )

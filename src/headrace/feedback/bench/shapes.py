@@ -1,9 +1,9 @@
-"""The steps that a workload comes to, from the real scheduler and cache over a worker that computes nothing."""
+"""Finds the batch shapes that a workload produces, by running the real scheduler and cache without a model."""
 
 from array import array
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from headrace.cache.kv_cache_manager import KVCacheManager
@@ -17,35 +17,28 @@ from headrace.engine.metrics import Metrics
 from headrace.feedback.bench.workload import DEFAULT_CONCURRENCY, TraceRequest, Workload
 from headrace.scheduler.scheduler import Scheduler, SchedulerConfig
 
-MOST_STEPS = 3000
+MAX_SIMULATED_STEPS = 3000
+DUMMY_VOCAB_SIZE = 32000  # No model reads the tokens. They only have to differ, for the prefix cache.
 
 
 @dataclass(frozen=True)
 class StepShape:
-    extents: tuple[Extent, ...]
-    draws: int  # the head's rows
-    count: int = 1  # of the workload's steps that are like it
+    extents: tuple[Extent, ...]  # The start position and the number of rows of each sequence in the batch.
+    num_sampled_rows: int  # The rows that a token is sampled from, which are all that the LM head computes.
+    count: int = 1  # How many of the workload's steps this one stands for.
 
     @property
-    def rows(self) -> int:
+    def num_rows(self) -> int:
         return sum(extent.rows for extent in self.extents)
 
     @property
-    def context(self) -> int:
+    def context_length(self) -> int:
+        """The length of the longest sequence at the end of the step."""
         return max(extent.start + extent.rows for extent in self.extents)
 
 
-class _Listener:
-    def __init__(self) -> None:
-        self.blocks, self.steps = NullBlockStorage(), list[StepShape]()
-
-    def run(self, plan: StepPlan) -> StepResult:
-        self.steps.append(StepShape(tuple(map(Extent.of, plan.spans)), sum(len(span.draws) for span in plan.spans)))
-        return [SpanResult([0] * len(span.draws)) for span in plan.spans]
-
-
 class NullBlockStorage:
-    """Of a pool that is not there."""
+    """Stands in for the block pool's memory in a simulation, where blocks are allocated but hold no data."""
 
     def copy(self, source: Sequence[int], target: Sequence[int]) -> None: ...
 
@@ -57,39 +50,69 @@ class NullBlockStorage:
     def write(self, kind: BlockKind, blocks: Sequence[int], data: memoryview) -> None: ...
 
 
-def simulate_steps(workload: Workload, layout: StateLayout, reuse: bool) -> list[StepShape]:
-    """Without drafts, and with ample memory. Arrival times mean nothing here, so the concurrency is fixed."""
-    conversations, worker = workload.conversations(), _Listener()
-    at_once, waiting = workload.max_concurrency or DEFAULT_CONCURRENCY, deque(map(deque, conversations.turns))
-    longest = max(turn.input_length + turn.output_length for turns in waiting for turn in turns)
-    scheduler = Scheduler(
-        KVCacheManager(layout, 8 * at_once * layout.blocks_for(longest), worker.blocks, reuse),
-        SchedulerConfig(replay_tokens=0),
-    )
-    engine, running = Engine(scheduler, worker, Metrics("shapes", scheduler)), 0
+class _ShapeRecordingWorker:
+    """A worker that records each step's shape, computes nothing, and always samples token 0."""
 
-    def listen(rest: deque[TraceRequest], update: EngineOutput) -> None:
-        nonlocal running
-        if update.finish_reason:
-            running -= 1
-            waiting.extendleft([rest] if rest else [])
+    def __init__(self) -> None:
+        self.blocks = NullBlockStorage()
+        self.steps: list[StepShape] = []
 
-    while (waiting or running) and len(worker.steps) < MOST_STEPS:
-        while waiting and running < at_once:
-            turns, running = waiting.popleft(), running + 1
+    def run(self, plan: StepPlan) -> StepResult:
+        extents = tuple(Extent.of(span) for span in plan.spans)
+        self.steps.append(StepShape(extents, num_sampled_rows=sum(len(span.draws) for span in plan.spans)))
+        return [SpanResult([0] * len(span.draws)) for span in plan.spans]
+
+
+def simulate_steps(workload: Workload, layout: StateLayout, prefix_cache: bool) -> list[StepShape]:
+    """Return the shape of each step of a workload, without speculation and with ample memory.
+
+    Steps take no time here, so arrival times are ignored and the concurrency is constant.
+    """
+    conversations = workload.conversations()
+    concurrency = workload.max_concurrency or DEFAULT_CONCURRENCY
+    waiting = deque(deque(turns) for turns in conversations.turns)  # The remaining turns of each idle conversation.
+    max_length = max(turn.input_length + turn.output_length for turns in waiting for turn in turns)
+
+    worker = _ShapeRecordingWorker()
+    num_blocks = 8 * concurrency * layout.blocks_for(max_length)
+    cache = KVCacheManager(layout, num_blocks, worker.blocks, prefix_cache)
+    scheduler = Scheduler(cache, SchedulerConfig(replay_tokens=0))
+    engine = Engine(scheduler, worker, Metrics("shapes", scheduler))
+    num_running = 0
+
+    def on_output(remaining_turns: deque[TraceRequest], output: EngineOutput) -> None:
+        nonlocal num_running
+        if output.finish_reason:
+            num_running -= 1
+            if remaining_turns:
+                waiting.appendleft(remaining_turns)
+
+    while (waiting or num_running) and len(worker.steps) < MAX_SIMULATED_STEPS:
+        while waiting and num_running < concurrency:
+            turns = waiting.popleft()
             turn = turns.popleft()
-            prompt = array("i", conversations.prompt(turn, f"{len(worker.steps)} {running}", "", 32000))
+            num_running += 1
+            request_key = f"{len(worker.steps)} {num_running}"
+            prompt = array("i", conversations.prompt(turn, request_key, salt="", vocab_size=DUMMY_VOCAB_SIZE))
             engine.add_request(
-                Request(prompt, SamplingParams(), turn.output_length, 0, frozenset(), partial(listen, turns))
+                Request(prompt, SamplingParams(), turn.output_length, 0, frozenset(), partial(on_output, turns))
             )
         engine.step()
     return worker.steps
 
 
-def typical(steps: Sequence[StepShape], by_context: bool) -> list[StepShape]:
-    """One step for each group that has about the same rows, and if asked about the same context."""
-    groups = defaultdict(list)
+def representative_steps(steps: Sequence[StepShape], group_by_context: bool) -> list[StepShape]:
+    """Bucket steps by their rows, in powers of two, and return the median step of each bucket with the bucket's size.
+
+    With `group_by_context`, the context length is bucketed too, for ops such as attention whose cost depends on it.
+    """
+    buckets = defaultdict(list)
     for step in steps:
-        groups[(step.rows - 1).bit_length(), by_context and step.context.bit_length()].append(step)
-    middles = ((sorted(own, key=lambda s: (s.rows, s.context))[len(own) // 2], len(own)) for own in groups.values())
-    return [StepShape(step.extents, step.draws, count) for step, count in middles]
+        row_bucket = (step.num_rows - 1).bit_length()
+        context_bucket = step.context_length.bit_length() if group_by_context else 0
+        buckets[row_bucket, context_bucket].append(step)
+    representatives = []
+    for bucket in buckets.values():
+        bucket.sort(key=lambda step: (step.num_rows, step.context_length))
+        representatives.append(replace(bucket[len(bucket) // 2], count=len(bucket)))
+    return representatives

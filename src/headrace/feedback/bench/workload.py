@@ -1,4 +1,4 @@
-"""The requests to send: of one fixed size, or from a recorded trace in Mooncake's format."""
+"""The requests that a benchmark sends: either all of one size, or from a recorded trace in Mooncake's format."""
 
 import json
 import random
@@ -13,57 +13,71 @@ from headrace.core.errors import LoadError, describe_validation_error
 from headrace.core.files import read_text
 from headrace.core.sizes import ceil_div
 
-MOST_TOKENS = 1 << 24  # of one prompt or reply
-MOST_REQUESTS = 1_000_000
-MOST_AT_ONCE = 4096
+MAX_LENGTH = 1 << 24  # The most tokens in one prompt or one output.
+MAX_REQUESTS = 1_000_000
+MAX_CONCURRENCY = 4096
 DEFAULT_CONCURRENCY = 4
 
-Length = Annotated[int, Field(gt=0, le=MOST_TOKENS)]
+Length = Annotated[int, Field(gt=0, le=MAX_LENGTH)]
 
 
 class TraceRequest(BaseModel):
-    """A line of a trace. Equal ids stand for equal blocks of tokens; tokens past the last id are the request's own."""
+    """One line of a trace."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     input_length: Length
     output_length: Length
-    timestamp: float = 0.0  # in milliseconds
+    timestamp: float = 0.0  # The arrival time, in milliseconds.
+    # One id for each block of the prompt. Equal ids mean equal tokens, and tokens after the last id are not shared.
     hash_ids: tuple[int, ...] = ()
-    session_id: str | int | None = None
+    session_id: str | int | None = None  # Requests with the same id are the turns of one conversation.
+
+
+def ordinary_token_ids(vocab_size: int) -> range:
+    """Return a range of token ids that avoids special tokens, which tokenizers put at either end of the vocabulary."""
+    return range(vocab_size // 50, vocab_size * 9 // 10)
 
 
 @dataclass(frozen=True)
 class Conversations:
-    """Each turn of one is sent when the turn before it has ended."""
+    """A workload's requests, grouped by conversation. Each turn is sent only after the turn before it has finished."""
 
-    turns: list[list[TraceRequest]]
-    block_size: int = 1
+    turns: list[list[TraceRequest]]  # Indexed by conversation, and then by turn.
+    block_size: int = 1  # The number of tokens that one hash id stands for.
 
-    def prompt(self, turn: TraceRequest, own: str, salt: str, vocabulary: int) -> list[int]:
-        """Blocks are equal under one `salt`. The tokens are ordinary ones: the special sit at a vocabulary's ends."""
-        ordinary = range(vocabulary // 50, vocabulary * 9 // 10)
-        names = turn.hash_ids[: ceil_div(turn.input_length, self.block_size)]
-        tokens = [
-            token for name in names for token in random.Random(f"{salt} {name}").choices(ordinary, k=self.block_size)
-        ]
-        rest = random.Random(f"{salt} {own}.").choices(ordinary, k=max(0, turn.input_length - len(tokens)))
-        return tokens[: turn.input_length] + rest
+    @property
+    def num_requests(self) -> int:
+        return sum(len(turns) for turns in self.turns)
+
+    def prompt(self, turn: TraceRequest, request_key: str, salt: str, vocab_size: int) -> list[int]:
+        """Return random tokens for a turn's prompt.
+
+        Under the same `salt`, a hash id always gives the same block of tokens. `request_key` seeds the tokens after
+        the last id, and must be different for every request.
+        """
+        token_ids = ordinary_token_ids(vocab_size)
+        shared: list[int] = []
+        for hash_id in turn.hash_ids[: ceil_div(turn.input_length, self.block_size)]:
+            shared += random.Random(f"{salt} {hash_id}").choices(token_ids, k=self.block_size)
+        num_unshared = max(0, turn.input_length - len(shared))
+        unshared = random.Random(f"{salt} {request_key}.").choices(token_ids, k=num_unshared)
+        return shared[: turn.input_length] + unshared
 
 
 class Workload(BaseModel):
-    """Each field is the flag of the same name."""
+    """The workload flags of `bench`, `trace` and `plan`. Each field is the flag of the same name."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     trace: Path | None = None
     block_size: Length | None = None
-    requests: Annotated[int, Field(gt=0, le=MOST_REQUESTS)] | None = None
+    requests: Annotated[int, Field(gt=0, le=MAX_REQUESTS)] | None = None
     input_len: Length = 256
     output_len: Length = 64
-    concurrency: Annotated[PositiveInt, Field(le=MOST_AT_ONCE)] | None = None
+    concurrency: Annotated[PositiveInt, Field(le=MAX_CONCURRENCY)] | None = None
     request_rate: PositiveFloat | None = None
-    # A request counts towards goodput if it meets both, in seconds.
+    # A request counts towards goodput if it meets both of these latency targets, which are in seconds.
     slo_ttft: PositiveFloat = 5.0
     slo_tpot: PositiveFloat = 0.1
 
@@ -75,46 +89,61 @@ class Workload(BaseModel):
 
     @property
     def max_concurrency(self) -> int | None:
-        """None if only the arrivals set the pace."""
-        return self.concurrency or (None if self.trace or self.request_rate else DEFAULT_CONCURRENCY)
+        """The most conversations in progress at once, or None for an open loop, where arrival times set the pace."""
+        if self.concurrency:
+            return self.concurrency
+        return None if self.trace or self.request_rate else DEFAULT_CONCURRENCY
 
     def warm_up(self) -> "Workload":
+        """Return a short workload to send, untimed, before this one."""
         return Workload(requests=2, input_len=min(self.input_len, 128), output_len=min(self.output_len, 8))
 
     def conversations(self) -> Conversations:
         if not self.trace:
-            turn = TraceRequest(input_length=self.input_len, output_length=self.output_len)
-            return Conversations([[turn]] * (self.requests or 2 * (self.concurrency or DEFAULT_CONCURRENCY)))
-        turns, sessions = _read_trace(self.trace)[: self.requests], defaultdict(list)
-        for number, turn in enumerate(turns):
-            sessions[(number,) if turn.session_id is None else turn.session_id].append(turn)
-        return Conversations(list(sessions.values()), self.block_size or _block_size(turns, self.trace))
+            request = TraceRequest(input_length=self.input_len, output_length=self.output_len)
+            num_requests = self.requests or 2 * (self.concurrency or DEFAULT_CONCURRENCY)
+            return Conversations([[request]] * num_requests)
+
+        requests = _read_trace(self.trace)[: self.requests]
+        sessions = defaultdict(list)
+        for index, request in enumerate(requests):
+            # A request without a session id is a conversation of its own. A tuple cannot collide with a real id.
+            key = (index,) if request.session_id is None else request.session_id
+            sessions[key].append(request)
+        return Conversations(list(sessions.values()), self.block_size or _infer_block_size(requests, self.trace))
 
 
 def _read_trace(path: Path) -> list[TraceRequest]:
-    turns = []
+    requests = []
     for number, line in enumerate(read_text(path).split("\n"), 1):
+        if not line.strip():
+            continue
         try:
-            turns += [TraceRequest.model_validate(json.loads(line))] if line.strip() else []
+            requests.append(TraceRequest.model_validate(json.loads(line)))
         except ValidationError as error:
             raise LoadError(f"{path}, line {number}: {describe_validation_error(error)}") from error
         except (ValueError, RecursionError) as error:
             raise LoadError(
                 f"{path}, line {number}: a trace has one JSON object a line, and this is not one"
             ) from error
-    if not 0 < len(turns) <= MOST_REQUESTS:
-        raise LoadError(f"{path} has {len(turns):,} requests, and must have from 1 to {MOST_REQUESTS:,}")
-    return turns
+    if not 0 < len(requests) <= MAX_REQUESTS:
+        raise LoadError(f"{path} has {len(requests):,} requests, and must have from 1 to {MAX_REQUESTS:,}")
+    return requests
 
 
-def _block_size(turns: list[TraceRequest], path: Path) -> int:
-    """The format does not say. Ids cover their prompt to within a block, which nearly always leaves one size."""
-    listed = [turn for turn in turns if turn.hash_ids]
-    fitting = [
-        size
-        for size in (1 << power for power in range(16))
-        if all(abs(len(turn.hash_ids) * size - turn.input_length) < size for turn in listed)
-    ]
-    if listed and len(fitting) != 1:
+def _infer_block_size(requests: list[TraceRequest], path: Path) -> int:
+    """Work out how many tokens a hash id stands for, which Mooncake's format does not record.
+
+    A request's ids cover its prompt to within one block, and nearly always only one power of two fits every request.
+    """
+    with_ids = [request for request in requests if request.hash_ids]
+    if not with_ids:
+        return 1
+    fitting_sizes = []
+    for power in range(16):
+        size = 1 << power
+        if all(abs(len(request.hash_ids) * size - request.input_length) < size for request in with_ids):
+            fitting_sizes.append(size)
+    if len(fitting_sizes) != 1:
         raise LoadError(f"cannot tell how many tokens an id of {path} stands for: give --block-size")
-    return fitting[0]
+    return fitting_sizes[0]

@@ -1,1 +1,1 @@
-"""What to buy: the real dispatcher, router, stations, schedulers and caches, run over a cost model."""
+"""`headrace plan`: capacity planning, by running the real router, schedulers and caches over a cost model."""

@@ -1,7 +1,7 @@
-"""The cost model: how long a worker's step takes, and what it spends that time on."""
+"""The cost model: how long one step of a worker takes, and what that time is spent on."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import cache
 
 from headrace.core.costs import Cost, Extent
@@ -11,69 +11,124 @@ from headrace.feedback.outline import SAMPLED_ROW_OPS, ModelOutline
 from headrace.feedback.plan.device import DeviceProfile
 from headrace.feedback.plan.timings import MeasuredOps
 
-COMPUTE, BANDWIDTH, LINKS, LAUNCHES, PYTHON = "compute", "memory bandwidth", "links", "kernel launches", "Python"
-STEP_SECONDS, SPAN_SECONDS = 400e-6, 60e-6  # of Python, as `trace` shows them on a server's core
-# A layer's state is kept by some ranks while the others wait, so the first of each pair runs as often as the second.
-_IN_TURNS = {"attend_stripe": "merge_stripes", "shortlist_pools": "merge_shortlists"}
-CONTEXT_STEP = 1.04  # contexts are rounded to its powers, so that steps repeat
+# The causes of a step's time, as reports name them.
+COMPUTE = "compute"
+BANDWIDTH = "memory bandwidth"
+COLLECTIVES = "links"
+LAUNCHES = "kernel launches"
+PYTHON = "Python"
 
-Seconds = dict[str, float]  # by cause
+# Python's overhead, as `trace` measures it on a server CPU.
+PYTHON_SECONDS_PER_STEP = 400e-6
+PYTHON_SECONDS_PER_DECODE = 60e-6
+CONTEXT_ROUNDING_BASE = 1.04  # Context lengths are rounded to powers of this, so that most steps' costs are cached.
+# Only a layer's KV owner ranks run the first op of each pair, and the other ranks wait for them. It therefore costs
+# time as often as the second op runs, however few times the first rank calls it.
+_OWNER_OP_TO_MERGE_OP = {"attend_stripe": "merge_stripes", "shortlist_pools": "merge_shortlists"}
+
+SecondsByCause = dict[str, float]
 
 
 class StepCostModel:
     def __init__(
-        self, outline: ModelOutline, options: Options, device: DeviceProfile, timings: MeasuredOps | None
+        self, outline: ModelOutline, options: Options, device: DeviceProfile, measured_ops: MeasuredOps | None
     ) -> None:
-        """`outline` is without Layer Split, whose broadcasts are taken to hide behind compute."""
-        self._outline, self._device, self._machine, self._timings = outline, device, device.machine, timings
-        self._tensor, self._context = options.tensor_parallel_size, options.context_parallel_size
-        by_op = defaultdict[str, int](int)
+        """`outline` must be built without Layer Split, whose broadcasts are assumed to overlap with compute.
+
+        With `measured_ops`, the roofline time of each op is corrected by its measured time on this machine.
+        """
+        self._outline = outline
+        self._device = device
+        self._machine = device.machine
+        self._measured_ops = measured_ops
+        self._tensor_parallel_size = options.tensor_parallel_size
+        self._context_parallel_size = options.context_parallel_size
+        self._cached_step_seconds = cache(self._compute_step_seconds)
+        self.page_fault_seconds_per_byte = measured_ops.page_fault_seconds_per_byte if measured_ops else 0.0
+
+        calls_by_op = Counter[str]()
         for (op, _), count in outline.counts.items():
-            by_op[op] += count
-        self._counts = {kind: by_op[_IN_TURNS.get(kind[0], "")] or count for kind, count in outline.counts.items()}
-        self._known = cache(self._step)
-        self.fill_seconds = timings.fill_seconds if timings else 0.0
+            calls_by_op[op] += count
+        self._calls_per_step = dict(outline.counts)
+        for op, layer in outline.counts:
+            merge_op = _OWNER_OP_TO_MERGE_OP.get(op)
+            if merge_op and calls_by_op[merge_op]:
+                self._calls_per_step[op, layer] = calls_by_op[merge_op]
 
-    def step(self, streams: int, context: float, rows: float = 0, start: float = 0) -> Seconds:
-        """Seconds by cause, for some streams at a mean context, beside `rows` of prompts from about `start` on."""
-        return self._known(streams, _rounded(context), math.ceil(rows), _rounded(start))
+    def step_seconds(
+        self, num_decodes: int, decode_context: float, num_prefill_tokens: float, prefill_start: float
+    ) -> SecondsByCause:
+        """Return the time of a step that mixes decoding with one chunk of prefill.
 
-    def _step(self, streams: int, context: int, prompt_rows: int, start: int) -> Seconds:
-        device, own_rows = self._device, math.ceil(prompt_rows / self._context)
-        rows, seconds = streams + own_rows, defaultdict[str, float](float)
-        for kind, listed in self._outline.calls.items():
-            formula, count = listed.formula, self._counts[kind]
+        `num_decodes` requests each decode one token, at a mean context length of `decode_context`. The chunk has
+        `num_prefill_tokens` tokens and begins at position `prefill_start`.
+        """
+        return self._cached_step_seconds(
+            num_decodes, _round_context(decode_context), math.ceil(num_prefill_tokens), _round_context(prefill_start)
+        )
+
+    def _compute_step_seconds(
+        self, num_decodes: int, decode_context: int, num_prefill_tokens: int, prefill_start: int
+    ) -> SecondsByCause:
+        # Context parallelism divides the prefill tokens among the ranks.
+        prefill_rows = math.ceil(num_prefill_tokens / self._context_parallel_size)
+        num_rows = num_decodes + prefill_rows
+        seconds = defaultdict[str, float](float)
+        for (op, layer), listed in self._outline.calls.items():
+            formula = listed.formula
+            num_calls = self._calls_per_step[op, layer]
             if not formula.reads_state:
-                own = max(1, streams) if kind in SAMPLED_ROW_OPS else rows
-                self._add(seconds, listed, formula.cost(own, ()), own, False, count)
-            if formula.reads_state and streams:
-                one = formula.cost(1, [Extent(context, 1)])
-                self._add(seconds, listed, Cost(one.format, *(streams * x for x in one[1:])), streams, True, count)
-            if formula.reads_state and own_rows:
-                # A piece of a prompt also works out the map that chains it to the others'.
-                times = count * (2 if kind[0] == "delta_rule" and self._context > 1 else 1)
-                self._add(seconds, listed, formula.cost(own_rows, [Extent(start, own_rows)]), own_rows, False, times)
-            if not self._timings:
-                seconds[LAUNCHES] += count * listed.num_kernels * device.launch_microseconds / 1e6
-        sent = rows * sum(each.formula.row_bytes for each in self._outline.collectives) * (1 - 1 / self._tensor)
-        exchanges = len(self._outline.collectives)
-        if self._context > 1 and prompt_rows:
-            stateful = [
-                (each.formula, self._counts[k]) for k, each in self._outline.calls.items() if each.formula.reads_state
-            ]
-            sent += sum(n * (2 * f.state_bytes + prompt_rows * f.entry_bytes) for f, n in stateful) * (
-                self._context - 1
-            )
-            exchanges += sum(count for _, count in stateful)
-        seconds[LINKS] = sent / device.link_bandwidth + exchanges * device.link_microseconds / 1e6
-        seconds[PYTHON] = STEP_SECONDS + SPAN_SECONDS * streams
+                rows = max(1, num_decodes) if (op, layer) in SAMPLED_ROW_OPS else num_rows
+                self._add_op(seconds, listed, formula.cost(rows, ()), rows, num_calls, is_decode=False)
+            if formula.reads_state and num_decodes:
+                one = formula.cost(1, [Extent(decode_context, 1)])
+                cost = Cost(
+                    format=one.format,
+                    operations=num_decodes * one.operations,
+                    memory_bytes=num_decodes * one.memory_bytes,
+                    cache_bytes=num_decodes * one.cache_bytes,
+                )
+                self._add_op(seconds, listed, cost, num_decodes, num_calls, is_decode=True)
+            if formula.reads_state and prefill_rows:
+                # Under context parallelism, each rank makes a second pass of the delta rule, for the linear map that
+                # chains its part of the prompt to the other ranks' parts.
+                passes = 2 if op == "delta_rule" and self._context_parallel_size > 1 else 1
+                cost = formula.cost(prefill_rows, [Extent(prefill_start, prefill_rows)])
+                self._add_op(seconds, listed, cost, prefill_rows, num_calls * passes, is_decode=False)
+            if not self._measured_ops:  # A measured time already includes the launch.
+                seconds[LAUNCHES] += num_calls * listed.num_kernels * self._device.launch_microseconds / 1e6
+        seconds[COLLECTIVES] = self._collective_seconds(num_rows, num_prefill_tokens)
+        seconds[PYTHON] = PYTHON_SECONDS_PER_STEP + PYTHON_SECONDS_PER_DECODE * num_decodes
         return seconds
 
-    def _add(self, seconds: Seconds, listed: ListedCall, cost: Cost, rows: int, are_streams: bool, times: int) -> None:
-        arithmetic, traffic = self._machine.limits(cost)
-        slowdown = self._timings.slowdown(listed, rows, are_streams) if self._timings else 1
-        seconds[COMPUTE if arithmetic > traffic else BANDWIDTH] += times * slowdown * max(arithmetic, traffic)
+    def _add_op(
+        self, seconds: SecondsByCause, listed: ListedCall, cost: Cost, rows: int, num_calls: int, is_decode: bool
+    ) -> None:
+        """Add an op's time to `seconds`, under compute or bandwidth, whichever limits it."""
+        compute_seconds, memory_seconds = self._machine.limits(cost)
+        slowdown = self._measured_ops.slowdown(listed, rows, is_decode) if self._measured_ops else 1
+        cause = COMPUTE if compute_seconds > memory_seconds else BANDWIDTH
+        seconds[cause] += num_calls * slowdown * max(compute_seconds, memory_seconds)
+
+    def _collective_seconds(self, num_rows: int, num_prefill_tokens: int) -> float:
+        collectives = self._outline.collectives
+        bytes_per_row = sum(listed.formula.row_bytes for listed in collectives)
+        sent_bytes = num_rows * bytes_per_row * (1 - 1 / self._tensor_parallel_size)
+        num_collectives = len(collectives)
+        if self._context_parallel_size > 1 and num_prefill_tokens:
+            # Each stateful layer also sends its recurrent state and its new KV entries to the other context ranks.
+            bytes_per_peer = 0
+            for key, listed in self._outline.calls.items():
+                formula = listed.formula
+                if formula.reads_state:
+                    num_calls = self._calls_per_step[key]
+                    bytes_per_peer += num_calls * (2 * formula.state_bytes + num_prefill_tokens * formula.entry_bytes)
+                    num_collectives += num_calls
+            sent_bytes += bytes_per_peer * (self._context_parallel_size - 1)
+        return sent_bytes / self._device.link_bandwidth + num_collectives * self._device.link_microseconds / 1e6
 
 
-def _rounded(tokens: float) -> int:
-    return round(CONTEXT_STEP ** round(math.log(tokens, CONTEXT_STEP))) if tokens >= 1 else 0
+def _round_context(num_tokens: float) -> int:
+    if num_tokens < 1:
+        return 0
+    return round(CONTEXT_ROUNDING_BASE ** round(math.log(num_tokens, CONTEXT_ROUNDING_BASE)))

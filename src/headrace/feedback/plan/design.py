@@ -1,4 +1,4 @@
-"""One way to build a worker on a device: what it holds, and how fast it steps."""
+"""Works out one worker's memory and step times for a set of options and a device, without loading any weights."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,70 +21,99 @@ from headrace.worker.runner import ModelRunner
 
 @dataclass(frozen=True)
 class WorkerDesign:
-    options: Options
-    pace: StepCostModel
-    layout: StateLayout
-    serialized_bytes: dict[str, int]  # by kind
-    blocks: int
-    # Of each rank:
-    runtime_bytes: int
-    weight_bytes: int
-    scratch_bytes: int  # that every step uses
-    reserved_bytes: int  # for pictures and for state on its way
+    """One way to configure a worker on a device."""
 
-    def bytes_with(self, blocks: int) -> int:
-        state = blocks * (self.layout.block_bytes + BLOCK_BOOKKEEPING_BYTES)
-        return self.runtime_bytes + self.weight_bytes + self.scratch_bytes + state
+    options: Options
+    cost_model: StepCostModel
+    layout: StateLayout
+    transfer_bytes: dict[str, int]  # The size of one page or state snapshot in a KV transfer, by kind of state.
+    num_blocks: int  # The size of the block pool.
+    # The remaining fields are for one rank.
+    runtime_bytes: int  # Python, the libraries and the tokenizer.
+    weight_bytes: int
+    scratch_bytes: int  # The activations of a step.
+    reserved_bytes: int  # Set aside for the vision tower, the encoder cache and the buffers of KV transfers.
+
+    def peak_bytes(self, num_touched_blocks: int) -> int:
+        """Return a rank's resident memory. A block takes no memory until it is first written."""
+        pool_bytes = num_touched_blocks * (self.layout.block_bytes + BLOCK_BOOKKEEPING_BYTES)
+        return self.runtime_bytes + self.weight_bytes + self.scratch_bytes + pool_bytes
 
 
 class WorkerDesigner:
+    """Makes designs for one model on one device. It builds the model without weights once for each set of options."""
+
     def __init__(
-        self, folder: ModelFolder, device: DeviceProfile, timings: MeasuredOps | None, runtime_bytes: int
+        self, folder: ModelFolder, device: DeviceProfile, measured_ops: MeasuredOps | None, runtime_bytes: int
     ) -> None:
-        self._folder, self._device, self._timings, self._runtime_bytes = folder, device, timings, runtime_bytes
-        self._outlines: dict[Options, tuple[Loader, ModelOutline]] = {}
+        self._folder = folder
+        self._device = device
+        self._measured_ops = measured_ops
+        self._runtime_bytes = runtime_bytes
+        self._loaders: dict[Options, Loader] = {}
+        self._outlines: dict[Options, ModelOutline] = {}
 
     @cached_property
     def config(self) -> ModelConfig:
         return Architecture.read(self._folder.path).config
 
     def outline(self, options: Options) -> ModelOutline:
-        return self._outlined(options)[1]
-
-    def design(self, options: Options, longest: int, hands_over: bool) -> WorkerDesign:
-        """Raises LoadError, as `serve` would, if a request of the longest length does not fit."""
-        loader, own = self._outlined(options)
-        whole, config = self.outline(options.on_one_rank).layout, self.config
-        memory = options.memory or int(DEFAULT_MEMORY_UTILIZATION * self._device.memory)
-        limits = options.model_copy(update=dict(memory=memory, max_model_len=options.max_model_len or longest))
-        budget = MemoryBudget(
-            limits, config.max_position_embeddings, self._device.memory, self._runtime_bytes, hands_over
-        )
-        budget.max_model_len = options.max_model_len or config.max_position_embeddings
-        scratch = ModelRunner(own.model, own.recording_ops, own.layout, 1, 1).scratch_bytes
-        reserved = staging_bytes(options, budget, whole)
-        sight = loader.architecture.multimodal_processor(self._folder.path) if own.model.vision_tower else None
-        allowance = budget.encoder_allowance(own.weight_bytes, scratch + reserved, own.layout)
-        reserved += image_room(own.model.vision_tower, sight, config.image_embedding_size, allowance)[1]
-        blocks = budget.size_block_pool(own.weight_bytes, scratch + reserved, own.layout)[0]
-        steps = self.outline(options.model_copy(update=dict(layer_split=False, context_parallel_size=1)))
-        sizes = {str(kind): whole.serialized_bytes(kind) for kind in whole.stored}
-        held = self._runtime_bytes, own.weight_bytes, scratch, reserved
-        return WorkerDesign(
-            options, StepCostModel(steps, options, self._device, self._timings), own.layout, sizes, blocks, *held
-        )
-
-    def image_seconds(self, options: Options) -> float | None:
-        """For one token of a picture, on one device: the tower's products, without its attention."""
-        loader = self._outlined(options.on_one_rank)[0]
-        if not (tower := loader.build_vision_tower(tally := CountingStore(None))):
-            return None
-        parameters = tally.bytes / (2 if options.dtype == "bfloat16" else 4)
-        return 2 * parameters * tower.patches_per_token / self._device.machine.operations_per_second[options.dtype]
-
-    def _outlined(self, options: Options) -> tuple[Loader, ModelOutline]:
         if options not in self._outlines:
-            # A profile's device is not here, and any back end gives the shapes.
-            loader = Loader(self._folder, options.model_copy(update=dict(device="cpu", backend="native", threads=1)))
-            self._outlines[options] = loader, ModelOutline(loader)
+            self._outlines[options] = ModelOutline(self._loader(options))
         return self._outlines[options]
+
+    def design(self, options: Options, max_request_length: int, transfers_kv: bool) -> WorkerDesign:
+        """Divide the device's memory as `serve` would, and raise LoadError as it would if a request does not fit."""
+        config = self.config
+        outline = self.outline(options)
+        unsharded_layout = self.outline(options.on_one_rank).layout
+
+        memory = options.memory or int(DEFAULT_MEMORY_UTILIZATION * self._device.memory)
+        max_model_len = options.max_model_len or max_request_length
+        limits = options.model_copy(update=dict(memory=memory, max_model_len=max_model_len))
+        budget = MemoryBudget(
+            limits, config.max_position_embeddings, self._device.memory, self._runtime_bytes, transfers_kv
+        )
+        # Only the workload's longest request has to fit, but the pool is capped as it would be for a real server.
+        budget.max_model_len = options.max_model_len or config.max_position_embeddings
+
+        scratch_bytes = ModelRunner(outline.model, outline.recording_ops, outline.layout, 1, 1).scratch_bytes
+        reserved_bytes = staging_bytes(options, budget, unsharded_layout)
+        tower = outline.model.vision_tower
+        processor = self._loader(options).architecture.multimodal_processor(self._folder.path) if tower else None
+        image_allowance = budget.encoder_allowance(outline.weight_bytes, scratch_bytes + reserved_bytes, outline.layout)
+        reserved_bytes += image_room(tower, processor, config.image_embedding_size, image_allowance)[1]
+        num_blocks = budget.size_block_pool(outline.weight_bytes, scratch_bytes + reserved_bytes, outline.layout)[0]
+
+        tensor_parallel_only = options.model_copy(update=dict(layer_split=False, context_parallel_size=1))
+        return WorkerDesign(
+            options=options,
+            cost_model=StepCostModel(self.outline(tensor_parallel_only), options, self._device, self._measured_ops),
+            layout=outline.layout,
+            transfer_bytes={str(kind): unsharded_layout.serialized_bytes(kind) for kind in unsharded_layout.stored},
+            num_blocks=num_blocks,
+            runtime_bytes=self._runtime_bytes,
+            weight_bytes=outline.weight_bytes,
+            scratch_bytes=scratch_bytes,
+            reserved_bytes=reserved_bytes,
+        )
+
+    def seconds_per_image_token(self, options: Options) -> float | None:
+        """Return the vision tower's time for one image token on one device, or None if the model has no tower.
+
+        It counts the matrix multiplications with weights, and leaves out attention.
+        """
+        counter = CountingStore(None)
+        tower = self._loader(options.on_one_rank).build_vision_tower(counter)
+        if not tower:
+            return None
+        num_parameters = counter.bytes / (2 if options.dtype == "bfloat16" else 4)
+        operations = 2 * num_parameters * tower.patches_per_token
+        return operations / self._device.machine.operations_per_second[options.dtype]
+
+    def _loader(self, options: Options) -> Loader:
+        if options not in self._loaders:
+            # The profile's device is not in this machine, and the shapes are the same on every back end.
+            on_cpu = options.model_copy(update=dict(device="cpu", backend="native", threads=1))
+            self._loaders[options] = Loader(self._folder, on_cpu)
+        return self._loaders[options]

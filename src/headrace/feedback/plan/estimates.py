@@ -1,58 +1,85 @@
-"""What a worker could do at the most under steady, average requests. This ranks designs; a simulation then decides."""
+"""Closed-form upper bounds on a worker's throughput under a steady flow of average requests.
+
+They rank the candidate designs quickly. Only the best design is then simulated.
+"""
 
 from bisect import bisect_right
 from dataclasses import dataclass
 
 from headrace.core.plan import MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS
-from headrace.feedback.plan.cost_model import Seconds
+from headrace.feedback.plan.cost_model import SecondsByCause
 from headrace.feedback.plan.design import WorkerDesign
 from headrace.feedback.plan.traffic import TrafficSummary
 from headrace.scheduler.scheduler import SchedulerConfig
 
 
 @dataclass(frozen=True)
-class Estimate:
+class ThroughputEstimate:
     design: WorkerDesign
-    requests_per_second: float  # of one worker; 0 if it cannot meet the target
-    limit: str
+    requests_per_second: float  # For one worker. It is 0 if even a single request misses the TPOT target.
+    bottleneck: str  # What limits the throughput, in words for the report.
 
     @property
-    def per_device(self) -> float:
+    def requests_per_device_second(self) -> float:
         return self.requests_per_second / self.design.options.ranks
 
 
-def prefilling(design: WorkerDesign, mean: TrafficSummary) -> Estimate:
-    step = design.pace.step(0, 0, MAX_NUM_BATCHED_TOKENS, max(0, mean.prefill_context - MAX_NUM_BATCHED_TOKENS / 2))
-    return Estimate(design, MAX_NUM_BATCHED_TOKENS / mean.fresh / sum(step.values()), _largest(step))
-
-
-def decoding(design: WorkerDesign, mean: TrafficSummary, token_seconds: float, with_prompts: bool) -> Estimate:
-    """A replica's steps also take in prompts, as fast as its streams end."""
-    rows_a_stream = mean.fresh / mean.reply * with_prompts
-    most_rows = SchedulerConfig().max_prefill_tokens_beside_decode
-
-    def step(streams: int) -> Seconds:
-        rows = min(most_rows, streams * rows_a_stream)
-        return design.pace.step(streams, mean.decode_context, rows, mean.prefill_context)
-
-    bounds = {
-        f"the engine's {MAX_NUM_SEQS} sequences a worker": MAX_NUM_SEQS,
-        "memory for the streams' state": design.blocks // design.layout.blocks_for(round(mean.decode_context)),
-        f"the {most_rows} prompt tokens of a step beside streams": most_rows / max(rows_a_stream, 1e-9),
-    }
-    limit = min(bounds, key=bounds.__getitem__)
-    most = max(1, int(bounds[limit]))
-    # Upwards, since timing a step of many streams is slow.
-    high = next(
-        (n for n in (1 << power for power in range(most.bit_length())) if sum(step(n).values()) > token_seconds), most
+def estimate_prefill(design: WorkerDesign, traffic: TrafficSummary) -> ThroughputEstimate:
+    """Estimate a prefill worker, all of whose steps are full of prompt tokens."""
+    prefill_start = max(0, traffic.prefill_context - MAX_NUM_BATCHED_TOKENS / 2)
+    step = design.cost_model.step_seconds(
+        num_decodes=0, decode_context=0, num_prefill_tokens=MAX_NUM_BATCHED_TOKENS, prefill_start=prefill_start
     )
-    streams = bisect_right(range(1, high + 1), token_seconds, high // 2, key=lambda n: sum(step(n).values()))
-    if streams < most:
-        limit = f"the target for the time a token, by way of {_largest(step(max(1, streams)))}"
-    ended = min(streams / mean.reply, most_rows / mean.fresh if with_prompts else streams)  # requests a step
-    return Estimate(design, ended / sum(step(max(1, streams)).values()), limit)
+    requests_per_step = MAX_NUM_BATCHED_TOKENS / traffic.uncached_tokens
+    return ThroughputEstimate(design, requests_per_step / sum(step.values()), _largest_cause(step))
 
 
-def _largest(step: Seconds) -> str:
+def estimate_decode(
+    design: WorkerDesign, traffic: TrafficSummary, slo_tpot: float, with_prefill: bool
+) -> ThroughputEstimate:
+    """Estimate a worker at the largest decode batch that meets the TPOT target.
+
+    With `with_prefill`, the worker is a replica: its steps also prefill new requests, as fast as others finish.
+    """
+    prefill_tokens_per_decode = traffic.uncached_tokens / traffic.output_tokens if with_prefill else 0.0
+    max_prefill_tokens = SchedulerConfig().max_prefill_tokens_beside_decode
+
+    def step(batch_size: int) -> SecondsByCause:
+        return design.cost_model.step_seconds(
+            num_decodes=batch_size,
+            decode_context=traffic.decode_context,
+            num_prefill_tokens=min(max_prefill_tokens, batch_size * prefill_tokens_per_decode),
+            prefill_start=traffic.prefill_context,
+        )
+
+    def tpot(batch_size: int) -> float:
+        return sum(step(batch_size).values())
+
+    blocks_per_request = design.layout.blocks_for(round(traffic.decode_context))
+    batch_size_for_prefill = max_prefill_tokens / max(prefill_tokens_per_decode, 1e-9)
+    batch_size_limits = {
+        f"the engine's {MAX_NUM_SEQS} sequences a worker": MAX_NUM_SEQS,
+        "memory for the decoding requests' state": design.num_blocks // blocks_per_request,
+        f"the {max_prefill_tokens} prompt tokens of a step that also decodes": batch_size_for_prefill,
+    }
+    bottleneck = min(batch_size_limits, key=batch_size_limits.__getitem__)
+    max_batch_size = max(1, int(batch_size_limits[bottleneck]))
+
+    # Measuring the ops of a large batch is slow, so the search doubles upwards before it bisects.
+    upper = 1
+    while upper < max_batch_size and tpot(upper) <= slo_tpot:
+        upper = min(2 * upper, max_batch_size)
+    batch_size = bisect_right(range(1, upper + 1), slo_tpot, lo=upper // 2, key=tpot)
+    chosen_step = step(max(1, batch_size))
+    if batch_size < max_batch_size:
+        bottleneck = f"the TPOT target, because of {_largest_cause(chosen_step)}"
+
+    requests_per_step = batch_size / traffic.output_tokens
+    if with_prefill:
+        requests_per_step = min(requests_per_step, max_prefill_tokens / traffic.uncached_tokens)
+    return ThroughputEstimate(design, requests_per_step / sum(chosen_step.values()), bottleneck)
+
+
+def _largest_cause(step: SecondsByCause) -> str:
     cause = max(step, key=step.__getitem__)
     return f"{cause} ({step[cause] / sum(step.values()):.0%} of a step)"

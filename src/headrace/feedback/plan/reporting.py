@@ -1,4 +1,4 @@
-"""A plan as a report."""
+"""Turns the planner's results into a report's tables and findings. docs/reports.md has the columns."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,146 +10,243 @@ from headrace.feedback import units
 from headrace.feedback.bench.workload import Workload
 from headrace.feedback.plan.design import WorkerDesign
 from headrace.feedback.plan.device import DeviceProfile
-from headrace.feedback.plan.search import GOOD_SHARE, MOST_BUSY, Candidate, Trial
+from headrace.feedback.plan.search import MAX_PREFILL_UTILIZATION, MIN_SLO_ATTAINMENT, CandidateLayout, LoadTrial
 from headrace.feedback.plan.simulation import Deployment
 from headrace.feedback.plan.traffic import TrafficSummary
 from headrace.feedback.report import Finding, Report, Row
 from headrace.feedback.target import Target
 
-ENCODER_BUSY = 0.7  # that encode workers are sized for
+ENCODER_UTILIZATION = 0.7  # There are enough encode workers for each to be busy for this fraction of the time.
 
 
-def opening(
-    target: Target, device: DeviceProfile, mean: TrafficSummary, workload: Workload, is_measured: bool
+def new_report(
+    target: Target, device: DeviceProfile, traffic: TrafficSummary, workload: Workload, ops_are_measured: bool
 ) -> Report:
+    """Return a report that so far describes only the device, the traffic and the latency targets."""
+    setup: Row = dict(
+        simulated=True, ops_are_timed_here=ops_are_measured, device=device.name, memory_bytes=device.memory
+    )
+    for name, value in device.model_dump(exclude={"version", "name", "memory"}, exclude_none=True).items():
+        setup[name.replace("bandwidth", "bytes_per_second")] = value  # A column's name must end in its unit.
+    setup |= dict(
+        prompt_tokens=traffic.prompt_tokens,
+        fresh_tokens=traffic.uncached_tokens,
+        reply_tokens=traffic.output_tokens,
+        slo_ttft_seconds=workload.slo_ttft,
+        slo_tpot_seconds=workload.slo_tpot,
+    )
     report = Report(command="plan", target=str(target))
-    report.setup = dict(simulated=True, ops_are_timed_here=is_measured, device=device.name)
-    shown = device.model_dump(exclude={"version", "name", "memory"}, exclude_none=True)
-    report.setup |= dict(memory_bytes=device.memory) | {_with_unit(name): value for name, value in shown.items()}
-    report.setup |= dict(prompt_tokens=mean.prompt, fresh_tokens=mean.fresh, reply_tokens=mean.reply)
-    report.setup |= dict(slo_ttft_seconds=workload.slo_ttft, slo_tpot_seconds=workload.slo_tpot)
+    report.setup = setup
     return report
 
 
-def prediction(report: Report, target: Target, cell: Deployment, trial: Trial) -> None:
-    report.tables["pools"] = [_pool_row(role, design, size, trial) for role, (design, size) in cell.items()]
-    report.tables["load"] = [{"variant": "simulated", **trial.figures}]
-    rate, most = (
-        units.cell("", trial.figures["tokens_per_second"]),
-        max(int(r["peak_bytes"] or 0) for r in report.tables["pools"]),
+def add_prediction(report: Report, target: Target, deployment: Deployment, trial: LoadTrial) -> None:
+    """Add the result of `--as-given`, which predicts what `bench` would measure."""
+    rows = [_worker_group_row(role, group.design, group.num_workers, trial) for role, group in deployment.items()]
+    report.tables["pools"] = rows
+    report.tables["load"] = [{"variant": "simulated", **trial.metrics}]
+    throughput = units.cell("", trial.metrics["tokens_per_second"])
+    peak_bytes = max(int(row["peak_bytes"] or 0) for row in rows)
+    report.findings.append(
+        Finding(
+            severity="note",
+            kind="plan",
+            title=f"Simulated: {throughput} reply tokens a second, in at most {format_size(peak_bytes)} a rank",
+            evidence=_describe_latencies(trial),
+            limits=_describe_limits(report, trial.result.stride),
+            next=target.command("bench"),
+        )
     )
-    title = f"Simulated: {rate} reply tokens a second, in at most {format_size(most)} a rank"
-    report.findings.append(_finding(report, title, _latencies(trial), target.command("bench"), trial))
 
 
-def sizing(
-    report: Report, target: Target, device: DeviceProfile, ranked: Sequence[Candidate], trials: Sequence[Trial], mean: TrafficSummary,
-    demand: float | None, image_seconds: float,
-) -> None:  # fmt: skip
-    best, tokens = ranked[0], mean.prompt + mean.reply
-    report.tables["candidates"] = [_candidate_row(candidate, tokens) for candidate in ranked]
-    report.tables["loads"] = [_load_row(trial, tokens) for trial in trials]
-    if not (good := [trial for trial in trials if trial.holds]):
-        evidence = _latencies(trials[0]) if trials else f"Even one stream misses {best.pools['decode'].limit}."
-        finding = _finding(report, "No layout meets the targets on this device", evidence, "", None)
-        looser = target.command("plan", "--slo-ttft", 60, "--slo-tpot", 1)
-        report.findings.append(finding.model_copy(update=dict(severity="alarm", next=looser)))
+def add_sizing(
+    report: Report,
+    *,
+    target: Target,
+    device: DeviceProfile,
+    candidates: Sequence[CandidateLayout],
+    trials: Sequence[LoadTrial],
+    traffic: TrafficSummary,
+    demand: float | None,
+    encode_seconds: float,
+) -> None:
+    """Add the result of a search: the best of `candidates`, scaled up to serve `demand` tokens a second.
+
+    `trials` are that layout's simulations, in order of rate. `encode_seconds` is one request's time in the encoder.
+    """
+    best = candidates[0]
+    tokens_per_request = traffic.prompt_tokens + traffic.output_tokens
+    report.tables["candidates"] = [_candidate_row(candidate, tokens_per_request) for candidate in candidates]
+    report.tables["loads"] = [_trial_row(trial, tokens_per_request) for trial in trials]
+    passed = [trial for trial in trials if trial.meets_targets]
+    if not passed:
+        report.findings.append(_no_layout_alarm(report, target, best, trials))
         return
-    trial, cell = good[-1], best.cell()
-    cells = demand / (trial.requests_per_second * tokens) if demand else 1.0
-    counts: dict[Role, int] = {role: math.ceil(cells * size) for role, (_, size) in cell.items()}
-    rows = [_pool_row(r, d, counts[r], trial) | dict(limit=best.pools[r].limit) for r, (d, _) in cell.items()]
-    if encoders := math.ceil(cells * trial.requests_per_second * image_seconds / ENCODER_BUSY):
-        counts["encode"] = encoders
-        rows.append(dict.fromkeys(rows[0]) | dict(role="encode", workers=encoders, devices=encoders, limit="compute"))
-    devices, served = sum(int(row["devices"] or 0) for row in rows), cells * trial.requests_per_second * tokens
-    cost = device.price_per_hour and device.price_per_hour * devices / (served * 3600) * 1e6
-    binding = max(rows, key=lambda row: int(row["devices"] or 0))
-    ratio = ":".join(f"{counts.get(role, 0) / counts['decode']:.2g}" for role in ("encode", "prefill", "decode"))
-    totals: Row = dict(devices=devices, tokens_per_second=served, reply_tokens_per_second=served * mean.reply / tokens)
-    report.tables = dict(plan=[totals | dict(ratio=ratio, cost_a_million_tokens=cost)], pools=rows) | report.tables
-    title = f"Simulated: {devices:,} devices serve {units.number(served)} tokens a second, at E:P:D = {ratio}"
-    evidence = f"The binding limit is the {binding['role']} workers' {binding['limit']}. "
-    evidence += f"{' and '.join(f'{size} {role}' for role, (_, size) in cell.items())} workers were simulated at "
-    evidence += f"{trial.requests_per_second:.3g} requests a second. {_latencies(trial)}"
-    evidence += "".join(_why_no_higher(each) for each in trials[len(good) : len(good) + 1] if not each.holds)
-    report.findings.append(_finding(report, title, evidence, _serve_command(target, cell, counts), trial))
 
+    # The service is counted as copies of the simulated deployment, each at the highest rate that met the targets.
+    trial = passed[-1]
+    deployment = best.deployment()
+    num_copies = demand / (trial.requests_per_second * tokens_per_request) if demand else 1.0
+    worker_counts: dict[Role, int] = {}
+    rows = []
+    for role, group in deployment.items():
+        worker_counts[role] = math.ceil(num_copies * group.num_workers)
+        row = _worker_group_row(role, group.design, worker_counts[role], trial)
+        rows.append(row | dict(limit=best.estimates[role].bottleneck))
+    num_encoders = math.ceil(num_copies * trial.requests_per_second * encode_seconds / ENCODER_UTILIZATION)
+    if num_encoders:
+        worker_counts["encode"] = num_encoders
+        empty_row: Row = dict.fromkeys(rows[0])
+        rows.append(empty_row | dict(role="encode", workers=num_encoders, devices=num_encoders, limit="compute"))
 
-def _finding(report: Report, title: str, evidence: str, command: str, trial: Trial | None) -> Finding:
-    source = (
-        "were timed here on made-up values"
-        if report.setup["ops_are_timed_here"]
-        else "reach the profile's efficiencies"
+    num_devices = sum(int(row["devices"] or 0) for row in rows)
+    tokens_per_second = num_copies * trial.requests_per_second * tokens_per_request
+    cost_per_million_tokens = None
+    if device.price_per_hour:
+        cost_per_million_tokens = device.price_per_hour * num_devices / (tokens_per_second * 3600) * 1e6
+    ratio = ":".join(
+        f"{worker_counts.get(role, 0) / worker_counts['decode']:.2g}" for role in ("encode", "prefill", "decode")
     )
-    limits = f"This is a simulation: the real router, schedulers and caches over a cost model, whose ops {source}. "
-    limits += (
-        "It has no drafts, no failures and no spare capacity, and its load is steady. Tokens are those of prompts, "
+    totals: Row = dict(
+        devices=num_devices,
+        tokens_per_second=tokens_per_second,
+        reply_tokens_per_second=tokens_per_second * traffic.output_tokens / tokens_per_request,
+        ratio=ratio,
+        cost_a_million_tokens=cost_per_million_tokens,
     )
-    limits += "cached or not, and of replies. A service larger than what was simulated is taken to be copies of it."
-    if trial and trial.outcome.stride > 1:
-        limits += f" One simulated step stands for {trial.outcome.stride}, which makes first tokens a little late."
-    return Finding(severity="note", kind="plan", title=title, evidence=evidence, limits=limits, next=command)
+    report.tables = dict(plan=[totals], pools=rows) | report.tables
+
+    largest_group = max(rows, key=lambda row: int(row["devices"] or 0))
+    simulated_workers = " and ".join(f"{group.num_workers} {role}" for role, group in deployment.items())
+    evidence = (
+        f"The binding limit, for the {largest_group['role']} workers, is {largest_group['limit']}. "
+        f"{simulated_workers} workers were simulated at {trial.requests_per_second:.3g} requests a second. "
+        f"{_describe_latencies(trial)}"
+    )
+    if len(trials) > len(passed) and not trials[len(passed)].meets_targets:
+        evidence += f" {_describe_failure(trials[len(passed)])}"
+    report.findings.append(
+        Finding(
+            severity="note",
+            kind="plan",
+            title=f"Simulated: {num_devices:,} devices serve {units.number(tokens_per_second)} tokens a second, "
+            f"at E:P:D = {ratio}",
+            evidence=evidence,
+            limits=_describe_limits(report, trial.result.stride),
+            next=_serve_command(target, deployment, worker_counts),
+        )
+    )
 
 
-def _latencies(trial: Trial) -> str:
-    ttft, worst, tpot = (
-        units.cell(name, trial.figures[name]) for name in ("ttft_seconds", "ttft_p99_seconds", "tpot_seconds")
+def _no_layout_alarm(report: Report, target: Target, best: CandidateLayout, trials: Sequence[LoadTrial]) -> Finding:
+    if trials:
+        evidence = _describe_latencies(trials[0])
+    else:
+        evidence = f"Even a single request misses {best.estimates['decode'].bottleneck}."
+    return Finding(
+        severity="alarm",
+        kind="plan",
+        title="No layout meets the targets on this device",
+        evidence=evidence,
+        limits=_describe_limits(report, stride=1),
+        next=target.command("plan", "--slo-ttft", 60, "--slo-tpot", 1),
     )
-    pace = f", and then {tpot} a token" * bool(tpot)
+
+
+def _describe_limits(report: Report, stride: int) -> str:
+    if report.setup["ops_are_timed_here"]:
+        op_times = "were timed here on dummy inputs"
+    else:
+        op_times = "reach the profile's efficiencies"
+    text = (
+        f"This is a simulation: the real router, schedulers and caches over a cost model, whose ops {op_times}. "
+        "It has no speculative decoding, no failures and no spare capacity, and its load is steady. "
+        "Token counts include prompts, cached or not, and replies. "
+        "A service larger than what was simulated is taken to be copies of it."
+    )
+    if stride > 1:
+        text += f" One simulated step stands for {stride}, which makes first tokens a little late."
+    return text
+
+
+def _describe_latencies(trial: LoadTrial) -> str:
+    metrics = trial.metrics
+    ttft = units.cell("ttft_seconds", metrics["ttft_seconds"])
+    ttft_p99 = units.cell("ttft_p99_seconds", metrics["ttft_p99_seconds"])
+    text = f"The median request waits {ttft} for its first token (99th percentile {ttft_p99})"
+    if metrics["tpot_seconds"] is not None:
+        text += f", and then {units.seconds(metrics['tpot_seconds'])} a token"
     return (
-        f"The median request waits {ttft} for its first token (99th percentile {worst}){pace}. {trial.good_share:.0%} "
-        f"meet both targets, and {trial.figures['cached_share']:.0%} of prompt tokens come from caches."
+        f"{text}. {trial.slo_attainment:.0%} meet both targets, "
+        f"and {metrics['cached_share']:.0%} of prompt tokens come from caches."
     )
 
 
-def _why_no_higher(trial: Trial) -> str:
-    if trial.good_share < GOOD_SHARE:
-        return f" At {trial.requests_per_second:.3g}, only {trial.good_share:.0%} meet them."
-    return f" At {trial.requests_per_second:.3g}, prefill workers are over {MOST_BUSY:.0%} busy."
+def _describe_failure(trial: LoadTrial) -> str:
+    if trial.slo_attainment < MIN_SLO_ATTAINMENT:
+        return f"At {trial.requests_per_second:.3g}, only {trial.slo_attainment:.0%} meet them."
+    return f"At {trial.requests_per_second:.3g}, prefill workers are over {MAX_PREFILL_UTILIZATION:.0%} busy."
 
 
-def _ranks(design: WorkerDesign) -> str:
-    own = design.options
-    context = f" x {own.context_parallel_size} context" * (own.context_parallel_size > 1)
-    return f"{own.tensor_parallel_size} tensor{context}{', Layer Split' * own.layer_split}"
+def _describe_parallelism(design: WorkerDesign) -> str:
+    options = design.options
+    text = f"{options.tensor_parallel_size} tensor"
+    if options.context_parallel_size > 1:
+        text += f" x {options.context_parallel_size} context"
+    if options.layer_split:
+        text += ", Layer Split"
+    return text
 
 
-def _pool_row(role: Role, design: WorkerDesign, workers: int, trial: Trial) -> Row:
-    row: Row = dict(role=role, workers=workers, ranks=_ranks(design), devices=workers * design.options.ranks)
-    row |= dict(runtime_bytes=design.runtime_bytes, weight_bytes=design.weight_bytes)
-    row |= dict(scratch_bytes=design.scratch_bytes + design.reserved_bytes)
-    row |= dict(state_bytes=design.blocks * design.layout.block_bytes)
-    return row | dict(peak_bytes=design.bytes_with(trial.outcome.most_blocks[role]), busy_share=trial.busy[role])
-
-
-def _candidate_row(candidate: Candidate, tokens: float) -> Row:
-    prefill, decode = candidate.pools.get("prefill"), candidate.pools["decode"]
-    cache = decode.design.options.kv_cache_dtype
-    row: Row = dict(prefill=_ranks(prefill.design) if prefill else "in decode", decode=_ranks(decode.design))
-    row |= dict(cache=decode.design.options.dtype if cache == "auto" else cache)
-    return row | dict(device_tokens_per_second=tokens / candidate.devices_a_request, decode_limit=decode.limit)
-
-
-def _load_row(trial: Trial, tokens: float) -> Row:
-    row: Row = dict(requests_per_second=trial.requests_per_second, tokens_per_second=trial.requests_per_second * tokens)
-    row |= {
-        name: trial.figures[name] for name in ("ttft_seconds", "ttft_p99_seconds", "tpot_seconds", "tpot_p99_seconds")
-    }
-    return row | dict(good_share=trial.good_share, holds=trial.holds)
-
-
-def _serve_command(target: Target, cell: Deployment, counts: Mapping[Role, int]) -> str:
-    """For one of as many services as it takes."""
-    services = math.ceil(max(counts.values()) / MAX_WORKERS)
-    options, decode = cell.get("prefill", cell["decode"])[0].options, cell["decode"][0].options.tensor_parallel_size
-    sizes = {str(role): math.ceil(count / services) for role, count in counts.items()}
-    own = {"decode_tensor_parallel_size": decode} if decode != options.tensor_parallel_size else {}
-    command = replace(target, options=options, disagg=DisaggConfig.model_validate(sizes | own)).command(
-        "serve", "--ray-address", "auto"
+def _worker_group_row(role: Role, design: WorkerDesign, num_workers: int, trial: LoadTrial) -> Row:
+    return dict(
+        role=role,
+        workers=num_workers,
+        ranks=_describe_parallelism(design),
+        devices=num_workers * design.options.ranks,
+        runtime_bytes=design.runtime_bytes,
+        weight_bytes=design.weight_bytes,
+        scratch_bytes=design.scratch_bytes + design.reserved_bytes,
+        state_bytes=design.num_blocks * design.layout.block_bytes,
+        peak_bytes=design.peak_bytes(trial.result.max_touched_blocks[role]),
+        busy_share=trial.utilization[role],
     )
-    return command + f"  # on each of {services} clusters" * (services > 1)
 
 
-def _with_unit(name: str) -> str:
-    return name.replace("bandwidth", "bytes_per_second")
+def _candidate_row(candidate: CandidateLayout, tokens_per_request: float) -> Row:
+    prefill = candidate.estimates.get("prefill")
+    decode = candidate.estimates["decode"]
+    options = decode.design.options
+    return dict(
+        prefill=_describe_parallelism(prefill.design) if prefill else "in decode",
+        decode=_describe_parallelism(decode.design),
+        cache=options.dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype,
+        device_tokens_per_second=tokens_per_request / candidate.device_seconds_per_request,
+        decode_limit=decode.bottleneck,
+    )
+
+
+def _trial_row(trial: LoadTrial, tokens_per_request: float) -> Row:
+    row: Row = dict(
+        requests_per_second=trial.requests_per_second,
+        tokens_per_second=trial.requests_per_second * tokens_per_request,
+    )
+    for column in ("ttft_seconds", "ttft_p99_seconds", "tpot_seconds", "tpot_p99_seconds"):
+        row[column] = trial.metrics[column]
+    return row | dict(good_share=trial.slo_attainment, holds=trial.meets_targets)
+
+
+def _serve_command(target: Target, deployment: Deployment, worker_counts: Mapping[Role, int]) -> str:
+    """Return the `serve` command. A service with more workers than one cluster allows is divided among several."""
+    num_clusters = math.ceil(max(worker_counts.values()) / MAX_WORKERS)
+    disagg_flags = {str(role): math.ceil(count / num_clusters) for role, count in worker_counts.items()}
+    # The model flags describe the prefill workers, if there are any. Decode workers can override only their TP size.
+    options = deployment.get("prefill", deployment["decode"]).design.options
+    decode_tensor_size = deployment["decode"].design.options.tensor_parallel_size
+    if decode_tensor_size != options.tensor_parallel_size:
+        disagg_flags["decode_tensor_parallel_size"] = decode_tensor_size
+    service = replace(target, options=options, disagg=DisaggConfig.model_validate(disagg_flags))
+    command = service.command("serve", "--ray-address", "auto")
+    if num_clusters > 1:
+        command += f"  # on each of {num_clusters} clusters"
+    return command

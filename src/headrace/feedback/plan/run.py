@@ -1,4 +1,4 @@
-"""`headrace plan`."""
+"""The entry point of `headrace plan`, which either searches for a layout or simulates the given flags."""
 
 import math
 from collections.abc import Set
@@ -12,72 +12,102 @@ from headrace.feedback.bench.workload import Workload
 from headrace.feedback.plan import reporting, search
 from headrace.feedback.plan.design import WorkerDesigner
 from headrace.feedback.plan.device import DeviceProfile
-from headrace.feedback.plan.simulation import Simulation
+from headrace.feedback.plan.simulation import Deployment, Simulation, WorkerGroup
 from headrace.feedback.plan.timings import MeasuredOps
-from headrace.feedback.plan.traffic import Traffic, tokens_per_second
+from headrace.feedback.plan.traffic import Traffic, parse_demand
 from headrace.feedback.report import Report
 from headrace.feedback.target import Target
 from headrace.ops.backends import open_backend
 from headrace.weights.folder import ModelFolder
 
-SEARCH_REQUESTS = 400  # in each simulation, unless --requests says
+DEFAULT_SEARCH_REQUESTS = 400  # The requests in each simulation of a search, unless --requests is given.
 
 
 @dataclass(frozen=True)
 class PlanRequest:
+    """The flags that only `plan` has."""
+
     profile: Path | None = None
     demand: str | None = None
-    image_tokens: int = 0  # of the average request
+    image_tokens: int = 0  # The mean number of image tokens in a request.
     as_given: bool = False
-    given: Set[str] = frozenset()  # the options that were set
+    fixed_options: Set[str] = frozenset()  # The names of the options that the user set, which a search must keep.
 
 
-def plan(target: Target, workload: Workload, brief: PlanRequest) -> Report:
-    demand, options, pools = brief.demand and tokens_per_second(brief.demand), target.options, target.disagg
-    as_given = brief.as_given or pools.is_enabled
-    if as_given and (demand or brief.image_tokens):
+def plan(target: Target, workload: Workload, request: PlanRequest) -> Report:
+    options = target.options
+    demand = parse_demand(request.demand) if request.demand else None
+    as_given = request.as_given or target.disagg.is_enabled
+    if as_given and (demand or request.image_tokens):
         raise LoadError("--demand and --picture-tokens size a service, so they do not go with --as-given or --decode")
-    device, folder = DeviceProfile.read(brief.profile) if brief.profile else None, ModelFolder.find(target.name)
-    traffic = Traffic(workload.conversations(), None if as_given else workload.requests or SEARCH_REQUESTS)
-    mean, timings, runtime_bytes = traffic.summary(options.prefix_cache), None, 0
-    if not device:
-        runtime_bytes = _runtime_bytes(folder)
-        ranks = max(
-            1, sum(pools.count(role).minimum * pools.ranks_for_role(role, options) for role in ("prefill", "decode"))
-        )
-        own = options.model_copy(
-            update={"threads": options.threads or max(1, usable_threads() // max(ranks, options.ranks))}
-        )
-        device = DeviceProfile.here(own)
-        timings = MeasuredOps(open_backend(own, 0), device.machine, round(mean.decode_context))
-    designer = WorkerDesigner(folder, device, timings, runtime_bytes)
-    report = reporting.opening(target, device, mean, workload, is_measured=bool(timings))
+    device = DeviceProfile.read(request.profile) if request.profile else None
+    folder = ModelFolder.find(target.name)
+    min_requests = None if as_given else workload.requests or DEFAULT_SEARCH_REQUESTS
+    traffic = Traffic(workload.conversations(), min_requests)
+    summary = traffic.summarize(options.prefix_cache)
+
+    measured_ops = None
+    runtime_bytes = 0
+    if device is None:
+        runtime_bytes = _measure_runtime_bytes(folder)
+        rank_options = options.model_copy(update={"threads": _threads_per_rank(target)})
+        device = DeviceProfile.measure(rank_options)
+        measured_ops = MeasuredOps(open_backend(rank_options, 0), device.machine, round(summary.decode_context))
+    designer = WorkerDesigner(folder, device, measured_ops, runtime_bytes)
+    report = reporting.new_report(target, device, summary, workload, ops_are_measured=measured_ops is not None)
+
     if as_given:
-        roles: list[Role] = ["prefill", "decode"] if pools.prefill.minimum else ["decode"]
-        designs = {
-            role: designer.design(pools.options_for_role(role, options), mean.longest, pools.is_enabled)
-            for role in roles
-        }
-        cell = {role: (design, pools.count(role).minimum or 1) for role, design in designs.items()}
-        reporting.prediction(
-            report, target, cell, search.judge(Simulation(cell, device, traffic, workload).run(), workload)
-        )
+        deployment = _given_deployment(target, designer, summary.max_length)
+        result = Simulation(deployment, device, traffic, workload).run()
+        reporting.add_prediction(report, target, deployment, search.summarize_trial(result, workload))
         return report
-    image_seconds = brief.image_tokens * (designer.image_seconds(options) or 0)
-    if brief.image_tokens and not image_seconds:
-        raise LoadError("--picture-tokens needs a model that takes pictures")
-    ranked = search.candidates(designer, options, brief.given, device, mean, workload)
-    trials = search.trials(ranked[0], device, traffic, workload) if ranked[0].score < math.inf else []
-    reporting.sizing(report, target, device, ranked, trials, mean, demand or None, image_seconds)
+
+    encode_seconds = request.image_tokens * (designer.seconds_per_image_token(options) or 0)
+    if request.image_tokens and not encode_seconds:
+        raise LoadError("--picture-tokens needs a model that takes images")
+    candidates = search.rank_candidates(designer, options, request.fixed_options, device, summary, workload)
+    trials = []
+    if candidates[0].cost < math.inf:
+        trials = search.search_request_rate(candidates[0], device, traffic, workload)
+    reporting.add_sizing(
+        report,
+        target=target,
+        device=device,
+        candidates=candidates,
+        trials=trials,
+        traffic=summary,
+        demand=demand,
+        encode_seconds=encode_seconds,
+    )
     return report
 
 
-def _runtime_bytes(folder: ModelFolder) -> int:
-    """What a server's process holds beside its model: this one imports the same, and reads the same tokenizer."""
+def _threads_per_rank(target: Target) -> int:
+    """Return the threads that each rank would get if the whole deployment ran on this machine."""
+    options = target.options
+    disagg = target.disagg
+    num_ranks = sum(disagg.count(role).minimum * disagg.ranks_for_role(role, options) for role in ("prefill", "decode"))
+    return options.threads or max(1, usable_threads() // max(num_ranks, options.ranks))
+
+
+def _given_deployment(target: Target, designer: WorkerDesigner, max_request_length: int) -> Deployment:
+    """Return the workers that `serve` would start for the target's flags."""
+    disagg = target.disagg
+    roles: list[Role] = ["prefill", "decode"] if disagg.prefill.minimum else ["decode"]
+    deployment = {}
+    for role in roles:
+        options = disagg.options_for_role(role, target.options)
+        design = designer.design(options, max_request_length, transfers_kv=disagg.is_enabled)
+        deployment[role] = WorkerGroup(design, num_workers=disagg.count(role).minimum or 1)
+    return deployment
+
+
+def _measure_runtime_bytes(folder: ModelFolder) -> int:
+    """Return the memory that a server needs apart from its model, by loading the same modules and tokenizer here."""
     import headrace.api.app  # noqa: F401
     from headrace.text.tokenizer import Tokenizer
 
-    kept = Tokenizer(folder.path) if (folder.path / "tokenizer.json").exists() else None
-    size = resident_memory()
-    del kept
-    return size
+    tokenizer = Tokenizer(folder.path) if (folder.path / "tokenizer.json").exists() else None
+    runtime_bytes = resident_memory()
+    del tokenizer
+    return runtime_bytes

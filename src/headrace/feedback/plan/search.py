@@ -1,4 +1,8 @@
-"""Chooses the formats, the ranks of each role and their ratio, and finds the load at which the targets still hold."""
+"""The planner's search.
+
+It ranks layouts by estimate: the KV cache format, each role's parallelism, and whether to disaggregate prefill from
+decode. It then simulates the best layout, to find the highest request rate that meets the latency targets.
+"""
 
 import logging
 import math
@@ -10,128 +14,190 @@ from itertools import product
 from headrace.core.disagg import Role
 from headrace.core.errors import LoadError
 from headrace.core.options import MAX_CONTEXT_RANKS, Options
-from headrace.feedback.bench.load import summarize_timings
+from headrace.feedback.bench.load import RoundMetrics, summarize_timings
 from headrace.feedback.bench.workload import Workload
-from headrace.feedback.plan.design import WorkerDesigner
+from headrace.feedback.plan.design import WorkerDesign, WorkerDesigner
 from headrace.feedback.plan.device import DeviceProfile
-from headrace.feedback.plan.estimates import Estimate, decoding, prefilling
-from headrace.feedback.plan.simulation import Deployment, Simulation, SimulationResult
+from headrace.feedback.plan.estimates import ThroughputEstimate, estimate_decode, estimate_prefill
+from headrace.feedback.plan.simulation import Deployment, Simulation, SimulationResult, WorkerGroup
 from headrace.feedback.plan.traffic import Traffic, TrafficSummary
 
 log = logging.getLogger(__name__)
 
-GOOD_SHARE = 0.9  # of requests, that must meet both targets
-MOST_BUSY = 0.9  # for prefill workers: a short run hides a queue that grows slowly
-WORTH_IT = 1.05  # what an 8-bit cache, or a split, must gain
-MOST_WORKERS = 12  # in the cell that is simulated
-TRIALS, FIRST_LOAD, WIDEST_JUMP = 4, 0.7, 1.6  # the second is a share of the estimate
+MIN_SLO_ATTAINMENT = 0.9  # The fraction of requests that must meet both latency targets.
+MAX_PREFILL_UTILIZATION = 0.9  # Busier prefill workers may have a queue that grows too slowly for a short run to show.
+COMPLEXITY_PENALTY = 1.05  # An 8-bit KV cache, or disaggregation, must gain this factor to be chosen.
+MAX_SIMULATED_WORKERS = 12
+NUM_TRIALS = 4
+FIRST_TRIAL_LOAD = 0.7  # The first trial's request rate, as a fraction of the estimated maximum.
+BACKOFF_FACTOR = 1.6  # Until a trial meets the targets, the rate is divided by growing powers of this.
 
 
 @dataclass(frozen=True)
-class Candidate:
-    pools: dict[Role, Estimate]  # without prefill workers, replicas
+class CandidateLayout:
+    # One estimate for each role. Without "prefill", the decode workers are replicas that also do their own prefill.
+    estimates: dict[Role, ThroughputEstimate]
 
     @property
-    def devices_a_request(self) -> float:
-        """For each request a second."""
-        return sum(1 / own.per_device if own.per_device else math.inf for own in self.pools.values())
+    def device_seconds_per_request(self) -> float:
+        rates = [estimate.requests_per_device_second for estimate in self.estimates.values()]
+        return sum(1 / rate if rate else math.inf for rate in rates)
 
     @property
-    def score(self) -> float:
-        is_narrow = self.pools["decode"].design.options.kv_cache_dtype == "int8"
-        return self.devices_a_request * WORTH_IT ** (is_narrow + ("prefill" in self.pools))
+    def cost(self) -> float:
+        """The figure that layouts are ranked by. It is infinite if the layout cannot meet the TPOT target."""
+        penalty = 1.0
+        if self.estimates["decode"].design.options.kv_cache_dtype == "int8":
+            penalty *= COMPLEXITY_PENALTY
+        if "prefill" in self.estimates:
+            penalty *= COMPLEXITY_PENALTY
+        return self.device_seconds_per_request * penalty
 
-    def cell(self) -> Deployment:
-        """The fewest workers in about the right ratio."""
-        decode = self.pools["decode"]
-        if not (prefill := self.pools.get("prefill")):
-            return {"decode": (decode.design, 2)}
+    def deployment(self) -> Deployment:
+        """Return a small deployment to simulate, in which prefill and decode have about the same capacity."""
+        decode = self.estimates["decode"]
+        prefill = self.estimates.get("prefill")
+        if prefill is None:
+            return {"decode": WorkerGroup(decode.design, num_workers=2)}
 
-        def waste(sizes: tuple[int, int]) -> float:
-            served = min(sizes[0] * prefill.requests_per_second * MOST_BUSY, sizes[1] * decode.requests_per_second)
-            devices = sizes[0] * prefill.design.options.ranks + sizes[1] * decode.design.options.ranks
-            return devices / served * (1 + sum(sizes) / 200)
+        def cost(worker_counts: tuple[int, int]) -> float:
+            num_prefill, num_decode = worker_counts
+            prefill_rate = num_prefill * prefill.requests_per_second * MAX_PREFILL_UTILIZATION
+            decode_rate = num_decode * decode.requests_per_second
+            num_devices = num_prefill * prefill.design.options.ranks + num_decode * decode.design.options.ranks
+            size_penalty = 1 + (num_prefill + num_decode) / 200  # Fewer workers are quicker to simulate.
+            return num_devices / min(prefill_rate, decode_rate) * size_penalty
 
-        sizes = min(((p, d) for p in range(1, MOST_WORKERS) for d in range(1, MOST_WORKERS - p + 1)), key=waste)
-        return {"prefill": (prefill.design, sizes[0]), "decode": (decode.design, sizes[1])}
+        sizes = range(1, MAX_SIMULATED_WORKERS)
+        allowed_counts = [counts for counts in product(sizes, sizes) if sum(counts) <= MAX_SIMULATED_WORKERS]
+        num_prefill, num_decode = min(allowed_counts, key=cost)
+        return {"prefill": WorkerGroup(prefill.design, num_prefill), "decode": WorkerGroup(decode.design, num_decode)}
 
 
 @dataclass(frozen=True)
-class Trial:
+class LoadTrial:
+    """One simulation of a deployment at one request rate."""
+
     requests_per_second: float
-    outcome: SimulationResult
-    figures: dict[str, float | None]
-    good_share: float
-    busy: dict[Role, float]
+    result: SimulationResult
+    metrics: RoundMetrics
+    slo_attainment: float  # The fraction of requests that met both latency targets.
+    utilization: dict[Role, float]  # The fraction of the time for which a role's average worker was busy.
 
     @property
-    def holds(self) -> bool:
-        return self.good_share >= GOOD_SHARE and self.busy.get("prefill", 0) <= MOST_BUSY
+    def meets_targets(self) -> bool:
+        prefill_keeps_up = self.utilization.get("prefill", 0) <= MAX_PREFILL_UTILIZATION
+        return self.slo_attainment >= MIN_SLO_ATTAINMENT and prefill_keeps_up
 
 
-def candidates(
+def rank_candidates(
     designer: WorkerDesigner,
     options: Options,
-    given: Set[str],
+    fixed_options: Set[str],
     device: DeviceProfile,
-    mean: TrafficSummary,
+    traffic: TrafficSummary,
     workload: Workload,
-) -> list[Candidate]:
-    """The best first. The fields of `options` that are `given` are kept."""
-    found, refusal = [], LoadError(f"a node of {device.per_node} devices cannot hold so many ranks")
-    may_narrow = "kv_cache_dtype" not in given and designer.config.supports_int8_kv_cache
-    for formats in [options.kv_cache_dtype, "int8"] if may_narrow else [options.kv_cache_dtype]:
+) -> list[CandidateLayout]:
+    """Return the layouts that fit the device, the best first. The options named in `fixed_options` are not varied."""
+    kv_cache_dtypes = [options.kv_cache_dtype]
+    if "kv_cache_dtype" not in fixed_options and designer.config.supports_int8_kv_cache:
+        kv_cache_dtypes.append("int8")
+
+    candidates = []
+    last_error = LoadError(f"a node of {device.per_node} devices cannot hold so many ranks")
+    for kv_cache_dtype in kv_cache_dtypes:
+        with_dtype = options.model_copy(update={"kv_cache_dtype": kv_cache_dtype})
         designs = []
-        for each in _layouts(designer, options.model_copy(update={"kv_cache_dtype": formats}), given, device):
+        for parallel_options in _parallel_configs(designer, with_dtype, fixed_options, device):
             try:
-                designs.append(designer.design(each, mean.longest, hands_over=True))
+                designs.append(designer.design(parallel_options, traffic.max_length, transfers_kv=True))
             except LoadError as error:
-                refusal = error
-        plain = [design for design in designs if design.options.context_parallel_size == 1] or designs
-        found += [Candidate({"decode": decoding(own, mean, workload.slo_tpot, with_prompts=True)}) for own in plain]
-        streams = [decoding(own, mean, workload.slo_tpot, with_prompts=False) for own in plain]
-        for own in designs if mean.reply > 1 else ():
-            best = max(streams, key=lambda estimate: estimate.per_device)
-            found.append(Candidate({"prefill": prefilling(own, mean), "decode": best}))
-    if not found:
-        raise refusal
-    return sorted(found, key=lambda candidate: candidate.score)
+                last_error = error
+        candidates += _candidates_from_designs(designs, traffic, workload.slo_tpot)
+    if not candidates:
+        raise last_error
+    return sorted(candidates, key=lambda candidate: candidate.cost)
 
 
-def trials(candidate: Candidate, device: DeviceProfile, traffic: Traffic, workload: Workload) -> list[Trial]:
-    """At a few loads, which close in on the highest that holds."""
-    cell, done = candidate.cell(), list[Trial]()
-    rate = FIRST_LOAD * min(size * candidate.pools[role].requests_per_second for role, (_, size) in cell.items())
-    most, turns = rate / FIRST_LOAD, sum(map(len, traffic.turns)) / len(traffic.turns)
-    for _ in range(TRIALS):
+def _candidates_from_designs(
+    designs: list[WorkerDesign], traffic: TrafficSummary, slo_tpot: float
+) -> list[CandidateLayout]:
+    """Return each design as a replica, and each as a prefill worker paired with the best decode worker."""
+    # Context parallelism speeds up only prefill, so a worker that decodes uses it only if it has to.
+    decode_designs = [design for design in designs if design.options.context_parallel_size == 1] or designs
+    candidates = [
+        CandidateLayout({"decode": estimate_decode(design, traffic, slo_tpot, with_prefill=True)})
+        for design in decode_designs
+    ]
+    if designs and traffic.output_tokens > 1:
+        decode_estimates = [estimate_decode(design, traffic, slo_tpot, with_prefill=False) for design in decode_designs]
+        best_decode = max(decode_estimates, key=lambda estimate: estimate.requests_per_device_second)
+        for design in designs:
+            candidates.append(CandidateLayout({"prefill": estimate_prefill(design, traffic), "decode": best_decode}))
+    return candidates
+
+
+def _parallel_configs(
+    designer: WorkerDesigner, options: Options, fixed_options: Set[str], device: DeviceProfile
+) -> Iterator[Options]:
+    """Yield the three smallest tensor-parallel sizes that could hold the weights, each with 1 and 2 context ranks."""
+    min_ranks = Fraction(designer.outline(options.on_one_rank).weight_bytes, options.memory or device.memory)
+    if "tensor_parallel_size" in fixed_options:
+        tensor_sizes = [options.tensor_parallel_size]
+    else:
+        divisors = [size for size in range(1, device.per_node + 1) if device.per_node % size == 0]
+        tensor_sizes = [size for size in divisors if size >= min_ranks][:3] or [device.per_node]
+    context_sizes = [options.context_parallel_size] if "context_parallel_size" in fixed_options else [1, 2]
+
+    for tensor_size, context_size in product(tensor_sizes, context_sizes):
+        num_ranks = tensor_size * context_size
+        if num_ranks > device.per_node or context_size > MAX_CONTEXT_RANKS:
+            continue
+        layer_split = options.layer_split if "layer_split" in fixed_options else context_size > 1
+        yield options.model_copy(
+            update=dict(
+                tensor_parallel_size=tensor_size,
+                context_parallel_size=context_size,
+                layer_split=layer_split and num_ranks > 1,
+            )
+        )
+
+
+def search_request_rate(
+    candidate: CandidateLayout, device: DeviceProfile, traffic: Traffic, workload: Workload
+) -> list[LoadTrial]:
+    """Bisect for the highest request rate that meets the targets, and return the trials in order of their rates."""
+    deployment = candidate.deployment()
+    estimated_max_rate = min(
+        group.num_workers * candidate.estimates[role].requests_per_second for role, group in deployment.items()
+    )
+    turns_per_conversation = traffic.num_requests / len(traffic.turns)
+    rate = FIRST_TRIAL_LOAD * estimated_max_rate
+    trials: list[LoadTrial] = []
+    for _ in range(NUM_TRIALS):
         log.info("Simulating %.3g requests a second", rate)
-        paced = workload.model_copy(update=dict(request_rate=rate / turns, concurrency=None))
-        done.append(judge(Simulation(cell, device, traffic, paced).run(), paced, rate))
-        low = max((trial.requests_per_second for trial in done if trial.holds), default=0)
-        high = min((trial.requests_per_second for trial in done if not trial.holds), default=most)
-        rate = math.sqrt(low * high) if low else high / WIDEST_JUMP ** len(done)
-    return sorted(done, key=lambda trial: trial.requests_per_second)
+        # A workload's `request_rate` counts conversations.
+        open_loop = workload.model_copy(update=dict(request_rate=rate / turns_per_conversation, concurrency=None))
+        result = Simulation(deployment, device, traffic, open_loop).run()
+        trials.append(summarize_trial(result, open_loop, rate))
+
+        passed = [trial.requests_per_second for trial in trials if trial.meets_targets]
+        failed = [trial.requests_per_second for trial in trials if not trial.meets_targets]
+        upper = min(failed, default=estimated_max_rate)
+        rate = math.sqrt(max(passed) * upper) if passed else upper / BACKOFF_FACTOR ** len(trials)
+    return sorted(trials, key=lambda trial: trial.requests_per_second)
 
 
-def judge(outcome: SimulationResult, workload: Workload, rate: float | None = None) -> Trial:
-    """With a `rate`, busy time is set against the time in which the requests arrived."""
-    timings, figures = outcome.timings, summarize_timings(outcome.timings, workload)
-    seconds = float(figures["seconds"] or 0)
-    good = float(figures["goodput_per_second"] or 0) * seconds / len(timings)
-    span = len(timings) / rate if rate else seconds
-    busy = {role: min(1.0, own / span) for role, own in outcome.busy_seconds.items()}
-    return Trial(rate or len(timings) / seconds, outcome, figures, good, busy)
-
-
-def _layouts(designer: WorkerDesigner, options: Options, given: Set[str], device: DeviceProfile) -> Iterator[Options]:
-    """The three smallest tensor sizes that could hold the weights; and for prompts, twice as many ranks."""
-    least = Fraction(designer.outline(options.on_one_rank).weight_bytes, options.memory or device.memory)
-    sizes = [size for size in range(1, device.per_node + 1) if device.per_node % size == 0]
-    tensors = [size for size in sizes if size >= least][:3] or sizes[-1:]
-    tensors = [options.tensor_parallel_size] if "tensor_parallel_size" in given else tensors
-    contexts = [options.context_parallel_size] if "context_parallel_size" in given else [1, 2]
-    for tensor, context in product(tensors, contexts):
-        split = options.layer_split if "layer_split" in given else context > 1
-        if tensor * context <= device.per_node and context <= MAX_CONTEXT_RANKS:
-            ranks = dict(tensor_parallel_size=tensor, context_parallel_size=context)
-            yield options.model_copy(update=ranks | dict(layer_split=split and tensor * context > 1))
+def summarize_trial(result: SimulationResult, workload: Workload, rate: float | None = None) -> LoadTrial:
+    """With a request `rate`, utilisation is over the period in which the requests arrived, and not the whole run."""
+    num_requests = len(result.timings)
+    metrics = summarize_timings(result.timings, workload)
+    seconds = float(metrics["seconds"] or 0)
+    period = num_requests / rate if rate else seconds
+    return LoadTrial(
+        requests_per_second=rate or num_requests / seconds,
+        result=result,
+        metrics=metrics,
+        slo_attainment=float(metrics["goodput_per_second"] or 0) * seconds / num_requests,
+        utilization={role: min(1.0, busy_seconds / period) for role, busy_seconds in result.busy_seconds.items()},
+    )

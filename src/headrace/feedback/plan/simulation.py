@@ -1,4 +1,4 @@
-"""Some workers and a front end under some traffic, in simulated time."""
+"""Simulates a front end and its workers under some traffic. Only the model and the network are not the real code."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -29,132 +29,203 @@ from headrace.feedback.plan.network import SimulatedNetwork, SimulatedWorker, Ti
 from headrace.feedback.plan.traffic import Traffic
 from headrace.scheduler.scheduler import Scheduler, SchedulerConfig
 
-MOST_REPLY_TOKENS = 25_000  # that are simulated one by one; with more, one step stands for several
-MOST_STRIDE = 16
-LATENCY_SECONDS = 200e-6
+# Up to this many output tokens are simulated one by one. Beyond that, to keep the simulation quick, each simulated
+# step stands for several real ones. That number is the stride.
+MAX_SIMULATED_OUTPUT_TOKENS = 25_000
+MAX_STRIDE = 16
+MIN_STEPS_PER_OUTPUT = 8  # The average request keeps this many steps, so that the batch still changes as it would.
+NETWORK_LATENCY_SECONDS = 200e-6
 
-Deployment = Mapping[Role, tuple[WorkerDesign, int]]  # each pool's design, and its workers
+
+@dataclass(frozen=True)
+class WorkerGroup:
+    """The identical workers of one role."""
+
+    design: WorkerDesign
+    num_workers: int
+
+
+Deployment = Mapping[Role, WorkerGroup]
 
 
 @dataclass(frozen=True)
 class SimulationResult:
     timings: list[RequestTiming]
-    busy_seconds: dict[Role, float]  # of a pool's average worker
-    most_blocks: dict[Role, int]  # that any of its workers ever touched
+    busy_seconds: dict[Role, float]  # The mean over a role's workers.
+    max_touched_blocks: dict[Role, int]  # The most distinct blocks that any one of a role's workers wrote to.
     stride: int
 
 
-class _Model:
-    """A worker that only adds up what its steps would take. Each stands for `stride` steps."""
+class _CostModelRunner:
+    """Takes the model runner's place. It looks up each step's time in the cost model, and always samples token 0."""
 
     def __init__(self, design: WorkerDesign, stride: int) -> None:
-        self.blocks, self._pace, self._stride, self._seconds = NullBlockStorage(), design.pace, stride, 0.0
-        self.cache, self._touched = (
-            KVCacheManager(design.layout, design.blocks, self.blocks, design.options.prefix_cache),
-            0,
-        )
+        self.blocks = NullBlockStorage()
+        self.cache = KVCacheManager(design.layout, design.num_blocks, self.blocks, design.options.prefix_cache)
+        self._cost_model = design.cost_model
+        self._stride = stride
+        self._num_touched_blocks = 0
+        self._last_step_seconds = 0.0
 
     def run(self, plan: StepPlan) -> StepResult:
-        streams = [span.start for span in plan.spans if len(span.tokens) == 1]
-        rows = sum(len(span.tokens) for span in plan.spans) - len(streams)
-        steps = self._stride if streams else ceil_div(rows, MAX_NUM_BATCHED_TOKENS)
-        middle = sum((span.start + span.end) / 2 * len(span.tokens) for span in plan.spans if len(span.tokens) > 1)
-        start = max(0, middle / rows - rows / steps / 2) if rows else 0
-        step = self._pace.step(len(streams), sum(streams) / max(1, len(streams)), rows / steps, start)
-        filled, self._touched = (
-            (self.cache.num_touched_blocks - self._touched) * self.cache.layout.block_bytes,
-            self.cache.num_touched_blocks,
+        decodes = [span for span in plan.spans if len(span.tokens) == 1]
+        prefills = [span for span in plan.spans if len(span.tokens) > 1]
+        num_prefill_tokens = sum(len(span.tokens) for span in prefills)
+        num_real_steps = self._stride if decodes else ceil_div(num_prefill_tokens, MAX_NUM_BATCHED_TOKENS)
+        chunk_tokens = num_prefill_tokens / num_real_steps
+
+        # The cost model takes one prefill chunk, so it gets one that is centred on the tokens' mean position.
+        chunk_start = 0.0
+        if prefills:
+            position_sum = sum((span.start + span.end) / 2 * len(span.tokens) for span in prefills)
+            chunk_start = max(0, position_sum / num_prefill_tokens - chunk_tokens / 2)
+        step_seconds = self._cost_model.step_seconds(
+            num_decodes=len(decodes),
+            decode_context=sum(span.start for span in decodes) / max(1, len(decodes)),
+            num_prefill_tokens=chunk_tokens,
+            prefill_start=chunk_start,
         )
-        self._seconds = steps * sum(step.values()) + filled * self._pace.fill_seconds
+
+        # Blocks that are written for the first time cost page faults.
+        new_bytes = (self.cache.num_touched_blocks - self._num_touched_blocks) * self.cache.layout.block_bytes
+        self._num_touched_blocks = self.cache.num_touched_blocks
+        page_fault_seconds = new_bytes * self._cost_model.page_fault_seconds_per_byte
+        self._last_step_seconds = num_real_steps * sum(step_seconds.values()) + page_fault_seconds
         return [SpanResult([0] * len(span.draws)) for span in plan.spans]
 
-    def spent(self) -> float:
-        return self._seconds
+    def last_step_seconds(self) -> float:
+        return self._last_step_seconds
 
 
 class Simulation:
-    def __init__(self, cell: Deployment, device: DeviceProfile, traffic: Traffic, workload: Workload) -> None:
-        self._traffic, self._timeline, self._timings = traffic, Timeline(), list[RequestTiming]()
-        replies = sum(turn.output_length for turns in traffic.turns for turn in turns)
-        # A reply still takes several steps, so that streams come and go as they would.
-        shortest = max(1, replies // sum(map(len, traffic.turns)) // 8)
-        self._stride = min(ceil_div(replies, MOST_REPLY_TOKENS), MOST_STRIDE, shortest)
-        design = cell["decode"][0]
+    """One run of some traffic on a deployment. It also plays the client, in the way that `bench` sends a workload."""
 
-        def seconds_of(message: Message, payload: Payload) -> float:
-            return (
-                design.serialized_bytes[message.kind] / device.network_bandwidth if isinstance(message, KVChunk) else 0
-            )
+    def __init__(self, deployment: Deployment, device: DeviceProfile, traffic: Traffic, workload: Workload) -> None:
+        self._traffic = traffic
+        self._stride = _choose_stride(traffic)
+        self._timeline = Timeline()
+        self._timings: list[RequestTiming] = []
+        self._arrival_times = arrival_times(workload, traffic.turns)
+        self._start_time = 0.0
+        self._max_concurrency = workload.max_concurrency
+        self._num_active_conversations = 0
+        self._waiting_conversations = deque[int]()
 
-        self._network = SimulatedNetwork(self._timeline, seconds_of, LATENCY_SECONDS)
-        self._front = Dispatcher("plan", map(str, count()), design.options.prefix_cache, has_encode_workers=False)
-        self._pools = {role: [self._start(role, n, own) for n in range(size)] for role, (own, size) in cell.items()}
-        self._times = arrival_times(workload, traffic.turns)
-        self._waiting, self._places = deque[int](), workload.max_concurrency
+        decode_design = deployment["decode"].design
+
+        def transmit_seconds(message: Message, payload: Payload) -> float:
+            """Only KV transfers take time. Their payloads are empty here, so the size comes from the design."""
+            if isinstance(message, KVChunk):
+                return decode_design.transfer_bytes[message.kind] / device.network_bandwidth
+            return 0
+
+        self._network = SimulatedNetwork(self._timeline, transmit_seconds, NETWORK_LATENCY_SECONDS)
+        request_ids = map(str, count())
+        self._dispatcher = Dispatcher("plan", request_ids, decode_design.options.prefix_cache, has_encode_workers=False)
+        self._workers = {
+            role: [self._start_worker(role, index, group.design) for index in range(group.num_workers)]
+            for role, group in deployment.items()
+        }
 
     def run(self) -> SimulationResult:
+        self._timeline.run()  # This lets every worker register with the dispatcher before the first request.
+        self._start_time = self._timeline.now
+        for conversation, times in enumerate(self._arrival_times):
+            self._timeline.at(self._start_time + times[0], partial(self._on_conversation_arrival, conversation))
         self._timeline.run()
-        self._began = self._timeline.now  # once every worker has reported
-        for number, times in enumerate(self._times):
-            self._timeline.at(self._began + times[0], partial(self._arrive, number))
-        self._timeline.run()
-        busy = {role: sum(each.busy_seconds for each, _ in own) / len(own) for role, own in self._pools.items()}
-        blocks = {role: max(cache.num_touched_blocks for _, cache in own) for role, own in self._pools.items()}
-        return SimulationResult(self._timings, busy, blocks, self._stride)
 
-    def _start(self, role: Role, number: int, design: WorkerDesign) -> tuple[SimulatedWorker, KVCacheManager]:
-        model, usual = _Model(design, self._stride), SchedulerConfig()
-        limits = SchedulerConfig(
-            usual.max_num_batched_tokens * self._stride,
-            usual.max_prefill_tokens_beside_decode * self._stride,
+        busy_seconds = {}
+        max_touched_blocks = {}
+        for role, workers in self._workers.items():
+            busy_seconds[role] = sum(worker.busy_seconds for worker, _ in workers) / len(workers)
+            max_touched_blocks[role] = max(cache.num_touched_blocks for _, cache in workers)
+        return SimulationResult(self._timings, busy_seconds, max_touched_blocks, self._stride)
+
+    def _start_worker(self, role: Role, index: int, design: WorkerDesign) -> tuple[SimulatedWorker, KVCacheManager]:
+        runner = _CostModelRunner(design, self._stride)
+        # A simulated step stands for `stride` real ones, so it may prefill that many times as many tokens.
+        defaults = SchedulerConfig()
+        config = SchedulerConfig(
+            max_num_batched_tokens=defaults.max_num_batched_tokens * self._stride,
+            max_prefill_tokens_beside_decode=defaults.max_prefill_tokens_beside_decode * self._stride,
             replay_tokens=0,
         )
-        process = SimulatedWorker(self._network, Address(role, number), model.spent, poll_seconds=1.0)
-        process.stepper = engine = Engine(
-            scheduler := Scheduler(model.cache, limits), model, Metrics("plan", scheduler)
-        )
-        terms = EndpointConfig(b"", dict.fromkeys(design.serialized_bytes, 0), 0)
-        process.endpoint = WorkerEndpoint(engine, terms, process.connect, self._timeline.clock, _no_guide)
-        link, directory = (
-            self._network.connect(self._front, process.address),
-            PrefixIndex(design.layout.snapshot_blocks > 0),
-        )
-        self._front.add_worker(WorkerHandle(f"{role}-{number}", role, process.address, link, directory))
-        return process, model.cache
+        scheduler = Scheduler(runner.cache, config)
+        engine = Engine(scheduler, runner, Metrics("plan", scheduler))
 
-    def _arrive(self, conversation: int) -> None:
-        if self._places == 0:
-            self._waiting.append(conversation)
+        worker = SimulatedWorker(self._network, Address(role, index), runner.last_step_seconds, poll_seconds=1.0)
+        worker.stepper = engine
+        endpoint_config = EndpointConfig(b"", dict.fromkeys(design.transfer_bytes, 0), 0)
+        worker.endpoint = WorkerEndpoint(
+            engine, endpoint_config, worker.connect, self._timeline.clock, _refuse_structured_output
+        )
+
+        link = self._network.connect(self._dispatcher, worker.address)
+        has_recurrent_state = design.layout.snapshot_blocks > 0
+        self._dispatcher.add_worker(
+            WorkerHandle(f"{role}-{index}", role, worker.address, link, PrefixIndex(has_recurrent_state))
+        )
+        return worker, runner.cache
+
+    def _on_conversation_arrival(self, conversation: int) -> None:
+        if self._num_active_conversations == self._max_concurrency:
+            self._waiting_conversations.append(conversation)
         else:
-            self._places = self._places and self._places - 1
-            self._ask(conversation, 0)
+            self._num_active_conversations += 1
+            self._send_turn(conversation, 0)
 
-    def _ask(self, conversation: int, index: int) -> None:
-        turn, due = self._traffic.turns[conversation][index], self._timeline.now
-        heard: list[tuple[float, EngineOutput]] = []
+    def _send_turn(self, conversation: int, turn_index: int) -> None:
+        turn = self._traffic.turns[conversation][turn_index]
+        arrival_time = self._timeline.now
+        # The prefill gives the first token, and each later simulated token stands for `stride` real ones.
+        num_decode_steps = ceil_div(turn.output_length - 1, self._stride)
+        first_token_time: float | None = None
+        num_cached_tokens = 0
 
-        def listen(update: EngineOutput) -> None:
-            if not heard:
-                heard.append((self._timeline.now, update))
-            if update.finish_reason:
-                first, opening = heard[0]
-                seconds = (self._timeline.now - first) * (turn.output_length - 1) / max(1, (steps - 1) * self._stride)
-                sizes = turn.input_length, opening.num_cached_tokens, turn.output_length
-                self._timings.append(RequestTiming(due, first, first + seconds, *sizes))
-                self._go_on(conversation, index + 1)
+        def on_output(output: EngineOutput) -> None:
+            nonlocal first_token_time, num_cached_tokens
+            if first_token_time is None:
+                first_token_time = self._timeline.now
+                num_cached_tokens = output.num_cached_tokens
+            if not output.finish_reason:
+                return
+            # The steps were rounded up to whole strides, so their time is scaled back to the real number of tokens.
+            simulated_seconds = self._timeline.now - first_token_time
+            decode_seconds = simulated_seconds * (turn.output_length - 1) / max(1, num_decode_steps * self._stride)
+            timing = RequestTiming(
+                arrival_time=arrival_time,
+                first_token_time=first_token_time,
+                last_token_time=first_token_time + decode_seconds,
+                num_prompt_tokens=turn.input_length,
+                num_cached_tokens=num_cached_tokens,
+                num_output_tokens=turn.output_length,
+            )
+            self._timings.append(timing)
+            self._on_turn_finished(conversation, turn_index)
 
-        steps, prompt = 1 + ceil_div(turn.output_length - 1, self._stride), self._traffic.prompt(conversation, turn)
-        self._front.add([Request(prompt, SamplingParams(), steps, 0, frozenset(), listen)])
+        prompt = self._traffic.prompt(conversation, turn)
+        self._dispatcher.add([Request(prompt, SamplingParams(), 1 + num_decode_steps, 0, frozenset(), on_output)])
 
-    def _go_on(self, conversation: int, index: int) -> None:
+    def _on_turn_finished(self, conversation: int, turn_index: int) -> None:
+        """Schedule the conversation's next turn or, if it has ended, start a conversation that was waiting."""
         now = self._timeline.now
-        if index < len(times := self._times[conversation]):
-            self._timeline.at(max(now, self._began + times[index]), partial(self._ask, conversation, index))
-        elif self._waiting:
-            self._timeline.at(now, partial(self._ask, self._waiting.popleft(), 0))
-        elif self._places is not None:
-            self._places += 1
+        times = self._arrival_times[conversation]
+        next_index = turn_index + 1
+        if next_index < len(times):
+            send_time = max(now, self._start_time + times[next_index])
+            self._timeline.at(send_time, partial(self._send_turn, conversation, next_index))
+        elif self._waiting_conversations:
+            self._timeline.at(now, partial(self._send_turn, self._waiting_conversations.popleft(), 0))
+        else:
+            self._num_active_conversations -= 1
 
 
-def _no_guide(rules: GrammarSpec) -> NoReturn:
+def _choose_stride(traffic: Traffic) -> int:
+    num_output_tokens = sum(turn.output_length for turns in traffic.turns for turn in turns)
+    mean_output_length = num_output_tokens // traffic.num_requests
+    largest_useful_stride = max(1, mean_output_length // MIN_STEPS_PER_OUTPUT)
+    return min(ceil_div(num_output_tokens, MAX_SIMULATED_OUTPUT_TOKENS), MAX_STRIDE, largest_useful_stride)
+
+
+def _refuse_structured_output(grammar: GrammarSpec) -> NoReturn:
     raise NotImplementedError("a simulated request has no grammar")

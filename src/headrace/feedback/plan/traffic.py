@@ -1,4 +1,4 @@
-"""The requests that a plan is made for."""
+"""The requests that the planner simulates, and their averages."""
 
 import re
 from array import array
@@ -12,63 +12,91 @@ from headrace.core.sizes import ceil_div
 from headrace.core.tokens import Tokens
 from headrace.feedback.bench.workload import Conversations, TraceRequest
 
-_SCALES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
-_SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400}
-_DEMAND = re.compile(r"([0-9]{1,18}(?:\.[0-9]+)?) ?([kmbgt]?) ?/ ?([0-9]{1,9}(?:\.[0-9]+)?)? ?(s|min|h|d)")
+_MULTIPLIERS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
+_UNIT_SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400}
+_DEMAND = re.compile(
+    r"(?P<tokens>[0-9]{1,18}(?:\.[0-9]+)?) ?(?P<multiplier>[kmbgt]?) ?/"
+    r" ?(?P<duration>[0-9]{1,9}(?:\.[0-9]+)?)? ?(?P<unit>s|min|h|d)"
+)
 
 
-def tokens_per_second(demand: str) -> float:
-    parts = _DEMAND.fullmatch(demand.strip().lower())
-    if not parts or not float(parts[1]) or not float(parts[3] or 1):
-        raise LoadError(f"--demand takes tokens over a time, such as 62T/6d or 5000/s, not {demand!r}")
-    return float(parts[1]) * _SCALES[parts[2]] / (float(parts[3] or 1) * _SECONDS[parts[4]])
+def parse_demand(demand: str) -> float:
+    """Convert the value of `--demand`, such as "62T/6d", to tokens a second."""
+    match = _DEMAND.fullmatch(demand.strip().lower())
+    if match:
+        num_tokens = float(match["tokens"]) * _MULTIPLIERS[match["multiplier"]]
+        seconds = float(match["duration"] or 1) * _UNIT_SECONDS[match["unit"]]
+        if num_tokens > 0 and seconds > 0:
+            return num_tokens / seconds
+    raise LoadError(f"--demand takes tokens over a time, such as 62T/6d or 5000/s, not {demand!r}")
 
 
 @dataclass(frozen=True)
 class TrafficSummary:
-    """Means of a request."""
-
-    longest: int  # of any, with its reply
-    prompt: float
-    fresh: float  # of its prompt's tokens, those that no earlier request had
-    reply: float
-    prefill_context: float  # where a fresh token lies
-    decode_context: float
+    max_length: int  # The prompt and output tokens of the longest request.
+    # These three are means over the requests.
+    prompt_tokens: float
+    uncached_tokens: float  # The prompt tokens that a prefix cache of unlimited size would miss.
+    output_tokens: float
+    # These two are means over the tokens that are computed.
+    prefill_context: float  # The position of an uncached prompt token.
+    decode_context: float  # The position of an output token.
 
 
 class Traffic:
-    """Some conversations, repeated or cut to at least `requests`. Each repeat has other tokens."""
+    """A workload's conversations, cut or repeated to reach `min_requests`. Repeats share no prefix with each other."""
 
-    def __init__(self, source: Conversations, requests: int | None = None) -> None:
-        self._block, self._own_tokens = source.block_size, 0
-        self._names: dict[tuple[int, int], int] = {}
-        self.turns: list[list[TraceRequest]] = []
-        self._originals, left = len(source.turns), requests or sum(map(len, source.turns))
+    def __init__(self, source: Conversations, min_requests: int | None = None) -> None:
+        self._block_size = source.block_size
+        self._conversations_per_repeat = len(source.turns)
+        self._block_tokens: dict[tuple[int, int], int] = {}  # The token id that fills each (repeat, hash id) block.
+        self._num_prompts_made = 0
+        self.turns: list[list[TraceRequest]] = []  # Indexed by conversation, and then by turn.
+        self.num_requests = 0
+        min_requests = min_requests or source.num_requests
         for turns in cycle(source.turns):
-            if left <= 0:
+            if self.num_requests >= min_requests:
                 break
             self.turns.append(turns)
-            left -= len(turns)
+            self.num_requests += len(turns)
 
     def prompt(self, conversation: int, turn: TraceRequest) -> Tokens:
-        """A block is one number over and over: the simulated model reads no token."""
-        repeat, self._own_tokens = conversation // self._originals, self._own_tokens + 1
-        names = turn.hash_ids[: ceil_div(turn.input_length, self._block)]
-        numbers = [self._names.setdefault((repeat, name), len(self._names) + 1) for name in names]
-        tokens = np.full(turn.input_length, -self._own_tokens, np.int32)
-        known = np.repeat(np.array(numbers, np.int32), self._block)[: turn.input_length]
-        tokens[: len(known)] = known
+        """Return a turn's prompt. Only the prefix cache reads it, so each block is just one token id, repeated.
+
+        Shared blocks have positive ids. The tokens after them have a negative id that no other prompt uses.
+        """
+        repeat = conversation // self._conversations_per_repeat
+        hash_ids = turn.hash_ids[: ceil_div(turn.input_length, self._block_size)]
+        block_tokens = [
+            self._block_tokens.setdefault((repeat, hash_id), len(self._block_tokens) + 1) for hash_id in hash_ids
+        ]
+        shared = np.repeat(np.array(block_tokens, np.int32), self._block_size)[: turn.input_length]
+        self._num_prompts_made += 1
+        tokens = np.full(turn.input_length, -self._num_prompts_made, np.int32)
+        tokens[: len(shared)] = shared
         return array("i", tokens.tobytes())
 
-    def summary(self, reuses: bool) -> TrafficSummary:
-        seen, rows = set[tuple[int, int]](), []
-        for number, turns in enumerate(self.turns):
+    def summarize(self, prefix_cache: bool) -> TrafficSummary:
+        seen_blocks = set[tuple[int, int]]()
+        lengths = []
+        for conversation, turns in enumerate(self.turns):
+            repeat = conversation // self._conversations_per_repeat
             for turn in turns:
-                names = [(number // self._originals, name) for name in turn.hash_ids]
-                shared = next((index for index, name in enumerate(names) if name not in seen), len(names)) * reuses
-                seen.update(names)
-                rows.append((turn.input_length, max(1, turn.input_length - shared * self._block), turn.output_length))
-        prompt, fresh, reply = np.array(rows, float).T
-        contexts = np.average(prompt - fresh / 2, weights=fresh), np.average(prompt + reply / 2, weights=reply)
-        means = map(float, (prompt.mean(), fresh.mean(), reply.mean(), *contexts))
-        return TrafficSummary(int((prompt + reply).max()), *means)
+                blocks = [(repeat, hash_id) for hash_id in turn.hash_ids]
+                num_cached_blocks = 0
+                while num_cached_blocks < len(blocks) and blocks[num_cached_blocks] in seen_blocks:
+                    num_cached_blocks += 1
+                if prefix_cache:
+                    seen_blocks.update(blocks)
+                num_uncached_tokens = max(1, turn.input_length - num_cached_blocks * self._block_size)
+                lengths.append((turn.input_length, num_uncached_tokens, turn.output_length))
+
+        prompt, uncached, output = np.array(lengths, float).T  # Each is [requests].
+        return TrafficSummary(
+            max_length=int((prompt + output).max()),
+            prompt_tokens=float(prompt.mean()),
+            uncached_tokens=float(uncached.mean()),
+            output_tokens=float(output.mean()),
+            prefill_context=float(np.average(prompt - uncached / 2, weights=uncached)),
+            decode_context=float(np.average(prompt + output / 2, weights=output)),
+        )
