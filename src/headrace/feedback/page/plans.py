@@ -1,60 +1,71 @@
-"""The plots of a plan."""
+"""The plots of `headrace plan`: latency against load, each rank's memory, and the layouts that were considered."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from headrace.feedback import units
-from headrace.feedback.page.figure import Axis, Figure
+from headrace.feedback.page.svg import Box, Dot, Plot, label_axis
 from headrace.feedback.report import Report
 
-Rows = list[dict[str, Any]]
+LATENCY_TITLES = {"ttft": "Time to the first token", "tpot": "Time a token"}
+MEMORY_PARTS = ("runtime", "weight", "scratch", "state")
 
 
-def plots_of(report: Report) -> Iterator[Figure]:
-    tables: dict[str, Rows] = report.tables
+def plan_plots(report: Report) -> Iterator[Plot]:
+    tables: dict[str, list[dict[str, Any]]] = report.tables
     setup: dict[str, Any] = report.setup
-    for measure, title in (("ttft", "Time to the first token"), ("tpot", "Time a token")):
-        if loads := [row for row in tables.get("loads", []) if row[f"{measure}_seconds"]]:
-            yield _latency(title, measure, loads, setup[f"slo_{measure}_seconds"])
-    if pools := [row for row in tables.get("pools", []) if row["weight_bytes"]]:
-        parts = ("runtime", "weight", "scratch", "state")
-        bars = {
-            row["role"]: {part: row[f"{part}_bytes"] / 1e9 for part in parts if row[f"{part}_bytes"]} for row in pools
-        }
-        yield _bars("Memory of a rank", "The state pool takes what the rest leaves.", "GB", bars)
-    if rows := tables.get("candidates"):
-        bars = {
-            f"prefill {row['prefill']}; decode {row['decode']}; {row['cache']}": {
-                "chosen" if row is rows[0] else "others": row["device_tokens_per_second"]
-            }
-            for row in rows
-        }
-        yield _bars("Layouts", "Estimates for steady, average requests.", "tokens a second for each device", bars)
+    for metric, title in LATENCY_TITLES.items():
+        trials = [row for row in tables.get("loads", []) if row[f"{metric}_seconds"]]
+        if trials:
+            yield _latency_plot(title, metric, trials, slo_seconds=setup[f"slo_{metric}_seconds"])
+
+    memory_bars = {}
+    for row in tables.get("pools", []):
+        if row["weight_bytes"]:  # The row of the encode workers has no memory figures.
+            gigabytes = {part: row[f"{part}_bytes"] / 1e9 for part in MEMORY_PARTS if row[f"{part}_bytes"]}
+            memory_bars[row["role"]] = gigabytes
+    if memory_bars:
+        yield _stacked_bars("Memory of a rank", "The block pool takes the memory that is left.", "GB", memory_bars)
+
+    layout_bars = {}
+    for index, row in enumerate(tables.get("candidates", [])):
+        label = f"prefill {row['prefill']}; decode {row['decode']}; {row['cache']}"
+        series = "chosen" if index == 0 else "others"
+        layout_bars[label] = {series: row["device_tokens_per_second"]}
+    if layout_bars:
+        caption = "These are estimates for a steady flow of average requests."
+        yield _stacked_bars("Layouts", caption, "tokens a second for each device", layout_bars)
 
 
-def _latency(title: str, measure: str, loads: Rows, target: float) -> Figure:
+def _latency_plot(title: str, metric: str, trials: list[dict[str, Any]], slo_seconds: float) -> Plot:
+    plot = Plot(title, "Each dot is a simulation. The level line is the target.")
+    rates = [row["requests_per_second"] for row in trials]
     curves = {
-        name: [(row["requests_per_second"], row[f"{measure}{ending}_seconds"]) for row in loads]
-        for name, ending in (("median", ""), ("99th percentile", "_p99"))
+        "median": [row[f"{metric}_seconds"] for row in trials],
+        "99th percentile": [row[f"{metric}_p99_seconds"] for row in trials],
     }
-    across = Axis(
-        "requests a second, to the simulated workers", 0, 1.1 * loads[-1]["requests_per_second"], units.number
-    )
-    up = Axis("", 0, 1.1 * max(target, *(y for _, y in curves["99th percentile"])), units.seconds)
-    figure = Figure(title, "Each dot is a simulation. The level line is the target.", across, up)
-    figure.line((0, target), (across.high, target))
-    for name, points in curves.items():
-        figure.line(*points, kind="grid")
-        for point in points:
-            figure.dot(*point, 5, name, units.seconds(point[1]))
-    return figure
+    for series, latencies in curves.items():
+        plot.axes.plot(rates, latencies, color=plot.color(series), alpha=0.4)
+        points = zip(rates, latencies, strict=True)
+        plot.add_dots([Dot(rate, seconds, series, tooltip=units.seconds(seconds)) for rate, seconds in points])
+    plot.axes.axhline(slo_seconds)
+    plot.axes.set_xlim(0, 1.1 * max(rates))
+    plot.axes.set_ylim(0, 1.1 * max(slo_seconds, *curves["99th percentile"]))
+    label_axis(plot.axes.xaxis, "requests a second, to the simulated workers", units.number)
+    label_axis(plot.axes.yaxis, "", units.seconds)
+    return plot
 
 
-def _bars(title: str, caption: str, unit: str, bars: dict[str, dict[str, float]]) -> Figure:
-    across = Axis(unit, 0, 1.05 * max(sum(parts.values()) for parts in bars.values()) or 1, units.number)
-    figure = Figure.by_row(title, caption, across, list(bars))
-    for index, parts in enumerate(bars.values()):
-        middle, left = len(bars) - index - 0.5, 0.0
-        for part, size in parts.items():
-            figure.box((left, left := left + size), (middle - 0.35, middle + 0.35), part, units.number(size))
-    return figure
+def _stacked_bars(title: str, caption: str, x_label: str, bars: dict[str, dict[str, float]]) -> Plot:
+    """`bars` maps each row's label to the lengths of its segments, by series."""
+    plot = Plot.with_rows(title, caption, list(bars))
+    boxes = []
+    for index, segments in enumerate(bars.values()):
+        left = 0.0
+        for series, length in segments.items():
+            boxes.append(Box((left, left + length), (index - 0.35, index + 0.35), series, units.number(length)))
+            left += length
+    plot.add_boxes(boxes)
+    plot.axes.set_xlim(0, 1.05 * max(box.x[1] for box in boxes) or 1)
+    label_axis(plot.axes.xaxis, x_label, units.number)
+    return plot

@@ -1,173 +1,92 @@
-"""The plots that a report's tables allow."""
+"""Chooses the plots for a report from the tables that it has, and draws those of `check` and `bench`."""
 
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from headrace.core.sizes import ceil_div
 from headrace.feedback import units
-from headrace.feedback.page import plans
-from headrace.feedback.page.figure import COLOURS, Axis, Figure
-from headrace.feedback.page.trajectory import trajectory
+from headrace.feedback.page.plans import plan_plots
+from headrace.feedback.page.svg import BLUE, BROWN, GREEN, RED, Box, Dot, Plot, label_axis, shorten
+from headrace.feedback.page.traces import trace_plots
+from headrace.feedback.page.trajectory import trajectory_plot
 from headrace.feedback.report import Report
-from headrace.feedback.trace.attribution import CAUSES
 
-Rows = list[dict[str, Any]]
-MOST_COLUMNS = 480  # of the timeline; more steps than these are merged
-LABELLED_OPS = 3
+# An op's error divided by its tolerance is clamped to this range, so that zero and infinity fit a logarithmic axis.
+MIN_ERROR_RATIO = 1e-3
+MAX_ERROR_RATIO = 1e6
 
 
-def plots_of(report: Report) -> Iterator[Figure]:
-    tables: dict[str, Rows] = report.tables
+def plots_for(report: Report) -> Iterator[Plot]:
+    tables: dict[str, list[dict[str, Any]]] = report.tables
     if report.command == "plan":
-        yield from plans.plots_of(report)
-    if (rows := tables.get("attempts")) and (figure := trajectory(rows)):
-        yield figure
-    if rows := tables.get("steps"):
-        yield _timeline(rows)
-    passes = tables.get("typical_passes", [])
-    for phase in dict.fromkeys(row["phase"] for row in passes):
-        yield _one_pass(phase, passes)
-    if rows := [row for row in tables.get("ops", []) if row["operations_per_second"] and row["bytes_per_second"]]:
-        yield _roofline(rows, report.setup)
-    if rows := tables.get("layer_errors"):
-        yield _layer_errors(rows)
-    if rows := tables.get("op_errors"):
-        yield _op_errors(rows)
-    if rows := [row for row in tables.get("comparisons") or tables.get("op_times", []) if "b_over_a" in row]:
-        yield _intervals(rows)
+        yield from plan_plots(report)
+    if tables.get("attempts"):
+        trajectory = trajectory_plot(tables["attempts"])
+        if trajectory:
+            yield trajectory
+    yield from trace_plots(report)
+    if tables.get("layer_errors"):
+        yield _layer_error_plot(tables["layer_errors"])
+    if tables.get("op_errors"):
+        yield _op_error_plot(tables["op_errors"])
+    comparisons = [row for row in tables.get("comparisons") or tables.get("op_times", []) if "b_over_a" in row]
+    if comparisons:
+        yield _comparison_plot(comparisons)
 
 
-def _percent(value: float) -> str:
-    return f"{value:.0%}"
-
-
-def _timeline(steps: Rows) -> Figure:
-    end = steps[-1]["start_seconds"] + steps[-1]["seconds"]
-    caption = "Each column is a step, as wide as it was long, and shows what its time went to."
-    figure = Figure("Timeline", caption, Axis("time", 0, end, units.seconds), Axis("of the step", 0, 1, _percent), 240)
-    merged = ceil_div(len(steps), MOST_COLUMNS)
-    for own in (steps[first : first + merged] for first in range(0, len(steps), merged)):
-        across, below = (own[0]["start_seconds"], own[-1]["start_seconds"] + own[-1]["seconds"]), 0.0
-        whole = sum(step["seconds"] for step in own)
-        for cause, colour in zip(CAUSES, COLOURS, strict=True):
-            if time := sum(step.get(f"{cause}_seconds", 0) for step in own):
-                figure.legend[cause] = colour
-                tip = f"{cause}: {units.seconds(time)} of {units.seconds(whole)}"
-                figure.box(across, (below, below := below + time / whole), cause, tip)
-    return figure
-
-
-def _one_pass(phase: str, passes: Rows) -> Figure:
-    totals: Counter[str] = Counter()
-    for row in passes:
-        totals[row["op"]] += row["seconds"]
-    named = dict(zip((op for op, _ in totals.most_common(len(COLOURS) - 1)), COLOURS, strict=False))
-    rows = [row for row in passes if row["phase"] == phase]
-    end = max(row["start_seconds"] + row["seconds"] for row in rows)
-    caption = "Each box is an op. What it lacks in height is the time that threads waited; a gap is Python."
-    axes = Axis("time", 0, end, units.seconds), Axis("threads busy", 0, 1, _percent)
-    figure = Figure(f"A typical {phase} pass", caption, *axes, height=180, legend=named | {"other": COLOURS[-1]})
-    for row in rows:
-        across, tip = (row["start_seconds"], row["start_seconds"] + row["seconds"]), units.seconds(row["seconds"])
-        series = row["op"] if row["op"] in named else "other"
-        figure.box(across, (0, row["busy_share"]), series, f"{row['op']} {row['layer'] or ''}: {tip}")
-    return figure
-
-
-def _roofline(ops: Rows, setup: dict[str, Any]) -> Figure:
-    bandwidth, ending = setup["memory_bytes_per_second"] / 1e9, "_operations_per_second"
-    peaks = {name.removesuffix(ending): value / 1e9 for name, value in setup.items() if name.endswith(ending)}
-    points = [(r["operations_per_second"] / r["bytes_per_second"], r["operations_per_second"] / 1e9) for r in ops]
-    across = Axis(
-        "operations a byte",
-        min(0.2, *(x for x, _ in points)) / 1.5,
-        max(100, *(x for x, _ in points)) * 3,
-        units.number,
-        True,
-    )
-    up = Axis(
-        "Gop/s",
-        min(1, *(y for _, y in points)) / 1.5,
-        max(*peaks.values(), *(y for _, y in points)) * 2,
-        units.number,
-        True,
-    )
-    caption = (
-        f"The slope is memory at {units.number(bandwidth)} GB/s. A dot's area is its op's time. "
-        "An op that touches only activations reads from the cache, and may lie above the slope."
-    )
-    figure, longest = Figure("Roofline", caption, across, up, 440), max(row["seconds"] for row in ops)
-    start = max(across.low, up.low / bandwidth)
-    figure.line((start, start * bandwidth), (max(peaks.values()) / bandwidth, max(peaks.values())))
-    for peak in set(peaks.values()):
-        figure.line((peak / bandwidth, peak), (across.high, peak))
-    levels = sorted(peaks.values(), reverse=True)
-    for peak, above in zip(levels, [None, *levels], strict=False):
-        if peak != above:
-            names = " and ".join(name for name, own in peaks.items() if own == peak)
-            is_crowded = above is not None and above < 1.4 * peak
-            figure.text(across.high, peak, f"{names} {units.number(peak)}", "end", dy=14 if is_crowded else -5)
-    for row, point in zip(ops, points, strict=True):
-        tip = (
-            f"{row['op']} {row['layer']}: {units.seconds(row['seconds'])}, {row['roofline_share']:.0%} of the roofline"
-        )
-        figure.dot(*point, 2 + 14 * (row["seconds"] / longest) ** 0.5, row["phase"], tip)
-    for number, point in enumerate(points[:LABELLED_OPS], 1):
-        figure.text(*point, str(number), "middle")
-    figure.caption += " Most to win: " + "; ".join(
-        f"{n} {r['op']} {r['layer']}" for n, r in enumerate(ops[:LABELLED_OPS], 1)
-    )
-    return figure
-
-
-def _layer_errors(rows: Rows) -> Figure:
-    up = Axis("mean KL from float32", 0, max(row["kl"] or 0 for row in rows) * 1.05 or 1, units.number)
-    figure = Figure("Error by layer", "Each part is rounded alone.", Axis("layer", 0, len(rows)), up)
+def _layer_error_plot(rows: list[dict[str, Any]]) -> Plot:
+    plot = Plot("Error by layer", "Each part of the model is quantised alone.")
+    boxes = []
+    tick_labels = []
     for index, row in enumerate(rows):
         name = row["layer"].removeprefix("layers.")
-        tip = f"{row['layer']}: {units.cell('share', row['share'])} of the error"
-        figure.box((index + 0.1, index + 0.9), (0, row["kl"] or 0), "layers" if name.isdigit() else name, tip)
-        if name.isdigit() or len(rows) < 20:
-            figure.text(index + 0.5, 0, name, "middle", dy=16)
-    return figure
+        series = "layers" if name.isdigit() else name
+        tooltip = f"{row['layer']}: {units.cell('share', row['share'])} of the error"
+        boxes.append(Box((index - 0.4, index + 0.4), (0, row["kl"] or 0), series, tooltip))
+        # Among many bars only a number fits under each. The legend names the others.
+        tick_labels.append(shorten(name) if name.isdigit() or len(rows) < 20 else "")
+    plot.add_boxes(boxes)
+    plot.axes.set_xticks(range(len(rows)), tick_labels)
+    plot.axes.set_xlabel("layer")
+    plot.axes.set_xlim(-0.5, len(rows) - 0.5)
+    plot.axes.set_ylim(0, 1.05 * max(row["kl"] or 0 for row in rows) or 1)
+    label_axis(plot.axes.yaxis, "mean KL from float32", units.number)
+    return plot
 
 
-def _by_row(title: str, caption: str, across: Axis, names: list[str]) -> Figure:
-    figure = Figure.by_row(title, caption, across, names)
-    figure.line((1, 0), (1, len(names)))
-    return figure
-
-
-def _op_errors(rows: Rows) -> Figure:
-    # An error that is infinite has no number in JSON.
-    excesses = [min(1e6, row["error"] / row["tolerance"]) if row["error"] is not None else 1e6 for row in rows]
-    across = Axis("worst error over its tolerance", 1e-3, max(10, *excesses) * 2, units.number, log=True)
-    figure = _by_row("Ops against their references", "Exact ops lie on the left edge.", across, [r["op"] for r in rows])
-    figure.legend = {"within": COLOURS[2], "wrong": COLOURS[5]}
-    for index, excess in enumerate(excesses):
-        figure.dot(excess, len(rows) - index - 0.5, 5, "wrong" if excess > 1 else "within", units.number(excess))
-    return figure
-
-
-def _intervals(rows: Rows) -> Figure:
-    names = [row.get("metric") or f"{row['op']} {row['layer']}, {row['step']}" for row in rows]
-    low, high = (
-        min(0.9, *(min(r["low"], r["control"]) for r in rows)),
-        max(1.1, *(max(r["high"], r["control"]) for r in rows)),
-    )
-    across = Axis("B over A", low - (high - low) / 20, high + (high - low) / 20, units.number)
-    figure = _by_row("B against A", "Each bar is a 99% interval.", across, names)
-    figure.legend = {
-        "B is better": COLOURS[2],
-        "B is worse": COLOURS[5],
-        "no difference": COLOURS[8],
-        "A over A": COLOURS[0],
-    }
+def _op_error_plot(rows: list[dict[str, Any]]) -> Plot:
+    plot = Plot.with_rows("Ops against their references", "Exact ops lie on the left edge.", [r["op"] for r in rows])
+    plot.legend = {"within": GREEN, "wrong": RED}
+    dots = []
     for index, row in enumerate(rows):
-        middle = len(rows) - index - 0.5
-        figure.box(
-            (row["low"], row["high"]), (middle - 0.25, middle + 0.25), row["verdict"], units.number(row["b_over_a"])
-        )
-        figure.dot(row["control"], middle, 3, "A over A", units.number(row["control"]))
-    return figure
+        # JSON has no infinity, so an infinite error is stored as null.
+        ratio = MAX_ERROR_RATIO if row["error"] is None else min(MAX_ERROR_RATIO, row["error"] / row["tolerance"])
+        series = "wrong" if ratio > 1 else "within"
+        dots.append(Dot(max(ratio, MIN_ERROR_RATIO), index, series, tooltip=units.number(ratio)))
+    plot.add_dots(dots)
+    plot.axes.axvline(1)
+    plot.axes.set_xscale("log")
+    plot.axes.set_xlim(MIN_ERROR_RATIO, 2 * max(10, *(dot.x for dot in dots)))
+    label_axis(plot.axes.xaxis, "worst error over its tolerance", units.number)
+    return plot
+
+
+def _comparison_plot(rows: list[dict[str, Any]]) -> Plot:
+    labels = [row.get("metric") or f"{row['op']} {row['layer']}, {row['step']}" for row in rows]
+    plot = Plot.with_rows("B against A", "Each bar is a 99% interval.", labels)
+    plot.legend = {"B is better": GREEN, "B is worse": RED, "no difference": BROWN, "A over A": BLUE}
+    intervals = []
+    controls = []
+    for index, row in enumerate(rows):
+        tooltip = units.number(row["b_over_a"])
+        intervals.append(Box((row["low"], row["high"]), (index - 0.25, index + 0.25), row["verdict"], tooltip))
+        controls.append(Dot(row["control"], index, "A over A", units.number(row["control"]), radius=3))
+    plot.add_boxes(intervals)
+    plot.add_dots(controls)
+    plot.axes.axvline(1)
+
+    low = min(0.9, *(min(row["low"], row["control"]) for row in rows))
+    high = max(1.1, *(max(row["high"], row["control"]) for row in rows))
+    margin = (high - low) / 20
+    plot.axes.set_xlim(low - margin, high + margin)
+    label_axis(plot.axes.xaxis, "B over A", units.number)
+    return plot

@@ -1,31 +1,46 @@
-"""The plot of a run of `optimize`."""
+"""The plot of `headrace optimize`: the objective's metric over time, with a dot for each attempt."""
 
 from typing import Any
 
 from headrace.feedback import units
-from headrace.feedback.page.figure import COLOURS, Axis, Figure
+from headrace.feedback.page.svg import GREEN, LIGHT_GRAY, Dot, Plot, label_axis
 
 
-def trajectory(rows: list[dict[str, Any]]) -> Figure | None:
-    best = next(column for column in rows[0] if column.startswith("best_"))
-    own = best.removeprefix("best_")
-    if not (measured := [row for row in rows if row[own]]):
+def trajectory_plot(attempts: list[dict[str, Any]]) -> Plot | None:
+    """Return None if no attempt got as far as being timed."""
+    best_column = next(column for column in attempts[0] if column.startswith("best_"))
+    column = best_column.removeprefix("best_")
+    timed = [row for row in attempts if row[column]]
+    if not timed:
         return None
-    first = measured[0]
-    level = first[own] / first["gain"] ** units.direction(own)
-    across = Axis("time", 0, rows[-1]["seconds"] * 1.03, units.seconds)
-    up = Axis(units.heading(own), 0, max(level, *(row[own] for row in measured)) * 1.15, units.number)
     caption = (
         "The line is the best state: the first measurement, times each accepted ratio since. "
-        "A dot on the floor was rejected before it was timed."
+        "A dot at zero was rejected before it was timed."
     )
-    figure = Figure("Trajectory", caption, across, up, legend={"accepted": COLOURS[2], "rejected": COLOURS[10]})
-    points = [(0.0, level)]
-    for row in rows:
-        points += [(row["seconds"], points[-1][1]), (row["seconds"], row[best] or points[-1][1])]
-    figure.line(*points)
-    for row in rows:
-        tip = f"{row['attempt']}. {row['hypothesis']}: {row['reason']}"
-        figure.dot(row["seconds"], row[own] or 0, 5, "accepted" if row["accepted"] else "rejected", tip)
-        figure.text(row["seconds"], row[own] or 0, str(row["attempt"]), "middle", dy=-9)
-    return figure
+    plot = Plot("Trajectory", caption)
+    plot.legend = {"accepted": GREEN, "rejected": LIGHT_GRAY}
+
+    # The table has no row for the initial state, so its value is worked back from the first timed attempt's gain.
+    initial_value = timed[0][column] / timed[0]["gain"] ** units.direction(column)
+    times = [0.0]
+    best_values = [initial_value]
+    dots = []
+    for row in attempts:
+        times.append(row["seconds"])
+        best_values.append(row[best_column] or best_values[-1])
+        dot = Dot(
+            x=row["seconds"],
+            y=row[column] or 0,
+            series="accepted" if row["accepted"] else "rejected",
+            tooltip=f"{row['attempt']}. {row['hypothesis']}: {row['reason']}",
+        )
+        dots.append(dot)
+        plot.axes.annotate(str(row["attempt"]), (dot.x, dot.y), xytext=(0, 9), textcoords="offset points", ha="center")
+    plot.axes.step(times, best_values, where="post")
+    plot.add_dots(dots)
+
+    plot.axes.set_xlim(0, 1.03 * times[-1] or 1)
+    plot.axes.set_ylim(0, 1.15 * max(initial_value, *(dot.y for dot in dots)))
+    label_axis(plot.axes.xaxis, "time", units.seconds)
+    label_axis(plot.axes.yaxis, units.heading(column), units.number)
+    return plot
