@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from headrace.api import server
 from headrace.api.admission import AdmissionControl
 from headrace.api.app import create_app
-from headrace.feedback.trace.routes import Traceable
+from headrace.cli.tracing import with_trace_routes
 from headrace.service.service import Service
 
 
@@ -17,7 +17,7 @@ def serve_in_thread(
 ) -> Iterator[str]:
     """Its URL, on loopback. The service is closed with it."""
     gate = AdmissionControl(service, api_key, max_queued)
-    app = Traceable(create_app(service, gate, allowed_origins), service)
+    app = with_trace_routes(create_app(service, gate, allowed_origins), service)
     with server.bind("127.0.0.1", 0) as listener:
         listener.listen()
         running = server.ApiServer(app, service, gate)

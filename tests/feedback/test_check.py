@@ -1,4 +1,9 @@
+"""`headrace check`: right models pass every stage, and each planted fault is found at its place."""
+
+import json
 import shutil
+import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,9 +25,14 @@ from headrace.service.loading import Loader
 from headrace.text.tokenizer import Tokenizer
 from standins import TOY
 
+# The first release wrote these reproducers. `expected.json` has the absolute sum of each output that it computed.
+RELEASED_CASES = Path(__file__).parent / "data/cases_v1.zip"
 
-def run(folder, out, options=None, **scope):
-    return check(Target(str(folder), Options(**options or {})), CheckOptions(**dict(length=256, folder=out) | scope))
+
+def run(model, out, options=None, length=256, **flags):
+    """Checks a model, and saves any reproducers in `out`."""
+    target = Target(str(model), Options(**(options or {})))
+    return check(target, CheckOptions(length=length, folder=out, **flags))
 
 
 def test_a_right_model_passes_every_stage(small, tmp_path):
@@ -30,7 +40,7 @@ def test_a_right_model_passes_every_stage(small, tmp_path):
     assert not report.alarms and not report.skipped and not list(tmp_path.iterdir())
     assert tuple(row["stage"] for row in report.tables["stages"]) == tuple(name for name in STAGES if name != "ranks")
     unchecked = OP_PARAMETERS.keys() - vars(DistributedOps).keys() - {row["op"] for row in report.tables["op_errors"]}
-    # The splits cover the first, and the others are of other families.
+    # The `splits` stage covers `copy_blocks`, and only other model families use the other four ops.
     assert unchecked == {"copy_blocks", "rotary_angles", "place_tokens", "axial_angles", "sigmoid_gate"}
     assert [row["error"] for row in report.tables["splits"]] == [0] * 8
     assert sum(row["share"] for row in report.tables["layer_errors"]) == pytest.approx(1)
@@ -58,9 +68,12 @@ def test_the_torch_back_end_is_held_to_a_tolerance(tmp_path):
 
 
 def test_quality_on_a_real_model_is_what_transformers_gives(smollm, tmp_path):
-    (text := tmp_path / "text").write_text(prose := standard_texts()["prose"][0], encoding="utf-8")
+    prose = standard_texts()["prose"][0]
+    text = tmp_path / "text"
+    text.write_text(prose, encoding="utf-8")
     report = run(smollm, tmp_path, stages=("oracle", "quality"), text=text, text_length=300)
-    tokens, quality = torch.tensor([Tokenizer(smollm).encode(prose[:5000])[:301]]), report.tables["quality"][-1]
+    tokens = torch.tensor([Tokenizer(smollm).encode(prose[:5000])[:301]])
+    quality = report.tables["quality"][-1]
     with torch.no_grad():
         exact = AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)(tokens, labels=tokens).loss.exp()
     assert quality["perplexity"] / (1 + quality["perplexity_rise_share"]) == pytest.approx(float(exact), rel=1e-3)
@@ -82,6 +95,35 @@ def test_a_reproducer_runs_without_the_model_and_passes_once_the_fault_is_gone(s
         assert check(Target(path), CheckOptions()).alarms[0].place.op == DRILLS[name].place
     assert not check(Target(path), CheckOptions()).alarms
     assert sum(each.stat().st_size for each in tmp_path.iterdir()) < 500_000
+
+
+def stored_tags(value):
+    """Returns the type tags in a reproducer's stored form, each with the names of its fields."""
+    if isinstance(value, dict):
+        tags = {(value["kind"], *value.get("fields", ()))} if "kind" in value else set()
+        return tags.union(*map(stored_tags, value.values()))
+    if isinstance(value, list | tuple):
+        return set().union(*map(stored_tags, value))
+    return set()
+
+
+def test_reproducers_from_the_release_give_its_results_and_are_saved_with_its_tags(tmp_path):
+    with zipfile.ZipFile(RELEASED_CASES) as archive:
+        archive.extractall(tmp_path)
+    expected = json.loads((tmp_path / "expected.json").read_text())
+    released_tags = set()
+    for op, sums in expected.items():
+        path = tmp_path / f"{op}.case"
+        case = reproducer.load(path)
+        outputs = case.run(REFERENCE)
+        assert {part: float(rows.abs().sum()) for part, rows in outputs.items()} == pytest.approx(sums, rel=1e-2)
+        assert not check(Target(str(path)), CheckOptions()).alarms
+
+        tags = stored_tags(torch.load(path, weights_only=True))
+        reproducer.save(case, tmp_path / "saved again")
+        assert stored_tags(torch.load(tmp_path / "saved again", weights_only=True)) == tags
+        released_tags |= tags
+    assert {tag for tag, *_ in released_tags} == {"bytes", *reproducer.TYPES_BY_TAG}
 
 
 def test_a_split_names_the_first_op_that_diverges(small, tmp_path):
@@ -113,15 +155,15 @@ def test_a_damaged_packed_copy_is_found_and_a_bare_one_says_what_it_skips(toy_co
 
 
 @pytest.mark.parametrize(
-    ("scope", "message"),
+    ("flags", "message"),
     [(dict(stages=["opps"]), "no stage 'opps'"), (dict(op="matmul"), "no op 'matmul'"), (dict(length=9), "at least")],
 )
-def test_a_scope_that_cannot_be_met(scope, message, tmp_path):
+def test_flags_that_cannot_be_met_are_named(flags, message, tmp_path):
     with pytest.raises(LoadError, match=message):
-        run(TOY, tmp_path, **scope)
+        run(TOY, tmp_path, **flags)
 
 
-def test_files_that_are_not_cases(tmp_path):
+def test_a_file_that_is_not_a_reproducer_is_refused(tmp_path):
     path = tmp_path / "x.case"
     for stored, message in (({"version": 2}, "has version 2"), ([1], "not a case"), (Options(), "not a case")):
         torch.save(stored, path)

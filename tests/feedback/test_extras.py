@@ -1,4 +1,4 @@
-"""The commands, installed without the extras."""
+"""What the commands say when an optional extra that they need is not installed."""
 
 import subprocess
 import sys
@@ -10,9 +10,9 @@ from standins import TOY
 EXTRAS = {"agent": "mcp openai optuna tomli_w", "cluster": "ray", "gpu": "triton"}
 
 
-def run(folder, arguments, hidden):
-    """A module that is None in `sys.modules` can be neither found nor imported."""
-    hide = f"import sys; sys.modules.update(dict.fromkeys({hidden.split()}))"
+def run(folder, arguments, hidden_modules):
+    """Runs `headrace` as if these modules were missing. One that is None in `sys.modules` cannot be imported."""
+    hide = f"import sys; sys.modules.update(dict.fromkeys({hidden_modules.split()}))"
     code = f"{hide}; from headrace.cli.main import main; main()"
     words = [str(TOY) if word == "MODEL" else word for word in arguments.split()]
     return subprocess.run([sys.executable, "-c", code, *words], cwd=folder, capture_output=True, text=True, timeout=120)
@@ -33,6 +33,6 @@ def run(folder, arguments, hidden):
     ],
 )
 def test_a_missing_extra_is_named_in_one_line_before_torch_is_imported(tmp_path, arguments, extra):
-    done = run(tmp_path, arguments, f"torch {EXTRAS[extra]}")
-    assert done.returncode == 1 and done.stderr.endswith(f"pip install 'headrace[{extra}]'\n"), done.stderr
-    assert done.stderr.count("\n") == 1 and not list(tmp_path.iterdir())
+    process = run(tmp_path, arguments, f"torch {EXTRAS[extra]}")
+    assert process.returncode == 1 and process.stderr.endswith(f"pip install 'headrace[{extra}]'\n"), process.stderr
+    assert process.stderr.count("\n") == 1 and not list(tmp_path.iterdir())

@@ -1,4 +1,7 @@
-"""The analysis runs on captures that are written out here, and the recording on a real engine. Nothing is timed."""
+"""`headrace trace`. The analysis is tested on hand-written captures, and the recording on a real engine.
+
+No test depends on how long anything takes.
+"""
 
 import gzip
 import json
@@ -7,6 +10,7 @@ from collections import Counter
 
 import httpx
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
@@ -21,12 +25,13 @@ from headrace.feedback.report import Place
 from headrace.feedback.servers import ServerClient
 from headrace.feedback.target import Target
 from headrace.feedback.trace import attribution
-from headrace.feedback.trace.access import fetch_token
-from headrace.feedback.trace.capture import ENGINE, Capture, Interval, OpRun, Pass, Site, Suspect, Tick
+from headrace.feedback.trace.capture import ENGINE, CallSite, Capture, GilSample, GilSuspect, Interval, ModelPass, OpRun
 from headrace.feedback.trace.findings import analyze
+from headrace.feedback.trace.gil_stalls import gil_holders
 from headrace.feedback.trace.perfetto import write_timeline
 from headrace.feedback.trace.recorder import ServiceRecorder
-from headrace.feedback.trace.stalls import holders
+from headrace.feedback.trace.run import fetch_token
+from headrace.ops.reference import Ops
 from headrace.service.loading import Loader
 from headrace.service.local import LocalService
 from standins import TOY
@@ -35,25 +40,41 @@ from tests.support import random_tokens, scored
 MS = 1_000_000
 MACHINE = Machine(1e9, 1e11, {"int8": 1e12, "float32": 1e11})
 SITES = [
-    Site(Place(op="linear", layer="layers.0.qkv"), Formula(Format.INT8, weight_bytes=5_000_000), 1),
-    Site(Place(op="gated_norm", layer="layers.0.o_norm"), Formula(row_operations=1_000_000), 1),
+    CallSite(Place(op="linear", layer="layers.0.qkv"), Formula(Format.INT8, weight_bytes=5_000_000), 1),
+    CallSite(Place(op="gated_norm", layer="layers.0.o_norm"), Formula(row_operations=1_000_000), 1),
 ]
+STEP_STARTS = range(0, 200 * MS, 20 * MS)
 
 
-def steps(norm_ms, extra=(), ticks=()):
-    """Ten steps of 20 ms and then 100 ms without requests. The product takes 6 ms and needs 5; the norm needs 0.01."""
-    intervals, passes, ops = [Interval("no requests", ENGINE, 200 * MS, 300 * MS), *extra], [], []
-    for index, at in enumerate(range(0, 200 * MS, 20 * MS)):
+def ten_steps(norm_ms, more_intervals=(), gil_samples=()):
+    """Returns a capture of ten steps of 20 ms, followed by 100 ms without requests.
+
+    In each step, a matrix product takes 6 ms and needs 5 at the roofline, and a norm takes `norm_ms` and needs 0.01.
+    """
+    intervals = [Interval("no requests", ENGINE, 200 * MS, 300 * MS), *more_intervals]
+    passes = []
+    ops = []
+    norm_time = int(norm_ms * MS)
+    for index, at in enumerate(STEP_STARTS):
         intervals += [Interval("step", ENGINE, at, at + 20 * MS), Interval("run", ENGINE, at + 3 * MS, at + 19 * MS)]
-        passes.append(Pass(at + 3 * MS, at + 19 * MS, False, [Extent(index, 1)], 0))
+        passes.append(ModelPass(at + 3 * MS, at + 19 * MS, False, [Extent(index, 1)], 0))
         ops.append(OpRun(0, index, 1, at + 3 * MS, at + 9 * MS, 0, [6 * MS, 4 * MS]))
-        ops.append(OpRun(1, index, 1, at + 9 * MS, at + 9 * MS + (length := int(norm_ms * MS)), 0, [length, length]))
-    timing = dict(intervals=intervals, passes=passes, ops=ops, ticks=list(ticks))
-    return Capture(start=0, end=310 * MS, backend="", machine=MACHINE, sites=SITES, **timing)
+        ops.append(OpRun(1, index, 1, at + 9 * MS, at + 9 * MS + norm_time, 0, [norm_time, norm_time]))
+    return Capture(
+        start=0,
+        end=310 * MS,
+        backend="",
+        machine=MACHINE,
+        sites=SITES,
+        intervals=intervals,
+        passes=passes,
+        ops=ops,
+        gil_samples=list(gil_samples),
+    )
 
 
 def test_every_nanosecond_has_one_cause():
-    causes = attribution.attribute_time(steps(2)).causes
+    causes = attribution.attribute_time(ten_steps(2)).causes
     assert {cause: time / MS for cause, time in causes.items()} == {
         attribution.MEMORY: 50,
         attribution.THREADS_IDLE: 10,
@@ -65,10 +86,10 @@ def test_every_nanosecond_has_one_cause():
     }
 
 
-def test_the_top_line_is_the_most_to_win_and_not_the_longest():
-    report = analyze(steps(0.1), Target("m"))
+def test_findings_are_ordered_by_the_time_to_save_and_not_by_the_time_taken():
+    report = analyze(ten_steps(0.1), Target("m"))
     assert not report.alarms and [each.kind for each in report.findings] == ["dispatch", "scheduling", "op"]
-    first = analyze(steps(5), Target("m")).findings[0]
+    first = analyze(ten_steps(5), Target("m")).findings[0]
     assert (first.severity, first.place.op, first.next) == (
         "alarm",
         "gated_norm",
@@ -76,17 +97,15 @@ def test_the_top_line_is_the_most_to_win_and_not_the_longest():
     )
 
 
-def test_disk_work_that_stops_streams_is_an_alarm():
-    reads = [
-        Interval("disk read beside streams", ENGINE, at + 10 * MS, at + 18 * MS) for at in range(0, 200 * MS, 20 * MS)
-    ]
-    assert [finding.kind for finding in analyze(steps(0.1, reads), Target("m")).alarms] == ["disk"]
+def test_disk_work_that_stalls_decoding_is_an_alarm():
+    reads = [Interval("disk read beside streams", ENGINE, at + 10 * MS, at + 18 * MS) for at in STEP_STARTS]
+    assert [finding.kind for finding in analyze(ten_steps(0.1, reads), Target("m")).alarms] == ["disk"]
 
 
-def test_the_engine_is_not_blamed_for_a_gil_that_it_had_let_go():
-    suspects = [Suspect(ENGINE, "library.py:1", 9 * MS), Suspect("tokeniser", "chat.py:7", 5 * MS)]
-    ticks = [Tick(at + 3 * MS, at + 8 * MS, {}, suspects) for at in range(0, 200 * MS, 20 * MS)]
-    (alarm,) = analyze(steps(0.1, ticks=ticks), Target("m")).alarms
+def test_the_engine_is_not_blamed_for_a_gil_that_it_had_released():
+    suspects = [GilSuspect(ENGINE, "library.py:1", 9 * MS), GilSuspect("tokeniser", "chat.py:7", 5 * MS)]
+    samples = [GilSample(at + 3 * MS, at + 8 * MS, {}, suspects) for at in STEP_STARTS]
+    (alarm,) = analyze(ten_steps(0.1, gil_samples=samples), Target("m")).alarms
     assert (alarm.place.thread, alarm.place.source) == ("tokeniser", "chat.py:7")
 
 
@@ -102,6 +121,7 @@ def test_a_span_costs_the_operations_of_its_rows_one_by_one(start, rows, per_ent
 
 
 def record(llm, work):
+    """Traces `work`. Returns the capture, after a round trip through JSON, and the work's result."""
     service = llm._service
     recorder = service.thread.between_steps(lambda: ServiceRecorder(service, 60)).result()
     result = work()
@@ -112,14 +132,20 @@ def record(llm, work):
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_recording_sees_every_op_changes_no_token_and_leaves_nothing_behind(backend, tmp_path):
     with LLM(TOY, backend=backend, speculate="mtp", prefix_cache=False, threads=2) as llm:
-        watched = (llm._service.engine, llm._service.runner, llm._service.runner.ops, llm._service.input_processor)
-        wanted, before = llm.generate(random_tokens(70), scored()), [set(vars(each)) for each in watched]
-        capture, got = record(llm, lambda: llm.generate(random_tokens(70), scored()))
-        assert got == wanted if backend == "native" else got.token_ids == wanted.token_ids
-        assert before == [set(vars(each)) for each in watched]
-    assert "headrace-watcher" not in {thread.name for thread in threading.enumerate()}
+        service = llm._service
+        expected = llm.generate(random_tokens(70), scored())
+        watched = (service.engine, service.runner, service.runner.ops, service.input_processor)
+        attributes_before = [set(vars(each)) for each in watched]
+        capture, actual = record(llm, lambda: llm.generate(random_tokens(70), scored()))
+        assert actual.token_ids == expected.token_ids
+        if backend == "native":
+            assert actual == expected
+        assert attributes_before == [set(vars(each)) for each in watched]
+        assert service.hooks.on_output is None
+        assert not service.runner.hooks.listeners and not service.runner.hooks.enforce_eager
+    assert "headrace-gil-monitor" not in {thread.name for thread in threading.enumerate()}
     assert {attribution.phase_of(each) for each in capture.passes} == {"prefill", "decode", "draft"}
-    first = [run for run in capture.ops if run.within == 0]
+    first = [run for run in capture.ops if run.pass_index == 0]
     counts = Counter(capture.sites[run.site].place.op for run in first)
     assert (counts["delta_rule"], counts["attention"], counts["sample"]) == (2, 2, 1)
     assert all(capture.passes[0].start <= run.start <= run.end <= capture.passes[0].end for run in first)
@@ -136,23 +162,47 @@ def test_costs_add_up_to_the_weights_and_count_the_experts_that_were_read(small)
         capture, _ = record(llm, lambda: llm.generate([1], SamplingParams(max_tokens=1)))
         model = llm._service.runner.model
     formulas = [(capture.sites[run.site].formula, run.work) for run in capture.ops]
-    assert [work for formula, work in formulas if formula.experts] == [3, 3, 3]  # two routed, and the shared one
+    assert [work for formula, work in formulas if formula.experts] == [3, 3, 3]  # Two are routed, and one is shared.
     listed = sum(formula.weight_bytes + formula.experts * formula.expert_bytes for formula, _ in formulas)
-    weight_bytes = Loader(small, Options()).rank_sizes(lean=True)[0][0]  # without the draft layer and the tower
-    assert 0.97 * weight_bytes < listed + model.embedding.nbytes <= weight_bytes
+    weight_bytes = Loader(small, Options()).rank_sizes(lean=True)[0][
+        0
+    ]  # This leaves out the MTP layer and the vision tower.
+    assert 0.97 * weight_bytes < listed + model.embed_tokens.nbytes <= weight_bytes
+
+
+def test_interceptors_nest_and_each_is_removed_with_its_block():
+    ops = Ops(torch.device("cpu"))
+    seen = []
+
+    def interceptor(label):
+        def intercept(op, run, *arguments):
+            seen.append((label, op))
+            return run(*arguments)
+
+        return intercept
+
+    x = torch.arange(6.0).view(3, 2)
+    with ops.intercept(interceptor("outer")):
+        with ops.intercept(interceptor("inner"), ["take_rows"]):
+            assert ops.take_rows(x, [2]).tolist() == [[4, 5]]
+        with pytest.raises(IndexError), ops.intercept(interceptor("failing")):
+            ops.take_rows(x, [3])
+        ops.take_rows(x, [0])
+    ops.take_rows(x, [0])
+    assert seen == [(label, "take_rows") for label in ("inner", "outer", "failing", "outer", "outer")]
 
 
 def test_a_call_that_holds_the_gil_is_named():
     with plant("held-gil"), LLM(TOY, speculate="off") as llm:
         capture, _ = record(llm, lambda: llm.generate([1], SamplingParams(max_tokens=20, ignore_eos=True)))
-    place = holders(capture)[0].place
+    place = gil_holders(capture)[0].place
     assert (place.op, place.thread) == ("sample", ENGINE) and place.source.startswith("headrace/feedback/drills.py")
 
 
 def test_a_repeated_kernel_is_counted():
     with plant("repeated-normalisation"), LLM(TOY, speculate="off") as llm:
         capture, _ = record(llm, lambda: llm.generate([1], SamplingParams(max_tokens=2)))
-    assert {site.place.op for site in capture.sites if site.kernels > 1} == {"gated_norm"}
+    assert {site.place.op for site in capture.sites if site.num_kernels > 1} == {"gated_norm"}
 
 
 def test_the_routes_take_one_trace_at_a_time_and_not_from_a_local_proxy():
@@ -167,12 +217,12 @@ def test_the_routes_take_one_trace_at_a_time_and_not_from_a_local_proxy():
         http.post("/v1/completions", json={"prompt": "private words", "max_tokens": 3, "stream": True})
         response = http.post("/trace/stop", json=token)
     capture = TypeAdapter(dict[str, Capture]).validate_json(response.content)[""]
-    assert [each.route for each in capture.exchanges] == ["/v1/completions"] and "private" not in response.text
+    assert [each.route for each in capture.requests] == ["/v1/completions"] and "private" not in response.text
     assert {"tokenise", "submit", "add", "schedule"} <= {each.name for each in capture.intervals}
 
 
 def test_a_trace_that_is_never_stopped_ends_by_itself(toy_llm):
     service = toy_llm._service
     recorder = service.thread.between_steps(lambda: ServiceRecorder(service, 0.01)).result()
-    recorder._watcher._thread.join(60)
-    assert not service.thread.between_steps(lambda: recorder.is_recording or "step" in vars(service.engine)).result()
+    recorder._gil_monitor._thread.join(60)
+    assert not service.thread.between_steps(lambda: recorder.is_recording or service.hooks.on_output).result()

@@ -71,9 +71,9 @@ def test_a_trace_sees_the_ops_of_a_pass_that_a_back_end_replays_without_python(m
         runner = llm._service.runner
         monkeypatch.setattr(runner, "_forward", Staged(lambda batch: torch.zeros(batch.rows, 128), 0))
         recorder = RankRecorder(runner)
-        with recorder.attached:
-            llm.generate([1], scored(max_tokens=1))
-    assert "delta_rule" in {site.place.op for site in recorder.own_capture(0).sites}
+        llm.generate([1], scored(max_tokens=1))
+        recorder.detach()
+    assert "delta_rule" in {site.place.op for site in recorder.capture(0).sites}
 
 
 @pytest.mark.parametrize(

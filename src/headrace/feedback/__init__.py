@@ -1,1 +1,1 @@
-"""Dense feedback: is it right (check), where does the time go (trace), and which way is better (bench)."""
+"""The instruments: `check` tests correctness, `trace` profiles, `bench` compares speeds and `plan` sizes a service."""

@@ -1,4 +1,8 @@
-"""Faults to practise on. Each is one that a real port or server shipped, planted from outside the serving code."""
+"""Faults that `--drill NAME` plants, for practising with the instruments and for testing them.
+
+Each is a bug that a real port or server has shipped. They are monkey-patched in, so the serving code has no trace of
+them, and this module is imported only when a drill is asked for.
+"""
 
 import contextlib
 import ctypes
@@ -19,154 +23,179 @@ from headrace.feedback.patching import replaced
 from headrace.layers.build_context import BuildContext
 from headrace.models.glm5_next.model import GlmModel
 from headrace.ops.batch import Batch, StatePool
-from headrace.ops.matrix import STRIP
+from headrace.ops.matrix import STRIP, Matrix
 from headrace.ops.native.ops import NativeOps
 from headrace.ops.reference import Ops
 from headrace.ops.reference.state_access import read_slot, write_slot
-from headrace.ops.types import Norm, Selection
+from headrace.ops.types import Decay, Norm, Selection
 from headrace.ranks import context_parallel
 from headrace.service.loading import Loader
 from headrace.weights.weights import Weights
 
-Patch = contextlib.AbstractContextManager[Any]
-Original = Callable[..., Any]
+Patch = contextlib.AbstractContextManager[Any]  # The fault is in place for as long as this is entered.
+PatchFactory = Callable[[], Sequence[Patch]]
+Original = Callable[..., Any]  # The real method that a faulty one wraps.
 
 
 @dataclass(frozen=True)
 class Drill:
-    patches: Callable[[], Sequence[Patch]]
-    command: str  # that should find it
-    place: str  # which its first finding should name
-    options: dict[str, int]  # that it needs
+    make_patches: PatchFactory
+    command: str  # The command that should find the fault.
+    place: str  # Text that should appear in the place of that command's first finding.
+    options: dict[str, int]  # The flags without which the fault does not show.
 
 
 DRILLS: dict[str, Drill] = {}
+# The drills that last for the life of this process. A patch would be undone if it were garbage-collected.
+_permanent = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
 def plant(name: str) -> Iterator[None]:
-    """In this whole process and the ranks that it starts, for models that are built meanwhile."""
+    """Plants a fault in this process, and in any ranks that it starts, for the models built inside the `with` block."""
     if name not in DRILLS:
         raise LoadError(f"there is no drill {name!r}; there are {', '.join(DRILLS)}")
 
-    def start_ranks(original: Original, rank_executor: MultiprocExecutor, *values: Any) -> None:
-        original(rank_executor, *values)
-        rank_executor.call_followers(_plant_in_a_rank, name)
+    def start_ranks(original: Original, executor: MultiprocExecutor, *args: Any, **kwargs: Any) -> None:
+        original(executor, *args, **kwargs)
+        executor.call_followers(_plant_in_follower, name)
 
     with contextlib.ExitStack() as stack:
-        for patch in (*DRILLS[name].patches(), _around(MultiprocExecutor, "__init__", start_ranks)):
+        for patch in DRILLS[name].make_patches():
             stack.enter_context(patch)
+        stack.enter_context(_wrap_method(MultiprocExecutor, "__init__", start_ranks))
         yield
 
 
-def plant_for_good(name: str) -> object:
-    """For as long as the result is kept."""
-    planted = plant(name)
-    planted.__enter__()
-    return planted
+def plant_for_good(name: str) -> None:
+    """Plants a fault for the rest of this process's life."""
+    _permanent.enter_context(plant(name))
 
 
-def _plant_in_a_rank(rank_worker: RankWorker, name: str) -> None:
-    vars(rank_worker)["drill"] = plant_for_good(name)
+def _plant_in_follower(worker: RankWorker, name: str) -> None:
+    plant_for_good(name)
 
 
-def _drill(command: str, place: str, **options: int) -> Callable[[Callable[[], Sequence[Patch]]], None]:
-    def register(patches: Callable[[], Sequence[Patch]]) -> None:
-        DRILLS[patches.__name__.strip("_").replace("_", "-")] = Drill(patches, command, place, options)
+def _drill(name: str, command: str, place: str, **options: int) -> Callable[[PatchFactory], None]:
+    """Registers the decorated function, which returns a fault's patches, as a drill."""
+
+    def register(make_patches: PatchFactory) -> None:
+        DRILLS[name] = Drill(make_patches, command, place, options)
 
     return register
 
 
-def _around(owner: type, name: str, faulty: Callable[..., Any]) -> Patch:
-    """`faulty` takes the real method first."""
+def _wrap_method(owner: type, name: str, faulty: Callable[..., Any]) -> Patch:
+    """Replaces a method with `faulty`, which gets the real method before the method's own arguments."""
     original = getattr(owner, name)
-    return replaced(owner, name, lambda *values, **named: faulty(original, *values, **named))
+    return replaced(owner, name, lambda *args, **kwargs: faulty(original, *args, **kwargs))
 
 
-def _unrecorded(op: str, faulty: Callable[..., Any]) -> list[Patch]:
-    """A fault that is written in torch cannot be part of a recorded program, so the ops then run one by one."""
+def _wrap_op_eagerly(op: str, faulty: Callable[..., Any]) -> list[Patch]:
+    """Wraps a native op in a fault that is written in PyTorch.
 
-    def unless_listing(original: Original, ops: NativeOps, *values: Any) -> Any:
-        return original(ops, *values) if ops.is_recording else faulty(original, ops, *values)
+    Such a fault cannot be part of a recorded program, so this also makes forward passes run op by op.
+    """
 
-    return [_around(NativeOps, op, unless_listing), replaced(NativeOps, "stage", Ops.stage)]
+    def unless_recording(original: Original, ops: NativeOps, *args: Any) -> Any:
+        if ops.is_recording:  # An instrument is only listing the calls, so the tensors hold no values.
+            return original(ops, *args)
+        return faulty(original, ops, *args)
+
+    return [_wrap_method(NativeOps, op, unless_recording), replaced(NativeOps, "stage", Ops.stage)]
 
 
-def _as_tf32(x: Tensor) -> Tensor:
-    return (x.view(torch.int32) + 0x1000 & -0x2000).view(torch.float32)
+def _round_to_tf32(x: Tensor) -> Tensor:
+    """Rounds float32 values to TF32's 10 bits of mantissa."""
+    return ((x.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
 
 
-@_drill("check", "merge_state", context_parallel_size=2)
+@_drill("tf32-merge", "check", place="merge_state", context_parallel_size=2)
 def _tf32_merge() -> list[Patch]:
-    """The product that chains the ranks' pieces of a prompt takes its inputs as TF32."""
-    merge = context_parallel.merge_state
-    return [
-        replaced(
-            context_parallel, "merge_state", lambda state, kept, added: merge(_as_tf32(state), _as_tf32(kept), added)
-        )
-    ]
+    """The matrix product that merges the context-parallel ranks' recurrent states rounds its inputs to TF32."""
+    original = context_parallel.merge_state
+
+    def merge_state(state: Tensor, kept: Tensor, added: Tensor) -> Tensor:
+        return original(_round_to_tf32(state), _round_to_tf32(kept), added)
+
+    return [replaced(context_parallel, "merge_state", merge_state)]
 
 
-@_drill("trace", "rank 1", tensor_parallel_size=2)
+@_drill("slow-rank", "trace", place="rank 1", tensor_parallel_size=2)
 def _slow_rank() -> list[Patch]:
-    """One rank's device is throttled, so that its products take several times as long."""
+    """Rank 1's device is throttled, so that its matrix products take five times as long."""
 
-    def build(original: Original, loader: Loader, folder: Any, options: Any, rank: int = 0) -> None:
-        original(loader, folder, options, rank)
+    def init(original: Original, loader: Loader, folder: Any, options: Any, rank: int = 0, **kwargs: Any) -> None:
+        original(loader, folder, options, rank, **kwargs)
         linear = loader.ops.linear
+        repeats = 5 if rank == 1 else 1
 
-        def slow(x: Tensor, matrix: Any) -> Tensor:
-            return [linear(x, matrix) for _ in range(5 if rank == 1 else 1)][-1]
+        def slow_linear(x: Tensor, matrix: Matrix) -> Tensor:
+            for _ in range(repeats):
+                out = linear(x, matrix)
+            return out
 
-        vars(loader.ops)["linear"] = slow
+        vars(loader.ops)["linear"] = slow_linear
 
-    return [_around(Loader, "__init__", build)]
+    return [_wrap_method(Loader, "__init__", init)]
 
 
-@_drill("check", "delta_rule")
+@_drill("low-precision-merge", "check", place="delta_rule")
 def _low_precision_merge() -> list[Patch]:
-    """Where one span's state meets the next span, it passes through TF32's 10 bits."""
+    """The recurrent state is rounded to TF32 between one chunk of a prompt and the next."""
 
-    def delta_rule(original: Original, ops: Ops, *values: Any) -> Any:
-        ring: ReplayBuffer = values[-2]
-        for span in (batch := values[-1]).spans:
-            if span.start and len(span.tokens) > 1:
-                write_slot(batch.pool, ring.state, span.slot, _as_tf32(read_slot(batch.pool, ring.state, span.slot)))
-        return original(ops, *values)
+    def delta_rule(
+        original: Original,
+        ops: Ops,
+        qkv: Tensor,
+        forget: Tensor,
+        beta: Tensor,
+        decay: Decay,
+        ring: ReplayBuffer,
+        batch: Batch,
+    ) -> Any:
+        for span in batch.spans:
+            if span.start > 0 and len(span.tokens) > 1:
+                state = read_slot(batch.pool, ring.state, span.slot)
+                write_slot(batch.pool, ring.state, span.slot, _round_to_tf32(state))
+        return original(ops, qkv, forget, beta, decay, ring, batch)
 
-    return _unrecorded("delta_rule", delta_rule)
+    return _wrap_op_eagerly("delta_rule", delta_rule)
 
 
-@_drill("trace", "sample")
+@_drill("held-gil", "trace", place="sample")
 def _held_gil() -> list[Patch]:
-    """A native call waits for its device without letting go of the GIL, while a thread has transfers to start."""
+    """The sampler waits for its device without releasing the GIL, while another thread has transfers to start."""
 
-    def sample(original: Original, *values: Any) -> Any:
-        ctypes.PyDLL(None).usleep(30_000)
-        return original(*values)
+    def sample(original: Original, *args: Any) -> Any:
+        ctypes.PyDLL(None).usleep(30_000)  # Unlike CDLL, PyDLL keeps the GIL during a call.
+        return original(*args)
 
-    return [_around(NativeOps, "sample", sample), _transfers()]
+    return [_wrap_method(NativeOps, "sample", sample), _transfer_thread()]
 
 
-@_drill("trace", "experts", prefill=1, decode=1)
+@_drill("gil-beside-transfer", "trace", place="experts", prefill=1, decode=1)
 def _gil_beside_transfer() -> list[Patch]:
-    """The experts' dispatch waits for its device with the GIL held, so the pages that are ready cannot leave."""
+    """The experts' kernel waits for its device with the GIL held, so finished KV pages cannot be sent meanwhile."""
 
-    def experts(original: Original, ops: Ops, x: Tensor, *values: Any) -> Any:
+    def experts(original: Original, ops: Ops, x: Tensor, *args: Any) -> Any:
         ctypes.PyDLL(None).usleep(500 * len(x))
-        return original(ops, x, *values)
+        return original(ops, x, *args)
 
-    return _unrecorded("experts", experts)
+    return _wrap_op_eagerly("experts", experts)
 
 
 @contextlib.contextmanager
-def _transfers() -> Iterator[None]:
+def _transfer_thread() -> Iterator[None]:
+    """Runs a thread that makes a small copy every 2 ms. It stands in for a KV transfer that needs the GIL."""
+    stopped = threading.Event()
+
     def transfer() -> None:
         source, target = torch.zeros(2, 4096)
         while not stopped.wait(0.002):
             target.copy_(source)
 
-    stopped, thread = threading.Event(), threading.Thread(target=transfer, name="transfer", daemon=True)
+    thread = threading.Thread(target=transfer, name="transfer", daemon=True)
     thread.start()
     try:
         yield
@@ -175,132 +204,169 @@ def _transfers() -> Iterator[None]:
         thread.join()
 
 
-@_drill("trace", "gated_norm")
-def _repeated_normalisation() -> list[Patch]:
-    """Each tile of 16 output columns normalises and gates the whole row again."""
+@_drill("repeated-normalisation", "trace", place="gated_norm")
+def _repeated_normalization() -> list[Patch]:
+    """The gated norm of the whole row is computed again for each tile of 16 output columns."""
 
-    def gated_norm(original: Original, ops: Ops, x: Tensor, *values: Any) -> Any:
+    def gated_norm(original: Original, ops: Ops, x: Tensor, *args: Any) -> Any:
         for _ in range(x.shape[1] // STRIP):
-            out = original(ops, x, *values)
+            out = original(ops, x, *args)
         return out
 
-    return [_around(NativeOps, "gated_norm", gated_norm)]
+    return [_wrap_method(NativeOps, "gated_norm", gated_norm)]
 
 
-@_drill("check", "experts")
+@_drill("missing-clamp", "check", place="experts")
 def _missing_clamp() -> list[Patch]:
-    """One back end's experts leave out the clamp."""
-    return [_around(NativeOps, "experts", lambda original, *values: original(*values[:-1], math.inf))]
+    """The native back end's experts leave out the clamp of their SwiGLU."""
+
+    def experts(original: Original, *args: Any) -> Any:
+        return original(*args[:-1], math.inf)  # The last argument is the limit of the clamp.
+
+    return [_wrap_method(NativeOps, "experts", experts)]
 
 
-@_drill("check", "o_norm")
+@_drill("swapped-epsilons", "check", place="o_norm")
 def _swapped_epsilons() -> list[Patch]:
     """The model gives its RMS norms the layer norm's epsilon and the other way round, on every back end."""
-    swap = {1e-5: 1e-6, 1e-6: 1e-5}
-    return [_around(BuildContext, "norm", lambda original, kit, name, eps: original(kit, name, swap.get(eps, eps)))]
+    swapped = {1e-5: 1e-6, 1e-6: 1e-5}
+
+    def norm(original: Original, build_context: BuildContext, name: str, eps: float) -> Any:
+        return original(build_context, name, swapped.get(eps, eps))
+
+    return [_wrap_method(BuildContext, "norm", norm)]
 
 
-@_drill("check", "hc_attn")
+@_drill("bfloat16-gates", "check", place="hc_attn")
 def _bfloat16_gates() -> list[Patch]:
-    """The float32 parameters of mHC and of the routers are loaded through BF16."""
+    """The float32 parameters of the hyper-connections (mHC) and of the routers are rounded to BF16 as they load."""
 
     def floats(original: Original, weights: Weights, name: str) -> Any:
         values = original(weights, name)
-        return values.bfloat16().float() if name.startswith("hc_") or "e_score" in name else values
+        if name.startswith("hc_") or "e_score" in name:
+            return values.bfloat16().float()
+        return values
 
-    return [_around(Weights, "floats", floats)]
+    return [_wrap_method(Weights, "floats", floats)]
 
 
-@_drill("check", "pool_keys")
+@_drill("stale-drafts", "check", place="pool_keys")
 def _stale_drafts() -> list[Patch]:
-    """A rejected draft stays in the indexer's unfinished pool, in place of the token that follows."""
-    reached: dict[tuple[str, tuple[int, ...]], int] = {}
+    """A rejected draft token's key stays in the indexer's window, in place of the key of the token that replaces it."""
+    # For each layer and sequence, the position up to which the previous step wrote, including its draft tokens.
+    previous_ends: dict[tuple[str, tuple[int, ...]], int] = {}
 
-    def pool_keys(original: Original, ops: Ops, x: Tensor, *values: Any) -> Any:
-        window: PerWindow = values[-3]
-        batch: Batch = values[-1]
+    def pool_keys(original: Original, ops: Ops, x: Tensor, *args: Any) -> Any:
+        window: PerWindow = args[-3]
+        batch: Batch = args[-1]
         x = x.clone()
         for span, rows in batch:
-            if 0 < reached.get((window.name, span.slot), 0) - span.start < window.entries and span.start:
+            num_rejected = previous_ends.get((window.name, span.slot), 0) - span.start
+            if span.start > 0 and 0 < num_rejected < window.entries:
                 x[rows.start] = read_slot(batch.pool, window, span.slot)[span.start % window.entries]
-            reached[window.name, span.slot] = span.end
-        return original(ops, x, *values)
+            previous_ends[window.name, span.slot] = span.end
+        return original(ops, x, *args)
 
-    return _unrecorded("pool_keys", pool_keys)
+    return _wrap_op_eagerly("pool_keys", pool_keys)
 
 
-@_drill("check", "indexer.pooled")
+@_drill("restore-without-indexer", "check", place="indexer.pooled")
 def _restore_without_indexer() -> list[Patch]:
-    """A page that is copied into the cache or out of it loses its indexer keys."""
+    """A page that is copied into or out of the prefix cache loses its indexer keys."""
 
     def copy_blocks(original: Original, ops: Ops, pool: StatePool, source: Sequence[int], target: Any) -> None:
         original(ops, pool, source, target)
+        is_one_page = len(target) == 1
         for spec in pool.layout.offsets:
-            if len(target) == 1 and spec.name.endswith("pooled"):
+            if is_one_page and spec.name.endswith("pooled"):
                 pool.pages(spec)[list(target)] = 0
 
-    return [_around(NativeOps, "copy_blocks", copy_blocks)]
+    return [_wrap_method(NativeOps, "copy_blocks", copy_blocks)]
 
 
-@_drill("check", "attention")
+@_drill("dropped-tail", "check", place="attention")
 def _dropped_tail() -> list[Patch]:
-    """Attention supposes that a sparse row has exactly the budget of tokens, and so misses its unfinished pool."""
+    """Sparse attention reads only the tokens that the indexer selected, and not the latest few, still unpooled."""
 
-    def attention(original: Original, ops: Ops, q: Tensor, *values: Any) -> Any:
-        *settings, selection, batch = values
-        out = original(ops, q, *values)
-        for span, rows in batch if selection else ():
-            for row, end in enumerate(range(span.start + 1, span.end + 1), rows.start):
-                size, budget = selection.pool_size, selection.pools.shape[1]
-                if end // size > budget and end % size and not settings[0].lag:
-                    short = replace(span, start=end - end % size - 1, tokens=(0,))
-                    own = Selection(selection.pools[row : row + 1], size), replace(batch, rows=1, spans=[short])
-                    out[row] = Ops.attention(ops, q[row : row + 1], settings[0], settings[1], settings[2], *own)
+    def attention(
+        original: Original,
+        ops: Ops,
+        q: Tensor,
+        keys: PerToken,
+        values: PerToken,
+        scale: float,
+        selection: Selection | None,
+        batch: Batch,
+    ) -> Any:
+        out = original(ops, q, keys, values, scale, selection, batch)
+        if selection is None or keys.lag:
+            return out
+        budget = selection.pools.shape[1]
+        for span, rows in batch:
+            for row, context_length in enumerate(range(span.start + 1, span.end + 1), rows.start):
+                num_pooled, tail = divmod(context_length, selection.pool_size)
+                if num_pooled > budget and tail > 0:
+                    # The row is computed again as if it stood just before the tail.
+                    earlier_span = replace(span, start=context_length - tail - 1, tokens=(0,))
+                    row_batch = replace(batch, rows=1, spans=[earlier_span])
+                    row_selection = Selection(selection.pools[row : row + 1], selection.pool_size)
+                    out[row] = Ops.attention(ops, q[row : row + 1], keys, values, scale, row_selection, row_batch)
         return out
 
-    return _unrecorded("attention", attention)
+    return _wrap_op_eagerly("attention", attention)
 
 
-@_drill("check", "attention")
+@_drill("rotary-part", "check", place="attention")
 def _rotary_part() -> list[Patch]:
-    """Attention supposes that a quarter as much again of each key is rotary, and scales its scores for that."""
+    """Attention scales its scores as if each key had a RoPE part that made it a quarter wider."""
 
-    def attention(original: Original, ops: Ops, q: Tensor, keys: PerToken, values: PerToken, *rest: Any) -> Any:
-        return original(ops, q, keys, values, rest[0] / 1.25**0.5, *rest[1:])
+    def attention(
+        original: Original, ops: Ops, q: Tensor, keys: PerToken, values: PerToken, scale: float, *args: Any
+    ) -> Any:
+        return original(ops, q, keys, values, scale / 1.25**0.5, *args)
 
-    return [_around(NativeOps, "attention", attention)]
+    return [_wrap_method(NativeOps, "attention", attention)]
 
 
-@_drill("check", "mlp.experts")
+@_drill("skipped-weights", "check", place="mlp.experts")
 def _skipped_weights() -> list[Patch]:
-    """No name matches the routed experts, so they stay zero while everything else looks healthy."""
+    """The loader matches no name of the routed experts, so they stay zero while everything else looks healthy."""
 
     def experts(original: Original, weights: Weights, parts: Sequence[Any]) -> Any:
         with replaced(NativeOps, "pack_rows", lambda *_: None):
             return original(weights, parts)
 
-    return [_around(Weights, "experts", experts)]
+    return [_wrap_method(Weights, "experts", experts)]
 
 
-@_drill("check", "previous_rows")
+@_drill("draft-before-norm", "check", place="previous_rows")
 def _draft_before_norm() -> list[Patch]:
-    """The draft layer gets the trunk's output without the final norm's weights. Only its acceptance suffers."""
+    """The MTP layer gets the model's hidden states without the final norm's weights. Only the acceptance rate falls."""
 
-    def build(original: Original, model: GlmModel, *values: Any) -> None:
-        original(model, *values)
-        if draft := model.draft:
-            follow, undo = draft.update_caches, Norm(1 / model.norm.weight, model.norm.eps)
-            vars(draft)["follow"] = lambda hidden, batch: follow(model.ops.rms_norm(hidden, undo), batch)
+    def init(original: Original, model: GlmModel, *args: Any, **kwargs: Any) -> None:
+        original(model, *args, **kwargs)
+        if not model.draft:
+            return
+        update_caches = model.draft.update_caches
+        inverse_norm = Norm(1 / model.norm.weight, model.norm.eps)
 
-    return [_around(GlmModel, "__init__", build)]
+        def update_without_norm(hidden: Tensor, batch: Batch) -> Any:
+            return update_caches(model.ops.rms_norm(hidden, inverse_norm), batch)
+
+        vars(model.draft)["update_caches"] = update_without_norm
+
+    return [_wrap_method(GlmModel, "__init__", init)]
 
 
-@_drill("check", "select_pools")
+@_drill("whole-score-matrix", "check", place="select_pools")
 def _whole_score_matrix() -> list[Patch]:
-    """The indexer makes room for every row's score of every pool at once."""
+    """The indexer allocates the scores of every row against the whole context at once: [rows, heads, pooled keys]."""
 
-    def select_pools(original: Original, ops: Ops, q: Tensor, weights: Tensor, pooled: PerToken, *rest: Any) -> Any:
-        torch.empty(len(q), weights.shape[1], max(span.end for span in rest[-1].spans) // pooled.tokens_per_entry)
-        return original(ops, q, weights, pooled, *rest)
+    def select_pools(
+        original: Original, ops: Ops, q: Tensor, head_weights: Tensor, pooled: PerToken, budget: int, batch: Batch
+    ) -> Any:
+        num_pooled_keys = max(span.end for span in batch.spans) // pooled.tokens_per_entry
+        torch.empty(len(q), head_weights.shape[1], num_pooled_keys)
+        return original(ops, q, head_weights, pooled, budget, batch)
 
-    return _unrecorded("select_pools", select_pools)
+    return _wrap_op_eagerly("select_pools", select_pools)

@@ -1,4 +1,4 @@
-"""Measuring the roofline: the best that this machine's memory, caches and multipliers do just now."""
+"""Measures the roofline: the memory bandwidth, cache bandwidth and peak arithmetic that this machine has just now."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -9,31 +9,45 @@ from torch import Tensor
 
 from headrace.core.costs import Machine
 from headrace.core.state import Format
-from headrace.feedback.patching import replaced
 from headrace.ops.memory import DTYPES
 from headrace.ops.native.library import END, START, WORK, KernelRecords
 from headrace.ops.native.ops import NativeOps
 from headrace.ops.reference import Ops
 
-TRIES = 5  # the best counts: a neighbour on the machine can only slow one down
-BYTES_A_THREAD = 128 << 20  # far beyond any CPU's cache for one core
+NUM_TRIES = 5  # The fastest try counts, because other work on the machine can only slow a try down.
+READ_BYTES_PER_THREAD = 128 << 20  # This is far more than any CPU has in cache for one core.
+CACHED_BYTES_PER_THREAD = 512 << 10  # A buffer of this size stays in a core's cache.
+CACHE_PASSES = 64
+ARITHMETIC_REPEATS = 400
 FORMATS = (Format.INT8, Format.BFLOAT16, Format.FLOAT32)
 
 
 def measure_machine(ops: Ops, weights: Sequence[Tensor]) -> Machine:
-    """Bandwidth is that of reading the weights themselves: that takes no memory, and is a cache's if they fit one."""
-    chosen, room = [], BYTES_A_THREAD * (ops.threads if isinstance(ops, NativeOps) else 8)
+    """Measures the rates that this back end can reach.
+
+    Memory bandwidth is measured by reading the model's own weights. That needs no extra memory, and for a model that
+    fits in a cache it gives that cache's bandwidth, which is what the model really gets.
+    """
+    threads = ops.threads if isinstance(ops, NativeOps) else 8
+    remaining_bytes = READ_BYTES_PER_THREAD * threads
+    buffers = []
     for tensor in sorted(weights, key=lambda tensor: -tensor.nbytes):
-        if room > 0:
-            chosen.append(tensor.flatten().view(torch.uint8)[:room])
-            room -= tensor.nbytes
-    return _measure_natively(ops, chosen) if isinstance(ops, NativeOps) else _measure_in_torch(ops, chosen)
+        if remaining_bytes > 0:
+            buffers.append(tensor.flatten().view(torch.uint8)[:remaining_bytes])
+            remaining_bytes -= tensor.nbytes
+    if isinstance(ops, NativeOps):
+        return _measure_native(ops, buffers)
+    return _measure_torch(ops, buffers)
 
 
 def time_call(ops: Ops, work: Callable[[], object]) -> float:
-    """On the native back end, the kernels' own time, since a recorded step has no Python between them."""
+    """Returns the seconds that `work` takes.
+
+    On the native back end only the kernels' time counts, because a recorded step runs no Python between them.
+    """
     if isinstance(ops, NativeOps):
-        return _kernel_time(ops, work)[0]
+        seconds, _ = _time_kernels(ops, work)
+        return seconds
     synchronize(ops)
     started = time.perf_counter()
     work()
@@ -42,43 +56,53 @@ def time_call(ops: Ops, work: Callable[[], object]) -> float:
 
 
 def synchronize(ops: Ops) -> None:
+    """Waits until the device has finished all the work that was queued on it."""
     if ops.device.type != "cpu":
         torch.get_device_module(ops.device).synchronize(ops.device)
 
 
-def _kernel_time(ops: NativeOps, work: Callable[[], object]) -> tuple[float, int]:
-    """Seconds, and the work that the kernels reported."""
-    heard: list[KernelRecords] = []
-    with replaced(ops.runtime, "listener", heard.append):
+def _time_kernels(ops: NativeOps, work: Callable[[], object]) -> tuple[float, int]:
+    """Returns the seconds that `work` spends in native kernels, and the amount of work that those kernels report."""
+    runs: list[KernelRecords] = []
+    with ops.runtime.listening(runs.append):
         work()
-    return sum(int(r[-1, END] - r[0, START]) for r in heard) / 1e9, sum(int(r[:, WORK].sum()) for r in heard)
+    nanoseconds = sum(int(records[-1, END] - records[0, START]) for records in runs)
+    reported_work = sum(int(records[:, WORK].sum()) for records in runs)
+    return nanoseconds / 1e9, reported_work
 
 
-def _measure_natively(ops: NativeOps, weights: list[Tensor]) -> Machine:
-    def rate(work: Callable[[], object], units: int = 0) -> float:
-        return max((units or done) / seconds for seconds, done in (_kernel_time(ops, work) for _ in range(TRIES)))
+def _measure_native(ops: NativeOps, buffers: list[Tensor]) -> Machine:
+    def best_rate(work: Callable[[], object], num_bytes: int = 0) -> float:
+        """Returns bytes a second, or without `num_bytes`, the operations a second that the kernels report."""
+        tries = [_time_kernels(ops, work) for _ in range(NUM_TRIES)]
+        return max((num_bytes or operations) / seconds for seconds, operations in tries)
 
-    def read_all() -> None:
-        for tensor in weights:
-            ops.probe_reading(tensor)
+    def read_buffers() -> None:
+        for buffer in buffers:
+            ops.probe_reading(buffer)
 
-    small, passes = torch.ones(ops.threads << 19, dtype=torch.uint8), 64
-    peaks = {format.name.lower(): rate(partial(ops.probe_arithmetic, format, 400)) for format in FORMATS}
-    peaks["bfloat16"] = max(peaks["bfloat16"], peaks["float32"])  # without a BF16 product, ops may use either
-    cache = rate(lambda: ops.probe_reading(small, passes), passes * len(small))
-    return Machine(rate(read_all, sum(map(len, weights))), cache, peaks)
+    peaks = {}
+    for number_format in FORMATS:
+        peaks[number_format.name.lower()] = best_rate(partial(ops.probe_arithmetic, number_format, ARITHMETIC_REPEATS))
+    # On a CPU without BF16 multiplication, an op may compute in either of the two formats.
+    peaks["bfloat16"] = max(peaks["bfloat16"], peaks["float32"])
+    cached = torch.ones(ops.threads * CACHED_BYTES_PER_THREAD, dtype=torch.uint8)
+    cache_rate = best_rate(lambda: ops.probe_reading(cached, CACHE_PASSES), CACHE_PASSES * len(cached))
+    memory_rate = best_rate(read_buffers, sum(map(len, buffers)))
+    return Machine(memory_rate, cache_rate, peaks)
 
 
-def _measure_in_torch(ops: Ops, weights: list[Tensor]) -> Machine:
-    def rate(work: Callable[[], object], units: int) -> float:
-        return units / min(time_call(ops, work) for _ in range(TRIES))
+def _measure_torch(ops: Ops, buffers: list[Tensor]) -> Machine:
+    def best_rate(work: Callable[[], object], amount: int) -> float:
+        return amount / min(time_call(ops, work) for _ in range(NUM_TRIES))
 
     size = 512 if ops.device.type == "cpu" else 4096
     peaks = {}
-    for format in (Format.BFLOAT16, Format.FLOAT32):
-        square = torch.ones(size, size, dtype=DTYPES[format], device=ops.device)
-        peaks[format.name.lower()] = rate(partial(torch.matmul, square, square), 2 * size**3)
-    # Torch has no INT8 product on every device, and any format can be widened to the fastest.
+    for number_format in (Format.BFLOAT16, Format.FLOAT32):
+        square = torch.ones(size, size, dtype=DTYPES[number_format], device=ops.device)
+        peaks[number_format.name.lower()] = best_rate(partial(torch.matmul, square, square), 2 * size**3)
+    # PyTorch lacks an INT8 matmul on some devices, and a narrow format can always be widened to the fastest one.
     peaks["int8"] = peaks["bfloat16"] = max(peaks.values())
-    memory = rate(lambda: [tensor.view(torch.int32).max() for tensor in weights], sum(map(len, weights)))
-    return Machine(memory, max(memory, rate(square.sum, square.nbytes)), peaks)
+    memory_rate = best_rate(lambda: [buffer.view(torch.int32).max() for buffer in buffers], sum(map(len, buffers)))
+    cache_rate = max(memory_rate, best_rate(square.sum, square.nbytes))
+    return Machine(memory_rate, cache_rate, peaks)

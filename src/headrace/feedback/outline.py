@@ -1,4 +1,4 @@
-"""The op calls of one step and the sizes of one rank, from a model's configuration and no weights."""
+"""Lists the op calls of one step and the sizes of one rank from a model's configuration alone, without its weights."""
 
 import copy
 from array import array
@@ -17,27 +17,46 @@ from headrace.service.defaults import GenerationDefaults
 from headrace.service.loading import Loader
 from headrace.weights.stores import CountingStore
 
-OpKey = tuple[str, str]  # an op, and its place in any layer
-SAMPLED_ROW_OPS = (("linear", "head"), ("sample", ""))  # these run only on the rows that a token is drawn from
+OpKey = tuple[str, str]  # An op's name and its place within a decoder layer, such as ("linear", "mlp.down").
+# These ops run only on the rows from which a token is sampled, and not on every row of the step.
+SAMPLED_ROW_OPS = (("linear", "head"), ("sample", ""))
 
 
 class ModelOutline:
-    """Of the first rank's share."""
+    """The shapes, op calls and weight size of the first rank's shard of a model."""
 
     def __init__(self, loader: Loader) -> None:
-        self.ops, self.recording_ops = loader.ops, NativeOps(1)
-        listing = copy.copy(loader)
-        listing.ops = lister = self.recording_ops  # whose recording gives every shape without a weight
-        self.model, self.layout = model, _ = listing.build(tally := CountingStore(None), Mesh(loader.options))
-        self.weight_bytes, self.calls, self.counts = tally.bytes, dict[OpKey, ListedCall](), Counter[OpKey]()
+        self.ops = loader.ops
+        # The native back end can record a forward pass without running it, which gives every shape without a weight.
+        self.recording_ops = NativeOps(1)
+        recording_loader = copy.copy(loader)
+        recording_loader.ops = self.recording_ops
+        tally = CountingStore(None)
+        self.model, self.layout = recording_loader.build(tally, Mesh(loader.options))
+        self.weight_bytes = tally.bytes
+
+        self.calls: dict[OpKey, ListedCall] = {}  # The first call of each kind in a step.
+        self.counts = Counter[OpKey]()  # How many calls of each kind a step makes.
         self.collectives: list[ListedCall] = []
-        probe = single_span_batch(self.layout, (0,), lister.device)
-        # As `bench` asks for its replies: sampled, with the model's own filters.
-        params = GenerationDefaults.read(loader.folder.path).fill(SamplingParams(temperature=1.0))
-        draw = SamplingState(Request(array("i", [0]), params, 1, 0, frozenset(), lambda update: None)).metadata()
-        for each in list_calls(lister, lambda: lister.sample(lister.linear(model(probe), model.lm_head), [(0, draw)])):
-            if each.call.op in COLLECTIVES:
-                self.collectives.append(each)
+        for listed in self._list_step(loader):
+            if listed.call.op in COLLECTIVES:
+                self.collectives.append(listed)
             else:
-                self.calls.setdefault(kind := (each.call.op, in_any_layer(each.call.layer)), each)
-                self.counts[kind] += 1
+                key = (listed.call.op, in_any_layer(listed.call.layer))
+                self.calls.setdefault(key, listed)
+                self.counts[key] += 1
+
+    def _list_step(self, loader: Loader) -> list[ListedCall]:
+        """Lists the calls of a step that decodes one token: the forward pass, the LM head and the sampler."""
+        ops = self.recording_ops
+        batch = single_span_batch(self.layout, (0,), ops.device)
+        # These are the sampling parameters of `bench`'s requests: temperature 1, with the model's own top-k and top-p.
+        params = GenerationDefaults.read(loader.folder.path).fill(SamplingParams(temperature=1.0))
+        request = Request(array("i", [0]), params, 1, 0, frozenset(), lambda update: None)
+        sampling = SamplingState(request).metadata()
+
+        def step() -> None:
+            logits = ops.linear(self.model(batch), self.model.lm_head)
+            ops.sample(logits, [(0, sampling)])
+
+        return list_calls(ops, step)

@@ -1,4 +1,4 @@
-"""What every instrument returns. This is the schema of `--json`, which docs/reports.md describes."""
+"""The report that every instrument returns. This is the schema of `--json`, which docs/reports.md describes."""
 
 from pathlib import Path
 from typing import Literal
@@ -8,34 +8,40 @@ from pydantic import BaseModel, ValidationError
 from headrace.core.errors import LoadError, describe_validation_error
 from headrace.core.files import read_json
 
-ALARM_STATUS = 3  # a command's; 1 is an error, and 2 a wrong flag
+# The exit status of a command whose report has an alarm. Status 1 means an error, and 2 a wrong command line.
+ALARM_STATUS = 3
 
 Cell = bool | int | float | str | None
 Row = dict[str, Cell]
 
 
 class Place(BaseModel):
+    """Where in the model, the service and the source a finding points."""
+
     op: str | None = None
-    layer: str | None = None  # the name of a layer, or of a weight or state within it
+    layer: str | None = None  # The name of a decoder layer, or of a weight or state within it.
     shape: str | None = None
-    worker: str | None = None  # of a split service
+    worker: str | None = None  # The worker's name, in a service with separate prefill and decode workers.
     rank: int = 0
     thread: str | None = None
-    source: str | None = None  # file and line
+    source: str | None = None  # A file and a line number.
 
     def __str__(self) -> str:
         rank = f"rank {self.rank}" if self.rank else None
-        return ", ".join(filter(None, (self.op, self.layer, self.shape, self.worker, rank, self.thread, self.source)))
+        parts = (self.op, self.layer, self.shape, self.worker, rank, self.thread, self.source)
+        return ", ".join(part for part in parts if part)
 
 
 class Finding(BaseModel):
+    """One conclusion of an instrument. An alarm sets the command's exit status, and a note does not."""
+
     severity: Literal["alarm", "note"]
     kind: str
     title: str
     place: Place = Place()
     evidence: str
-    limits: str  # what the evidence cannot show
-    next: str  # a command
+    limits: str  # What the evidence cannot show.
+    next: str  # The shell command to run next.
 
 
 class Report(BaseModel):
@@ -43,17 +49,17 @@ class Report(BaseModel):
     command: Literal["check", "trace", "bench", "plan", "optimize"]
     target: str
     setup: Row = {}
-    findings: list[Finding] = []  # the most important first
+    findings: list[Finding] = []  # The most important finding comes first.
     tables: dict[str, list[Row]] = {}
-    skipped: dict[str, str] = {}  # what did not run, and why
-    files: dict[str, str] = {}  # what was written beside it
+    skipped: dict[str, str] = {}  # Maps each part that did not run to the reason.
+    files: dict[str, str] = {}  # Maps a description of each file that the command wrote to its path.
 
     @property
     def alarms(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity == "alarm"]
 
     def sort_findings(self) -> None:
-        """Alarms go first. An instrument adds its findings in order of importance otherwise."""
+        """Moves alarms to the front. The sort is stable, so it keeps the instrument's own order of importance."""
         self.findings.sort(key=lambda finding: finding.severity != "alarm")
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""Reaching an OpenAI-compatible server, or starting Headrace's own on loopback."""
+"""Connects to an OpenAI-compatible server, after starting `headrace serve` on loopback if the target is a model."""
 
 import contextlib
 import logging
@@ -19,27 +19,30 @@ from headrace.feedback.target import Target
 
 log = logging.getLogger(__name__)
 
-PATIENCE = httpx.Timeout(3600, connect=10)
-STOP_SECONDS = 30
+REQUEST_TIMEOUT = httpx.Timeout(3600, connect=10)
+STOP_SECONDS = 30  # A server that was started here gets this long to exit before it is killed.
 
 
 @dataclass(frozen=True)
 class ServerClient:
-    url: str  # without /v1
+    """The address of a running server and what is known about its model, with methods to send it requests."""
+
+    url: str  # The base URL, without /v1.
     api_key: str | None = None
     model: str = ""
-    vocab_size: int = 32000  # for a server that does not say; no model in use has fewer tokens
+    vocab_size: int = 32000  # The default is for a server that does not report it. No model in use has fewer tokens.
 
     @property
     def client_options(self) -> dict[str, Any]:
-        """For a client. A proxy from the environment would be measured along with the server, so none is used."""
+        """The arguments for an httpx client. It ignores proxy variables, or a proxy would be measured too."""
         headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
-        return dict(base_url=self.url, headers=headers, timeout=PATIENCE, trust_env=False)
+        return dict(base_url=self.url, headers=headers, timeout=REQUEST_TIMEOUT, trust_env=False)
 
     def post(self, route: str, body: dict[str, Any]) -> bytes:
         return self.request("POST", route, body).content
 
     def request(self, method: str, route: str, body: dict[str, Any] | None = None) -> httpx.Response:
+        """Sends one request. Raises LoadError if the server cannot be reached or answers with an error."""
         try:
             with httpx.Client(**self.client_options) as client:
                 response = client.request(method, route, json=body)
@@ -52,19 +55,22 @@ class ServerClient:
 
 @contextlib.contextmanager
 def connect_to(target: Target) -> Iterator[ServerClient]:
-    with contextlib.nullcontext(target.name) if target.is_url else _started(target) as url:
+    """Yields a client for the target's URL, or for a server of the target's model that runs until the block ends."""
+    with contextlib.nullcontext(target.name) if target.is_url else _start_server(target) as url:
         server = ServerClient(url.rstrip("/").removesuffix("/v1"), target.api_key)
         try:
             model = server.request("GET", "/v1/models").json()["data"][0]
-            size = model.get("vocab_size") or (model.get("meta") or {}).get("n_vocab")  # ours, or llama.cpp's
-            server = replace(server, model=model["id"], vocab_size=int(size or server.vocab_size))
+            # Headrace reports `vocab_size`, and llama.cpp reports `meta.n_vocab`.
+            vocab_size = model.get("vocab_size") or (model.get("meta") or {}).get("n_vocab")
+            server = replace(server, model=model["id"], vocab_size=int(vocab_size or server.vocab_size))
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise LoadError(f"{server.url}/v1/models lists no model in OpenAI's form") from error
         yield server
 
 
 @contextlib.contextmanager
-def _started(target: Target) -> Iterator[str]:
+def _start_server(target: Target) -> Iterator[str]:
+    """Runs `headrace serve` on a free port in a child process, and yields its URL."""
     log.info("Starting %s", target)
     command = [sys.executable, "-m", "headrace", *target.arguments("serve", "--port", 0)]
     with (
@@ -72,17 +78,23 @@ def _started(target: Target) -> Iterator[str]:
         subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output) as process,
     ):
         try:
-            while True:
-                has_ended, said = process.poll() is not None, Path(output.name).read_text(errors="replace")
-                if has_ended:
-                    reason = said.strip().rpartition("\n")[2].removeprefix("error: ")
-                    raise LoadError(reason or f"the server ended with status {process.returncode}")
-                if address := re.search(r"^Serving .* at (http://\S+)\n", said, re.MULTILINE):
-                    break
-                time.sleep(0.05)
-            yield address[1]
+            yield wait_for_url(process, Path(output.name))
         finally:
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(STOP_SECONDS)
             process.kill()
+
+
+def wait_for_url(process: subprocess.Popen[bytes], output_path: Path) -> str:
+    """Polls a starting server's output until it prints its URL. If it exits first, its last line is the error."""
+    while True:
+        has_exited = process.poll() is not None
+        output = output_path.read_text(errors="replace")
+        if has_exited:
+            reason = output.strip().rpartition("\n")[2].removeprefix("error: ")
+            raise LoadError(reason or f"the server ended with status {process.returncode}")
+        match = re.search(r"^Serving .* at (http://\S+)\n", output, re.MULTILINE)
+        if match:
+            return match[1]
+        time.sleep(0.05)

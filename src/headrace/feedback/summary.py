@@ -1,17 +1,18 @@
-"""A report in the terminal: the first few findings, and the tables that fit on a screen."""
+"""Prints a report in the terminal: its first few findings, and the tables that fit on a screen."""
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
 from headrace.feedback import units
 from headrace.feedback.report import Finding, Report, Row
 
-MOST_FINDINGS = 4
-MOST_ROWS = 16
-# The columns worth a terminal's width; None is all of them. The JSON and the page have the other tables.
-BRIEF: dict[str, tuple[str, ...] | None] = {
+MAX_FINDINGS = 4
+MAX_ROWS = 16
+# The tables that are printed, each with the columns to print, or None for all of them. The other tables appear only in
+# the JSON and on the HTML page.
+TERMINAL_COLUMNS: dict[str, tuple[str, ...] | None] = {
     "plan": None,
     "pools": ("role", "workers", "ranks", "devices", "weight_bytes", "state_bytes", "peak_bytes", "busy_share"),
     "candidates": None,
@@ -31,16 +32,18 @@ BRIEF: dict[str, tuple[str, ...] | None] = {
 
 
 def show(report: Report, console: Console) -> None:
-    alarms = len(report.alarms)
-    outcome = f"{alarms} alarm{'s' * (alarms > 1)}" if alarms else "no alarm"
-    console.print(Text(f"{report.command} {report.target}: {outcome}", "bold red" if alarms else "bold green"))
-    for number, finding in enumerate(report.findings[:MOST_FINDINGS], 1):
+    num_alarms = len(report.alarms)
+    outcome = {0: "no alarm", 1: "1 alarm"}.get(num_alarms, f"{num_alarms} alarms")
+    console.print(Text(f"{report.command} {report.target}: {outcome}", "bold red" if num_alarms else "bold green"))
+    for number, finding in enumerate(report.findings[:MAX_FINDINGS], 1):
         _show_finding(number, finding, console)
-    if len(report.findings) > MOST_FINDINGS:
-        console.print(Text(f"\nand {len(report.findings) - MOST_FINDINGS} more in --json and --html", "dim"))
-    for name, columns in BRIEF.items():
-        if rows := report.tables.get(name):
-            console.print("", _table(units.TITLES[name], rows, [c for c in columns or rows[0] if c in rows[0]]))
+    if len(report.findings) > MAX_FINDINGS:
+        console.print(Text(f"\nand {len(report.findings) - MAX_FINDINGS} more in --json and --html", "dim"))
+    for name, columns in TERMINAL_COLUMNS.items():
+        rows = report.tables.get(name)
+        if rows:
+            shown = [column for column in columns or rows[0] if column in rows[0]]
+            console.print("", _table(units.TITLES[name], rows, shown))
     for label, texts in (("Skipped", report.skipped), ("Wrote", report.files)):
         for name, text in texts.items():
             console.print(Text(f"{label} {name}: {text}"), soft_wrap=True)
@@ -55,14 +58,15 @@ def _show_finding(number: int, finding: Finding, console: Console) -> None:
         if text:
             lines.add_row(f"   {label}", Text(text))
     console.print(lines)
-    console.print(Text.assemble(("   Next     ", "dim"), finding.next), soft_wrap=True)  # unbroken, to be copied
+    # The command is printed without line breaks, so that it can be copied.
+    console.print(Text.assemble(("   Next     ", "dim"), finding.next), soft_wrap=True)
 
 
 def _table(title: str, rows: list[Row], columns: list[str]) -> Table:
     table = Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, show_edge=False)
     for column in columns:
-        justify = "left" if isinstance(rows[0][column], str) else "right"
-        table.add_column(units.heading(column), justify=justify, overflow="fold")  # type: ignore[arg-type]
-    for row in rows[:MOST_ROWS]:
+        justify: JustifyMethod = "left" if isinstance(rows[0][column], str) else "right"
+        table.add_column(units.heading(column), justify=justify, overflow="fold")
+    for row in rows[:MAX_ROWS]:
         table.add_row(*(Text(units.cell(column, row[column])) for column in columns))
     return table

@@ -1,4 +1,4 @@
-"""What an instrument is pointed at, and the command lines that point another at the same."""
+"""The model or server that an instrument runs on, and the command lines that run other instruments on the same one."""
 
 import shlex
 from dataclasses import dataclass, field, replace
@@ -18,7 +18,7 @@ class Target:
 
     name: str
     options: Options = field(default_factory=Options)
-    drill: str | None = None
+    drill: str | None = None  # The fault that `--drill` planted. Commands made from this target plant it too.
     api_key: str | None = None
     disagg: DisaggConfig = field(default_factory=DisaggConfig)
 
@@ -32,39 +32,54 @@ class Target:
 
     @property
     def absolute_name(self) -> str:
-        """The same from any working folder."""
-        return str(path.resolve()) if (path := Path(self.name).expanduser()).is_dir() else self.name
+        """The name with a local folder made absolute, so that it means the same in any working directory."""
+        path = Path(self.name).expanduser()
+        return str(path.resolve()) if path.is_dir() else self.name
 
     @property
     def flags(self) -> list[str]:
-        flags, defaults = [], dict(Options()) | dict(DisaggConfig())
+        """The command-line flags for every option that differs from its default."""
+        defaults = dict(Options()) | dict(DisaggConfig())
+        flags = []
         for name, value in (*self.options, *self.disagg):
-            if value != defaults[name]:
-                flag = name.replace("_", "-")
-                flags += [f"--no-{flag}"] if value is False else [f"--{flag}", *[str(value)] * (value is not True)]
+            if value == defaults[name]:
+                continue
+            flag = name.replace("_", "-")
+            if value is True:
+                flags.append(f"--{flag}")
+            elif value is False:
+                flags.append(f"--no-{flag}")
+            else:
+                flags += [f"--{flag}", str(value)]
         return flags
 
     def with_settings(self, settings: dict[str, Any]) -> "Target":
-        """With other options, or with another `model` or `url`."""
+        """Returns a copy with some options changed. The keys are flags' names, or `model` or `url` for the name."""
         changes = {name.lstrip("-").replace("-", "_"): value for name, value in settings.items()}
         name = str(changes.pop("url", None) or changes.pop("model", self.name))
-        fields = ({} if "url" in settings else dict(self.options) | dict(self.disagg)) | changes
-        of_pools = {each: fields.pop(each) for each in DisaggConfig.model_fields if each in fields}
+        # A running server has its own options, so a URL inherits none.
+        inherited = {} if "url" in settings else dict(self.options) | dict(self.disagg)
+        values = inherited | changes
+        disagg_values = {key: value for key, value in values.items() if key in DisaggConfig.model_fields}
+        option_values = {key: value for key, value in values.items() if key not in DisaggConfig.model_fields}
         try:
-            return replace(self, name=name, options=Options(**fields), disagg=DisaggConfig(**of_pools))
+            return replace(self, name=name, options=Options(**option_values), disagg=DisaggConfig(**disagg_values))
         except ValidationError as error:
             raise LoadError(f"a variant's settings are wrong: {describe_validation_error(error)}") from error
 
     @property
     def single_process(self) -> "Target":
-        """In one process, for the commands that start no workers."""
+        """The same target without prefill and decode workers, for the commands that cannot start any."""
         return replace(self, disagg=DisaggConfig())
 
-    def arguments(self, command: str, *more: object) -> list[str]:
-        return [*(["--drill", self.drill] if self.drill else []), command, self.name, *self.flags, *map(str, more)]
+    def arguments(self, command: str, *extra: object) -> list[str]:
+        """Returns the arguments of `headrace` that run `command` on this target."""
+        drill = ["--drill", self.drill] if self.drill else []
+        return [*drill, command, self.name, *self.flags, *map(str, extra)]
 
-    def command(self, command: str, *more: object) -> str:
-        return shlex.join(["headrace", *self.arguments(command, *more)])
+    def command(self, command: str, *extra: object) -> str:
+        """Returns the shell command that runs `command` on this target."""
+        return shlex.join(["headrace", *self.arguments(command, *extra)])
 
     def __str__(self) -> str:
         return shlex.join([self.name, *self.flags])

@@ -1,12 +1,16 @@
-"""Figures for people. A column's name ends in its unit, so one rule serves the terminal and the page."""
+"""Formats a report's numbers and headings, for both the terminal and the HTML page.
+
+A column's name ends in its unit, and that ending decides how its cells are formatted.
+"""
 
 from headrace.core.sizes import format_size
 from headrace.feedback.report import Cell
 
+# The heading of each table, by the table's name.
 TITLES = {
     "stages": "Stages",
     "op_errors": "Each op against its reference",
-    "splits": "Each split against the whole",
+    "splits": "Each way of splitting a sequence against one whole prefill",
     "quality": "Quality against float32",
     "layer_errors": "Each layer's share of the quantisation error",
     "attribution": "Where the time went",
@@ -20,28 +24,39 @@ TITLES = {
     "op_times": "Ops alone",
     "attempts": "Attempts",
     "plan": "The service, simulated",
-    "pools": "Its pools, and each rank's memory",
+    "pools": "Its worker groups, and each rank's memory",
     "candidates": "Layouts, by estimate",
     "loads": "The simulated workers under load",
 }
 
 
 def seconds(value: float) -> str:
-    scale, unit = (1e6, "µs") if abs(value) < 1e-3 else (1e3, "ms") if abs(value) < 1 else (1, "s")
-    return f"{number(value * scale)} {unit}"
+    """Formats a duration in microseconds, milliseconds or seconds, whichever suits its size."""
+    if abs(value) < 1e-3:
+        return f"{number(value * 1e6)} µs"
+    if abs(value) < 1:
+        return f"{number(value * 1e3)} ms"
+    return f"{number(value)} s"
 
 
 def number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.1e}" if 0 < abs(value) < 1e-4 else f"{value:.3g}"
+    """Formats a number with three significant digits, or as a whole number from 100 on."""
+    if abs(value) >= 100:
+        return f"{value:,.0f}"
+    if 0 < abs(value) < 1e-4:
+        return f"{value:.1e}"
+    return f"{value:.3g}"
 
 
 def heading(column: str) -> str:
+    """Returns a column's heading, which leaves out a unit that its cells show themselves."""
     for ending in ("_seconds", "_share", "_bytes"):
         column = column.removesuffix(ending)
     return column.replace("_per_second", "/s").replace("_", " ")
 
 
 def cell(column: str, value: Cell) -> str:
+    """Formats a value in the unit that its column's name ends in."""
     if value is None or isinstance(value, str):
         return value or ""
     if isinstance(value, bool):
@@ -58,5 +73,5 @@ def cell(column: str, value: Cell) -> str:
 
 
 def direction(column: str) -> int:
-    """1 where more is better, as for a rate, and -1 where less is."""
+    """Returns 1 for a column in which higher is better, such as a rate, and -1 for one in which lower is better."""
     return 1 if column.endswith("_per_second") else -1

@@ -1,4 +1,4 @@
-"""The contents of this process's pool, for the cache to copy, store and restore between steps."""
+"""Access to the bytes of this process's block pool, for the prefix cache, the disk cache and KV transfers."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,31 +12,46 @@ from headrace.ops.reference import Ops
 
 
 class PoolBlockStorage:
+    """Copies, reads and writes the blocks of one rank's pool. Use it only between steps."""
+
     def __init__(self, ops: Ops, pool: StatePool, tables: StepTables) -> None:
-        self._ops, self._pool, self._tables = ops, pool, tables
+        self._ops = ops
+        self._pool = pool
+        self._tables = tables
 
     def copy(self, source: Sequence[int], target: Sequence[int]) -> None:
         self._ops.copy_blocks(self._pool, source, target)
 
     def settle(self, slot: tuple[int, ...], position: int, pending: int) -> None:
+        """Applies the `pending` updates before `position` from a slot's replay buffers to its recurrent state."""
         if pending:
             batch = self._tables.fill([Span(position, (0,), slot, (), pending=pending)], self._pool)
-            for ring in self._pool.layout.rings:
-                self._ops.settle(ring, batch)
+            for replay_buffer in self._pool.layout.rings:
+                self._ops.settle(replay_buffer, batch)
 
     def read(self, kind: BlockKind, blocks: Sequence[int]) -> Iterator[memoryview]:
-        return (run.numpy().data for run in self._runs(kind, self._on_host(blocks)))
+        """Yields the bytes of a page or a state snapshot in pieces, in the order in which they are stored."""
+        host_blocks = self._on_host(blocks)
+        return (piece.numpy().data for piece in self._pieces(kind, host_blocks))
 
     def write(self, kind: BlockKind, blocks: Sequence[int], data: memoryview) -> None:
-        for run in self._runs(kind, hosted := self._on_host(blocks)):
-            run.copy_(torch.frombuffer(data, dtype=torch.uint8, count=len(run)))
-            data = data[len(run) :]
-        for block, contents in zip(blocks, hosted, strict=True):
-            self._pool.memory[block].copy_(contents)  # which on the host is itself, and costs nothing
+        """Fills blocks with a page or a state snapshot whose bytes `read` gave."""
+        host_blocks = self._on_host(blocks)
+        for piece in self._pieces(kind, host_blocks):
+            piece.copy_(torch.frombuffer(data, dtype=torch.uint8, count=len(piece)))
+            data = data[len(piece) :]
+        # If the pool is in host memory, each block is copied onto itself here, which costs nothing.
+        for block, contents in zip(blocks, host_blocks, strict=True):
+            self._pool.memory[block].copy_(contents)
 
     def _on_host(self, blocks: Sequence[int]) -> list[Tensor]:
-        """A device's blocks move whole: a checkpoint has thousands of runs, and each copy waits."""
+        """Returns the blocks in host memory: views on a CPU, and copies on a GPU.
+
+        Blocks move whole, because a state snapshot has thousands of pieces and every copy from a GPU synchronises.
+        """
         return [self._pool.memory[block].cpu() for block in blocks]
 
-    def _runs(self, kind: BlockKind, blocks: Sequence[Tensor]) -> Iterator[Tensor]:
-        return (blocks[index][at : at + size] for index, at, size in self._pool.layout.runs[kind])
+    def _pieces(self, kind: BlockKind, blocks: Sequence[Tensor]) -> Iterator[Tensor]:
+        """Yields views of the byte ranges of these blocks that hold state, without the padding between them."""
+        for index, offset, size in self._pool.layout.runs[kind]:
+            yield blocks[index][offset : offset + size]

@@ -1,4 +1,4 @@
-"""Encodes pictures a moment at a time, so that running streams go on, and keeps their embeddings by content."""
+"""Runs the vision tower in short time slices between steps, so that decoding requests keep getting tokens."""
 
 import time
 from collections.abc import Generator, Sequence
@@ -8,34 +8,42 @@ from torch import Tensor
 from headrace.core.multimodal import EncoderCache, EncodingError, ImageInput
 from headrace.models.multimodal import VisionTower
 
-TURN_SECONDS = 0.05  # and then the model takes a step
+TURN_SECONDS = 0.05  # The vision tower runs for about this long before the language model gets its next step.
 
 
 class VisionEncoder:
-    def __init__(self, tower: VisionTower, room: int) -> None:
-        """It keeps embeddings of `room` tokens, and no picture has more."""
-        self._tower, self.embeddings = tower, EncoderCache[Tensor](room)
+    """Encodes one image at a time, and keeps the embeddings in an encoder cache whose keys hash the images' content."""
+
+    def __init__(self, tower: VisionTower, cache_tokens: int) -> None:
+        """The cache holds the embeddings of `cache_tokens` tokens. No single image may have more."""
+        self._tower = tower
+        self.embeddings = EncoderCache[Tensor](cache_tokens)
+        # The image that is being encoded, and the tower's generator for it, which yields wherever it can pause.
         self._current: tuple[ImageInput, Generator[None, None, Tensor]] | None = None
-        self.encoded = 0
+        self.encoded = 0  # The number of images that have been encoded so far.
 
     def __contains__(self, key: object, /) -> bool:
         return key in self.embeddings
 
     def advance(self, wanted: Sequence[ImageInput]) -> bool:
-        lacking = self.embeddings.want(wanted)
-        if self._current and all(image.key != self._current[0].key for image in lacking):
-            self._current = None
-        if not self._current and lacking and self.embeddings.make_room(lacking[0].tokens):
-            self._current = lacking[0], self._tower(lacking[0])
+        """Spends one time slice on a wanted image that is not cached. Returns False if there was nothing to do."""
+        missing = self.embeddings.want(wanted)
+        if self._current and all(image.key != self._current[0].key for image in missing):
+            self._current = None  # No request needs the half-encoded image any more.
+        if not self._current and missing and self.embeddings.make_room(missing[0].tokens):
+            self._current = missing[0], self._tower(missing[0])
         if not self._current:
             return False
-        (image, work), deadline = self._current, time.monotonic() + TURN_SECONDS
+
+        image, encoding = self._current
+        deadline = time.monotonic() + TURN_SECONDS
         try:
-            next(work)
+            next(encoding)
             while time.monotonic() < deadline:
-                next(work)
-        except StopIteration as done:
-            self.embeddings[image.key], self._current = done.value, None
+                next(encoding)
+        except StopIteration as finished:
+            self.embeddings[image.key] = finished.value
+            self._current = None
             self.encoded += 1
         except Exception as error:
             self._current = None

@@ -1,4 +1,4 @@
-"""Runs plans on a model in this process."""
+"""The model runner: runs one step's plan on a model in this process, and samples its tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,112 +12,167 @@ from headrace.ops.batch import Batch, StatePool, StepTables
 from headrace.ops.reference import Ops
 from headrace.worker.blocks import PoolBlockStorage
 from headrace.worker.encoder import VisionEncoder
+from headrace.worker.hooks import RunnerHooks
 
-# The head runs on this many rows at a time, so that scoring a prompt never holds a whole chunk's logits.
+# The LM head runs on this many rows at a time, so that prompt log-probabilities never need a whole chunk's logits.
 HEAD_ROWS = 32
+FLOAT32_BYTES = 4
 
 
 @dataclass(slots=True)
-class Reading:
-    """A row whose logits are wanted: to draw a token, or to score a known one."""
+class LogitsRequest:
+    """A row of the batch whose logits are needed, either to sample a token or to score a prompt token."""
 
     row: int
-    result: SpanResult
-    logprobs: int | None
-    draw: SamplingMetadata | None = None
-    token: int = 0
+    result: SpanResult  # The token and its log-probabilities are appended to this.
+    num_logprobs: int | None  # How many top alternatives to report. None asks for no log-probabilities at all.
+    sampling: SamplingMetadata | None = None  # None for a prompt token that is only scored.
+    token: int = 0  # The prompt token to score, or the sampled token once there is one.
 
 
 class ModelRunner:
+    """Owns the block pool's memory and the staged forward passes of one model on one device."""
+
     def __init__(
-        self, model: Model, ops: Ops, layout: StateLayout, blocks: int, max_tokens: int, image_room: int = 0
+        self,
+        model: Model,
+        ops: Ops,
+        layout: StateLayout,
+        num_blocks: int,
+        max_model_len: int,
+        encoder_cache_tokens: int = 0,
     ) -> None:
-        """`picture_room` is how many tokens' embeddings are kept."""
-        self.model, self.ops = model, ops
-        self.encoder = VisionEncoder(model.vision_tower, image_room) if model.vision_tower else None
+        """The encoder cache keeps the embeddings of up to `encoder_cache_tokens` image tokens."""
+        self.model = model
+        self.ops = ops
+        self.hooks = RunnerHooks()
+        self.encoder = VisionEncoder(model.vision_tower, encoder_cache_tokens) if model.vision_tower else None
         self.embeddings: dict[bytes, Tensor] = self.encoder.embeddings if self.encoder else {}
-        self.pool = self._make_pool(layout, blocks)
-        self._tables = StepTables(layout, max_tokens, model.lm_head.shape.columns)
+        self.pool = self._make_pool(layout, num_blocks)
+        self._tables = StepTables(layout, max_model_len, model.lm_head.shape.columns)
         self.blocks: BlockStorage = PoolBlockStorage(ops, self.pool, self._tables)
-        probe = self.dummy_batch()
-        self._forward = ops.stage(model, probe)
-        self._draft = ops.stage(model.draft, probe) if model.draft else None
+
+        dummy_batch = self.dummy_batch()
+        self._forward = ops.stage(model, dummy_batch)
+        self._draft_forward = ops.stage(model.draft, dummy_batch) if model.draft else None
+
         head = model.lm_head.shape
-        self.scratch_bytes = self._forward.scratch_bytes + 4 * HEAD_ROWS * (head.channels + 2 * head.columns)
-        self.scratch_bytes += self._draft.scratch_bytes if self._draft else 0
+        head_bytes = FLOAT32_BYTES * HEAD_ROWS * (head.channels + 2 * head.columns)
+        self.scratch_bytes = self._forward.scratch_bytes + head_bytes
+        if self._draft_forward:
+            self.scratch_bytes += self._draft_forward.scratch_bytes
 
     @property
     def can_draft(self) -> bool:
-        return self._draft is not None
+        """Whether the model has an MTP layer for speculative decoding."""
+        return self._draft_forward is not None
 
     def dummy_batch(self) -> Batch:
-        """A batch of one row that may be recorded and not run. Only between steps."""
+        """Returns a batch of one row, with which a forward pass may be recorded but not run.
+
+        It overwrites the step's input tables, so call it only between steps.
+        """
         return self._tables.fill([Span(0, (0,), (), ())], self.pool)
 
-    def forward(self, batch: Batch, drafting: bool) -> Tensor:
-        return (self._draft if drafting and self._draft else self._forward).run(batch)
-
-    def op_by_op(self, batch: Batch, drafting: bool) -> Tensor:
-        """The same pass, for instruments that must see each call."""
-        return self.model.draft(batch) if drafting and self.model.draft else self.model(batch)
-
     def run(self, plan: StepPlan) -> StepResult:
-        hidden, results = self.advance(plan), [SpanResult() for _ in plan.spans]
-        readings = _readings(plan.spans, results)
-        for first in range(0, len(readings), HEAD_ROWS):
-            self._read(hidden, readings[first : first + HEAD_ROWS])
-        return results
+        """Runs the forward pass and then samples. Returns one result for each span of the plan, in order."""
+        for listener in self.hooks.listeners:
+            listener.step_started(plan)
+        try:
+            hidden = self.compute_hidden_states(plan)
+            for listener in self.hooks.listeners:
+                listener.hidden_states_ready(hidden)
+            results = [SpanResult() for _ in plan.spans]
+            requests = _logits_requests(plan.spans, results)
+            for first in range(0, len(requests), HEAD_ROWS):
+                self._run_head(hidden, requests[first : first + HEAD_ROWS])
+            return results
+        finally:
+            for listener in self.hooks.listeners:
+                listener.step_finished(plan)
 
-    def advance(self, plan: StepPlan) -> Tensor:
-        """Moves the spans' state on, and returns what the head reads."""
-        return self.forward(self._fill(plan.spans), plan.drafting)
+    def compute_hidden_states(self, plan: StepPlan) -> Tensor:
+        """Advances the spans' KV cache and recurrent state, and returns the LM head's input: [tokens, hidden]."""
+        return self._run_forward(self._prepare_batch(plan.spans), plan.drafting)
 
-    def _make_pool(self, layout: StateLayout, blocks: int) -> StatePool:
-        return StatePool.zeros(layout, blocks, self.ops.device)
+    def _run_forward(self, batch: Batch, drafting: bool) -> Tensor:
+        """Runs the model, or with `drafting` its MTP layer. The result is valid until the next forward pass."""
+        for listener in self.hooks.listeners:
+            listener.forward_started(drafting)
+        if self.hooks.enforce_eager:
+            hidden = self.model.draft(batch) if drafting and self.model.draft else self.model(batch)
+        elif drafting and self._draft_forward:
+            hidden = self._draft_forward.run(batch)
+        else:
+            hidden = self._forward.run(batch)
+        for listener in self.hooks.listeners:
+            listener.forward_finished(batch, drafting, hidden)
+        return hidden
 
-    def _fill(self, spans: Sequence[Span], tables: StepTables | None = None) -> Batch:
+    def _make_pool(self, layout: StateLayout, num_blocks: int) -> StatePool:
+        return StatePool.zeros(layout, num_blocks, self.ops.device)
+
+    def _prepare_batch(self, spans: Sequence[Span], tables: StepTables | None = None) -> Batch:
+        """Writes the spans into the input tables, with image embeddings in place of their placeholder tokens."""
         batch = (tables or self._tables).fill(spans, self.pool)
-        for span, rows in batch if self.embeddings else ():
-            for start, key in span.images:
-                first = max(start, span.start)
+        if not self.embeddings:
+            return batch
+        for span, rows in batch:
+            for image_start, key in span.images:
+                first = max(image_start, span.start)
                 if first < span.end:
-                    shown = self.embeddings[key][first - start : span.end - start]
-                    batch.tables.set_input_embeddings(rows.start + first - span.start, shown)
+                    embeddings = self.embeddings[key][first - image_start : span.end - image_start]
+                    batch.tables.set_input_embeddings(rows.start + first - span.start, embeddings)
         return batch
 
-    def _read(self, hidden: Tensor, readings: list[Reading]) -> None:
-        self._choose(self._logits(hidden, readings), readings)
+    def _run_head(self, hidden: Tensor, requests: list[LogitsRequest]) -> None:
+        """Adds the tokens and log-probabilities that these requests ask for to their results."""
+        logits = self._compute_logits(hidden, requests)
+        self._sample(logits, requests)
+        self._gather_logprobs(logits, requests)
 
-    def _logits(self, hidden: Tensor, readings: list[Reading]) -> Tensor:
-        rows = [reading.row for reading in readings]
+    def _compute_logits(self, hidden: Tensor, requests: list[LogitsRequest]) -> Tensor:
+        """Returns [requests, vocabulary]. With tensor parallelism, that is this rank's shard of the vocabulary."""
+        rows = [request.row for request in requests]
         if len(rows) < hidden.shape[0]:
             hidden = self.ops.take_rows(hidden, rows)
         return self.ops.linear(hidden, self.model.lm_head)
 
-    def _choose(self, logits: Tensor, readings: list[Reading]) -> None:
-        if draws := [(index, reading.draw) for index, reading in enumerate(readings) if reading.draw]:
-            for (index, _), token in zip(draws, self.ops.sample(logits, draws), strict=True):
-                readings[index].result.tokens.append(token)
-                readings[index].token = max(token, 0)
+    def _sample(self, logits: Tensor, requests: list[LogitsRequest]) -> None:
+        to_sample = [(index, request.sampling) for index, request in enumerate(requests) if request.sampling]
+        if not to_sample:
+            return
+        tokens = self.ops.sample(logits, to_sample)
+        for (index, _), token in zip(to_sample, tokens, strict=True):
+            requests[index].result.tokens.append(token)
+            # The sampler returns NOT_FINITE, which is negative, for broken logits. That must not be used as an index.
+            requests[index].token = max(token, 0)
 
-        if scored := {index: reading for index, reading in enumerate(readings) if reading.logprobs is not None}:
-            top = min(max(reading.logprobs or 0 for reading in scored.values()), logits.shape[1])
-            tables = self.ops.log_probabilities(logits, list(scored), [r.token for r in scored.values()], top)
-            for reading, tokens, values in zip(scored.values(), *(table.tolist() for table in tables), strict=True):
-                alternatives = tuple(zip(tokens[1:], values[1:], strict=True))[: reading.logprobs]
-                entries = reading.result.logprobs if reading.draw else reading.result.scored
-                entries.append(TokenLogprobs(reading.token, values[0], alternatives))
+    def _gather_logprobs(self, logits: Tensor, requests: list[LogitsRequest]) -> None:
+        rows = [index for index, request in enumerate(requests) if request.num_logprobs is not None]
+        if not rows:
+            return
+        scored = [requests[row] for row in rows]
+        num_top = min(max(request.num_logprobs or 0 for request in scored), logits.shape[1])
+        # Both tables are [rows, 1 + num_top]. Column 0 is the request's own token, and the likeliest tokens follow.
+        token_table, logprob_table = self.ops.log_probabilities(logits, rows, [each.token for each in scored], num_top)
+        for request, tokens, logprobs in zip(scored, token_table.tolist(), logprob_table.tolist(), strict=True):
+            top = tuple(zip(tokens[1:], logprobs[1:], strict=True))[: request.num_logprobs]
+            entries = request.result.logprobs if request.sampling else request.result.scored
+            entries.append(TokenLogprobs(request.token, logprobs[0], top))
 
 
-def _readings(spans: Sequence[Span], results: StepResult) -> list[Reading]:
-    """In row order, and no row twice."""
-    readings, end = [], 0
+def _logits_requests(spans: Sequence[Span], results: StepResult) -> list[LogitsRequest]:
+    """Lists the rows of a batch whose logits are needed. They are in row order, and no row appears twice."""
+    requests = []
+    end_row = 0
     for span, result in zip(spans, results, strict=True):
-        first, end = end, end + len(span.tokens)
-        if scoring := span.scoring:
-            known = enumerate(scoring.tokens, first + scoring.first_row)
-            readings += [Reading(row, result, scoring.logprobs, token=token) for row, token in known]
-        readings += [
-            Reading(row, result, draw.logprobs, draw) for row, draw in enumerate(span.draws, end - len(span.draws))
-        ]
-    return readings
+        first_row = end_row
+        end_row += len(span.tokens)
+        if span.scoring:
+            for row, token in enumerate(span.scoring.tokens, first_row + span.scoring.first_row):
+                requests.append(LogitsRequest(row, result, span.scoring.logprobs, token=token))
+        # Tokens are sampled from a span's last rows.
+        for row, sampling in enumerate(span.draws, end_row - len(span.draws)):
+            requests.append(LogitsRequest(row, result, sampling.logprobs, sampling))
+    return requests

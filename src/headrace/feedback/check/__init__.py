@@ -1,1 +1,1 @@
-"""`headrace check`: is it right?"""
+"""`headrace check`, which tests that a model, its kernels and the engine compute the right results."""

@@ -1,16 +1,17 @@
-"""One op call, cut loose from its model: its own copy of the arguments, and of the state that it uses."""
+"""An op call that can run without its model, because it has its own copy of its arguments and of the state it uses."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import count, islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from headrace.core.plan import SnapshotSave, Span
-from headrace.core.state import PerToken
-from headrace.feedback.calls import OpCall, with_tensors
-from headrace.feedback.check.states import name_of, state_after
+from headrace.core.state import PAGE_TOKENS, PerToken
+from headrace.feedback.calls import OpCall, map_tensors
+from headrace.feedback.check.states import state_after, state_name
 from headrace.feedback.dummy_inputs import layout_of
 from headrace.ops.batch import MROPE_COLUMNS, Batch, StatePool, StepTables
 from headrace.ops.costs import IN_PLACE_ARGUMENTS, activation_arguments
@@ -19,133 +20,193 @@ from headrace.ops.reference import Ops
 from headrace.ops.reference.state_access import read_slot, write_slot
 from headrace.ops.types import Routing, Selection
 
-Outcome = dict[str, Tensor]  # all that a call returned or changed, as rows
+# Everything that a call returned or changed. Each part has a name, such as "output", and is [rows, width] on the CPU.
+OpOutputs = dict[str, Tensor]
+
+_READ_ONLY_OPS = ("attention", "attend_stripe", "select_pools", "previous_rows")  # These leave their state unchanged.
 
 
 @dataclass(frozen=True)
 class OpCase:
-    call: OpCall  # on the CPU, and without its batch
+    """A self-contained test case for one op. Reproducer files store these fields by name."""
+
+    call: OpCall  # Its tensors are on the CPU, and it has no `batch` argument: `bind` makes one from the other fields.
     spans: tuple[Span, ...] = ()
-    memory: Tensor | None = None  # the blocks of a pool that has only the call's states
-    given: dict[int, Tensor] | None = None  # for the rows of pictures: each one's embedding and place
+    memory: Tensor | None = None  # The blocks of a small pool that holds only the states that the call uses.
+    given: dict[int, Tensor] | None = None  # For each row that is an image token, its embedding and M-RoPE offsets.
 
     @staticmethod
     def of(call: OpCall, rows: Sequence[int] | None = None) -> "OpCase":
-        """With `rows`, of those alone: any rows of an op that has no batch, and otherwise those of one span."""
-        arguments, picked = dict(call.arguments), slice(None) if rows is None else list(rows)
-        for name, value in arguments.items():
-            if name in activation_arguments(arguments) or isinstance(value, Routing | Selection):
-                arguments[name] = with_tensors(value, lambda tensor: tensor[picked].clone())
+        """Copies a call that has not run yet.
+
+        With `rows`, the case has only those rows. For an op that takes a batch, they must be the rows of one span.
+        """
+        arguments = dict(call.arguments)
+        row_index = slice(None) if rows is None else list(rows)
+        for name, value in call.arguments.items():
+            if name in activation_arguments(call.arguments) or isinstance(value, Routing | Selection):
+                arguments[name] = map_tensors(value, lambda tensor: tensor[row_index].clone())
         if call.op == "experts":
-            arguments |= _only_the_chosen(arguments)
+            arguments |= _keep_routed_experts(arguments)
+
         batch: Batch | None = arguments.pop("batch", None)
-        spans = [span for span, own in batch or () if rows is None or own.start == rows[0]]
-        given = _given(batch, spans) if batch and call.op in ("embed", "place_tokens") else None
+        if batch is None:
+            return OpCase(_on_cpu(call, arguments))
+        spans = [span for span, span_rows in batch if rows is None or span_rows.start == rows[0]]
+        image_rows = _image_rows(batch, spans) if call.op in ("embed", "place_tokens") else None
         if call.op == "embed":
+            # The case keeps only the rows of the embedding table that it uses, and renumbers its tokens to match.
             tokens = sorted({token for span in spans for token in span.tokens})
             arguments["table"] = arguments["table"][tokens]
             spans = [replace(span, tokens=tuple(map(tokens.index, span.tokens))) for span in spans]
-        on_cpu = replace(call, arguments={name: with_tensors(value, Tensor.cpu) for name, value in arguments.items()})
-        return OpCase(on_cpu, *_copy_state(call, batch.pool, spans), given) if batch else OpCase(on_cpu)
+        copied_spans, memory = _copy_state(call, batch.pool, spans)
+        return OpCase(_on_cpu(call, arguments), copied_spans, memory, image_rows)
 
     def bind(self, ops: Ops, jitter: float = 0.0) -> OpCall:
-        """A call that may change its arguments. `jitter` moves each activation by up to that share, at random."""
-        arguments = {name: with_tensors(x, lambda t: t.to(ops.device)) for name, x in self.call.arguments.items()}
-        random = torch.Generator().manual_seed(0)
+        """Returns a call that is ready to run on `ops`, with fresh copies of everything that an op may change.
+
+        `jitter` moves each value of the activations at random, by up to that fraction of itself.
+        """
+        arguments = {
+            name: map_tensors(value, lambda tensor: tensor.to(ops.device))
+            for name, value in self.call.arguments.items()
+        }
+        generator = torch.Generator().manual_seed(0)
         for name, x in activation_arguments(self.call.arguments).items():
-            moved = x + x * ((2 * torch.rand(x.shape, generator=random) - 1) * jitter) if jitter else x.clone()
-            arguments[name] = moved.to(ops.device)
+            if jitter:
+                noise = (2 * torch.rand(x.shape, generator=generator) - 1) * jitter
+                arguments[name] = (x + x * noise).to(ops.device)
+            else:
+                arguments[name] = x.clone().to(ops.device)
         for name, matrix in self.call.matrices.items():
             if matrix.is_packed:
                 arguments[name] = ops.place(matrix)
         if self.memory is not None:
-            layout = layout_of(self.call.states)
-            hidden = max((len(row) - MROPE_COLUMNS for row in (self.given or {}).values()), default=1)
-            tables = StepTables(layout, max(span.end for span in self.spans) + 64, hidden)
-            batch = tables.fill(self.spans, StatePool(layout, self.memory.to(ops.device, copy=True)))
-            for row, values in (self.given or {}).items():
-                tables.set_input_embeddings(row, values[None])
-            copies = {"copies": arguments.pop("copies")} if "copies" in arguments else {}
-            arguments |= {"batch": batch} | copies
+            arguments["batch"] = self._make_batch(self.memory.to(ops.device, copy=True))
+            if "copies" in arguments:
+                # Arguments are passed by position, and `embed` takes this one after the batch.
+                arguments["copies"] = arguments.pop("copies")
         return replace(self.call, arguments=arguments)
 
-    def run(self, ops: Ops, jitter: float = 0.0) -> Outcome:
+    def run(self, ops: Ops, jitter: float = 0.0) -> OpOutputs:
         call = self.bind(ops, jitter)
-        return outcome_of(call, call.run(ops))
+        return outputs_and_state(call, call.run(ops))
+
+    def _make_batch(self, memory: Tensor) -> Batch:
+        layout = layout_of(self.call.states)
+        image_rows = self.given or {}
+        hidden_size = max((len(values) - MROPE_COLUMNS for values in image_rows.values()), default=1)
+        tables = StepTables(layout, max(span.end for span in self.spans) + PAGE_TOKENS, hidden_size)
+        batch = tables.fill(self.spans, StatePool(layout, memory))
+        for row, values in image_rows.items():
+            tables.set_input_embeddings(row, values[None])
+        return batch
 
 
-def outputs_of(call: OpCall, result: Any) -> Outcome:
-    """What a call gave for each of its rows."""
+def row_outputs(call: OpCall, result: Any) -> OpOutputs:
+    """Returns what a call computed for each of its rows, in a form in which two right answers are equal."""
     if isinstance(result, Routing):
-        # As a weight for every expert, so that the order in which they are listed does not count.
-        count = len(call.arguments["router"].bias) + call.arguments["router"].shared
-        weights = result.weights.new_zeros(len(result.weights), count)
-        listed = result.experts.long().clamp(0, count - 1)
-        return {"choice": result.experts.cpu(), "weights": weights.scatter(1, listed, result.weights).cpu()}
+        # The weights are spread over all experts, [rows, experts], so that the order of the chosen ones does not count.
+        router = call.arguments["router"]
+        num_experts = len(router.bias) + router.shared
+        chosen = result.experts.long().clamp(0, num_experts - 1)
+        weights = result.weights.new_zeros(len(result.weights), num_experts).scatter(1, chosen, result.weights)
+        return {"choice": result.experts.cpu(), "weights": weights.cpu()}
     if isinstance(result, Selection):
-        lag, batch = call.arguments["pooled"].lag, call.arguments["batch"]
-        ends = torch.cat([torch.arange(span.start + 1, span.end + 1) for span in batch.spans]) - lag
-        return {"choice": result.pools.cpu() * (ends // result.pool_size > result.pools.shape[1])[:, None]}
-    if isinstance(result, list):
+        # A row whose whole context fits in the indexer's budget attends to everything, so its selection is ignored.
+        spans = call.arguments["batch"].spans
+        context_lengths = torch.cat([torch.arange(span.start + 1, span.end + 1) for span in spans])
+        num_candidates = (context_lengths - call.arguments["pooled"].lag) // result.pool_size
+        is_sparse = num_candidates > result.pools.shape[1]
+        return {"choice": result.pools.cpu().masked_fill(~is_sparse[:, None], 0)}
+    if isinstance(result, list):  # The sampler returns a list of tokens.
         return {"output": torch.tensor(result)[:, None]}
-    tensors = result if isinstance(result, tuple) else () if result is None else (result,)
-    outputs = dict(zip(("output", "second output"), tensors, strict=False))
-    outputs |= (
-        {IN_PLACE_ARGUMENTS[call.op]: call.arguments[IN_PLACE_ARGUMENTS[call.op]]}
-        if call.op in IN_PLACE_ARGUMENTS
-        else {}
-    )
+
+    outputs = {}
+    if isinstance(result, tuple):
+        outputs = dict(zip(("output", "second output"), result, strict=False))
+    elif result is not None:
+        outputs = {"output": result}
+    if call.op in IN_PLACE_ARGUMENTS:
+        outputs[IN_PLACE_ARGUMENTS[call.op]] = call.arguments[IN_PLACE_ARGUMENTS[call.op]]
     return {name: tensor.cpu() for name, tensor in outputs.items()}
 
 
-def outcome_of(call: OpCall, result: Any) -> Outcome:
-    outcome = outputs_of(call, result)
-    if call.op in ("attention", "attend_stripe", "select_pools", "previous_rows"):  # these only read
-        return outcome
+def outputs_and_state(call: OpCall, result: Any) -> OpOutputs:
+    """Returns the outputs of a call that has just run, and the KV cache, state and snapshots that it wrote."""
+    outputs = row_outputs(call, result)
+    if call.op in _READ_ONLY_OPS:
+        return outputs
     for spec in call.states:
         batch: Batch = call.arguments["batch"]
-        ends = [replace(span, tokens=(), unsettled=0) if call.op == "settle" else span for span in batch.spans]
-        for span in batch.spans if not isinstance(spec, PerToken) else ():
-            ends += [Span(save.position, (), save.blocks + span.slot[len(save.blocks) :], ()) for save in span.saves]
-        rows = [state for span in ends if (state := state_after(batch.pool, spec, span)) is not None]
-        outcome[f"state {name_of(spec)}"] = torch.cat(rows)
-    return outcome
+        spans = list(batch.spans)
+        if call.op == "settle":  # This op commits earlier tokens, and consumes none of the span's own.
+            spans = [replace(span, tokens=(), unsettled=0) for span in spans]
+        if not isinstance(spec, PerToken):
+            # A snapshot is read as an empty span whose state slot begins with the snapshot's blocks.
+            for span in batch.spans:
+                for save in span.saves:
+                    spans.append(Span(save.position, (), save.blocks + span.slot[len(save.blocks) :], ()))
+        states = [state_after(batch.pool, spec, span) for span in spans]
+        outputs[f"state {state_name(spec)}"] = torch.cat([state for state in states if state is not None])
+    return outputs
 
 
-def _given(batch: Batch, spans: Sequence[Span]) -> dict[int, Tensor]:
-    tables, rows = batch.tables, [row for span, own in batch if span in spans for row in range(own.start, own.stop)]
-    shown = ((index, row) for index, row in enumerate(rows) if tables.tokens[row] < 0)
-    return {index: torch.cat([tables.given[row], tables.places[row]]) for index, row in shown}
+def _on_cpu(call: OpCall, arguments: dict[str, Any]) -> OpCall:
+    return replace(call, arguments={name: map_tensors(value, Tensor.cpu) for name, value in arguments.items()})
 
 
-def _only_the_chosen(arguments: dict[str, Any]) -> dict[str, Any]:
-    """In their old order, which is the order of the sum."""
-    kept, renumbered = arguments["routing"].experts.unique(return_inverse=True)
+def _image_rows(batch: Batch, spans: Sequence[Span]) -> dict[int, Tensor]:
+    """Returns the embedding and M-RoPE offsets of each image token of these spans, by its row among their rows."""
+    tables = batch.tables
+    rows = [row for span, span_rows in batch if span in spans for row in range(span_rows.start, span_rows.stop)]
+    return {
+        index: torch.cat([tables.given[row], tables.places[row]])
+        for index, row in enumerate(rows)
+        if tables.tokens[row] < 0
+    }
 
-    def cut(matrix: Matrix) -> Matrix:
-        return replace(with_tensors(matrix, lambda x: x[kept]), shape=replace(matrix.shape, groups=len(kept)))
 
-    routing = replace(arguments["routing"], experts=renumbered.int())
-    return {"routing": routing, "gate_up": cut(arguments["gate_up"]), "down": cut(arguments["down"])}
+def _keep_routed_experts(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Returns arguments for `experts` without the experts that no row uses.
+
+    The others keep their order, because it is the order in which their outputs are summed.
+    """
+    used_experts, renumbered = arguments["routing"].experts.unique(return_inverse=True)
+
+    def keep_used(matrix: Matrix) -> Matrix:
+        smaller = map_tensors(matrix, lambda tensor: tensor[used_experts])
+        return replace(smaller, shape=replace(matrix.shape, groups=len(used_experts)))
+
+    return {
+        "routing": replace(arguments["routing"], experts=renumbered.int()),
+        "gate_up": keep_used(arguments["gate_up"]),
+        "down": keep_used(arguments["down"]),
+    }
 
 
-def _copy_state(call: OpCall, old: StatePool, spans: Sequence[Span]) -> tuple[tuple[Span, ...], Tensor]:
-    layout, numbered, used = layout_of(call.states), [], 0
+def _copy_state(call: OpCall, pool: StatePool, spans: Sequence[Span]) -> tuple[tuple[Span, ...], Tensor]:
+    """Copies the call's states of these spans into a new pool. Returns the renumbered spans and the pool's memory."""
+    layout = layout_of(call.states)
+    block_numbers = count()
 
-    def take(count: int) -> tuple[int, ...]:
-        nonlocal used
-        used += count
-        return tuple(range(used - count, used))
+    def allocate(num_blocks: int) -> tuple[int, ...]:
+        return tuple(islice(block_numbers, num_blocks))
 
+    new_spans = []
     for span in spans:
-        saves = tuple(SnapshotSave(save.position, take(layout.snapshot_blocks)) for save in span.saves)
-        pages = take(min(len(span.pages), layout.blocks_for(span.end) - layout.slot_blocks))
-        numbered.append(replace(span, slot=take(layout.slot_blocks), pages=pages, saves=saves, draws=(), scoring=None))
-    new = StatePool(layout, torch.zeros(used, layout.block_bytes, dtype=torch.uint8))
-    for before, after in zip(spans, numbered, strict=True):
+        saves = tuple(SnapshotSave(save.position, allocate(layout.snapshot_blocks)) for save in span.saves)
+        pages = allocate(min(len(span.pages), layout.blocks_for(span.end) - layout.slot_blocks))
+        slot = allocate(layout.slot_blocks)
+        new_spans.append(replace(span, slot=slot, pages=pages, saves=saves, draws=(), scoring=None))
+    num_blocks = next(block_numbers)
+
+    new_pool = StatePool(layout, torch.zeros(num_blocks, layout.block_bytes, dtype=torch.uint8))
+    for span, new_span in zip(spans, new_spans, strict=True):
         for spec in layout.specs:
             if isinstance(spec, PerToken):
-                new.pages(spec)[list(after.pages)] = old.pages(spec)[list(before.pages[: len(after.pages)])].cpu()
+                used_pages = list(span.pages[: len(new_span.pages)])
+                new_pool.pages(spec)[list(new_span.pages)] = pool.pages(spec)[used_pages].cpu()
             else:
-                write_slot(new, spec, after.slot, read_slot(old, spec, before.slot).cpu())
-    return tuple(numbered), new.memory
+                write_slot(new_pool, spec, new_span.slot, read_slot(pool, spec, span.slot).cpu())
+    return tuple(new_spans), new_pool.memory

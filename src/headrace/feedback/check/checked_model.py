@@ -1,10 +1,10 @@
-"""The model under check, built as `serve` would build it."""
+"""The model that is being checked, loaded on one rank in the same way as `serve` would load it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import cycle, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -14,7 +14,7 @@ from headrace.core.sizes import format_size
 from headrace.core.state import Format
 from headrace.core.system import available_memory
 from headrace.feedback.calls import ListedCall, list_calls
-from headrace.feedback.check.precision import HALF_THE_DIGITS, MARGIN, ROUNDOFF
+from headrace.feedback.check.precision import FLOAT32_MODULE_TOLERANCE, MARGIN, ROUNDOFF
 from headrace.feedback.check.texts import Texts
 from headrace.feedback.target import Target
 from headrace.ops.batch import single_span_batch
@@ -26,101 +26,134 @@ from headrace.weights.manifest import is_packed
 from headrace.weights.stores import CountingStore, ProgressStore
 from headrace.weights.weights import ResolvedSlice, Weights, WeightSlice
 
-LEAST_LENGTH = 256
-PAST_THE_BUDGET = 96  # tokens, so that several rows in each place of a pool have to choose
-
-Made = tuple[str, Tensor] | tuple[list[list[ResolvedSlice]], Matrix]
+MIN_LENGTH = 256  # The stages need a text of at least this many tokens.
+# The text goes this many tokens past the sparse indexer's budget, so that the indexer has to choose for several rows
+# at every offset within a pooled key.
+TOKENS_PAST_BUDGET = 96
+MAX_CHARACTERS_PER_TOKEN = 16
 
 
 class SkippedError(Exception):
-    """A stage cannot run here, which says nothing against the model."""
+    """A stage cannot run with this model, machine or flags. That is no evidence of a fault."""
+
+
+class LoadedTensor(NamedTuple):
+    """A weight that the model holds as a plain copy of one of the checkpoint's tensors."""
+
+    name: str
+    tensor: Tensor
+
+
+class LoadedMatrix(NamedTuple):
+    """A weight that the model holds as a packed matrix."""
+
+    # For each group of the matrix (for each expert, say), the checkpoint's weight slices that were stacked to make it.
+    slices: list[list[ResolvedSlice]]
+    matrix: Matrix
 
 
 @dataclass(frozen=True)
-class Noted(Weights):
-    """Also notes what was made from which of the checkpoint's tensors."""
+class _RecordingWeights(Weights):
+    """A weight reader that also lists everything that it loads."""
 
-    made: list[Made] = field(default_factory=list)
+    loaded: list[LoadedTensor | LoadedMatrix] = field(default_factory=list)
 
     def floats(self, name: str) -> Tensor:
-        self.made.append((self.prefix + name, values := super().floats(name)))
-        return values
+        tensor = super().floats(name)
+        self.loaded.append(LoadedTensor(self.prefix + name, tensor))
+        return tensor
 
     def table(self, name: str) -> Tensor:
-        self.made.append((self.prefix + name, values := super().table(name)))
-        return values
+        tensor = super().table(name)
+        self.loaded.append(LoadedTensor(self.prefix + name, tensor))
+        return tensor
 
-    def grouped(self, label: str, groups: Any, **kind: bool) -> Matrix:
-        matrix = super().grouped(label, groups, **kind)
-        self.made.append(([[self.resolve(part) for part in group] for group in groups], matrix))
+    def grouped(self, label: str, groups: Any, **kwargs: bool) -> Matrix:
+        matrix = super().grouped(label, groups, **kwargs)
+        slices = [[self.resolve(part) for part in group] for group in groups]
+        self.loaded.append(LoadedMatrix(slices, matrix))
         return matrix
 
     def experts(self, experts: Sequence[tuple[WeightSlice, WeightSlice, WeightSlice]]) -> tuple[Matrix, Matrix]:
         gate_up, down = super().experts(experts)
-        blocks = [[self.resolve(part) for part in parts] for parts in experts]
-        self.made.append(([expert[:2] for expert in blocks], gate_up))
-        self.made.append(([expert[2:] for expert in blocks], down))
+        slices = [[self.resolve(part) for part in expert] for expert in experts]  # Each expert's gate, up and down.
+        self.loaded.append(LoadedMatrix([expert[:2] for expert in slices], gate_up))
+        self.loaded.append(LoadedMatrix([expert[2:] for expert in slices], down))
         return gate_up, down
 
 
 class CheckedModel:
+    """A loaded model with its back end, its tokenizer and the texts to check it on."""
+
     def __init__(self, target: Target, texts: Texts, length: int | None = None) -> None:
-        self.target, self.texts, self._length = target, texts, length
-        self.loader = loader = Loader(target.name, target.options.on_one_rank)
-        self.ops, self.tokenizer = loader.ops, Tokenizer(loader.folder.path)
-        self.made: list[Made] = []
-        loader.build(tally := CountingStore(loader.weight_store()))
+        """`length` is the number of tokens in `tokens`. By default it is chosen to suit the model."""
+        self.target = target
+        self.texts = texts
+        self._length = length
+        self.loader = Loader(target.name, target.options.on_one_rank)
+        self.ops = self.loader.ops
+        self.tokenizer = Tokenizer(self.loader.folder.path)
+
+        tally = CountingStore(self.loader.weight_store())
+        self.loader.build(tally)
         if self.ops.device.type == "cpu" and tally.bytes > available_memory():
-            raise LoadError(
-                f"its weights need {format_size(tally.bytes)}, and {format_size(available_memory())} is free"
-            )
+            free = format_size(available_memory())
+            raise LoadError(f"its weights need {format_size(tally.bytes)}, and {free} is free")
         if target.options.kv_cache_dtype == "mixed":
-            loader.calibrate_cache_formats()
+            self.loader.calibrate_cache_formats()
+        self.loaded_weights: list[LoadedTensor | LoadedMatrix] = []  # In the order in which they were loaded.
+        reader = partial(_RecordingWeights, loaded=self.loaded_weights)
         with progress("Loading", tally.bytes) as advance:
-            store = ProgressStore(loader.weight_store(), advance)
-            self.model, self.layout = loader.build(store, reader=partial(Noted, made=self.made))
+            self.model, self.layout = self.loader.build(
+                ProgressStore(self.loader.weight_store(), advance), reader=reader
+            )
 
     @cached_property
     def calls(self) -> list[ListedCall]:
-        """Those of one forward pass, in order."""
+        """The op calls of one forward pass, in order."""
         return list_calls(self.ops, lambda: self.model(single_span_batch(self.layout, (0,), self.ops.device)))
 
     @property
-    def context(self) -> int:
+    def max_model_len(self) -> int:
         return self.target.options.max_model_len or self.loader.architecture.config.max_position_embeddings
 
     @cached_property
     def tokens(self) -> list[int]:
-        """A text long enough for a step of the largest size, and for sparse attention to have to choose."""
-        budgets = (each.formula.least_entries * each.formula.tokens_per_entry for each in self.calls)
-        length = min(
-            self.context, self._length or max(MAX_NUM_BATCHED_TOKENS + LEAST_LENGTH, max(budgets) + PAST_THE_BUDGET)
-        )
-        if length < LEAST_LENGTH:
-            raise LoadError(f"a check needs a context of at least {LEAST_LENGTH} tokens, not {length}")
-        return list(islice(cycle(self.encode(next(iter(self.texts.values()))[0], length)), length))
+        """A text that is long enough to fill the largest step, and to make sparse attention leave tokens out."""
+        budget = max(listed.formula.least_entries * listed.formula.tokens_per_entry for listed in self.calls)
+        default_length = max(MAX_NUM_BATCHED_TOKENS + MIN_LENGTH, budget + TOKENS_PAST_BUDGET)
+        length = min(self.max_model_len, self._length or default_length)
+        if length < MIN_LENGTH:
+            raise LoadError(f"a check needs a context of at least {MIN_LENGTH} tokens, not {length}")
+        first_text = next(iter(self.texts.values()))[0]
+        return list(islice(cycle(self.encode(first_text, length)), length))
 
     @property
     def tolerance(self) -> float:
-        """Between two right runs that do not have the same bits."""
-        formats = {matrix.shape.precision for each in self.calls for matrix in each.call.matrices.values()}
-        coarsest = max(ROUNDOFF[format] for format in formats | {spec.format for spec in self.layout.specs})
-        # Once two runs round one value differently, the layers above round independently of each other.
-        return HALF_THE_DIGITS if coarsest == ROUNDOFF[Format.FLOAT32] else 2 * MARGIN * coarsest
+        """The relative error allowed between two right runs of the whole model that do not promise the same bits."""
+        formats = {matrix.shape.precision for listed in self.calls for matrix in listed.call.matrices.values()}
+        formats |= {spec.format for spec in self.layout.specs}
+        if formats == {Format.FLOAT32}:
+            return FLOAT32_MODULE_TOLERANCE
+        # Once two runs have rounded one value differently, all later layers round independently in the two runs.
+        return 2 * MARGIN * max(ROUNDOFF[number_format] for number_format in formats)
 
-    def encode(self, text: str, most: int) -> list[int]:
-        return self.tokenizer.encode(text[: 16 * most], add_special_tokens=True)[:most]
+    def encode(self, text: str, max_tokens: int) -> list[int]:
+        """Returns the first tokens of a text, without tokenizing much more of it than that."""
+        return self.tokenizer.encode(text[: MAX_CHARACTERS_PER_TOKEN * max_tokens], add_special_tokens=True)[
+            :max_tokens
+        ]
 
-    def need_checkpoint(self) -> None:
+    def require_checkpoint(self) -> None:
+        """Skips the running stage unless the model's original weights are there."""
         if is_packed(self.loader.folder.path):
             raise SkippedError("a packed copy has no original weights to compare with; check its source")
 
     @cached_property
-    def twin(self) -> "CheckedModel":
-        """The same model on the same back end, with nothing rounded."""
-        self.need_checkpoint()
-        exact = dict(quantization="none", dtype="float32", kv_cache_dtype="float32")
-        target = self.target.with_settings(exact)
+    def float32_model(self) -> "CheckedModel":
+        """The same model on the same back end with nothing quantised or rounded. That may be this very object."""
+        self.require_checkpoint()
+        target = self.target.with_settings(dict(quantization="none", dtype="float32", kv_cache_dtype="float32"))
         if target == self.target:
             return self
         try:

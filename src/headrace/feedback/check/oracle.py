@@ -1,4 +1,7 @@
-"""The model in float32 against transformers, module by module. This finds what every back end gets wrong alike."""
+"""The `oracle` stage: compares the model in float32 with transformers, module by module.
+
+This finds mistakes in the model's definition, which every back end would share.
+"""
 
 import math
 import warnings
@@ -16,38 +19,47 @@ from headrace.core.state import Format
 from headrace.core.system import available_memory
 from headrace.feedback.calls import OpCall, intercept
 from headrace.feedback.check.checked_model import CheckedModel, SkippedError
-from headrace.feedback.check.choices import CHOOSING_OPS, margins
-from headrace.feedback.check.precision import HALF_THE_DIGITS, ROUNDOFF, row_errors
+from headrace.feedback.check.precision import FLOAT32_MODULE_TOLERANCE, ROUNDOFF, row_errors
+from headrace.feedback.check.top_k import TOP_K_OPS, tie_margins
 from headrace.feedback.report import Finding, Place, Report
 from headrace.ops.batch import single_span_batch
 
-# Scores are sums of some thousand float32 products, taken from inputs that two programs rounded differently.
+# Two top-k scores this close count as a tie. A score is a sum of thousands of float32 products, and the two programs
+# have rounded its inputs differently.
 NEAR_TIE = 256 * ROUNDOFF[Format.FLOAT32]
-LOGIT_ROWS = 8
+NUM_LOGIT_ROWS = 8  # Logits are compared for this many of the last tokens.
+TRANSFORMERS_BYTES_PER_PARAMETER = 6  # It holds each weight in float32, and a 16-bit copy too while it loads.
 
 
 @dataclass(frozen=True)
 class _Divergence:
-    index: int  # of the call in the pass
+    """A module whose output differs from transformers' by more than the tolerance."""
+
+    call_index: int  # The position of the module's last op call within the forward pass.
     module: str
     place: Place
-    position: int
+    position: int  # The token with the largest error.
     error: float
 
 
-def check_oracle(subject: CheckedModel, report: Report) -> str:
-    twin = subject.twin
-    theirs = _run_transformers(twin)
-    comparison = _Comparison(twin, theirs)
-    with intercept(twin.ops, comparison.around):
-        hidden = comparison.run()
-    head = OpCall("linear", {"x": hidden[-LOGIT_ROWS:], "matrix": twin.model.lm_head}, "head")
+def check_oracle(checked: CheckedModel, report: Report) -> str:
+    float32_model = checked.float32_model
+    expected = _run_transformers(float32_model)
+    comparison = _ModuleComparison(float32_model, expected)
+    hidden = comparison.run()
+    head_call = OpCall("linear", {"x": hidden[-NUM_LOGIT_ROWS:], "matrix": float32_model.model.lm_head}, "head")
     comparison.compare(
-        head, "lm_head", head.run(twin.ops), len(twin.tokens) - head.rows, theirs["lm_head"][-head.rows :]
+        head_call,
+        "lm_head",
+        actual=head_call.run(float32_model.ops),
+        expected=expected["lm_head"][-head_call.rows :],
+        start=len(float32_model.tokens) - head_call.rows,
     )
 
-    if wrong := comparison.divergences:
-        first = min(wrong, key=lambda divergence: divergence.index)
+    divergences = comparison.divergences
+    if divergences:
+        first = min(divergences, key=lambda divergence: divergence.call_index)
+        num_places = len({divergence.call_index for divergence in divergences})
         report.findings.append(
             Finding(
                 severity="alarm",
@@ -55,102 +67,129 @@ def check_oracle(subject: CheckedModel, report: Report) -> str:
                 title=f"The model departs from transformers at {first.place.op}",
                 place=first.place,
                 evidence=f"In float32, what should equal {first.module} is off by {first.error:.1e} of its size at "
-                f"position {first.position}, where {HALF_THE_DIGITS:.1e} is allowed and no choice is near a tie. "
-                f"It is the first of {len({each.index for each in wrong})} such places.",
+                f"position {first.position}, where {FLOAT32_MODULE_TOLERANCE:.1e} is allowed and no choice is near a "
+                f"tie. It is the first of {num_places} such places.",
                 limits="Only norms and sublayers are compared, each from the right inputs, "
                 "so the fault lies in this op or in one since the last of those.",
-                next=subject.target.command("check", "--only", "oracle"),
+                next=checked.target.command("check", "--only", "oracle"),
             )
         )
+    num_modules = len(comparison.module_after_call) + 1  # The LM head is compared too.
+    exceptions = " but for those that are wrong" if divergences else ""
     return (
-        f"{len(comparison.taps) + 1} modules within {comparison.worst:.0e} of transformers"
-        f"{'' if not wrong else ' but for those that are wrong'}, {comparison.near_ties} near-ties flipped"
+        f"{num_modules} modules within {comparison.max_passing_error:.0e} of transformers{exceptions}, "
+        f"{comparison.num_near_ties} near-ties flipped"
     )
 
 
-class _Comparison:
-    """Each module's output is compared and then replaced by the oracle's, so no difference spreads."""
+class _ModuleComparison:
+    """Runs the model, compares each module's output with transformers', and then overwrites it with transformers'.
 
-    def __init__(self, twin: CheckedModel, theirs: dict[str, Tensor]) -> None:
-        self._twin, self._theirs = twin, theirs
-        last_call = {
+    Every module therefore starts from the right inputs, and no difference spreads to later modules.
+    """
+
+    def __init__(self, checked: CheckedModel, expected: dict[str, Tensor]) -> None:
+        """`expected` has transformers' output of each module for all of the text: [tokens, width]."""
+        self._checked = checked
+        self._expected = expected
+        last_call_of_module = {
             module: index
-            for index, each in enumerate(twin.calls)
-            for module in theirs
-            if each.returns and f"{each.call.layer}.".startswith(f"{module}.")
+            for index, listed in enumerate(checked.calls)
+            for module in expected
+            if listed.returns_value and f"{listed.call.layer}.".startswith(f"{module}.")
         }
-        self.taps = {index: module for module, index in last_call.items()}
+        # Maps the index of an op call within the forward pass to the module whose output that call returns.
+        self.module_after_call = {index: module for module, index in last_call_of_module.items()}
         self.divergences: list[_Divergence] = []
-        self.worst, self.near_ties = 0.0, 0
-        self._index = self._start = 0
-        self._ties: dict[str, Tensor] = {}  # the rows of the latest choice of each kind that could go either way
-        self._swayed: Tensor | None = None  # those of a choice that was acted on since the last tap
+        self.max_passing_error = 0.0
+        self.num_near_ties = 0
+        self._call_index = 0
+        self._chunk_start = 0
+        # For each top-k op, a mask of the rows whose latest choice was a near-tie and could have gone either way.
+        self._tied_rows: dict[str, Tensor] = {}
+        # That mask, once the choice has been used. The next module's output is not compared in those rows.
+        self._excused_rows: Tensor | None = None
 
     def run(self) -> Tensor:
-        tokens = self._twin.tokens
-        whole = single_span_batch(self._twin.layout, (0,), self._twin.ops.device, room=len(tokens))
-        for self._start in range(0, len(tokens), MAX_NUM_BATCHED_TOKENS):
-            own = tuple(tokens[self._start : self._start + MAX_NUM_BATCHED_TOKENS])
-            self._index, span = 0, replace(whole.spans[0], start=self._start, tokens=own)
-            hidden = self._twin.model(whole.tables.fill([span], whole.pool))
+        """Prefills the text in chunks, comparing as it goes. Returns the last chunk's hidden states."""
+        checked = self._checked
+        batch = single_span_batch(checked.layout, (0,), checked.ops.device, room=len(checked.tokens))
+        with intercept(checked.ops, self._handle_call):
+            for start in range(0, len(checked.tokens), MAX_NUM_BATCHED_TOKENS):
+                self._chunk_start = start
+                self._call_index = 0
+                tokens = tuple(checked.tokens[start : start + MAX_NUM_BATCHED_TOKENS])
+                span = replace(batch.spans[0], start=start, tokens=tokens)
+                hidden = checked.model(batch.tables.fill([span], batch.pool))
         return hidden
 
-    def around(self, call: OpCall, run: Callable[..., Any]) -> Any:
-        rows = slice(self._start, self._start + call.rows)
-        if call.op in CHOOSING_OPS:
-            self._ties[call.op] = margins(call) <= NEAR_TIE
-        if call.op == "experts" or call.arguments.get("selection"):
-            self._swayed = self._ties["route" if call.op == "experts" else "select_pools"]
-        if call.op == "previous_rows":  # transformers has no draft layer, but its input is the trunk's last module
-            trunk = self.taps[max(self.taps)]
-            self.compare(call, trunk, call.arguments["x"], self._start, self._theirs[trunk][rows])
-        result = run(*call.arguments.values())
-        if module := self.taps.get(self._index):
-            ours, wanted = result[0] if isinstance(result, tuple) else result, self._theirs[module][rows]
-            self.compare(call, module, ours, self._start, wanted)
-            ours.copy_(wanted)
-        self._index += 1
-        return result
-
-    def compare(self, call: OpCall, module: str, ours: Tensor, start: int, wanted: Tensor) -> None:
-        errors = row_errors(ours, wanted)
-        if self._swayed is not None:
-            self.near_ties += int((errors[self._swayed] > HALF_THE_DIGITS).sum())
-            errors, self._swayed = errors.masked_fill(self._swayed, 0), None
-        if errors.max() > HALF_THE_DIGITS:
+    def compare(self, call: OpCall, module: str, actual: Tensor, expected: Tensor, start: int) -> None:
+        """Compares one module's output for the tokens from position `start` on."""
+        errors = row_errors(actual, expected)
+        if self._excused_rows is not None:
+            self.num_near_ties += int((errors[self._excused_rows] > FLOAT32_MODULE_TOLERANCE).sum())
+            errors = errors.masked_fill(self._excused_rows, 0)
+            self._excused_rows = None
+        if errors.max() > FLOAT32_MODULE_TOLERANCE:
             row = int(errors.argmax())
-            self.divergences.append(_Divergence(self._index, module, call.place, start + row, float(errors[row])))
+            self.divergences.append(_Divergence(self._call_index, module, call.place, start + row, float(errors[row])))
         else:
-            self.worst = max(self.worst, float(errors.max()))
+            self.max_passing_error = max(self.max_passing_error, float(errors.max()))
+
+    def _handle_call(self, call: OpCall, run: Callable[..., Any]) -> Any:
+        start = self._chunk_start
+        rows = slice(start, start + call.rows)
+        if call.op in TOP_K_OPS:
+            self._tied_rows[call.op] = tie_margins(call) <= NEAR_TIE
+        if call.op == "experts":
+            self._excused_rows = self._tied_rows["route"]
+        elif call.arguments.get("selection"):
+            self._excused_rows = self._tied_rows["select_pools"]
+        if call.op == "previous_rows":
+            # transformers has no MTP layer, but that layer's input must equal the output of the model's last module.
+            last_module = self.module_after_call[max(self.module_after_call)]
+            self.compare(call, last_module, call.arguments["x"], self._expected[last_module][rows], start)
+
+        result = run(*call.arguments.values())
+        module = self.module_after_call.get(self._call_index)
+        if module:
+            actual = result[0] if isinstance(result, tuple) else result
+            expected = self._expected[module][rows]
+            self.compare(call, module, actual, expected, start)
+            actual.copy_(expected)
+        self._call_index += 1
+        return result
 
 
 @torch.no_grad()
-def _run_transformers(twin: CheckedModel) -> dict[str, Tensor]:
-    """The output of each norm and sublayer, [tokens, width], and the last few logits."""
-    architecture = twin.loader.architecture
-    needed = 6 * sum(math.prod(spec.shape) for spec in architecture.schema.tensors.values())
-    if needed > available_memory():
-        raise SkippedError(f"transformers needs about {format_size(needed)} for this model in float32")
-    import transformers  # it takes seconds, which a check of one op should not wait for
+def _run_transformers(checked: CheckedModel) -> dict[str, Tensor]:
+    """Returns transformers' output of each norm and sublayer, [tokens, width], and as "lm_head" the last few logits."""
+    architecture = checked.loader.architecture
+    num_parameters = sum(math.prod(spec.shape) for spec in architecture.schema.tensors.values())
+    needed_bytes = TRANSFORMERS_BYTES_PER_PARAMETER * num_parameters
+    if needed_bytes > available_memory():
+        raise SkippedError(f"transformers needs about {format_size(needed_bytes)} for this model in float32")
+    import transformers  # The import takes seconds, which a check of a single op should not wait for.
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     outputs: dict[str, Tensor] = {}
 
-    def keep(name: str, module: Any, inputs: Any, output: Any) -> None:
-        rows = output[0] if isinstance(output, tuple) else output
-        outputs[name] = rows.reshape(len(twin.tokens), -1).clone()
+    def save_output(name: str, module: Any, inputs: Any, output: Any) -> None:
+        hidden = output[0] if isinstance(output, tuple) else output
+        outputs[name] = hidden.reshape(len(checked.tokens), -1).clone()
 
-    folder, has_tower = twin.loader.folder.path, getattr(architecture.config, "vision", None)
-    kind = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+    has_vision_tower = getattr(architecture.config, "vision", None)
+    auto_class = transformers.AutoModelForImageTextToText if has_vision_tower else transformers.AutoModelForCausalLM
     try:
-        twin.loader.folder.shards()
+        checked.loader.folder.shards()  # This downloads the checkpoint if only its packed copy has been used so far.
         with warnings.catch_warnings(action="ignore"):
-            model = kind.from_pretrained(folder, dtype=torch.float32)
+            model = auto_class.from_pretrained(checked.loader.folder.path, dtype=torch.float32)
             for name, module in model.named_modules():
                 if name.endswith(("norm", "self_attn", "linear_attn", "mlp")) and ".indexer" not in name:
-                    module.register_forward_hook(partial(keep, name))
-            logits = model(torch.tensor([twin.tokens]), logits_to_keep=LOGIT_ROWS, use_cache=False).logits[0]
-    except Exception as error:  # such as a checkpoint format that it reads only on a GPU
-        raise SkippedError(f"transformers cannot run it: {str(error).partition(chr(10))[0]}") from error
-    return outputs | {"lm_head": logits}
+                    module.register_forward_hook(partial(save_output, name))
+            output = model(torch.tensor([checked.tokens]), logits_to_keep=NUM_LOGIT_ROWS, use_cache=False)
+    except Exception as error:  # For example, it reads some checkpoint formats only on a GPU.
+        first_line = str(error).partition("\n")[0]
+        raise SkippedError(f"transformers cannot run it: {first_line}") from error
+    return outputs | {"lm_head": output.logits[0]}

@@ -1,4 +1,4 @@
-"""The real scheduler, cache and engine, decoding texts that are known beforehand, so that any two runs compare."""
+"""Replays known texts through the real scheduler, cache and engine (teacher forcing), so that any two runs compare."""
 
 from array import array
 from collections.abc import Sequence
@@ -24,116 +24,141 @@ from headrace.scheduler import sequence
 from headrace.scheduler.scheduler import Propose, Scheduler, SchedulerConfig
 from headrace.speculation.mtp_proposer import MtpProposer
 from headrace.speculation.speculator import Speculator
+from headrace.worker.hooks import RunnerListener
 from headrace.worker.runner import ModelRunner
 
-WRONG_DRAFT_EVERY = 5  # tokens: prime to the pool's size, so that rejections fall in every place of a pool
+# The draft for every fifth position is wrong. Five is coprime to the number of tokens in a pooled indexer key, so
+# rejections fall at every offset within such a key.
+WRONG_DRAFT_EVERY = 5
+UNLIMITED_DISK_BYTES = 1 << 50
 
 
-class Stepwise(ModelRunner):
-    """Can run a pass op by op, as instruments need. Its pool starts as NaNs, so a read of unwritten state shows."""
+class CheckRunner(ModelRunner):
+    """A model runner whose block pool starts out full of NaNs, so that any read of unwritten state shows."""
 
-    def __init__(self, subject: CheckedModel, sequences: int, longest: int = 0) -> None:
-        longest = longest or len(subject.tokens)
-        super().__init__(
-            subject.model, subject.ops, subject.layout, sequences * subject.layout.blocks_for(longest), longest
-        )
-        self.recorded = False
-        self.spoil()
+    def __init__(self, checked: CheckedModel, num_sequences: int, max_model_len: int | None = None) -> None:
+        """The pool has room for `num_sequences` sequences of `max_model_len` tokens, by default the checked text's."""
+        max_model_len = max_model_len or len(checked.tokens)
+        num_blocks = num_sequences * checked.layout.blocks_for(max_model_len)
+        super().__init__(checked.model, checked.ops, checked.layout, num_blocks, max_model_len)
+        self.poison_pool()
 
-    def spoil(self) -> None:
-        self.pool.memory.fill_(0xFF)
-
-    def forward(self, batch: Batch, drafting: bool) -> Tensor:
-        return super().forward(batch, drafting) if self.recorded else self.op_by_op(batch, drafting)
+    def poison_pool(self) -> None:
+        self.pool.memory.fill_(0xFF)  # These bytes are NaN in every floating-point format.
 
 
 @dataclass(frozen=True)
-class Part:
-    """A request: the first `prompt` tokens of a text, and a reply that goes on with it up to `end`."""
+class ReplayRequest:
+    """A request whose prompt is the start of one of the texts, and whose output continues that text."""
 
-    text: int
-    prompt: int
-    end: int
+    text_index: int
+    prompt_length: int
+    total_length: int  # Of the prompt and the output together.
 
 
-class Rehearsal(Stepwise):
-    """Every draw gives the text's next token. It keeps what the model put out at each position of each text."""
+class ReplayRunner(CheckRunner, RunnerListener):
+    """A model runner that always "samples" a known text's next token, and keeps the hidden states at every position.
 
-    def __init__(self, subject: CheckedModel, texts: Sequence[Sequence[int]]) -> None:
-        super().__init__(subject, 2 * len(texts) + 2, max(map(len, texts)))
-        self.recorded, self._texts = True, texts
-        self.work: list[tuple[sequence.Sequence, Span]] = []  # of the step that is running
-        self.outputs = [torch.zeros(len(text) - 1, self.model.lm_head.shape.columns) for text in texts]
-        self.state: dict[str, Tensor] = {}  # of the first text, at its end
-        self.cached = self.drafts = self.rejected = 0
+    Each request's seed is the index of its text, which is how the runner tells the texts apart.
+    """
 
-    def start(
-        self, limits: SchedulerConfig, reuse: bool = False, drafts: bool = False, disk: Path | None = None
+    def __init__(self, checked: CheckedModel, texts: Sequence[Sequence[int]]) -> None:
+        super().__init__(checked, num_sequences=2 * len(texts) + 2, max_model_len=max(map(len, texts)))
+        self.texts = texts
+        self.step_texts: list[int] = []  # For each span of the running step, the index of its text.
+        hidden_size = self.model.lm_head.shape.columns
+        self.hidden_states = [torch.zeros(len(text) - 1, hidden_size) for text in texts]
+        self.final_states: dict[str, Tensor] = {}  # Every KV cache and recurrent state at the end of the first text.
+        self.num_cached_tokens = 0
+        self.num_draft_tokens = 0
+        self.num_rejections = 0
+        self.hooks.listeners.append(self)
+
+    def new_engine(
+        self,
+        config: SchedulerConfig,
+        prefix_cache: bool = False,
+        speculate: bool = False,
+        cache_dir: Path | None = None,
     ) -> Engine:
-        """An engine with an empty cache."""
-        self.spoil()
-        layout, blocks = self.pool.layout, len(self.pool.memory)
-        tier = DiskCache(CacheFiles(disk, 1 << 50), b"check", layout, self.blocks) if disk else None
-        scheduler = _Noting(KVCacheManager(layout, blocks, self.blocks, reuse, tier), limits, self)
-        speculator = Speculator(MtpProposer(_Prompter(self, self._texts)), lookup=False, least=3) if drafts else None
+        """Returns an engine that runs on this runner, with nothing cached in memory."""
+        self.poison_pool()
+        layout = self.pool.layout
+        disk_cache = None
+        if cache_dir:
+            disk_cache = DiskCache(CacheFiles(cache_dir, UNLIMITED_DISK_BYTES), b"check", layout, self.blocks)
+        cache = KVCacheManager(layout, len(self.pool.memory), self.blocks, prefix_cache, disk_cache)
+        scheduler = _ReplayScheduler(cache, config, self)
+        speculator = Speculator(MtpProposer(_ScriptedDraftRunner(self)), lookup=False, least=3) if speculate else None
         return Engine(scheduler, self, Metrics("check", scheduler), speculator)
 
-    def perform(self, engine: Engine, *parts: Part) -> None:
+    def run_requests(self, engine: Engine, *requests: ReplayRequest) -> None:
+        """Runs these requests together until they have finished and the engine has written its disk cache."""
         errors = []
 
         def listen(update: EngineOutput) -> None:
-            self.cached += update.num_cached_tokens
-            errors.extend([update.error] if update.error else [])
+            self.num_cached_tokens += update.num_cached_tokens
+            if update.error:
+                errors.append(update.error)
 
-        for text, prompt, end in ((part.text, part.prompt, part.end) for part in parts):
-            tokens, params = array("i", self._texts[text][:prompt]), SamplingParams(temperature=0)
-            engine.add_request(Request(tokens, params, end - prompt, text, frozenset(), listen))
+        params = SamplingParams(temperature=0)
+        for request in requests:
+            prompt = array("i", self.texts[request.text_index][: request.prompt_length])
+            max_tokens = request.total_length - request.prompt_length
+            engine.add_request(Request(prompt, params, max_tokens, request.text_index, frozenset(), listen))
         while engine.has_requests or engine.tidy():
             if engine.has_requests:
                 engine.step()
         if errors:
             raise EngineError(errors[0])
 
-    def forward(self, batch: Batch, drafting: bool) -> Tensor:
-        hidden = super().forward(batch, drafting)
-        for (owner, _), (span, rows) in zip(self.work, batch, strict=True) if not drafting else ():
-            text = owner.request.seed
-            self.outputs[text][span.start : span.end] = hidden[rows]
-            self.drafts += len(span.drafts)
-            self.rejected += span.tokens != tuple(self._texts[text][span.start : span.end])
-            if text == 0 and span.end == len(self.outputs[0]):
-                self.state = self._settled_state(span)
-        return hidden
-
-    def _settled_state(self, span: Span) -> dict[str, Tensor]:
-        """The back end settles the rings itself, since the reference's replay has other bits. That is then undone."""
-        slot = self.pool.memory[list(span.slot)]
-        self.blocks.settle(span.slot, span.end, span.unsettled)
-        states = all_states_after(self.pool, replace(span, unsettled=0))
-        self.pool.memory[list(span.slot)] = slot
-        return states
-
     def run(self, plan: StepPlan) -> StepResult:
         super().run(plan)
-        return [SpanResult([self._texts[draw.seed][draw.position] for draw in span.draws]) for span in plan.spans]
+        return [
+            SpanResult([self.texts[sampling.seed][sampling.position] for sampling in span.draws]) for span in plan.spans
+        ]
+
+    def forward_finished(self, batch: Batch, drafting: bool, hidden: Tensor) -> None:
+        if drafting:
+            return
+        for text_index, (span, rows) in zip(self.step_texts, batch, strict=True):
+            self.hidden_states[text_index][span.start : span.end] = hidden[rows]
+            self.num_draft_tokens += len(span.drafts)
+            if span.tokens != tuple(self.texts[text_index][span.start : span.end]):
+                self.num_rejections += 1
+            if text_index == 0 and span.end == len(self.hidden_states[0]):
+                self.final_states = self._committed_states(span)
+
+    def _committed_states(self, span: Span) -> dict[str, Tensor]:
+        """Reads a sequence's states as they would be with all of its tokens committed, and leaves them unchanged.
+
+        The back end itself must commit the replay buffers, because the reference would give other bits.
+        """
+        slot_backup = self.pool.memory[list(span.slot)]
+        self.blocks.settle(span.slot, span.end, span.unsettled)
+        states = all_states_after(self.pool, replace(span, unsettled=0))
+        self.pool.memory[list(span.slot)] = slot_backup
+        return states
 
 
-class _Noting(Scheduler):
-    def __init__(self, cache: KVCacheManager, limits: SchedulerConfig, rehearsal: Rehearsal) -> None:
-        super().__init__(cache, limits)
-        self._rehearsal = rehearsal
+class _ReplayScheduler(Scheduler):
+    """A scheduler that tells the runner which text each span belongs to, which a step's plan does not say."""
+
+    def __init__(self, cache: KVCacheManager, config: SchedulerConfig, runner: ReplayRunner) -> None:
+        super().__init__(cache, config)
+        self._replay_runner = runner
 
     def schedule(self, propose: Propose | None = None) -> list[tuple[sequence.Sequence, Span]]:
-        self._rehearsal.work = super().schedule(propose)
-        return self._rehearsal.work
+        scheduled = super().schedule(propose)
+        self._replay_runner.step_texts = [owner.request.seed for owner, _ in scheduled]
+        return scheduled
 
 
 @dataclass(frozen=True)
-class _Prompter:
-    """Drafts the text itself, with a mistake now and then. A real draft layer runs too, for what it leaves behind."""
+class _ScriptedDraftRunner:
+    """Stands in for the MTP layer's runner, and drafts the text's own next token, with a mistake now and then."""
 
-    runner: Rehearsal
-    texts: Sequence[Sequence[int]]
+    runner: ReplayRunner
 
     @property
     def blocks(self) -> BlockStorage:
@@ -141,10 +166,12 @@ class _Prompter:
 
     def run(self, plan: StepPlan) -> StepResult:
         if self.runner.can_draft:
-            self.runner.run(plan)
-        draws = [span.draws[0] for span in plan.spans]
-        right = [self.texts[draw.seed][draw.position] for draw in draws]
-        return [
-            SpanResult([token if draw.position % WRONG_DRAFT_EVERY else int(token == 0)])
-            for draw, token in zip(draws, right, strict=True)
-        ]
+            self.runner.run(plan)  # The real MTP layer runs too, because the state that it writes must also be checked.
+        results = []
+        for span in plan.spans:
+            sampling = span.draws[0]
+            token = self.runner.texts[sampling.seed][sampling.position]
+            if sampling.position % WRONG_DRAFT_EVERY == 0:
+                token = 1 if token == 0 else 0
+            results.append(SpanResult([token]))
+        return results

@@ -1,7 +1,11 @@
-"""A failing case as a file, which `headrace check FILE` runs without the model. docs/reports.md has the format."""
+"""Saves and loads `.case` files: failing op calls that `headrace check FILE` runs without the model.
+
+docs/reports.md describes the format.
+"""
 
 import pickle
 from dataclasses import fields, is_dataclass
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -18,30 +22,40 @@ from headrace.ops.types import Activation, Decay, Norm, Router, Routing, Selecti
 
 VERSION = 1
 SUFFIX = ".case"
-_KINDS: dict[str, type] = {
-    kind.__name__: kind
-    for kind in (
-        *(
-            OpCase,
-            OpCall,
-            Span,
-            SnapshotSave,
-            SamplingMetadata,
-            KVOwners,
-            PerToken,
-            PerSequence,
-            PerWindow,
-            ReplayBuffer,
-        ),
-        *(Matrix, MatrixShape, Norm, Decay, StreamGates, Router, Routing, Selection),
-    )
+
+# The tag that a file gives each type. Tags are part of the format, so they stay the same when a class is renamed.
+TYPES_BY_TAG: dict[str, Any] = {
+    "Case": OpCase,
+    "Call": OpCall,
+    "Span": Span,
+    "Save": SnapshotSave,
+    "Draw": SamplingMetadata,
+    "Keepers": KVOwners,
+    "PerToken": PerToken,
+    "PerSequence": PerSequence,
+    "PerWindow": PerWindow,
+    "Ring": ReplayBuffer,
+    "Matrix": Matrix,
+    "MatrixShape": MatrixShape,
+    "Norm": Norm,
+    "Decay": Decay,
+    "StreamGates": StreamGates,
+    "Router": Router,
+    "Routing": Routing,
+    "Selection": Selection,
+    "Format": Format,
+    "Activation": Activation,
 }
+_TAGS_BY_TYPE = {stored_type: tag for tag, stored_type in TYPES_BY_TAG.items()}
+# A file stores a dataclass's fields under their own names, except for these, which are listed by tag and field name.
+_STORED_FIELD_NAMES = {("Span", "images"): "pictures"}
+_FIELD_NAMES = {(tag, stored_name): name for (tag, name), stored_name in _STORED_FIELD_NAMES.items()}
 
 
 def save(case: OpCase, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
-        torch.save({"version": VERSION, "case": _plain(case)}, file)
+        torch.save({"version": VERSION, "case": _encode(case)}, file)
 
 
 def load(path: Path) -> OpCase:
@@ -49,40 +63,48 @@ def load(path: Path) -> OpCase:
         stored = torch.load(path, map_location="cpu", weights_only=True)
         if stored["version"] != VERSION:
             raise LoadError(f"{path} has version {stored['version']}, and this Headrace reads version {VERSION}")
-        case: OpCase = _typed(stored["case"])
-        OP_PARAMETERS[case.call.op]
+        case: OpCase = _decode(stored["case"])
+        if case.call.op not in OP_PARAMETERS:
+            raise LoadError(f"{path} is not a case that this Headrace can run: it has no op {case.call.op!r}")
     except (OSError, RuntimeError, EOFError, pickle.UnpicklingError, LookupError, TypeError, AttributeError) as error:
         raise LoadError(f"{path} is not a case that `headrace check` saved: {type(error).__name__}") from error
     return case
 
 
-def _plain(value: Any) -> Any:
+def _encode(value: Any) -> Any:
+    """Turns a value into the tensors and plain containers that `torch.load` reads with `weights_only`."""
     if isinstance(value, Tensor):
-        return value.clone()  # or a view would take its whole storage along
-    if isinstance(value, Format | Activation):
-        return {"kind": type(value).__name__, "name": value.name}
+        return value.clone()  # `torch.save` would store the whole storage behind a view.
+    if isinstance(value, Enum):
+        return {"kind": _TAGS_BY_TYPE[type(value)], "name": value.name}
     if is_dataclass(value):
-        own = {each.name: _plain(getattr(value, each.name)) for each in fields(value)}
-        return {"kind": type(value).__name__, "fields": own}
-    if isinstance(value, dict):
-        return {name: _plain(x) for name, x in value.items()}
+        tag = _TAGS_BY_TYPE[type(value)]
+        stored_fields = {
+            _STORED_FIELD_NAMES.get((tag, field.name), field.name): _encode(getattr(value, field.name))
+            for field in fields(value)
+        }
+        return {"kind": tag, "fields": stored_fields}
     if isinstance(value, bytes):
         return {"kind": "bytes", "hex": value.hex()}
-    return type(value)(map(_plain, value)) if isinstance(value, list | tuple) else value
+    if isinstance(value, dict):
+        return {key: _encode(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_encode, value))
+    return value
 
 
-def _typed(value: Any) -> Any:
+def _decode(value: Any) -> Any:
+    """Reverses `_encode`."""
     match value:
-        case {"kind": "Format", "name": name}:
-            return Format[name]
-        case {"kind": "Activation", "name": name}:
-            return Activation[name]
+        case {"kind": "Format" | "Activation" as tag, "name": name}:
+            return TYPES_BY_TAG[tag][name]
         case {"kind": "bytes", "hex": digits}:
             return bytes.fromhex(digits)
-        case {"kind": kind, "fields": own}:
-            return _KINDS[kind](**_typed(own))
+        case {"kind": tag, "fields": stored_fields}:
+            arguments = {_FIELD_NAMES.get((tag, name), name): _decode(item) for name, item in stored_fields.items()}
+            return TYPES_BY_TAG[tag](**arguments)
         case dict():
-            return {name: _typed(x) for name, x in value.items()}
+            return {key: _decode(item) for key, item in value.items()}
         case list() | tuple():
-            return type(value)(map(_typed, value))
+            return type(value)(map(_decode, value))
     return value

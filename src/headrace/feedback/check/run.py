@@ -1,4 +1,7 @@
-"""The stages of a check, from the most local to the least, so that the first finding is the nearest to its cause."""
+"""Runs the stages of `headrace check`.
+
+They go from single ops to the whole engine, so that the first finding is the one nearest to a fault's cause.
+"""
 
 import logging
 import time
@@ -11,13 +14,13 @@ from headrace.core.errors import LoadError
 from headrace.core.files import read_text
 from headrace.feedback.check import reproducer
 from headrace.feedback.check.checked_model import CheckedModel, SkippedError
-from headrace.feedback.check.ops import check_case, check_ops
+from headrace.feedback.check.ops import check_ops, check_reproducer
 from headrace.feedback.check.oracle import check_oracle
 from headrace.feedback.check.quality import check_layers, check_quality
 from headrace.feedback.check.ranks import check_ranks
 from headrace.feedback.check.scratch import check_scratch
 from headrace.feedback.check.splits import check_splits
-from headrace.feedback.check.texts import standard_texts
+from headrace.feedback.check.texts import Texts, standard_texts
 from headrace.feedback.check.weights import check_weights
 from headrace.feedback.report import Report
 from headrace.feedback.target import Target
@@ -29,49 +32,68 @@ STAGES = ("ops", "weights", "oracle", "splits", "ranks", "scratch", "quality", "
 
 @dataclass(frozen=True)
 class CheckOptions:
-    stages: Collection[str] = ()  # none is all, up to the first that raises an alarm
-    op: str | None = None
-    length: int | None = None
-    text: Path | None = None
-    text_length: int = 96
-    folder: Path = field(default_factory=Path)  # for reproducers
+    """The flags of `headrace check`."""
+
+    stages: Collection[str] = ()  # If this is empty, all stages run until one raises an alarm.
+    op: str | None = None  # If this is set, only this op is checked.
+    length: int | None = None  # The length in tokens of the long input. By default it is chosen from the model.
+    text: Path | None = None  # A file to use in place of the standard texts.
+    text_length: int = 96  # How many tokens of each text the `quality` stage uses.
+    folder: Path = field(default_factory=Path)  # Reproducers are saved here.
 
 
-def check(target: Target, scope: CheckOptions) -> Report:
+def check(target: Target, options: CheckOptions) -> Report:
+    """Checks a model, or runs a reproducer if the target is a `.case` file."""
     report = Report(command="check", target=str(target))
-    if unknown := set(scope.stages) - set(STAGES):
-        raise LoadError(f"there is no stage {min(unknown)!r}; there are {', '.join(STAGES)}")
+    unknown_stages = set(options.stages) - set(STAGES)
+    if unknown_stages:
+        raise LoadError(f"there is no stage {min(unknown_stages)!r}; there are {', '.join(STAGES)}")
     if target.is_url:
         raise LoadError("check needs a model's name or folder, and cannot look inside a running server")
     if target.name.endswith(reproducer.SUFFIX):
-        _run("ops", partial(check_case, target), report)
+        _run_stage("ops", partial(check_reproducer, target), report)
         return report
-    texts = {scope.text.name: [read_text(scope.text)]} if scope.text else standard_texts()
-    if scope.text and len(texts[scope.text.name][0].split()) < 2:
-        raise LoadError(f"{scope.text} holds no text to check on")
-    subject = CheckedModel(target, texts, scope.length)
-    report.setup = dict(backend=subject.ops.describe(), tokens=len(subject.tokens))
+
+    checked = CheckedModel(target, _read_texts(options.text), options.length)
+    report.setup = dict(backend=checked.ops.describe(), tokens=len(checked.tokens))
+    # A stage adds its findings and tables to the report, and returns a line that sums up its result.
     stages: dict[str, Callable[[CheckedModel, Report], str]] = {
-        "ops": partial(check_ops, only=scope.op, folder=scope.folder),
+        "ops": partial(check_ops, only=options.op, folder=options.folder),
         "weights": check_weights,
         "oracle": check_oracle,
         "splits": check_splits,
         "ranks": check_ranks,
         "scratch": check_scratch,
-        "quality": partial(check_quality, length=scope.text_length),
+        "quality": partial(check_quality, length=options.text_length),
         "layers": check_layers,
     }
-    usual = [name for name in STAGES if name != "ranks" or target.options.ranks > 1]
-    for name in filter((("ops",) if scope.op else scope.stages or usual).__contains__, STAGES):
-        if report.alarms and not scope.stages:
-            report.skipped["the later stages"] = "they would echo this fault; --only runs them all the same"
+    for name in _selected_stages(target, options):
+        if report.alarms and not options.stages:
+            report.skipped["the later stages"] = "they would repeat this fault; --only runs them all the same"
             break
-        _run(name, partial(stages[name], subject), report)
+        _run_stage(name, partial(stages[name], checked), report)
     report.sort_findings()
     return report
 
 
-def _run(name: str, stage: Callable[[Report], str], report: Report) -> None:
+def _read_texts(path: Path | None) -> Texts:
+    if path is None:
+        return standard_texts()
+    text = read_text(path)
+    if len(text.split()) < 2:
+        raise LoadError(f"{path} holds no text to check on")
+    return {path.name: [text]}
+
+
+def _selected_stages(target: Target, options: CheckOptions) -> list[str]:
+    if options.op:
+        return ["ops"]
+    if options.stages:
+        return [name for name in STAGES if name in options.stages]
+    return [name for name in STAGES if name != "ranks" or target.options.ranks > 1]
+
+
+def _run_stage(name: str, stage: Callable[[Report], str], report: Report) -> None:
     log.info("Checking %s", name)
     started = time.perf_counter()
     try:
@@ -79,6 +101,5 @@ def _run(name: str, stage: Callable[[Report], str], report: Report) -> None:
     except SkippedError as reason:
         report.skipped[name] = str(reason)
         return
-    report.tables.setdefault("stages", []).append(
-        dict(stage=name, result=result, seconds=time.perf_counter() - started)
-    )
+    seconds = time.perf_counter() - started
+    report.tables.setdefault("stages", []).append(dict(stage=name, result=result, seconds=seconds))

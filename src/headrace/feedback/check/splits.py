@@ -1,4 +1,8 @@
-"""Each way in which serving divides a sequence's work, against that sequence prefilled whole and alone."""
+"""The `splits` stage: tests batch invariance.
+
+A split is one way in which serving may divide a sequence's work: chunked prefill, decoding, batching with other
+requests, speculative decoding, or resuming from a cache. Each is compared with the same text prefilled whole and alone.
+"""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -10,182 +14,253 @@ import torch
 from torch import Tensor
 
 from headrace.core.errors import EngineError
+from headrace.core.plan import Span, StepPlan
 from headrace.core.state import REPLAY_BUFFER_TOKENS, PerToken
 from headrace.feedback.calls import OpCall, intercept
-from headrace.feedback.check.case import outputs_of
+from headrace.feedback.check.case import row_outputs
 from headrace.feedback.check.checked_model import CheckedModel
 from headrace.feedback.check.precision import row_errors
-from headrace.feedback.check.replay import Part, Rehearsal
-from headrace.feedback.patching import replaced
+from headrace.feedback.check.replay import ReplayRequest, ReplayRunner
 from headrace.feedback.report import Finding, Place, Report
-from headrace.ops.native.library import Runtime
 from headrace.ops.native.ops import NativeOps
 from headrace.scheduler.scheduler import SchedulerConfig
+from headrace.worker.hooks import RunnerListener
 
-DECODED = 30  # tokens: several turns of the rings and of the indexer's pool
-RESUMED = 59  # tokens before the end at which a cached request stops: inside a page and inside a pool
-Play = Callable[[Rehearsal], None]
+# This many tokens are decoded, which fills the replay buffers and a pooled indexer key several times over.
+DECODE_TOKENS = 30
+# The cached prefix ends about this many tokens before the text does: inside a page, and inside a pooled indexer key.
+UNCACHED_TOKENS = 59
+CHUNK_TOKENS = 91
+
+Digest = Callable[[Tensor], Tensor]  # Reduces each row of an op's output to one integer: [rows, width] -> [rows].
 
 
 @dataclass(frozen=True)
 class Split:
-    name: str
-    play: Play
-    happened: Callable[[Rehearsal], bool] = lambda rehearsal: True
+    name: str  # This completes the phrase "a text that is run ...".
+    run: Callable[[ReplayRunner], None]
+    # Confirms after the run that the engine really did what the split is meant to test, such as hitting the cache.
+    was_exercised: Callable[[ReplayRunner], bool] = lambda runner: True
 
 
-def splits_of(subject: CheckedModel) -> Iterator[Split]:
-    """The whole, and then the splits that these options can lead to."""
-    options, end = subject.target.options, len(subject.tokens)
-    whole, decoded = Part(0, end - 1, end), Part(0, end - DECODED, end)
-    stop = end - RESUMED | 1
-    opening = Part(0, stop - 7, stop + 1)
+def splits_of(checked: CheckedModel) -> Iterator[Split]:
+    """Yields the baseline, and then each split that can occur with the model's options."""
+    options = checked.target.options
+    length = len(checked.tokens)
+    prefilled = ReplayRequest(0, length - 1, length)
+    decoded = ReplayRequest(0, length - DECODE_TOKENS, length)
+    cached_length = (length - UNCACHED_TOKENS) | 1  # It is made odd, so that it falls on no boundary.
+    cache_filler = ReplayRequest(0, cached_length - 7, cached_length + 1)
+    commit_at_once = SchedulerConfig(replay_tokens=0)
 
-    def plain(*parts: Part, drafts: bool = False, **limits: int) -> Play:
-        return lambda r: r.perform(r.start(SchedulerConfig(**{"replay_tokens": 0} | limits), drafts=drafts), *parts)
+    def together(
+        config: SchedulerConfig, *requests: ReplayRequest, speculate: bool = False
+    ) -> Callable[[ReplayRunner], None]:
+        return lambda runner: runner.run_requests(runner.new_engine(config, speculate=speculate), *requests)
 
-    def from_memory(rehearsal: Rehearsal) -> None:
-        engine = rehearsal.start(SchedulerConfig(replay_tokens=REPLAY_BUFFER_TOKENS), reuse=True)
-        for part in (opening, whole):
-            rehearsal.perform(engine, part)
+    def from_prefix_cache(runner: ReplayRunner) -> None:
+        engine = runner.new_engine(SchedulerConfig(replay_tokens=REPLAY_BUFFER_TOKENS), prefix_cache=True)
+        runner.run_requests(engine, cache_filler)
+        runner.run_requests(engine, prefilled)
 
-    def from_disk(rehearsal: Rehearsal) -> None:
+    def from_disk_cache(runner: ReplayRunner) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            for part in (opening, whole):
-                rehearsal.perform(rehearsal.start(SchedulerConfig(), reuse=True, disk=Path(folder)), part)
+            for request in (cache_filler, prefilled):
+                # Each request gets a new engine, so the second one can find its prefix only on disk.
+                engine = runner.new_engine(SchedulerConfig(), prefix_cache=True, cache_dir=Path(folder))
+                runner.run_requests(engine, request)
 
-    yield Split("whole", plain(whole))
-    yield Split("in chunks", plain(whole, max_num_batched_tokens=91))
-    yield Split("decoded", plain(decoded))
-    yield Split("in a crowd", plain(decoded, Part(1, 9, 40), Part(2, 70, 90)))
-    if subject.layout.rings:
-        yield Split("replayed", plain(decoded, replay_tokens=REPLAY_BUFFER_TOKENS))
+    def hit_the_cache(runner: ReplayRunner) -> bool:
+        return runner.num_cached_tokens >= cached_length
+
+    def rejected_some_drafts(runner: ReplayRunner) -> bool:
+        return 0 < runner.num_rejections < runner.num_draft_tokens
+
+    yield Split("whole", together(commit_at_once, prefilled))
+    yield Split("in chunks", together(SchedulerConfig(replay_tokens=0, max_num_batched_tokens=CHUNK_TOKENS), prefilled))
+    yield Split("decoded", together(commit_at_once, decoded))
+    yield Split("in a crowd", together(commit_at_once, decoded, ReplayRequest(1, 9, 40), ReplayRequest(2, 70, 90)))
+    if checked.layout.rings:
+        yield Split("replayed", together(SchedulerConfig(replay_tokens=REPLAY_BUFFER_TOKENS), decoded))
     if options.speculate != "off":
-        yield Split("drafted", plain(decoded, drafts=True), lambda r: 0 < r.rejected < r.drafts)
+        yield Split("drafted", together(commit_at_once, decoded, speculate=True), rejected_some_drafts)
     if options.prefix_cache:
-        yield Split("cached", from_memory, lambda r: r.cached >= stop)
-        yield Split("from disk", from_disk, lambda r: r.cached >= stop)
-    if isinstance(ops := subject.ops, NativeOps):
+        yield Split("cached", from_prefix_cache, hit_the_cache)
+        yield Split("from disk", from_disk_cache, hit_the_cache)
+    if isinstance(checked.ops, NativeOps):
+        runtime = checked.ops.runtime
+        threads = checked.ops.threads + 1
 
-        def on_other_threads(rehearsal: Rehearsal) -> None:
-            with replaced(ops.runtime, "run", Runtime(ops.instruction_set, ops.threads + 1).run):
-                plain(decoded)(rehearsal)
+        def on_more_threads(runner: ReplayRunner) -> None:
+            with runtime.using_threads(threads):
+                runner.run_requests(runner.new_engine(commit_at_once), decoded)
 
-        yield Split(f"on {ops.threads + 1} threads", on_other_threads)
+        yield Split(f"on {threads} threads", on_more_threads)
 
 
-def check_splits(subject: CheckedModel, report: Report) -> str:
-    whole, *splits = splits_of(subject)
-    wanted, allowed = _rehearse(subject, whole), 0.0 if subject.ops.same_tokens else subject.tolerance
-    if not wanted.outputs[0].isfinite().all():
-        report.findings.append(_not_finite(subject, whole))
+def check_splits(checked: CheckedModel, report: Report) -> str:
+    baseline, *splits = splits_of(checked)
+    expected = _new_runner(checked)
+    baseline.run(expected)
+    if not expected.hidden_states[0].isfinite().all():
+        report.findings.append(_not_finite_finding(checked, baseline))
         return "the model's output is not finite"
-    rows = report.tables["splits"] = []
+
+    is_exact = checked.ops.same_tokens
+    tolerance = 0.0 if is_exact else checked.tolerance
+    table = report.tables["splits"] = []
+    num_equal = 0
     for split in splits:
-        got = _rehearse(subject, split)
-        if not split.happened(got):
+        actual = _new_runner(checked)
+        split.run(actual)
+        if not split.was_exercised(actual):
             raise EngineError(f"the engine did not run the text {split.name} when it was set up to")
-        errors = {name: row_errors(got.state[name], state) for name, state in wanted.state.items()}
-        errors["output"] = row_errors(got.outputs[0], wanted.outputs[0])
-        # Without the promise of the same bits, a flipped near-tie may move any one row, so the typical one counts.
-        figures = {name: float(e.median() if allowed else e.max()) for name, e in errors.items() if len(e)}
-        wrong = [name for name, figure in figures.items() if figure > allowed]
-        rows.append(dict(split=split.name, error=max(figures.values()), tolerance=allowed, wrong_parts=len(wrong)))
-        if wrong:
-            report.findings.append(_fault(subject, whole, split, wrong[0], errors[wrong[0]], allowed))
-    same = "bit for bit" if not allowed else f"within {allowed:.0e}"
-    return f"{sum(not row['wrong_parts'] for row in rows)} of {len(rows)} equal the whole {same}, outputs and state"
+        errors_by_row = {
+            name: row_errors(actual.final_states[name], state) for name, state in expected.final_states.items()
+        }
+        errors_by_row["output"] = row_errors(actual.hidden_states[0], expected.hidden_states[0])
+        # On a back end that does not promise the same bits, a flipped near-tie may move any single row a long way, so
+        # the median row is compared.
+        errors = {
+            name: float(rows.max() if is_exact else rows.median()) for name, rows in errors_by_row.items() if len(rows)
+        }
+        wrong_parts = [name for name, error in errors.items() if error > tolerance]
+        table.append(
+            dict(split=split.name, error=max(errors.values()), tolerance=tolerance, wrong_parts=len(wrong_parts))
+        )
+        if wrong_parts:
+            part = wrong_parts[0]
+            report.findings.append(_split_finding(checked, baseline, split, part, errors_by_row[part], tolerance))
+        else:
+            num_equal += 1
+    how_closely = "bit for bit" if is_exact else f"within {tolerance:.0e}"
+    return f"{num_equal} of {len(splits)} equal the whole {how_closely}, outputs and state"
 
 
-def _cast(subject: CheckedModel) -> Rehearsal:
-    return Rehearsal(subject, [subject.tokens, subject.tokens[100:200], subject.tokens[::-1][:100]])
+def _new_runner(checked: CheckedModel) -> ReplayRunner:
+    """The first text is the one that is compared. The other two only share its batches."""
+    tokens = checked.tokens
+    return ReplayRunner(checked, [tokens, tokens[100:200], tokens[::-1][:100]])
 
 
-def _rehearse(subject: CheckedModel, split: Split) -> Rehearsal:
-    split.play(rehearsal := _cast(subject))
-    return rehearsal
+class _OpDigests(RunnerListener):
+    """Records a digest of what each op call of the forward pass computes at each position of the first text."""
 
+    def __init__(self, checked: CheckedModel, runner: ReplayRunner, digest: Digest) -> None:
+        self._runner = runner
+        self._digest = digest
+        self.table = torch.zeros(len(checked.calls), len(checked.tokens), dtype=torch.int64)  # [calls, positions]
+        self._spans: tuple[Span, ...] = ()
+        self._call_index = len(
+            self.table
+        )  # An index past the table means that no forward pass of the model is running.
 
-def _by_op(subject: CheckedModel, split: Split, digest: Callable[[Tensor], Tensor]) -> Tensor:
-    """A number for what each call of the forward pass gave at each position of the first text: [calls, positions]."""
-    rehearsal, count = _cast(subject), len(subject.calls)
-    digests = torch.zeros(count, len(subject.tokens), dtype=torch.int64)
-    index, forward = count, rehearsal.forward
+    def step_started(self, plan: StepPlan) -> None:
+        self._spans = plan.spans
 
-    def begin(batch: Any, drafting: bool) -> Tensor:
-        nonlocal index
-        index = count if drafting else 0
-        return forward(batch, drafting)
+    def forward_started(self, drafting: bool) -> None:
+        self._call_index = len(self.table) if drafting else 0
 
-    def note(call: OpCall, run: Callable[..., Any]) -> Any:
-        nonlocal index
+    def handle_call(self, call: OpCall, run: Callable[..., Any]) -> Any:
         result = run(*call.arguments.values())
-        if index < count and (outputs := outputs_of(call, result)):
-            own = torch.stack([digest(rows) for rows in outputs.values()]).sum(0)
-            for (owner, span), rows in zip(
-                rehearsal.work, own.split([len(s.tokens) for _, s in rehearsal.work]), strict=True
-            ):
-                if owner.request.seed == 0:
-                    digests[index, span.start : span.end] = rows
-        index += 1
+        outputs = row_outputs(call, result) if self._call_index < len(self.table) else {}
+        if outputs:
+            digests = torch.stack([self._digest(rows) for rows in outputs.values()]).sum(0)
+            by_span = digests.split([len(span.tokens) for span in self._spans])
+            for text_index, span, span_digests in zip(self._runner.step_texts, self._spans, by_span, strict=True):
+                if text_index == 0:
+                    self.table[self._call_index, span.start : span.end] = span_digests
+        self._call_index += 1
         return result
 
-    rehearsal.recorded = False
-    with replaced(rehearsal, "forward", begin), intercept(subject.ops, note):
-        split.play(rehearsal)
-    return digests
+
+def _op_digests(checked: CheckedModel, split: Split, digest: Digest) -> Tensor:
+    """Runs a split again, op by op, and returns a digest of each call's output at each position: [calls, positions]."""
+    runner = _new_runner(checked)
+    digests = _OpDigests(checked, runner, digest)
+    with runner.hooks.eager(), runner.hooks.listening(digests), intercept(checked.ops, digests.handle_call):
+        split.run(runner)
+    return digests.table
 
 
-def _bits(rows: Tensor) -> Tensor:
-    """Sums of integers are exact, so this cannot itself depend on the batch."""
+def _hash_bits(rows: Tensor) -> Tensor:
+    """Hashes each row's bits with an integer sum, which is exact and so cannot itself depend on the batch."""
     return (rows.contiguous().view(torch.int32).long() * torch.arange(1, rows.shape[1] + 1)).sum(1)
 
 
-def _first(subject: CheckedModel, marked: Tensor) -> tuple[OpCall, int] | None:
-    """The earliest call of the pass with a marked position, which no other can have caused; and that position."""
-    places = marked.nonzero()
-    return (subject.calls[int(places[0, 0])].call, int(places[0, 1])) if len(places) else None
+def _count_not_finite(rows: Tensor) -> Tensor:
+    return (~rows.isfinite()).sum(1)
 
 
-def _fault(subject: CheckedModel, whole: Split, split: Split, part: str, errors: Tensor, allowed: float) -> Finding:
-    wrong = (errors > allowed).nonzero()[:, 0]
-    spec = next((spec for spec in subject.layout.specs if spec.name == part), None)
-    step = spec.tokens_per_entry if isinstance(spec, PerToken) else 1 if spec is None else 0
+def _first_flagged(flags: Tensor) -> tuple[int, int] | None:
+    """Returns the first call with a non-zero entry in `flags`, [calls, positions], and its first such position.
+
+    No other call can have caused that call's fault.
+    """
+    flagged = flags.nonzero()
+    if len(flagged) == 0:
+        return None
+    return int(flagged[0, 0]), int(flagged[0, 1])
+
+
+def _split_finding(
+    checked: CheckedModel, baseline: Split, split: Split, part: str, errors: Tensor, tolerance: float
+) -> Finding:
+    """Describes a split whose first wrong part is `part`: a state's name, or "output". `errors` has each row's."""
+    wrong_rows = (errors > tolerance).nonzero()[:, 0]
     evidence = (
-        f"{part} is the first thing to differ: in {len(wrong)} of {len(errors)} rows, by up to {errors.max():.1e}"
+        f"{part} is the first thing to differ: in {len(wrong_rows)} of {len(errors)} rows, by up to {errors.max():.1e}"
     )
-    evidence += f", from position {int(wrong[0]) * step}." if step else "."
-    calls = [each.call for each in subject.calls]
-    user = next(
-        (call for call in calls if any(part in (s.name, s.name.removesuffix(".ring")) for s in call.states)), None
-    )
-    place = Place(layer=part, source=user.source) if user else Place()
-    if not allowed and (first := _first(subject, _by_op(subject, whole, _bits) != _by_op(subject, split, _bits))):
-        call, position = first
-        evidence += f" The first op to give other bits is {call.op} in {call.layer}, at position {position}."
-        order = [id(each) for each in calls]
-        if not user or order.index(id(call)) <= order.index(id(user)):
-            place = Place(op=call.op, layer=call.layer, shape=call.shape, source=call.source)
+    spec = next((spec for spec in checked.layout.specs if spec.name == part), None)
+    if spec is None:
+        evidence += f", from position {int(wrong_rows[0])}."
+    elif isinstance(spec, PerToken):
+        evidence += f", from position {int(wrong_rows[0]) * spec.tokens_per_entry}."
+    else:
+        evidence += "."  # The rows of a recurrent state are not positions.
+
+    calls = [listed.call for listed in checked.calls]
+    first_use = next((index for index, call in enumerate(calls) if _uses_state(call, part)), None)
+    place = Place() if first_use is None else Place(layer=part, source=calls[first_use].source)
+    if tolerance == 0:
+        differs = _op_digests(checked, baseline, _hash_bits) != _op_digests(checked, split, _hash_bits)
+        first_difference = _first_flagged(differs)
+        if first_difference:
+            index, position = first_difference
+            call = calls[index]
+            evidence += f" The first op to give other bits is {call.op} in {call.layer}, at position {position}."
+            # An op that runs after the wrong state's first use may only have read it, and so is not blamed.
+            if first_use is None or index <= first_use:
+                place = _place_of(call)
     return Finding(
         severity="alarm",
         kind="split",
         title=f"A text that is run {split.name} differs from the same text run whole",
         place=place,
         evidence=evidence,
-        limits="It does not show which run is right, nor whether an op or what moves its state is at fault.",
-        next=subject.target.command("check", "--only", "splits"),
+        limits="It does not show which run is right, nor whether an op or the code that moves its state is at fault.",
+        next=checked.target.command("check", "--only", "splits"),
     )
 
 
-def _not_finite(subject: CheckedModel, whole: Split) -> Finding:
-    first = _first(subject, _by_op(subject, whole, lambda rows: (~rows.isfinite()).sum(1)))
-    call, position = first or (subject.calls[-1].call, 0)
+def _not_finite_finding(checked: CheckedModel, baseline: Split) -> Finding:
+    index, position = _first_flagged(_op_digests(checked, baseline, _count_not_finite)) or (-1, 0)
+    call = checked.calls[index].call
     return Finding(
         severity="alarm",
         kind="not finite",
         title=f"{call.op} gives values that are not finite",
-        place=Place(op=call.op, layer=call.layer, shape=call.shape, source=call.source),
+        place=_place_of(call),
         evidence=f"It is the first op of the pass to do so, from position {position}.",
         limits="It may have been given them by a weight, or by state that nothing wrote.",
-        next=subject.target.command("check", "--op", call.op),
+        next=checked.target.command("check", "--op", call.op),
     )
+
+
+def _uses_state(call: OpCall, name: str) -> bool:
+    """A recurrent state is passed to its op as its replay buffer, whose name ends in ".ring"."""
+    return any(name in (spec.name, spec.name.removesuffix(".ring")) for spec in call.states)
+
+
+def _place_of(call: OpCall) -> Place:
+    return Place(op=call.op, layer=call.layer, shape=call.shape, source=call.source)

@@ -1,10 +1,10 @@
-"""The texts that a model is checked on: Python's own reference manual and library, which every user has."""
+"""The texts that a model is checked on. They come from Python's own manual and library, so every user has them."""
 
 import inspect
 from importlib import import_module
 from pydoc_data.topics import topics
 
-Texts = dict[str, list[str]]  # by kind
+Texts = dict[str, list[str]]  # Maps a kind of text, such as "prose" or "code", to texts of that kind.
 
 
 def standard_texts() -> Texts:

@@ -1,71 +1,94 @@
-"""What was loaded, against the checkpoint."""
+"""The `weights` stage: compares every weight that was loaded with the checkpoint."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from headrace.core.state import Format
-from headrace.feedback.check.checked_model import CheckedModel
-from headrace.feedback.check.precision import HALF_THE_DIGITS, MARGIN, ROUNDOFF, row_errors
+from headrace.feedback.check.checked_model import CheckedModel, LoadedMatrix
+from headrace.feedback.check.precision import FLOAT32_MODULE_TOLERANCE, MARGIN, ROUNDOFF, row_errors
 from headrace.feedback.report import Finding, Place, Report
 from headrace.ops.matrix import Matrix
 from headrace.ops.memory import FORMATS
 from headrace.weights.weights import ResolvedSlice
 
-PROBES = 4  # random rows that each matrix is multiplied by
-NIBBLE_ERROR = 2 / 15  # a step, as a share of the largest value: too coarse for a margin of several
+NUM_PROBE_ROWS = 4  # A packed matrix is checked by multiplying it by this many random rows.
+# One INT4 step, relative to the largest value of its group. That is so coarse that it is allowed once, with no margin.
+INT4_STEP = 2 / 15
+CHUNK_VALUES = 1 << 22  # A large tensor is read from the checkpoint about this many values at a time.
 
 
-def check_weights(subject: CheckedModel, report: Report) -> str:
-    subject.need_checkpoint()
-    compared = [
-        entry
-        for source, made in subject.made
-        for entry in (_matrix(subject, source, made) if isinstance(made, Matrix) else _plain(subject, source, made))  # type: ignore[arg-type]
-    ]
-    if wrong := [(name, error, allowed) for name, error, allowed in compared if error > allowed]:
-        name, error, allowed = wrong[0]
+class _WeightResult(NamedTuple):
+    name: str  # The tensor's name in the checkpoint.
+    error: float
+    tolerance: float
+
+
+def check_weights(checked: CheckedModel, report: Report) -> str:
+    checked.require_checkpoint()
+    compared: list[_WeightResult] = []
+    for loaded in checked.loaded_weights:
+        if isinstance(loaded, LoadedMatrix):
+            compared += _compare_matrix(checked, loaded.slices, loaded.matrix)
+        else:
+            compared.append(_compare_tensor(checked, loaded.name, loaded.tensor))
+    wrong = [weight for weight in compared if weight.error > weight.tolerance]
+    if wrong:
+        first = wrong[0]
+        shape = checked.loader.architecture.schema.tensors[first.name].shape
         report.findings.append(
             Finding(
                 severity="alarm",
                 kind="weight",
                 title="Loaded weights differ from the checkpoint",
-                place=Place(
-                    layer=name, shape="x".join(map(str, subject.loader.architecture.schema.tensors[name].shape))
-                ),
-                evidence=f"It is off by {error:.1e} of its size, where its format allows {allowed:.1e}. "
+                place=Place(layer=first.name, shape="x".join(map(str, shape))),
+                evidence=f"It is off by {first.error:.1e} of its size, where its format allows {first.tolerance:.1e}. "
                 f"It is the first of {len(wrong):,} such among {len(compared):,}.",
                 limits="Matrices are compared through a product, so a faulty `linear` shows here too.",
-                next=subject.target.command("check", "--only", "weights"),
+                next=checked.target.command("check", "--only", "weights"),
             )
         )
     return f"{len(compared) - len(wrong):,} of {len(compared):,} match the checkpoint"
 
 
-def _plain(subject: CheckedModel, name: str, made: Tensor) -> Iterator[tuple[str, float, float]]:
-    """Only an embedding table may be narrower than it was stored."""
-    rows, worst = max(1, (1 << 22) // made[0].numel()), 0.0
-    for first in range(0, len(made), rows):
-        stored = subject.loader.checkpoint.read(name, range(len(made))[first : first + rows])
-        if not torch.equal(own := made[first : first + rows].cpu(), stored.to(made.dtype)):
-            worst = max(worst, float(row_errors(own.reshape(1, -1), stored.reshape(1, -1))))
-    yield name, worst, 0.0 if FORMATS[made.dtype] is Format.FLOAT32 else ROUNDOFF[Format.BFLOAT16]
+def _compare_tensor(checked: CheckedModel, name: str, tensor: Tensor) -> _WeightResult:
+    """A float32 tensor must equal the checkpoint's. Only an embedding table may have been rounded to 16 bits."""
+    chunk_rows = max(1, CHUNK_VALUES // tensor[0].numel())
+    error = 0.0
+    for first in range(0, len(tensor), chunk_rows):
+        rows = range(first, min(first + chunk_rows, len(tensor)))
+        expected = checked.loader.checkpoint.read(name, rows)
+        actual = tensor[rows.start : rows.stop].cpu()
+        if not torch.equal(actual, expected.to(tensor.dtype)):
+            error = max(error, _relative_error(actual, expected))
+    tolerance = 0.0 if FORMATS[tensor.dtype] is Format.FLOAT32 else ROUNDOFF[Format.BFLOAT16]
+    return _WeightResult(name, error, tolerance)
 
 
-def _matrix(
-    subject: CheckedModel, groups: list[list[ResolvedSlice]], matrix: Matrix
-) -> Iterator[tuple[str, float, float]]:
-    shape, schema = matrix.shape, subject.loader.architecture.schema
-    allowed = max(HALF_THE_DIGITS, MARGIN * ROUNDOFF[shape.precision])
-    allowed += NIBBLE_ERROR * (shape.storage is Format.INT4)
-    x = torch.randn(PROBES, shape.groups, shape.columns, generator=torch.Generator().manual_seed(0))
-    got = subject.ops.linear(x.flatten(1).to(subject.ops.device), matrix).cpu().unflatten(1, (shape.groups, -1))
-    for group, blocks in enumerate(groups):
-        row = 0
-        for block in blocks:
-            pieces = block.read(subject.loader.checkpoint, schema.tensors[block.name].columns)
-            wanted = torch.cat([x[:, group] @ piece.float().T for piece in pieces], 1)
-            own = got[:, group, shape.channel_indices(range(row, row + block.shape[0]))]
-            row += block.shape[0]
-            yield block.name, float(row_errors(own.reshape(1, -1), wanted.reshape(1, -1))), allowed
+def _compare_matrix(
+    checked: CheckedModel, slices: list[list[ResolvedSlice]], matrix: Matrix
+) -> Iterator[_WeightResult]:
+    """Multiplies random rows by a packed matrix, and by each of the checkpoint's weight slices that went into it."""
+    shape = matrix.shape
+    schema = checked.loader.architecture.schema
+    tolerance = max(FLOAT32_MODULE_TOLERANCE, MARGIN * ROUNDOFF[shape.precision])
+    if shape.storage is Format.INT4:
+        tolerance += INT4_STEP
+    x = torch.randn(NUM_PROBE_ROWS, shape.groups, shape.columns, generator=torch.Generator().manual_seed(0))
+    product = checked.ops.linear(x.flatten(1).to(checked.ops.device), matrix).cpu()
+    product = product.unflatten(1, (shape.groups, -1))  # [probe rows, groups, output channels]
+    for group, group_slices in enumerate(slices):
+        first_row = 0
+        for weight_slice in group_slices:
+            chunks = weight_slice.read(checked.loader.checkpoint, schema.tensors[weight_slice.name].columns)
+            expected = torch.cat([x[:, group] @ chunk.float().T for chunk in chunks], 1)
+            rows = range(first_row, first_row + weight_slice.shape[0])
+            actual = product[:, group, shape.channel_indices(rows)]
+            yield _WeightResult(weight_slice.name, _relative_error(actual, expected), tolerance)
+            first_row = rows.stop
+
+
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
+    return float(row_errors(actual.reshape(1, -1), expected.reshape(1, -1)))

@@ -1,1 +1,1 @@
-"""`headrace trace`: where does the time go?"""
+"""`headrace trace`, a profiler that attributes a running server's time to ops, Python and waits."""

@@ -1,129 +1,181 @@
-"""Gives every nanosecond of the engine's thread to one cause, and sets each op against the roofline."""
+"""Attributes every nanosecond of the engine's thread to one cause, and compares each op's time with the roofline."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cache
 
 from headrace.core.costs import Cost, Extent, Formula
 from headrace.feedback.places import in_any_layer
-from headrace.feedback.trace.capture import ENGINE, Capture, Interval, OpRun, Pass, Site
+from headrace.feedback.trace.capture import ENGINE, NO_PASS, CallSite, Capture, Interval, ModelPass, OpRun
 
-COMPUTE, MEMORY, DISPATCH, SCHEDULING = "compute", "memory traffic", "dispatch", "scheduling"
-THREADS_IDLE, GIL, DISK, NO_REQUESTS = "idle: threads in ops", "idle: GIL", "idle: disk", "idle: no requests"
-COLLECTIVES, RANKS = "collectives", "idle: other ranks"
+# The causes, as reports name them. docs/feedback.md says what each one covers.
+COMPUTE = "compute"
+MEMORY = "memory traffic"
+COLLECTIVES = "collectives"
+THREADS_IDLE = "idle: threads in ops"
+RANKS = "idle: other ranks"
+DISPATCH = "dispatch"
+SCHEDULING = "scheduling"
+GIL = "idle: GIL"
+DISK = "idle: disk"
+NO_REQUESTS = "idle: no requests"
 UNACCOUNTED = "unaccounted"
 CAUSES = (COMPUTE, MEMORY, COLLECTIVES, THREADS_IDLE, RANKS, DISPATCH, SCHEDULING, GIL, DISK, NO_REQUESTS, UNACCOUNTED)
-# By the first word of an interval's name.
-_CAUSE_OF = {"run": DISPATCH, "draft": DISPATCH, "call": DISPATCH, "waiting": GIL, "disk": DISK, "no": NO_REQUESTS}
-_CAUSE_OF |= {"ranks": RANKS, "loan": RANKS}
+
+# The cause of an interval's self time, by the interval's name. That of any other interval is SCHEDULING.
+_CAUSE_BY_INTERVAL = {
+    "run": DISPATCH,
+    "draft": DISPATCH,
+    "call": DISPATCH,
+    "waiting for the GIL": GIL,
+    "disk read": DISK,
+    "disk write": DISK,
+    "disk read beside streams": DISK,
+    "disk write beside streams": DISK,
+    "no requests": NO_REQUESTS,
+    "ranks finish": RANKS,
+    "loan is late": RANKS,
+}
 
 
 @dataclass
-class OpAccount:
-    """One op at one place of every layer, in one phase. Times are in seconds."""
+class OpTotals:
+    """The sums over all calls of one op at the same place in every decoder layer, in one phase such as decode."""
 
-    site: Site
+    site: CallSite  # The first of those places.
     phase: str
     calls: int = 0
     rows: int = 0
     seconds: float = 0.0
-    least_seconds: float = 0.0  # at the roofline
-    compute_seconds: float = 0.0  # of those, in calls that the multipliers limit
-    idle_seconds: float = 0.0  # of the average thread
+    least_seconds: float = 0.0  # The time that the calls would take at the roofline.
+    compute_bound_seconds: float = 0.0  # The part of `least_seconds` that comes from compute-bound calls.
+    idle_seconds: float = 0.0  # The time for which the average kernel thread had no work during the calls.
     operations: float = 0.0
     traffic_bytes: float = 0.0
 
     @property
     def winnable_seconds(self) -> float:
+        """The time that would be saved if the op reached the roofline."""
         return max(0.0, self.seconds - self.least_seconds)
 
     @property
     def limit(self) -> str:
-        return COMPUTE if 2 * self.compute_seconds > self.least_seconds else MEMORY
+        """Whether the op is mostly compute-bound or mostly memory-bound."""
+        return COMPUTE if 2 * self.compute_bound_seconds > self.least_seconds else MEMORY
 
 
 @dataclass
-class Accounts:
-    seconds: float
-    causes: Counter[str] = field(default_factory=Counter)  # nanoseconds, as in the next two
-    steps: list[tuple[Interval, Counter[str]]] = field(default_factory=list)
-    own: Counter[tuple[str, int]] = field(default_factory=Counter)  # by an interval's name and site, less what it holds
-    ops: list[OpAccount] = field(default_factory=list)  # the most to win first
+class TimeAttribution:
+    """Where the engine thread's time went during one capture. The counters are in nanoseconds."""
+
+    seconds: float  # The length of the capture.
+    causes: Counter[str] = field(default_factory=Counter)
+    steps: list[tuple[Interval, Counter[str]]] = field(default_factory=list)  # Each step, with its own time by cause.
+    # The time of intervals less that of the intervals and ops nested in them, by the interval's name and call site.
+    self_times: Counter[tuple[str, int]] = field(default_factory=Counter)
+    ops: list[OpTotals] = field(default_factory=list)  # The op with the most time to save comes first.
 
     @property
     def busy_seconds(self) -> float:
+        """The time in which the engine had requests to work on."""
         return self.seconds - self.causes[NO_REQUESTS] / 1e9
 
 
-def phase_of(run: Pass | None) -> str:
-    return "between" if run is None else "draft" if run.drafting else "prefill" if run.prompt_rows else "decode"
+def phase_of(model_pass: ModelPass | None) -> str:
+    """Returns the phase that reports file an op under. None stands for an op that ran between passes."""
+    if model_pass is None:
+        return "between"
+    if model_pass.drafting:
+        return "draft"
+    return "prefill" if model_pass.prompt_rows else "decode"
 
 
-def attribute_time(capture: Capture) -> Accounts:
-    accounts, ledger = Accounts((capture.end - capture.start) / 1e9), _Ledger(capture)
-    spans: list[Interval | OpRun] = [*(each for each in capture.intervals if each.thread == ENGINE), *capture.ops]
-    enclosing: list[Interval] = []
-    step: Counter[str] = Counter()
-    for span in sorted(spans, key=lambda span: (span.start, -span.end)):
-        while enclosing and enclosing[-1].end <= span.start:
-            enclosing.pop()
-        length = span.end - span.start
-        if enclosing:
-            step[_cause_of(parent := enclosing[-1])] -= length
-            accounts.own[parent.name, parent.site] -= length
+def attribute_time(capture: Capture) -> TimeAttribution:
+    """Walks the nested intervals and ops of the engine's thread, and gives each one's self time to its cause."""
+    attribution = TimeAttribution(seconds=(capture.end - capture.start) / 1e9)
+    op_totals = _OpTotalsBuilder(capture)
+    events: list[Interval | OpRun] = [interval for interval in capture.intervals if interval.thread == ENGINE]
+    events += capture.ops
+    events.sort(key=lambda event: (event.start, -event.end))  # An interval comes before everything nested in it.
+
+    open_intervals: list[Interval] = []
+    causes: Counter[str] = Counter()  # The time of the current outermost event, which is usually a step.
+    for event in events:
+        while open_intervals and open_intervals[-1].end <= event.start:
+            open_intervals.pop()
+        duration = event.end - event.start
+        if open_intervals:
+            parent = open_intervals[-1]
+            causes[_cause_of(parent)] -= duration
+            attribution.self_times[parent.name, parent.site] -= duration
         else:
-            accounts.causes.update(step)
-            step = Counter()
-            if isinstance(span, Interval) and span.name == "step":
-                accounts.steps.append((span, step))
-        if isinstance(span, Interval):
-            step[_cause_of(span)] += length
-            accounts.own[span.name, span.site] += length
-            enclosing.append(span)
-        elif capture.sites[span.site].is_collective:
-            step[RANKS] += span.work
-            step[COLLECTIVES] += length - span.work
+            attribution.causes.update(causes)
+            causes = Counter()
+            if isinstance(event, Interval) and event.name == "step":
+                attribution.steps.append((event, causes))
+
+        if isinstance(event, Interval):
+            causes[_cause_of(event)] += duration
+            attribution.self_times[event.name, event.site] += duration
+            open_intervals.append(event)
+        elif capture.sites[event.site].is_collective:
+            waited = event.work
+            causes[RANKS] += waited
+            causes[COLLECTIVES] += duration - waited
         else:
-            idle = max(0, length - sum(span.busy) // len(span.busy))
-            step[ledger.enter(span, idle)] += length - idle
-            step[THREADS_IDLE] += idle
-    accounts.causes.update(step)
-    accounts.causes[UNACCOUNTED] = capture.end - capture.start - accounts.causes.total()
-    accounts.ops = sorted(ledger.accounts.values(), key=lambda account: -account.winnable_seconds)
-    return accounts
+            idle = max(0, duration - sum(event.busy) // len(event.busy))
+            limit = op_totals.add(event, idle)
+            causes[limit] += duration - idle
+            causes[THREADS_IDLE] += idle
+    attribution.causes.update(causes)
+    attribution.causes[UNACCOUNTED] = capture.end - capture.start - attribution.causes.total()
+    attribution.ops = sorted(op_totals.totals.values(), key=lambda totals: -totals.winnable_seconds)
+    return attribution
 
 
 def _cause_of(interval: Interval) -> str:
-    return _CAUSE_OF.get(interval.name.partition(" ")[0], SCHEDULING)
+    return _CAUSE_BY_INTERVAL.get(interval.name, SCHEDULING)
 
 
-class _Ledger:
+class _OpTotalsBuilder:
+    """Adds up op calls by their op, their place in a decoder layer, their shape and their phase."""
+
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
-        self.accounts: dict[tuple[object, ...], OpAccount] = {}
-        # Layers have equal formulas, so a pass's cost is worked out once for all of them.
-        numbers: dict[Formula, int] = defaultdict(lambda: len(numbers))
-        self._formula_of = [numbers[site.formula] for site in capture.sites]
-        self._formulas, self._cost = list(numbers), cache(self._work_out)
-        self._kinds = [(s.place.op, in_any_layer(s.place.layer or ""), s.place.shape) for s in capture.sites]
+        self.totals: dict[tuple[object, ...], OpTotals] = {}
+        self._site_keys = [
+            (site.place.op, in_any_layer(site.place.layer or ""), site.place.shape) for site in capture.sites
+        ]
+        # Most layers have equal cost formulas, so costs are cached. A formula's number is quicker to hash than it is.
+        self._formulas: list[Formula] = list(dict.fromkeys(site.formula for site in capture.sites))
+        numbers = {formula: number for number, formula in enumerate(self._formulas)}
+        self._formula_numbers = [numbers[site.formula] for site in capture.sites]
+        self._cached_roofline = cache(self._roofline)
 
-    def enter(self, run: OpRun, idle: int) -> str:
-        """Returns what limits this call."""
-        phase = phase_of(self._capture.passes[run.within] if run.within >= 0 else None)
-        if not (account := self.accounts.get(key := (self._kinds[run.site], phase))):
-            account = self.accounts[key] = OpAccount(self._capture.sites[run.site], phase)
-        cost, compute, traffic = self._cost(self._formula_of[run.site], run.within, run.rows, run.work)
-        account.calls += 1
-        account.rows += run.rows
-        account.seconds += (run.end - run.start) / 1e9
-        account.idle_seconds += idle / 1e9
-        account.least_seconds += max(compute, traffic)
-        account.compute_seconds += compute * (compute > traffic)
-        account.operations += cost.operations
-        account.traffic_bytes += cost.memory_bytes or cost.cache_bytes
-        return COMPUTE if compute > traffic else MEMORY
+    def add(self, run: OpRun, idle_nanoseconds: int) -> str:
+        """Adds one call. Returns COMPUTE or MEMORY, whichever limits that call."""
+        phase = phase_of(None if run.pass_index == NO_PASS else self._capture.passes[run.pass_index])
+        key = (self._site_keys[run.site], phase)
+        if key not in self.totals:
+            self.totals[key] = OpTotals(self._capture.sites[run.site], phase)
+        totals = self.totals[key]
+        cost, compute_seconds, memory_seconds = self._cached_roofline(
+            self._formula_numbers[run.site], run.pass_index, run.rows, run.work
+        )
+        totals.calls += 1
+        totals.rows += run.rows
+        totals.seconds += (run.end - run.start) / 1e9
+        totals.idle_seconds += idle_nanoseconds / 1e9
+        totals.least_seconds += max(compute_seconds, memory_seconds)
+        totals.operations += cost.operations
+        totals.traffic_bytes += cost.memory_bytes or cost.cache_bytes
+        if compute_seconds > memory_seconds:
+            totals.compute_bound_seconds += compute_seconds
+            return COMPUTE
+        return MEMORY
 
-    def _work_out(self, formula: int, within: int, rows: int, work: int) -> tuple[Cost, float, float]:
-        extents = self._capture.passes[within].extents if within >= 0 else [Extent(0, rows)]
-        cost = self._formulas[formula].cost(rows, extents, work)
+    def _roofline(self, formula_number: int, pass_index: int, rows: int, work: int) -> tuple[Cost, float, float]:
+        """Returns a call's cost, and the seconds that its arithmetic and its memory traffic need on this machine."""
+        extents = [Extent(0, rows)] if pass_index == NO_PASS else self._capture.passes[pass_index].extents
+        cost = self._formulas[formula_number].cost(rows, extents, work)
         return cost, *self._capture.machine.limits(cost)

@@ -1,4 +1,7 @@
-"""What a traced server hands over: times and sizes, and nothing of any prompt. Times are in nanoseconds."""
+"""The data that a traced server sends to `headrace trace`: times and sizes, and nothing of any prompt.
+
+All times are in nanoseconds on the monotonic clock.
+"""
 
 import time
 from functools import partial
@@ -9,19 +12,20 @@ from pydantic import BaseModel
 from headrace.core.costs import Extent, Formula, Machine
 from headrace.feedback.report import Place
 
-MAX_TRACE_SECONDS = 60
-MOST_OPS = 400_000
-ENGINE = "engine"
+MAX_OP_CALLS = 400_000  # A trace ends by itself once all ranks together have recorded this many.
+ENGINE = "engine"  # The name that captures give to the thread that runs the steps.
+NO_SITE = -1
+NO_PASS = -1
 
-now = partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC)  # the native library's clock too
+now = partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC)  # The native library reads the same clock.
 
 
-class Site(NamedTuple):
-    """A place in the model where an op is called."""
+class CallSite(NamedTuple):
+    """A place in the model at which an op is called."""
 
     place: Place
-    formula: Formula
-    kernels: int  # launched for one call
+    formula: Formula  # The cost of a call in any step.
+    num_kernels: int  # How many native kernels one call launches.
 
     @property
     def is_collective(self) -> bool:
@@ -29,75 +33,82 @@ class Site(NamedTuple):
 
 
 class Interval(NamedTuple):
-    """On one thread, intervals nest."""
+    """A named stretch of one thread's time. Two intervals of one thread either nest or do not overlap."""
 
     name: str
     thread: str
     start: int
     end: int
-    site: int = -1  # for the Python around an op
+    site: int = NO_SITE  # For a "call" interval, which is the Python around one op, the index of that op's call site.
 
 
-class Pass(NamedTuple):
-    """One plan, run on the model or on its draft layer."""
+class ModelPass(NamedTuple):
+    """One plan that the model runner ran, on the model or on its MTP layer, with the sampling that followed."""
 
     start: int
     end: int
     drafting: bool
-    extents: list[Extent]
-    prompt_rows: int
+    extents: list[Extent]  # The position and length of each span.
+    prompt_rows: int  # How many of its tokens were prefilled.
 
 
 class OpRun(NamedTuple):
-    site: int
-    within: int  # the index of its pass, or -1 between passes
+    """One call of an op."""
+
+    site: int  # An index into the capture's call sites.
+    pass_index: int  # An index into the capture's passes, or NO_PASS for a call between passes.
     rows: int
     start: int
     end: int
-    work: int  # that its kernel reported; for a collective, the time that it waited
-    busy: list[int]  # for each thread
+    work: int  # What the kernel reported: how many experts it read, or for a collective, how long it waited.
+    busy: list[int]  # The time for which each kernel thread worked.
 
 
-class Exchange(NamedTuple):
-    """An HTTP request."""
+class HttpRequestTimes(NamedTuple):
+    """The timing of one HTTP request."""
 
     route: str
     start: int
-    sent: list[int]  # when each piece of the response left
+    sent: list[int]  # The time at which each part of the response was sent.
 
 
-class Suspect(NamedTuple):
+class GilSuspect(NamedTuple):
+    """A thread that may have held the GIL while the GIL monitor waited for it."""
+
     thread: str
-    source: str
-    cpu: int
+    source: str  # The line at which the thread stood afterwards.
+    cpu: int  # The CPU time that it had used since the previous sample.
 
 
-class Tick(NamedTuple):
-    """A thread woke, and then had to wait for the GIL until `resumed`."""
+class GilSample(NamedTuple):
+    """One measurement by the GIL monitor, whose thread woke at `woke` and got the GIL at `resumed`."""
 
     woke: int
     resumed: int
-    cpu: dict[str, int]  # that each Python thread used since the tick before
-    suspects: list[Suspect]  # if the wait was long: the threads that could have held the GIL
+    cpu: dict[str, int]  # The CPU time that each Python thread had used since the previous sample.
+    suspects: list[GilSuspect]  # This is empty unless the wait was long.
 
 
 class RankCapture(BaseModel):
-    sites: list[Site]
+    """What one rank recorded."""
+
+    sites: list[CallSite]
     intervals: list[Interval]
-    passes: list[Pass]
+    passes: list[ModelPass]
     ops: list[OpRun]
 
-    def time_in(self, interval: str) -> int:
-        return sum(each.end - each.start for each in self.intervals if each.name == interval)
+    def time_in(self, interval_name: str) -> int:
+        """Returns the total length of the intervals with this name."""
+        return sum(interval.end - interval.start for interval in self.intervals if interval.name == interval_name)
 
 
 class Capture(RankCapture):
-    """The first rank's, which runs in the server's own process, with the others'."""
+    """What one worker recorded: the capture of its driver rank, which also runs the engine, and its other ranks'."""
 
     start: int
     end: int
     backend: str
     machine: Machine
     followers: list[RankCapture] = []
-    exchanges: list[Exchange] = []
-    ticks: list[Tick] = []
+    requests: list[HttpRequestTimes] = []
+    gil_samples: list[GilSample] = []

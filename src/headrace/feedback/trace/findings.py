@@ -1,202 +1,233 @@
-"""From a capture to what could be won, the most first."""
+"""Turns one worker's capture into a report, whose findings are ordered by the time that fixing each could save."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from headrace.feedback import units
 from headrace.feedback.places import in_any_layer
 from headrace.feedback.report import Finding, Place, Report, Row
 from headrace.feedback.target import Target
-from headrace.feedback.trace import attribution as causes
-from headrace.feedback.trace import ranks
-from headrace.feedback.trace.attribution import Accounts, OpAccount, attribute_time, phase_of
-from headrace.feedback.trace.capture import ENGINE, Capture, Interval
-from headrace.feedback.trace.stalls import holders
+from headrace.feedback.trace.attribution import (
+    CAUSES,
+    DISPATCH,
+    GIL,
+    SCHEDULING,
+    UNACCOUNTED,
+    OpTotals,
+    TimeAttribution,
+    attribute_time,
+    phase_of,
+)
+from headrace.feedback.trace.capture import ENGINE, NO_SITE, Capture, Interval
+from headrace.feedback.trace.gil_stalls import gil_holders
+from headrace.feedback.trace.ranks import rank_findings, rank_table
 
-# Shares of the time in which the engine had work.
-WORTH_A_NOTE = 0.01
-HELD_UP_ALARM = 0.15
-OP_ALARM = 0.1
-FAR_FROM_THE_ROOF = 0.02  # of the roofline's speed
-LONG_CALL_SECONDS = 50e-6  # a shorter call is mostly the cost of starting its threads, which no roofline counts
-LONG_HOLD_SECONDS = 0.01  # twice the time after which CPython takes the GIL from a thread that runs Python
+# The next three thresholds are fractions of the time in which the engine had work.
+MIN_FINDING_SHARE = 0.01  # A finding that could save less than this is left out.
+STALL_ALARM_SHARE = 0.15  # Waiting for the GIL or for the disk for longer than this is an alarm.
+OP_ALARM_SHARE = 0.1  # An op that is far from its roofline is an alarm if fixing it could save more than this.
+FAR_FROM_ROOFLINE = 0.02  # An op is far from its roofline if it reaches less than this fraction of its speed.
+LONG_CALL_SECONDS = 50e-6  # A shorter call is mostly the cost of waking its threads, which the roofline leaves out.
+LONG_HOLD_SECONDS = 0.01  # This is twice the time after which CPython takes the GIL from a thread that runs Python.
 
-Ranked = tuple[float, Finding]
+WeightedFinding = tuple[float, Finding]  # A finding, after the seconds that fixing it could save.
 
 
 def analyze(capture: Capture, target: Target) -> Report:
-    accounts, machine = attribute_time(capture), capture.machine
+    attribution = attribute_time(capture)
+    machine = capture.machine
     report = Report(command="trace", target=str(target))
-    report.setup = dict(backend=capture.backend, seconds=accounts.seconds, steps=len(accounts.steps))
-    report.setup |= dict(
-        accounted_share=1 - accounts.causes[causes.UNACCOUNTED] / 1e9 / accounts.seconds,
+    report.setup = dict(
+        backend=capture.backend,
+        seconds=attribution.seconds,
+        steps=len(attribution.steps),
+        accounted_share=1 - attribution.causes[UNACCOUNTED] / 1e9 / attribution.seconds,
         memory_bytes_per_second=machine.memory_bytes_per_second,
         cache_bytes_per_second=machine.cache_bytes_per_second,
     )
-    report.setup |= {f"{name}_operations_per_second": peak for name, peak in machine.operations_per_second.items()}
-    if not accounts.steps:
+    for number_format, peak in machine.operations_per_second.items():
+        report.setup[f"{number_format}_operations_per_second"] = peak
+    if not attribution.steps:
         report.skipped["the analysis"] = "the server ran no step meanwhile; trace it while it is under load"
         return report
-    ranked = [*_ops(accounts, target), *_python(accounts, capture, target), *_held_up(accounts, capture, target)]
-    ranked += ranks.findings(accounts, capture, target) if capture.followers else []
-    report.findings = [
-        finding
-        for won, finding in sorted(ranked, key=lambda pair: -pair[0])
-        if won >= WORTH_A_NOTE * accounts.busy_seconds
-    ]
+
+    weighted = [_op_finding(totals, attribution, target) for totals in attribution.ops]
+    weighted += _python_findings(attribution, capture, target)
+    weighted += _gil_findings(attribution, capture, target)
+    weighted.append(_disk_finding(attribution, target))
+    if capture.followers:
+        weighted += rank_findings(attribution, capture, target)
+    weighted.sort(key=lambda pair: -pair[0])
+    min_seconds = MIN_FINDING_SHARE * attribution.busy_seconds
+    report.findings = [finding for seconds, finding in weighted if seconds >= min_seconds]
     report.sort_findings()
+
     report.tables = {
-        "attribution": [
-            dict(cause=cause, seconds=time / 1e9, share=time / 1e9 / accounts.seconds)
-            for cause in causes.CAUSES
-            if (time := accounts.causes[cause]) or cause == causes.UNACCOUNTED
-        ],
-        "ops": [_op_row(account) for account in accounts.ops],
-        "steps": [_step_row(step, own, capture.start) for step, own in accounts.steps],
-        "typical_passes": list(_typical_passes(capture)),
+        "attribution": list(_attribution_rows(attribution)),
+        "ops": [_op_row(totals) for totals in attribution.ops],
+        "steps": [_step_row(step, causes, capture.start) for step, causes in attribution.steps],
+        "typical_passes": list(_typical_pass_rows(capture)),
     }
     if capture.followers:
-        report.tables["ranks"] = ranks.table(capture)
+        report.tables["ranks"] = rank_table(capture)
     return report
 
 
-def _headline(what: str, won: float, accounts: Accounts) -> str:
-    return f"{what}: up to {units.seconds(won)} to win, {won / accounts.busy_seconds:.0%} of the busy time"
+def _title(what: str, seconds: float, attribution: TimeAttribution) -> str:
+    return f"{what}: up to {units.seconds(seconds)} to win, {seconds / attribution.busy_seconds:.0%} of the busy time"
 
 
-def _ops(accounts: Accounts, target: Target) -> Iterator[Ranked]:
-    for a in accounts.ops:
-        place, share = a.site.place, a.least_seconds / a.seconds
-        label = in_any_layer(place.layer or "")
-        rate = f"{a.operations / a.seconds / 1e9:.1f} Gop/s and {a.traffic_bytes / a.seconds / 1e9:.1f} GB/s"
-        evidence = (
-            f"{a.calls:,} calls took {units.seconds(a.seconds)}, at {rate}. Limited by {a.limit}, they need "
-            f"{units.seconds(a.least_seconds)}, so they run at {share:.0%} of the roofline. "
-            f"Threads were idle for {a.idle_seconds / a.seconds:.0%} of them."
-        )
-        evidence += f" Each call launches {a.site.kernels} kernels." if a.site.kernels > 1 else ""
-        is_far = share < FAR_FROM_THE_ROOF and a.seconds > LONG_CALL_SECONDS * a.calls
-        pattern, model = (
-            ":".join(filter(None, (place.op, label))),
-            Target("MODEL") if target.is_url else target.single_process,
-        )
-        can_run_alone = a.phase in ("prefill", "decode") and place.op not in ("take_rows", "log_probabilities")
-        yield (
-            a.winnable_seconds,
-            Finding(
-                severity="alarm" if is_far and a.winnable_seconds > OP_ALARM * accounts.busy_seconds else "note",
-                kind="op",
-                title=_headline(f"{place.op}{f' of {label}' * bool(label)} in {a.phase}", a.winnable_seconds, accounts),
-                place=place.model_copy(
-                    update={"layer": label or None, "shape": f"{a.rows / a.calls:.0f} rows of {place.shape or 'any'}"}
-                ),
-                evidence=evidence,
-                limits="The roofline supposes that arithmetic and traffic overlap wholly, and that starting threads is "
-                "free. It does not say why the op falls short.",
-                next=model.command("bench", "--op", pattern) if can_run_alone else target.command("trace"),
-            ),
-        )
+def _op_finding(totals: OpTotals, attribution: TimeAttribution, target: Target) -> WeightedFinding:
+    """Describes how far one op is from its roofline."""
+    place = totals.site.place
+    layer = in_any_layer(place.layer or "")
+    roofline_share = totals.least_seconds / totals.seconds
+    giga_operations_per_second = totals.operations / totals.seconds / 1e9
+    gigabytes_per_second = totals.traffic_bytes / totals.seconds / 1e9
+    evidence = (
+        f"{totals.calls:,} calls took {units.seconds(totals.seconds)}, at {giga_operations_per_second:.1f} Gop/s and "
+        f"{gigabytes_per_second:.1f} GB/s. Limited by {totals.limit}, they need {units.seconds(totals.least_seconds)}, "
+        f"so they run at {roofline_share:.0%} of the roofline. "
+        f"Threads were idle for {totals.idle_seconds / totals.seconds:.0%} of them."
+    )
+    if totals.site.num_kernels > 1:
+        evidence += f" Each call launches {totals.site.num_kernels} kernels."
+
+    is_far_from_roofline = roofline_share < FAR_FROM_ROOFLINE and totals.seconds > LONG_CALL_SECONDS * totals.calls
+    is_alarm = is_far_from_roofline and totals.winnable_seconds > OP_ALARM_SHARE * attribution.busy_seconds
+    can_be_benched = totals.phase in ("prefill", "decode") and place.op not in ("take_rows", "log_probabilities")
+    if can_be_benched:
+        model = Target("MODEL") if target.is_url else target.single_process
+        next_command = model.command("bench", "--op", f"{place.op}:{layer}" if layer else place.op)
+    else:
+        next_command = target.command("trace")
+    name = f"{place.op} of {layer}" if layer else place.op
+    shape = f"{totals.rows / totals.calls:.0f} rows of {place.shape or 'any'}"
+    finding = Finding(
+        severity="alarm" if is_alarm else "note",
+        kind="op",
+        title=_title(f"{name} in {totals.phase}", totals.winnable_seconds, attribution),
+        place=place.model_copy(update={"layer": layer or None, "shape": shape}),
+        evidence=evidence,
+        limits="The roofline supposes that arithmetic and traffic overlap wholly, and that starting threads is free. "
+        "It does not say why the op falls short.",
+        next=next_command,
+    )
+    return totals.winnable_seconds, finding
 
 
-def _python(accounts: Accounts, capture: Capture, target: Target) -> Iterator[Ranked]:
-    for cause, names, source in (
-        (causes.DISPATCH, ("run", "draft", "call"), "headrace/worker/runner.py"),
-        (causes.SCHEDULING, ("step", "schedule", "add", "abort", "tidy", "hand-off"), "headrace/engine/engine.py"),
+def _python_findings(attribution: TimeAttribution, capture: Capture, target: Target) -> Iterator[WeightedFinding]:
+    """Describes the time that the engine's thread spends in Python, with the three largest parts of each kind."""
+    for cause, interval_names, source in (
+        (DISPATCH, ("run", "draft", "call"), "headrace/worker/runner.py"),
+        (SCHEDULING, ("step", "schedule", "add", "abort", "tidy", "hand-off"), "headrace/engine/engine.py"),
     ):
-        won = accounts.causes[cause] / 1e9
-        parts = Counter({key: time for key, time in accounts.own.items() if key[0] in names}).most_common(3)
-        named = [f"calling {capture.sites[site].place.op}" if site >= 0 else name for (name, site), _ in parts]
-        listed = ", ".join(f"{name} {units.seconds(time / 1e9)}" for name, (_, time) in zip(named, parts, strict=True))
-        yield (
-            won,
-            Finding(
-                severity="note",
-                kind=cause,
-                title=_headline(f"Python for {cause}", won, accounts),
-                place=Place(thread=ENGINE, source=source),
-                evidence=f"No kernel runs in it. It is {units.seconds(won / len(accounts.steps))} a step: {listed}.",
-                limits="It includes tracing's own cost, and any time for which another thread took the GIL.",
-                next=target.command("trace"),
-            ),
+        seconds = attribution.causes[cause] / 1e9
+        self_times = Counter({key: time for key, time in attribution.self_times.items() if key[0] in interval_names})
+        parts = []
+        for (name, site), time in self_times.most_common(3):
+            label = name if site == NO_SITE else f"calling {capture.sites[site].place.op}"
+            parts.append(f"{label} {units.seconds(time / 1e9)}")
+        step_time = units.seconds(seconds / len(attribution.steps))
+        finding = Finding(
+            severity="note",
+            kind=cause,
+            title=_title(f"Python for {cause}", seconds, attribution),
+            place=Place(thread=ENGINE, source=source),
+            evidence=f"No kernel runs in it. It is {step_time} a step: {', '.join(parts)}.",
+            limits="It includes tracing's own cost, and any time for which another thread took the GIL.",
+            next=target.command("trace"),
         )
+        yield seconds, finding
 
 
-def _held_up(accounts: Accounts, capture: Capture, target: Target) -> Iterator[Ranked]:
-    """Work that could have gone on beside other work, and waited for it."""
-    for holder in holders(capture):
-        is_long = holder.seconds > LONG_HOLD_SECONDS * holder.stalls or holder.place.thread != ENGINE
+def _gil_findings(attribution: TimeAttribution, capture: Capture, target: Target) -> Iterator[WeightedFinding]:
+    """Describes each thread that kept other threads waiting for the GIL."""
+    engine_wait = units.seconds(attribution.causes[GIL] / 1e9)
+    for holder in gil_holders(capture):
+        # The engine's thread must run some Python in every step, so only its long holds are a fault.
+        is_avoidable = holder.place.thread != ENGINE or holder.seconds > LONG_HOLD_SECONDS * holder.num_stalls
+        is_alarm = is_avoidable and holder.seconds > STALL_ALARM_SHARE * attribution.seconds
         who = f"{holder.place.op} on the engine's thread" if holder.place.op else f"The {holder.place.thread} thread"
         starved = f" Threads that ran less meanwhile: {', '.join(holder.starved)}." if holder.starved else ""
-        yield (
-            holder.seconds,
-            Finding(
-                severity="alarm" if is_long and holder.seconds > HELD_UP_ALARM * accounts.seconds else "note",
-                kind="gil",
-                title=f"{who} holds the GIL: other threads could not run for {units.seconds(holder.seconds)}",
-                place=holder.place,
-                evidence=f"A thread that was ready waited {holder.stalls:,} times, for up to "
-                f"{units.seconds(holder.longest_seconds)}.{starved} "
-                f"The engine itself waited for {units.seconds(accounts.causes[causes.GIL] / 1e9)} in all.",
-                limits="The holder is inferred from where each thread stood and the CPU that it used. "
-                "A holder that the system had descheduled looks the same.",
-                next=target.command("trace"),
-            ),
-        )
-    won = sum(time for (name, _), time in accounts.own.items() if name.endswith("beside streams")) / 1e9
-    yield (
-        won,
-        Finding(
-            severity="alarm" if won > HELD_UP_ALARM * accounts.busy_seconds else "note",
-            kind="disk",
-            title=_headline("Streams wait for the disk tier", won, accounts),
-            place=Place(thread=ENGINE, source="headrace/cache/files.py"),
-            evidence="Snapshots were read or written between steps while streams ran, and no op ran meanwhile.",
-            limits="It does not count the prefills that those snapshots saved.",
+        finding = Finding(
+            severity="alarm" if is_alarm else "note",
+            kind="gil",
+            title=f"{who} holds the GIL: other threads could not run for {units.seconds(holder.seconds)}",
+            place=holder.place,
+            evidence=f"A thread that was ready waited {holder.num_stalls:,} times, for up to "
+            f"{units.seconds(holder.longest_seconds)}.{starved} The engine itself waited for {engine_wait} in all.",
+            limits="The holder is inferred from where each thread stood and the CPU that it used. "
+            "A holder that the system had descheduled looks the same.",
             next=target.command("trace"),
-        ),
+        )
+        yield holder.seconds, finding
+
+
+def _disk_finding(attribution: TimeAttribution, target: Target) -> WeightedFinding:
+    """Describes the time for which the engine's thread worked for the disk cache while requests were decoding."""
+    seconds = sum(time for (name, _), time in attribution.self_times.items() if name.endswith("beside streams")) / 1e9
+    finding = Finding(
+        severity="alarm" if seconds > STALL_ALARM_SHARE * attribution.busy_seconds else "note",
+        kind="disk",
+        title=_title("Decoding requests wait for the disk cache", seconds, attribution),
+        place=Place(thread=ENGINE, source="headrace/cache/files.py"),
+        evidence="The engine's thread read or wrote stored prefixes while requests were decoding, and no op ran.",
+        limits="It does not count the prefills that those stored prefixes saved.",
+        next=target.command("trace"),
     )
+    return seconds, finding
 
 
-def _step_row(step: Interval, own: Counter[str], origin: int) -> Row:
-    times = {"start_seconds": step.start - origin, "seconds": step.end - step.start}
-    times |= {f"{cause}_seconds": time for cause, time in own.items() if time}
-    return {column: time / 1e9 for column, time in times.items()}
+def _attribution_rows(attribution: TimeAttribution) -> Iterator[Row]:
+    for cause in CAUSES:
+        seconds = attribution.causes[cause] / 1e9
+        if seconds or cause == UNACCOUNTED:
+            yield dict(cause=cause, seconds=seconds, share=seconds / attribution.seconds)
 
 
-def _op_row(account: OpAccount) -> Row:
-    place, seconds = account.site.place, account.seconds
+def _step_row(step: Interval, causes: Counter[str], capture_start: int) -> Row:
+    row: Row = dict(start_seconds=(step.start - capture_start) / 1e9, seconds=(step.end - step.start) / 1e9)
+    return row | {f"{cause}_seconds": time / 1e9 for cause, time in causes.items() if time}
+
+
+def _op_row(totals: OpTotals) -> Row:
+    place = totals.site.place
     return dict(
         op=place.op,
         layer=in_any_layer(place.layer or ""),
         shape=place.shape,
-        phase=account.phase,
-        calls=account.calls,
-        seconds=seconds,
-        winnable_seconds=account.winnable_seconds,
-        roofline_share=account.least_seconds / seconds,
-        limit=account.limit,
-        idle_share=account.idle_seconds / seconds,
-        format=account.site.formula.format.name.lower(),
-        operations_per_second=account.operations / seconds,
-        bytes_per_second=account.traffic_bytes / seconds,
+        phase=totals.phase,
+        calls=totals.calls,
+        seconds=totals.seconds,
+        winnable_seconds=totals.winnable_seconds,
+        roofline_share=totals.least_seconds / totals.seconds,
+        limit=totals.limit,
+        idle_share=totals.idle_seconds / totals.seconds,
+        format=totals.site.formula.format.name.lower(),
+        operations_per_second=totals.operations / totals.seconds,
+        bytes_per_second=totals.traffic_bytes / totals.seconds,
     )
 
 
-def _typical_passes(capture: Capture) -> Iterator[Row]:
-    """The ops of each phase's median pass."""
-    by_length = sorted(range(len(capture.passes)), key=lambda i: capture.passes[i].end - capture.passes[i].start)
-    phases: dict[str, list[int]] = {phase_of(each): [] for each in capture.passes}
-    for index in by_length:
-        phases[phase_of(capture.passes[index])].append(index)
-    typical = {own[len(own) // 2]: phase for phase, own in phases.items()}
+def _typical_pass_rows(capture: Capture) -> Iterator[Row]:
+    """Yields a row for each op call of the pass of median length in each phase."""
+    passes_by_phase: dict[str, list[int]] = defaultdict(list)
+    for index, model_pass in enumerate(capture.passes):
+        passes_by_phase[phase_of(model_pass)].append(index)
+    phase_of_median: dict[int, str] = {}
+    for phase, indices in passes_by_phase.items():
+        indices.sort(key=lambda index: capture.passes[index].end - capture.passes[index].start)
+        phase_of_median[indices[len(indices) // 2]] = phase
+
     for run in capture.ops:
-        if run.within in typical:
-            place, start = capture.sites[run.site].place, capture.passes[run.within].start
+        if run.pass_index in phase_of_median:
+            place = capture.sites[run.site].place
             yield dict(
-                phase=typical[run.within],
+                phase=phase_of_median[run.pass_index],
                 op=place.op,
                 layer=place.layer,
-                start_seconds=(run.start - start) / 1e9,
+                start_seconds=(run.start - capture.passes[run.pass_index].start) / 1e9,
                 seconds=(run.end - run.start) / 1e9,
                 busy_share=sum(run.busy) / len(run.busy) / max(1, run.end - run.start),
             )

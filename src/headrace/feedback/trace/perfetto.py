@@ -1,92 +1,118 @@
-"""A capture in the Trace Event Format, which ui.perfetto.dev opens."""
+"""Writes captures as a timeline in Chrome's Trace Event Format, which ui.perfetto.dev opens."""
 
 import gzip
 from collections.abc import Iterator, Mapping
-from itertools import count
+from itertools import count, pairwise
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_json
 
 from headrace.feedback.trace.attribution import phase_of
-from headrace.feedback.trace.capture import ENGINE, Capture, RankCapture
+from headrace.feedback.trace.capture import ENGINE, NO_SITE, Capture, RankCapture
 
-MOST_THREAD_TRACKS = 4  # each repeats every op
-SAME_CLOCK = 60 * 10**9
+MAX_THREAD_TRACKS = 4  # Each kernel thread's track repeats every op, so only the first few are drawn.
+# Captures that start within this many nanoseconds of the first one are taken to share its clock.
+SAME_CLOCK_NANOSECONDS = 60 * 10**9
 
-Event = dict[str, Any]
+TraceEvent = dict[str, Any]
 
 
 def write_timeline(captures: Mapping[str, Capture], path: Path) -> None:
-    """By worker. Workers on one machine share a clock; one whose clock is far off is drawn from the same start."""
-    first, numbers = min(capture.start for capture in captures.values()), count()
-    events = [
-        event
-        for name, capture in captures.items()
-        for event in _events(
-            capture, name or "headrace", first if capture.start - first < SAME_CLOCK else capture.start, numbers
-        )
-    ]
+    """Writes one timeline of these captures, whose keys are the workers' names.
+
+    Workers on one machine share a clock. A worker on another machine does not, so it is drawn as starting at time 0.
+    """
+    first_start = min(capture.start for capture in captures.values())
+    process_numbers = count()
+    events: list[TraceEvent] = []
+    for name, capture in captures.items():
+        shares_clock = capture.start - first_start < SAME_CLOCK_NANOSECONDS
+        origin = first_start if shares_clock else capture.start
+        events += _worker_events(capture, name or "headrace", origin, process_numbers)
     data = to_json({"traceEvents": events, "displayTimeUnit": "ms"})
     path.write_bytes(gzip.compress(data, 1) if path.suffix == ".gz" else data)
 
 
-def _events(capture: Capture, worker: str, origin: int, numbers: Iterator[int]) -> Iterator[Event]:
-    """Each rank is a process."""
-    leader = _Process(next(numbers), origin)
-    yield from _server_events(capture, leader)
-    for rank, own in enumerate([capture, *capture.followers]):
-        process = _Process(next(numbers), origin) if rank else leader
-        yield from _rank_events(own, process)
-        name = f"{worker} rank {rank}" if capture.followers else worker
-        yield process.at(capture.start, "M", "process_name", args={"name": name})
-        for track, number in process.tracks.items():
-            yield process.at(capture.start, "M", "thread_name", tid=number, args={"name": track})
+class _ProcessTimeline:
+    """Makes the events of one process of the timeline, and gives each of its tracks a thread id."""
 
-
-class _Process:
     def __init__(self, number: int, origin: int) -> None:
-        self._number, self._origin, self.tracks = number, origin, {ENGINE: 1000 * number + 1}
+        """`origin` is the time that is drawn as 0."""
+        self._pid = number + 1
+        self._origin = origin
+        self.track_ids = {ENGINE: 1000 * number + 1}
 
-    def at(self, time: int, kind: str, name: str, **more: Any) -> Event:
-        return {"ph": kind, "pid": self._number + 1, "name": name, "ts": (time - self._origin) / 1e3, **more}
+    def event(self, time: int, phase: str, name: str, **fields: Any) -> TraceEvent:
+        """`phase` is the format's event type: "M" is metadata, "C" a counter, and "b", "n" and "e" are async."""
+        return {"ph": phase, "pid": self._pid, "name": name, "ts": (time - self._origin) / 1e3, **fields}
 
-    def between(self, start: int, end: int, name: str, track: str, **details: Any) -> Event:
-        number = self.tracks.setdefault(track, self.tracks[ENGINE] + len(self.tracks))
-        return self.at(start, "X", name, dur=(end - start) / 1e3, tid=number, args=details)
-
-
-def _rank_events(capture: RankCapture, process: _Process) -> Iterator[Event]:
-    between = process.between
-    for each in capture.intervals:
-        name = f"call {capture.sites[each.site].place.op}" if each.site >= 0 else each.name
-        yield between(each.start, each.end, name, each.thread)
-    for run in capture.passes:
-        rows, context = sum(e.rows for e in run.extents), max(e.start + e.rows for e in run.extents)
-        yield between(run.start, run.end, phase_of(run), "passes", rows=rows, spans=len(run.extents), context=context)
-    for op in capture.ops:
-        place = (site := capture.sites[op.site]).place
-        details = dict(layer=place.layer, shape=place.shape, source=place.source, rows=op.rows)
-        yield between(op.start, op.end, str(place.op), ENGINE, **details)
-        # A wait, like a thread's time in an op, is known as a sum, and is drawn from the op's start.
-        if site.is_collective and op.work:
-            yield between(op.start, op.start + op.work, "waiting for other ranks", "collectives")
-        for thread, busy in enumerate(op.busy[:MOST_THREAD_TRACKS] if len(op.busy) > 1 else ()):
-            if busy > 0:
-                yield between(op.start, min(op.end, op.start + busy), str(place.op), f"kernel thread {thread}")
+    def bar(self, start: int, end: int, name: str, track: str, **details: Any) -> TraceEvent:
+        """Returns a complete event, which is drawn as a bar on the named track."""
+        track_id = self.track_ids.setdefault(track, self.track_ids[ENGINE] + len(self.track_ids))
+        return self.event(start, "X", name, dur=(end - start) / 1e3, tid=track_id, args=details)
 
 
-def _server_events(capture: Capture, process: _Process) -> Iterator[Event]:
-    at, between = process.at, process.between
-    for index, exchange in enumerate(capture.exchanges):
-        own = dict(cat="request", id=index)
-        yield at(exchange.start, "b", exchange.route, **own)
-        yield from (at(time, "n", "sent", **own) for time in exchange.sent)
-        yield at(max(exchange.sent, default=capture.end), "e", exchange.route, **own)
-    threads = sorted({name for tick in capture.ticks for name in tick.cpu})
-    for before, tick in zip(capture.ticks, capture.ticks[1:], strict=False):
-        shares = {name: round(100 * tick.cpu.get(name, 0) / (tick.resumed - before.resumed)) for name in threads}
-        yield at(before.resumed, "C", "CPU %", args=shares)
-        if tick.suspects:
-            stood = {suspect.thread: suspect.source for suspect in tick.suspects}
-            yield between(tick.woke, tick.resumed, "GIL held", "GIL", **stood)
+def _worker_events(capture: Capture, worker: str, origin: int, process_numbers: Iterator[int]) -> Iterator[TraceEvent]:
+    """Draws each of a worker's ranks as a process. Requests and the GIL belong to the driver rank's."""
+    for rank, rank_capture in enumerate([capture, *capture.followers]):
+        process = _ProcessTimeline(next(process_numbers), origin)
+        if rank == 0:
+            yield from _request_events(capture, process)
+            yield from _gil_events(capture, process)
+        yield from _rank_events(rank_capture, process)
+        name = f"{worker} rank {rank}" if capture.followers else worker
+        yield process.event(capture.start, "M", "process_name", args={"name": name})
+        for track, track_id in process.track_ids.items():
+            yield process.event(capture.start, "M", "thread_name", tid=track_id, args={"name": track})
+
+
+def _rank_events(capture: RankCapture, process: _ProcessTimeline) -> Iterator[TraceEvent]:
+    for interval in capture.intervals:
+        name = interval.name if interval.site == NO_SITE else f"call {capture.sites[interval.site].place.op}"
+        yield process.bar(interval.start, interval.end, name, interval.thread)
+
+    for model_pass in capture.passes:
+        yield process.bar(
+            model_pass.start,
+            model_pass.end,
+            phase_of(model_pass),
+            "passes",
+            rows=sum(extent.rows for extent in model_pass.extents),
+            spans=len(model_pass.extents),
+            context=max(extent.start + extent.rows for extent in model_pass.extents),
+        )
+
+    for run in capture.ops:
+        site = capture.sites[run.site]
+        op = str(site.place.op)
+        details = dict(layer=site.place.layer, shape=site.place.shape, source=site.place.source, rows=run.rows)
+        yield process.bar(run.start, run.end, op, ENGINE, **details)
+        # A collective's wait and a thread's busy time are known only as totals, so they are drawn from the op's start.
+        if site.is_collective and run.work:
+            yield process.bar(run.start, run.start + run.work, "waiting for other ranks", "collectives")
+        if len(run.busy) > 1:
+            for thread, busy in enumerate(run.busy[:MAX_THREAD_TRACKS]):
+                if busy > 0:
+                    yield process.bar(run.start, min(run.end, run.start + busy), op, f"kernel thread {thread}")
+
+
+def _request_events(capture: Capture, process: _ProcessTimeline) -> Iterator[TraceEvent]:
+    for index, request in enumerate(capture.requests):
+        identity = dict(cat="request", id=index)
+        yield process.event(request.start, "b", request.route, **identity)
+        for time in request.sent:
+            yield process.event(time, "n", "sent", **identity)
+        yield process.event(max(request.sent, default=capture.end), "e", request.route, **identity)
+
+
+def _gil_events(capture: Capture, process: _ProcessTimeline) -> Iterator[TraceEvent]:
+    """Draws each Python thread's CPU use as a counter, and each long wait for the GIL as a bar."""
+    threads = sorted({thread for sample in capture.gil_samples for thread in sample.cpu})
+    for previous, sample in pairwise(capture.gil_samples):
+        elapsed = sample.resumed - previous.resumed
+        percentages = {thread: round(100 * sample.cpu.get(thread, 0) / elapsed) for thread in threads}
+        yield process.event(previous.resumed, "C", "CPU %", args=percentages)
+        if sample.suspects:
+            sources = {suspect.thread: suspect.source for suspect in sample.suspects}
+            yield process.bar(sample.woke, sample.resumed, "GIL held", "GIL", **sources)

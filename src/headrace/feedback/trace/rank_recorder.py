@@ -1,156 +1,194 @@
-"""Records the passes and ops of one rank. It attaches between two steps and leaves nothing behind."""
+"""Records the passes and op calls of one rank, through the hooks of its model runner, its ops and its thread pool."""
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from headrace.comm.follower import RankWorker
-from headrace.core.costs import Extent, Formula
-from headrace.core.plan import StepPlan, StepResult
+from headrace.core.costs import Extent
+from headrace.core.plan import StepPlan
 from headrace.feedback.calls import ListedCall, OpCall, intercept, list_calls
 from headrace.feedback.machine import synchronize
-from headrace.feedback.patching import replaced
 from headrace.feedback.report import Place
-from headrace.feedback.trace.capture import ENGINE, Interval, OpRun, Pass, RankCapture, Site, now
+from headrace.feedback.trace.capture import ENGINE, NO_PASS, CallSite, Interval, ModelPass, OpRun, RankCapture, now
+from headrace.feedback.trace.gil_monitor import thread_name
 from headrace.ops import costs
 from headrace.ops.batch import Batch
 from headrace.ops.native.library import END, START, THREADS, WORK, KernelRecords
 from headrace.ops.native.ops import NativeOps
-from headrace.ranks.layer_split import LayerSplitPool
+from headrace.worker.hooks import RunnerListener
 from headrace.worker.runner import ModelRunner
 
-GIL_WAIT = 100_000  # a return from native code that takes longer than this had to wait for the GIL
+# If Python resumes later than this many nanoseconds after the last kernel has ended, it had to wait for the GIL.
+GIL_WAIT_NANOSECONDS = 100_000
 
-Result = TypeVar("Result")
+
+class _NativeLaunch(NamedTuple):
+    """The raw kernel timings of one op call, or of a whole recorded forward pass. They are decoded after the trace."""
+
+    sites: list[int]  # The call site of each op that ran, in order.
+    pass_index: int
+    rows: int
+    records: KernelRecords
 
 
-class RankRecorder:
-    """Make it, and close `attached`, on the thread that runs the steps. While it records, it does little but append."""
+class RankRecorder(RunnerListener):
+    """Records from when it is made until `detach`. Do both between steps, on the thread that runs the steps.
+
+    To disturb the timings as little as it can, it does little more than append to lists while it records.
+    """
 
     def __init__(self, runner: ModelRunner, rank: int = 0) -> None:
-        self._runner, self._ops, self._rank, self._thread = runner, runner.ops, rank, threading.current_thread()
-        self._sites: list[Site] = []
-        self._site_of: dict[tuple[str, str, str], int] = {}
-        self.weights: dict[str, Tensor] = {}
+        self._runner = runner
+        self._ops = runner.ops
+        self._rank = rank
+        self._engine_thread = threading.current_thread()
         self.intervals: list[Interval] = []
-        self._passes: list[Pass] = []
-        self._launches: list[
-            tuple[list[int], int, int, KernelRecords]
-        ] = []  # sites, pass, rows, and their kernels' records
-        self._runs: list[OpRun] = []  # of ops that launched no kernel
-        self._within, self.ops_seen = -1, 0
-        self._heard: list[KernelRecords] = []
+        self.passes: list[ModelPass] = []
+        self.num_op_calls = 0
+        self.weights: dict[str, Tensor] = {}  # The matrices of the ops seen so far, apart from the LM head, by name.
+        self._sites: list[CallSite] = []
+        self._site_indices: dict[tuple[str, str, str], int] = {}  # By op, layer and source line.
+        self._native_launches: list[_NativeLaunch] = []
+        self._python_timed_ops: list[OpRun] = []  # Calls that launched no native kernel are timed from Python.
+        self._unassigned_records: list[KernelRecords] = []  # Kernel timings that are not yet matched with their ops.
+        self._pass_index = NO_PASS
+        self._pass_start = 0
+        # A recorded forward pass calls no ops as it runs, so its call sites are listed in advance, in kernel order.
+        self._model_sites: list[int] = []
+        self._draft_sites: list[int] = []
 
-        probe, model = runner.dummy_batch(), runner.model
-        passes = {False: model, True: model.draft} if isinstance(self._ops, NativeOps) else {}
-        self._programs = {
-            drafting: [self._add_site(each) for each in list_calls(self._ops, partial(forward, probe))]
-            for drafting, forward in passes.items()
-            if forward
-        }
-        self.attached = contextlib.ExitStack()
-        self.wrap(runner, "run", self._run)
-        self.wrap(runner, "forward", self._forward)
-        if isinstance(runner.pool, LayerSplitPool):
-            self.wrap(runner.pool, "broadcast", partial(self.timed, "lend a layer"))
-            self.wrap(runner.pool, "await_loan", partial(self.timed, "loan is late"))
-        self.attached.enter_context(intercept(self._ops, self._op))
+        self._hooks = contextlib.ExitStack()
         if isinstance(self._ops, NativeOps):
-            self.attached.enter_context(replaced(self._ops.runtime, "listener", self._hear))
+            batch = runner.dummy_batch()
+            self._model_sites = self._list_sites(partial(runner.model, batch))
+            if runner.model.draft:
+                self._draft_sites = self._list_sites(partial(runner.model.draft, batch))
+            self._hooks.enter_context(self._ops.runtime.listening(self._kernels_finished))
+        else:
+            # A CUDA graph would hide its ops, and cannot be captured while they are being timed.
+            self._hooks.enter_context(runner.hooks.eager())
+        self._hooks.enter_context(runner.hooks.listening(self))
+        self._hooks.enter_context(intercept(self._ops, self._time_op))
+        runner.hooks.spans.listener = self
 
-    def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-        """`wrapper` takes the real method first."""
-        self.attached.enter_context(replaced(owner, name, partial(wrapper, getattr(owner, name))))
+    def detach(self) -> None:
+        self._runner.hooks.spans.listener = None
+        self._hooks.close()
 
-    def timed(self, name: str, work: Callable[..., Result], *values: Any, **named: Any) -> Result:
+    def capture(self, end: int) -> RankCapture:
+        """Returns what was recorded up to the time `end`. After `detach`, any thread may call this."""
+        ops = list(self._python_timed_ops)
+        for launch in self._native_launches:
+            ops += self._decode(launch)
+        intervals = [interval for interval in self.intervals if interval.end <= end]
+        return RankCapture.model_construct(sites=self._sites, intervals=intervals, passes=self.passes, ops=ops)
+
+    @contextlib.contextmanager
+    def span(self, name: str) -> Iterator[None]:
+        """Records the `with` block as an interval of the calling thread."""
         start = now()
         try:
-            return work(*values, **named)
+            yield
         finally:
-            self.intervals.append(Interval(name, self.name_of(threading.current_thread()), start, now()))
+            thread = thread_name(threading.current_thread(), self._engine_thread)
+            self.intervals.append(Interval(name, thread, start, now()))
 
-    def name_of(self, thread: threading.Thread) -> str:
-        return ENGINE if thread is self._thread else thread.name
+    def step_started(self, plan: StepPlan) -> None:
+        self._pass_index = len(self.passes)
+        self._pass_start = now()
 
-    def own_capture(self, end: int) -> RankCapture:
-        """Once it is detached, on any thread."""
-        runs = list(self._runs)
-        for sites, within, rows, records in self._launches:
-            counts = [self._sites[site].kernels for site in sites] if len(sites) > 1 else [len(records)]
-            ends = np.cumsum(counts)
-            sums = np.add.reduceat(records[:, WORK:], ends - counts).tolist()
-            times = records[ends - counts, START].tolist(), records[ends - 1, END].tolist()
-            runs += [
-                OpRun(site, within, rows, start, end, own[0], own[THREADS - WORK :])
-                for site, start, end, own in zip(sites, *times, sums, strict=True)
-            ]
-        intervals = [interval for interval in self.intervals if interval.end <= end]
-        return RankCapture.model_construct(sites=self._sites, intervals=intervals, passes=self._passes, ops=runs)
+    def step_finished(self, plan: StepPlan) -> None:
+        end = now()
+        self.intervals.append(Interval("draft" if plan.drafting else "run", ENGINE, self._pass_start, end))
+        # A decoding span samples from every one of its rows, so any other span is a chunk of a prompt.
+        prompt_rows = sum(len(span.tokens) for span in plan.spans if len(span.draws) < len(span.tokens))
+        extents = [Extent.of(span) for span in plan.spans]
+        self.passes.append(ModelPass(self._pass_start, end, plan.drafting, extents, prompt_rows))
+        self._pass_index = NO_PASS
 
-    def _run(self, run: Callable[[StepPlan], StepResult], plan: StepPlan) -> StepResult:
-        start, self._within = now(), len(self._passes)
-        try:
-            return self.timed("draft" if plan.drafting else "run", run, plan)
-        finally:
-            prompt_rows = sum(len(span.tokens) for span in plan.spans if len(span.draws) < len(span.tokens))
-            self._passes.append(Pass(start, now(), plan.drafting, [*map(Extent.of, plan.spans)], prompt_rows))
-            self._within = -1
+    def forward_finished(self, batch: Batch, drafting: bool, hidden: Tensor) -> None:
+        if self._unassigned_records:  # No op call has claimed these kernels, so a recorded program ran them.
+            self._add_native_launch(self._draft_sites if drafting else self._model_sites, batch.rows)
 
-    def _forward(self, forward: Callable[[Batch, bool], Tensor], batch: Batch, drafting: bool) -> Tensor:
-        if not self._programs:  # a graph would hide its ops, and cannot be captured while they are timed
-            return self._runner.op_by_op(batch, drafting)
-        hidden = forward(batch, drafting)
-        if self._heard:  # a recorded program ran, and no op was called
-            self._note_launch(self._programs[drafting], batch.rows)
-        return hidden
+    def _kernels_finished(self, records: KernelRecords) -> None:
+        resumed = now()
+        finished = int(records[-1, END])
+        if resumed - finished > GIL_WAIT_NANOSECONDS:
+            self.intervals.append(Interval("waiting for the GIL", ENGINE, finished, resumed))
+        self._unassigned_records.append(records)
 
-    def _hear(self, records: KernelRecords) -> None:
-        if (returned := now()) - (finished := int(records[-1, END])) > GIL_WAIT:
-            self.intervals.append(Interval("waiting for the GIL", ENGINE, finished, returned))
-        self._heard.append(records)
-
-    def _op(self, call: OpCall, run: Callable[..., Any]) -> Any:
-        start, result = now(), run(*call.arguments.values())
+    def _time_op(self, call: OpCall, run: Callable[..., Any]) -> Any:
+        start = now()
+        result = run(*call.arguments.values())
         synchronize(self._ops)
         end = now()
-        if (site := self._site_of.get((call.op, call.layer, call.source))) is None:
-            formula: Formula = costs.formula(call.op, call.arguments, result)
-            site = self._add_site(ListedCall(call, formula, result is not None, sum(map(len, self._heard))))
-        if self._heard:
+        site = self._site_indices.get((call.op, call.layer, call.source))
+        if site is None:
+            formula = costs.formula(call.op, call.arguments, result)
+            num_kernels = sum(len(records) for records in self._unassigned_records)
+            site = self._add_site(ListedCall(call, formula, returns_value=result is not None, num_kernels=num_kernels))
+        if self._unassigned_records:
             self.intervals.append(Interval("call", ENGINE, start, end, site))
-            self._note_launch([site], call.rows)
+            self._add_native_launch([site], call.rows)
         else:
-            self._runs.append(OpRun(site, self._within, call.rows, start, end, 0, [end - start]))
-            self.ops_seen += 1
+            self._python_timed_ops.append(OpRun(site, self._pass_index, call.rows, start, end, 0, busy=[end - start]))
+            self.num_op_calls += 1
         return result
 
-    def _note_launch(self, sites: list[int], rows: int) -> None:
-        records = self._heard[0] if len(self._heard) == 1 else np.concatenate(self._heard)
-        self._launches.append((sites, self._within, rows, records))
-        self._heard, self.ops_seen = [], self.ops_seen + len(sites)
+    def _add_native_launch(self, sites: list[int], rows: int) -> None:
+        """Assigns the kernel timings that have arrived since the previous launch to these call sites."""
+        unassigned = self._unassigned_records
+        records = unassigned[0] if len(unassigned) == 1 else np.concatenate(unassigned)
+        self._native_launches.append(_NativeLaunch(sites, self._pass_index, rows, records))
+        self._unassigned_records = []
+        self.num_op_calls += len(sites)
+
+    def _decode(self, launch: _NativeLaunch) -> list[OpRun]:
+        """Divides a launch's kernels among its ops, and adds up the work and the threads' busy times for each op."""
+        if len(launch.sites) == 1:
+            kernel_counts = [len(launch.records)]
+        else:
+            kernel_counts = [self._sites[site].num_kernels for site in launch.sites]
+        last_kernels = np.cumsum(kernel_counts) - 1
+        first_kernels = last_kernels + 1 - kernel_counts
+        starts = launch.records[first_kernels, START].tolist()
+        ends = launch.records[last_kernels, END].tolist()
+        work = np.add.reduceat(launch.records[:, WORK], first_kernels).tolist()
+        busy = np.add.reduceat(launch.records[:, THREADS:], first_kernels).tolist()
+        return [
+            OpRun(site, launch.pass_index, launch.rows, starts[index], ends[index], work[index], busy[index])
+            for index, site in enumerate(launch.sites)
+        ]
+
+    def _list_sites(self, forward: Callable[[], object]) -> list[int]:
+        return [self._add_site(listed) for listed in list_calls(self._ops, forward)]
 
     def _add_site(self, listed: ListedCall) -> int:
         call = listed.call
         place = Place(
             op=call.op, layer=call.layer or None, shape=call.shape or None, rank=self._rank, source=call.source
         )
-        self._site_of[call.op, call.layer, call.source] = len(self._sites)
-        self._sites.append(Site(place, listed.formula, listed.num_kernels))
+        index = len(self._sites)
+        self._sites.append(CallSite(place, listed.formula, listed.num_kernels))
+        self._site_indices[call.op, call.layer, call.source] = index
         self.weights |= {matrix.name: matrix.data for matrix in call.matrices.values() if matrix.name != "head"}
-        return len(self._sites) - 1
+        return index
 
 
-def attach(rank_worker: RankWorker) -> None:
-    rank_worker.instrument = RankRecorder(rank_worker.runner, rank_worker.mesh.rank)
+# The driver rank calls the next two functions on each follower rank.
 
 
-def detach(rank_worker: RankWorker) -> RankCapture:
-    recorder: RankRecorder = rank_worker.instrument
-    recorder.attached.close()
-    rank_worker.instrument = None
-    return recorder.own_capture(now())
+def attach_on_follower(worker: RankWorker) -> None:
+    worker.store(RankRecorder(worker.get(ModelRunner), worker.mesh.rank))
+
+
+def detach_on_follower(worker: RankWorker) -> RankCapture:
+    recorder = worker.pop(RankRecorder)
+    recorder.detach()
+    return recorder.capture(now())

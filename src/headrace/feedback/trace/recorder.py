@@ -1,106 +1,109 @@
-"""Records a running service: its engine and API here, and its ops on every rank."""
+"""Records a running service: the spans of its engine, API and disk cache, and the ops of every rank."""
 
 import contextlib
 import threading
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
 
-from headrace.cluster.channel import Channel
-from headrace.cluster.messages import Payload
 from headrace.core.errors import RankError
 from headrace.feedback.machine import measure_machine
-from headrace.feedback.patching import replaced
-from headrace.feedback.trace import rank_recorder
-from headrace.feedback.trace.capture import ENGINE, MOST_OPS, Capture, Exchange, Interval, RankCapture, now
-from headrace.feedback.trace.rank_recorder import RankRecorder
-from headrace.feedback.trace.watcher import Watcher
+from headrace.feedback.trace.capture import ENGINE, MAX_OP_CALLS, Capture, HttpRequestTimes, Interval, RankCapture, now
+from headrace.feedback.trace.gil_monitor import GilMonitor
+from headrace.feedback.trace.rank_recorder import RankRecorder, attach_on_follower, detach_on_follower
 from headrace.service.local import LocalService
 
 
-class ServiceRecorder(RankRecorder):
-    """Make it, and `detach` it, on the engine's thread."""
+class ServiceRecorder:
+    """Records from when it is made until `detach`, or for at most `seconds`. Do both on the engine's thread."""
 
     def __init__(self, service: LocalService, seconds: float) -> None:
-        super().__init__(service.runner)
-        self._service, engine = service, service.engine
-        self.exchanges: list[Exchange] = []
-        self._followers: list[RankCapture] = []
-        if rank_executor := service.rank_executor:
-            rank_executor.call_followers(rank_recorder.attach)
-            self.wrap(rank_executor, "answers", partial(self.timed, "ranks finish"))
-        for name in ("step", "add", "abort", "tidy"):
-            self.wrap(engine, name, partial(self._outermost, name))
-        self.wrap(engine.scheduler, "schedule", partial(self.timed, "schedule"))
-        self.wrap(service, "start", partial(self.timed, "submit"))
-        for name in ("chat", "raw"):
-            self.wrap(service.input_processor, name, partial(self.timed, "tokenise"))
-        for name in ("read", "write") if (disk := engine.scheduler.cache.disk) else ():
-            self.wrap(disk and disk.files, name, partial(self._disk, name))
-        self._start = self._end = now()
-        self._idle_since, self._waits = None if engine.has_requests else self._start, False
-        self._deadline, self.is_recording = self._start + round(seconds * 1e9), True
-        self._watcher = Watcher(threading.current_thread(), self._keep_within_limits)
+        self._service = service
+        self._engine_thread = threading.current_thread()
+        self.requests: list[HttpRequestTimes] = []  # The HTTP middleware appends to this.
+        self._follower_captures: list[RankCapture] = []
+        self._driver = RankRecorder(service.runner)
+        if service.rank_executor:
+            service.rank_executor.call_followers(attach_on_follower)
 
-    def watch_station(self, endpoint: object) -> None:
-        """In a worker of a split service."""
-        for owner, name in ((endpoint, "hear"), (endpoint, "lose"), (self._service.thread, "after_work")):
-            self.wrap(owner, name, partial(self._outermost, "hand-off"))
-        write = Channel._write_frame
-
-        def timed(link: Channel, message: bytes, payload: Payload) -> None:
-            self.timed("send", write, link, message, payload) if len(payload) else write(link, message, payload)
-
-        self.attached.enter_context(replaced(Channel, "_write_frame", timed))
+        self.is_recording = True
+        self._start = now()
+        self._end = self._start
+        self._deadline = self._start + round(seconds * 1e9)
+        self._is_stopping = False
+        self._is_engine_in_span = False
+        # The time since which the engine has had nothing to do, or None if it has work.
+        self._idle_since: int | None = None if service.engine.has_requests else self._start
+        self._last_step_was_empty = False
+        self._gil_monitor = GilMonitor(self._engine_thread, after_sample=self._stop_at_limits)
+        service.hooks.on_output = self
 
     def detach(self) -> None:
-        if self.is_recording:
-            self._wake(end := now())
-            self.is_recording, self._end = False, end
-            self.attached.close()
-            self._watcher.stop()
-            with contextlib.suppress(RankError):
-                self._followers = (
-                    self._service.rank_executor.call_followers(rank_recorder.detach)
-                    if self._service.rank_executor
-                    else []
-                )
-            self._machine = measure_machine(self._ops, [self._runner.model.lm_head.data, *self.weights.values()])
-
-    def name_of(self, thread: threading.Thread) -> str:
-        return self._watcher.name_of(thread)
+        """Stops recording, collects the follower ranks' captures, and measures the machine's roofline."""
+        if not self.is_recording:
+            return
+        self._end = now()
+        self._end_idle_interval(self._end)
+        self.is_recording = False
+        self._service.hooks.on_output = None
+        self._driver.detach()
+        self._gil_monitor.stop()
+        if self._service.rank_executor:
+            with contextlib.suppress(RankError):  # If a rank has died, the driver's capture is still worth having.
+                self._follower_captures = self._service.rank_executor.call_followers(detach_on_follower)
+        runner = self._service.runner
+        self._machine = measure_machine(runner.ops, [runner.model.lm_head.data, *self._driver.weights.values()])
 
     def capture(self) -> Capture:
-        """Once it is detached, on any thread."""
+        """Returns all that was recorded. After `detach`, any thread may call this."""
         return Capture.model_construct(
-            **vars(self.own_capture(self._end)),
+            **vars(self._driver.capture(self._end)),
             start=self._start,
             end=self._end,
-            backend=self._ops.describe(),
+            backend=self._service.runner.ops.describe(),
             machine=self._machine,
-            followers=self._followers,
-            exchanges=[exchange._replace(sent=list(exchange.sent)) for exchange in self.exchanges],
-            ticks=[tick for tick in self._watcher.ticks if tick.resumed <= self._end],
+            followers=self._follower_captures,
+            # A response may still be streaming, so its list of times is copied.
+            requests=[request._replace(sent=list(request.sent)) for request in self.requests],
+            gil_samples=[sample for sample in self._gil_monitor.samples if sample.resumed <= self._end],
         )
 
-    def _keep_within_limits(self) -> None:
-        is_full = self.ops_seen * self._service.options.ranks > MOST_OPS
-        if self._deadline and self._service.is_alive and (now() > self._deadline or is_full):
-            self._deadline = 0
+    def span(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Records one of the spans that the service declares. Any thread may call this."""
+        if threading.current_thread() is not self._engine_thread:
+            return self._driver.span(name)
+        if name in ("disk read", "disk write") and self._has_decoding_requests():
+            name += " beside streams"
+        return self._driver.span(name) if self._is_engine_in_span else self._outermost_span(name)
+
+    @contextlib.contextmanager
+    def _outermost_span(self, name: str) -> Iterator[None]:
+        """Records a span of the engine's thread that is inside no other, and the idle time between such spans."""
+        self._end_idle_interval(now())
+        self._is_engine_in_span = True
+        passes_before = len(self._driver.passes)
+        try:
+            with self._driver.span(name):
+                yield
+        finally:
+            self._is_engine_in_span = False
+            if name == "step":
+                # A step that runs no pass means that every request is waiting, for example for another worker.
+                self._last_step_was_empty = len(self._driver.passes) == passes_before
+            if self._last_step_was_empty or not self._service.engine.has_requests:
+                self._idle_since = now()
+
+    def _end_idle_interval(self, time: int) -> None:
+        if self._idle_since is not None:
+            self._driver.intervals.append(Interval("no requests", ENGINE, self._idle_since, time))
+            self._idle_since = None
+
+    def _has_decoding_requests(self) -> bool:
+        return any(sequence.is_decoding for sequence in self._service.engine.scheduler.running)
+
+    def _stop_at_limits(self) -> None:
+        """Asks the engine's thread to detach once the trace is too long or too large. It runs on the GIL monitor's."""
+        if self._is_stopping or not self._service.is_alive:
+            return
+        is_full = self._driver.num_op_calls * self._service.options.ranks > MAX_OP_CALLS
+        if is_full or now() > self._deadline:
+            self._is_stopping = True
             self._service.thread.between_steps(self.detach)
-
-    def _outermost(self, name: str, work: Callable[..., Any], *values: Any) -> Any:
-        self._wake(now())
-        self._idle_since = None
-        result = self.timed(name, work, *values)
-        self._waits = result is False if name == "step" else self._waits  # for another worker
-        self._idle_since = now() if self._waits or not self._service.engine.has_requests else None
-        return result
-
-    def _wake(self, time: int) -> None:
-        if self._idle_since:
-            self.intervals.append(Interval("no requests", ENGINE, self._idle_since, time))
-
-    def _disk(self, name: str, work: Callable[..., Any], *values: Any) -> Any:
-        has_streams = any(sequence.is_decoding for sequence in self._service.engine.scheduler.running)
-        return self.timed(f"disk {name}" + " beside streams" * has_streams, work, *values)

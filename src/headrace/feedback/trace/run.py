@@ -1,19 +1,20 @@
-"""Traces a server: one that is running, or one that is started and put under load for the purpose."""
+"""Runs `headrace trace` on a running server, or on one that it starts and puts under load for the purpose."""
 
 import logging
+import socket
 import time
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
+from headrace.api.tracing import MAX_TRACE_SECONDS, TOKEN_BYTES, TOKEN_PORT_SECONDS
 from headrace.core.errors import LoadError
 from headrace.feedback.bench.load import send_workload
 from headrace.feedback.bench.workload import Workload
 from headrace.feedback.report import Report
 from headrace.feedback.servers import ServerClient, connect_to
 from headrace.feedback.target import Target
-from headrace.feedback.trace.access import fetch_token
-from headrace.feedback.trace.capture import MAX_TRACE_SECONDS, Capture
+from headrace.feedback.trace.capture import Capture
 from headrace.feedback.trace.perfetto import write_timeline
 from headrace.feedback.trace.workers import analyze_workers
 
@@ -21,15 +22,20 @@ log = logging.getLogger(__name__)
 
 
 def trace(target: Target, workload: Workload, seconds: float, timeline: Path) -> Report:
-    """A running server is watched for `seconds` under its own traffic, unless a workload was asked for."""
+    """Traces the target under the workload, and writes the timeline file.
+
+    If the target is a URL and no workload flag was given, it is traced for `seconds` under its own traffic instead.
+    """
     conversations = workload.conversations()
+    sends_workload = not target.is_url or bool(workload.model_fields_set)
     with connect_to(target) as server:
-        if is_ours_to_load := not target.is_url or bool(workload.model_fields_set):
-            send_workload(server, workload.warm_up(), workload.warm_up().conversations())
+        if sends_workload:
+            warm_up = workload.warm_up()
+            send_workload(server, warm_up, warm_up.conversations())
         log.info("Tracing")
-        start(server, MAX_TRACE_SECONDS if is_ours_to_load else seconds)
+        start(server, MAX_TRACE_SECONDS if sends_workload else seconds)
         try:
-            if is_ours_to_load:
+            if sends_workload:
                 send_workload(server, workload, conversations)
             else:
                 time.sleep(seconds)
@@ -45,15 +51,27 @@ def trace(target: Target, workload: Workload, seconds: float, timeline: Path) ->
 
 
 def start(server: ServerClient, seconds: float) -> None:
+    """Starts a trace on the server, which ends by itself after `seconds`."""
     server.post("/trace/start", {"seconds": seconds, "token": fetch_token(server)})
 
 
 def stop(server: ServerClient) -> dict[str, Capture]:
-    body = {"token": fetch_token(server)}
+    """Stops the trace, and returns each worker's capture by the worker's name."""
+    response = server.post("/trace/stop", {"token": fetch_token(server)})
     try:
-        captures = TypeAdapter(dict[str, Capture]).validate_json(server.post("/trace/stop", body))
+        captures = TypeAdapter(dict[str, Capture]).validate_json(response)
     except ValidationError as error:
         raise LoadError(f"{server.url} runs another version of Headrace than this command") from error
     if not captures:
         raise LoadError(f"no worker of {server.url} lived through the trace")
     return captures
+
+
+def fetch_token(server: ServerClient) -> str:
+    """Gets the token that the /trace routes need, from a loopback port that the server opens on request."""
+    port = server.request("POST", "/trace/token-port", {}).json()["port"]
+    try:
+        with socket.create_connection(("127.0.0.1", port), TOKEN_PORT_SECONDS) as connection:
+            return connection.recv(TOKEN_BYTES, socket.MSG_WAITALL).hex()
+    except OSError as error:
+        raise LoadError(f"{server.url} can be traced only from its own machine") from error

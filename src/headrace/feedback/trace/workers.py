@@ -1,4 +1,4 @@
-"""One report from the captures of a split service's workers."""
+"""Combines the captures of a service's prefill and decode workers into one report."""
 
 from collections.abc import Mapping
 
@@ -10,26 +10,42 @@ from headrace.feedback.trace.findings import analyze
 
 
 def analyze_workers(captures: Mapping[str, Capture], target: Target) -> Report:
-    """Alarms go first, and then the busiest worker's findings. The tables that follow time are that worker's."""
+    """Reports on the captures of all workers, by name. A server of one process has one capture, with the empty name.
+
+    The findings are every worker's: alarms first, and otherwise the busiest worker's first. Apart from the `workers`
+    table, the tables are those of the busiest worker.
+    """
     if "" in captures:
         return analyze(captures[""], target)
-    rows = sorted(
-        (_row(name, capture) for name, capture in captures.items()), key=lambda row: -float(row["busy_share"] or 0)
-    )
-    reports = {str(row["worker"]): analyze(captures[str(row["worker"])], target) for row in rows}
-    for name, own in reports.items():
-        for finding in own.findings:
+    busy_shares = {name: _busy_share(capture) for name, capture in captures.items()}
+    names = sorted(captures, key=lambda name: -busy_shares[name])
+    reports = [analyze(captures[name], target) for name in names]
+    findings = []
+    for name, worker_report in zip(names, reports, strict=True):
+        for finding in worker_report.findings:
             finding.place = finding.place.model_copy(update={"worker": name})
-    report = next(iter(reports.values()))
-    report.findings = [finding for own in reports.values() for finding in own.findings]
-    report.setup["worker"], report.tables = rows[0]["worker"], {"workers": rows} | report.tables
+            findings.append(finding)
+
+    report = reports[0]
+    report.findings = findings
     report.sort_findings()
+    report.setup["worker"] = names[0]
+    rows = [_worker_row(name, captures[name], busy_shares[name]) for name in names]
+    report.tables = {"workers": rows} | report.tables
     return report
 
 
-def _row(name: str, capture: Capture) -> Row:
-    accounts = attribute_time(capture)
-    in_steps = sum(step.end - step.start for step, _ in accounts.steps) / 1e9
-    row: Row = dict(worker=name, busy_share=in_steps / accounts.seconds, passes=len(capture.passes))
-    row["between_steps_seconds"] = capture.time_in("hand-off") / 1e9
-    return row | dict(sending_seconds=capture.time_in("send") / 1e9)
+def _busy_share(capture: Capture) -> float:
+    """Returns the fraction of the capture's time that the worker spent in steps."""
+    attribution = attribute_time(capture)
+    return sum(step.end - step.start for step, _ in attribution.steps) / 1e9 / attribution.seconds
+
+
+def _worker_row(name: str, capture: Capture, busy_share: float) -> Row:
+    return dict(
+        worker=name,
+        busy_share=busy_share,
+        passes=len(capture.passes),
+        between_steps_seconds=capture.time_in("hand-off") / 1e9,
+        sending_seconds=capture.time_in("send") / 1e9,
+    )

@@ -1,8 +1,9 @@
-"""The shared library, through ctypes, which lets go of the GIL for every call."""
+"""Loads the native kernels' shared library through ctypes, which releases the GIL for every call."""
 
+import contextlib
 import ctypes
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import resources
 from itertools import count, takewhile
 from typing import Any
@@ -13,10 +14,14 @@ from numpy.typing import NDArray
 from headrace.core.errors import LoadError
 
 PATH = str(resources.files("headrace.ops.native") / "libheadrace.so")
-THREAD_SCRATCH_BYTES = 2 << 20  # as in native/pool.h
-# The columns of a kernel's record, as in native/library.h. From THREADS on, there is one for each thread.
-START, END, WORK, THREADS = range(4)
+THREAD_SCRATCH_BYTES = 2 << 20  # This must equal the scratch size of each thread in the native thread pool.
+
+# The timings of one native call, with a row for each kernel: [kernels, THREADS + number of threads].
 KernelRecords = NDArray[np.int64]
+# Its columns, as in native/library.h: the start and end in nanoseconds, and the work that the kernel reported.
+# From THREADS on, there is a column with the busy time of each thread.
+START, END, WORK, THREADS = range(4)
+KernelListener = Callable[[KernelRecords], None]
 
 
 def _load() -> ctypes.CDLL:
@@ -24,51 +29,90 @@ def _load() -> ctypes.CDLL:
         library = ctypes.CDLL(PATH)
     except OSError as error:
         raise LoadError(f"the native kernels did not load ({error}); reinstall, or use --backend torch") from error
-    text, pointer, number, size = ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_int64
     signatures: list[tuple[Any, Any, list[Any]]] = [
-        (library.headrace_instruction_set, text, [number]),
-        (library.headrace_kernel, text, [number, ctypes.POINTER(size)]),
-        (library.headrace_open, pointer, [text, number]),
-        (library.headrace_close, None, [pointer]),
-        (library.headrace_run, None, [pointer, pointer, size, pointer]),
-        (library.headrace_sleep, size, [size]),
+        (library.headrace_instruction_set, ctypes.c_char_p, [ctypes.c_int]),
+        (library.headrace_kernel, ctypes.c_char_p, [ctypes.c_int, ctypes.POINTER(ctypes.c_int64)]),
+        (library.headrace_open, ctypes.c_void_p, [ctypes.c_char_p, ctypes.c_int]),
+        (library.headrace_close, None, [ctypes.c_void_p]),
+        (library.headrace_run, None, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p]),
+        (library.headrace_sleep, ctypes.c_int64, [ctypes.c_int64]),
     ]
-    for function, result, arguments in signatures:
-        function.restype, function.argtypes = result, arguments
+    for function, result_type, argument_types in signatures:
+        function.restype = result_type
+        function.argtypes = argument_types
     return library
 
 
 def instruction_sets() -> list[str]:
-    """Those that this CPU can run, best first."""
-    return [name.decode() for name in takewhile(bool, map(_load().headrace_instruction_set, count()))]
+    """Returns the instruction sets that have kernels and that this CPU supports, the fastest first."""
+    names = map(_load().headrace_instruction_set, count())  # Past the last one, the library returns a null pointer.
+    return [name.decode() for name in takewhile(bool, names)]
 
 
 def native_sleep() -> Callable[[int], int]:
-    """Sleeps for some nanoseconds, and returns the time at which it woke: before it had to wait for the GIL."""
+    """Returns a function that sleeps for some nanoseconds and returns the monotonic time at which it woke.
+
+    That time is read before the thread asks for the GIL again, so the caller can tell how long it then waited.
+    """
     return _load().headrace_sleep
 
 
 class Runtime:
-    """A thread pool, and one instruction set's kernels."""
+    """A native thread pool, with the kernels of one instruction set."""
 
     def __init__(self, instruction_set: str, threads: int) -> None:
-        self._library, self._threads = _load(), threads
-        self.listener: Callable[[KernelRecords], None] | None = None  # if there is one, kernels are timed for it
-        self._handle = self._library.headrace_open(instruction_set.encode(), threads)
-        if not self._handle:
-            raise LoadError(f"cannot start {threads} threads of {instruction_set} kernels on this machine")
-        # Not at exit: another thread may still be inside a step then.
-        weakref.finalize(self, self._library.headrace_close, self._handle).atexit = False
+        self._library = _load()
+        self._instruction_set = instruction_set
+        self._threads = threads
+        self._listener: KernelListener | None = None
+        self._handle = self._open(threads)
+        finalizer = weakref.finalize(self, self._library.headrace_close, self._handle)
+        finalizer.atexit = False  # When the interpreter exits, another thread may still be inside a step.
 
-        self.kernels: dict[str, tuple[int, int]] = {}  # opcode, and words of arguments
-        words = ctypes.c_int64()
-        while name := self._library.headrace_kernel(len(self.kernels), words):
-            self.kernels[name.decode()] = len(self.kernels), words.value
+        # For each kernel's name, its opcode and the number of 64-bit words that its arguments take.
+        self.kernels: dict[str, tuple[int, int]] = {}
+        num_words = ctypes.c_int64()
+        for opcode in count():
+            name = self._library.headrace_kernel(opcode, num_words)
+            if not name:
+                break
+            self.kernels[name.decode()] = opcode, num_words.value
 
-    def run(self, address: int, words: int, kernels: int) -> None:
-        if not self.listener:
-            self._library.headrace_run(self._handle, address, words, None)
+    def run(self, address: int, num_words: int, num_kernels: int) -> None:
+        """Runs the program at `address`: `num_kernels` calls, each an opcode followed by its arguments."""
+        if not self._listener:
+            self._library.headrace_run(self._handle, address, num_words, None)
             return
-        records = np.zeros((kernels, THREADS + self._threads), np.int64)
-        self._library.headrace_run(self._handle, address, words, records.ctypes.data)
-        self.listener(records)
+        records = np.zeros((num_kernels, THREADS + self._threads), np.int64)
+        self._library.headrace_run(self._handle, address, num_words, records.ctypes.data)
+        self._listener(records)
+
+    @contextlib.contextmanager
+    def listening(self, listener: KernelListener) -> Iterator[None]:
+        """A hook for instruments: inside the `with` block, kernels are timed, and `listener` gets each run's times."""
+        previous = self._listener
+        self._listener = listener
+        try:
+            yield
+        finally:
+            self._listener = previous
+
+    @contextlib.contextmanager
+    def using_threads(self, threads: int) -> Iterator[None]:
+        """A hook for instruments: inside the `with` block, programs run on a new thread pool of this size."""
+        usual_handle = self._handle
+        usual_threads = self._threads
+        self._handle = self._open(threads)
+        self._threads = threads
+        try:
+            yield
+        finally:
+            self._library.headrace_close(self._handle)
+            self._handle = usual_handle
+            self._threads = usual_threads
+
+    def _open(self, threads: int) -> int:
+        handle: int | None = self._library.headrace_open(self._instruction_set.encode(), threads)
+        if not handle:
+            raise LoadError(f"cannot start {threads} threads of {self._instruction_set} kernels on this machine")
+        return handle

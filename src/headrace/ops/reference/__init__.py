@@ -1,7 +1,10 @@
-"""The `torch` back end: every op in plain PyTorch. It defines what the ops mean."""
+"""The `torch` back end, which has every op in plain PyTorch. It is the reference that defines what the ops mean."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,47 +18,82 @@ from headrace.ops.reference.rows import RowOps
 from headrace.ops.reference.sampling import SamplingOps
 from headrace.ops.types import Staged
 
-# Torch allocates as it goes, so its scratch is an allowance and not a measurement.
+# PyTorch allocates as it goes, so the scratch memory that is set aside for it is an allowance and not a measurement.
 SCRATCH_ALLOWANCE = 256 << 20
 
 
-class Ops(MatrixOps, RowOps, RecurrentOps, AttentionOps, DistributedOps, SamplingOps):
-    """Another back end subclasses this and overrides the ops that it has.
+class OpInterceptor(Protocol):
+    """Is called in place of an op while `Ops.intercept` is active."""
 
-    Activations are float32 [rows, width], with contiguous rows. A forward pass may call ops and slice columns, and
-    do nothing else to them: a back end may record the calls once and replay them with any number of rows.
+    def __call__(self, op: str, run: Callable[..., Any], /, *arguments: Any) -> Any:
+        """`op` is the op's name, and `run(*arguments)` makes the real call. Returns the result for the op's caller."""
+
+
+class Ops(MatrixOps, RowOps, RecurrentOps, AttentionOps, DistributedOps, SamplingOps):
+    """All the ops that models are made of. Another back end subclasses this and overrides those that it implements.
+
+    Activations are float32 [rows, width], with contiguous rows. A forward pass may pass them to ops and slice their
+    columns, and do nothing else to them, because a back end may record the calls once and replay them with any number
+    of rows.
     """
 
-    name = "torch"  # cached state is filed under it, so it must change whenever the results' bits do
-    same_tokens = False  # whether a row's bits are the same however the work is batched and divided
-    has_collectives = False  # of its own; otherwise ranks must be connected through Gloo
+    # The disk cache is keyed by this name, so a back end must change it whenever the bits of its results change.
+    name = "torch"
+    # Whether the back end is batch-invariant: a row's bits are the same however the work is batched and divided.
+    same_tokens = False
+    # Whether the back end has its own all-reduce and all-gather. If not, ranks are connected through Gloo.
+    has_collectives = False
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__qualname__)
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.arithmetic = (
-            f"{self.name} {device.type}"  # back ends that differ in this may differ in their results' bits
-        )
+        # Two back ends with different values of this string may give results with different bits.
+        self.arithmetic = f"{self.name} {device.type}"
 
     def describe(self) -> str:
-        """Which op runs where."""
-        left = [op for op in OPS if getattr(type(self), op) is getattr(Ops, op)]
-        own = [op for op in OPS if op not in left]
-        if not own or not left:
-            return f"Every op in {self.name if own else 'torch'} on {self.device}"
-        few, one, other = (own, self.name, "torch") if len(own) < len(left) else (left, "torch", self.name)
-        return f"{', '.join(few)} in {one} and the other ops in {other}, on {self.device}"
+        """Returns a sentence that says which ops this back end implements, and which fall back to PyTorch."""
+        inherited = [op for op in OPS if getattr(type(self), op) is getattr(Ops, op)]
+        overridden = [op for op in OPS if op not in inherited]
+        if not overridden:
+            return f"Every op in torch on {self.device}"
+        if not inherited:
+            return f"Every op in {self.name} on {self.device}"
+        if len(overridden) < len(inherited):
+            return f"{', '.join(overridden)} in {self.name} and the other ops in torch, on {self.device}"
+        return f"{', '.join(inherited)} in torch and the other ops in {self.name}, on {self.device}"
 
     def aside(self) -> "Ops":
-        """Ops that another thread may call while these run a step."""
+        """Returns a second set of ops, which another thread may call while this one runs a step."""
         return Ops(self.device)
 
     def stage(self, forward: Callable[[Batch], Tensor], probe: Batch) -> Staged:
-        """Readies a forward pass for batches with the tables and pool of `probe`, which has one row."""
+        """Prepares a forward pass for repeated runs, for example by recording it or capturing a CUDA graph.
+
+        `probe` is a dummy batch of one row. Every later batch has the same input tables and block pool.
+        """
         return Staged(forward, SCRATCH_ALLOWANCE)
 
+    @contextlib.contextmanager
+    def intercept(self, interceptor: OpInterceptor, ops: Iterable[str] | None = None) -> Iterator[None]:
+        """The hook for instruments: inside the `with` block, calls of these ops, or of all, go to `interceptor`.
 
-_NOT_OPS = ("allocate", "pack_rows", "place", "describe", "aside", "stage")
+        The interceptor is installed on this instance only for that time, so ops cost nothing extra otherwise.
+        A replayed program or CUDA graph calls no ops, and so is not seen.
+        """
+        installed = {op: partial(interceptor, op, getattr(self, op)) for op in (OPS if ops is None else ops)}
+        attributes = vars(self)
+        outer = {op: attributes[op] for op in installed if op in attributes}
+        attributes.update(installed)
+        try:
+            yield
+        finally:
+            for op in installed:
+                del attributes[op]
+            attributes.update(outer)
+
+
+_NOT_OPS = ("allocate", "pack_rows", "place", "describe", "aside", "stage", "intercept")
+# The names of the ops, which are all of the other public methods.
 OPS = [name for name, _ in inspect.getmembers(Ops, inspect.isfunction) if name[0] != "_" and name not in _NOT_OPS]
