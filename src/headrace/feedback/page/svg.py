@@ -26,7 +26,7 @@ FOREGROUND = "#1c2128"  # Text and lines are drawn in this colour, which `Plot.t
 
 WIDTH = 960  # Sizes are in points, and the page shows about one pixel for each.
 POINTS_PER_INCH = 72
-MAX_LABEL_CHARACTERS = 64
+MAX_LABEL_CHARACTERS = 76
 
 _STYLE = {
     "svg.fonttype": "none",  # Text stays text, and is not converted to outlines.
