@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 from headrace.comm.communicator import SharedRegion
 from headrace.comm.mesh import Mesh
@@ -32,12 +32,6 @@ class RankWorker:
         self.options = options
         self.mesh = mesh
         self._objects: dict[type, object] = {}
-        self.instrument: Any = None  # The profiler or rank checker that is attached to this rank.
-
-    @property
-    def runner(self) -> Any:
-        """The stored model runner, for instruments."""
-        return next(value for value in self._objects.values() if hasattr(value, "run"))
 
     def store(self, value: object) -> None:
         """Keeps an object for later calls, in place of any earlier one of the same class."""
@@ -49,6 +43,12 @@ class RankWorker:
             if isinstance(value, cls):
                 return value
         raise LookupError(f"rank {self.mesh.rank} has no {cls.__name__}")
+
+    def get_or_create(self, cls: type[Stored]) -> Stored:
+        """Returns the stored instance of this class, first storing `cls()` if there is none."""
+        if cls not in self._objects:
+            self.store(cls())
+        return self.get(cls)
 
     def pop(self, cls: type[Stored]) -> Stored:
         """Returns what `get` would, and stops keeping it."""

@@ -1,4 +1,7 @@
-"""The first rank's runner, which has the others do all that it does. To the engine, the group is one worker."""
+"""The driver rank's model runner, which has the follower ranks repeat all that it does.
+
+To the engine, the whole group of ranks looks like a single model runner.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -14,80 +17,122 @@ from headrace.core.errors import RankError
 from headrace.core.plan import BlockStorage, StepPlan, StepResult
 from headrace.core.state import BlockKind, StateLayout
 from headrace.ranks import state_shards
+from headrace.worker.block_table_diffs import EncodedPlan, PlanDecoder, PlanEncoder
 from headrace.worker.rank import ParallelModelRunner
+
+# The embeddings of one step's images, by image key. None stands for embeddings that the follower has already.
+StepEmbeddings = dict[bytes, NDArray[np.float32] | None]
 
 
 class DriverModelRunner(ParallelModelRunner):
+    """Sends each plan to the followers, and runs rank 0's shard of the model at the same time."""
+
     def __init__(
-        self, rank_executor: MultiprocExecutor, whole: StateLayout, layouts: Sequence[StateLayout], *own: Any
+        self,
+        rank_executor: MultiprocExecutor,
+        full_layout: StateLayout,
+        rank_layouts: Sequence[StateLayout],
+        *runner_arguments: Any,
     ) -> None:
-        """`whole` is the state's layout on one rank. `own` are the arguments of a RankRunner."""
-        super().__init__(*own)
+        """`full_layout` is the state's layout if a single rank held all of it, and `rank_layouts` has each rank's own.
+
+        The other arguments are those of `ParallelModelRunner`.
+        """
+        super().__init__(*runner_arguments)
         self.rank_executor = rank_executor
-        self.blocks = DistributedBlockStorage(rank_executor, self.blocks, whole, layouts)
-        self._shown: set[bytes] = set()
+        self.blocks = DistributedBlockStorage(rank_executor, self.blocks, full_layout, rank_layouts)
+        self._plan_encoder = PlanEncoder()
+        self._follower_image_keys: set[bytes] = set()
 
     def run(self, plan: StepPlan) -> StepResult:
-        with self.rank_executor.collective_rpc(_run, plan, self._images(plan)):
+        embeddings = self._embeddings_to_send(plan)
+        encoded_plan = self._plan_encoder.encode(plan)
+        with self.rank_executor.collective_rpc(_run_on_follower, encoded_plan, embeddings):
             return super().run(plan)
 
-    def _images(self, plan: StepPlan) -> dict[bytes, NDArray[np.float32] | None] | None:
-        """Only this rank has the tower. The others keep the embeddings of one step, and are sent those that are new."""
+    def _embeddings_to_send(self, plan: StepPlan) -> StepEmbeddings | None:
+        """Returns the image embeddings that the followers should now hold, or None if those stay as they are.
+
+        Only the driver has the vision tower. A follower keeps just the embeddings that the current step needs.
+        """
         keys = {key for span in plan.spans for _, key in span.images}
-        if plan.drafting or keys == self._shown:
+        if plan.drafting or keys == self._follower_image_keys:
             return None
-        before, self._shown = self._shown, keys
-        return {key: None if key in before else self.embeddings[key].cpu().numpy() for key in keys}
+        embeddings: StepEmbeddings = dict.fromkeys(keys)
+        for key in keys - self._follower_image_keys:
+            embeddings[key] = self.embeddings[key].cpu().numpy()
+        self._follower_image_keys = keys
+        return embeddings
 
 
 class DistributedBlockStorage:
-    """A change that finds the group failed is dropped, so that requests can still be ended. The next step raises."""
+    """A `BlockStorage` that acts on the block pool of every rank.
+
+    Once the group has failed, `copy` and `settle` do nothing, so that the scheduler can still free its requests. The
+    next step then raises the failure.
+    """
 
     def __init__(
-        self, rank_executor: MultiprocExecutor, own: BlockStorage, whole: StateLayout, layouts: Sequence[StateLayout]
+        self,
+        rank_executor: MultiprocExecutor,
+        local: BlockStorage,
+        full_layout: StateLayout,
+        rank_layouts: Sequence[StateLayout],
     ) -> None:
-        self._team, self._own, self._whole, self._layouts = rank_executor, own, whole, layouts
+        self._executor = rank_executor
+        self._local = local
+        self._full_layout = full_layout
+        self._rank_layouts = rank_layouts
 
     def copy(self, source: Sequence[int], target: Sequence[int]) -> None:
         if source:
-            with contextlib.suppress(RankError), self._team.collective_rpc(_copy, source, target):
-                self._own.copy(source, target)
+            with contextlib.suppress(RankError), self._executor.collective_rpc(_copy_on_follower, source, target):
+                self._local.copy(source, target)
 
     def settle(self, slot: tuple[int, ...], position: int, pending: int) -> None:
         if pending:
-            with contextlib.suppress(RankError), self._team.collective_rpc(_settle, slot, position, pending):
-                self._own.settle(slot, position, pending)
+            with (
+                contextlib.suppress(RankError),
+                self._executor.collective_rpc(_settle_on_follower, slot, position, pending),
+            ):
+                self._local.settle(slot, position, pending)
 
     def read(self, kind: BlockKind, blocks: Sequence[int]) -> Iterator[memoryview]:
-        with self._team.collective_rpc(_read, kind, blocks) as others:
-            own = b"".join(self._own.read(kind, blocks))
-        return iter([state_shards.merge_shards(kind, self._whole, self._layouts, [own, *others]).data])
+        """Gathers the ranks' shards, and returns the bytes that a single rank would have."""
+        with self._executor.collective_rpc(_read_on_follower, kind, blocks) as follower_shards:
+            local_shard = b"".join(self._local.read(kind, blocks))
+        shards = [local_shard, *follower_shards]
+        merged = state_shards.merge_shards(kind, self._full_layout, self._rank_layouts, shards)
+        return iter([merged.data])
 
     def write(self, kind: BlockKind, blocks: Sequence[int], data: memoryview) -> None:
-        shares = [state_shards.extract_shard(kind, self._whole, layout, data) for layout in self._layouts]
-        with self._team.collective_rpc(_write, kind, blocks, each=shares):
-            self._own.write(kind, blocks, memoryview(shares[0]))
+        """Splits bytes in the form that `read` returns, and writes each rank's shard."""
+        shards = [state_shards.extract_shard(kind, self._full_layout, layout, data) for layout in self._rank_layouts]
+        with self._executor.collective_rpc(_write_on_follower, kind, blocks, each=shards):
+            self._local.write(kind, blocks, memoryview(shards[0]))
 
 
-def _run(rank_worker: RankWorker, plan: StepPlan, images: dict[bytes, NDArray[np.float32] | None] | None) -> None:
-    runner = rank_worker.get(ParallelModelRunner)
-    if images is not None:
-        kept = runner.embeddings
-        runner.embeddings = {key: kept[key] if new is None else torch.from_numpy(new) for key, new in images.items()}
-    runner.run(plan)
+def _run_on_follower(worker: RankWorker, encoded_plan: EncodedPlan, embeddings: StepEmbeddings | None) -> None:
+    runner = worker.get(ParallelModelRunner)
+    if embeddings is not None:
+        previous = runner.embeddings
+        runner.embeddings = {
+            key: previous[key] if rows is None else torch.from_numpy(rows) for key, rows in embeddings.items()
+        }
+    runner.run(worker.get_or_create(PlanDecoder).decode(encoded_plan))
 
 
-def _copy(rank_worker: RankWorker, source: Sequence[int], target: Sequence[int]) -> None:
-    rank_worker.get(ParallelModelRunner).blocks.copy(source, target)
+def _copy_on_follower(worker: RankWorker, source: Sequence[int], target: Sequence[int]) -> None:
+    worker.get(ParallelModelRunner).blocks.copy(source, target)
 
 
-def _settle(rank_worker: RankWorker, slot: tuple[int, ...], position: int, pending: int) -> None:
-    rank_worker.get(ParallelModelRunner).blocks.settle(slot, position, pending)
+def _settle_on_follower(worker: RankWorker, slot: tuple[int, ...], position: int, pending: int) -> None:
+    worker.get(ParallelModelRunner).blocks.settle(slot, position, pending)
 
 
-def _read(rank_worker: RankWorker, kind: BlockKind, blocks: Sequence[int]) -> bytes:
-    return b"".join(rank_worker.get(ParallelModelRunner).blocks.read(kind, blocks))
+def _read_on_follower(worker: RankWorker, kind: BlockKind, blocks: Sequence[int]) -> bytes:
+    return b"".join(worker.get(ParallelModelRunner).blocks.read(kind, blocks))
 
 
-def _write(rank_worker: RankWorker, kind: BlockKind, blocks: Sequence[int], data: bytearray) -> None:
-    rank_worker.get(ParallelModelRunner).blocks.write(kind, blocks, memoryview(data))
+def _write_on_follower(worker: RankWorker, kind: BlockKind, blocks: Sequence[int], data: bytearray) -> None:
+    worker.get(ParallelModelRunner).blocks.write(kind, blocks, memoryview(data))
