@@ -1,1 +1,1 @@
-"""Ranks as processes: their places, what joins them, and their supervision."""
+"""Ranks as processes: how they are arranged in groups, how they exchange tensors, and how they are monitored."""

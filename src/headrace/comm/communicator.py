@@ -1,4 +1,4 @@
-"""What joins ranks: memory that they all map, and Gloo for back ends whose kernels cannot reach that."""
+"""How ranks exchange tensors: through shared memory, or through Gloo on back ends whose kernels cannot reach it."""
 
 import mmap
 import os
@@ -16,83 +16,106 @@ from torch.distributed.distributed_c10d import AllgatherOptions  # type: ignore[
 
 from headrace.core.errors import RankError
 
+# A mailbox is where one rank puts its input to all_reduce and all_gather: a header, and two buffers that are used in
+# turn. These sizes must equal those in native/kernels/collectives.h.
+MAILBOX_HEADER_BYTES = 4096
 COLLECTIVE_BUFFER_BYTES = 2 << 20
-MAILBOX_BYTES = 4096 + 2 * COLLECTIVE_BUFFER_BYTES  # as in native/kernels/ranks.h
-NOTICE_BYTES = 4096
-POLL_SECONDS = 1e-4
-CONNECT_TIME = timedelta(seconds=30)
+MAILBOX_BYTES = MAILBOX_HEADER_BYTES + 2 * COLLECTIVE_BUFFER_BYTES
+
+# The byte offsets of the shared region's sections. It starts with a 64-bit flag that is set once the group has failed.
+_CAUSE_OFFSET = 8
+_HEARTBEATS_OFFSET = 4096
+_MAILBOXES_OFFSET = 8192
+
+GLOO_POLL_SECONDS = 1e-4
+GLOO_CONNECT_TIMEOUT = timedelta(seconds=30)
 
 
 class SharedRegion:
-    """The shared memory. It has no name, so it goes with the last process that maps it, however that ends.
+    """The memory that every rank maps. It holds the failure flag and its cause, the heartbeats, and the mailboxes.
 
-    It starts with a notice of whether the group has failed, and why. Then come each rank's heartbeat and mailboxes.
+    It has no name in the file system, so it is freed with the last process that maps it, however that process ends.
     """
 
-    def __init__(self, descriptor: int, ranks: int) -> None:
-        self.ranks, self._region = ranks, mmap.mmap(descriptor, 0)
-        self.failed = torch.frombuffer(self._region, dtype=torch.int64, count=1)
-        self.heartbeats = np.frombuffer(self._region, np.int64, ranks, NOTICE_BYTES)
-        self.mailboxes = torch.frombuffer(self._region, dtype=torch.uint8, offset=2 * NOTICE_BYTES)
+    def __init__(self, fd: int, num_ranks: int) -> None:
+        self.num_ranks = num_ranks
+        self._memory = mmap.mmap(fd, 0)
+        self.failed = torch.frombuffer(self._memory, dtype=torch.int64, count=1)  # Native collectives poll this flag.
+        self.heartbeats = np.frombuffer(self._memory, np.int64, count=num_ranks, offset=_HEARTBEATS_OFFSET)
+        self.mailboxes = torch.frombuffer(self._memory, dtype=torch.uint8, offset=_MAILBOXES_OFFSET)
 
     @staticmethod
-    def create(mailboxes: int) -> int:
-        """A descriptor for `SharedRegion` to map."""
+    def create(num_mailboxes: int) -> int:
+        """Allocates the memory, and returns the file descriptor that each rank's `SharedRegion` maps."""
         if hasattr(os, "memfd_create"):
-            descriptor = os.memfd_create("headrace-ranks")
+            fd = os.memfd_create("headrace-ranks")
         else:
-            descriptor, path = tempfile.mkstemp()
+            fd, path = tempfile.mkstemp()
             Path(path).unlink()
-        os.ftruncate(descriptor, 2 * NOTICE_BYTES + mailboxes * MAILBOX_BYTES)
-        return descriptor
+        os.ftruncate(fd, _MAILBOXES_OFFSET + num_mailboxes * MAILBOX_BYTES)
+        return fd
 
     @property
     def failure(self) -> str | None:
-        return self._region[8:NOTICE_BYTES].partition(b"\0")[0].decode(errors="replace") if self._region[0] else None
+        """Why the group of ranks has failed, or None while it works."""
+        if not self._memory[0]:
+            return None
+        cause, _, _ = self._memory[_CAUSE_OFFSET:_HEARTBEATS_OFFSET].partition(b"\0")
+        return cause.decode(errors="replace")
 
     def fail(self, cause: str) -> None:
-        """The first cause stands, since later ones follow from it. Every wait for another rank then ends."""
-        if not self._region[0]:
-            self._region[8:NOTICE_BYTES] = cause.encode(errors="replace")[: NOTICE_BYTES - 8].ljust(
-                NOTICE_BYTES - 8, b"\0"
-            )
-            self._region[0] = 1
+        """Marks the group as failed, which ends every wait for another rank.
+
+        Only the first cause is kept, since later failures follow from it.
+        """
+        if self._memory[0]:
+            return
+        size = _HEARTBEATS_OFFSET - _CAUSE_OFFSET
+        text = cause.encode(errors="replace")[:size]
+        self._memory[_CAUSE_OFFSET:_HEARTBEATS_OFFSET] = text.ljust(size, b"\0")
+        self._memory[0] = 1
 
     def check(self) -> None:
+        """Raises `RankError` if the group has failed."""
         if cause := self.failure:
             raise RankError(cause)
 
 
 class Communicator:
-    """One rank's end of one group's channel. Only one thread may use it, and all members in the same order."""
+    """One rank's access to one group's collectives: the members' mailboxes, and optionally a Gloo process group.
+
+    Only one thread may use a communicator, and all members must run their collectives in the same order.
+    """
 
     def __init__(self, shared_region: SharedRegion, channel: int, members: range, rank: int) -> None:
-        self.shared_region, self._name, self._place = (
-            shared_region,
-            f"{channel}-{members.start}",
-            (members.index(rank), len(members)),
-        )
-        self.mailboxes = shared_region.mailboxes[(channel * shared_region.ranks + members.start) * MAILBOX_BYTES :]
-        self.stride = members.step * MAILBOX_BYTES
+        """`channel` selects a set of mailboxes, one for each rank. `members` and `rank` are global rank numbers."""
+        self.shared_region = shared_region
+        first_mailbox = channel * shared_region.num_ranks + members.start
+        self.mailboxes = shared_region.mailboxes[first_mailbox * MAILBOX_BYTES :]
+        self.stride = members.step * MAILBOX_BYTES  # The bytes from one member's mailbox to the next one's.
+        self._name = f"{channel}-{members.start}"
+        self._rank_in_group = members.index(rank)
+        self._group_size = len(members)
         self._gloo: Any = None
 
     def connect(self, folder: Path) -> None:
-        """Opens Gloo's connections, on loopback. The members meet in this folder, and do not need it afterwards."""
+        """Opens Gloo's connections on loopback. The members find each other through a temporary file in `folder`."""
         settings = ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         settings._devices = [ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-        settings._timeout = CONNECT_TIME
+        settings._timeout = GLOO_CONNECT_TIMEOUT
         store = FileStore(str(folder / self._name), -1)
-        store.set_timeout(CONNECT_TIME)
-        self._gloo = ProcessGroupGloo(store, *self._place, settings)
+        store.set_timeout(GLOO_CONNECT_TIMEOUT)
+        self._gloo = ProcessGroupGloo(store, self._rank_in_group, self._group_size, settings)
 
     def all_gather(self, x: Tensor) -> list[Tensor]:
-        """Every member's tensor of this shape, through Gloo."""
-        gathered = [torch.empty(x.shape, dtype=x.dtype) for _ in range(self._place[1])]
+        """Returns every member's `x` in rank order, through Gloo. All of them must have the same shape."""
+        gathered = [torch.empty(x.shape, dtype=x.dtype) for _ in range(self._group_size)]
         settings = AllgatherOptions()
-        settings.timeout = timedelta(days=1)  # the leader's watch ends a wait much sooner
+        settings.timeout = timedelta(days=1)  # If a rank fails, the driver's monitor ends the wait much sooner.
         work = self._gloo.allgather([gathered], [x.cpu().contiguous()], settings)
-        while not work.is_completed():  # a rank that blocked here would be taken to have hung
+        # Polling keeps this rank's heartbeat going. A blocking wait would look like a hang.
+        while not work.is_completed():
             self.shared_region.check()
-            time.sleep(POLL_SECONDS)
+            time.sleep(GLOO_POLL_SECONDS)
         work.wait()
-        return [each.to(x.device) for each in gathered]
+        return [tensor.to(x.device) for tensor in gathered]

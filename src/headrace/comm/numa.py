@@ -1,41 +1,68 @@
-"""Which CPUs a rank runs on. Memory lands on the node of the thread that first writes it, so this places that too."""
+"""Pins each rank to the CPUs of its NUMA nodes.
+
+Linux allocates a memory page on the node of the thread that first writes it, so this places the rank's memory too.
+"""
 
 import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-EVEN_ENOUGH = 0.8
+# Ranks are pinned only if the smallest node has at least this share of the largest one's CPUs, because every step
+# waits for the slowest rank.
+MIN_NODE_SIZE_RATIO = 0.8
 
 
-def cpus_for_rank(rank: int, ranks: int, root: Path = Path("/")) -> set[int] | None:
-    """Neighbouring ranks share a node, or each has several. None where there is nothing to gain, or no even way."""
-    if ranks == 1 or not hasattr(os, "sched_getaffinity"):
+def cpus_for_rank(rank: int, num_ranks: int, root: Path = Path("/")) -> set[int] | None:
+    """Returns the CPUs to pin a rank to. Either consecutive ranks share a node, or each rank has several nodes.
+
+    Returns None if pinning would gain nothing, or if the nodes cannot be divided evenly among the ranks.
+    """
+    if num_ranks == 1 or not hasattr(os, "sched_getaffinity"):
         return None
-    lists = sorted((root / "sys/devices/system/node").glob("node*/cpulist"), key=lambda p: int(p.parent.name[4:]))
-    nodes = [own for path in lists if (own := _parse(path.read_text()) & os.sched_getaffinity(0))]
-    if len(nodes) < 2 or (ranks % len(nodes) and len(nodes) % ranks):
+    nodes = _usable_cpus_by_node(root)
+    if len(nodes) < 2:
         return None
-    if min(map(len, nodes)) < EVEN_ENOUGH * max(map(len, nodes)):  # every step would wait for the smallest
+    if num_ranks % len(nodes) != 0 and len(nodes) % num_ranks != 0:
         return None
-    first = rank * len(nodes) // ranks
-    return set().union(*nodes[first : first + max(1, len(nodes) // ranks)])
+    sizes = [len(cpus) for cpus in nodes]
+    if min(sizes) < MIN_NODE_SIZE_RATIO * max(sizes):
+        return None
+    first_node = rank * len(nodes) // num_ranks
+    nodes_per_rank = max(1, len(nodes) // num_ranks)
+    return set().union(*nodes[first_node : first_node + nodes_per_rank])
 
 
 @contextlib.contextmanager
 def pinned(cpus: set[int] | None) -> Iterator[None]:
-    """Pins this thread for a while. The threads and processes that it starts meanwhile stay pinned."""
+    """Pins this thread during the block. Threads and processes that it starts in the block stay pinned afterwards."""
     if cpus is None:
         yield
         return
-    before = os.sched_getaffinity(0)
+    previous_cpus = os.sched_getaffinity(0)
     os.sched_setaffinity(0, cpus)
     try:
         yield
     finally:
-        os.sched_setaffinity(0, before)
+        os.sched_setaffinity(0, previous_cpus)
 
 
-def _parse(cpulist: str) -> set[int]:
-    runs = (run.partition("-") for run in cpulist.strip().split(",") if run)
-    return {cpu for first, _, last in runs for cpu in range(int(first), int(last or first) + 1)}
+def _usable_cpus_by_node(root: Path) -> list[set[int]]:
+    """Returns each node's CPUs that are in this thread's affinity mask, leaving out the nodes that have none."""
+    paths = (root / "sys/devices/system/node").glob("node*/cpulist")
+    nodes = []
+    for path in sorted(paths, key=lambda path: int(path.parent.name.removeprefix("node"))):
+        cpus = _parse_cpu_list(path.read_text()) & os.sched_getaffinity(0)
+        if cpus:
+            nodes.append(cpus)
+    return nodes
+
+
+def _parse_cpu_list(text: str) -> set[int]:
+    """Reads Linux's format for a set of CPUs, such as `0-3,8`."""
+    cpus: set[int] = set()
+    for item in text.strip().split(","):
+        if item:
+            first, _, last = item.partition("-")
+            cpus.update(range(int(first), int(last or first) + 1))
+    return cpus

@@ -1,1 +1,1 @@
-"""How a pass is divided among ranks. It all sits between the layers and their ops, so layers know nothing of it."""
+"""How a forward pass is divided among ranks. This code wraps the ops, so the model's layers need not know of it."""

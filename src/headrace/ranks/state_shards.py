@@ -1,4 +1,7 @@
-"""Between a snapshot, which has the whole model's state as one rank would hold it, and each rank's share of it."""
+"""Converts a serialised page or state snapshot between the whole model's form and each rank's shard of it.
+
+The disk cache and transfers between workers use the whole form, which is what a single rank would hold.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,30 +13,38 @@ from headrace.core.state import BlockKind, PerToken, StateLayout
 Bytes = NDArray[np.uint8]
 
 
-def merge_shards(kind: BlockKind, whole: StateLayout, layouts: Sequence[StateLayout], shares: Sequence[bytes]) -> Bytes:
-    """Where several ranks hold the same state, the first one's counts."""
-    snapshot = np.empty(whole.serialized_bytes(kind), np.uint8)
-    for layout, share in reversed(list(zip(layouts, shares, strict=True))):
-        data = np.frombuffer(share, np.uint8)
-        for place in _places(kind, whole, layout, snapshot):
-            place[...], data = data[: place.size].reshape(place.shape), data[place.size :]
-    return snapshot
+def merge_shards(
+    kind: BlockKind, full_layout: StateLayout, rank_layouts: Sequence[StateLayout], shards: Sequence[bytes]
+) -> Bytes:
+    """Joins every rank's shard into the whole form. Where several ranks hold the same state, the lowest rank's wins."""
+    merged = np.empty(full_layout.serialized_bytes(kind), np.uint8)
+    for rank_layout, shard in reversed(list(zip(rank_layouts, shards, strict=True))):
+        data = np.frombuffer(shard, np.uint8)
+        offset = 0
+        for view in _shard_views(kind, full_layout, rank_layout, merged):
+            view[...] = data[offset : offset + view.size].reshape(view.shape)
+            offset += view.size
+    return merged
 
 
-def extract_shard(kind: BlockKind, whole: StateLayout, layout: StateLayout, snapshot: memoryview) -> bytearray:
-    return bytearray().join(
-        place.tobytes() for place in _places(kind, whole, layout, np.frombuffer(snapshot, np.uint8))
-    )
+def extract_shard(kind: BlockKind, full_layout: StateLayout, rank_layout: StateLayout, data: memoryview) -> bytearray:
+    """Returns the shard of `data`, which is in the whole form, that a rank with `rank_layout` holds."""
+    views = _shard_views(kind, full_layout, rank_layout, np.frombuffer(data, np.uint8))
+    return bytearray().join(view.tobytes() for view in views)
 
 
-def _places(kind: BlockKind, whole: StateLayout, layout: StateLayout, snapshot: Bytes) -> Iterator[Bytes]:
-    """Views of what this layout holds, in the order of its own bytes."""
-    own = {spec.name: spec for spec in layout.stored[kind]}
-    for spec in whole.stored[kind]:
-        state, snapshot = np.split(snapshot, [spec.parts * spec.part_bytes])
-        if isinstance(share := own.get(spec.name), PerToken):
-            parts = state.reshape(spec.parts, spec.entries, -1)[share.first_part : share.first_part + share.parts]
-            yield parts[:, share.stripe :: share.stripes]
-        elif share:
-            sections = state.reshape(share.sections, spec.parts // share.sections, -1)
-            yield sections[:, share.first_part : share.first_part + share.parts // share.sections]
+def _shard_views(kind: BlockKind, full_layout: StateLayout, rank_layout: StateLayout, data: Bytes) -> Iterator[Bytes]:
+    """Yields views of the parts of `data` that one rank holds, in the order in which that rank serialises them."""
+    rank_specs = {spec.name: spec for spec in rank_layout.stored[kind]}
+    offset = 0
+    for spec in full_layout.stored[kind]:
+        size = spec.parts * spec.part_bytes
+        state = data[offset : offset + size]
+        offset += size
+        shard = rank_specs.get(spec.name)
+        if isinstance(shard, PerToken):
+            parts = state.reshape(spec.parts, spec.entries, -1)  # [parts, entries, bytes of an entry]
+            yield parts[shard.first_part : shard.first_part + shard.parts, shard.stripe :: shard.stripes]
+        elif shard:
+            sections = state.reshape(shard.sections, spec.parts // shard.sections, -1)  # [sections, parts, bytes]
+            yield sections[:, shard.first_part : shard.first_part + shard.parts // shard.sections]
