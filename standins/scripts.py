@@ -1,42 +1,47 @@
-"""Puts words in a model's mouth, where a test needs a more capable one. All else runs as it really does."""
+"""Forces a model's output to a given text, for tests that need a more capable model. All else runs for real."""
 
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 from headrace.core.request import Request
-from headrace.feedback.patching import replaced
 from headrace.service.service import GenerationJob, Service
 from headrace.text.conversation import Conversation
 
 
-class _Script:
-    failure = ""
+class _ScriptedMatcher:
+    """A grammar matcher that allows exactly one token at each position."""
 
-    def __init__(self, masks: list[bytes]) -> None:
-        self._masks, self._length = masks, 0
+    failure = ""
+    grown_bytes = 0
+
+    def __init__(self, bitmasks: list[bytes]) -> None:
+        self._bitmasks = bitmasks
+        self._num_output_tokens = 0
+
+    def prepare(self, drafts: Sequence[int]) -> bool:
+        return True
 
     def allowed(self, drafts: Sequence[int]) -> bytes:
-        return self._masks[min(self._length + len(drafts), len(self._masks) - 1)]
+        position = self._num_output_tokens + len(drafts)
+        return self._bitmasks[min(position, len(self._bitmasks) - 1)]
 
     def note(self, token: int) -> None:
-        self._length += 1
+        self._num_output_tokens += 1
 
 
-def scripted(service: Service, reply: Callable[[Conversation], str]) -> contextlib.AbstractContextManager[None]:
-    """`reply` gives the text that follows a conversation's prompt, markers included."""
-    real, structured_output_manager = service._build_request, service.structured_output_manager
+def scripted(service: Service, reply: Callable[[Conversation], str]) -> contextlib.AbstractContextManager[object]:
+    """Within this context, every chat's output is `reply(conversation)`. That text may include special tokens."""
+    build_request = service._build_request
+    manager = service.structured_output_manager
 
-    def request(job: GenerationJob, *rest: Any) -> Request:
+    def build_scripted_request(job: GenerationJob, *arguments: Any) -> Request:
         assert job.prompt.conversation
-        tokens = [
-            *service.tokenizer.encode(reply(job.prompt.conversation)),
-            min(structured_output_manager.eos_token_ids),
-        ]
-        return replace(
-            real(job, *rest),
-            grammar_matcher=_Script([structured_output_manager.bitmask_allowing([token]) for token in tokens]),
-        )
+        tokens = service.tokenizer.encode(reply(job.prompt.conversation))
+        tokens.append(min(manager.eos_token_ids))
+        matcher = _ScriptedMatcher([manager.bitmask_allowing([token]) for token in tokens])
+        return replace(build_request(job, *arguments), grammar_matcher=matcher)
 
-    return replaced(service, "_request", request)
+    return mock.patch.object(service, "_build_request", build_scripted_request)

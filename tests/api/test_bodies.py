@@ -112,7 +112,7 @@ def test_brackets_in_text_are_not_values(http):
 
 @pytest.mark.parametrize("field", ["reasoning_content", "name", "tool_call_id"])
 def test_too_much_text_in_any_field_is_refused_unrendered(http, service, monkeypatch, field):
-    monkeypatch.setattr(service.prompts.template, "render", None)
+    monkeypatch.setattr(service.input_processor.template, "render", None)
     message = {"role": "assistant", field: "<" * 200_001 * service.tokenizer.max_token_length}
     response = http.post("/v1/chat/completions", json={"messages": [message]})
     assert response.json()["error"]["code"] == "context_length_exceeded"

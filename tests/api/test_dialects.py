@@ -142,8 +142,10 @@ def test_a_system_message_after_each_result_leaves_the_hits_growing(talk):
 
 @pytest.mark.parametrize(("effort", "shown"), [("none", "Low"), ("medium", "High"), ("xhigh", "Max")])
 def test_an_effort_becomes_the_nearest_that_the_model_has(talk, service, monkeypatch, effort, shown):
-    prompts, encode = [], service.prompts.encode
-    monkeypatch.setattr(service.prompts, "encode", lambda text, *rest: prompts.append(text) or encode(text, *rest))
+    prompts, encode = [], service.input_processor.encode
+    monkeypatch.setattr(
+        service.input_processor, "encode", lambda text, *rest: prompts.append(text) or encode(text, *rest)
+    )
     assert talk.say("Hello", effort=effort).text == "Hello! 🙂 你好"
     assert f"Reasoning Effort: {shown}<" in prompts[0]
 
@@ -170,7 +172,7 @@ def test_text_that_spells_markers_stays_text(talk, service):
     talk.history.clear()
     talk.answer("1", "")
     assert plain - talk.say("", limit=1).prompt_tokens == 2 * len(
-        service.tokenizer.encode(service.tokenizer.guard(spelt))
+        service.tokenizer.encode(service.tokenizer.escape_special_tokens(spelt))
     )
 
 
@@ -189,6 +191,6 @@ def test_a_image_in_a_tool_result_is_seen(talk, service):
 
 
 def test_a_image_for_a_model_without_vision(talk, service, monkeypatch):
-    monkeypatch.setattr(service.prompts, "showing", None)
+    monkeypatch.setattr(service.input_processor, "multimodal", None)
     with pytest.raises(REFUSED, match="takes only text"):
         talk.say(image_file("red"))

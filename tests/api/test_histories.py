@@ -258,7 +258,7 @@ def test_a_hosted_tools_call_and_result_divide_the_assistants_turn():
         {"type": "text", "text": "They purr."},
     ]
     _, call, found, answer, _ = messages_body(ASKED, ("assistant", blocks), ASKED).conversation().messages
-    assert (call.calls[0].name, found.role, found.call_id) == ("web_search", "tool", "x")
+    assert (call.tool_calls[0].name, found.role, found.tool_call_id) == ("web_search", "tool", "x")
     assert (found.content, answer.content) == (['{"content":[{"title":"Cat"}]}'], ["They purr."])
 
 
@@ -304,7 +304,7 @@ def test_responses_items_change_the_tools_and_the_settings():
     assert names(off, {"type": "additional_tools", "tools": [{"name": "d"}]}) == ["c", "d"]
     settings = update(reasoning={"effort": "low"}, text={"format": {"type": "json_object"}})
     body = ResponsesBody.model_validate({"input": [ASKED, settings], "reasoning": {"effort": "high"}})
-    assert body.conversation().effort == "low" and body.sampling().structured_outputs.json_object
+    assert body.conversation().reasoning_effort == "low" and body.sampling().structured_outputs.json_object
 
 
 def test_items_that_lack_an_id_or_a_type_or_are_new(prompt):

@@ -64,7 +64,7 @@ def test_a_full_queue_answers_429_and_then_recovers(guarded, monkeypatch):
     service, _, http = guarded
     with frozen(service, monkeypatch), contextlib.ExitStack() as streams:
         statuses = [streams.enter_context(http.stream("POST", "/v1/completions", json=ENDLESS)).status_code]
-        eventually(lambda: service.waiting(1) == 0)
+        eventually(lambda: service.num_waiting(1) == 0)
         statuses += [
             streams.enter_context(http.stream("POST", "/v1/completions", json=ENDLESS)).status_code for _ in "ab"
         ]

@@ -161,7 +161,7 @@ def test_choices_share_their_large_fields(service, monkeypatch):
     monkeypatch.setattr(service, "_submit", requests.extend)
     fields = {"logit_bias": dict.fromkeys(range(512), 1), "stop_token_ids": list(range(400)), "min_tokens": 1}
     body = CompletionBody(prompt="a", n=3, seed=1, repetition_penalty=2, **fields)
-    prompt = service.prompts.raw("a")
+    prompt = service.input_processor.process_prompt("a")
     service.start([GenerationJob(prompt, params) for params in body.choices()], print)
     drawers = [SamplingState(request) for request in requests]
     draws = [sampling_state.metadata() for sampling_state in drawers]

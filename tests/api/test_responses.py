@@ -46,7 +46,9 @@ def test_overflow_is_an_event_in_a_stream_and_otherwise_a_400(http, client):
 
 def test_instructions_and_developer_messages_all_reach_the_model(client, service):
     seen, said = [], [("developer", "one"), ("developer", "two"), ("user", "three")]
-    with scripted(service, lambda conversation: seen.append(service.prompts.chat(conversation).tokens) or ""):
+    with scripted(
+        service, lambda conversation: seen.append(service.input_processor.process_chat(conversation).tokens) or ""
+    ):
         client.responses.create(model="toy", instructions="zero", input=[dict(role=r, content=c) for r, c in said])
     assert "<|system|>zero<|system|>one<|system|>two<|user|>three" in service.tokenizer.decode(seen[0])
 

@@ -45,7 +45,8 @@ def openai_error(error: Exception) -> Json:
 def anthropic_error(error: Exception) -> Json:
     status, message = _status_and_message(error)
     if isinstance(error, ContextLengthError):  # a prompt that fills the context is one token too long for any reply
-        message = f"prompt is too long: {error.tokens} tokens > {min(error.most, error.tokens - 1)} maximum"
+        maximum = min(error.max_model_len, error.num_prompt_tokens - 1)
+        message = f"prompt is too long: {error.num_prompt_tokens} tokens > {maximum} maximum"
     kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message}}
 

@@ -28,10 +28,10 @@ def tokenize(service: Service, body: TokenizeBody) -> Json:
         raise RequestError("give either a prompt or messages", "prompt")
     if body.prompt is None:
         body.reject_unsupported({"add_generation_prompt": (not body.continue_final_message,), "chat_template": ()})
-        tokens = service.input_processor.chat(body.conversation(), count_only=True).tokens
+        tokens = service.input_processor.process_chat(body.conversation(), count_only=True).tokens
     else:
         service.input_processor.check_length(len(body.prompt), MAX_COUNTED_TOKENS)
-        tokens = service.input_processor.encode(body.prompt, body.add_special_tokens, MAX_COUNTED_TOKENS)
+        tokens = service.input_processor.encode(body.prompt, MAX_COUNTED_TOKENS, body.add_special_tokens)
         if len(tokens) > MAX_COUNTED_TOKENS:
             raise ContextLengthError(len(tokens), MAX_COUNTED_TOKENS)
     pieces = map(service.tokenizer.backend.id_to_token, tokens) if body.return_token_strs else None

@@ -1,4 +1,4 @@
-"""`serve --config FILE`: its flags, in TOML. docs/operating.md has the format."""
+"""Reads `serve --config FILE`, which holds the flags of `serve` in TOML. docs/operating.md has the format."""
 
 import difflib
 from pathlib import Path
@@ -13,46 +13,53 @@ VERSION = 1
 
 
 def apply_config(context: typer.Context, path: Path | None) -> None:
-    """The file's values become the flags' defaults, so the command line and the environment override them."""
+    """Makes the file's values the flags' defaults, so that the command line and the environment override them."""
     if path is None:
         return
-    fields, known = (
-        read_toml(path),
-        {each.name: each for each in context.command.params if each.name not in ("config", "listener")},
-    )
-    if (version := fields.pop("version", VERSION)) != VERSION:
+    settings = read_toml(path)
+    version = settings.pop("version", VERSION)
+    if version != VERSION:
         raise LoadError(f"{path} has version {version!r}, and this Headrace reads version {VERSION}")
+    flags = {str(flag.name): flag for flag in context.command.params if flag.name not in ("config", "listener")}
     defaults: dict[str, Any] = {}
-    for key, value in fields.items():
+    for key, value in settings.items():
         name = key.replace("-", "_")
         if name.startswith("no_") and isinstance(value, bool):
-            name, value = name.removeprefix("no_"), not value
-        if name not in known:
-            near = difflib.get_close_matches(name, [str(each) for each in known], 1)
-            raise LoadError(f"{path}: there is no setting {key!r}" + (f"; is it {near[0]}?" if near else ""))
+            name = name.removeprefix("no_")
+            value = not value
+        if name not in flags:
+            similar = difflib.get_close_matches(name, flags, n=1)
+            suggestion = f"; is it {similar[0]}?" if similar else ""
+            raise LoadError(f"{path}: there is no setting {key!r}{suggestion}")
         if name in defaults:
             raise LoadError(f"{path}: {name} is set twice")
-        defaults[name] = _checked(known[name], _placed(name, value, path.parent), context, f"{path}: {key}")
+        value = _resolve_path(name, value, path.parent)
+        defaults[name] = _as_flag_value(flags[name], value, context, location=f"{path}: {key}")
     context.default_map = defaults
 
 
-def _placed(name: str, value: Any, folder: Path) -> Any:
-    """A path is relative to the file, not to wherever the server happens to be started."""
+def _resolve_path(name: str, value: Any, folder: Path) -> Any:
+    """Makes a path relative to the config file's folder, and not to wherever the server happens to be started."""
     if not isinstance(value, str) or name not in ("model", "cache_dir"):
         return value
-    place = folder / Path(value).expanduser()
-    return str(place) if name == "cache_dir" or value.startswith((".", "~")) or place.is_dir() else value
+    path = folder / Path(value).expanduser()
+    is_path = name == "cache_dir" or value.startswith((".", "~")) or path.is_dir()  # A model may be a hub name.
+    return str(path) if is_path else value
 
 
-def _checked(flag: Any, value: Any, context: typer.Context, place: str) -> Any:
+def _as_flag_value(flag: Any, value: Any, context: typer.Context, location: str) -> str | list[str]:
+    """Converts a TOML value to the text that the command line would give, and validates it as that flag would.
+
+    So both refuse the same values, such as 2.5 threads.
+    """
     values = value if flag.multiple and isinstance(value, list) else [value]
-    if not all(isinstance(each, str | int | float) for each in values):
-        raise LoadError(f"{place} must be a {'list of strings' if flag.multiple else 'string, number or boolean'}")
-    # As the command line would give them: 2.5 is then no more a number of threads here than there.
-    spelt = [str(each).lower() if isinstance(each, bool) else str(each) for each in values]
-    given = spelt if flag.multiple else spelt[0]
+    if not all(isinstance(item, str | int | float) for item in values):
+        expected = "list of strings" if flag.multiple else "string, number or boolean"
+        raise LoadError(f"{location} must be a {expected}")
+    texts = [str(item).lower() if isinstance(item, bool) else str(item) for item in values]
+    flag_value = texts if flag.multiple else texts[0]
     try:
-        flag.process_value(context, given)
+        flag.process_value(context, flag_value)
     except typer.BadParameter as error:
-        raise LoadError(f"{place}: {error.message}") from error
-    return given
+        raise LoadError(f"{location}: {error.message}") from error
+    return flag_value

@@ -1,4 +1,4 @@
-"""Refuses a command whose extra is missing, before it imports torch, builds a kernel or starts a server."""
+"""Refuses a command whose extra is not installed, before it imports torch, builds a kernel or starts a server."""
 
 from importlib.util import find_spec
 
@@ -6,18 +6,20 @@ from headrace.core.disagg import DisaggConfig
 from headrace.core.errors import LoadError
 from headrace.core.options import Options
 
-# No command needs `video`: without it, a server refuses only the requests that hold one.
+# The modules of each extra. No command needs `video`: without it, a server refuses only the requests with a video.
 _MODULES = {"agent": ("mcp", "openai", "optuna", "tomli_w"), "cluster": ("ray",), "gpu": ("triton",)}
 
 
-def require(extra: str, user: str) -> None:
+def require(extra: str, needed_by: str) -> None:
     if not all(map(find_spec, _MODULES[extra])):
-        raise LoadError(f"{user} needs the extra `{extra}`: pip install 'headrace[{extra}]'")
+        raise LoadError(f"{needed_by} needs the extra `{extra}`: pip install 'headrace[{extra}]'")
 
 
-def require_for(options: Options, pools: DisaggConfig | None = None) -> None:
-    """What it takes to run a model with these flags. In a cluster that is joined, the kernels may run elsewhere."""
-    if pools and pools.is_enabled:
+def require_for(options: Options, disagg: DisaggConfig | None = None) -> None:
+    """Requires the extras that running a model with these flags needs."""
+    if disagg and disagg.is_enabled:
         require("cluster", "--decode")
-    if options.backend == "triton" and not (pools and pools.ray_address):
+    # In an existing Ray cluster, the kernels may run on other machines.
+    joins_cluster = disagg is not None and disagg.ray_address is not None
+    if options.backend == "triton" and not joins_cluster:
         require("gpu", "the triton back end")

@@ -1,8 +1,8 @@
-"""The commands that ask questions of a model: check, trace, bench and plan, and report to put answers on a page."""
+"""The commands that measure a model: `check`, `trace`, `bench` and `plan`, and `report` to make a page of results."""
 
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +10,7 @@ import typer
 from pydantic import ValidationError
 
 from headrace.cli.extras import require_for
-from headrace.cli.flags import Model, with_disagg_config, with_options, with_workload
+from headrace.cli.flags import Model, with_disagg_config, with_flags, with_options
 from headrace.core.disagg import DisaggConfig
 from headrace.core.errors import LoadError, describe_validation_error
 from headrace.core.options import Options
@@ -19,12 +19,16 @@ from headrace.feedback.bench.workload import Workload
 from headrace.feedback.report import ALARM_STATUS, Report
 from headrace.feedback.target import Target
 
+commands = typer.Typer()
+
 ModelOrUrl = Annotated[str, typer.Argument(metavar="MODEL|URL", help="A hub name, a folder, or a running server.")]
-Json = Annotated[bool, typer.Option("--json", help="Print the whole report as JSON.")]
-Html = Annotated[Path | None, typer.Option(dir_okay=False, help="Also write it as a page with plots.")]
-ApiKey = Annotated[str | None, typer.Option(envvar="HEADRACE_API_KEY", help="For a running server that wants one.")]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print the whole report as JSON.")]
+HtmlFile = Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the report as a page with plots.")]
+ApiKey = Annotated[str | None, typer.Option(envvar="HEADRACE_API_KEY", help="The API key of a running server.")]
+with_workload = with_flags("workload", Workload, panel="Workload")
 
 
+@commands.command()
 @with_options()
 def check(
     context: typer.Context,
@@ -32,26 +36,37 @@ def check(
     options: Options,
     only: Annotated[
         list[str] | None,
-        typer.Option(help="A stage: ops, weights, oracle, splits, ranks, scratch, quality or layers. May be repeated."),
+        typer.Option(
+            help="Run only this stage: ops, weights, oracle, splits, ranks, scratch, quality or layers. "
+            "May be repeated."
+        ),
     ] = None,
     op: Annotated[str | None, typer.Option(help="Check this one op against its reference, and nothing else.")] = None,
     length: Annotated[
-        int | None, typer.Option(min=1, help="Tokens of the long input. Default: from the model.")
+        int | None, typer.Option(min=1, help="The length of the long input, in tokens. Default: chosen for the model.")
     ] = None,
-    text: Annotated[Path | None, typer.Option(help="A text to check on. Default: Python's manual and library.")] = None,
-    text_length: Annotated[int, typer.Option(min=2, help="Tokens of each text that quality is measured on.")] = 96,
-    as_json: Json = False,
-    html: Html = None,
+    text: Annotated[
+        Path | None, typer.Option(help="A text file to use as input. Default: Python's manual and library.")
+    ] = None,
+    text_length: Annotated[
+        int, typer.Option(min=2, help="The length of each text that quality is measured on, in tokens.")
+    ] = 96,
+    as_json: JsonFlag = False,
+    html: HtmlFile = None,
 ) -> None:
-    """Is it right? Compare every op, split and weight with a reference. MODEL may also be a saved .case file."""
+    """Check correctness: compare every op, weight and way of batching with a reference.
+
+    MODEL may also be a saved .case file.
+    """
     require_for(options)
     from headrace.feedback.check import run
 
-    stages = [stage for each in only or () for stage in each.split(",")]
-    scope = run.CheckOptions(stages, op, length, text, text_length)
-    deliver(lambda: run.check(Target(model, options, context.obj), scope), as_json, html)
+    stages = [stage for value in only or () for stage in value.split(",")]
+    check_options = run.CheckOptions(stages, op, length, text, text_length)
+    run_and_report(lambda: run.check(Target(model, options, drill=context.obj), check_options), as_json, html)
 
 
+@commands.command()
 @with_options()
 @with_disagg_config
 @with_workload
@@ -59,22 +74,25 @@ def trace(
     context: typer.Context,
     model: ModelOrUrl,
     options: Options,
-    pools: DisaggConfig,
+    disagg: DisaggConfig,
     workload: Workload,
-    seconds: Annotated[float, typer.Option(min=0.1, max=60, help="How long to watch a running server.")] = 5,
-    timeline: Annotated[Path, typer.Option(dir_okay=False, help="For Perfetto.")] = Path("headrace-trace.json.gz"),
+    seconds: Annotated[float, typer.Option(min=0.1, max=60, help="How long to profile a running server.")] = 5,
+    timeline: Annotated[
+        Path, typer.Option(dir_okay=False, help="The timeline file to write, which Perfetto opens.")
+    ] = Path("headrace-trace.json.gz"),
     api_key: ApiKey = None,
-    as_json: Json = False,
-    html: Html = None,
+    as_json: JsonFlag = False,
+    html: HtmlFile = None,
 ) -> None:
-    """Where does the time go? Record a timeline, and set each op against this machine's roofline."""
-    target = Target(model, options, context.obj, api_key, pools)
-    require_for(options, pools)
+    """Profile a model: record a timeline, and compare each op with this machine's roofline."""
+    target = Target(model, options, drill=context.obj, api_key=api_key, disagg=disagg)
+    require_for(options, disagg)
     from headrace.feedback.trace import run
 
-    deliver(lambda: run.trace(target, workload, seconds, timeline), as_json, html)
+    run_and_report(lambda: run.trace(target, workload, seconds, timeline), as_json, html)
 
 
+@commands.command()
 @with_options()
 @with_disagg_config
 @with_workload
@@ -82,49 +100,45 @@ def bench(
     context: typer.Context,
     model: ModelOrUrl,
     options: Options,
-    pools: DisaggConfig,
+    disagg: DisaggConfig,
     workload: Workload,
     against: Annotated[
         list[str] | None,
-        typer.Option(help="Compare with a variant B: a URL, or a change such as speculate=off. May be repeated."),
+        typer.Option(help="Compare with a variant B: a URL, or a setting such as speculate=off. May be repeated."),
     ] = None,
     op: Annotated[
         str | None, typer.Option(help="Time ops alone: all, an op, or an op and a layer (linear:qkv).")
     ] = None,
     scenario: Annotated[Path | None, typer.Option(help="A TOML file with a workload, variants and budgets.")] = None,
-    rounds: Annotated[int | None, typer.Option(help="Default: 6 for a comparison.")] = None,
+    rounds: Annotated[
+        int | None, typer.Option(help="How many times to repeat the measurement. Default: 6 for a comparison.")
+    ] = None,
     api_key: ApiKey = None,
-    as_json: Json = False,
-    html: Html = None,
+    as_json: JsonFlag = False,
+    html: HtmlFile = None,
 ) -> None:
-    """Which way is better, and when? Put a server under load or time single ops, alone or against a variant."""
-    target = Target(model, options, context.obj, api_key, pools)
-    stored = Scenario.read(scenario) if scenario else Scenario()
-    fields: dict[str, Any] = stored.model_dump(exclude_unset=True) | ({"rounds": rounds} if rounds is not None else {})
-    fields["workload"] = fields.get("workload", {}) | workload.model_dump(exclude_unset=True)
-    if against:
-        fields["b"] = (stored.b or {}) | dict(map(_setting, against))
-    try:
-        wanted = Scenario.model_validate(fields)
-    except ValidationError as error:
-        raise LoadError(describe_validation_error(error)) from error
-    if op and wanted.budgets:
+    """Benchmark a server under load, or single ops, alone or against a variant."""
+    target = Target(model, options, drill=context.obj, api_key=api_key, disagg=disagg)
+    merged = _merge_scenario(scenario, workload, against or (), rounds)
+    if op and merged.budgets:
         raise LoadError("budgets are judged end to end, so they do not go with --op")
-    if op and pools.is_enabled:
+    if op and disagg.is_enabled:
         raise LoadError("--op times ops in this process, so it does not go with --decode")
-    first = target.with_settings(wanted.a)
-    for variant in (first, first.with_settings(wanted.b or {})):
+    variant_a = target.with_settings(merged.a)
+    variant_b = variant_a.with_settings(merged.b or {})
+    for variant in (variant_a, variant_b):
         require_for(variant.options, variant.disagg)
     if op:
         from headrace.feedback.bench.ops import bench_ops
 
-        deliver(lambda: bench_ops(target, wanted, op), as_json, html)
+        run_and_report(lambda: bench_ops(target, merged, op), as_json, html)
     else:
         from headrace.feedback.bench.serving import bench_serving
 
-        deliver(lambda: bench_serving(target, wanted, _this_command(api_key)), as_json, html)
+        run_and_report(lambda: bench_serving(target, merged, _command_line(api_key)), as_json, html)
 
 
+@commands.command()
 @with_options()
 @with_disagg_config
 @with_workload
@@ -132,53 +146,48 @@ def plan(
     context: typer.Context,
     model: Model,
     options: Options,
-    pools: DisaggConfig,
+    disagg: DisaggConfig,
     workload: Workload,
-    profile: Annotated[Path | None, typer.Option(help="A device, in TOML. Default: this machine, measured.")] = None,
-    demand: Annotated[str | None, typer.Option(help="Tokens over a time to size for, such as 62T/6d.")] = None,
+    profile: Annotated[
+        Path | None, typer.Option(help="A device profile, in TOML. Default: measure this machine.")
+    ] = None,
+    demand: Annotated[
+        str | None, typer.Option(help="The traffic to size for, as tokens over a time, such as 62T/6d.")
+    ] = None,
     image_tokens: Annotated[
-        int, typer.Option("--picture-tokens", min=0, max=10**6, help="Of the average request, to size encoders.")
+        int,
+        typer.Option(
+            "--picture-tokens", min=0, max=10**6, help="Image tokens in the average request, to size encode workers."
+        ),
     ] = 0,
     as_given: Annotated[
-        bool, typer.Option("--as-given", help="Choose nothing: predict what bench would measure.")
+        bool, typer.Option("--as-given", help="Search nothing, and predict what bench would measure with these flags.")
     ] = False,
-    as_json: Json = False,
-    html: Html = None,
+    as_json: JsonFlag = False,
+    html: HtmlFile = None,
 ) -> None:
-    """What should I buy? Simulate a service from config.json alone, and choose its layout, formats and ratio."""
+    """Plan capacity: simulate a service from config.json alone, and choose its parallelism, formats and workers."""
     from headrace.feedback.plan import run
 
+    # The planner leaves alone every option that the user gave, even at its default value.
     sources = {name: context.get_parameter_source(name) for name in Options.model_fields}
     given = {name for name, source in sources.items() if source and source.name != "DEFAULT"}
-    brief = run.PlanRequest(profile, demand, image_tokens, as_given, given)
-    deliver(lambda: run.plan(Target(model, options, disagg=pools), workload, brief), as_json, html)
+    request = run.PlanRequest(profile, demand, image_tokens, as_given, given)
+    run_and_report(lambda: run.plan(Target(model, options, disagg=disagg), workload, request), as_json, html)
 
 
+@commands.command()
 def report(
-    reports: Annotated[list[Path], typer.Argument(help="What other commands printed with --json.")],
+    reports: Annotated[list[Path], typer.Argument(help="Files with what other commands printed with --json.")],
     html: Annotated[Path, typer.Option(dir_okay=False, help="The page to write.")] = Path("headrace-report.html"),
 ) -> None:
-    """Put saved reports on one page."""
+    """Combine saved reports into one HTML page."""
     _write_page([Report.read(path) for path in reports], html)
     print(html)
 
 
-def _setting(text: str) -> tuple[str, Any]:
-    if text.startswith(("http://", "https://")):
-        return "url", text
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise LoadError(f"--against takes a URL or a setting such as speculate=off, not {text!r}")
-    return name, value
-
-
-def _this_command(secret: str | None) -> str:
-    """For a report that may be passed on, so without the key."""
-    words = [word.replace(secret, "KEY") if secret else word for word in sys.argv[1:]]
-    return shlex.join(["headrace", *words])
-
-
-def deliver(measure: Callable[[], Report], as_json: bool, html: Path | None) -> None:
+def run_and_report(measure: Callable[[], Report], as_json: bool, html: Path | None) -> None:
+    """Runs a measurement, prints its report and exits. The status is ALARM_STATUS if the report has an alarm."""
     from rich.console import Console
 
     from headrace.feedback.summary import show
@@ -194,6 +203,39 @@ def deliver(measure: Callable[[], Report], as_json: bool, html: Path | None) -> 
     else:
         show(result, Console(highlight=False, width=None if sys.stdout.isatty() else 120))
     raise typer.Exit(ALARM_STATUS if result.alarms else 0)
+
+
+def _merge_scenario(path: Path | None, workload: Workload, against: Sequence[str], rounds: int | None) -> Scenario:
+    """Returns the scenario in the file, if there is one, with the command line's flags overriding it."""
+    stored = Scenario.read(path) if path else Scenario()
+    fields = stored.model_dump(exclude_unset=True)
+    if rounds is not None:
+        fields["rounds"] = rounds
+    fields["workload"] = fields.get("workload", {}) | workload.model_dump(exclude_unset=True)
+    if against:
+        fields["b"] = (stored.b or {}) | dict(map(_parse_setting, against))
+    try:
+        return Scenario.model_validate(fields)
+    except ValidationError as error:
+        raise LoadError(describe_validation_error(error)) from error
+
+
+def _parse_setting(text: str) -> tuple[str, Any]:
+    """Parses one value of --against into a setting's name and value."""
+    if text.startswith(("http://", "https://")):
+        return "url", text
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise LoadError(f"--against takes a URL or a setting such as speculate=off, not {text!r}")
+    return name, value
+
+
+def _command_line(api_key: str | None) -> str:
+    """Returns this process's command line with the API key masked, because a report may be passed on."""
+    arguments = sys.argv[1:]
+    if api_key:
+        arguments = [argument.replace(api_key, "KEY") for argument in arguments]
+    return shlex.join(["headrace", *arguments])
 
 
 def _write_page(reports: list[Report], path: Path) -> None:

@@ -1,4 +1,4 @@
-"""The `headrace` command. Each command imports what it needs, so that --help and bad flags answer at once."""
+"""The `headrace` command. Each subcommand imports what it needs, so that --help and bad flags answer at once."""
 
 import gc
 import logging
@@ -6,11 +6,11 @@ import socket
 import sys
 from importlib import metadata
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from headrace.cli import agent, instruments
 from headrace.cli.config import apply_config
 from headrace.cli.extras import require_for
 from headrace.cli.flags import Model, with_disagg_config, with_options
@@ -20,7 +20,33 @@ from headrace.core.options import Options
 from headrace.core.sampling import SamplingParams
 from headrace.core.sizes import format_size
 
+log = logging.getLogger(__name__)
+
+
+class _LazyCommands(TyperGroup):
+    """Imports the commands of the instruments and the agent only when one is run, or when --help lists them.
+
+    So `serve`, `chat` and `quantize` load nothing from `headrace.feedback` or `headrace.agent`.
+    """
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        self._load_other_commands()
+        return super().list_commands(ctx)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if cmd_name not in self.commands:
+            self._load_other_commands()
+        return super().get_command(ctx, cmd_name)
+
+    def _load_other_commands(self) -> None:
+        from headrace.cli import agent, instruments
+
+        for commands in (instruments.commands, agent.commands):
+            self.commands.update(typer.main.get_group(commands).commands)
+
+
 app = typer.Typer(
+    cls=_LazyCommands,
     help="An inference service for GLM-5.3-Flash and other hybrid linear-attention models.",
     no_args_is_help=True,
     add_completion=False,
@@ -28,8 +54,8 @@ app = typer.Typer(
 )
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(is_requested: bool) -> None:
+    if is_requested:
         print(f"headrace {metadata.version('headrace')}")
         raise typer.Exit
 
@@ -38,15 +64,17 @@ def _show_version(asked: bool) -> None:
 def _main(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
-    drill: Annotated[str | None, typer.Option(help="Plant a known fault, to practise finding it.")] = None,
+    drill: Annotated[str | None, typer.Option(help="Inject a known fault, to practise finding it.")] = None,
 ) -> None:
-    if drill:
-        if context.invoked_subcommand not in ("optimize", "mcp"):  # these plant it in their copy of the source
-            from headrace.feedback.drills import plant
+    if not drill:
+        return
+    # `optimize` and `mcp` inject the fault into their copy of the source, and not into this process.
+    if context.invoked_subcommand not in ("optimize", "mcp"):
+        from headrace.feedback.drills import plant
 
-            context.with_resource(plant(drill))
-        context.obj = drill
-        logging.getLogger(__name__).warning("The fault %s is planted", drill)
+        context.with_resource(plant(drill))
+    context.obj = drill  # The subcommands read the drill's name from here.
+    log.warning("The fault %s is planted", drill)
 
 
 @app.command()
@@ -56,50 +84,53 @@ def serve(
     context: typer.Context,
     model: Model,
     options: Options,
-    pools: DisaggConfig,
+    disagg: DisaggConfig,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on. 0 takes any free port.")] = 8000,
     served_model_name: Annotated[str | None, typer.Option(help="The model's name in the API. Default: MODEL.")] = None,
     api_key: Annotated[
         str | None, typer.Option(envvar="HEADRACE_API_KEY", help="Answer only requests that carry this key.")
     ] = None,
     allowed_media_domains: Annotated[
-        list[str] | None, typer.Option(help="A host that pictures and videos may be fetched from. May be repeated.")
+        list[str] | None, typer.Option(help="A host that images and videos may be fetched from. May be repeated.")
     ] = None,
     allowed_origins: Annotated[
         list[str] | None,
-        typer.Option(help="An origin whose web pages may call the server, beside local ones, or *. May be repeated."),
+        typer.Option(help="A CORS origin that may call the server, beside local ones, or *. May be repeated."),
     ] = None,
-    max_queued_requests: Annotated[int, typer.Option(min=1, help="With this many waiting, answer 429.")] = 1024,
+    max_queued_requests: Annotated[
+        int, typer.Option(min=1, help="When this many requests are waiting, answer new ones with 429.")
+    ] = 1024,
     shutdown_timeout: Annotated[
-        float, typer.Option(min=0, help="Seconds that requests get to end after SIGTERM.")
+        float, typer.Option(min=0, help="The seconds that running requests get to finish after SIGTERM.")
     ] = 25,
     config: Annotated[
         Path | None, typer.Option(is_eager=True, callback=apply_config, help="A TOML file with MODEL and any flags.")
     ] = None,
-    # A bound socket's descriptor, from a parent that has given this process no network of its own.
+    # This is the file descriptor of a bound socket. A sandbox passes one, because it gives this process no network.
     listener: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's APIs."""
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise LoadError("--api-key must not be empty, nor begin or end with white space")
-    require_for(options, pools)
+    require_for(options, disagg)
     from headrace.api import server
     from headrace.api.admission import AdmissionControl
     from headrace.api.app import create_app
     from headrace.api.origins import parse_allowed_origins
     from headrace.cli.serving import open_service
-    from headrace.feedback.trace.routes import Traceable
+    from headrace.cli.tracing import with_trace_routes
 
     origins = parse_allowed_origins(allowed_origins or ())
+    media_hosts = allowed_media_domains or ()
     with (
-        server.bind(host, port) if listener is None else socket.socket(fileno=listener) as bound,
-        open_service(model, options, pools, served_model_name, allowed_media_domains or (), context.obj) as service,
+        server.bind(host, port) if listener is None else socket.socket(fileno=listener) as bound_socket,
+        open_service(model, options, disagg, served_model_name, media_hosts, drill=context.obj) as service,
     ):
-        gc.freeze()  # or each full collection would stall the streams while it walks torch's objects
-        gate = AdmissionControl(service, api_key, max_queued_requests)
-        app = Traceable(create_app(service, gate, origins), service)
-        server.ApiServer(app, service, gate, shutdown_timeout).listen(bound)
+        gc.freeze()  # Otherwise each full collection would stall the streams while it walks torch's objects.
+        admission = AdmissionControl(service, api_key, max_queued_requests)
+        asgi_app = with_trace_routes(create_app(service, admission, origins), service)
+        server.ApiServer(asgi_app, service, admission, shutdown_timeout).listen(bound_socket)
 
 
 @app.command()
@@ -108,16 +139,18 @@ def chat(
     model: Model,
     options: Options,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's own.")] = None,
+    temperature: Annotated[
+        float | None, typer.Option(help="The sampling temperature. 0 is greedy. Default: the model's own.")
+    ] = None,
 ) -> None:
     """Chat with a model in the terminal."""
     require_for(options)
-    from headrace.cli.chat import converse
+    from headrace.cli.chat import run_chat
     from headrace.service.llm import LLM
 
     params = SamplingParams(temperature=temperature)
     with LLM(model, **options.model_dump()) as llm:
-        converse(llm, system, params)
+        run_chat(llm, system, params)
 
 
 @app.command()
@@ -127,21 +160,19 @@ def quantize(
     options: Options,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="A folder to serve from. Default: a cache where `serve MODEL` finds it."),
+        typer.Option("--output", "-o", help="The folder to write. Default: a cache where `serve MODEL` finds it."),
     ] = None,
 ) -> None:
-    """Store a packed copy of a model, which starts in seconds."""
+    """Quantise a model and store it as a packed copy, which starts in seconds.
+
+    Given a packed copy of version 1, it upgrades it.
+    """
     from headrace.service.loading import Loader
 
     folder = Loader(model, options).store_packed(output)
-    logging.getLogger(__name__).info("Packed into %s", format_size(sum(p.stat().st_size for p in folder.iterdir())))
+    size = sum(path.stat().st_size for path in folder.iterdir())
+    log.info("Packed into %s", format_size(size))
     print(folder)
-
-
-for command in (instruments.check, instruments.trace, instruments.bench, instruments.plan, instruments.report):
-    app.command()(command)
-for command in (agent.optimize, agent.mcp):
-    app.command()(command)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The service that `serve`'s flags ask for: in this process, or in pools of workers."""
+"""Opens the service that `serve`'s flags ask for: the model in this process, or a front end to Ray workers."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,6 @@ from headrace.cluster.joining import ray_session
 from headrace.cluster.membership import ClusterConfig
 from headrace.core.disagg import DisaggConfig
 from headrace.core.options import Options
-from headrace.feedback.drills import plant_for_good
 from headrace.models.registry import Architecture
 from headrace.service.local import LocalService
 from headrace.service.memory_budget import MemoryContext
@@ -19,22 +18,33 @@ from headrace.weights.folder import ModelFolder
 
 @contextlib.contextmanager
 def open_service(
-    model: str, options: Options, pools: DisaggConfig, name: str | None, media_hosts: Sequence[str], drill: str | None
+    model: str, options: Options, disagg: DisaggConfig, name: str | None, media_hosts: Sequence[str], drill: str | None
 ) -> Iterator[Service]:
-    if not pools.is_enabled:
-        with contextlib.closing(
-            LocalService(model, options, name, MemoryContext(owns_process=True), media_hosts)
-        ) as local:
-            yield local
+    """Yields the service, and closes it afterwards. `name` is the served model name, if that is not `model`."""
+    if not disagg.is_enabled:
+        service = LocalService(model, options, name, MemoryContext(owns_process=True), media_hosts)
+        with contextlib.closing(service):
+            yield service
         return
-    folder = ModelFolder.find(model)
-    Architecture.read(folder.path)  # a wrong model should not have to wait for Ray
-    place = folder.hub_name or str(folder.path.resolve())
-    commit = folder.path.name if folder.hub_name else None  # A snapshot's folder is named for its commit.
-    cluster_config = ClusterConfig(place, options, pools, partial(plant_for_good, drill) if drill else None, commit)
-    with ray_session(pools.ray_address) as environment:
+
+    name = name or model
+    cluster_config = _cluster_config(model, options, disagg, drill)
+    with ray_session(disagg.ray_address) as environment:
         from headrace.cluster.ray_client import RayClient
 
-        cluster_client = RayClient(name or model, cluster_config, environment)
-        with contextlib.closing(FrontEnd(cluster_config, cluster_client, name or model, media_hosts)) as front:
-            yield front
+        cluster_client = RayClient(name, cluster_config, environment)
+        with contextlib.closing(FrontEnd(cluster_config, cluster_client, name, media_hosts)) as front_end:
+            yield front_end
+
+
+def _cluster_config(model: str, options: Options, disagg: DisaggConfig, drill: str | None) -> ClusterConfig:
+    folder = ModelFolder.find(model)
+    Architecture.read(folder.path)  # This refuses an unsupported model at once, without the wait for Ray.
+    location = folder.hub_name or str(folder.path.resolve())
+    commit = folder.path.name if folder.hub_name else None  # The hub's cache names each folder for its commit.
+    inject_fault = None
+    if drill:
+        from headrace.feedback.drills import plant_for_good
+
+        inject_fault = partial(plant_for_good, drill)
+    return ClusterConfig(location, options, disagg, inject_fault, commit)

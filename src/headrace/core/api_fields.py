@@ -9,7 +9,7 @@ from headrace.core.errors import RequestError
 from headrace.core.fields import FailFastList, Json, RequestModel
 from headrace.core.structured_outputs import MAX_SCHEMA_CHARACTERS, StructuredOutputs
 
-# llama.cpp's names for fields that Headrace has. As in llama.cpp, they win when both are given.
+# Maps llama.cpp's names for some fields to Headrace's. As in llama.cpp, its name wins when both are given.
 ALIASES = {
     "n_predict": "max_tokens",
     "n_cmpl": "n",
@@ -18,10 +18,10 @@ ALIASES = {
     "thinking_budget_tokens": "thinking_token_budget",
 }
 
-# Fields that would change the result and cannot be honoured, each with the values that ask for nothing.
+# Fields that would change the result and cannot be honoured. Each maps to its neutral values, which are accepted.
 # A field that only tunes one of these, such as `mirostat_tau` or `dry_base`, has no effect and is ignored.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    # OpenAI's
+    # These fields are OpenAI's.
     "audio": (),
     "best_of": (1,),
     "function_call": ("none", "auto"),
@@ -31,8 +31,8 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "suffix": ("",),
     "verbosity": ("medium",),
     "web_search_options": (),
-    # vLLM's
-    "add_special_tokens": (False,),  # Completions have this field, and the next.
+    # These fields are vLLM's. Completions do support the first two.
+    "add_special_tokens": (False,),
     "echo": (False,),
     "allowed_token_ids": (),
     "bad_words": ([],),
@@ -56,7 +56,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "use_beam_search": (False,),
     "vllm_xargs": ({},),
     "watermarking": (False,),
-    # llama.cpp's
+    # These fields are llama.cpp's.
     "adaptive_target": (-1,),
     "dry_multiplier": (0,),
     "dynatemp_range": (0,),
@@ -84,12 +84,14 @@ class NamedSchema(RequestModel):
 
 
 class ResponseFormat(RequestModel):
+    """OpenAI's `response_format`."""
+
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
-    schema_: Json | None = Field(default=None, alias="schema")  # llama.cpp's, with either type of JSON
+    schema_: Json | None = Field(default=None, alias="schema")  # llama.cpp takes this with either JSON type.
 
-    def asked(self) -> dict[str, Any]:
-        """As keywords of `StructuredOutputs`."""
+    def to_keywords(self) -> dict[str, Any]:
+        """Returns the keywords of `StructuredOutputs` that ask for this format. Plain text needs none."""
         if self.type == "text":
             return {}
         if self.type == "json_schema" and self.json_schema:
@@ -102,7 +104,7 @@ class ResponseFormat(RequestModel):
 
 
 class StructuredOutputsField(RequestModel):
-    """vLLM's."""
+    """vLLM's `structured_outputs`."""
 
     json_: Json | str | None = Field(default=None, alias="json")
     json_object: bool = False
@@ -112,42 +114,45 @@ class StructuredOutputsField(RequestModel):
 
 
 class StructuredOutputFields(RequestModel):
-    """Every way of asking for a form of answer."""
+    """All the request fields that can ask for a structured output."""
 
     response_format: ResponseFormat = ResponseFormat()
     structured_outputs: StructuredOutputsField = StructuredOutputsField()
-    guided_json: Json | str | None = None  # this and the next three: vLLM's older spellings
+    # These four are vLLM's older names for guided decoding.
+    guided_json: Json | str | None = None
     guided_regex: str | None = None
     guided_choice: FailFastList[str] | None = None
     guided_grammar: str | None = None
-    json_schema: Json | str | None = None  # this and the next: llama.cpp's
+    # These two are llama.cpp's.
+    json_schema: Json | str | None = None
     grammar: str | None = None
 
-    def structure(self) -> StructuredOutputs | None:
-        own = self.structured_outputs
-        own.reject_unsupported(
+    def to_structured_outputs(self) -> StructuredOutputs | None:
+        """Returns the constraint that the request asks for, if any. Several fields may give it, if they agree."""
+        nested = self.structured_outputs
+        nested.reject_unsupported(
             {"structural_tag": (), "whitespace_pattern": (), "disable_additional_properties": (False,)}
         )
         candidates: list[tuple[str, Any]] = [
-            *self.response_format.asked().items(),
-            *(("json", each) for each in (own.json_, self.guided_json, self.json_schema)),
-            *(("regex", each) for each in (own.regex, self.guided_regex)),
-            *(("choice", each) for each in (own.choice, self.guided_choice)),
-            *(("grammar", each) for each in (own.grammar, self.guided_grammar, self.grammar or None)),
-            ("json_object", own.json_object or None),
+            *self.response_format.to_keywords().items(),
+            *(("json", each) for each in (nested.json_, self.guided_json, self.json_schema)),
+            *(("regex", each) for each in (nested.regex, self.guided_regex)),
+            *(("choice", each) for each in (nested.choice, self.guided_choice)),
+            *(("grammar", each) for each in (nested.grammar, self.guided_grammar, self.grammar or None)),
+            ("json_object", nested.json_object or None),
         ]
-        asked = [(kind, value) for kind, value in candidates if value is not None]
-        if not asked:
+        given = [(kind, value) for kind, value in candidates if value is not None]
+        if not given:
             return None
-        if any(other != asked[0] for other in asked[1:]):
+        if any(other != given[0] for other in given[1:]):
             raise RequestError("only one format of output can be asked for", "response_format")
-        kind, value = asked[0]
+        kind, value = given[0]
         if kind == "json" and isinstance(value, str):
-            value = _parsed_schema(value)
+            value = _parse_schema(value)
         return StructuredOutputs(**{kind: value})
 
 
-def _parsed_schema(text: str) -> Any:
+def _parse_schema(text: str) -> Any:
     # Indentation does not count towards the limit on a schema, so the text may be longer.
     if len(text) > 4 * MAX_SCHEMA_CHARACTERS:
         raise RequestError(f"a JSON schema may have at most {MAX_SCHEMA_CHARACTERS:,} characters", "structured_outputs")

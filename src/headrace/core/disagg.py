@@ -1,4 +1,4 @@
-"""How many workers of each role a split service has. The command line's flags end up here."""
+"""The configuration of disaggregated serving: how many encode, prefill and decode workers there are."""
 
 import re
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -7,61 +7,101 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from headrace.core.options import MAX_RANKS, Options
 
-MAX_WORKERS = 1024  # in one pool
+MAX_WORKERS = 1024  # The limit for each role.
 
 Role = Literal["encode", "prefill", "decode"]
 ROLES: tuple[Role, ...] = ("encode", "prefill", "decode")
 
 
 class WorkerCount(NamedTuple):
+    """The range within which the autoscaler keeps the number of one role's workers."""
+
     minimum: int
     maximum: int
 
     def __str__(self) -> str:
-        return str(self.minimum) if self.minimum == self.maximum else f"{self.minimum}-{self.maximum}"
+        if self.minimum == self.maximum:
+            return str(self.minimum)
+        return f"{self.minimum}-{self.maximum}"
 
 
-def _count(value: Any) -> Any:
+def _parse_worker_count(value: Any) -> Any:
+    """Reads a number such as `2`, or a range such as `1-4`."""
     if isinstance(value, tuple | list):
         return value
-    if not (parts := re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", str(value).strip())):
+    match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", str(value).strip())
+    if not match:
         raise ValueError("give a number of workers, or a range such as 1-4")
-    least, most = int(parts[1]), int(parts[2] or parts[1])
-    if most > MAX_WORKERS or least > most or least == 0 < most:
-        raise ValueError(f"a range must start at 1 or more and go upwards, and a pool has at most {MAX_WORKERS:,}")
-    return WorkerCount(least, most)
+    minimum = int(match[1])
+    maximum = int(match[2] or match[1])
+    scales_to_zero = minimum == 0 and maximum > 0
+    if maximum > MAX_WORKERS or minimum > maximum or scales_to_zero:
+        raise ValueError(f"a range must start at 1 or more and go upwards, to at most {MAX_WORKERS:,} workers")
+    return WorkerCount(minimum, maximum)
 
 
-WorkerCountField = Annotated[WorkerCount, BeforeValidator(_count), Field(validate_default=True)]
+WorkerCountField = Annotated[WorkerCount, BeforeValidator(_parse_worker_count), Field(validate_default=True)]
 
 
 class DisaggConfig(BaseModel):
-    """Each field is the flag of the same name. Without decode workers, the model runs in the server's process."""
+    """The workers of each role. Without decode workers, the model runs in the server's own process.
+
+    As in `Options`, each field is also a flag and a key of `serve --config`.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    encode: WorkerCountField = "0"  # type: ignore[assignment]
-    prefill: WorkerCountField = "0"  # type: ignore[assignment]
-    decode: WorkerCountField = "0"  # type: ignore[assignment]
-    decode_tensor_parallel_size: Annotated[int, Field(ge=1, le=MAX_RANKS)] | None = None
-    ray_address: Annotated[str, Field(min_length=1)] | None = None
+    encode: WorkerCountField = Field(
+        default="0",
+        validate_default=True,
+        description="Workers that encode images: a number, or a range such as 1-4 that scales with the load.",
+    )
+    prefill: WorkerCountField = Field(
+        default="0",
+        validate_default=True,
+        description="Prefill workers, which compute prompts: a number or a range.",
+    )
+    decode: WorkerCountField = Field(
+        default="0",
+        validate_default=True,
+        description="Decode workers: a number or a range. Alone, they are replicas. Default: run in this process.",
+    )
+    decode_tensor_parallel_size: int | None = Field(
+        default=None,
+        ge=1,
+        le=MAX_RANKS,
+        description="The tensor-parallel size of decode workers. Default: --tensor-parallel-size.",
+    )
+    ray_address: str | None = Field(
+        default=None,
+        min_length=1,
+        description="A Ray cluster's HOST:PORT, or auto. Default: a private Ray on this machine.",
+    )
 
     @property
     def is_enabled(self) -> bool:
+        """Whether the model runs in workers, and not in the server's process."""
         return self.decode.maximum > 0
 
     def count(self, role: Role) -> WorkerCount:
         return {"encode": self.encode, "prefill": self.prefill, "decode": self.decode}[role]
 
     def options_for_role(self, role: Role, options: Options) -> Options:
-        """Context parallelism and Layer Split speed up prompts and slow down decoding, so a split keeps them apart."""
-        if role == "prefill" or not self.prefill.maximum:
+        """Returns the options that this role's workers run with.
+
+        Context parallelism and Layer Split speed up prefill and slow down decoding. So where there are prefill workers,
+        only those use them.
+        """
+        if role == "prefill" or self.prefill.maximum == 0:
             return options
-        tensor = role == "decode" and self.decode_tensor_parallel_size
-        ranks = dict(tensor_parallel_size=tensor or options.tensor_parallel_size, context_parallel_size=1)
-        return options.model_copy(update=ranks | dict(layer_split=False))
+        tensor_parallel_size = options.tensor_parallel_size
+        if role == "decode" and self.decode_tensor_parallel_size:
+            tensor_parallel_size = self.decode_tensor_parallel_size
+        changes = dict(tensor_parallel_size=tensor_parallel_size, context_parallel_size=1, layer_split=False)
+        return options.model_copy(update=changes)
 
     def ranks_for_role(self, role: Role, options: Options) -> int:
+        """Returns the number of ranks in one worker of this role."""
         return 1 if role == "encode" else self.options_for_role(role, options).ranks
 
     @model_validator(mode="after")

@@ -1,6 +1,8 @@
-"""The errors that name a cause for the user. Anything else is a bug."""
+"""The errors that Headrace raises on purpose, each with a cause for the user. Any other exception is a bug."""
 
 from pydantic import ValidationError
+
+MAX_FAULT_CHARACTERS = 400
 
 
 class HeadraceError(Exception):
@@ -12,7 +14,7 @@ class LoadError(HeadraceError):
 
 
 class RequestError(HeadraceError, ValueError):
-    """The request cannot be served as it stands; nothing else is affected."""
+    """The request is invalid. No other request is affected. `param` and `code` are as in OpenAI's error object."""
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -21,38 +23,50 @@ class RequestError(HeadraceError, ValueError):
 
 
 class ContextLengthError(RequestError):
-    """Clients know this by its words, and then shorten the conversation."""
+    """The prompt does not fit the context. Clients match this message's wording, and then shorten the conversation.
 
-    def __init__(self, tokens: int, most: int, is_exact: bool = True) -> None:
-        size = f"{'at least ' * (not is_exact)}{tokens} tokens{' and leaves no room for a reply' * (tokens == most)}"
-        message = f"This model's maximum context length is {most} tokens, but the prompt has {size}"
+    `is_exact` is False if the prompt was refused before all of it was tokenised, so that its length is a lower bound.
+    """
+
+    def __init__(self, num_prompt_tokens: int, max_model_len: int, is_exact: bool = True) -> None:
+        size = f"{num_prompt_tokens} tokens"
+        if not is_exact:
+            size = f"at least {size}"
+        if num_prompt_tokens == max_model_len:
+            size += " and leaves no room for a reply"
+        message = f"This model's maximum context length is {max_model_len} tokens, but the prompt has {size}"
         super().__init__(message, "prompt", "context_length_exceeded")
-        self.tokens, self.most = tokens, most
+        self.num_prompt_tokens = num_prompt_tokens
+        self.max_model_len = max_model_len
 
 
 class OverloadError(HeadraceError):
-    """A well-formed request would wait too long, so none of it was started."""
+    """A valid request would wait too long, so none of it was started."""
 
 
 class EngineError(HeadraceError):
-    """A well-formed request failed while it ran."""
+    """A valid request failed while it ran."""
 
 
 class RankError(EngineError):
-    """A rank has died, hung or failed, and the others have been stopped."""
+    """A rank has died, hung or failed, and the other ranks have been stopped."""
 
 
-def describe_validation_error(error: ValidationError, most: int = 3) -> str:
-    """The first few faults as `field: what is wrong`, without the input, which may be large or private."""
+def describe_validation_error(error: ValidationError, max_faults: int = 3) -> str:
+    """Lists the first faults as `field: what is wrong`. It leaves out the input, which may be large or private."""
     faults = []
-    for fault in error.errors(include_input=False, include_url=False)[:most]:
-        place = ".".join(map(str, fault["loc"]))
+    for fault in error.errors(include_input=False, include_url=False)[:max_faults]:
+        location = ".".join(map(str, fault["loc"]))
         message = fault["msg"].removeprefix("Value error, ")
-        faults.append(f"{place}: {message}" if place else message)
-        faults[-1] = faults[-1][:400]  # a name or a tag may be the caller's own
+        if location:
+            message = f"{location}: {message}"
+        # A key or a union's tag in the message comes from the caller, and may have any length.
+        faults.append(message[:MAX_FAULT_CHARACTERS])
     return "; ".join(faults)
 
 
 def as_request_error(error: ValidationError) -> RequestError:
-    place = error.errors(include_input=False)[0]["loc"]
-    return RequestError(describe_validation_error(error), str(place[0]) if place else None)
+    """Converts pydantic's error. The top-level field of its first fault becomes `param`."""
+    location = error.errors(include_input=False)[0]["loc"]
+    param = str(location[0]) if location else None
+    return RequestError(describe_validation_error(error), param)

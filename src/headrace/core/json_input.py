@@ -13,22 +13,23 @@ from pydantic_core import from_json
 
 from headrace.core.errors import RequestError
 
-MAX_OBJECTS = 100_000  # Most become a pydantic model, which takes about a kilobyte.
-MAX_NODES = 400_000  # Strings, keys, objects and arrays.
-MAX_VALUES = 2_100_000  # Values of any type. This is two prompts of token ids that each fill the longest context.
-MAX_DIGITS = 16_000_000  # In all numbers together, because very long integers are slow to convert.
+MAX_OBJECTS = 100_000  # Most objects become a pydantic model, which takes about a kilobyte.
+MAX_NODES = 400_000  # The limit on strings, keys, objects and arrays together.
+MAX_VALUES = 2_100_000  # The limit on values of any type. It allows two prompts of a million token ids.
+MAX_DIGITS = 16_000_000  # The limit over all numbers together, because very long integers are slow to convert.
 PIECE_BYTES = 1 << 18
 
-_HALF = rb"\\u[dD][89a-fA-F][0-9a-fA-F]{2}"
-_PAIR = rb"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
-# Matches a bounded run of sound text, and then captures the lone surrogate that follows it, if one does.
+_SURROGATE = rb"\\u[dD][89a-fA-F][0-9a-fA-F]{2}"
+_SURROGATE_PAIR = rb"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+# Matches a bounded run of valid text, and then captures the lone surrogate that follows it, if one does.
 _UP_TO_LONE_SURROGATE = re.compile(
-    rb"(?:[^\\]{1,256}|\\[^u]|%b|(?!%b)\\u){0,1024}(?:%b|(%b))?" % (_PAIR, _HALF, _PAIR, _HALF)
+    rb"(?:[^\\]{1,256}|\\[^u]|%b|(?!%b)\\u){0,1024}(?:%b|(%b))?"
+    % (_SURROGATE_PAIR, _SURROGATE, _SURROGATE_PAIR, _SURROGATE)
 )
 
 
 def parse_json(data: bytes | bytearray) -> Any:
-    """Raises ValueError if it is not JSON. Half of a surrogate pair reads as U+FFFD. See also `check_json_size`."""
+    """Parses JSON or raises ValueError. A lone surrogate reads as U+FFFD. Call `check_json_size` on it first."""
     try:
         return from_json(data, cache_strings="keys")
     except ValueError:
@@ -56,7 +57,7 @@ def check_json_size(documents: Iterable[bytes | bytearray], name: str) -> None:
 
 
 def _count_bytes_outside_strings(document: bytes | bytearray) -> Iterator[np.ndarray]:
-    """Yields a histogram for each piece of the document. A string counts as its closing quote."""
+    """Yields a histogram of byte values for each piece of the document. A string counts as its closing quote."""
     start = 0
     starts_in_string = False
     while start < len(document):

@@ -1,49 +1,107 @@
-"""How a model is run. The command line's flags and `LLM`'s keywords both end up here."""
+"""The options that say how a model is run. They are both the command line's flags and `LLM`'s keywords."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
 
 from headrace.core.sizes import parse_size
 
 MAX_RANKS = 64
-MAX_CONTEXT_RANKS = 16  # more would leave each too few of a step's rows
+MAX_CONTEXT_RANKS = 16  # With more context-parallel ranks, each would get too few of a step's tokens.
+
+
+def _parse_size_if_text(size: Any) -> Any:
+    return parse_size(size) if isinstance(size, str) else size
+
 
 Quantization = Literal["w8a8", "w4a8", "none"]
 Dtype = Literal["bfloat16", "float32"]
 CacheDtype = Literal["auto", "float32", "bfloat16", "fp8", "int8", "mixed"]
 Speculation = Literal["auto", "off", "mtp", "lookup"]
-Size = Annotated[PositiveInt, BeforeValidator(lambda size: parse_size(size) if isinstance(size, str) else size)]
+Size = Annotated[PositiveInt, BeforeValidator(_parse_size_if_text)]  # A number of bytes, or text such as "8GB".
 
 
 class Options(BaseModel):
-    """Each field is the flag of the same name; None is worked out from the model and the machine."""
+    """The engine's arguments. A value of None is worked out from the model and the machine.
+
+    Each field is also a flag and a key of `serve --config`: cli/flags.py takes the flag's name, type, default and help
+    from the field.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    max_model_len: Annotated[int, Field(ge=2)] | None = None
-    memory: Size | None = None
-    threads: Annotated[int, Field(ge=1, le=1024)] | None = None
-    quantization: Quantization = "w8a8"
-    dtype: Dtype = "bfloat16"
-    kv_cache_dtype: CacheDtype = "auto"
-    prefix_cache: bool = True
-    cache_dir: Path | None = None
-    cache_dir_size: Size = Field(default="20GB", validate_default=True)
-    speculate: Speculation = "auto"
-    backend: str = "auto"  # other packages may add their own
-    device: str = "cpu"
-    tensor_parallel_size: Annotated[int, Field(ge=1, le=MAX_RANKS)] = 1
-    context_parallel_size: Annotated[int, Field(ge=1, le=MAX_CONTEXT_RANKS)] = 1
-    layer_split: bool = False
+    max_model_len: int | None = Field(
+        default=None,
+        ge=2,
+        description="The context length: tokens of prompt and output together. Default: the model's, or what fits.",
+    )
+    memory: Size | None = Field(
+        default=None,
+        description="All the memory for one rank, such as 8GB. Default: the model, and about half of what is left.",
+    )
+    threads: int | None = Field(
+        default=None,
+        ge=1,
+        le=1024,
+        description="Compute threads for each rank. Default: its share of the usable physical cores.",
+    )
+    quantization: Quantization = Field(
+        default="w8a8",
+        description="w8a8 quantises weights and activations to INT8 while loading. w4a8 has INT4 MLPs and experts.",
+    )
+    dtype: Dtype = Field(default="bfloat16", description="The data type of whatever is not quantised.")
+    kv_cache_dtype: CacheDtype = Field(
+        default="auto",
+        description="The data type of the KV cache: keys, values and latents. auto follows --dtype.",
+    )
+    prefix_cache: bool = Field(
+        default=True,
+        description="Prefix caching: reuse the KV cache and recurrent state of earlier prompts.",
+    )
+    cache_dir: Path | None = Field(
+        default=None,
+        description="A folder for the disk cache, which holds prefixes evicted from memory and survives a restart.",
+    )
+    cache_dir_size: Size = Field(
+        default="20GB",
+        validate_default=True,
+        description="The largest size of the disk cache in --cache-dir.",
+    )
+    speculate: Speculation = Field(
+        default="auto",
+        description="Speculative decoding, by the MTP layer or by n-gram prompt lookup. auto uses whichever is faster.",
+    )
+    backend: str = Field(
+        default="auto",
+        description="native, torch, triton or an installed back end. auto is native on a CPU and torch elsewhere.",
+    )
+    device: str = Field(
+        default="cpu",
+        description="A torch device. Several ranks take consecutive devices, starting with this one.",
+    )
+    tensor_parallel_size: int = Field(
+        default=1,
+        ge=1,
+        le=MAX_RANKS,
+        description="The number of ranks among which the weights are sharded.",
+    )
+    context_parallel_size: int = Field(
+        default=1,
+        ge=1,
+        le=MAX_CONTEXT_RANKS,
+        description="The number of ranks among which a prompt's tokens are divided. Each has a copy of the weights.",
+    )
+    layer_split: bool = Field(default=False, description="Keep only some layers' KV cache on each rank.")
 
     @property
     def ranks(self) -> int:
+        """The world size."""
         return self.tensor_parallel_size * self.context_parallel_size
 
     @property
     def on_one_rank(self) -> Self:
+        """These options without any parallelism."""
         return self.model_copy(update=dict(tensor_parallel_size=1, context_parallel_size=1, layer_split=False))
 
     @model_validator(mode="after")

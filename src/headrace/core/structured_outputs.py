@@ -1,4 +1,4 @@
-"""The form that an answer must take."""
+"""Structured outputs: the schema, regex, grammar or list of choices that an answer must match."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -9,53 +9,60 @@ from headrace.core.errors import RequestError
 from headrace.core.fields import MAX_NESTING
 from headrace.core.text import replace_surrogates
 
-MAX_SCHEMA_CHARACTERS = 256_000
+MAX_SCHEMA_CHARACTERS = 256_000  # The limit on a JSON schema, and equally on a regex, a grammar or a list of choices.
 
 Value = TypeVar("Value")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class StructuredOutputs:
-    """Exactly one of these. In a chat it holds for the answer, and not for the reasoning."""
+    """A constraint on the output. Set exactly one field. In a chat it applies to the answer, not to the reasoning."""
 
-    json: Mapping[str, Any] | None = None  # a JSON schema
-    json_object: bool = False
+    json: Mapping[str, Any] | None = None  # A JSON schema.
+    json_object: bool = False  # True asks for any JSON object.
     regex: str | None = None
     choice: Sequence[str] | None = None
-    grammar: str | None = None  # in llama.cpp's GBNF
+    grammar: str | None = None  # A grammar in llama.cpp's GBNF.
 
     def __post_init__(self) -> None:
-        forms = (self.json, self.json_object or None, self.regex, self.choice, self.grammar)
-        given = [value for value in forms if value is not None]
+        constraints = (self.json, self.json_object or None, self.regex, self.choice, self.grammar)
+        given = [value for value in constraints if value is not None]
         if len(given) != 1:
-            raise _refusal("takes exactly one of json, json_object, regex, choice and grammar")
+            raise _request_error("takes exactly one of json, json_object, regex, choice and grammar")
         if self.choice is not None and (isinstance(self.choice, str) or not self.choice):
-            raise _refusal("needs a list of at least one choice")
+            raise _request_error("needs a list of at least one choice")
         if not isinstance(self.json, Mapping | None):
-            raise _refusal("needs its JSON schema as an object")
-        too_large = _refusal(f"takes a schema, regex, grammar or list of at most {MAX_SCHEMA_CHARACTERS:,} characters")
+            raise _request_error("needs its JSON schema as an object")
+        too_large = _request_error(
+            f"takes a schema, regex, grammar or list of at most {MAX_SCHEMA_CHARACTERS:,} characters"
+        )
+        # The budget refuses a huge value cheaply. The exact size is measured only for one that passes it.
         SizeBudget(MAX_SCHEMA_CHARACTERS, too_large).spend(given[0])
         if len(json.dumps(given[0])) > MAX_SCHEMA_CHARACTERS:
             raise too_large
         for name in ("regex", "grammar"):
-            if text := getattr(self, name):
+            text = getattr(self, name)
+            if text:
                 object.__setattr__(self, name, replace_surrogates(text))
 
 
 class SizeBudget:
-    """Refuses JSON that is too large or too deep before it is written out, and without reading all of it."""
+    """Counts the size of JSON values, and raises `error` as soon as they pass a limit.
 
-    def __init__(self, characters: int, refusal: RequestError) -> None:
-        self._left = characters
-        self._refusal = refusal
+    This refuses a value that is too large or too deep without serialising it, and without reading all of it.
+    """
+
+    def __init__(self, max_characters: int, error: RequestError) -> None:
+        self._characters_left = max_characters
+        self._error = error
 
     def spend(self, value: Value, depth: int = 0) -> Value:
-        """Counts no more characters than the value has as JSON, and returns the value."""
+        """Subtracts a lower bound of the value's length as JSON from the budget, and returns the value."""
         if depth > MAX_NESTING and not isinstance(value, str | int | float):
             raise RequestError(f"a schema may nest {MAX_NESTING} deep", "a schema")
-        self._left -= len(value) + 2 if isinstance(value, str) else 1
-        if self._left < 0:
-            raise self._refusal
+        self._characters_left -= len(value) + 2 if isinstance(value, str) else 1
+        if self._characters_left < 0:
+            raise self._error
         if isinstance(value, Mapping):
             for key, item in value.items():
                 self.spend(key)
@@ -66,5 +73,5 @@ class SizeBudget:
         return value
 
 
-def _refusal(rule: str) -> RequestError:
+def _request_error(rule: str) -> RequestError:
     return RequestError(f"structured output {rule}", "structured_outputs")

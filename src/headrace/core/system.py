@@ -1,4 +1,7 @@
-"""What this process may really use: a container often sees far more cores and memory than it is allowed."""
+"""Finds the cores and memory that this process may really use. A container often sees far more than it is allowed.
+
+`root` is the root of the file system, which tests replace with a folder of their own.
+"""
 
 import os
 import resource
@@ -7,16 +10,21 @@ from pathlib import Path
 
 import psutil
 
+MIN_LAST_LEVEL_CACHE_BYTES = 32 << 20  # This is also the estimate for a system that hides its caches.
+
 
 def usable_threads(root: Path = Path("/")) -> int:
-    """One for each physical core in the affinity mask, within the CPU quota."""
+    """Returns the number of physical cores in the affinity mask, limited by the cgroup's CPU quota."""
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or 1
     # Two hardware threads share one core's multipliers and memory path, so the second only adds waiting.
-    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    threads = len({_read(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
-    for group in _control_groups(root, "cpu"):
-        limit = _read(group / "cpu.max") or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+    siblings_file = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = {_read(root / siblings_file.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)}
+    threads = len(cores)
+    for cgroup in _cgroups(root, "cpu"):
+        limit = _read(cgroup / "cpu.max")
+        if not limit:  # Version 1 of cgroups has a file for each of the two numbers.
+            limit = f"{_read(cgroup / 'cpu.cfs_quota_us')} {_read(cgroup / 'cpu.cfs_period_us')}"
         quota, _, period = limit.partition(" ")
         if quota.isdigit() and period.isdigit():
             threads = min(threads, max(1, int(quota) // int(period)))
@@ -24,56 +32,66 @@ def usable_threads(root: Path = Path("/")) -> int:
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """The bytes that could still be taken without swapping or passing a container's limit."""
+    """Returns the bytes that can still be allocated without swapping or passing a container's limit."""
     available = psutil.virtual_memory().available
-    if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+    address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if address_space != resource.RLIM_INFINITY:
         available = min(available, address_space - psutil.Process().memory_info().vms)
-    for group in _control_groups(root, "memory"):
-        if (limit := _memory_limit_of(group)) is not None:
-            # Cached files count against the limit too, but the kernel gives them up when asked.
-            usage = dict(line.split() for line in _read(group / "memory.stat").splitlines())
-            available = min(available, limit - int(usage.get("anon") or usage.get("total_rss") or 0))
+    for cgroup in _cgroups(root, "memory"):
+        limit = _cgroup_memory_limit(cgroup)
+        if limit is not None:
+            # The page cache counts against the limit too, but the kernel reclaims it, so only anonymous memory is used.
+            stats = dict(line.split() for line in _read(cgroup / "memory.stat").splitlines())
+            used = int(stats.get("anon") or stats.get("total_rss") or 0)
+            available = min(available, limit - used)
     return available
 
 
 def memory_limit(root: Path = Path("/")) -> int:
-    """The machine's memory, or its container's limit."""
+    """Returns the machine's memory, or its container's limit if that is lower."""
     limits = [psutil.virtual_memory().total]
-    for group in _control_groups(root, "memory"):
-        if (limit := _memory_limit_of(group)) is not None:
+    for cgroup in _cgroups(root, "memory"):
+        limit = _cgroup_memory_limit(cgroup)
+        if limit is not None:
             limits.append(limit)
     return min(limits)
 
 
 def last_level_cache_bytes(root: Path = Path("/")) -> int:
-    """The last-level caches of the cores that this process may use, together; a guess where the system hides them."""
-    sizes = {}
-    for cpu in os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ():
-        if levels := sorted((root / f"sys/devices/system/cpu/cpu{cpu}/cache").glob("index*")):
+    """Returns the total size of the last-level CPU caches of the cores that this process may use."""
+    if not hasattr(os, "sched_getaffinity"):
+        return MIN_LAST_LEVEL_CACHE_BYTES
+    sizes = {}  # The key is the list of CPUs that share a cache, so each cache counts once.
+    for cpu in os.sched_getaffinity(0):
+        levels = sorted((root / f"sys/devices/system/cpu/cpu{cpu}/cache").glob("index*"))
+        if levels:
             kilobytes = _read(levels[-1] / "size").removesuffix("K")
-            sizes[_read(levels[-1] / "shared_cpu_list")] = int(kilobytes) << 10 if kilobytes.isdigit() else 0
-    return max(sum(sizes.values()), 32 << 20)
+            shared_by = _read(levels[-1] / "shared_cpu_list")
+            sizes[shared_by] = int(kilobytes) * 1024 if kilobytes.isdigit() else 0
+    return max(sum(sizes.values()), MIN_LAST_LEVEL_CACHE_BYTES)
 
 
 def resident_memory() -> int:
     return psutil.Process().memory_info().rss
 
 
-def _memory_limit_of(group: Path) -> int | None:
-    limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+def _cgroup_memory_limit(cgroup: Path) -> int | None:
+    limit = _read(cgroup / "memory.max") or _read(cgroup / "memory.limit_in_bytes")
     return int(limit) if limit.isdigit() else None
 
 
-def _control_groups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's group and those above it, in cgroups version 1 or 2. Any of them may set the limit."""
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """Yields the folders of this process's cgroup and its ancestors, in version 1 or 2. Any of them may set a limit."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            group = Path(path.lstrip("/"))
-            yield from (root / "sys/fs/cgroup" / controllers / level for level in (group, *group.parents))
+            cgroup = Path(path.lstrip("/"))
+            for level in (cgroup, *cgroup.parents):
+                yield root / "sys/fs/cgroup" / controllers / level
 
 
 def _read(path: Path) -> str:
+    """Returns a file's stripped text, or an empty string if it cannot be read."""
     try:
         return path.read_text().strip()
     except OSError:

@@ -1,4 +1,4 @@
-"""Reads the keywords of `LLM.chat`. One that the HTTP API knows never becomes a variable for the template."""
+"""Parses the keywords of `LLM.chat`. A keyword that the HTTP API knows never becomes a variable of the template."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,11 +11,12 @@ from headrace.core.sampling import SamplingParams
 from headrace.text.conversation import Conversation
 from headrace.text.messages import ChatFields
 
-# For each keyword that belongs in SamplingParams, its name there.
-_SAMPLING = {name: name for name in SamplingParams.__dataclass_fields__}
-_SAMPLING |= {alias: name for alias, name in ALIASES.items() if name in _SAMPLING}
-_SAMPLING |= {"max_completion_tokens": "max_tokens", "top_logprobs": "logprobs"}
+# Maps each keyword that belongs in SamplingParams to its name there.
+_SAMPLING_KEYWORDS = {name: name for name in SamplingParams.__dataclass_fields__}
+_SAMPLING_KEYWORDS |= {alias: name for alias, name in ALIASES.items() if name in _SAMPLING_KEYWORDS}
+_SAMPLING_KEYWORDS |= {"max_completion_tokens": "max_tokens", "top_logprobs": "logprobs"}
 
+# Maps each keyword that `LLM.chat` cannot honour to its neutral values.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = UNSUPPORTED | {
     "n": (1,),
     "n_cmpl": (1,),
@@ -25,34 +26,52 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = UNSUPPORTED | {
 }
 del _UNSUPPORTED["documents"]  # It is a variable of the templates that take documents.
 
-_WITHOUT_EFFECT = {
-    "cache_prompt", "metadata", "model", "prediction", "priority", "prompt_cache_key", "prompt_cache_options",
-    "prompt_cache_retention", "request_id", "return_token_ids", "safety_identifier", "service_tier", "store",
-    "stream_options", "user",
-}  # fmt: skip
+# These fields of the HTTP API cannot change the output, so they are accepted and ignored.
+_IGNORED = {
+    "cache_prompt",
+    "metadata",
+    "model",
+    "prediction",
+    "priority",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "request_id",
+    "return_token_ids",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "stream_options",
+    "user",
+}
 
 
-class _Keywords(ChatFields, StructuredOutputFields):
-    pass
+class _ChatKeywords(ChatFields, StructuredOutputFields):
+    """The keywords that `LLM.chat` honours."""
 
 
 def parse_chat_keywords(
     messages: Sequence[Mapping[str, Any]], params: SamplingParams, keywords: Mapping[str, Any], is_streamed: bool
 ) -> tuple[Conversation, SamplingParams]:
-    if misplaced := keywords.keys() & _SAMPLING.keys():
+    """Returns the conversation, and `params` with any structured output that the keywords ask for."""
+    misplaced = keywords.keys() & _SAMPLING_KEYWORDS.keys()
+    if misplaced:
         name = min(misplaced)
-        raise TypeError(f"{name} is not a template variable: pass SamplingParams({_SAMPLING[name]}=...)")
+        raise TypeError(f"{name} is not a template variable: pass SamplingParams({_SAMPLING_KEYWORDS[name]}=...)")
     try:
-        chat = _Keywords.model_validate({**keywords, "messages": messages})
+        chat = _ChatKeywords.model_validate({**keywords, "messages": messages})
     except ValidationError as error:
         raise as_request_error(error) from error
+
     unsupported = _UNSUPPORTED | {"stream": (is_streamed,), "add_generation_prompt": (not chat.continue_final_message,)}
     chat.reject_unsupported(unsupported)
-    known = _Keywords.model_fields.keys() | unsupported.keys() | _WITHOUT_EFFECT
-    variables = {name: value for name, value in keywords.items() if name not in known}
-    chat.chat_template_kwargs = variables | chat.chat_template_kwargs
-    if structure := chat.structure():
+    known = _ChatKeywords.model_fields.keys() | unsupported.keys() | _IGNORED
+    template_kwargs = {name: value for name, value in keywords.items() if name not in known}
+    chat.chat_template_kwargs = template_kwargs | chat.chat_template_kwargs
+
+    structured_outputs = chat.to_structured_outputs()
+    if structured_outputs:
         if params.structured_outputs:
             raise RequestError("only one format of output can be asked for", "response_format")
-        params = params.with_checked(structured_outputs=structure)
+        params = params.with_checked(structured_outputs=structured_outputs)
     return chat.conversation(), params

@@ -1,4 +1,4 @@
-"""A model's own sampling defaults."""
+"""A model's own sampling defaults and EOS tokens, from its generation_config.json."""
 
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ from headrace.text.tokenizer import Tokenizer
 
 
 class GenerationDefaults(BaseModel):
+    """The fields of generation_config.json that Headrace uses."""
+
     eos_token_id: int | list[int] | None = None
     temperature: float | None = None
     top_k: int | None = None
@@ -26,24 +28,26 @@ class GenerationDefaults(BaseModel):
         path = folder / "generation_config.json"
         defaults = validate_file_contents(GenerationDefaults, read_json(path, optional=True), path)
         try:
-            SamplingParams(**defaults._sampling())
+            SamplingParams(**defaults._sampling_fields())
         except RequestError as error:
             raise LoadError(f"{path}: {error}") from error
         return defaults
 
     def eos_token_ids(self, config: ModelConfig, template: ChatTemplate, tokenizer: Tokenizer) -> set[int]:
-        """Those that any of the model's files names. Some releases have the end of a turn in only one."""
-        endings = (
-            config.eos_token_id,
-            self.eos_token_id,
-            tokenizer.token_id(template.special_tokens.get("eos_token", "")),
-        )
-        listed = [token for ids in endings if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
-        return {token for token in listed if 0 <= token < config.vocab_size}
+        """Returns the EOS tokens from all of the model's files. Some releases name the end of a turn in only one."""
+        tokenizer_eos = tokenizer.token_id(template.special_tokens.get("eos_token", ""))
+        tokens: list[int] = []
+        for listed in (config.eos_token_id, self.eos_token_id, tokenizer_eos):
+            if isinstance(listed, list):
+                tokens += listed
+            elif listed is not None:
+                tokens.append(listed)
+        return {token for token in tokens if 0 <= token < config.vocab_size}
 
     def fill(self, params: SamplingParams) -> SamplingParams:
-        missing = {name: value for name, value in self._sampling().items() if getattr(params, name) is None}
+        """Returns `params` with these defaults in the fields that the request left as None."""
+        missing = {name: value for name, value in self._sampling_fields().items() if getattr(params, name) is None}
         return params.with_checked(**missing)
 
-    def _sampling(self) -> dict[str, Any]:
+    def _sampling_fields(self) -> dict[str, Any]:
         return self.model_dump(exclude={"eos_token_id"}, exclude_none=True)

@@ -1,4 +1,4 @@
-"""The Python interface: generate and stream without a server."""
+"""The Python interface for offline inference: generate and stream without a server."""
 
 import gc
 import weakref
@@ -18,12 +18,12 @@ from headrace.service.local import LocalService
 from headrace.service.service import GenerationJob
 from headrace.text.output import Output
 
-Prompt = str | Sequence[int]
-Message = Mapping[str, Any]
+PromptInput = str | Sequence[int]
+MessageInput = Mapping[str, Any]
 
 
 class LLM:
-    """A model in this process. Calls from several threads are batched together.
+    """A model that runs in this process. Calls from several threads are batched together.
 
     `model` is a hub name or a folder. The keywords are the flags of `headrace serve` that concern the model,
     with underscores; docs/usage.md lists them.
@@ -31,53 +31,58 @@ class LLM:
 
     def __init__(self, model: str | Path, **options: Any) -> None:
         try:
-            self._running: LocalService | None = LocalService(model, Options(**options))
+            self._open_service: LocalService | None = LocalService(model, Options(**options))
         except ValidationError as error:
             raise LoadError(describe_validation_error(error)) from error
-        self._close = weakref.finalize(self, self._service.close)
+        self._close_service = weakref.finalize(self, self._service.close)
         self.max_model_len = self._service.max_model_len
 
     @property
     def _service(self) -> LocalService:
-        if not self._running:
+        if not self._open_service:
             raise EngineError("the model has been closed")
-        return self._running
+        return self._open_service
 
-    def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Output:
+    def generate(self, prompt: PromptInput, params: SamplingParams | None = None) -> Output:
         """Continues a text or a list of token ids."""
         return self.generate_batch([prompt], params)[0]
 
     def generate_batch(
-        self, prompts: Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+        self, prompts: Sequence[PromptInput], params: SamplingParams | Sequence[SamplingParams] | None = None
     ) -> list[Output]:
         """Continues several prompts at once, with one set of parameters or a set for each."""
         if isinstance(prompts, str):
             raise TypeError("generate_batch takes a list of prompts; use generate for one")
-        each = params if isinstance(params, Sequence) else [params] * len(prompts)
-        return self._gather([self._completion(prompt, own) for prompt, own in zip(prompts, each, strict=True)])
+        params_list = params if isinstance(params, Sequence) else [params] * len(prompts)
+        jobs = [self._completion_job(*pair) for pair in zip(prompts, params_list, strict=True)]
+        return self._run_to_completion(jobs)
 
-    def chat(self, messages: Sequence[Message], params: SamplingParams | None = None, **fields: Any) -> Output:
-        """The assistant's next turn. Messages, `tools`, `tool_choice` and `response_format` are as in OpenAI's API.
+    def chat(self, messages: Sequence[MessageInput], params: SamplingParams | None = None, **fields: Any) -> Output:
+        """Generates the assistant's next turn.
 
-        A keyword that the API does not have is a variable for the template.
+        The messages, `tools`, `tool_choice` and `response_format` are as in OpenAI's API. A keyword that the API does
+        not have is passed to the chat template as a variable.
         """
-        return self._gather([self._turn(messages, params, fields, is_streamed=False)])[0]
+        job = self._chat_job(messages, params, fields, is_streamed=False)
+        return self._run_to_completion([job])[0]
 
-    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Generator[Output, None, None]:
-        """As `generate`, in pieces. Closing the iterator, or dropping it, cancels the request."""
-        return (piece for _, piece in self._pieces([self._completion(prompt, params)]))
+    def stream(self, prompt: PromptInput, params: SamplingParams | None = None) -> Generator[Output, None, None]:
+        """Like `generate`, but yields the output as deltas. Closing or dropping the iterator aborts the request."""
+        job = self._completion_job(prompt, params)
+        return (delta for _, delta in self._iter_deltas([job]))
 
     def stream_chat(
-        self, messages: Sequence[Message], params: SamplingParams | None = None, **fields: Any
+        self, messages: Sequence[MessageInput], params: SamplingParams | None = None, **fields: Any
     ) -> Generator[Output, None, None]:
-        """As `chat`, in pieces."""
-        return (piece for _, piece in self._pieces([self._turn(messages, params, fields, is_streamed=True)]))
+        """Like `chat`, but yields the output as deltas."""
+        job = self._chat_job(messages, params, fields, is_streamed=True)
+        return (delta for _, delta in self._iter_deltas([job]))
 
     def close(self) -> None:
         """Stops the engine and frees its memory. Requests that are still running raise EngineError."""
-        self._close()
-        self._running = None
-        gc.collect()  # the prefix tree's nodes point both ways
+        self._close_service()
+        self._open_service = None
+        gc.collect()  # The radix tree's nodes form reference cycles, which only the collector frees.
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
 
@@ -87,35 +92,42 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _completion(self, prompt: Prompt, params: SamplingParams | None) -> GenerationJob:
-        return GenerationJob(self._service.input_processor.raw(prompt), params or SamplingParams())
+    def _completion_job(self, prompt: PromptInput, params: SamplingParams | None) -> GenerationJob:
+        return GenerationJob(self._service.input_processor.process_prompt(prompt), params or SamplingParams())
 
-    def _turn(
-        self, messages: Sequence[Message], params: SamplingParams | None, fields: Mapping[str, Any], is_streamed: bool
+    def _chat_job(
+        self,
+        messages: Sequence[MessageInput],
+        params: SamplingParams | None,
+        fields: Mapping[str, Any],
+        is_streamed: bool,
     ) -> GenerationJob:
         conversation, params = parse_chat_keywords(messages, params or SamplingParams(), fields, is_streamed)
-        return GenerationJob(self._service.input_processor.chat(conversation), params)
+        return GenerationJob(self._service.input_processor.process_chat(conversation), params)
 
-    def _gather(self, jobs: list[GenerationJob]) -> list[Output]:
+    def _run_to_completion(self, jobs: list[GenerationJob]) -> list[Output]:
         outputs = [Output() for _ in jobs]
-        for index, piece in self._pieces(jobs):
-            outputs[index].extend(piece)
+        for index, delta in self._iter_deltas(jobs):
+            outputs[index].extend(delta)
         return outputs
 
-    def _pieces(self, jobs: list[GenerationJob]) -> Generator[tuple[int, Output], None, None]:
-        arrived: SimpleQueue[tuple[int, Output | EngineError]] = SimpleQueue()
-        cancel, unfinished = self._service.start(jobs, lambda index, piece: arrived.put((index, piece))), len(jobs)
-        begun: set[int] = set()
+    def _iter_deltas(self, jobs: list[GenerationJob]) -> Generator[tuple[int, Output], None, None]:
+        """Starts the jobs, and yields each delta with its job's index. Leaving early aborts the unfinished jobs."""
+        queue: SimpleQueue[tuple[int, Output | EngineError]] = SimpleQueue()
+        abort = self._service.start(jobs, lambda index, delta: queue.put((index, delta)))
+        num_unfinished = len(jobs)
+        started: set[int] = set()
         try:
-            while unfinished:
-                index, piece = arrived.get()
-                if isinstance(piece, EngineError):
-                    raise piece
-                if index not in begun:
-                    begun.add(index)
-                    piece.prompt_token_ids = jobs[index].prompt.tokens.tolist()
-                    piece.prompt_logprobs = list(piece.prompt_logprobs)
-                unfinished -= piece.finish_reason is not None
-                yield index, piece
+            while num_unfinished:
+                index, delta = queue.get()
+                if isinstance(delta, EngineError):
+                    raise delta
+                if index not in started:
+                    started.add(index)
+                    delta.prompt_token_ids = jobs[index].prompt.tokens.tolist()
+                    delta.prompt_logprobs = list(delta.prompt_logprobs)
+                if delta.finish_reason is not None:
+                    num_unfinished -= 1
+                yield index, delta
         finally:
-            cancel()
+            abort()

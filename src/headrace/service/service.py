@@ -109,9 +109,8 @@ class Service(ABC):
 
     def _set_limits(self, max_model_len: int, sight: MultimodalProcessor | None, image_tokens: int) -> None:
         """Once it is known what there is memory for."""
-        self.input_processor.max_model_len = max_model_len
-        if sight:
-            self.input_processor.multimodal = MultimodalPrompts(sight, self.tokenizer, self._sources, image_tokens)
+        multimodal = MultimodalPrompts(sight, self.tokenizer, self._sources, image_tokens) if sight else None
+        self.input_processor.set_limits(max_model_len, multimodal)
 
     def _grammar(self, job: GenerationJob, call: _SharedJobState) -> str | None:
         structure = job.params.structured_outputs

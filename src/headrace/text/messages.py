@@ -79,7 +79,7 @@ class ThinkingPart(RequestModel):
     """As clients keep the reasoning of other providers' models."""
 
     type: Literal["thinking", "redacted_thinking", "reasoning"]
-    thinking: Annotated[FailFastList[TextPart], string_as_list(TextPart, type="text", text="")] = []
+    thinking: Annotated[FailFastList[TextPart], string_as_list(TextPart, "text", type="text")] = []
     text: str = ""
 
     def read(self) -> str:
@@ -124,7 +124,7 @@ class ChatToolCall(RequestModel):
 
 class ChatMessage(RequestModel):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[FailFastList[ChatPart], string_as_list(ChatPart, type="text", text="")] = []
+    content: Annotated[FailFastList[ChatPart], string_as_list(ChatPart, "text", type="text")] = []
     refusal: str = ""
     audio: Json | None = None
     reasoning_content: str = ""

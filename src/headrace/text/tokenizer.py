@@ -30,7 +30,7 @@ class Tokenizer:
         except Exception as error:  # the library raises nothing narrower
             raise LoadError(f"{path} is not a valid tokenizer: {error}") from error
         self._added = self.backend.get_added_tokens_decoder()
-        self.special_tokens = frozenset(index for index, token in self._added.items() if token.special)
+        self.special_token_ids = frozenset(index for index, token in self._added.items() if token.special)
         # Vocabularies also add runs of whitespace and rare words, which are text like any other.
         markers = [t for t in self._added.values() if t.special or re.fullmatch(r"[<\[].*[>\]]", t.content)]
         self._marker = re.compile(_any_of(sorted(token.content for token in markers)) if markers else "(?!)")
@@ -44,7 +44,7 @@ class Tokenizer:
         self.adds_leading_space = self.decode(self.encode("a")) == " a"
         self.reasoning_token_ids = self.token_id("<think>"), self.token_id("</think>")
         vocabulary = self.backend.get_vocab()
-        self.size, self.max_token_length = max(vocabulary.values()) + 1, max(map(len, vocabulary))
+        self.vocab_size, self.max_token_length = max(vocabulary.values()) + 1, max(map(len, vocabulary))
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         """Markers become their tokens, unless `guard` has been over them. `framed` adds the model's BOS and such."""
@@ -90,7 +90,7 @@ class Tokenizer:
         return opening in ending and self.decode(ending).rstrip().endswith("<think>")
 
     def is_special(self, token: int) -> bool:
-        return token in self.special_tokens
+        return token in self.special_token_ids
 
     def token_bytes(self, token: int) -> bytes:
         """May be part of a character. A model's vocabulary is padded past the tokenizer's with empty tokens."""

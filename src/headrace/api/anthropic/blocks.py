@@ -53,7 +53,7 @@ _DocumentPart = Annotated[TextBlock | ImageBlock, Field(discriminator="type")]
 
 class ContentSource(RequestModel):
     type: Literal["content"]
-    content: Annotated[FailFastList[_DocumentPart], string_as_list(_DocumentPart, type="text", text="")]
+    content: Annotated[FailFastList[_DocumentPart], string_as_list(_DocumentPart, "text", type="text")]
 
 
 _DocumentSource = TextSource | ContentSource | UnknownItem
@@ -121,7 +121,7 @@ ContentBlock = Annotated[_ContentBlock, Field(discriminator="type"), wrap_unknow
 class ToolResultBlock(RequestModel):
     type: Literal["tool_result", "mcp_tool_result"]
     tool_use_id: str = ""
-    content: Annotated[FailFastList[ContentBlock], string_as_list(ContentBlock, type="text", text="")] = []
+    content: Annotated[FailFastList[ContentBlock], string_as_list(ContentBlock, "text", type="text")] = []
     is_error: bool = False
     status: str = "completed"
 

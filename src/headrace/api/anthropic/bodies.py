@@ -48,7 +48,7 @@ class OutputConfig(RequestModel):
 
 class MessagesBody(GenerationBody):
     messages: Annotated[FailFastList[MessageParam], Field(max_length=MAX_MESSAGES)]
-    system: Annotated[FailFastList[TextBlock], string_as_list(TextBlock, text="")] = []
+    system: Annotated[FailFastList[TextBlock], string_as_list(TextBlock, "text")] = []
     max_tokens: int | None = None
     stop_sequences: FailFastList[str] = []
     tools: Annotated[FailFastList[OfferedTool], Field(max_length=MAX_TOOLS)] = []

@@ -28,7 +28,7 @@ class MessageOutputConfig(RequestModel):
 
 class MessageParam(RequestModel):
     role: Role
-    content: Annotated[FailFastList[Block], string_as_list(Block, type="text", text="")] = []
+    content: Annotated[FailFastList[Block], string_as_list(Block, "text", type="text")] = []
     clear_at: Literal["next_user_message", "never"] = "never"  # This and the next are for a system message.
     output_config: MessageOutputConfig | None = None
 

@@ -30,7 +30,7 @@ class MessagesHandler(GenerationHandler[MessagesBody]):
 
     def make_jobs(self) -> list[GenerationJob]:
         params = self.body.sampling()
-        return [GenerationJob(self.service.input_processor.chat(self.body.conversation()), params)]
+        return [GenerationJob(self.service.input_processor.process_chat(self.body.conversation()), params)]
 
     def whole(self, outputs: OutputsByJob) -> Json:
         return self._message() | _ending(outputs[0]) | {"content": [*map(_block, self._shown(outputs[0]))]}
@@ -95,7 +95,7 @@ class MessagesHandler(GenerationHandler[MessagesBody]):
 
 
 def count_tokens(service: Service, body: MessagesBody) -> Json:
-    return {"input_tokens": len(service.input_processor.chat(body.conversation(), count_only=True).tokens)}
+    return {"input_tokens": len(service.input_processor.process_chat(body.conversation(), count_only=True).tokens)}
 
 
 def _ending(reply: Output) -> Json:

@@ -68,7 +68,7 @@ class OpenAIBody(GenerationBody, StructuredOutputFields):
         """The parameters of each of the n choices. With a seed, each has its own stream of random numbers."""
         self.reject_unsupported(UNSUPPORTED)
         self._refuse_other_sampling()
-        params = self.params(structured_outputs=self.structure(), **own)
+        params = self.params(structured_outputs=self.to_structured_outputs(), **own)
         return [params.for_choice(index) for index in range(self.n)]
 
     def _refuse_other_sampling(self) -> None:

@@ -20,7 +20,7 @@ class ChatHandler(ChoicesHandler[ChatBody]):
         choices = body.choices(max_tokens=limit, logprobs=body.top_logprobs if body.logprobs else None)
         body.reject_unsupported({"add_generation_prompt": (not body.continue_final_message,)})
         self._calls: list[list[str]] = [[] for _ in choices]  # the ids of each one's so far
-        return self.jobs_of([self.service.input_processor.chat(body.conversation())], choices)
+        return self.jobs_of([self.service.input_processor.process_chat(body.conversation())], choices)
 
     def choice(self, index: int, piece: Output, is_first: bool) -> Json:
         text, calls = piece.text, piece.tool_calls

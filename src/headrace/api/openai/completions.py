@@ -24,7 +24,7 @@ class CompletionHandler(ChoicesHandler[CompletionBody]):
         wanted = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
         choices = body.choices(logprobs=body.logprobs, prompt_logprobs=max(wanted, default=None))
         prompts = [
-            self.service.input_processor.raw(prompt, add_special_tokens=body.add_special_tokens)
+            self.service.input_processor.process_prompt(prompt, add_special_tokens=body.add_special_tokens)
             for prompt in body.prompts
         ]
         if body.echo:

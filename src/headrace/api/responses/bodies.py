@@ -46,7 +46,7 @@ def _count_namespaced(tools: Any) -> Any:
 
 class ResponsesBody(GenerationBody):
     input: Annotated[
-        FailFastList[InputItem], Field(max_length=MAX_MESSAGES), string_as_list(InputItem, role="user", content="")
+        FailFastList[InputItem], Field(max_length=MAX_MESSAGES), string_as_list(InputItem, "content", role="user")
     ]
     instructions: str | None = None
     max_output_tokens: Annotated[int, Field(ge=-1)] | None = None

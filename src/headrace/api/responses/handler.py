@@ -46,7 +46,7 @@ class ResponsesHandler(GenerationHandler[ResponsesBody]):
         self._tools = [as_sent(tool) for tool in self.body.tools]  # They may be large, and this is off the event loop.
         self._echoed = self.body.model_dump(include=_ECHOED)
         params = self.body.sampling()
-        return [GenerationJob(self.service.input_processor.chat(self.body.conversation()), params)]
+        return [GenerationJob(self.service.input_processor.process_chat(self.body.conversation()), params)]
 
     async def respond(self, request: Request) -> Response:
         try:

@@ -35,7 +35,7 @@ class InputImage(RequestModel):
 
 _Part = InputText | InputImage | RefusalPart | UnknownPart
 InputPart = Annotated[_Part, Field(discriminator="type"), wrap_unknown_types(_Part)]
-InputContent = Annotated[FailFastList[InputPart], string_as_list(InputPart, type="input_text", text="")]
+InputContent = Annotated[FailFastList[InputPart], string_as_list(InputPart, "text", type="input_text")]
 
 
 def _read(content: list[InputPart]) -> Content:
