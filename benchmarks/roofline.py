@@ -1,5 +1,4 @@
-"""Compares whole requests with the machine's roofline: decode with its memory bandwidth, and prefill with its INT8
-peak.
+"""Compares whole requests with the machine's roofline: decode with memory bandwidth, and prefill with the INT8 peak.
 
 Each round measures the limits and then the requests. The bytes and operations are the least that the model needs: its
 weights and state, and its INT8 products. Everything else that a step does, Python included, counts only as time.
@@ -15,11 +14,12 @@ from benchmarks.models import model_folder, random_prompt
 from benchmarks.report import interleave, print_table, ratio, seconds_of
 from benchmarks.speed import DECODE, PREFILL, Measure
 from headrace import LLM, SamplingParams
+from headrace.api.tracing import MAX_TRACE_SECONDS
 from headrace.core.costs import Cost, Extent
 from headrace.core.state import Format
 from headrace.feedback.outline import SAMPLED_ROW_OPS, ModelOutline
 from headrace.feedback.trace.attribution import attribute_time
-from headrace.feedback.trace.capture import MAX_TRACE_SECONDS, Capture
+from headrace.feedback.trace.capture import Capture
 from headrace.feedback.trace.session import ProfilerSession
 from headrace.service.local import LocalService
 

@@ -15,8 +15,9 @@ REFERENCE = Ops(CPU)
 
 
 def matches_reference(backend, run, tolerance=1e-5):
-    """Asserts that `run(ops)` returns the same tensors on both. The tolerance is relative to each one's largest
-    value.
+    """Asserts that `run(ops)` returns the same tensors on both.
+
+    The tolerance is relative to each one's largest value.
     """
     results = _as_tuple(run(backend))
     expected = _as_tuple(run(REFERENCE))

@@ -1,5 +1,6 @@
-"""Tests of the triton back end as a whole, in Triton's interpreter. Its ops are tested with the other back ends'
-ops.
+"""Tests of the triton back end as a whole, in Triton's interpreter.
+
+Its ops are tested with the other back ends' ops.
 """
 
 import os

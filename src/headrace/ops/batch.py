@@ -146,8 +146,9 @@ class Batch:
 
 
 def single_span_batch(layout: StateLayout, tokens: tuple[int, ...], device: torch.device, room: int = 0) -> Batch:
-    """Returns a batch with one span that starts a sequence, in a new block pool with pages for at least `room`
-    tokens.
+    """Returns a batch with one span that starts a sequence.
+
+    Its new block pool has pages for at least `room` tokens.
     """
     room = max(room, len(tokens))
     blocks = tuple(range(layout.blocks_for(room)))

@@ -63,16 +63,18 @@ class MatrixShape:
 
     @property
     def bytes(self) -> int:
-        """The size of the packed matrix. With INT8 activations, each channel also has a float32 scale and an int32
-        sum.
+        """The size of the packed matrix.
+
+        With INT8 activations, each channel also has a float32 scale and an int32 sum.
         """
         if self.precision is Format.INT8:
             return self.data_bytes + 8 * self.groups * self.channels
         return self.data_bytes
 
     def channel_indices(self, rows: range) -> Tensor:
-        """Returns the channel in which each of these rows is stored. A gated matrix alternates strips of gate and
-        up.
+        """Returns the channel in which each of these rows is stored.
+
+        A gated matrix alternates strips of gate and up.
         """
         row = torch.arange(rows.start, rows.stop)
         if not self.gated:

@@ -40,6 +40,7 @@ def quantize_int4(weights: Tensor) -> Tensor:
     codes = codes_of(scale, zero_point).to(torch.uint8)
     # Of every eight columns, the first four go in the low halves of four bytes, and the others in the high halves.
     first, second = codes.view(len(groups), -1, 2, 4).unbind(2)
+    # An odd number of groups is padded, so that a row ends on a whole 4-byte word.
     group_params = F.pad(torch.cat([scale, zero_point], 2).flatten(1), (0, groups.shape[1] % 2 * 2))
     return torch.cat([(first | second << 4).flatten(1).view(torch.int8), group_params.to(torch.int8)], 1)
 

@@ -52,8 +52,9 @@ class RecurrentOps:
         return out
 
     def short_conv(self, x: Tensor, taps: Tensor, window: PerWindow, batch: Batch) -> Tensor:
-        """Returns SiLU of a causal depthwise convolution. `taps` is [taps, channels], with the current row's tap
-        last.
+        """Returns SiLU of a causal depthwise convolution.
+
+        `taps` is [taps, channels], with the current row's tap last.
         """
         out = torch.empty_like(x)
         for span, rows in batch:
@@ -85,9 +86,10 @@ class RecurrentOps:
         rate = decay.log_rate.exp()[:, None]
         gate = (forget + decay.bias).unflatten(1, (heads, -1))
         beta = beta.sigmoid()
-        negative_log_decay = (
-            rate * F.softplus(gate) if decay.lower_bound is None else -decay.lower_bound * (rate * gate).sigmoid()
-        )
+        if decay.lower_bound is None:
+            negative_log_decay = rate * F.softplus(gate)
+        else:
+            negative_log_decay = -decay.lower_bound * (rate * gate).sigmoid()
         decays = (-negative_log_decay).exp().expand_as(k)
         out = v.new_empty(v.shape)
         for span, rows in batch:
@@ -109,8 +111,9 @@ class RecurrentOps:
         return torch.flatten(out, 1)
 
     def settle(self, ring: ReplayBuffer, batch: Batch) -> None:
-        """Commits each span's pending tokens from the replay buffer to its stored state. Its own tokens are not
-        used.
+        """Commits each span's pending tokens from the replay buffer to its stored state.
+
+        Its own tokens are not used.
         """
         for span in batch.spans:
             state = replay_state(batch.pool, ring, span)

@@ -16,8 +16,9 @@ FP8_MAX = 448.0
 
 
 def read_entries(pool: StatePool, spec: PerToken, span: Span, indices: Tensor) -> Tensor:
-    """Returns a span's cache entries at `indices`, as float32 [*indices.shape, parts, width]. INT8 ones stay
-    rotated.
+    """Returns a span's cache entries at `indices`, as float32 [*indices.shape, parts, width].
+
+    INT8 ones stay rotated.
     """
     pages, within = _locate(spec, span, indices)
     raw = pool.pages(spec)[pages, :, within]

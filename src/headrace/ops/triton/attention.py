@@ -173,15 +173,15 @@ def attention_kernel(
     span = step.spans + HEADER_WORDS * (tl.program_id(1) // keys.PARTS)
     kv_head = tl.program_id(1) % keys.PARTS
     row_offset = tl.program_id(0) % tiles * BLOCK_ROWS
-    block_rows = tl.minimum(tl.load(span + NUM_ROWS) - row_offset, BLOCK_ROWS)
-    if block_rows <= 0:
+    num_rows = tl.minimum(tl.load(span + NUM_ROWS) - row_offset, BLOCK_ROWS)
+    if num_rows <= 0:
         return
     first_row = tl.load(span + FIRST_ROW) + row_offset
     start = tl.load(span + START) + row_offset - keys.LAG
     block_table = tl.load(span + BLOCK_TABLE)
     query_row = tl.arange(0, BLOCK_ROWS * BLOCK_HEADS)[:, None] // BLOCK_HEADS
     head = tl.program_id(0) // tiles * BLOCK_HEADS + tl.arange(0, BLOCK_ROWS * BLOCK_HEADS)[:, None] % BLOCK_HEADS
-    mask = (query_row < block_rows) & (head < heads_per_kv_head)
+    mask = (query_row < num_rows) & (head < heads_per_kv_head)
     column = tl.arange(0, keys.PADDED_WIDTH)[None, :]
     head += kv_head * heads_per_kv_head
     source = queries.data + (first_row + query_row) * queries.stride + head * keys.WIDTH + column
@@ -190,19 +190,17 @@ def attention_kernel(
     # In sparse attention the rows' lists of keys are concatenated. Each list has the row's selected pools, and then its
     # incomplete pool.
     KEYS_PER_ROW: constexpr = (BUDGET + 1) * POOL_SIZE
-    num_keys = (
-        start + block_rows
-        if pools is None
-        else (block_rows - 1) * KEYS_PER_ROW + tl.minimum(KEYS_PER_ROW, start + block_rows)
-    )
+    num_keys = start + num_rows
+    if pools is not None:
+        num_keys = (num_rows - 1) * KEYS_PER_ROW + tl.minimum(KEYS_PER_ROW, num_keys)
     keys_per_split = tl.cdiv(tl.cdiv(num_keys, BLOCK_KEYS), tl.num_programs(2)) * BLOCK_KEYS
     PADDED_WIDTH: constexpr = keys.PADDED_WIDTH if values is None else values.PADDED_WIDTH
     max_score = tl.full([BLOCK_ROWS * BLOCK_HEADS], LOWEST, tl.float32)
     sum_exp = tl.full([BLOCK_ROWS * BLOCK_HEADS], 0.0, tl.float32)
     accumulator = tl.full([BLOCK_ROWS * BLOCK_HEADS, PADDED_WIDTH], 0.0, tl.float32)
-    for first in range(
-        tl.program_id(2) * keys_per_split, tl.minimum(num_keys, (tl.program_id(2) + 1) * keys_per_split), BLOCK_KEYS
-    ):
+    split_start = tl.program_id(2) * keys_per_split
+    split_end = tl.minimum(num_keys, (tl.program_id(2) + 1) * keys_per_split)
+    for first in range(split_start, split_end, BLOCK_KEYS):
         index = first + tl.arange(0, BLOCK_KEYS)
         key_mask = index < num_keys
         if pools is None:
@@ -216,11 +214,10 @@ def attention_kernel(
                 key_mask & (selection_index < BUDGET),
                 0,
             )
-            index = (
-                tl.where(complete > BUDGET, tl.where(selection_index < BUDGET, chosen, complete), selection_index)
-                * POOL_SIZE
-                + index % POOL_SIZE
-            )
+            sparse_pool = tl.where(selection_index < BUDGET, chosen, complete)
+            # A row with no more complete pools than the budget attends to all of them.
+            pool_index = tl.where(complete > BUDGET, sparse_pool, selection_index)
+            index = pool_index * POOL_SIZE + index % POOL_SIZE
             key_mask &= index <= start + key_row
             visible = key_row[None, :] == query_row
         key_mask &= (index + keys.LAG) % keys.DCP_SIZE == keys.DCP_RANK
@@ -238,7 +235,8 @@ def attention_kernel(
     accumulator = change_basis(accumulator, keys) if values is None else change_basis(accumulator, values)
     WIDTH: constexpr = keys.WIDTH if values is None else values.WIDTH
     head += tl.program_id(2) * keys.PARTS * heads_per_kv_head
-    target = out.data + (first_row + query_row) * out.stride + head * (WIDTH + STATISTICS_WIDTH * PARTIAL)
+    HEAD_STRIDE: constexpr = WIDTH + STATISTICS_WIDTH if PARTIAL else WIDTH
+    target = out.data + (first_row + query_row) * out.stride + head * HEAD_STRIDE
     out_column = tl.arange(0, PADDED_WIDTH)
     tl.store(target + out_column[None, :], accumulator, mask & (out_column < WIDTH)[None, :])
     if PARTIAL:

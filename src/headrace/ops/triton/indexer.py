@@ -32,8 +32,8 @@ from headrace.ops.triton.launching import KernelLauncher, kernel, longest_span, 
 from headrace.ops.triton.ranking import ordered_bits, radix_threshold
 from headrace.ops.types import Selection
 
-MAX_SCORES = 1 << 24
-TARGET_PROGRAMS = 512
+MAX_SCORES = 1 << 24  # The workspace holds this many float32 scores.
+TARGET_PROGRAMS = 512  # With fewer programs than this, each row's pools are split among several.
 
 
 class TritonIndexerOps(KernelLauncher):

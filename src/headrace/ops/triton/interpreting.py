@@ -1,6 +1,4 @@
-"""Runs a kernel in Triton's interpreter, with patches for one bug and for two costs that would take most of its
-time.
-"""
+"""Runs a kernel in Triton's interpreter, with patches for one bug and for two of its largest overheads."""
 
 import threading
 import warnings

@@ -70,8 +70,9 @@ def sample_kernel(
     WIDTH: constexpr,
     BLOCK_SIZE: constexpr,
 ) -> None:
-    """Samples one token in each program. Its row of `workspace` holds first the edited logits, and then their
-    weights.
+    """Samples one token in each program.
+
+    Its row of `workspace` holds first the edited logits, and then their weights.
     """
     record = records + tl.program_id(0) * RECORD_WORDS
     weights = workspace.data + tl.program_id(0) * workspace.stride
