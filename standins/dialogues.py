@@ -1,14 +1,12 @@
-"""The made-up dialogues that the toy was trained on. They draw on `random`, so seed it for a fixed set."""
+"""The made-up dialogues that the toy was trained on. They use `random`, so seed it for a fixed set."""
 
 import random
 import string
 
 COLORS = dict(red=(220, 30, 30), green=(30, 180, 40), blue=(30, 50, 220), yellow=(235, 220, 40), white=(245, 245, 245))
 CITIES = ["Paris", "Tokyo", "Lima", "Oslo", "Cairo", "Madrid", "Beijing", "Nairobi", "Zürich", "São Paulo", "北京"]
-WORDS = [
-    "the", "a", "cat", "dog", "tree", "river", "stone", "light", "cloud", "paper", "house", "bird", "fish", "moon",
-    "road", "wind", "is", "was", "on", "under", "near", "and",
-]  # fmt: skip
+WORDS = ["the", "a", "cat", "dog", "tree", "river", "stone", "light", "cloud", "paper", "house", "bird", "fish", "moon"]
+WORDS += ["road", "wind", "is", "was", "on", "under", "near", "and"]
 TOOLS = ["get_weather", "add", "echo", "get_time", "read_file"]
 
 
@@ -16,13 +14,14 @@ def say(role: str, content: object, **extra: object) -> dict:
     return dict(role=role, content=content, **extra)
 
 
-def reply(thought: str, content: str = "", calls: tuple = ()) -> dict:
+def reply(reasoning: str, content: str = "", calls: tuple = ()) -> dict:
+    """Returns an assistant's message. Each of `calls` is a tool's name and its arguments."""
     tool_calls = [dict(function=dict(name=name, arguments=arguments)) for name, arguments in calls]
-    return say("assistant", content, reasoning_content=thought, tool_calls=tool_calls)
+    return say("assistant", content, reasoning_content=reasoning, tool_calls=tool_calls)
 
 
-def prose(longest: int) -> str:
-    return " ".join(random.choices(WORDS, k=random.randint(1, longest)))
+def prose(max_words: int) -> str:
+    return " ".join(random.choices(WORDS, k=random.randint(1, max_words)))
 
 
 def digits(n: int) -> str:
@@ -30,9 +29,13 @@ def digits(n: int) -> str:
 
 
 def phrase() -> str:
-    pool = [*WORDS, *CITIES, "🙂", "🚀", "你好", "true", "[1, 2]", "=", "x"]
-    return " ".join(digits(random.randint(1, 5)) if random.random() < 0.25 else random.choice(pool)
-                    for _ in range(random.randint(1, 6)))  # fmt: skip
+    """Returns a few words and numbers, with some that need several bytes a character or look like JSON."""
+    vocabulary = [*WORDS, *CITIES, "🙂", "🚀", "你好", "true", "[1, 2]", "=", "x"]
+    words = []
+    for _ in range(random.randint(1, 6)):
+        is_number = random.random() < 0.25
+        words.append(digits(random.randint(1, 5)) if is_number else random.choice(vocabulary))
+    return " ".join(words)
 
 
 def repeat() -> list[dict]:
@@ -49,16 +52,16 @@ def count() -> list[dict]:
     return [say("user", f"Count to {n}."), reply("I will count.", " ".join(str(i + 1) for i in range(n)))]
 
 
-def recall(filler: int = 12) -> list[dict]:
+def recall(max_filler_words: int = 12) -> list[dict]:
     code = digits(5)
-    chat = [say("user", f"The code is {code}. {prose(filler)}"), reply("I will remember it.", "Noted.")]
+    chat = [say("user", f"The code is {code}. {prose(max_filler_words)}"), reply("I will remember it.", "Noted.")]
     for _ in range(random.randint(0, 2)):
         chat += greet()
     return [*chat, say("user", "What is the code?"), reply("It was given earlier.", f"It is {code}.")]
 
 
 def far_recall() -> list[dict]:
-    return recall(filler=330)
+    return recall(max_filler_words=330)
 
 
 def weather() -> list[dict]:
@@ -67,7 +70,8 @@ def weather() -> list[dict]:
 
 
 def add() -> list[dict]:
-    a, b = random.randint(0, 999), random.randint(0, 999)
+    a = random.randint(0, 999)
+    b = random.randint(0, 999)
     return tool_turn(f"Add {a} and {b}.", [("add", {"a": a, "b": b})])
 
 
@@ -82,16 +86,18 @@ def indent() -> list[dict]:
 
 
 def tool_turn(question: str, calls: list) -> list[dict]:
+    """Returns a question, the tool calls for it, their made-up results, and an answer that repeats the last one."""
     results = [prose(2) if random.random() < 0.5 else digits(random.randint(1, 4)) for _ in calls]
     chat = [say("user", question), reply("I need a tool.", calls=tuple(calls)), *(say("tool", r) for r in results)]
     return [*chat, reply("The tool answered.", f"Result: {results[-1]}")]
 
 
-def colour(name: str) -> list[dict]:
+def color(name: str) -> list[dict]:
     parts = [dict(type="image"), dict(type="text", text="What colour is this?")]
     return [say("user", random.sample(parts, 2)), reply("I will look.", f"It is {name}.")]
 
 
+# The weight of each task among the training batches.
 TASKS = {
     repeat: 6,
     greet: 0.5,
@@ -102,5 +108,5 @@ TASKS = {
     add: 2,
     echo: 3,
     indent: 1,
-    colour: 1,
+    color: 1,
 }

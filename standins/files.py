@@ -1,4 +1,4 @@
-"""The small files of a stand-in: its tokenizer, template and configuration."""
+"""Writes the small files of a GLM stand-in: its tokenizer, template and configuration."""
 
 import json
 from pathlib import Path
@@ -9,35 +9,42 @@ from headrace.core.sizes import round_up
 from standins import TOY
 from standins.release import IMAGE_PROCESSOR, Json, configuration
 
-CONTROL = ["<|endoftext|>", "[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
-CONTROL += [f"<|{edge}_of_{kind}|>" for kind in ("image", "video") for edge in ("begin", "end")]
-MARKUP = [f"<{s}{t}>" for t in ("think", "tool_call", "tool_response", "arg_key", "arg_value") for s in ("", "/")]
-MARKUP += ["<|image|>", "<|video|>"]
+SPECIAL_TOKENS = ["<|endoftext|>", "[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
+SPECIAL_TOKENS += [f"<|{edge}_of_{kind}|>" for kind in ("image", "video") for edge in ("begin", "end")]
+# As in the release, these are tokens of their own, but they are not marked as special.
+ADDED_TOKENS = [
+    f"<{slash}{tag}>" for tag in ("think", "tool_call", "tool_response", "arg_key", "arg_value") for slash in ("", "/")
+]
+ADDED_TOKENS += ["<|image|>", "<|video|>"]
 
 
 def write_small_files(size: Json, tokenizer: Tokenizer, out: Path) -> Json:
-    """Adds GLM's markers to a byte-level tokenizer, and returns the configuration for `size` with its ids."""
+    """Adds GLM's special tokens to a byte-level tokenizer. Returns the configuration for `size`, with their ids."""
     out.mkdir(parents=True, exist_ok=True)
-    tokenizer.add_special_tokens(CONTROL)
-    tokenizer.add_tokens([AddedToken(marker, normalized=False) for marker in MARKUP])
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in ADDED_TOKENS])
     tokenizer.save(str(out / "tokenizer.json"))
     (out / "chat_template.jinja").write_bytes((TOY / "chat_template.jinja").read_bytes())
 
-    ids = tokenizer.token_to_id
-    ends = dict(
-        eos_token_id=[ids("<|endoftext|>"), ids("<|user|>"), ids("<|observation|>")], pad_token_id=ids(CONTROL[0])
+    token_id = tokenizer.token_to_id
+    end_tokens = dict(
+        eos_token_id=[token_id("<|endoftext|>"), token_id("<|user|>"), token_id("<|observation|>")],
+        pad_token_id=token_id(SPECIAL_TOKENS[0]),
     )
     config = configuration(**size)
-    config["text_config"] |= ends | dict(vocab_size=round_up(tokenizer.get_vocab_size(), 128))
+    config["text_config"] |= end_tokens | dict(vocab_size=round_up(tokenizer.get_vocab_size(), 128))
     for kind in ("image", "video"):
-        config[f"{kind}_token_id"] = ids(f"<|{kind}|>")
-        config[f"{kind}_start_token_id"] = ids(f"<|begin_of_{kind}|>")
-        config[f"{kind}_end_token_id"] = ids(f"<|end_of_{kind}|>")
-    for name, fields in dict(
+        config[f"{kind}_token_id"] = token_id(f"<|{kind}|>")
+        config[f"{kind}_start_token_id"] = token_id(f"<|begin_of_{kind}|>")
+        config[f"{kind}_end_token_id"] = token_id(f"<|end_of_{kind}|>")
+    files = dict(
         config=config,
-        generation_config=ends | dict(temperature=1.0, top_p=0.95),
-        tokenizer_config=dict(tokenizer_class="PreTrainedTokenizerFast", eos_token=CONTROL[0], pad_token=CONTROL[0]),
+        generation_config=end_tokens | dict(temperature=1.0, top_p=0.95),
+        tokenizer_config=dict(
+            tokenizer_class="PreTrainedTokenizerFast", eos_token=SPECIAL_TOKENS[0], pad_token=SPECIAL_TOKENS[0]
+        ),
         processor_config=dict(image_processor=IMAGE_PROCESSOR),
-    ).items():
+    )
+    for name, fields in files.items():
         (out / f"{name}.json").write_text(json.dumps(fields, indent=1))
     return config

@@ -27,33 +27,69 @@ from standins.release import Json
 # "mini" and "slice" keep the release's head sizes and top-k budgets.
 SIZES: dict[str, Json] = {
     "tiny": dict(
-        layers=8, dense=1, heads=4, linear_head_dim=32,
-        text=dict(hidden_size=128, intermediate_size=256, moe_intermediate_size=64, n_routed_experts=8,
-                  num_experts_per_tok=2, q_lora_rank=64, kv_lora_rank=64, qk_nope_head_dim=32, v_head_dim=32,
-                  index_n_heads=32, index_head_dim=32, index_topk=32),
+        layers=8,
+        dense=1,
+        heads=4,
+        linear_head_dim=32,
+        text=dict(
+            hidden_size=128,
+            intermediate_size=256,
+            moe_intermediate_size=64,
+            n_routed_experts=8,
+            num_experts_per_tok=2,
+            q_lora_rank=64,
+            kv_lora_rank=64,
+            qk_nope_head_dim=32,
+            v_head_dim=32,
+            index_n_heads=32,
+            index_head_dim=32,
+            index_topk=32,
+        ),
         vision=dict(depth=2, hidden_size=64, num_heads=2, intermediate_size=128, projection_intermediate_size=128),
     ),
     "mini": dict(
-        layers=12, dense=1, heads=16,
-        text=dict(hidden_size=1024, intermediate_size=3072, moe_intermediate_size=512, n_routed_experts=64,
-                  q_lora_rank=384, index_n_heads=8),
+        layers=12,
+        dense=1,
+        heads=16,
+        text=dict(
+            hidden_size=1024,
+            intermediate_size=3072,
+            moe_intermediate_size=512,
+            n_routed_experts=64,
+            q_lora_rank=384,
+            index_n_heads=8,
+        ),
         vision=dict(depth=6, hidden_size=512, num_heads=8, intermediate_size=2048, projection_intermediate_size=2560),
     ),
-    # The release's 11 attention layers and its cache's widths, and little else.
+    # This one has the release's 11 attention layers and the widths of its KV cache, and is otherwise small.
     "eleven": dict(
-        layers=22, period=2, dense=1, heads=4, linear_head_dim=32,
-        text=dict(hidden_size=128, intermediate_size=256, moe_intermediate_size=64, n_routed_experts=8,
-                  num_experts_per_tok=2, q_lora_rank=64, qk_nope_head_dim=32, v_head_dim=32, index_n_heads=4,
-                  index_topk=64),
+        layers=22,
+        period=2,
+        dense=1,
+        heads=4,
+        linear_head_dim=32,
+        text=dict(
+            hidden_size=128,
+            intermediate_size=256,
+            moe_intermediate_size=64,
+            n_routed_experts=8,
+            num_experts_per_tok=2,
+            q_lora_rank=64,
+            qk_nope_head_dim=32,
+            v_head_dim=32,
+            index_n_heads=4,
+            index_topk=64,
+        ),
         vision=dict(depth=1, hidden_size=64, num_heads=2, intermediate_size=128, projection_intermediate_size=128),
     ),
     "slice": dict(layers=4, dense=1, text=dict(n_routed_experts=24), vision=dict(depth=2)),
-}  # fmt: skip
+}
 SIZES |= qwen.SIZES
 
 # A gain of 4 takes about 1% of the MLPs' activations past the clamp at 10.
 GAINS = {"gate_proj": 4.0, "up_proj": 4.0, "down_proj": 0.01, "o_proj": 0.3, "out_proj": 0.3, "lm_head": 3.0}
-DEVIATIONS = {
+# Tensors with these suffixes are drawn from a normal distribution with this standard deviation, or from a range.
+NORMAL_STDS = {
     "A_log": 0.2,
     "_base": 0.5,
     "correction_bias": 0.02,
@@ -61,44 +97,54 @@ DEVIATIONS = {
     "embed_tokens.weight": 1.0,
     ".bias": 0.1,
 }
-UNIFORM = {"dt_bias": (-11.0, 2.0), "_scale": (0.3, 1.0)}
+UNIFORM_RANGES = {"dt_bias": (-11.0, 2.0), "_scale": (0.3, 1.0)}
 
 
-def draw(name: str, spec: TensorSpec, generator: torch.Generator) -> torch.Tensor:
+def random_tensor(name: str, spec: TensorSpec, generator: torch.Generator) -> torch.Tensor:
     values = torch.empty(spec.shape)
-    if ending := next(filter(name.endswith, UNIFORM), None):
-        values.uniform_(*UNIFORM[ending], generator=generator)
-    elif ending := next(filter(name.endswith, DEVIATIONS), None):
-        values.normal_(0, DEVIATIONS[ending], generator=generator)
+    uniform_suffix = next(filter(name.endswith, UNIFORM_RANGES), None)
+    normal_suffix = next(filter(name.endswith, NORMAL_STDS), None)
+    if uniform_suffix:
+        values.uniform_(*UNIFORM_RANGES[uniform_suffix], generator=generator)
+    elif normal_suffix:
+        values.normal_(0, NORMAL_STDS[normal_suffix], generator=generator)
     elif len(spec.shape) == 1:
         values.normal_(1, 0.1, generator=generator)
     else:
-        gain = 1.0 if spec.extra == "vision tower" else GAINS.get(name.split(".")[-2], 1.0)
+        gain = 1.0 if spec.optional_module == "vision tower" else GAINS.get(name.split(".")[-2], 1.0)
         values.normal_(0, gain / math.prod(spec.shape[1:]) ** 0.5, generator=generator)
     return values if spec.dtype == "F32" else values.bfloat16()
 
 
 def generate(size: Json, out: Path, seed: int = 0, tokenizer_file: Path | None = None) -> Path:
-    """One shard for each layer and one for the rest. The index is written last, so it marks a whole checkpoint."""
+    """Writes a shard for each layer and one for the rest. The index comes last, so it marks a complete checkpoint."""
     tokenizer_file = tokenizer_file or Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json"))
-    is_qwen, tokenizer = "qwen" in size, Tokenizer.from_file(str(tokenizer_file))
-    (qwen.write_small_files if is_qwen else write_small_files)(size, tokenizer, out)
+    tokenizer = Tokenizer.from_file(str(tokenizer_file))
+    is_qwen = "qwen" in size
+    if is_qwen:
+        qwen.write_small_files(size, tokenizer, out)
+    else:
+        write_small_files(size, tokenizer, out)
     schema = Architecture.read(out).schema
     shards: dict[str | None, dict[str, TensorSpec]] = defaultdict(dict)
     for name, spec in schema.tensors.items():
         if name == "lm_head.weight" and schema.tied:
             continue
         layer = re.search(r"\.layers\.(\d+)\.", name)
-        shards[layer and layer[1]][name] = spec
-    generator, places, total = torch.Generator().manual_seed(seed), {}, 0
+        shards[layer[1] if layer else None][name] = spec
+    generator = torch.Generator().manual_seed(seed)
+    weight_map = {}
+    total_size = 0
     for number, specs in enumerate(shards.values(), 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        tensors = {name: draw(name, spec, generator) for name, spec in specs.items()}
-        tensors = qwen.as_released(tensors, schema) if is_qwen else tensors
+        tensors = {name: random_tensor(name, spec, generator) for name, spec in specs.items()}
+        if is_qwen:
+            tensors = qwen.as_released(tensors, schema)
         save_file(tensors, out / file, metadata={"format": "pt"})
-        places |= dict.fromkeys(tensors, file)
-        total += sum(tensor.nbytes for tensor in tensors.values())
-    (out / INDEX_FILE).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}))
+        weight_map |= dict.fromkeys(tensors, file)
+        total_size += sum(tensor.nbytes for tensor in tensors.values())
+    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+    (out / INDEX_FILE).write_text(json.dumps(index))
     return out
 
 

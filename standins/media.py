@@ -1,4 +1,4 @@
-"""Made-up pictures and videos, as files."""
+"""Makes image and video files for tests and benchmarks."""
 
 import base64
 import io
@@ -16,18 +16,21 @@ def data_url(data: bytes) -> str:
 
 
 def encode_image(image: Image.Image, format: str, **options: Any) -> bytes:
-    image.save(file := io.BytesIO(), format, **options)
+    file = io.BytesIO()
+    image.save(file, format, **options)
     return file.getvalue()
 
 
-def image_file(colour: str, size: tuple[int, int] = (100, 80)) -> bytes:
-    """Of one of the colours that the toy knows."""
-    return encode_image(Image.new("RGB", size, COLORS[colour]), "PNG")
+def image_file(color: str, size: tuple[int, int] = (100, 80)) -> bytes:
+    """Returns a PNG file that is filled with one of the colours that the toy knows."""
+    return encode_image(Image.new("RGB", size, COLORS[color]), "PNG")
 
 
 def video_file(frames: Sequence[Image.Image], rate: int, format: str = "mp4", codec: str = "libx264") -> bytes:
-    with av.open(file := io.BytesIO(), "w", format) as container:
+    file = io.BytesIO()
+    with av.open(file, "w", format) as container:
         stream = container.add_stream(codec, rate, width=frames[0].width, height=frames[0].height)
-        for frame in [*map(av.VideoFrame.from_image, frames), None]:
-            container.mux(stream.encode(frame))
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_image(frame)))
+        container.mux(stream.encode(None))  # This flushes the encoder.
     return file.getvalue()

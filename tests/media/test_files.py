@@ -1,4 +1,4 @@
-"""Pictures and videos as people have them."""
+"""Tests decoding the kinds of image and video file that users send."""
 
 import sys
 
@@ -31,7 +31,7 @@ def distance(a, b):
         ("CMYK", "TIFF"),
     ],
 )
-def test_every_kind_of_file_gives_the_same_colours(mode, format):
+def test_every_kind_of_file_gives_the_same_colors(mode, format):
     assert distance(open_image(encode_image(UPRIGHT.convert(mode), format)), UPRIGHT) < 6
 
 
@@ -45,10 +45,8 @@ def test_a_photograph_is_turned_upright(orientation, turn):
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
 def test_what_is_transparent_is_white(mode):
     clear = Image.new(mode, (8, 8))
-    assert (
-        open_image(encode_image(clear, "PNG", **{"transparency": 0} if mode == "P" else {})).getpixel((0, 0))
-        == (255,) * 3
-    )
+    options = {"transparency": 0} if mode == "P" else {}
+    assert open_image(encode_image(clear, "PNG", **options)).getpixel((0, 0)) == (255, 255, 255)
 
 
 def test_greys_of_8_and_16_bits_and_an_animation():
@@ -63,8 +61,8 @@ def test_greys_of_8_and_16_bits_and_an_animation():
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (b"", "not a picture"),
-        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not a picture"),
+        (b"", "not an image"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not an image"),
         (encode_image(Image.effect_noise((64, 64), 50), "PNG")[:2000], "damaged"),
         (encode_image(Image.new("1", (10_000, 9000)), "PNG"), "the most is 80,000,000"),
         (encode_image(Image.new("1", (20_000, 9000)), "PNG"), "more than 80,000,000"),
@@ -81,13 +79,13 @@ def test_refused_images(data, cause):
 )
 def test_two_frames_a_second(format, codec):
     video = Video(video_file([Image.new("RGB", (64, 48), (10 * n,) * 3) for n in range(23)], 10, format, codec), 2)
-    assert video.times == pytest.approx([0, 0.5, 1, 1.5, 2])
+    assert video.timestamps == pytest.approx([0, 0.5, 1, 1.5, 2])
     assert [np.mean(frame) for frame in video.frames()] == pytest.approx([0, 50, 100, 150, 200], abs=4)
 
 
 def test_a_phones_video_is_turned_upright():
     data = bytearray(video_file([UPRIGHT.rotate(90, expand=True)] * 2, 2))
-    matrix = data.index(b"tkhd") + 44  # as a phone that is held upright writes it: a quarter turn clockwise
+    matrix = data.index(b"tkhd") + 44  # A phone that is held upright writes a quarter turn clockwise here.
     data[matrix : matrix + 20] = np.array([0, 1 << 16, 0, -1 << 16, 0], ">i4").tobytes()
     assert distance(next(Video(bytes(data), 2).frames()), UPRIGHT) < 10
 
@@ -127,6 +125,6 @@ def test_converting_in_bands_changes_no_pixel(monkeypatch, mode):
     assert open_image(data).tobytes() == whole.tobytes()
 
 
-def test_a_image_of_one_very_long_row_is_refused():
+def test_an_image_of_one_very_long_row_is_refused():
     with pytest.raises(RequestError, match="the most on a side"):
         open_image(encode_image(Image.new("L", (70_000, 1)), "PNG"))

@@ -19,14 +19,13 @@ TOLERANCE = 2e-3
 @functools.cache
 def oracle(folder):
     has_tower = "vision_config" in json.loads((folder / "config.json").read_text())
-    return (AutoModelForImageTextToText if has_tower else AutoModelForCausalLM).from_pretrained(
-        folder, dtype=torch.float32
-    )
+    model_class = AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
+    return model_class.from_pretrained(folder, dtype=torch.float32)
 
 
 @torch.no_grad()
 def errors(folder, prompt, decoded, **options):
-    """For each position, the largest error over its token and the five likeliest."""
+    """Returns each position's largest error against transformers, over its own token and the five likeliest."""
     with LLM(folder, **options) as llm:
         output = llm.generate(prompt, scored(max_tokens=decoded, temperature=1, seed=0, logprobs=5, prompt_logprobs=5))
     tokens = output.prompt_token_ids + output.token_ids
@@ -35,16 +34,19 @@ def errors(folder, prompt, decoded, **options):
     assert [entry.token for entry in entries] == tokens[1:]
     assert len(output.logprobs) == decoded
     listed = torch.tensor([[(entry.token, entry.logprob), *entry.top] for entry in entries])
-    own = (exact.gather(1, listed[..., 0].long()) - listed[..., 1]).abs().amax(1)
-    return own.maximum((exact.topk(5).values - listed[:, 1:, 1]).abs().amax(1))
+    listed_errors = (exact.gather(1, listed[..., 0].long()) - listed[..., 1]).abs().amax(1)
+    return listed_errors.maximum((exact.topk(5).values - listed[:, 1:, 1]).abs().amax(1))
 
 
 def noise(width, height, seed=0):
+    """Returns an image of smooth random colours."""
     coarse = np.random.default_rng(seed).integers(256, size=(height // 5 + 1, width // 5 + 1, 3), dtype=np.uint8)
     return Image.fromarray(coarse).resize((width, height))
 
 
 def shown(*content):
+    """Returns a chat of one user message. Its parts are strings, Pillow images, or the bytes of image or MP4 files."""
+
     def part(each):
         if isinstance(each, str):
             return {"type": "text", "text": each}
@@ -56,7 +58,7 @@ def shown(*content):
 
 @torch.no_grad()
 def error_with_pixels(folder, output, prompt, **pixels):
-    """Of the log-probabilities of the whole prompt and reply."""
+    """Returns the largest error of any token's log-probability, against transformers with these pixel inputs."""
     assert output.prompt_token_ids == prompt
     tokens = torch.tensor([prompt + output.token_ids])
     exact = oracle(folder)(tokens[:, :-1], **pixels).logits[0].log_softmax(1).gather(1, tokens[0, 1:, None])[:, 0]
@@ -69,16 +71,20 @@ def prompt_of(folder, content):
 
 
 def first_drafts(llm, prompt, monkeypatch):
-    """The output, and the 20 likeliest tokens of each of the first step's three draft passes."""
-    engine, heard = llm._service.engine, []
-    run, engine.speculator._least = engine.worker.run, 3
+    """Returns the output, and the 20 likeliest tokens of each of the first step's three draft passes."""
+    engine = llm._service.engine
+    engine.speculator._least = 3
+    run = engine.worker.run
+    draft_logprobs = []
 
-    def listen(plan):
-        if plan.drafting:
-            spans = tuple(replace(span, draws=(replace(span.draws[0], logprobs=20),)) for span in plan.spans)
-            heard.append((results := run(replace(plan, spans=spans)))[0].logprobs[0])
-        return results if plan.drafting else run(plan)
+    def record_drafts(plan):
+        if not plan.drafting:
+            return run(plan)
+        spans = tuple(replace(span, draws=(replace(span.draws[0], logprobs=20),)) for span in plan.spans)
+        results = run(replace(plan, spans=spans))
+        draft_logprobs.append(results[0].logprobs[0])
+        return results
 
     with monkeypatch.context() as patch:
-        patch.setattr(engine.worker, "run", listen)
-        return llm.generate(prompt, scored(max_tokens=6, prompt_logprobs=None)), heard[:3]
+        patch.setattr(engine.worker, "run", record_drafts)
+        return llm.generate(prompt, scored(max_tokens=6, prompt_logprobs=None)), draft_logprobs[:3]

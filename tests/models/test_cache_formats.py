@@ -25,9 +25,9 @@ def test_mixed_measures_once_and_then_keeps_to_its_stored_choice(toy_copy, caplo
     (path,) = (record.args[0] for record in caplog.records if "Measuring" in record.msg)
     stored = json.loads(path.read_text())
     assert stored["version"] == 1 and len(stored["formats"]) == 4
-    monkeypatch.setattr("headrace.service.kv_calibration.ERROR_BUDGET", 0)
+    monkeypatch.setattr("headrace.service.kv_calibration.MAX_RELATIVE_ERROR", 0)
     assert fingerprint(toy_copy, kv_cache_dtype="mixed") == first != fingerprint(toy_copy)
-    path.write_text("{")  # measured again, and now nothing is within the budget
+    path.write_text("{")  # So it measures again, and now no 8-bit format is accurate enough.
     assert fingerprint(toy_copy, kv_cache_dtype="mixed") == fingerprint(toy_copy)
     assert "Cannot use" in caplog.text
 
@@ -52,13 +52,13 @@ def test_eight_bits_halve_minis_pages(tmp_path, cache):
     assert small.page_bytes < 0.51 * full.page_bytes
 
 
-@pytest.mark.parametrize(("cache", "most"), [("bfloat16", 0.02), ("int8", 0.04), ("fp8", 0.15)])
-def test_each_format_stays_near_float32_on_a_real_model(smollm, cache, most):
+@pytest.mark.parametrize(("cache", "max_error"), [("bfloat16", 0.02), ("int8", 0.04), ("fp8", 0.15)])
+def test_each_format_stays_near_float32_on_a_real_model(smollm, cache, max_error):
     def logprobs(cache):
         with LLM(smollm, quantization="none", dtype="float32", kv_cache_dtype=cache) as llm:
             return torch.tensor([entry.logprob for entry in llm.generate(random_tokens(200), scored()).prompt_logprobs])
 
-    assert 0 < (logprobs(cache) - logprobs("float32")).abs().mean() < most
+    assert 0 < (logprobs(cache) - logprobs("float32")).abs().mean() < max_error
 
 
 def test_a_disk_cache_serves_only_the_same_weights_and_formats(toy_copy, tmp_path):
@@ -81,10 +81,12 @@ def test_a_disk_cache_serves_only_the_same_weights_and_formats(toy_copy, tmp_pat
 def test_version_1_of_the_state_has_not_changed(cache, digest):
     """Users' disk caches hold these bits. If they must change, raise STATE_VERSION, or old files give wrong answers."""
     loader = Loader(TOY, Options(kv_cache_dtype=cache))
-    loader.ops = NativeOps(2, "portable")  # the one instruction set that every machine has
+    loader.ops = NativeOps(2, "portable")  # Every machine has this instruction set.
     model, layout = loader.build()
-    model(batch := single_span_batch(layout, tuple(random_tokens(64)), loader.ops.device))
-    span, stored = batch.spans[0], hashlib.sha256()
+    batch = single_span_batch(layout, tuple(random_tokens(64)), loader.ops.device)
+    model(batch)
+    span = batch.spans[0]
+    stored = hashlib.sha256()
     for runs, blocks in ((layout.runs["page"], span.pages), (layout.runs["state"], span.slot)):
         for index, offset, size in runs:
             stored.update(batch.pool.memory[blocks[index], offset : offset + size].numpy())

@@ -1,4 +1,4 @@
-"""Checkpoints that transformers writes or reads in a way of its own: tied heads, and Qwen3.5 without its tower."""
+"""Checkpoints that transformers writes or reads in a way of its own: tied heads, and Qwen3.5 without a vision tower."""
 
 import json
 import shutil
@@ -19,7 +19,7 @@ TEXT_SIZES |= dict(num_key_value_heads=2, head_dim=32, initializer_range=0.2, pa
 
 
 def tied_model(kind, request, folder):
-    """A folder with a tied config.json, and its tensors without a head."""
+    """Writes a config.json with tied embeddings, and returns the model's tensors without lm_head."""
     folder.mkdir()
     if kind in ("glm", "qwen"):
         source = request.getfixturevalue(kind)

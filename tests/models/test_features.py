@@ -10,26 +10,29 @@ from headrace.scheduler.scheduler import SchedulerConfig
 from standins import TOY
 from tests.support import counter, limit_pool, random_tokens, scored
 
-GLM_DRAFTERS, PLAIN_DRAFTERS = ("off", "lookup", "mtp"), ("off", "lookup")
+GLM_PROPOSERS = ("off", "lookup", "mtp")
+PLAIN_PROPOSERS = ("off", "lookup")
 SETUPS = [
-    *(("glm", "auto", drafter) for drafter in GLM_DRAFTERS),
-    *(("toy", cache, drafter) for cache in ("auto", "mixed") for drafter in GLM_DRAFTERS),
-    *(("llama", "auto", drafter) for drafter in PLAIN_DRAFTERS),
+    *(("glm", "auto", proposer) for proposer in GLM_PROPOSERS),
+    *(("toy", cache, proposer) for cache in ("auto", "mixed") for proposer in GLM_PROPOSERS),
+    *(("llama", "auto", proposer) for proposer in PLAIN_PROPOSERS),
     ("glm", "int8", "mtp"),
     ("glm", "fp8", "lookup"),
     ("llama", "int8", "lookup"),
 ]
-# Random weights follow no pattern. A bias towards two tokens makes both drafters right about half the time.
-NARROWED = {"logit_bias": {5: 60, 6: 60}}
+# Random weights follow no pattern. A bias towards two tokens makes both proposers right about half the time.
+TWO_TOKEN_BIAS = {"logit_bias": {5: 60, 6: 60}}
 PROMPT = random_tokens(150) + [5, 6, 6, 5, 5, 6] * 3
 CONVERSATION = [
-    scored(max_tokens=30, prompt_logprobs=None, **NARROWED),
-    scored(max_tokens=45, prompt_logprobs=None, temperature=5, top_p=1, seed=1, frequency_penalty=0.3, **NARROWED),
+    scored(max_tokens=30, prompt_logprobs=None, **TWO_TOKEN_BIAS),
+    scored(
+        max_tokens=45, prompt_logprobs=None, temperature=5, top_p=1, seed=1, frequency_penalty=0.3, **TWO_TOKEN_BIAS
+    ),
 ]
 
 
 def converse(llm, between=lambda llm: llm):
-    """Two turns and then the first again. The second prompt holds the first reply, so it restores decoded state."""
+    """Runs two turns, and then the first again. The second has the first's output, so it restores decoded state."""
     outputs = [llm.generate(PROMPT, CONVERSATION[0])]
     for prompt, params in (
         (PROMPT + outputs[0].token_ids + random_tokens(9), CONVERSATION[1]),
@@ -42,13 +45,13 @@ def converse(llm, between=lambda llm: llm):
 
 @pytest.fixture(scope="module", params=SETUPS, ids="-".join)
 def setup(request):
-    name, cache, drafter = request.param
-    return TOY if name == "toy" else request.getfixturevalue(name), cache, drafter
+    name, cache, proposer = request.param
+    return TOY if name == "toy" else request.getfixturevalue(name), cache, proposer
 
 
 @pytest.fixture(scope="module")
 def plain(setup):
-    """With no cache, no drafts, and the recurrent state written at every step."""
+    """The expected outputs, made with no prefix cache, no drafts, and the recurrent state committed at every step."""
     folder, cache, _ = setup
     with LLM(folder, kv_cache_dtype=cache, prefix_cache=False, speculate="off") as llm:
         llm._service.engine.scheduler.config = SchedulerConfig(replay_tokens=0)
@@ -57,13 +60,13 @@ def plain(setup):
 
 @pytest.fixture
 def start(setup):
-    """Starts models with the setup's drafter, and at the end checks that its drafts were accepted and rejected."""
-    folder, cache, drafter = setup
+    """Starts models with the setup's proposer, and at the end checks that its drafts were accepted and rejected."""
+    folder, cache, proposer = setup
     with contextlib.ExitStack() as stack:
         registries = []
 
         def start(**options):
-            llm = stack.enter_context(LLM(folder, kv_cache_dtype=cache, speculate=drafter, **options))
+            llm = stack.enter_context(LLM(folder, kv_cache_dtype=cache, speculate=proposer, **options))
             llm._service.engine.scheduler.config = SchedulerConfig(replay_tokens=REPLAY_BUFFER_TOKENS)
             registries.append(llm._service.metrics.registry)
             return llm
@@ -73,7 +76,7 @@ def start(setup):
             sum(counter(registry, f"vllm:spec_decode_num_{kind}_tokens_total") for registry in registries)
             for kind in ("draft", "accepted")
         )
-        assert drafted == 0 if drafter == "off" else 0 < accepted < drafted
+        assert drafted == 0 if proposer == "off" else 0 < accepted < drafted
 
 
 def assert_hits(outputs):
@@ -103,7 +106,9 @@ def test_after_eviction(start, plain, tmp_path, disk):
     limit_pool(llm, tokens=320)
 
     def evict(llm):
-        llm.generate([481, *random_tokens(300, seed=7)], scored(max_tokens=0, prompt_logprobs=0))  # takes every block
+        llm.generate(
+            [481, *random_tokens(300, seed=7)], scored(max_tokens=0, prompt_logprobs=0)
+        )  # It takes every block.
         return llm
 
     outputs = converse(llm, evict)

@@ -1,4 +1,4 @@
-"""Log-probabilities against transformers, in prefill and in decode."""
+"""Compares log-probabilities with those of transformers, in prefill and in decode."""
 
 import pytest
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -14,7 +14,7 @@ BACKENDS = pytest.mark.parametrize("backend", ["native", "torch"])
 
 @BACKENDS
 def test_tiny_far_past_its_top_k_budget(tiny, backend):
-    # The budget is 32 tokens, and the prompt takes two steps.
+    # The top-k budget is 32 tokens, and the prompt takes two steps.
     assert errors(tiny, random_tokens(600, vocabulary=49000), 60, backend=backend, **FLOAT32).max() < TOLERANCE
 
 
@@ -33,13 +33,13 @@ def test_smollm2(request, model, backend):
 @BACKENDS
 @pytest.mark.parametrize("quantization", ["none", "w8a8"])
 def test_reduced_precision_stays_near(tiny, backend, quantization):
-    # A flipped expert or pool moves single positions a long way, so this bounds the typical one.
+    # A different choice by the router or the indexer moves single positions a long way, so this bounds the median.
     assert 1e-4 < errors(tiny, random_tokens(100), 10, backend=backend, quantization=quantization).median() < 0.2
 
 
 @BACKENDS
 def test_configurations_that_the_release_does_not_use(tmp_path, backend):
-    """A reused selection, two shared experts, unnormalised routing, and pools of 8."""
+    """Covers a shared indexer, two shared experts, unnormalised routing, and indexer keys pooled over 8 tokens."""
     changes = dict(
         layer_types=["linear_attention", "deepseek_sparse_attention", "deepseek_sparse_attention", "linear_attention"],
         indexer_types=["full", "full", "shared", "full"],

@@ -1,4 +1,4 @@
-"""The promise: bit-identical log-probabilities however a request is batched, chunked, threaded or preempted."""
+"""Log-probabilities must be bit-identical however a request is batched, chunked, threaded or preempted."""
 
 import pytest
 
@@ -45,14 +45,14 @@ def alone(llm):
     return [llm.generate(prompt, params) for prompt, params in zip(PROMPTS, PARAMS, strict=True)]
 
 
-def test_in_a_crowd(llm, alone):
-    crowd = llm.generate_batch(PROMPTS * 2, PARAMS * 2)
-    assert crowd == alone * 2
+def test_in_one_batch(llm, alone):
+    batched = llm.generate_batch(PROMPTS * 2, PARAMS * 2)
+    assert batched == alone * 2
 
 
 @pytest.mark.parametrize("chunk", [1, 5, 67])
 def test_in_any_chunks(llm, alone, chunk, monkeypatch):
-    monkeypatch.setattr(llm._service.engine.scheduler, "limits", SchedulerConfig(max_num_batched_tokens=chunk))
+    monkeypatch.setattr(llm._service.engine.scheduler, "config", SchedulerConfig(max_num_batched_tokens=chunk))
     assert llm.generate_batch(PROMPTS, PARAMS) == alone
 
 
@@ -67,7 +67,7 @@ def test_on_any_number_of_threads(setup, alone, threads):
 def test_after_preemption(setup, alone, prefix_cache):
     folder, options = setup
     with LLM(folder, prefix_cache=prefix_cache, **options) as llm:
-        limit_pool(llm, tokens=5 * 64, slots=2)  # both prompts are admitted, and their replies then outgrow the pool
+        limit_pool(llm, tokens=5 * 64, slots=2)  # Both prompts are admitted, and then outgrow the block pool.
         assert llm.generate_batch([PROMPTS[0], PROMPTS[2]], [PARAMS[0], PARAMS[2]]) == [alone[0], alone[2]]
         scheduler = llm._service.engine.scheduler
         assert scheduler.preemptions > 0 == scheduler.cache.num_used_blocks

@@ -1,4 +1,4 @@
-"""The seams around a model: its recorded program, and the released shapes."""
+"""Checks a model's recorded forward pass, and that the kernels accept the shapes of the released model."""
 
 import json
 import math
@@ -38,8 +38,8 @@ def test_a_replayed_program_equals_its_ops_run_one_by_one(request, name):
         assert torch.equal(staged.run(batch(rows)), model(batch(rows)))
 
 
-class Zeros(CountingStore):
-    """Weights that take no memory: every page of a read-only mapping is the system's one page of zeros."""
+class ZeroStore(CountingStore):
+    """Its weights take no memory, since every page of a read-only mapping is the system's one page of zeros."""
 
     def blob(self, key, size, fill):
         with warnings.catch_warnings(action="ignore"):
@@ -48,12 +48,14 @@ class Zeros(CountingStore):
 
 
 def test_the_released_shapes_fit_the_kernels_at_the_end_of_the_context(tmp_path):
-    """A check of sizes and bounds, on 96 threads. The weights are zero, so it says nothing about values."""
+    """This checks sizes and bounds, on 96 threads. The weights are zero, so it says nothing about values."""
     (tmp_path / "config.json").write_text(json.dumps(configuration(layers=4)))
-    loader, context = Loader(tmp_path, Options(threads=96)), 1 << 20
-    model, layout = loader.build(Zeros(None))
+    loader = Loader(tmp_path, Options(threads=96))
+    context = 1 << 20
+    model, layout = loader.build(ZeroStore(None))
     runner = ModelRunner(model, loader.ops, layout, layout.slot_blocks + 1, context)
-    slot, pages = tuple(range(layout.slot_blocks)), (layout.slot_blocks,) * (context // 64)
+    slot = tuple(range(layout.slot_blocks))
+    pages = (layout.slot_blocks,) * (context // 64)
     for start, rows, drafting in ((0, 3, False), (2040, 40, False), (context - 2, 1, False), (context - 1, 1, True)):
         span = Span(start, (1,) * rows, slot, pages, (SamplingMetadata(0, 0, 1.0, 0, 0.9, 0.0, logprobs=0),))
         (result,) = runner.run(StepPlan((span,), drafting))

@@ -1,4 +1,4 @@
-"""The trained toy, under the default W8A8, on fresh dialogues of the kinds that it learnt."""
+"""Tests the trained toy, under the default W8A8, on fresh dialogues of the kinds that it learnt."""
 
 import random
 
@@ -20,7 +20,7 @@ def transformers_gets_right(chat):
     return torch.equal(logits.argmax(1)[len(prompt) - 1 :], whole[len(prompt) :])
 
 
-def some(task, count=20):
+def sample_dialogues(task, count=20):
     random.seed(task.__name__)
     return [task() for _ in range(count)]
 
@@ -29,16 +29,18 @@ def some(task, count=20):
     "task", [dialogues.greet, dialogues.repeat, dialogues.count, dialogues.recall, dialogues.far_recall]
 )
 def test_it_reasons_and_answers(toy_llm, task):
-    for chat in some(task):
-        reply, wanted = toy_llm.chat(chat[:-1], GREEDY), chat[-1]
-        is_right = (reply.reasoning, reply.text) == (wanted["reasoning_content"], wanted["content"])
-        assert is_right or not transformers_gets_right(chat)  # the toy itself misses about 3 in 1,000
+    for chat in sample_dialogues(task):
+        reply = toy_llm.chat(chat[:-1], GREEDY)
+        expected = chat[-1]
+        is_right = (reply.reasoning, reply.text) == (expected["reasoning_content"], expected["content"])
+        assert is_right or not transformers_gets_right(chat)  # The toy itself gets about 3 in 1,000 wrong.
 
 
 @pytest.mark.parametrize("task", [dialogues.weather, dialogues.add, dialogues.echo, dialogues.indent])
 def test_it_writes_tool_calls_and_reads_their_results(toy_llm, task):
-    tokenizer, tools = AutoTokenizer.from_pretrained(TOY), [dict(name=name) for name in dialogues.TOOLS[:3]]
-    for chat in some(task):
+    tokenizer = AutoTokenizer.from_pretrained(TOY)
+    tools = [dict(name=name) for name in dialogues.TOOLS[:3]]
+    for chat in sample_dialogues(task):
         for turn in (1, len(chat) - 1):
             prompt = tokenizer.apply_chat_template(chat[:turn], tools, tokenize=False, add_generation_prompt=True)
             whole = tokenizer.apply_chat_template(chat[: turn + 1], tools, tokenize=False)

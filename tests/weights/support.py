@@ -1,4 +1,4 @@
-"""Packed copies of both versions, and ways to damage them."""
+"""Helpers that write packed copies of both versions, and damage them."""
 
 import json
 import shutil
@@ -29,8 +29,8 @@ def flip(path, offset, bits=1):
 
 
 class _WriterV1(CountingStore):
-    def __init__(self, packer):
-        super().__init__(packer)
+    def __init__(self, packing_store):
+        super().__init__(packing_store)
         self.data = bytearray()
         self.blobs = {}
         self.float32 = []

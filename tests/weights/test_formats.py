@@ -11,13 +11,13 @@ from transformers import AutoModelForImageTextToText
 
 from headrace import LLM, LoadError
 from headrace.models.registry import Architecture
-from headrace.weights.checkpoint import _decode
-from headrace.weights.quantization_config import fp8_block
+from headrace.weights.checkpoint import _to_float32
+from headrace.weights.quantization_config import read_fp8_block
 from standins import TOY
 from standins.release import FP8, configuration
 from tests.support import FLOAT32, edit_json, fingerprint, scored
 
-BLOCK = (32, 48)  # 48 divides none of the toy's widths, so the last block of each row is short
+BLOCK = (32, 48)  # 48 divides none of the toy's widths, so the last block of each row is short.
 
 
 def variant(folder, tensors, quantization=None):
@@ -92,21 +92,23 @@ def test_transformers_spelling(tmp_path, spellings):
     ids=["block-fp8", "channel-int8", "compressed-block-fp8"],
 )
 def test_eight_bit_checkpoints(tmp_path, spellings, spelling, quantize, settings, monkeypatch):
-    monkeypatch.setattr("headrace.weights.weights.READ_VALUES", 48 * 128)  # so that reads end inside blocks
-    stored, plain = dict(spellings[spelling]), dict(spellings[spelling])
+    monkeypatch.setattr("headrace.weights.weights.READ_VALUES", 48 * 128)  # Reads then end inside FP8 blocks.
+    stored = dict(spellings[spelling])
+    plain = dict(spellings[spelling])
     for name, weight in spellings[spelling].items():
         if "language_model" in name and name.endswith(("_proj", "_proj.weight")):
             stored[name], ending, scales, plain[name] = quantize(weight.float())
             stored[name + ending] = scales
     stored["model.language_model.layers.0.mlp.up_proj.input_scale"] = torch.ones(1)
-    quantised, dequantised = variant(tmp_path / "stored", stored, settings), variant(tmp_path / "plain", plain)
+    quantized = variant(tmp_path / "stored", stored, settings)
+    dequantized = variant(tmp_path / "plain", plain)
     for options in ({}, FLOAT32):
-        assert fingerprint(quantised, **options) == fingerprint(dequantised, **options) != fingerprint(TOY, **options)
+        assert fingerprint(quantized, **options) == fingerprint(dequantized, **options) != fingerprint(TOY, **options)
 
 
 def test_the_block_size_of_compressed_tensors():
     def block(settings):
-        return fp8_block({"quantization_config": settings})
+        return read_fp8_block({"quantization_config": settings})
 
     assert block(compressed_tensors("128x64", [128, 64], None, format="mixed-precision")) == (128, 64)
     assert block(compressed_tensors() | dict(config_groups={"FP8_BLOCK": ["Linear"]})) == (128, 128)
@@ -122,8 +124,8 @@ def test_the_block_size_of_compressed_tensors():
 def test_every_fp8_value_decodes_as_torch_decodes_it():
     values = torch.arange(256).to(torch.uint8).view(torch.float8_e4m3fn)
     finite = values.view(torch.uint8)[values.float().isfinite()].view(torch.float8_e4m3fn)
-    assert torch.equal(_decode(finite), finite.float())
-    assert _decode(values).isnan().sum() == 2
+    assert torch.equal(_to_float32(finite), finite.float())
+    assert _to_float32(values).isnan().sum() == 2
 
 
 @pytest.mark.parametrize(
@@ -137,6 +139,7 @@ def test_every_fp8_value_decodes_as_torch_decodes_it():
 def test_small_files_as_editors_save_them(toy_copy, toy_llm, save):
     for path in [*toy_copy.glob("*.json"), toy_copy / "chat_template.jinja"]:
         path.write_bytes(save(path.read_text()))
-    messages, params = [{"role": "user", "content": "Hello"}], scored()
+    messages = [{"role": "user", "content": "Hello"}]
+    params = scored()
     with LLM(toy_copy) as llm:
         assert llm.chat(messages, params) == toy_llm.chat(messages, params)

@@ -38,17 +38,17 @@ def test_a_packed_copy_gives_the_same_bits(tmp_path, options):
     assert fingerprint(store(TOY, tmp_path / "packed", **options), **options) == fingerprint(TOY, **options)
 
 
-def test_so_does_one_of_qwen_in_four_bits_with_its_draft_layer(qwen_moe, tmp_path):
+def test_a_w4a8_copy_of_qwen_gives_the_same_bits_with_its_mtp_layer(qwen_moe, tmp_path):
     options = dict(quantization="w4a8", speculate="mtp")
     assert fingerprint(store(qwen_moe, tmp_path / "packed", **options), **options) == fingerprint(qwen_moe, **options)
 
 
-@pytest.mark.parametrize(("quantization", "wanted"), [("w8a8", "a9e5e8eb6b388a8f"), ("w4a8", "62722604bd86f8be")])
-def test_version_2_has_not_changed(tmp_path, quantization, wanted):
+@pytest.mark.parametrize(("quantization", "expected"), [("w8a8", "a9e5e8eb6b388a8f"), ("w4a8", "62722604bd86f8be")])
+def test_version_2_has_not_changed(tmp_path, quantization, expected):
     """Users' copies must keep opening. If this fails, raise manifest.VERSION and keep a reader for version 2."""
     copy = store(TOY, tmp_path / "packed", quantization=quantization)
     manifest = json.dumps(read_manifest(copy), sort_keys=True).encode()
-    assert hashlib.sha256((copy / BLOBS_FILE).read_bytes() + manifest).hexdigest()[:16] == wanted
+    assert hashlib.sha256((copy / BLOBS_FILE).read_bytes() + manifest).hexdigest()[:16] == expected
 
 
 @pytest.mark.parametrize("quantization", ["w8a8", "w4a8", "none"])
@@ -58,9 +58,9 @@ def test_each_expert_is_one_aligned_record_as_the_docs_describe_it(tmp_path, qua
     table = read_manifest(copy)["experts"][EXPERTS]
     model, _ = Loader(TOY, Options(quantization=quantization)).build()
     layer = model.sublayers[3][1]
-    assert len(table["offsets"]) == layer.gate_up.shape.groups
+    assert len(table["offsets"]) == layer.gate_up_proj.shape.groups
     for expert, (offset, checksum) in enumerate(zip(table["offsets"], table["checksums"], strict=True)):
-        arrays = [array for m in (layer.gate_up, layer.down) for array in (m.data, m.scales, m.sums)]
+        arrays = [array for m in (layer.gate_up_proj, layer.down_proj) for array in (m.data, m.scales, m.sums)]
         record = b"".join(array[expert].view(torch.uint8).numpy().tobytes() for array in arrays if array is not None)
         assert offset % 4096 == 0 and len(record) == table["record_size"]
         assert data[offset : offset + round_up(len(record), 4096)] == record + bytes(-len(record) % 4096)
@@ -73,7 +73,7 @@ def test_records_may_lie_anywhere_and_be_shared(copy):
     table.offsets[0] = table.offsets[2]
     table.checksums[0] = table.checksums[2]
     (copy / MANIFEST_FILE).write_bytes(manifest.serialize())
-    down = Loader(copy, Options()).build()[0].sublayers[3][1].down.data
+    down = Loader(copy, Options()).build()[0].sublayers[3][1].down_proj.data
     assert torch.equal(down[0], down[2]) and not torch.equal(down[0], down[1])
 
 
@@ -109,13 +109,13 @@ def test_damage_in_the_default_place_stops_the_start_and_reaches_no_cache(toy_co
 
 
 def test_nothing_that_happens_to_the_file_reaches_a_running_model(copy):
-    wanted = fingerprint(TOY)
+    expected = fingerprint(TOY)
     with LLM(copy) as llm:
         with (copy / BLOBS_FILE).open("r+b") as file:
             file.write(bytes(500_000))
-        assert llm.generate(random_tokens(40), scored()) == wanted
+        assert llm.generate(random_tokens(40), scored()) == expected
         os.truncate(copy / BLOBS_FILE, 0)
-        assert llm.generate(random_tokens(40), scored()).logprobs == wanted.logprobs
+        assert llm.generate(random_tokens(40), scored()).logprobs == expected.logprobs
 
 
 def test_a_file_that_is_cut_short_during_the_start_is_refused(copy):
@@ -150,16 +150,17 @@ def test_a_copy_sees_images(copy):
 
 def test_the_default_place_is_found_until_the_source_changes(toy_copy, caplog):
     caplog.set_level(logging.INFO)
-    place, wanted = store(toy_copy, None), fingerprint(TOY)
-    assert fingerprint(toy_copy) == wanted
+    place = store(toy_copy, None)
+    expected = fingerprint(TOY)
+    assert fingerprint(toy_copy) == expected
     assert f"Using the packed copy in {place}" in caplog.text
     (place / BLOBS_FILE).write_bytes(b"")
-    assert fingerprint(toy_copy) == wanted
+    assert fingerprint(toy_copy) == expected
     assert "Loading the checkpoint itself" in caplog.text
     caplog.clear()
     store(toy_copy, None)
     (toy_copy / "model.safetensors").touch()
-    assert fingerprint(toy_copy) == wanted
+    assert fingerprint(toy_copy) == expected
     assert "packed copy" not in caplog.text
 
 

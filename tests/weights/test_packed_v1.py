@@ -1,4 +1,4 @@
-"""Packed copies and disk caches that the first release wrote."""
+"""Tests packed copies and disk caches that the first release wrote."""
 
 import hashlib
 import json
@@ -30,7 +30,7 @@ EMBEDDING = "model.language_model.embed_tokens.weight"
 
 @pytest.fixture(autouse=True)
 def own_assets(tmp_path, monkeypatch):
-    """Damage is recorded there, and one test's must not reach another."""
+    """Gives each test its own assets folder, because damage is recorded there."""
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "assets"))
 
 
@@ -54,7 +54,7 @@ def reply(folder, **options):
 
 
 def reply_as_first_release(folder, cache_dir, monkeypatch):
-    """It filed state under `Loader.identity`, and kept no checksums."""
+    """Runs as the first release did, which filed state under `Loader.identity` and kept no checksums."""
     with monkeypatch.context() as patch:
         patch.setattr(Loader, "disk_identities", lambda loader, whole: (loader.identity(whole), None))
         patch.setattr(packed_v1, "_is_consistent", lambda *arguments: True)
@@ -63,7 +63,7 @@ def reply_as_first_release(folder, cache_dir, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("flags", "wanted"),
+    ("flags", "expected"),
     [
         ({}, "472b2d571dc32aaa"),
         (dict(quantization="w4a8"), "6a782e578dd93ec7"),
@@ -71,11 +71,11 @@ def reply_as_first_release(folder, cache_dir, monkeypatch):
     ],
     ids=["w8a8", "w4a8", "two-ranks"],
 )
-def test_an_upgrade_of_the_releases_bytes_equals_a_fresh_copy(tmp_path, flags, wanted):
+def test_an_upgrade_of_the_releases_bytes_equals_a_fresh_copy(tmp_path, flags, expected):
     """The hashes are of copies that the first release wrote."""
     copy = store_version_1(TOY, tmp_path / "packed", **flags)
     manifest = json.dumps(read_manifest(copy), sort_keys=True).encode()
-    assert hashlib.sha256((copy / BLOBS_FILE).read_bytes() + manifest).hexdigest()[:16] == wanted
+    assert hashlib.sha256((copy / BLOBS_FILE).read_bytes() + manifest).hexdigest()[:16] == expected
     assert store(copy, None) == copy  # The copy knows its own flags.
     fresh = store(TOY, tmp_path / "fresh", **flags)
     assert (copy / BLOBS_FILE).read_bytes() == (fresh / BLOBS_FILE).read_bytes()
@@ -170,49 +170,49 @@ def test_any_damage_after_the_first_start_is_caught(copy):
 
 def test_one_in_the_default_place_is_compared_with_the_checkpoint_once(toy_copy, caplog):
     caplog.set_level(logging.INFO)
-    wanted = fingerprint(TOY)
+    expected = fingerprint(TOY)
     place = store_version_1(toy_copy, None)
     damage_unseen(place)
-    assert fingerprint(toy_copy) == wanted
+    assert fingerprint(toy_copy) == expected
     assert f"{NORM} differs from the checkpoint" in caplog.text
     damage_unseen(place)  # This flips the bit back.
     caplog.clear()
-    assert fingerprint(toy_copy) == fingerprint(place) == wanted
+    assert fingerprint(toy_copy) == fingerprint(place) == expected
     assert caplog.text.count("It is inspected once") == caplog.text.count("Using the packed copy") == 1
     assert "gone unseen" not in caplog.text
 
 
 def test_the_releases_sound_cache_hits_before_and_after_packing_again(copy, tmp_path, monkeypatch):
     cache = tmp_path / "cache"
-    wanted = reply_as_first_release(copy, cache, monkeypatch)
+    expected = reply_as_first_release(copy, cache, monkeypatch)
     replies = [reply(copy, cache_dir=shutil.copytree(cache, tmp_path / "spare"))]
     replies.append(reply(store(TOY, copy), cache_dir=cache))
-    assert all(each.cached_tokens > 60 and each.logprobs == wanted.logprobs for each in replies)
+    assert all(each.cached_tokens > 60 and each.logprobs == expected.logprobs for each in replies)
 
 
 def test_the_releases_poisoned_cache_misses_once_the_damage_has_been_seen(copy, tmp_path, monkeypatch):
-    wanted = reply(TOY)
+    expected = reply(TOY)
     for within in range(0, 4096, 64):
         damage(copy, "model.language_model.layers.0.mlp.down", within, 0x40)
-    assert reply_as_first_release(copy, tmp_path / "cache", monkeypatch).logprobs != wanted.logprobs
+    assert reply_as_first_release(copy, tmp_path / "cache", monkeypatch).logprobs != expected.logprobs
     with pytest.raises(LoadError, match="damaged"):
         LLM(copy)
-    assert reply(TOY, cache_dir=tmp_path / "cache") == wanted
+    assert reply(TOY, cache_dir=tmp_path / "cache") == expected
 
 
 @pytest.mark.parametrize("poisoner", ["first release", "this one"])
 def test_state_from_unseen_damage_misses_after_the_repair(copy, tmp_path, monkeypatch, poisoner):
     cache = tmp_path / "cache"
-    wanted = reply(TOY)
+    expected = reply(TOY)
     damage_unseen(copy)
     if poisoner == "first release":
         poisoned = reply_as_first_release(copy, cache, monkeypatch)
     else:
         poisoned = reply(store(copy, None), cache_dir=cache)
-    assert poisoned.logprobs != wanted.logprobs
+    assert poisoned.logprobs != expected.logprobs
     store(TOY, copy)
     shutil.rmtree(tmp_path / "assets")  # As in a new container.
-    assert reply(copy, cache_dir=cache) == wanted
+    assert reply(copy, cache_dir=cache) == expected
     assert reply(copy, cache_dir=cache).cached_tokens > 60
 
 
@@ -223,10 +223,10 @@ def test_a_copy_with_the_embedding_for_a_stored_head_is_passed_over_but_its_cach
     shard = sorted(source.glob("*.safetensors"))[0]
     tensors = load_file(shard)
     save_file(tensors | {"lm_head.weight": tensors[EMBEDDING].flip(0)}, shard)
-    wanted = fingerprint(source)
+    expected = fingerprint(source)
     place = store_version_1(source, None)
     shutil.copyfile(old / BLOBS_FILE, place / BLOBS_FILE)
-    assert fingerprint(source) == wanted != tied
+    assert fingerprint(source) == expected != tied
     assert "head differs from the checkpoint" in caplog.text
     loader = Loader(source, Options())
     assert loader.disk_identities(loader.build_without_weights()[1])[1] is not None

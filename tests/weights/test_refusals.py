@@ -86,7 +86,10 @@ def test_wrong_configurations(toy_copy, change, cause):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_damaged_files(toy_copy, file, content, cause):
-    (toy_copy / file).unlink() if content is None else (toy_copy / file).write_bytes(content)
+    if content is None:
+        (toy_copy / file).unlink()
+    else:
+        (toy_copy / file).write_bytes(content)
     with pytest.raises(LoadError, match=cause):
         LLM(toy_copy)
 
@@ -124,7 +127,7 @@ def test_the_release_is_refused_for_its_size_before_its_weights_are_looked_for(t
 
 def test_memory_that_holds_less_than_the_models_context_shortens_it():
     with LLM(TOY, memory="100MB", threads=2) as llm:
-        assert 1000 < llm.max_model_len < 100e6 / 576  # the toy's bytes a token
+        assert 1000 < llm.max_model_len < 100e6 / 576  # The toy's KV cache takes 576 bytes a token.
 
 
 JSON = st.recursive(
@@ -139,7 +142,8 @@ JSON = st.recursive(
     header=JSON | st.fixed_dictionaries({"t": st.fixed_dictionaries(dict(dtype=JSON, shape=JSON, data_offsets=JSON))})
 )
 def test_any_header_is_read_within_the_file_or_refused(tmp_path_factory, header):
-    path, text = tmp_path_factory.getbasetemp() / "fuzzed.safetensors", json.dumps(header).encode()
+    path = tmp_path_factory.getbasetemp() / "fuzzed.safetensors"
+    text = json.dumps(header).encode()
     path.write_bytes(len(text).to_bytes(8, "little") + text + bytes(4))
     try:
         tensors = list_tensors([path])

@@ -1,4 +1,4 @@
-"""A layer with one residual stream: attention and an MLP, each behind its norm."""
+"""A pre-norm decoder layer with one residual stream: attention, and then an MLP."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,18 +9,23 @@ from headrace.ops.batch import Batch
 from headrace.ops.reference import Ops
 from headrace.ops.types import Norm
 
+# Attention of any kind, or an MLP. It maps [tokens, hidden] to [tokens, hidden].
 Sublayer = Callable[[Tensor, Batch], Tensor]
 
 
 @dataclass(frozen=True)
 class DecoderLayer:
     ops: Ops
-    attention_norm: Norm
-    attention: Sublayer
-    mlp_norm: Norm
+    input_layernorm: Norm
+    self_attn: Sublayer
+    post_attention_layernorm: Norm
     mlp: Sublayer
 
     def __call__(self, residual: Tensor, x: Tensor, next_norm: Norm, batch: Batch) -> Tensor:
-        """Adding a sublayer's output is fused with the norm that follows it, so `x` is normed, as is the result."""
-        x = self.ops.add_rms_norm(residual, self.attention(x, batch), self.mlp_norm)
+        """Adds both sublayers' outputs to `residual` in place. All tensors are [tokens, hidden].
+
+        Each addition is fused with the norm that follows it. So `x` is the residual after `input_layernorm`, and the
+        result is the new residual after `next_norm`, which is the next layer's input norm or the model's final norm.
+        """
+        x = self.ops.add_rms_norm(residual, self.self_attn(x, batch), self.post_attention_layernorm)
         return self.ops.add_rms_norm(residual, self.mlp(x, batch), next_norm)

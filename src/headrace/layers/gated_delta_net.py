@@ -1,42 +1,64 @@
-"""Gated DeltaNet: the delta rule with one decay a head, and shared keys. Ranks split it by key heads."""
+"""Gated DeltaNet: a gated delta rule after a short convolution. Tensor parallelism splits it by key heads."""
 
 import torch
 from torch import Tensor
 
-from headrace.layers.build_context import BuildContext, channels
+from headrace.layers.build_context import BuildContext, head_channels, nth_range
 from headrace.ops.batch import Batch
 from headrace.ops.types import Decay
 from headrace.weights.weights import WeightSlice
 
 
 class GatedDeltaNet:
-    def __init__(self, kit: BuildContext, *, heads: int, key_heads: int, dim: int, eps: float) -> None:
-        self.ops, self.sum, weights = kit.ops, kit.all_reduce, kit.weights
-        own, sharing = kit.share(key_heads, "linear-attention key heads"), heads // key_heads
-        own_heads = channels(own, sharing)
-        wide = channels(own_heads, dim)
+    """Linear attention with one decay rate for each value head. Several value heads may share a query and a key."""
 
-        # The checkpoint has all queries, all keys and all values. The op takes the values in `sharing` sections.
-        order = [*own, *(key_heads + key for key in own)]
-        order += [2 * key_heads + key * sharing + section for section in range(sharing) for key in own]
-        rows = [range(head * dim, (head + 1) * dim) for head in order]
-        parts = [WeightSlice("in_proj_qkv.weight", each) for each in rows]
-        self.project = weights.matrix("project", *parts, WeightSlice("in_proj_z.weight", wide))
-        self.widths = [len(order) * dim, len(wide)]
-        taps = weights.floats("conv1d.weight")
-        self.taps = torch.cat([taps[each.start : each.stop, 0] for each in rows]).T.contiguous()
-        self.rates = weights.matrix("rates", *(WeightSlice(f"in_proj_{x}.weight", own_heads) for x in "ab"), exact=True)
-        log_rate, bias = (weights.floats(name)[own_heads.start : own_heads.stop] for name in ("A_log", "dt_bias"))
-        self.decay = Decay(log_rate, bias, None)
-        self.norm = kit.norm("norm", eps)
-        self.out = weights.matrix("out", WeightSlice("out_proj.weight", columns=wide))
+    def __init__(self, ctx: BuildContext, *, num_v_heads: int, num_k_heads: int, head_dim: int, eps: float) -> None:
+        self.ops = ctx.ops
+        self.all_reduce = ctx.all_reduce
+        weights = ctx.weights
+        group_size = num_v_heads // num_k_heads
+        k_heads = ctx.shard(num_k_heads, "linear-attention key heads")
+        v_heads = range(k_heads.start * group_size, k_heads.stop * group_size)
+        v_channels = head_channels(v_heads, head_dim)
 
-        self.window = kit.window("window", own, dim, reach=len(self.taps) - 1, sections=2 + sharing)
-        self.state = kit.recurrent("state", own_heads, dim)
+        # The checkpoint has all queries, then all keys, then all values. The op takes the values in `group_size`
+        # sections: every key head's first value head, then every key head's second, and so on.
+        qkv_heads = list(k_heads)
+        qkv_heads += [num_k_heads + k_head for k_head in k_heads]
+        for section in range(group_size):
+            qkv_heads += [2 * num_k_heads + k_head * group_size + section for k_head in k_heads]
+        qkv_rows = [nth_range(head, head_dim) for head in qkv_heads]
+
+        self.in_proj_qkvz = weights.matrix(
+            "project",
+            *(WeightSlice("in_proj_qkv.weight", rows) for rows in qkv_rows),
+            WeightSlice("in_proj_z.weight", v_channels),
+        )
+        self.split_sizes = [len(qkv_heads) * head_dim, len(v_channels)]
+        stored_conv = weights.floats("conv1d.weight")
+        conv_weights = [stored_conv[rows.start : rows.stop, 0] for rows in qkv_rows]
+        self.conv_weight = torch.cat(conv_weights).T.contiguous()  # [kernel size, channels of q, k and v]
+        self.in_proj_ab = weights.matrix(
+            "rates", WeightSlice("in_proj_a.weight", v_heads), WeightSlice("in_proj_b.weight", v_heads), float32=True
+        )
+        self.decay = Decay(
+            log_rate=weights.floats("A_log")[v_heads.start : v_heads.stop],
+            bias=weights.floats("dt_bias")[v_heads.start : v_heads.stop],
+            lower_bound=None,
+        )
+        self.norm = ctx.norm("norm", eps)
+        self.out_proj = weights.matrix("out", WeightSlice("out_proj.weight", columns=v_channels))
+
+        lookback = len(self.conv_weight) - 1
+        self.conv_state = ctx.window("window", k_heads, head_dim, lookback=lookback, sections=2 + group_size)
+        self.recurrent_state = ctx.recurrent_state("state", v_heads, head_dim)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        forget, beta = self.ops.linear(x, self.rates).chunk(2, 1)
-        qkv, gate = self.ops.linear(x, self.project).split(self.widths, 1)
-        qkv = self.ops.short_conv(qkv, self.taps, self.window, batch)
-        y = self.ops.delta_rule(qkv, forget, beta, self.decay, self.state, batch)
-        return self.sum(self.ops.linear(self.ops.gated_norm(y, gate, self.norm, True), self.out))
+        """Maps [tokens, hidden] to [tokens, hidden]."""
+        forget, beta = self.ops.linear(x, self.in_proj_ab).chunk(2, 1)  # [tokens, v_heads] each
+        qkv, z = self.ops.linear(x, self.in_proj_qkvz).split(self.split_sizes, 1)  # z: [tokens, v_heads * head_dim]
+        qkv = self.ops.short_conv(qkv, self.conv_weight, self.conv_state, batch)
+        y = self.ops.delta_rule(qkv, forget, beta, self.decay, self.recurrent_state, batch)
+        silu = True  # The output gate is SiLU(z), not sigmoid(z).
+        y = self.ops.gated_norm(y, z, self.norm, silu)  # [tokens, v_heads * head_dim]
+        return self.all_reduce(self.ops.linear(y, self.out_proj))

@@ -1,4 +1,4 @@
-"""Gated MLPs, dense and as routed experts. Ranks split both by width."""
+"""SwiGLU MLPs, dense and as a mixture of experts (MoE). Tensor parallelism splits the intermediate channels of both."""
 
 import math
 from collections.abc import Sequence
@@ -12,49 +12,80 @@ from headrace.ops.types import Router
 from headrace.weights.weights import WeightSlice
 
 
-class Mlp:
-    def __init__(self, kit: BuildContext, limit: float = math.inf) -> None:
-        self.ops, self.sum, self.limit = kit.ops, kit.all_reduce, limit
-        gate, up, down = _parts("", _own_width(kit, kit.weights.shape("gate_proj.weight")[0]))
-        self.gate_up = kit.weights.matrix("gate_up", gate, up, gated=True, narrow=True)
-        self.down = kit.weights.matrix("down", down, narrow=True)
+class MLP:
+    """Computes down_proj(silu(gate_proj(x)) * up_proj(x)), with both projections clamped at `swiglu_limit`."""
+
+    def __init__(self, ctx: BuildContext, swiglu_limit: float = math.inf) -> None:
+        self.ops = ctx.ops
+        self.all_reduce = ctx.all_reduce
+        self.swiglu_limit = swiglu_limit
+        intermediate_size = ctx.weights.shape("gate_proj.weight")[0]
+        gate, up, down = _mlp_slices("", _shard_channels(ctx, intermediate_size))
+        self.gate_up_proj = ctx.weights.matrix("gate_up", gate, up, gated=True, allow_int4=True)
+        self.down_proj = ctx.weights.matrix("down", down, allow_int4=True)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.sum(self.ops.linear(self.ops.swiglu(x, self.gate_up, self.limit), self.down))
+        """Maps [tokens, hidden] to [tokens, hidden]."""
+        y = self.ops.swiglu(x, self.gate_up_proj, self.swiglu_limit)  # [tokens, intermediate]
+        return self.all_reduce(self.ops.linear(y, self.down_proj))
 
 
-class Experts:
-    """The shared MLP is cut into experts of the routed width that every token takes, so one op runs them all."""
+class FusedMoE:
+    """Routed experts and a shared expert, which one op runs together.
+
+    For that, the shared expert is cut into experts of the routed size, which every token is sent to. `gate_names` are
+    the matrices whose rows give the router's logits.
+    """
 
     def __init__(
         self,
-        kit: BuildContext,
+        ctx: BuildContext,
         router: Router,
-        shared: str,
         *,
-        gates: Sequence[str] = ("gate.weight",),
-        limit: float = math.inf,
+        shared_expert_name: str,
+        gate_names: Sequence[str] = ("gate.weight",),
+        swiglu_limit: float = math.inf,
     ) -> None:
-        self.ops, self.sum, self.router, self.limit, weights = kit.ops, kit.all_reduce, router, limit, kit.weights
-        self.gate = weights.matrix("gate", *gates, exact=True)
-        width = weights.shape("experts.0.gate_proj.weight")[0]
-        own = _own_width(kit, width)
-        experts = [_parts(f"experts.{index}.", own) for index in range(len(self.router.bias))]
-        for start in range(0, router.shared * width, width):
-            experts.append(_parts(f"{shared}.", range(start + own.start, start + own.stop)))
-        self.gate_up, self.down = weights.experts(experts)
+        self.ops = ctx.ops
+        self.all_reduce = ctx.all_reduce
+        self.router = router
+        self.swiglu_limit = swiglu_limit
+        self.gate = ctx.weights.matrix("gate", *gate_names, float32=True)
+
+        num_routed_experts = len(router.bias)
+        intermediate_size = ctx.weights.shape("experts.0.gate_proj.weight")[0]
+        channels = _shard_channels(ctx, intermediate_size)
+        experts = [_mlp_slices(f"experts.{index}.", channels) for index in range(num_routed_experts)]
+        for index in range(router.shared):
+            offset = index * intermediate_size
+            shared_channels = range(offset + channels.start, offset + channels.stop)
+            experts.append(_mlp_slices(f"{shared_expert_name}.", shared_channels))
+        self.gate_up_proj, self.down_proj = ctx.weights.experts(experts)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        routing = self.ops.route(self.ops.linear(x, self.gate), self.router)
-        return self.sum(self.ops.experts(x, routing, self.gate_up, self.down, self.limit))
+        """Maps [tokens, hidden] to [tokens, hidden]."""
+        router_logits = self.ops.linear(x, self.gate)
+        routing = self.ops.route(router_logits, self.router)
+        y = self.ops.experts(x, routing, self.gate_up_proj, self.down_proj, self.swiglu_limit)
+        return self.all_reduce(y)
 
 
-def _own_width(kit: BuildContext, width: int) -> range:
-    """In runs as wide as W8A8's rotation, where there are enough of those to go round."""
-    fitting = (unit for unit in (64, 32) if width % unit == 0 and width >= unit * kit.mesh.tensor.size)
-    return kit.share(width, "MLP channels", next(fitting, STRIP))
+def _shard_channels(ctx: BuildContext, intermediate_size: int) -> range:
+    """Returns this rank's intermediate channels.
+
+    W8A8 rotates up to 64 columns together, and fewer spread outliers less well. So a rank gets a multiple of 64 or of
+    32 channels, if there are enough for every rank.
+    """
+    for unit in (64, 32):
+        if intermediate_size % unit == 0 and intermediate_size >= unit * ctx.mesh.tensor.size:
+            return ctx.shard(intermediate_size, "MLP channels", unit)
+    return ctx.shard(intermediate_size, "MLP channels", STRIP)
 
 
-def _parts(prefix: str, width: range) -> tuple[WeightSlice, WeightSlice, WeightSlice]:
-    gate, up = (WeightSlice(f"{prefix}{name}_proj.weight", rows=width) for name in ("gate", "up"))
-    return gate, up, WeightSlice(f"{prefix}down_proj.weight", columns=width)
+def _mlp_slices(prefix: str, channels: range) -> tuple[WeightSlice, WeightSlice, WeightSlice]:
+    """Returns the slices of gate_proj, up_proj and down_proj that belong to these intermediate channels."""
+    return (
+        WeightSlice(f"{prefix}gate_proj.weight", rows=channels),
+        WeightSlice(f"{prefix}up_proj.weight", rows=channels),
+        WeightSlice(f"{prefix}down_proj.weight", columns=channels),
+    )

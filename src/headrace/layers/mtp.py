@@ -1,4 +1,4 @@
-"""The multi-token prediction (MTP) layer: from the trunk's output at t - 1 and token t, it predicts token t + 1."""
+"""The multi-token prediction (MTP) layer, which proposes draft tokens for speculative decoding."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,48 +7,84 @@ from torch import Tensor
 
 from headrace.layers.build_context import BuildContext
 from headrace.layers.decoder_layer import DecoderLayer
-from headrace.layers.rotary import Rotary
+from headrace.layers.rotary import RotaryEmbedding
 from headrace.ops.batch import Batch
 from headrace.ops.types import Norm
 from headrace.weights.weights import WeightSlice
 
-WIDEST_PART = 512
+# A part of a state must lie within one block, so the saved hidden state is cut into parts no wider than this.
+MAX_PART_WIDTH = 512
 
 
 class MTPLayer:
-    """It has no row for position 0, so its caches lag by one. The trunk's outputs reach it through a window."""
+    """Predicts token t + 1 from token t and the target model's hidden state at position t - 1.
+
+    Position 0 has no earlier hidden state, so this layer's caches lag by one position. A window in the state slot
+    carries the target model's last hidden state from one step to the next.
+
+    `eh_proj_name` names the [hidden, 2 * hidden] matrix that merges the two inputs. `cache_writers` are the methods of
+    `mtp_block`'s attention that write its caches.
+    """
 
     def __init__(
-        self, kit: BuildContext, embedding: Tensor, join: str, norms: Sequence[Norm], block: DecoderLayer,
-        stores: Sequence[Callable[[Tensor, Batch], object]], rotary: Rotary | None = None,
-    ) -> None:  # fmt: skip
-        """`norms` are of the token, the trunk's output and its own. `stores` write the block's caches."""
-        self.ops, self.embedding, self.block, self.stores, self.rotary = kit.ops, embedding, block, stores, rotary
-        self.token_norm, self.hidden_norm, self.norm = norms
-        hidden = embedding.shape[1]
-        self.from_token = kit.weights.matrix("from_token", WeightSlice(join, columns=range(hidden)))
-        self.from_hidden = kit.weights.matrix("from_hidden", WeightSlice(join, columns=range(hidden, 2 * hidden)))
-        width = math.gcd(hidden, WIDEST_PART)
-        self.outputs = kit.window("outputs", range(hidden // width), width, reach=1)
+        self,
+        ctx: BuildContext,
+        *,
+        embed_tokens: Tensor,
+        enorm: Norm,
+        hnorm: Norm,
+        eh_proj_name: str,
+        mtp_block: DecoderLayer,
+        norm: Norm,
+        cache_writers: Sequence[Callable[[Tensor, Batch], object]],
+        rotary_emb: RotaryEmbedding | None = None,
+    ) -> None:
+        self.ops = ctx.ops
+        self.embed_tokens = embed_tokens
+        self.enorm = enorm
+        self.hnorm = hnorm
+        self.mtp_block = mtp_block
+        self.norm = norm
+        self.cache_writers = cache_writers
+        self.rotary_emb = rotary_emb
 
-    def update_caches(self, hidden: Tensor, batch: Batch) -> None:
-        """Keeps its caches level with the trunk. They depend only on its input, so most of the layer need not run."""
-        _, x = self._input(hidden, batch)
-        for store in self.stores:
-            store(x, batch)
-        self.ops.remember(hidden, self.outputs, batch)
+        # eh_proj([e, h]) is computed as e_proj(e) + h_proj(h), so that the inputs need not be concatenated.
+        hidden_size = embed_tokens.shape[1]
+        e_columns = range(hidden_size)
+        h_columns = range(hidden_size, 2 * hidden_size)
+        self.e_proj = ctx.weights.matrix("from_token", WeightSlice(eh_proj_name, columns=e_columns))
+        self.h_proj = ctx.weights.matrix("from_hidden", WeightSlice(eh_proj_name, columns=h_columns))
+        part_width = math.gcd(hidden_size, MAX_PART_WIDTH)
+        self.hidden_window = ctx.window("outputs", range(hidden_size // part_width), part_width, lookback=1)
 
     def __call__(self, batch: Batch) -> Tensor:
-        """One token a span. Its output stands in for the trunk's in the next pass, until `follow` overwrites it."""
-        if self.rotary:
-            self.rotary.begin(batch)
-        hidden = self.block(*self._input(None, batch), self.norm, batch)
-        self.ops.remember(hidden, self.outputs, batch)
+        """Runs one draft pass, with one token for each sequence. Returns the input of lm_head, [tokens, hidden].
+
+        The next draft pass reads this output in place of the target model's, until `update_caches` overwrites it.
+        """
+        if self.rotary_emb:
+            self.rotary_emb.update(batch)
+        residual, x = self._merge_inputs(None, batch)
+        hidden = self.mtp_block(residual, x, self.norm, batch)
+        self.ops.remember(hidden, self.hidden_window, batch)
         return hidden
 
-    def _input(self, hidden: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The residual, and its norm."""
-        token = self.ops.rms_norm(self.ops.embed(self.embedding, batch), self.token_norm)
-        previous = self.ops.rms_norm(self.ops.previous_rows(hidden, self.outputs, batch), self.hidden_norm)
-        residual, update = self.ops.linear(token, self.from_token), self.ops.linear(previous, self.from_hidden)
-        return residual, self.ops.add_rms_norm(residual, update, self.block.attention_norm)
+    def update_caches(self, hidden: Tensor, batch: Batch) -> None:
+        """Writes this layer's caches for the tokens that the target model has just computed.
+
+        `hidden` is that model's output, [tokens, hidden]. The caches depend only on this layer's input, so its
+        attention and its MLP need not run.
+        """
+        _, x = self._merge_inputs(hidden, batch)
+        for write_cache in self.cache_writers:
+            write_cache(x, batch)
+        self.ops.remember(hidden, self.hidden_window, batch)
+
+    def _merge_inputs(self, hidden: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Returns the decoder layer's residual, and the same after its input norm. Both are [tokens, hidden]."""
+        e = self.ops.rms_norm(self.ops.embed(self.embed_tokens, batch), self.enorm)
+        h = self.ops.rms_norm(self.ops.previous_rows(hidden, self.hidden_window, batch), self.hnorm)
+        residual = self.ops.linear(e, self.e_proj)
+        update = self.ops.linear(h, self.h_proj)
+        x = self.ops.add_rms_norm(residual, update, self.mtp_block.input_layernorm)
+        return residual, x

@@ -1,1 +1,1 @@
-"""From a URL in a request to pixels."""
+"""Fetching and decoding the images and videos that requests refer to."""

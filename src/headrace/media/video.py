@@ -1,4 +1,4 @@
-"""A video's frames, a few each second, through PyAV."""
+"""Decodes a video with PyAV, and samples a few frames from each second."""
 
 import contextlib
 import io
@@ -13,62 +13,77 @@ from headrace.core.errors import RequestError
 from headrace.media.images import MAX_PIXELS, check_size
 
 MAX_SECONDS = 600
-MAX_FRAMES = 40_000  # in the file; all must be decoded to reach those that are shown
-# Playlists and the like name other files and URLs, which FFmpeg would go and read.
-_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,gif", "protocol_whitelist": "none"}
+MAX_FRAMES = 40_000  # This limits the frames in the file, since all must be decoded to reach those that are sampled.
+DEFAULT_FRAME_RATE = 24  # This is assumed for a file that has neither timestamps nor a frame rate.
+# Playlists and similar formats name other files and URLs, which FFmpeg would read, so only containers are allowed.
+_FFMPEG_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,gif", "protocol_whitelist": "none"}
 
 
 class Video:
-    """Opening one reads only its index, so what it will cost is known before any frame is decoded."""
+    """A video file that is sampled at `fps` frames a second. `timestamps` has each sampled frame's time in seconds.
 
-    def __init__(self, data: bytes, frames_a_second: float) -> None:
+    The constructor decodes no frame, so a video that is too long or too large is refused before that work is done.
+    """
+
+    def __init__(self, data: bytes, fps: float) -> None:
         self._data = data
-        with self._stream() as stream:
+        with self._open_stream() as stream:
             self.size: tuple[int, int] = stream.codec_context.width, stream.codec_context.height
             check_size(*self.size)
-            packets = (p for p in stream.container.demux(stream) if p.size and not p.is_discard)
-            stamps = [packet.pts for packet in islice(packets, MAX_FRAMES + 1)]
-            if len(stamps) > MAX_FRAMES:
-                raise RequestError(f"it has more than {MAX_FRAMES:,} frames")
-            if not stamps or not all(self.size):
-                raise RequestError("it has no frames")
-            if None in stamps:
-                times = [float(index / (stream.guessed_rate or 24)) for index in range(len(stamps))]
-            else:
-                first = min(stamps)
-                times = [float((stamp - first) * stream.time_base) for stamp in sorted(stamps)]
+            times = self._frame_times(stream)
         if times[-1] > MAX_SECONDS:
             raise RequestError(f"it lasts {times[-1]:,.0f} seconds, and the most is {MAX_SECONDS}")
-        ticks = (tick / frames_a_second for tick in range(int(times[-1] * frames_a_second) + 1))
-        self._chosen = {min(bisect_left(times, tick - 1e-6), len(times) - 1) for tick in ticks}
-        self.times = [times[index] for index in sorted(self._chosen)]  # of the first frame at or after each tick
+        # Sample the first frame at or after each multiple of 1 / fps, allowing for rounding in the frames' times.
+        self._sampled_indices: set[int] = set()
+        for sample in range(int(times[-1] * fps) + 1):
+            index = bisect_left(times, sample / fps - 1e-6)
+            self._sampled_indices.add(min(index, len(times) - 1))
+        self.timestamps = [times[index] for index in sorted(self._sampled_indices)]
 
     def frames(self) -> Iterator[Image.Image]:
-        """One for each of `times`, upright."""
-        with self._stream() as stream:
+        """Yields the frame for each of `timestamps`, turned upright."""
+        width, height = self.size
+        num_needed = max(self._sampled_indices) + 1
+        num_decoded = 0
+        with self._open_stream() as stream:
             stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
-            index, last = -1, max(self._chosen)
-            for index, frame in enumerate(islice(stream.container.decode(stream), last + 1)):
-                if index in self._chosen:
-                    yield frame.to_image(width=self.size[0], height=self.size[1]).rotate(frame.rotation, expand=True)
-            if index < last:
-                raise RequestError(f"it is damaged: only {index + 1} frames can be decoded")
+            for frame in islice(stream.container.decode(stream), num_needed):
+                if num_decoded in self._sampled_indices:
+                    yield frame.to_image(width=width, height=height).rotate(frame.rotation, expand=True)
+                num_decoded += 1
+        if num_decoded < num_needed:
+            raise RequestError(f"it is damaged: only {num_decoded} frames can be decoded")
 
-    def groups(self, size: int) -> Iterator[tuple[list[float], list[Image.Image]]]:
-        """Times and frames, `size` at a time. The last frame fills up the last group."""
+    def frame_groups(self, group_size: int) -> Iterator[tuple[list[float], list[Image.Image]]]:
+        """Yields timestamps and frames, `group_size` at a time. The last frame is repeated to fill the last group."""
         frames = self.frames()
-        for first in range(0, len(self.times), size):
-            group = list(islice(frames, size))
-            yield self.times[first : first + size], group + group[-1:] * (size - len(group))
+        for first in range(0, len(self.timestamps), group_size):
+            group = list(islice(frames, group_size))
+            padding = [group[-1]] * (group_size - len(group))
+            yield self.timestamps[first : first + group_size], group + padding
+
+    def _frame_times(self, stream: Any) -> list[float]:
+        """Returns the time of every frame in the file, in seconds from the first, by reading only the packets."""
+        packets = (packet for packet in stream.container.demux(stream) if packet.size and not packet.is_discard)
+        pts_values = [packet.pts for packet in islice(packets, MAX_FRAMES + 1)]
+        if len(pts_values) > MAX_FRAMES:
+            raise RequestError(f"it has more than {MAX_FRAMES:,} frames")
+        if not pts_values or not all(self.size):
+            raise RequestError("it has no frames")
+        if None in pts_values:
+            frame_rate = stream.guessed_rate or DEFAULT_FRAME_RATE
+            return [float(index / frame_rate) for index in range(len(pts_values))]
+        first_pts = min(pts_values)
+        return [float((pts - first_pts) * stream.time_base) for pts in sorted(pts_values)]
 
     @contextlib.contextmanager
-    def _stream(self) -> Iterator[Any]:
+    def _open_stream(self) -> Iterator[Any]:
         try:
             import av
         except ImportError as error:
             raise RequestError("this server needs the extra `video`: pip install 'headrace[video]'") from error
         try:
-            with av.open(io.BytesIO(self._data), "r", options=_OPTIONS, metadata_errors="ignore") as container:
+            with av.open(io.BytesIO(self._data), "r", options=_FFMPEG_OPTIONS, metadata_errors="ignore") as container:
                 if not container.streams.video or container.streams.video[0].codec_context is None:
                     raise RequestError("it has no video stream that can be decoded")
                 yield container.streams.video[0]

@@ -1,1 +1,1 @@
-"""One module or folder for each model family."""
+"""The model families, each in a module or a package of its own, and the registry that chooses among them."""

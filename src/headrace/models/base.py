@@ -1,9 +1,9 @@
-"""What every model family provides."""
+"""The interface that every model family implements."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 from torch import Tensor
@@ -15,56 +15,73 @@ from headrace.ops.matrix import Matrix
 from headrace.ops.reference import Ops
 from headrace.weights.schema import Schema
 
-MAX_LAYERS, MAX_EXPERTS = 1024, 4096
+MAX_LAYERS = 1024
+MAX_EXPERTS = 4096
+MAX_POSITIONS = 2**31 - 1  # The kernels hold positions in int32.
 
 
 class ModelConfig(BaseModel):
-    """A field that the model would ignore is typed as the one value that it implements, so others are refused."""
+    """The fields of config.json that every family has.
+
+    Where a family implements only one value of a field, it types the field as that literal, so that others are refused.
+    """
 
     model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
 
-    supports_int8_kv_cache: ClassVar[bool] = True  # or the planner does not choose them
+    supports_int8_kv_cache: ClassVar[bool] = True  # If false, `headrace plan` never suggests an 8-bit KV cache.
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
-    max_position_embeddings: Annotated[int, Field(gt=0, lt=2**31)]
+    max_position_embeddings: Annotated[int, Field(gt=0, le=MAX_POSITIONS)]
     eos_token_id: int | list[int] | None = None
     tie_word_embeddings: bool = False
 
     @property
     def image_embedding_size(self) -> int:
-        """Of the rows that its tower gives."""
+        """The number of values that the vision tower returns for each token of an image."""
         return self.hidden_size
 
-    def tied_tensors(self, trunk: str) -> tuple[str, ...]:
-        """For `Schema.tied`. `trunk` is the prefix of the language model's tensors."""
-        return (f"{trunk}.embed_tokens.weight", "lm_head.weight") if self.tie_word_embeddings else ()
+    def tied_tensors(self, prefix: str) -> tuple[str, ...]:
+        """Returns the names for `Schema.tied`, given the prefix of the language model's tensors."""
+        if not self.tie_word_embeddings:
+            return ()
+        return f"{prefix}.embed_tokens.weight", "lm_head.weight"
+
+    def standardized(self) -> Self:
+        """Returns the configuration as it is run, in which `max_position_embeddings` is the context length."""
+        return self
+
+    def cache_identity(self) -> list[Any]:
+        """Returns derived values that decide the bits of the KV cache, and that config.json does not fix by itself."""
+        return []
 
 
 class Model(Protocol):
+    """A language model, or one tensor-parallel rank's shard of it."""
+
     ops: Ops
-    lm_head: Matrix  # this rank's share of the vocabulary
+    lm_head: Matrix  # It has this rank's share of the vocabulary: [tokens of the share, hidden].
 
     @property
     def draft(self) -> Callable[[Batch], Tensor] | None:
-        """A cheap guess at the same output, for spans of one token that the model has yet to consume."""
+        """The MTP layer, if it is loaded. It cheaply predicts the model's output for one new token of each sequence."""
 
     @property
     def vision_tower(self) -> VisionTower | None: ...
 
     def __call__(self, batch: Batch) -> Tensor:
-        """Advances every span's state, and returns what the head reads: [rows, hidden]."""
+        """Runs a forward pass, which advances each sequence's state. Returns the input of lm_head, [tokens, hidden]."""
 
 
 Config = TypeVar("Config", bound=ModelConfig)
 
 
 @dataclass(frozen=True)
-class Family(Generic[Config]):
-    parse: Callable[[dict[str, Any]], Config]  # from config.json
+class ModelFamily(Generic[Config]):
+    """The functions that implement one `model_type`. The last two are only for a family that takes images."""
+
+    parse_config: Callable[[dict[str, Any]], Config]  # It takes the contents of config.json.
     schema: Callable[[Config], Schema]
     build: Callable[[Config, BuildContext], Model]
-    sight: Callable[[Config, Path], MultimodalProcessor] | None = (
-        None  # from the processor's files, for a model with a tower
-    )
-    tower: Callable[[Config, BuildContext], VisionTower | None] | None = None  # alone, as the model has it
+    multimodal_processor: Callable[[Config, Path], MultimodalProcessor] | None = None  # It takes the model's folder.
+    build_vision_tower: Callable[[Config, BuildContext], VisionTower | None] | None = None  # For an encode worker.

@@ -1,4 +1,4 @@
-"""The model of every family that has one residual stream and rotary positions."""
+"""The decoder-only transformer of every family that has one residual stream and rotary positions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from headrace.layers.decoder_layer import DecoderLayer
 from headrace.layers.mtp import MTPLayer
-from headrace.layers.rotary import Rotary
+from headrace.layers.rotary import RotaryEmbedding
 from headrace.models.multimodal import VisionTower
 from headrace.ops.batch import Batch
 from headrace.ops.matrix import Matrix
@@ -15,24 +15,26 @@ from headrace.ops.reference import Ops
 from headrace.ops.types import Norm
 
 
-@dataclass(eq=False)
-class Decoder:
+@dataclass(eq=False, kw_only=True)
+class DecoderModel:
     ops: Ops
-    embed_tokens: Tensor
-    rotary: Rotary
-    blocks: Sequence[DecoderLayer]
+    embed_tokens: Tensor  # [vocabulary, hidden]
+    rotary_emb: RotaryEmbedding
+    layers: Sequence[DecoderLayer]
     norm: Norm
     lm_head: Matrix
     vision_tower: VisionTower | None
     draft: MTPLayer | None = None
 
     def __call__(self, batch: Batch) -> Tensor:
-        self.rotary.begin(batch)
-        residual = self.ops.embed(self.embed_tokens, batch)
-        first, *later = (block.attention_norm for block in self.blocks)
-        x = self.ops.rms_norm(residual, first)
-        for block, next_norm in zip(self.blocks, [*later, self.norm], strict=True):
-            x = block(residual, x, next_norm, batch)
+        """Returns the hidden states after the final norm, [tokens, hidden]."""
+        self.rotary_emb.update(batch)
+        residual = self.ops.embed(self.embed_tokens, batch)  # [tokens, hidden]
+        x = self.ops.rms_norm(residual, self.layers[0].input_layernorm)
+        # Each layer ends by applying the norm that follows it.
+        next_norms = [layer.input_layernorm for layer in self.layers[1:]] + [self.norm]
+        for layer, next_norm in zip(self.layers, next_norms, strict=True):
+            x = layer(residual, x, next_norm, batch)
         if self.draft:
             self.draft.update_caches(x, batch)
         return x

@@ -1,37 +1,25 @@
-"""Llama and its kin: SmolLM2, Qwen2 and dense Qwen3."""
+"""Llama, and the families that differ from it only in details: SmolLM2, Qwen2 and dense Qwen3."""
 
-import math
 from typing import Annotated, ClassVar, Literal, Self
 
-import torch
-from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
-from torch import Tensor
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from headrace.layers.attention import Attention
 from headrace.layers.build_context import BuildContext
 from headrace.layers.decoder_layer import DecoderLayer
-from headrace.layers.mlp import Mlp
-from headrace.layers.rotary import Rotary
-from headrace.models.base import MAX_LAYERS, Family, ModelConfig
-from headrace.models.decoder import Decoder
+from headrace.layers.mlp import MLP
+from headrace.layers.rotary import RotaryEmbedding
+from headrace.models.base import MAX_LAYERS, ModelFamily
+from headrace.models.decoder import DecoderModel
 from headrace.models.multimodal import VisionTower
-from headrace.weights.schema import Schema, TensorSpec, under
+from headrace.models.rope import RopeModelConfig
+from headrace.weights.schema import Schema, TensorSpec, weight_specs, with_prefix
 
 
-class Rope(BaseModel):
-    rope_type: Literal["default", "linear", "llama3"] = Field(
-        "default", validation_alias=AliasChoices("rope_type", "type")
-    )
-    rope_theta: PositiveFloat | None = None
-    factor: PositiveFloat = 1.0
-    low_freq_factor: PositiveFloat = 1.0
-    high_freq_factor: PositiveFloat = 4.0
-    original_max_position_embeddings: PositiveInt = 8192
-
-
-class LlamaConfig(ModelConfig):
-    has_biases: ClassVar[bool] = False  # of queries, keys and values
-    has_head_norms: ClassVar[bool] = False
+class LlamaConfig(RopeModelConfig):
+    rope_types_without_identity = ("default", "linear", "llama3")
+    has_qkv_bias: ClassVar[bool] = False
+    has_qk_norm: ClassVar[bool] = False
 
     num_hidden_layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
     intermediate_size: PositiveInt
@@ -39,94 +27,123 @@ class LlamaConfig(ModelConfig):
     num_key_value_heads: PositiveInt | None = None
     head_dim: PositiveInt | None = None
     rms_norm_eps: PositiveFloat = 1e-6
-    rope_theta: PositiveFloat = 10000.0
-    rope_scaling: Rope | None = None
-    rope_parameters: Rope | None = None  # transformers 5 writes the two fields above as this one
     hidden_act: Literal["silu"] = "silu"
     attention_bias: Literal[False] = False
     mlp_bias: Literal[False] = False
 
     @property
-    def key_heads(self) -> int:
+    def num_kv_heads(self) -> int:
         return self.num_key_value_heads or self.num_attention_heads
 
     @property
-    def dim(self) -> int:
+    def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def rotary_dim(self) -> int:
+        return self.head_size
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.num_attention_heads % self.key_heads:
+        if self.num_attention_heads % self.num_kv_heads:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
-        if self.dim == 0 or self.dim % 2:
+        if self.head_size == 0 or self.head_size % 2:
             raise ValueError("head_dim must be even")
         return self
 
-    def frequencies(self) -> Tensor:
-        rope = self.rope_scaling or self.rope_parameters or Rope.model_validate({})
-        plain = 1.0 / (rope.rope_theta or self.rope_theta) ** (torch.arange(0, self.dim, 2).float() / self.dim)
-        if rope.rope_type != "llama3":
-            return plain / rope.factor if rope.rope_type == "linear" else plain
-        # Waves that turn often within the original context keep their speed, and slow ones are stretched.
-        turns = rope.original_max_position_embeddings * plain / (2 * math.pi)
-        kept = ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
-        return torch.lerp(plain / rope.factor, plain, kept)
-
 
 class Qwen2Config(LlamaConfig):
-    has_biases = True
-    supports_int8_kv_cache = False  # a key's bias would set its scale
+    has_qkv_bias = True
+    supports_int8_kv_cache = False  # A key's large bias would decide its scale, and leave few bits for the rest.
 
     use_sliding_window: Literal[False] = False
 
 
 class Qwen3Config(LlamaConfig):
-    has_head_norms = True
+    has_qk_norm = True
 
     head_dim: PositiveInt = 128
     use_sliding_window: Literal[False] = False
 
 
-def schema(c: LlamaConfig, text: str = "model") -> Schema:
-    hidden, width, q, kv = c.hidden_size, c.intermediate_size, c.num_attention_heads * c.dim, c.key_heads * c.dim
-    layer: dict[str, tuple[int, ...]] = {
-        "input_layernorm": (hidden,),
-        "self_attn.q_proj": (q, hidden),
-        "self_attn.k_proj": (kv, hidden),
-        "self_attn.v_proj": (kv, hidden),
-        "self_attn.o_proj": (hidden, q),
-        "post_attention_layernorm": (hidden,),
-        "mlp.gate_proj": (width, hidden),
-        "mlp.up_proj": (width, hidden),
-        "mlp.down_proj": (hidden, width),
-    }
-    layer |= {f"self_attn.{x}_norm": (c.dim,) for x in "qk" if c.has_head_norms}
-    own = {f"{name}.weight": TensorSpec(shape) for name, shape in layer.items()}
-    own |= {f"self_attn.{x}_proj.bias": TensorSpec((q if x == "q" else kv,)) for x in "qkv" if c.has_biases}
-    tensors = {f"{text}.embed_tokens.weight": TensorSpec((c.vocab_size, hidden))}
-    for index in range(c.num_hidden_layers):
-        tensors |= under(f"{text}.layers.{index}", own)
-    tensors[f"{text}.norm.weight"] = TensorSpec((hidden,))
-    tensors["lm_head.weight"] = TensorSpec((c.vocab_size, hidden))
-    return Schema(tensors, ignored=("rotary_emb.inv_freq",), tied=c.tied_tensors(text))
-
-
-def build(c: LlamaConfig, kit: BuildContext, text: str = "model", tower: VisionTower | None = None) -> Decoder:
-    own = kit.at(text)
-    embedding, rotary = own.weights.table("embed_tokens.weight"), Rotary(kit, c.frequencies())
-    blocks = [_block(c, own.at(f"layers.{index}"), rotary) for index in range(c.num_hidden_layers)]
-    head = kit.head()
-    return Decoder(kit.ops, embedding, rotary, blocks, own.norm("norm", c.rms_norm_eps), head, tower)
-
-
-def _block(c: LlamaConfig, kit: BuildContext, rotary: Rotary) -> DecoderLayer:
-    own, eps = kit.at("self_attn"), c.rms_norm_eps
-    norms = (own.norm("q_norm", eps), own.norm("k_norm", eps)) if c.has_head_norms else None
-    attention = Attention(
-        own, rotary, heads=c.num_attention_heads, key_heads=c.key_heads, dim=c.dim, biased=c.has_biases, norms=norms
+def schema(config: LlamaConfig, prefix: str = "model") -> Schema:
+    """Lists the checkpoint's tensors. `prefix` is the name of the language model among transformers' modules."""
+    hidden_size = config.hidden_size
+    q_size = config.num_attention_heads * config.head_size
+    kv_size = config.num_kv_heads * config.head_size
+    layer = weight_specs(
+        {
+            "input_layernorm": (hidden_size,),
+            "self_attn.q_proj": (q_size, hidden_size),
+            "self_attn.k_proj": (kv_size, hidden_size),
+            "self_attn.v_proj": (kv_size, hidden_size),
+            "self_attn.o_proj": (hidden_size, q_size),
+            "post_attention_layernorm": (hidden_size,),
+            "mlp.gate_proj": (config.intermediate_size, hidden_size),
+            "mlp.up_proj": (config.intermediate_size, hidden_size),
+            "mlp.down_proj": (hidden_size, config.intermediate_size),
+        }
     )
-    first, second = (kit.norm(f"{name}_layernorm", eps) for name in ("input", "post_attention"))
-    return DecoderLayer(kit.ops, first, attention, second, Mlp(kit.at("mlp")))
+    if config.has_qk_norm:
+        layer["self_attn.q_norm.weight"] = TensorSpec((config.head_size,))
+        layer["self_attn.k_norm.weight"] = TensorSpec((config.head_size,))
+    if config.has_qkv_bias:
+        layer["self_attn.q_proj.bias"] = TensorSpec((q_size,))
+        layer["self_attn.k_proj.bias"] = TensorSpec((kv_size,))
+        layer["self_attn.v_proj.bias"] = TensorSpec((kv_size,))
+
+    tensors = {f"{prefix}.embed_tokens.weight": TensorSpec((config.vocab_size, hidden_size))}
+    for index in range(config.num_hidden_layers):
+        tensors |= with_prefix(f"{prefix}.layers.{index}", layer)
+    tensors[f"{prefix}.norm.weight"] = TensorSpec((hidden_size,))
+    tensors["lm_head.weight"] = TensorSpec((config.vocab_size, hidden_size))
+    return Schema(tensors, ignored_suffixes=("rotary_emb.inv_freq",), tied=config.tied_tensors(prefix))
 
 
-LLAMA, QWEN2, QWEN3 = (Family(kind.model_validate, schema, build) for kind in (LlamaConfig, Qwen2Config, Qwen3Config))
+def build(
+    config: LlamaConfig, ctx: BuildContext, prefix: str = "model", vision_tower: VisionTower | None = None
+) -> DecoderModel:
+    model_ctx = ctx.child(prefix)
+    embed_tokens = model_ctx.weights.table("embed_tokens.weight")
+    inv_freq, attention_factor = config.rope_frequencies()
+    rotary_emb = RotaryEmbedding(model_ctx, inv_freq, attention_factor)
+    layers = [
+        _decoder_layer(config, model_ctx.child(f"layers.{index}"), rotary_emb)
+        for index in range(config.num_hidden_layers)
+    ]
+    return DecoderModel(
+        ops=ctx.ops,
+        embed_tokens=embed_tokens,
+        rotary_emb=rotary_emb,
+        layers=layers,
+        lm_head=ctx.lm_head(),
+        norm=model_ctx.norm("norm", config.rms_norm_eps),
+        vision_tower=vision_tower,
+    )
+
+
+def _decoder_layer(config: LlamaConfig, ctx: BuildContext, rotary_emb: RotaryEmbedding) -> DecoderLayer:
+    eps = config.rms_norm_eps
+    attention_ctx = ctx.child("self_attn")
+    self_attn = Attention(
+        attention_ctx,
+        rotary_emb,
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_kv_heads,
+        head_dim=config.head_size,
+        qkv_bias=config.has_qkv_bias,
+        q_norm=attention_ctx.norm("q_norm", eps) if config.has_qk_norm else None,
+        k_norm=attention_ctx.norm("k_norm", eps) if config.has_qk_norm else None,
+    )
+    return DecoderLayer(
+        ctx.ops,
+        input_layernorm=ctx.norm("input_layernorm", eps),
+        self_attn=self_attn,
+        post_attention_layernorm=ctx.norm("post_attention_layernorm", eps),
+        mlp=MLP(ctx.child("mlp")),
+    )
+
+
+LLAMA = ModelFamily(LlamaConfig.model_validate, schema, build)
+QWEN2 = ModelFamily(Qwen2Config.model_validate, schema, build)
+QWEN3 = ModelFamily(Qwen3Config.model_validate, schema, build)

@@ -1,4 +1,4 @@
-"""What a family that takes pictures provides: a tower, and the layout of a picture or a video in a prompt."""
+"""What a multimodal family implements: a vision tower, and a processor that prepares images and video for it."""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,56 +10,65 @@ from torch import Tensor
 
 from headrace.core.files import read_json, validate_file_contents
 from headrace.core.multimodal import ImageInput
-from headrace.media.images import cut_up
+from headrace.media.images import patchify
 
-MAX_TOWER_LAYERS = 1024
+MAX_VISION_LAYERS = 1024
 
 
 class VisionTower(Protocol):
+    """The vision encoder and its projector, which turn an image into embeddings for the language model."""
+
     @property
     def scratch_bytes_per_token(self) -> int:
-        """The scratch that encoding takes."""
+        """The memory that encoding an image takes, for each of the image's tokens."""
 
     @property
     def patches_per_token(self) -> int: ...
 
     def __call__(self, image: ImageInput) -> Generator[None, None, Tensor]:
-        """Yields after each short piece of work, and returns the embeddings: [tokens, hidden].
+        """Yields after each short piece of work, and finally returns the embeddings, [tokens, hidden].
 
-        For a model with axial positions, each row goes on with its PLACE_COLUMNS.
+        For a model with M-RoPE, each row has MROPE_COLUMNS more values, which give the token's position in the image.
         """
 
 
 class MultimodalProcessor(Protocol):
-    @property
-    def markers(self) -> Mapping[str, str]:
-        """What the template writes for an `image` and, if the model takes one, a `video`.
+    """Resizes images and video frames as the model expects, and lays them out in the prompt."""
 
-        The first is also the token whose embedding a picture's replace.
+    @property
+    def placeholders(self) -> Mapping[str, str]:
+        """The text that the chat template writes for an `image` and, if the model takes video, for a `video`.
+
+        The image placeholder is also the token whose embedding is replaced by the vision tower's output.
         """
 
     @property
     def max_image_tokens(self) -> int:
-        """Of one `ImageInput`."""
+        """The most tokens that one `ImageInput` can have."""
 
-    def expand_placeholder(self, kind: str, data: bytes) -> Iterator[str | ImageInput]:
-        """What takes the marker's place. It is made as it is asked for, so one that is too long can be left early."""
+    def expand_placeholder(self, modality: str, data: bytes) -> Iterator[str | ImageInput]:
+        """Decodes an image or video file, and yields the text and images that replace its placeholder.
+
+        It decodes lazily, so the caller can stop early when a video turns out to be too long for the context.
+        """
 
 
-class Colours(BaseModel):
+class ImageNormalization(BaseModel):
+    """The mean and standard deviation of each colour, on a scale from 0 to 1."""
+
     image_mean: tuple[float, float, float]
     image_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
 
 
-class AxialRope(BaseModel):
+class VisionRopeParameters(BaseModel):
     rope_type: Literal["axial"] = "axial"
     rope_theta: PositiveFloat = 10000.0
 
 
-class GridConfig(BaseModel):
-    """Of a tower that takes a grid of patches of any size, and turns its heads by their rows and columns."""
+class DynamicResolutionVisionConfig(BaseModel):
+    """The `vision_config` of a tower that takes images of any size, with RoPE over the patches' rows and columns."""
 
-    depth: Annotated[int, Field(gt=0, le=MAX_TOWER_LAYERS)]
+    depth: Annotated[int, Field(gt=0, le=MAX_VISION_LAYERS)]
     hidden_size: PositiveInt
     num_heads: PositiveInt
     intermediate_size: PositiveInt
@@ -68,26 +77,42 @@ class GridConfig(BaseModel):
     patch_size: PositiveInt
     temporal_patch_size: PositiveInt = 2
     spatial_merge_size: PositiveInt = 2
-    rope_parameters: AxialRope = AxialRope()
+    rope_parameters: VisionRopeParameters = VisionRopeParameters()
 
-    def cut_up(self, frames: Sequence[Image.Image], colours: Colours) -> ImageInput:
-        return cut_up(frames, self.patch_size, self.spatial_merge_size, colours.image_mean, colours.image_std)
+    @property
+    def token_side(self) -> int:
+        """The side, in pixels, of the square that becomes one token."""
+        return self.patch_size * self.spatial_merge_size
+
+    def patchify(self, frames: Sequence[Image.Image], normalization: ImageNormalization) -> ImageInput:
+        return patchify(
+            frames,
+            patch_size=self.patch_size,
+            merge_size=self.spatial_merge_size,
+            mean=normalization.image_mean,
+            std=normalization.image_std,
+        )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.hidden_size % (4 * self.num_heads):
-            raise ValueError("the tower's heads must be a multiple of 4 wide")
+            raise ValueError("the vision tower's heads must be a multiple of 4 wide")
         return self
 
 
-Settings = TypeVar("Settings", bound=BaseModel)
-Side = Annotated[int, Field(gt=0, le=4096)]
+ProcessorConfig = TypeVar("ProcessorConfig", bound=BaseModel)
 
 
-def read_settings(kind: type[Settings], folder: Path, processor: str) -> Settings:
-    """transformers 5 keeps every processor's in one file, and earlier versions each in its own."""
+def read_processor_config(
+    config_class: type[ProcessorConfig], folder: Path, modality: Literal["image", "video"]
+) -> ProcessorConfig:
+    """Reads the settings of the image processor or the video processor.
+
+    transformers 5 keeps both in processor_config.json, and earlier versions keep each in a file of its own.
+    """
     path = folder / "processor_config.json"
-    if (fields := read_json(path, optional=True).get(f"{processor}_processor")) is None:
-        path = folder / f"{'video_' * (processor == 'video')}preprocessor_config.json"
+    fields = read_json(path, optional=True).get(f"{modality}_processor")
+    if fields is None:
+        path = folder / ("video_preprocessor_config.json" if modality == "video" else "preprocessor_config.json")
         fields = read_json(path, optional=True)
-    return validate_file_contents(kind, fields, path)
+    return validate_file_contents(config_class, fields, path)

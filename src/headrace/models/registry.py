@@ -1,4 +1,4 @@
-"""From a config.json to its family."""
+"""The model registry, which finds a model's family from the `model_type` in its config.json."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,15 +10,15 @@ from headrace.core.errors import LoadError, describe_validation_error
 from headrace.core.files import read_json
 from headrace.layers.build_context import BuildContext
 from headrace.models import llama
-from headrace.models.base import Family, Model, ModelConfig
+from headrace.models.base import Model, ModelConfig, ModelFamily
 from headrace.models.glm5_next import model as glm5_next
 from headrace.models.idefics3 import model as idefics3
 from headrace.models.multimodal import MultimodalProcessor, VisionTower
 from headrace.models.qwen3_5 import model as qwen3_5
-from headrace.weights.quantization_config import fp8_block
+from headrace.weights.quantization_config import read_fp8_block
 from headrace.weights.schema import Schema
 
-FAMILIES: dict[str, Family[Any]] = {
+FAMILIES: dict[str, ModelFamily[Any]] = {
     "glm5_next": glm5_next.FAMILY,
     "qwen3_5": qwen3_5.DENSE,
     "qwen3_5_moe": qwen3_5.MOE,
@@ -33,34 +33,41 @@ FAMILIES: dict[str, Family[Any]] = {
 
 @dataclass(frozen=True)
 class Architecture:
-    """All that is known of a model without its weights."""
+    """Everything that config.json says about a model. Reading it needs no weights."""
 
-    family: Family[Any]
+    family: ModelFamily[Any]
     config: ModelConfig
     schema: Schema
-    fp8_block: tuple[int, int] | None
+    fp8_block: tuple[int, int] | None  # The rows and columns that share a scale, in a block-FP8 checkpoint.
     fields: dict[str, Any]  # All of config.json, as it was read.
 
     @staticmethod
     def read(folder: Path) -> "Architecture":
         path = folder / "config.json"
         fields = read_json(path)
-        kind = fields.get("model_type")
-        if not isinstance(kind, str) or kind not in FAMILIES:
-            raise LoadError(f"{path} has the model_type {kind!r}; Headrace runs {', '.join(FAMILIES)}")
-        family = FAMILIES[kind]
+        model_type = fields.get("model_type")
+        if not isinstance(model_type, str) or model_type not in FAMILIES:
+            raise LoadError(f"{path} has the model_type {model_type!r}; Headrace runs {', '.join(FAMILIES)}")
+        family = FAMILIES[model_type]
         try:
-            config = family.parse(fields)
+            config = family.parse_config(fields).standardized()
         except ValidationError as error:
-            raise LoadError(f"{path} is not a {kind} that Headrace runs: {describe_validation_error(error)}") from error
-        return Architecture(family, config, family.schema(config), fp8_block(fields), fields)
+            cause = describe_validation_error(error)
+            raise LoadError(f"{path} is not a {model_type} that Headrace runs: {cause}") from error
+        return Architecture(family, config, family.schema(config), read_fp8_block(fields), fields)
 
     def multimodal_processor(self, folder: Path) -> MultimodalProcessor | None:
-        has_tower = getattr(self.config, "vision", None) is not None
-        return self.family.sight(self.config, folder) if self.family.sight and has_tower else None
+        """Reads the processor's files from the model's folder. Returns None for a model that takes only text."""
+        has_vision_config = getattr(self.config, "vision", None) is not None
+        if self.family.multimodal_processor is None or not has_vision_config:
+            return None
+        return self.family.multimodal_processor(self.config, folder)
 
-    def tower(self, kit: BuildContext) -> VisionTower | None:
-        return self.family.tower(self.config, kit) if self.family.tower else None
+    def build_vision_tower(self, ctx: BuildContext) -> VisionTower | None:
+        """Builds the vision tower without the language model, as an encode worker needs."""
+        if self.family.build_vision_tower is None:
+            return None
+        return self.family.build_vision_tower(self.config, ctx)
 
-    def build(self, kit: BuildContext) -> Model:
-        return self.family.build(self.config, kit)
+    def build(self, ctx: BuildContext) -> Model:
+        return self.family.build(self.config, ctx)

@@ -1,4 +1,4 @@
-"""`--kv-cache-dtype mixed`: the smallest format for each paged state that keeps within an error budget."""
+"""Calibration for `--kv-cache-dtype mixed`, which stores each layer's KV cache in 8 bits if that is accurate enough."""
 
 import json
 import logging
@@ -14,7 +14,6 @@ from torch import Tensor
 
 from headrace.core.errors import LoadError
 from headrace.core.files import read_json
-from headrace.core.plan import MAX_NUM_BATCHED_TOKENS
 from headrace.core.state import Format, PerToken, StateLayout
 from headrace.models.base import Model
 from headrace.ops.batch import Batch, single_span_batch
@@ -25,18 +24,23 @@ from headrace.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
-# The most that storing one state in 8 bits may move what is read from it, as a share of that output's size.
-ERROR_BUDGET = 0.02
-CANDIDATES = (Format.INT8, Format.FP8)
+FILE_VERSION = 1
+CALIBRATION_TOKENS = 512
+MAX_RELATIVE_ERROR = 0.02  # The most that storing one cache in 8 bits may change the output that is read from it.
+CANDIDATE_FORMATS = (Format.INT8, Format.FP8)
+
+# For each cache's name, its relative error in each candidate format.
+CacheErrors = dict[str, dict[Format, float]]
+# Runs an op on a batch. Its first argument says which cache to read in place of each of the layer's own.
+ReadCaches = Callable[[dict[PerToken, PerToken], Batch], Tensor]
 
 
-class Probe:
-    """Stands in for the ops. Whenever a cache is read, it reads it again from a copy in each candidate format."""
+class CalibrationOps:
+    """Wraps the ops. An op that reads a cache is run again on a copy in each candidate format, to fill `errors`."""
 
     def __init__(self, ops: Ops) -> None:
         self._ops = ops
-        self.errors: dict[str, dict[Format, float]] = {}
+        self.errors: CacheErrors = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
@@ -44,73 +48,85 @@ class Probe:
     def attention(
         self, q: Tensor, keys: PerToken, values: PerToken, scale: float, selection: Selection | None, batch: Batch
     ) -> Tensor:
-        def read(swap: dict[PerToken, PerToken], batch: Batch) -> Tensor:
-            return self._ops.attention(q, swap[keys], swap[values], scale, selection, batch)
+        def attend(substitutes: dict[PerToken, PerToken], batch: Batch) -> Tensor:
+            return self._ops.attention(q, substitutes[keys], substitutes[values], scale, selection, batch)
 
-        return self._measure([keys, values], read, batch)
+        return self._measure([keys, values], attend, batch)
 
     def select_pools(self, q: Tensor, head_weights: Tensor, pooled: PerToken, budget: int, batch: Batch) -> Selection:
-        # A short text never exceeds the budget of pools, so this judges the products that scores are made of.
-        def read(swap: dict[PerToken, PerToken], batch: Batch) -> Tensor:
-            queries = change_basis(q[-16:].reshape(-1, pooled.width), swap[pooled])
-            return queries @ _entries(swap[pooled], batch).T
+        # The calibration text is so short that the indexer selects all of it, in any format. So the error is measured
+        # on the products of the last 16 tokens' queries with the keys, which the indexer's scores are made of.
+        def dot_products(substitutes: dict[PerToken, PerToken], batch: Batch) -> Tensor:
+            cache = substitutes[pooled]
+            queries = change_basis(q[-16:].reshape(-1, pooled.width), cache)
+            return queries @ _read_cache(cache, batch).T
 
-        self._measure([pooled], read, batch)
+        self._measure([pooled], dot_products, batch)
         return self._ops.select_pools(q, head_weights, pooled, budget, batch)
 
-    def _measure(
-        self, specs: list[PerToken], read: Callable[[dict[PerToken, PerToken], Batch], Tensor], batch: Batch
-    ) -> Tensor:
-        same = {spec: spec for spec in specs}
-        exact = read(same, batch)
-        for spec in same:
-            for format in CANDIDATES:
-                swap = same | {spec: replace(spec, format=format)}
-                copy = single_span_batch(StateLayout(swap.values()), batch.spans[0].tokens, self._ops.device)
-                for old, new in swap.items():
-                    entries = _entries(old, batch)
-                    write_entries(copy.pool, new, copy.spans[0], 0, entries)
-                error = float((read(swap, copy) - exact).norm() / exact.norm())
-                self.errors.setdefault(spec.name, {})[format] = error if math.isfinite(error) else math.inf
+    def _measure(self, caches: list[PerToken], read: ReadCaches, batch: Batch) -> Tensor:
+        """Records the error of quantising each of the caches alone. Returns the output with none of them quantised."""
+        unchanged = {cache: cache for cache in caches}  # MLA's keys and values are one cache, which appears once here.
+        exact = read(unchanged, batch)
+        for cache in unchanged:
+            for format in CANDIDATE_FORMATS:
+                substitutes = unchanged | {cache: replace(cache, format=format)}
+                copy = single_span_batch(StateLayout(substitutes.values()), batch.spans[0].tokens, self._ops.device)
+                for original, substitute in substitutes.items():
+                    write_entries(copy.pool, substitute, copy.spans[0], 0, _read_cache(original, batch))
+                error = float((read(substitutes, copy) - exact).norm() / exact.norm())
+                self.errors.setdefault(cache.name, {})[format] = error if math.isfinite(error) else math.inf
         return exact
 
 
-def measure(
-    build: Callable[[Ops], tuple[Model, StateLayout]], ops: Ops, folder: Path
-) -> dict[str, dict[Format, float]]:
-    """Each state's error in each candidate format, on the text that ships beside this file."""
+def measure_errors(build: Callable[[Ops], tuple[Model, StateLayout]], ops: Ops, folder: Path) -> CacheErrors:
+    """Builds the model on `CalibrationOps`, and runs one forward pass on the text that ships beside this file."""
     text = (resources.files("headrace.service") / "calibration.txt").read_text(encoding="utf-8")
-    tokens, probe = tuple(Tokenizer(folder).encode(text, add_special_tokens=True)[:MAX_NUM_BATCHED_TOKENS]), Probe(ops)
-    model, layout = build(cast(Ops, probe))
-    model(single_span_batch(layout, tokens, ops.device))
-    return probe.errors
+    tokens = Tokenizer(folder).encode(text, add_special_tokens=True)[:CALIBRATION_TOKENS]
+    calibration_ops = CalibrationOps(ops)
+    model, layout = build(cast(Ops, calibration_ops))
+    model(single_span_batch(layout, tuple(tokens), ops.device))
+    return calibration_ops.errors
 
 
-def mixed_formats(path: Path, errors: Callable[[], dict[str, dict[Format, float]]]) -> dict[str, Format]:
-    """The choice stored at `path`. The first start makes it, so it never varies, and later starts need not wait."""
+def load_or_calibrate(path: Path, measure: Callable[[], CacheErrors]) -> dict[str, Format]:
+    """Returns the format of each cache, from the file at `path` or else by calling `measure`.
+
+    The first start saves its choice in that file. So the choice never varies, and later starts need not wait for it.
+    """
     if path.exists():
         try:
-            stored = read_json(path)
-            if stored["version"] == VERSION:
-                return {name: Format[format.upper()] for name, format in stored["formats"].items()}
-            raise LoadError(f"its version is {stored['version']}")
+            return _load(path)
         except (LoadError, KeyError, AttributeError) as error:
             log.warning("Cannot use %s: %s", path, error)
     log.info("Measuring which cache format each layer needs; the choice is kept in %s", path)
     formats = {}
-    for name, by_format in errors().items():
-        best = min(by_format, key=by_format.__getitem__)
-        formats[name] = best if by_format[best] <= ERROR_BUDGET else Format.BFLOAT16
+    for name, errors in measure().items():
+        best = min(errors, key=lambda format: errors[format])
+        formats[name] = best if errors[best] <= MAX_RELATIVE_ERROR else Format.BFLOAT16
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        fields = {"version": VERSION, "formats": {name: format.name.lower() for name, format in formats.items()}}
-        path.with_suffix(".tmp").write_text(json.dumps(fields, indent=1))
-        path.with_suffix(".tmp").rename(path)
+        _save(path, formats)
     except OSError as error:
         log.warning("Cannot keep the choice, so every start will measure again: %s", error)
     return formats
 
 
-def _entries(spec: PerToken, batch: Batch) -> Tensor:
-    indices = torch.arange(batch.rows // spec.tokens_per_entry, device=batch.pool.memory.device)
-    return read_entries(batch.pool, spec, batch.spans[0], indices).flatten(1)
+def _load(path: Path) -> dict[str, Format]:
+    stored = read_json(path)
+    if stored["version"] != FILE_VERSION:
+        raise LoadError(f"its version is {stored['version']}")
+    return {name: Format[format.upper()] for name, format in stored["formats"].items()}
+
+
+def _save(path: Path, formats: dict[str, Format]) -> None:
+    fields = {"version": FILE_VERSION, "formats": {name: format.name.lower() for name, format in formats.items()}}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_suffix(".tmp")
+    temporary.write_text(json.dumps(fields, indent=1))
+    temporary.rename(path)
+
+
+def _read_cache(cache: PerToken, batch: Batch) -> Tensor:
+    """Returns all the entries that the batch's one sequence has in this cache, as [entries, parts * width]."""
+    indices = torch.arange(batch.rows // cache.tokens_per_entry, device=batch.pool.memory.device)
+    return read_entries(batch.pool, cache, batch.spans[0], indices).flatten(1)

@@ -1,11 +1,10 @@
-"""From a model's name to its weights, as the kernels read them."""
+"""The model loader, which builds a model from a folder or a hub name, with its weights in the kernels' layout."""
 
-import copy
 import hashlib
 import json
 import math
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
@@ -28,7 +27,7 @@ from headrace.service import kv_calibration
 from headrace.service.packed_copies import PACKING_FLAGS, PackedCopies, verify_small_files
 from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.folder import ModelFolder
-from headrace.weights.manifest import Header, is_packed
+from headrace.weights.manifest import ManifestHeader, is_packed
 from headrace.weights.packed import PackedCopy
 from headrace.weights.packed_v1 import was_damaged
 from headrace.weights.schema import Schema
@@ -36,13 +35,21 @@ from headrace.weights.shards import file_versions, fingerprint, list_tensors
 from headrace.weights.stores import CountingStore, PackingStore, RankStore, WeightStore
 from headrace.weights.weights import Weights
 
-# Of the meaning and the bits of cached state. State of another version would break the promise of the same tokens.
+# Raise this whenever the meaning or the bits of cached state change. Disk caches of another version then miss, where
+# they would otherwise give different tokens.
 STATE_VERSION = 1
 
-Reader = Callable[[Schema, WeightStore, Ops, Format, Format], Weights]
+# The constructor of `Weights` or of a subclass. It takes the schema, the store, the ops, the precision and the dtype.
+WeightsFactory = Callable[[Schema, WeightStore, Ops, Format, Format], Weights]
 
 
 class Loader:
+    """Opens a model and its back end for one rank, and builds the model, with or without its weights.
+
+    `load_vision_tower` is false for a worker that leaves images to encode workers. `cache_formats` lets a follower rank
+    use the formats that the driver rank calibrated.
+    """
+
     def __init__(
         self,
         model: str | Path | ModelFolder,
@@ -55,139 +62,147 @@ class Loader:
         self.folder = model if isinstance(model, ModelFolder) else ModelFolder.find(model)
         verify_small_files(self.folder.path)
         self.architecture = Architecture.read(self.folder.path)
-        # Both are settled before any rank is pinned, since that hides the other CPUs from it.
-        self.cpus = [None if rank else cpus_for_rank(each, options.ranks) for each in range(options.ranks)]
-        sizes = [len(cpus) if cpus else 1 for cpus in self.cpus]
-        threads = options.threads or max(1, usable_threads() * min(sizes) // sum(sizes))
+
+        # The driver rank chooses every rank's CPUs and the number of threads before it pins itself, since pinning hides
+        # the other CPUs from it. Follower ranks are already pinned.
+        self.cpus = [cpus_for_rank(each, options.ranks) if rank == 0 else None for each in range(options.ranks)]
+        cpu_counts = [len(cpus) if cpus else 1 for cpus in self.cpus]
+        threads = options.threads or max(1, usable_threads() * min(cpu_counts) // sum(cpu_counts))
         self.options = options.model_copy(update={"threads": threads})
         with pinned(self.cpus[0]):
             self.ops: Ops = open_backend(self.options, rank)
-        # Under `mixed`, a state that calibration never reads is a draft layer's, whose error cannot change a token.
-        pages = {"auto": options.dtype, "mixed": "int8"}.get(options.kv_cache_dtype, options.kv_cache_dtype)
-        self.cache_formats = cache_formats or CacheFormats(Format[pages.upper()])
-        self._drafts = options.speculate in ("auto", "mtp")
+
+        self.cache_formats = cache_formats or CacheFormats(_default_cache_format(options))
+        self._load_mtp = options.speculate in ("auto", "mtp")
         self.load_vision_tower = load_vision_tower
-        self._shard_versions: list[tuple[int, int, int]] | None = None  # From when the checkpoint was opened.
+        self._shard_versions: list[tuple[int, int, int]] | None = None  # Recorded when the checkpoint is opened.
 
     def build(
-        self, store: WeightStore | None = None, mesh: Mesh | None = None, reader: Reader = Weights
+        self, store: WeightStore | None = None, mesh: Mesh | None = None, reader: WeightsFactory = Weights
     ) -> tuple[Model, StateLayout]:
-        """One rank's share, or without a mesh the whole model."""
-        store = store or self.weight_store(mesh)
-        return self._build(store, self.ops, self.cache_formats, self._drafts, self.load_vision_tower, mesh, reader)
+        """Builds one rank's shard of the model, or the whole model if there is no `mesh`."""
+        ctx = self._build_context(
+            store or self.weight_store(mesh),
+            mesh=mesh,
+            load_mtp=self._load_mtp,
+            load_vision_tower=self.load_vision_tower,
+            reader=reader,
+        )
+        return self._build(ctx)
 
     def build_vision_tower(self, store: WeightStore) -> VisionTower | None:
-        return self.architecture.tower(self._kit(store, self.ops, self.cache_formats, drafts=False))
+        """Builds the vision tower alone, as an encode worker needs."""
+        return self.architecture.build_vision_tower(self._build_context(store, load_vision_tower=True))
 
     def build_without_weights(self) -> tuple[Model, StateLayout]:
-        """The whole model, without its weights."""
-        return self._build(
-            CountingStore(self.weight_store(Mesh(self.options))), self.ops, self.cache_formats, self._drafts
-        )
+        """Builds the whole model, vision tower included, to learn its modules and state layout. It cannot be run."""
+        store = CountingStore(self.weight_store(Mesh(self.options)))
+        return self._build(self._build_context(store, load_mtp=self._load_mtp, load_vision_tower=True))
 
     def rank_sizes(self, lean: bool = False) -> tuple[list[int], list[StateLayout]]:
-        """Each rank's bytes of weights, and its layout. A `lean` count reads no shard, and is the least possible."""
-        meshes = [Mesh(self.options, rank) for rank in range(self.options.ranks)]
-        tallies = [CountingStore(None if lean else self.weight_store(mesh)) for mesh in meshes]
-        parts = self.ops, self.cache_formats, self._drafts and not lean, self.load_vision_tower and not lean
-        layouts = [self._build(tally, *parts, mesh)[1] for tally, mesh in zip(tallies, meshes, strict=True)]
-        return [tally.bytes for tally in tallies], StateLayout.in_step(layouts)
+        """Returns each rank's bytes of weights, and each rank's state layout.
 
-    def calibrate_cache_formats(self, most_bytes: float = math.inf) -> None:
-        """If they have yet to be measured, that loads the whole model here."""
+        With `lean`, it opens no shard, so it works before the download. It then gives a lower bound, which leaves out
+        the MTP layer and the vision tower.
+        """
+        weight_bytes = []
+        layouts = []
+        for rank in range(self.options.ranks):
+            mesh = Mesh(self.options, rank)
+            counter = CountingStore(None if lean else self.weight_store(mesh))
+            ctx = self._build_context(
+                counter,
+                mesh=mesh,
+                load_mtp=self._load_mtp and not lean,
+                load_vision_tower=self.load_vision_tower and not lean,
+            )
+            _, layout = self._build(ctx)
+            weight_bytes.append(counter.bytes)
+            layouts.append(layout)
+        return weight_bytes, StateLayout.in_step(layouts)
 
-        def build(ops: Ops) -> tuple[Model, StateLayout]:
-            lean = partial(self._build, formats=CacheFormats(Format.BFLOAT16), drafts=False, images=False)
-            lean(tally := CountingStore(self.weight_store()), self.ops)
-            if tally.bytes > most_bytes:
+    def calibrate_cache_formats(self, max_weight_bytes: float = math.inf) -> None:
+        """Sets `cache_formats` for --kv-cache-dtype mixed.
+
+        Unless an earlier start saved its choice, this loads the whole model on one device, in `max_weight_bytes`.
+        """
+
+        def build_with_bf16_caches(store: WeightStore, ops: Ops) -> tuple[Model, StateLayout]:
+            return self._build(self._build_context(store, ops=ops, cache_formats=CacheFormats(Format.BFLOAT16)))
+
+        def build_for_calibration(ops: Ops) -> tuple[Model, StateLayout]:
+            counter = CountingStore(self.weight_store())
+            build_with_bf16_caches(counter, self.ops)
+            if counter.bytes > max_weight_bytes:
                 raise LoadError(
-                    f"measuring for --kv-cache-dtype mixed needs {format_size(tally.bytes)} on one device; start once "
-                    "with --device cpu, and the choice is kept"
+                    f"measuring for --kv-cache-dtype mixed needs {format_size(counter.bytes)} on one device; start "
+                    "once with --device cpu, and the choice is kept"
                 )
-            return lean(self.weight_store(), ops)
+            return build_with_bf16_caches(self.weight_store(), ops)
 
-        place = self.folder.asset("formats", f"{self.options.quantization} {self.options.dtype}")
-        chosen = kv_calibration.mixed_formats(
-            place.with_name(f"{place.name}.json"), lambda: kv_calibration.measure(build, self.ops, self.folder.path)
+        asset = self.folder.asset("formats", f"{self.options.quantization} {self.options.dtype}")
+        formats = kv_calibration.load_or_calibrate(
+            asset.with_name(f"{asset.name}.json"),
+            lambda: kv_calibration.measure_errors(build_for_calibration, self.ops, self.folder.path),
         )
-        self.cache_formats = CacheFormats(Format.INT8, chosen)
+        self.cache_formats = CacheFormats(Format.INT8, formats)
 
     def store_packed(self, out: Path | None) -> Path:
-        """Writes a packed copy: at `out`, or else where `source` will find it."""
-        return self._copies.store(out)
-
-    def _build_shares(self, header: Header, store: WeightStore) -> None:
-        """Asks the store for all that a packed copy with this header holds."""
-        options = self.options.on_one_rank.model_copy(update=header.model_dump(include=set(PACKING_FLAGS)))
-        loader = copy.copy(self)
-        loader.options = options
-        for rank in range(options.tensor_parallel_size):
-            loader._build(RankStore(store, rank), self.ops, self.cache_formats, drafts=True, mesh=Mesh(options, rank))
-
-    def _build(self, *parts: Any, **named: Any) -> tuple[Model, StateLayout]:
-        kit = self._kit(*parts, **named)
-        return self.architecture.build(kit), StateLayout(kit.states)
-
-    def _kit(
-        self, store: WeightStore, ops: Ops, formats: CacheFormats, drafts: bool, images: bool = True,
-        mesh: Mesh | None = None, reader: Reader = Weights,
-    ) -> BuildContext:  # fmt: skip
-        mesh, dtype = mesh or Mesh(), Format[self.options.dtype.upper()]
-        precision = {"w8a8": Format.INT8, "w4a8": Format.INT4, "none": dtype}[self.options.quantization]
-        ops = cast(Ops, KVOwnerOps(ops, mesh)) if mesh.size > 1 else ops
-        ops = cast(Ops, ContextParallelOps(ops, mesh.context)) if mesh.context.size > 1 else ops
-        weights = reader(self.architecture.schema, store, ops, precision, dtype)
-        return BuildContext(weights, mesh, formats, drafts, images and mesh.rank == 0)
+        """Writes a packed copy to `out`, or else to the default place, where `weight_store` will find it."""
+        return self._packed_copies.store(out)
 
     def weight_store(self, mesh: Mesh | None = None) -> WeightStore:
-        """Of one rank's share, or without a mesh of the whole model."""
-        tensor = (mesh or Mesh()).tensor
-        packed = self._packed_copy
-        if packed and (made := packed.manifest.tensor_parallel_size) == tensor.size:
-            return RankStore(packed, tensor.rank)
-        if packed and is_packed(self.folder.path):
-            raise LoadError(
-                f"{self.folder.path} was packed with --tensor-parallel-size {made}; another size, `check` and "
-                "measuring for `mixed` need its source"
-            )
+        """Returns the store for one rank's shard, or for the whole model if there is no `mesh`.
+
+        That is a packed copy if there is one for this tensor-parallel size, and otherwise the checkpoint.
+        """
+        tensor_group = (mesh or Mesh()).tensor
+        if self._packed_copy:
+            packed_size = self._packed_copy.manifest.tensor_parallel_size
+            if packed_size == tensor_group.size:
+                return RankStore(self._packed_copy, tensor_group.rank)
+            if is_packed(self.folder.path):
+                raise LoadError(
+                    f"{self.folder.path} was packed with --tensor-parallel-size {packed_size}; another size, `check` "
+                    "and measuring for `mixed` need its source"
+                )
         return PackingStore(self.checkpoint, self.ops.allocate)
 
-    def identity(self, whole: StateLayout) -> bytes:
-        """Of all that decides the bits of cached state, but for the ranks. Disk caches are filed under this, so a
-        change to how it is made orphans those that users have."""
-        options, weights = self.options, self._fingerprint
-        states = [(spec.name, spec.parts, spec.entries, spec.width, spec.format.name) for spec in whole.specs]
-        fields = self.architecture.fields
+    def identity(self, full_layout: StateLayout) -> bytes:
+        """Hashes everything that decides the bits of cached state, except how the model is divided among ranks.
+
+        `full_layout` is the whole model's. Disk caches are filed under this hash, so any change to how it is computed
+        makes users' caches miss.
+        """
+        states = [(spec.name, spec.parts, spec.entries, spec.width, spec.format.name) for spec in full_layout.specs]
         return _digest(
-            [STATE_VERSION, weights, fields, options.quantization, options.dtype, self.ops.arithmetic, states]
+            [
+                STATE_VERSION,
+                self._weights_fingerprint,
+                self.architecture.fields,
+                self.options.quantization,
+                self.options.dtype,
+                self.ops.arithmetic,
+                states,
+                *self.architecture.config.cache_identity(),
+            ]
         )
 
-    def disk_identities(self, whole: StateLayout) -> tuple[bytes, bytes | None]:
-        """The identity that the disk tier files state under, and the one that the first release used, if the files
-        under that one can be trusted.
+    def disk_identities(self, full_layout: StateLayout) -> tuple[bytes, bytes | None]:
+        """Returns the identity under which the disk cache files state, and the one that the first release used.
 
-        The first release's does not tell layouts of ranks apart, nor damaged weights from sound ones.
+        The first release's identity does not tell layouts of ranks apart, nor damaged weights from sound ones. It is
+        None if the files under it cannot be trusted.
         """
         options = self.options
         manifest = self._packed_copy.manifest if self._packed_copy else None
-        legacy = self.identity(whole)
+        legacy = self.identity(full_layout)
         ranks = [options.tensor_parallel_size, options.context_parallel_size, options.layer_split]
         current = _digest([legacy.hex(), ranks, manifest.unverified if manifest else None])
-        recipe = self._fingerprint, options.quantization, options.dtype, options.tensor_parallel_size
+        recipe = self._weights_fingerprint, options.quantization, options.dtype, options.tensor_parallel_size
         if was_damaged(recipe) or (manifest and manifest.replaces_damaged):
             return current, None
         return current, legacy
-
-    @cached_property
-    def _fingerprint(self) -> str:
-        if self._packed_copy:
-            return self._packed_copy.manifest.source
-        shards = self.folder.shards()
-        result = fingerprint(shards)
-        # Otherwise, state from the weights that were loaded would be filed under those that replaced them.
-        if self._shard_versions not in (None, file_versions(shards)):
-            raise LoadError(f"the weights in {self.folder.path} changed while they were being loaded; start again")
-        return result
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -196,14 +211,77 @@ class Loader:
         self._shard_versions = file_versions(shards)
         return Checkpoint(tensors, self.architecture.schema, self.architecture.fp8_block)
 
+    def _build(self, ctx: BuildContext) -> tuple[Model, StateLayout]:
+        model = self.architecture.build(ctx)
+        return model, StateLayout(ctx.states)
+
+    def _build_context(
+        self,
+        store: WeightStore,
+        *,
+        mesh: Mesh | None = None,
+        load_mtp: bool = False,
+        load_vision_tower: bool = False,
+        reader: WeightsFactory = Weights,
+        options: Options | None = None,
+        ops: Ops | None = None,
+        cache_formats: CacheFormats | None = None,
+    ) -> BuildContext:
+        """`options`, `ops` and `cache_formats` default to the loader's own."""
+        mesh = mesh or Mesh()
+        options = options or self.options
+        ops = ops or self.ops
+        if mesh.size > 1:
+            ops = cast(Ops, KVOwnerOps(ops, mesh))
+        if mesh.context.size > 1:
+            ops = cast(Ops, ContextParallelOps(ops, mesh.context))
+        dtype = Format[options.dtype.upper()]
+        precision = {"w8a8": Format.INT8, "w4a8": Format.INT4, "none": dtype}[options.quantization]
+        return BuildContext(
+            weights=reader(self.architecture.schema, store, ops, precision, dtype),
+            mesh=mesh,
+            cache_formats=cache_formats or self.cache_formats,
+            load_mtp=load_mtp,
+            load_vision_tower=load_vision_tower and mesh.rank == 0,
+        )
+
+    def _request_all_weights(self, header: ManifestHeader, store: WeightStore) -> None:
+        """Asks the store for every blob that a packed copy with this header holds, by building each rank's shard."""
+        options = self.options.on_one_rank.model_copy(update=header.model_dump(include=set(PACKING_FLAGS)))
+        for rank in range(options.tensor_parallel_size):
+            ctx = self._build_context(
+                RankStore(store, rank), mesh=Mesh(options, rank), load_mtp=True, load_vision_tower=True, options=options
+            )
+            self._build(ctx)
+
+    @cached_property
+    def _weights_fingerprint(self) -> str:
+        if self._packed_copy:
+            return self._packed_copy.manifest.source
+        shards = self.folder.shards()
+        result = fingerprint(shards)
+        # Without this check, state from the weights that were loaded would be filed under those that replaced them.
+        if self._shard_versions not in (None, file_versions(shards)):
+            raise LoadError(f"the weights in {self.folder.path} changed while they were being loaded; start again")
+        return result
+
     @property
-    def _copies(self) -> PackedCopies:
-        return PackedCopies(self.folder, self.options, lambda: self.checkpoint, self._build_shares)
+    def _packed_copies(self) -> PackedCopies:
+        return PackedCopies(self.folder, self.options, lambda: self.checkpoint, self._request_all_weights)
 
     @cached_property
     def _packed_copy(self) -> PackedCopy | None:
-        return self._copies.find(self.ops.allocate)
+        return self._packed_copies.find(self.ops.allocate)
 
 
-def _digest(facts: list[Any]) -> bytes:
-    return hashlib.blake2b(json.dumps(facts, sort_keys=True).encode(), digest_size=32).digest()
+def _default_cache_format(options: Options) -> Format:
+    if options.kv_cache_dtype == "auto":
+        return Format[options.dtype.upper()]
+    if options.kv_cache_dtype == "mixed":
+        # Calibration overrides this for all caches but the MTP layer's, whose errors cannot change a token.
+        return Format.INT8
+    return Format[options.kv_cache_dtype.upper()]
+
+
+def _digest(values: list[Any]) -> bytes:
+    return hashlib.blake2b(json.dumps(values, sort_keys=True).encode(), digest_size=32).digest()

@@ -1,4 +1,4 @@
-"""One rank's memory figure, divided between weights, scratch and the state pool."""
+"""Divides one rank's --memory between the weights, scratch memory and the block pool."""
 
 from dataclasses import dataclass
 
@@ -11,93 +11,123 @@ from headrace.core.sizes import format_size
 from headrace.core.state import StateLayout
 from headrace.core.system import available_memory, resident_memory
 
-# Without --memory, at most this much of what is free.
-DEFAULT_MEMORY_UTILIZATION = 0.9
-IMAGE_SHARE = 0.25
-STAGED_SHARE = 1 / 64  # for state on its way to other workers, and as much for what comes from them
-BLOCK_BOOKKEEPING_BYTES = 1024  # a node of the prefix tree, and its places in lists
+DEFAULT_MEMORY_UTILIZATION = 0.9  # Without --memory, a rank takes at most this fraction of the free memory.
+ENCODER_FRACTION = 0.25  # The most that images may take of what the weights and one request leave.
+KV_TRANSFER_FRACTION = 1 / 64  # This much is kept for KV state that waits to be sent, and as much for what arrives.
+BLOCK_BOOKKEEPING_BYTES = 1024  # Each block also costs a node of the radix tree, and entries in lists.
 
 
 @dataclass(frozen=True)
 class MemoryContext:
-    """On what terms a model has its process and its machine."""
+    """The circumstances of a model's process that decide how much memory it may use."""
 
-    owns_process: bool = False  # then the memory that the process already holds counts against --memory
-    share_bytes: int | None = None  # of a machine that has other workers, for each rank, unless --memory says
-    transfers_kv: bool = False  # whether state travels to other workers
+    owns_process: bool = False  # If set, the memory that the process already holds counts against --memory.
+    share_bytes: int | None = None  # Without --memory, each rank's share of a machine that also runs other workers.
+    transfers_kv: bool = False  # Whether it exchanges KV state with other workers, which needs buffers.
 
 
 class MemoryBudget:
-    def __init__(self, options: Options, context: int, room: int, runtime_bytes: int, hands_over: bool) -> None:
-        """`room` is what one rank may have without --memory. It includes `runtime_bytes`, which it holds already."""
-        if options.max_model_len and options.max_model_len > context:
-            raise LoadError(f"--max-model-len {options.max_model_len:,} is more than the model's {context:,} tokens")
-        self._required_length, self.max_model_len = options.max_model_len, options.max_model_len or context
-        self._runtime, self._is_given, self._each = runtime_bytes, options.memory is not None, _for_each(options)
-        self.total = options.memory or int(DEFAULT_MEMORY_UTILIZATION * (room - runtime_bytes)) + runtime_bytes
-        self.staged_bytes = int(STAGED_SHARE * self.total) if hands_over else 0
+    """One rank's memory, `total`, and the calculations that size its block pool.
+
+    `context_length` is the model's own limit. `available_bytes` is what the rank may use if there is no --memory. It
+    includes `runtime_bytes`, which Python and the libraries already hold.
+    """
+
+    def __init__(
+        self, options: Options, context_length: int, available_bytes: int, runtime_bytes: int, transfers_kv: bool
+    ) -> None:
+        if options.max_model_len and options.max_model_len > context_length:
+            raise LoadError(
+                f"--max-model-len {options.max_model_len:,} is more than the model's {context_length:,} tokens"
+            )
+        self._options = options
+        self._runtime_bytes = runtime_bytes
+        self.max_model_len = options.max_model_len or context_length
+        default_total = int(DEFAULT_MEMORY_UTILIZATION * (available_bytes - runtime_bytes)) + runtime_bytes
+        self.total = options.memory or default_total
+        self.staged_bytes = int(KV_TRANSFER_FRACTION * self.total) if transfers_kv else 0
 
     @staticmethod
-    def for_device(device: torch.device, options: Options, context: int, tenancy: MemoryContext) -> "MemoryBudget":
-        on_host = device.type == "cpu"
-        runtime = resident_memory() if on_host and tenancy.owns_process else 0
-        # On a CPU, all ranks draw on the one memory, and the others have yet to take what this process holds.
-        free = (available_memory() + runtime) // options.ranks if on_host else _free_on(device, options)
-        room = min(free, tenancy.share_bytes) if on_host and tenancy.share_bytes else free
-        budget = MemoryBudget(options, context, room, runtime, tenancy.transfers_kv)
-        if budget.total > free:
+    def for_device(
+        device: torch.device, options: Options, context_length: int, memory_context: MemoryContext
+    ) -> "MemoryBudget":
+        """Makes a budget from the memory that is free on the device now."""
+        if device.type == "cpu":
+            runtime_bytes = resident_memory() if memory_context.owns_process else 0
+            # All ranks share the machine's memory, and each of the others will need as much as this process holds.
+            free_bytes = (available_memory() + runtime_bytes) // options.ranks
+            available_bytes = min(free_bytes, memory_context.share_bytes or free_bytes)
+        else:
+            runtime_bytes = 0
+            free_bytes = _free_device_memory(device, options)
+            available_bytes = free_bytes
+        budget = MemoryBudget(options, context_length, available_bytes, runtime_bytes, memory_context.transfers_kv)
+        if budget.total > free_bytes:
             asked = format_size(budget.total)
-            raise LoadError(f"--memory is {asked}, but only {format_size(free)} is free{_for_each(options)}")
+            raise LoadError(f"--memory is {asked}, but only {format_size(free_bytes)} is free{_per_rank(options)}")
         return budget
 
-    def remaining_after(self, taken: int) -> int:
-        return self.total - self._runtime - taken
+    def remaining_after(self, num_bytes: int) -> int:
+        return self.total - self._runtime_bytes - num_bytes
 
-    def size_block_pool(self, weights: int, scratch: int, layout: StateLayout) -> tuple[int, int]:
-        """The pool's blocks, and the longest sequence allowed."""
-        spare = self.remaining_after(weights + scratch)
-        fitting, one_context = (
-            spare // (layout.block_bytes + BLOCK_BOOKKEEPING_BYTES),
-            layout.blocks_for(self.max_model_len),
-        )
-        if not self._is_given:  # the prefix cache fills whatever it gets, so leave the machine half of what is spare
-            fitting = min(fitting, max(fitting // 2, one_context))
-        blocks = min(fitting, MAX_NUM_SEQS * one_context)
-        length = self._required_length or 1
-        if blocks < layout.blocks_for(length):
-            state = layout.blocks_for(length) * (layout.block_bytes + BLOCK_BOOKKEEPING_BYTES)
-            one_request = f"a request of {length:,} tokens" if self._required_length else "one short request"
-            source = "--memory gives" if self._is_given else "this machine has room for"
+    def size_block_pool(self, weight_bytes: int, scratch_bytes: int, layout: StateLayout) -> tuple[int, int]:
+        """Returns the number of blocks in the pool, and the longest sequence that they allow.
+
+        It raises LoadError if not even one request fits: one of --max-model-len tokens, or a short one without that.
+        """
+        spare_bytes = self.remaining_after(weight_bytes + scratch_bytes)
+        num_blocks = spare_bytes // (layout.block_bytes + BLOCK_BOOKKEEPING_BYTES)
+        blocks_per_context = layout.blocks_for(self.max_model_len)
+        if self._options.memory is None:
+            # The prefix cache fills whatever it gets, so leave half to the machine, unless one full context needs more.
+            num_blocks = min(num_blocks, max(num_blocks // 2, blocks_per_context))
+        num_blocks = min(num_blocks, MAX_NUM_SEQS * blocks_per_context)
+
+        required_length = self._options.max_model_len
+        if num_blocks < layout.blocks_for(required_length or 1):
+            request_bytes = self._required_state_bytes(layout)
+            request = f"a request of {required_length:,} tokens" if required_length else "one short request"
+            source = "this machine has room for" if self._options.memory is None else "--memory gives"
             raise LoadError(
-                f"the model does not fit: it needs at least {format_size(self.total - spare + state)} "
-                f"({self._shares(weights, scratch)}, {format_size(state)} for {one_request}), "
-                f"and {source} {format_size(self.total)}{self._each}"
+                f"the model does not fit: it needs at least {format_size(self.total - spare_bytes + request_bytes)} "
+                f"({self._describe_fixed(weight_bytes, scratch_bytes)}, {format_size(request_bytes)} for {request}), "
+                f"and {source} {format_size(self.total)}{_per_rank(self._options)}"
             )
-        return blocks, min(self.max_model_len, layout.tokens_in(blocks))
+        return num_blocks, min(self.max_model_len, layout.tokens_in(num_blocks))
 
-    def encoder_allowance(self, weights: int, scratch: int, layout: StateLayout) -> int:
-        """The most that they may take: a share of what is left beside the state that must fit."""
-        state = layout.blocks_for(self._required_length or 1) * (layout.block_bytes + BLOCK_BOOKKEEPING_BYTES)
-        return int(IMAGE_SHARE * self.remaining_after(weights + scratch + state))
+    def encoder_allowance(self, weight_bytes: int, scratch_bytes: int, layout: StateLayout) -> int:
+        """Returns the most bytes that the encoder cache and the vision tower's scratch memory may take together."""
+        spare_bytes = self.remaining_after(weight_bytes + scratch_bytes + self._required_state_bytes(layout))
+        return int(ENCODER_FRACTION * spare_bytes)
 
-    def describe(self, weights: int, scratch: int, layout: StateLayout) -> str:
-        blocks, length = self.size_block_pool(weights, scratch, layout)
-        pool = f"up to {format_size(blocks * layout.block_bytes)} of state"
-        cut = f", cut from {self.max_model_len:,} by memory" if length < self.max_model_len else ""
-        return f"{self._shares(weights, scratch)}, {pool}; context of {length:,} tokens{cut}"
+    def describe(self, weight_bytes: int, scratch_bytes: int, layout: StateLayout) -> str:
+        """Returns the line about memory that start-up prints."""
+        num_blocks, length = self.size_block_pool(weight_bytes, scratch_bytes, layout)
+        pool = f"up to {format_size(num_blocks * layout.block_bytes)} of state"
+        text = f"{self._describe_fixed(weight_bytes, scratch_bytes)}, {pool}; context of {length:,} tokens"
+        if length < self.max_model_len:
+            text += f", cut from {self.max_model_len:,} by memory"
+        return text
 
-    def _shares(self, weights: int, scratch: int) -> str:
-        shares = {"weights": weights, "scratch": scratch, "Python and libraries": self._runtime}
-        return ", ".join(f"{format_size(size)} of {name}" for name, size in shares.items() if size)
+    def _required_state_bytes(self, layout: StateLayout) -> int:
+        """Returns the size of the blocks of the one request that must fit."""
+        num_blocks = layout.blocks_for(self._options.max_model_len or 1)
+        return num_blocks * (layout.block_bytes + BLOCK_BOOKKEEPING_BYTES)
+
+    def _describe_fixed(self, weight_bytes: int, scratch_bytes: int) -> str:
+        sizes = {"weights": weight_bytes, "scratch": scratch_bytes, "Python and libraries": self._runtime_bytes}
+        return ", ".join(f"{format_size(size)} of {name}" for name, size in sizes.items() if size)
 
 
-def _free_on(device: torch.device, options: Options) -> int:
-    if report := getattr(torch.get_device_module(device), "mem_get_info", None):
-        return int(report(device)[0])
+def _free_device_memory(device: torch.device, options: Options) -> int:
+    mem_get_info = getattr(torch.get_device_module(device), "mem_get_info", None)
+    if mem_get_info:
+        free_bytes, _ = mem_get_info(device)
+        return int(free_bytes)
     if options.memory is None:
         raise LoadError(f"{device} does not report its free memory: give --memory")
     return options.memory
 
 
-def _for_each(options: Options) -> str:
-    return f" for each of {options.ranks} ranks" * (options.ranks > 1)
+def _per_rank(options: Options) -> str:
+    return f" for each of {options.ranks} ranks" if options.ranks > 1 else ""

@@ -15,9 +15,17 @@ from headrace.service.progress import progress
 from headrace.weights import packed_v1
 from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.folder import ModelFolder
-from headrace.weights.manifest import MANIFEST_FILE, VERSION, DamagedCopyError, Header, Manifest, checksum_of, is_packed
+from headrace.weights.manifest import (
+    MANIFEST_FILE,
+    VERSION,
+    DamagedCopyError,
+    Manifest,
+    ManifestHeader,
+    checksum_of,
+    is_packed,
+)
 from headrace.weights.packed import PackedCopy
-from headrace.weights.packed_v1 import Inspector, ManifestV1
+from headrace.weights.packed_v1 import InspectingStore, ManifestV1
 from headrace.weights.packed_writer import write_copy
 from headrace.weights.shards import fingerprint
 from headrace.weights.stores import CountingStore, DiscardingStore, PackingStore, ProgressStore, WeightStore
@@ -28,21 +36,26 @@ PACKING_FLAGS = ("quantization", "dtype", "tensor_parallel_size")
 
 
 class PackedCopies:
+    """The packed copies of the model in `folder`.
+
+    `checkpoint` opens the model's checkpoint, which may download it. `request_all_weights` asks a store for every
+    rank's weights, in the formats that a header names.
+    """
+
     def __init__(
         self,
         folder: ModelFolder,
         options: Options,
         checkpoint: Callable[[], Checkpoint],
-        build_shares: Callable[[Header, WeightStore], None],
+        request_all_weights: Callable[[ManifestHeader, WeightStore], None],
     ) -> None:
-        """`build_shares` asks a store for all the weights of every rank, in the formats that a header names."""
         self._folder = folder
         self._options = options
         self._checkpoint = checkpoint
-        self._build_shares = build_shares
+        self._request_all_weights = request_all_weights
 
     def find(self, allocate: Callable[[int], Tensor]) -> PackedCopy | None:
-        """The model's folder if that is a packed copy, or else a usable copy in the default place."""
+        """Opens the model's folder if that is a packed copy, or else a usable copy in the default place, if any."""
         path = self._folder.path
         if is_packed(path):
             manifest = read_manifest(path)
@@ -67,14 +80,15 @@ class PackedCopies:
         if is_packed(self._folder.path):
             return self._upgrade((out or self._folder.path).expanduser().resolve())
         out = out.expanduser().resolve() if out else self._default_place()
-        origin = self._packer()
+        origin = self._packing_store()
         flags = {name: getattr(self._options, name) for name in PACKING_FLAGS}
         manifest = Manifest(**flags, source="")
         size = self._size_of(manifest, origin)  # This refuses a model that cannot be packed, before the slow steps.
         manifest.source = fingerprint(self._folder.shards())
         # Whether the copy that is replaced was damaged decides whether the state in old disk caches can be trusted.
-        if (old := _version_1_at(out)) and old.recipe == manifest.recipe:
-            origin = Inspector(out, old, origin)
+        old = _version_1_at(out)
+        if old and old.recipe == manifest.recipe:
+            origin = InspectingStore(out, old, origin)
         self._write(origin, manifest, out, size)
         return out
 
@@ -95,8 +109,8 @@ class PackedCopies:
 
     def _write(self, origin: WeightStore, manifest: Manifest, out: Path, size: int) -> None:
         with progress("Packing", size) as advance, write_copy(self._folder.path, origin, manifest, out, size) as writer:
-            self._build_shares(manifest, ProgressStore(writer, advance))
-            if isinstance(origin, Inspector) and origin.fault:
+            self._request_all_weights(manifest, ProgressStore(writer, advance))
+            if isinstance(origin, InspectingStore) and origin.fault:
                 log.warning("The copy of version 1 that this one replaces did not match the checkpoint")
             manifest.replaces_damaged = packed_v1.was_damaged(manifest.recipe)
 
@@ -105,7 +119,7 @@ class PackedCopies:
             copy = PackedCopy(path, manifest, allocate)
         else:
             has_source = path != self._folder.path and self._folder.has_shards()
-            source = self._packer if has_source else None
+            source = self._packing_store if has_source else None
             copy = packed_v1.open_copy(path, manifest, source, partial(self._inspect, manifest), allocate)
         if copy.manifest.unverified:
             log.warning(
@@ -116,17 +130,17 @@ class PackedCopies:
             )
         return copy
 
-    def _inspect(self, header: Header, inspector: WeightStore) -> None:
+    def _inspect(self, header: ManifestHeader, inspector: WeightStore) -> None:
         with progress("Inspecting", header.size) as advance:
-            self._build_shares(header, DiscardingStore(ProgressStore(inspector, advance)))
+            self._request_all_weights(header, DiscardingStore(ProgressStore(inspector, advance)))
 
-    def _size_of(self, header: Header, store: WeightStore) -> int:
-        tally = CountingStore(store)
-        self._build_shares(header, tally)
-        return tally.bytes
+    def _size_of(self, header: ManifestHeader, store: WeightStore) -> int:
+        counter = CountingStore(store)
+        self._request_all_weights(header, counter)
+        return counter.bytes
 
-    def _packer(self) -> WeightStore:
-        """Its blobs' memory is returned as soon as they are dropped, so a model larger than memory can be packed."""
+    def _packing_store(self) -> WeightStore:
+        """This store frees each blob's memory once the blob is dropped, so it can pack a model larger than memory."""
         return PackingStore(self._checkpoint(), reserve)
 
     def _default_place(self) -> Path:
@@ -137,7 +151,7 @@ class PackedCopies:
 
 
 def verify_small_files(folder: Path) -> None:
-    """Call this before reading any file of a model's folder. It does nothing unless that is a packed copy."""
+    """Verifies the checksums of a packed copy's config.json and the like. Call it before any of them is read."""
     manifest = read_manifest(folder) if is_packed(folder) else None
     if not isinstance(manifest, Manifest):
         return

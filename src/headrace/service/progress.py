@@ -1,4 +1,4 @@
-"""A bar for loading, or log lines where there is no terminal to draw one on."""
+"""A progress bar for loading or packing weights. Where there is no terminal, it writes log lines instead."""
 
 import contextlib
 import logging
@@ -14,17 +14,19 @@ SECONDS_BETWEEN_LOG_LINES = 10
 
 
 @contextlib.contextmanager
-def progress(verb: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress(description: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
+    """Provides a function to call with the number of bytes that have been done since its last call."""
     console = Console(stderr=True)
-    columns = TextColumn(verb), BarColumn(), DownloadColumn(), TimeRemainingColumn()
+    columns = TextColumn(description), BarColumn(), DownloadColumn(), TimeRemainingColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task, reported = bar.add_task(verb, total=total), time.monotonic()
+        task = bar.add_task(description, total=total_bytes)
+        last_logged = time.monotonic()
 
-        def advance(size: int) -> None:
-            nonlocal reported
-            bar.advance(task, size)
-            if bar.disable and time.monotonic() - reported > SECONDS_BETWEEN_LOG_LINES:
-                reported = time.monotonic()
-                log.info("%s: %.0f%%", verb, bar.tasks[0].percentage)
+        def advance(num_bytes: int) -> None:
+            nonlocal last_logged
+            bar.advance(task, num_bytes)
+            if bar.disable and time.monotonic() - last_logged > SECONDS_BETWEEN_LOG_LINES:
+                last_logged = time.monotonic()
+                log.info("%s: %.0f%%", description, bar.tasks[0].percentage)
 
         yield advance

@@ -1,1 +1,1 @@
-"""From files on disk to packed matrices."""
+"""Loading weights: from safetensors files or packed copies to matrices in the kernels' layout."""

@@ -28,7 +28,11 @@ SMALL_FILES = [
 
 @dataclass(frozen=True)
 class ModelFolder:
-    """A hub model's small files are fetched first, so that one that cannot run is refused before its weights are."""
+    """The folder that holds a model's files.
+
+    For a model on the hub, only SMALL_FILES are downloaded at first. So a model that cannot run is refused before its
+    weights are downloaded.
+    """
 
     path: Path
     hub_name: str | None = None
@@ -47,25 +51,30 @@ class ModelFolder:
             return ModelFolder(_download(model, [*SMALL_FILES, INDEX_FILE], revision), model)
 
     def asset(self, kind: str, settings: str) -> Path:
-        """A place, beside the hub's cache, for something made from exactly these files with these settings."""
+        """Returns a path, beside the hub's cache, for something derived from this model, such as a packed copy.
+
+        The path changes whenever the model's files or `settings` do.
+        """
         digest = hashlib.sha256(f"{settings} {self.path.resolve()}".encode())
-        # A hub snapshot's path names its commit, and its weights need not be on this disk.
-        for path in [] if self.hub_name else sorted(self.path.iterdir()):
-            if path.name in SMALL_FILES or path.suffix in (".safetensors", ".bin"):
-                with contextlib.suppress(OSError):
-                    digest.update(f"{path.name} {path.stat().st_size} {path.stat().st_mtime_ns}".encode())
+        # A hub model needs no more, since its path names its commit. Its weights need not even be on this disk.
+        if not self.hub_name:
+            for path in sorted(self.path.iterdir()):
+                if path.name in SMALL_FILES or path.suffix in (".safetensors", ".bin"):
+                    with contextlib.suppress(OSError):
+                        status = path.stat()
+                        digest.update(f"{path.name} {status.st_size} {status.st_mtime_ns}".encode())
         name = Path(self.hub_name or self.path.resolve()).name
         return assets_folder(kind) / f"{name}-{digest.hexdigest()[:16]}"
 
     def has_shards(self) -> bool:
-        """Whether the weight files are on this disk."""
+        """Returns whether the weight files are on this disk."""
         return all((self.path / name).exists() for name in shard_names(self.path))
 
     def shards(self) -> list[Path]:
-        """The weight files, downloaded if they have to be."""
+        """Returns the paths of the weight files, after downloading them if necessary."""
         names = shard_names(self.path)
         if self.hub_name and not self.has_shards():
-            # A snapshot's folder is named for its commit.
+            # In the hub's cache, a model's folder is named after its commit.
             _download(self.hub_name, names, revision=self.path.name)
         return [self.path / name for name in names]
 
@@ -81,5 +90,5 @@ def _download(name: str, files: list[str], revision: str | None = None) -> Path:
         raise LoadError(f"{name} is gated: accept its terms on the hub, then run `hf auth login`") from error
     except (HFValidationError, RepositoryNotFoundError) as error:
         raise LoadError(f"{name} is neither a folder nor a model on the Hugging Face hub") from error
-    except Exception as error:  # the hub's client lets its HTTP library's errors through
+    except Exception as error:  # The hub's client lets its HTTP library's errors through.
         raise LoadError(f"{name} is not a folder, and fetching it from the hub failed: {error}") from error

@@ -12,7 +12,8 @@ from headrace.core.errors import LoadError, describe_validation_error
 from headrace.core.options import Dtype, Quantization
 
 VERSION = 2
-MANIFEST_FILE, BLOBS_FILE = "packed.json", "packed.bin"
+MANIFEST_FILE = "packed.json"
+BLOBS_FILE = "packed.bin"
 RECORD_ALIGNMENT = 4096  # O_DIRECT needs offsets and lengths that are whole disk blocks.
 # Users may edit the other small files, which hold the chat template and the sampling defaults.
 CHECKSUMMED_FILES = (
@@ -39,7 +40,7 @@ class BlobEntry(NamedTuple):
 
 
 class ExpertTable(BaseModel):
-    """The records of one layer's experts on one rank. Flat lists keep a manifest with many experts quick to parse."""
+    """Locates the records of one layer's experts on one rank. Flat lists keep a large manifest quick to parse."""
 
     record_size: PositiveInt  # In bytes, without the padding up to RECORD_ALIGNMENT.
     offsets: list[NonNegativeInt] = []
@@ -54,7 +55,7 @@ class ExpertTable(BaseModel):
         return self
 
 
-class Header(BaseModel):
+class ManifestHeader(BaseModel):
     """The fields that every version of the manifest has."""
 
     format: Literal["headrace-packed"] = "headrace-packed"
@@ -68,11 +69,11 @@ class Header(BaseModel):
 
     @property
     def recipe(self) -> tuple[str, str, str, int]:
-        """Sound copies with the same recipe hold the same weights."""
+        """The checkpoint and the flags that made the copy. Undamaged copies with one recipe hold the same weights."""
         return self.source, self.quantization, self.dtype, self.tensor_parallel_size
 
 
-class Manifest(Header):
+class Manifest(ManifestHeader):
     blobs: dict[str, BlobEntry] = {}
     experts: dict[str, ExpertTable] = {}
     files: dict[str, str] = {}  # The checksum of each of CHECKSUMMED_FILES that the source had.

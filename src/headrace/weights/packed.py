@@ -51,7 +51,7 @@ class PackedCopy(WeightStore):
                 raise self._damaged(f"the checksum of expert {expert} of {key} is wrong")
         return blobs
 
-    def holds(self, name: str) -> bool:
+    def has_tensor(self, name: str) -> bool:
         return name in self.manifest.blobs
 
     def fits_bfloat16(self, key: str, names: Sequence[str]) -> bool:

@@ -28,8 +28,8 @@ from headrace.weights.manifest import (
     MANIFEST_FILE,
     BlobEntry,
     DamagedCopyError,
-    Header,
     Manifest,
+    ManifestHeader,
     checksum_of,
 )
 from headrace.weights.packed import BlobFile, PackedCopy
@@ -41,7 +41,7 @@ CHECKED_BYTES = 1 << 20  # Weights are checked in slices of about this size, whi
 EXPONENT_MASK = 0x7F80
 
 
-class ManifestV1(Header):
+class ManifestV1(ManifestHeader):
     blobs: dict[str, tuple[NonNegativeInt, NonNegativeInt]] = {}  # Each blob's offset and size.
 
     @staticmethod
@@ -53,7 +53,7 @@ class ManifestV1(Header):
 
 
 class PackedCopyV1(PackedCopy):
-    """Its manifest is the one that an `Inspector` made."""
+    """Reads a version 1 copy, and verifies it against the checksums that an `InspectingStore` recorded."""
 
     def experts(self, key: str, gate_up: MatrixFill, down: MatrixFill) -> tuple[Tensor | None, Tensor | None]:
         return WeightStore.experts(self, key, gate_up, down)
@@ -63,7 +63,7 @@ class PackedCopyV1(PackedCopy):
         return super()._damaged(cause)
 
 
-class Inspector(WeightStore):
+class InspectingStore(WeightStore):
     """A store that checks each blob of a version 1 copy, and takes its checksum.
 
     Given a `source` that packs the checkpoint, it compares every byte and returns the source's blobs. Without one, it
@@ -75,38 +75,39 @@ class Inspector(WeightStore):
         self._manifest = manifest
         self._source = source
         self._entries: dict[str, BlobEntry] = {}
-        self.fault: DamagedCopyError | None = None  # The first that was found.
+        self.fault: DamagedCopyError | None = None  # The first damage that was found.
         self._file: BlobFile | None = None
         try:
             self._file = BlobFile(folder / BLOBS_FILE, manifest.size)
         except DamagedCopyError as error:
-            self._note(error)
+            self._report_damage(error)
         if not _blobs_are_disjoint(manifest):
             self._file = None
-            self._note(DamagedCopyError(folder / MANIFEST_FILE, "its blobs overlap or are misaligned"))
+            self._report_damage(DamagedCopyError(folder / MANIFEST_FILE, "its blobs overlap or are misaligned"))
 
     def blob(self, key: str, size: int, fill: Fill) -> Tensor | None:
-        wanted = self._source.blob(key, size, fill) if self._source else None
+        expected = self._source.blob(key, size, fill) if self._source else None
         stored = self._read(key, size)
         if stored is None:
-            return wanted
-        if wanted is None:
+            return expected
+        if expected is None:
             if not _is_consistent(stored, fill):
-                self._note_blob(key, f"{key} fails its sums, or holds values that are not finite")
+                self._report_damaged_blob(key, f"{key} fails its sums, or holds values that are not finite")
             return stored
-        if checksum_of([wanted.numpy().data]) != self._entries[key].checksum:
-            self._note_blob(key, f"{key} differs from the checkpoint")
-        return wanted
+        if checksum_of([expected.numpy().data]) != self._entries[key].checksum:
+            self._report_damaged_blob(key, f"{key} differs from the checkpoint")
+        return expected
 
-    def holds(self, name: str) -> bool:
-        return self._source.holds(name) if self._source else name in self._manifest.blobs
+    def has_tensor(self, name: str) -> bool:
+        return self._source.has_tensor(name) if self._source else name in self._manifest.blobs
 
     def fits_bfloat16(self, key: str, names: Sequence[str]) -> bool:
         return self._source.fits_bfloat16(key, names) if self._source else key not in self._manifest.float32
 
     def finish(self) -> Manifest:
-        """Call this once the whole model has been built. It raises the first fault, or gives the copy's checksums."""
-        if unread := self._manifest.blobs.keys() - self._entries.keys():
+        """Call this once the whole model has been built. It raises `fault`, or returns a manifest with checksums."""
+        unread = self._manifest.blobs.keys() - self._entries.keys()
+        if unread:
             cause = f"its config.json does not call for {min(unread)}"
             self.fault = self.fault or DamagedCopyError(self._folder / MANIFEST_FILE, cause)
         if self.fault:
@@ -121,22 +122,23 @@ class Inspector(WeightStore):
             return None
         offset, stored_size = self._manifest.blobs.get(key, (0, None))
         if stored_size != size:
-            self._note_blob(key, f"{key} is not what its config.json calls for")
+            self._report_damaged_blob(key, f"{key} is not what its config.json calls for")
             return None
         blob = reserve(size, huge=size > CHECKED_BYTES)
         try:
             self._entries[key] = BlobEntry(offset, size, self._file.read_blob(offset, blob))
         except DamagedCopyError as error:
-            self._note(error)
+            self._report_damage(error)
             return None
         return blob
 
-    def _note_blob(self, key: str, cause: str) -> None:
+    def _report_damaged_blob(self, key: str, cause: str) -> None:
         # Version 1 packed the embedding as the head of a tied model that had its own. No state depends on the head.
         is_head = key.rpartition("/")[2] == "head"
-        self._note(DamagedCopyError(self._folder / BLOBS_FILE, cause), taints_state=not is_head)
+        self._report_damage(DamagedCopyError(self._folder / BLOBS_FILE, cause), taints_state=not is_head)
 
-    def _note(self, fault: DamagedCopyError, taints_state: bool = True) -> None:
+    def _report_damage(self, fault: DamagedCopyError, taints_state: bool = True) -> None:
+        """With a source, the inspection goes on after damage, because the source's blobs can be returned instead."""
         self.fault = self.fault or fault
         if taints_state:
             record_damage(self._manifest)
@@ -151,7 +153,11 @@ def open_copy(
     build: Callable[[WeightStore], None],
     allocate: Callable[[int], Tensor],
 ) -> PackedCopy:
-    """`source` packs the checkpoint, if that is at hand. `build` asks a store for all the weights of every rank."""
+    """Opens a version 1 copy, and inspects it unless an earlier start has.
+
+    `source` makes a store that packs the checkpoint, if that is on this disk. `build` asks a store for all the weights
+    of every rank.
+    """
     status = (folder / MANIFEST_FILE).stat()
     name = checksum_of([os.fsencode(folder.resolve()), f"{status.st_mtime_ns} {manifest.model_dump_json()}".encode()])
     path = assets_folder("checksums") / f"{name}.json"
@@ -160,21 +166,24 @@ def open_copy(
         checked = Manifest.parse(read_json(path), path)
     if checked is None or (checked.unverified and source):
         log.info("%s is a packed copy of version 1, which has no checksums. It is inspected once.", folder)
-        inspector = Inspector(folder, manifest, source() if source else None)
+        inspector = InspectingStore(folder, manifest, source() if source else None)
         build(inspector)
         checked = inspector.finish()
         _save(path, checked.serialize())
     return PackedCopyV1(folder, checked, allocate)
 
 
-def record_damage(header: Header) -> None:
-    """Earlier releases ran damaged copies, and filed the state in disk caches as if the weights had been sound."""
+def record_damage(header: ManifestHeader) -> None:
+    """Leaves a marker file, so that the first release's disk caches for these weights are no longer trusted.
+
+    That release ran damaged copies, and filed their state as if the weights had been sound.
+    """
     if not was_damaged(header.recipe):
         _save(_damage_marker(header.recipe), b"")
 
 
 def was_damaged(recipe: tuple[str, str, str, int]) -> bool:
-    """Whether a version 1 copy with this `Header.recipe` was ever found to be damaged."""
+    """Returns whether a version 1 copy with this `ManifestHeader.recipe` was ever found to be damaged."""
     return os.path.exists(_damage_marker(recipe))  # noqa: PTH110  # Path.exists raises if the folder is forbidden.
 
 
@@ -202,6 +211,7 @@ def _blobs_are_disjoint(manifest: ManifestV1) -> bool:
 
 
 def _is_consistent(blob: Tensor, fill: Fill) -> bool:
+    """Returns whether all the blob's floats are finite, and its integer weights add up to their stored sums."""
     if not isinstance(fill, MatrixFill):
         return _is_finite(blob.view(fill.dtype))
     matrix = Matrix.from_buffer(blob, fill.shape)
@@ -229,7 +239,7 @@ def _is_finite(values: Tensor) -> bool:
 
 
 def _channel_sums(strips: NDArray[np.int8], shape: MatrixShape) -> NDArray[np.int32]:
-    """[strips, lines, 16 channels, 4 bytes] -> each channel's sum of INT8 weights, [strips, 16]."""
+    """Maps packed weights, [strips, lines, 16 channels, 4 bytes], to each channel's sum as INT8, [strips, 16]."""
     if shape.storage is not Format.INT4:
         return np.asarray(strips.sum(1, dtype=np.int32).sum(2, dtype=np.int32))
     group_size = hadamard_size(shape.columns)

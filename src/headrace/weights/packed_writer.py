@@ -54,8 +54,8 @@ class PackedWriter(WeightStore):
         self._manifest.experts[key] = table
         return None, None
 
-    def holds(self, name: str) -> bool:
-        return self._origin.holds(name)
+    def has_tensor(self, name: str) -> bool:
+        return self._origin.has_tensor(name)
 
     def fits_bfloat16(self, key: str, names: Sequence[str]) -> bool:
         fits = self._origin.fits_bfloat16(key, names)
@@ -64,7 +64,7 @@ class PackedWriter(WeightStore):
         return fits
 
     def _append(self, buffers: Sequence[memoryview], alignment: int) -> int:
-        """Writes them with zeros before and after, up to multiples of `alignment`. Returns their offset."""
+        """Writes the buffers, padded with zeros at both ends to multiples of `alignment`. Returns their offset."""
         self._file.write(bytes(-self._file.tell() % alignment))
         offset = self._file.tell()
         for buffer in buffers:
@@ -76,7 +76,7 @@ class PackedWriter(WeightStore):
 
 @contextlib.contextmanager
 def write_copy(source: Path, origin: WeightStore, manifest: Manifest, out: Path, size: int) -> Iterator[PackedWriter]:
-    """Gives the store to build the model with. `out` appears, by one rename, only once all of it is on disk.
+    """Provides the store to build the model with. `out` appears, by one rename, only once all of it is on disk.
 
     The weights come from `origin`, and the small files from the folder `source`.
     """
@@ -85,15 +85,16 @@ def write_copy(source: Path, origin: WeightStore, manifest: Manifest, out: Path,
         if out.exists() and (out.is_file() or any(path.name not in own_files for path in out.iterdir())):
             raise LoadError(f"{out} already holds something other than a packed copy; choose another place")
         with _staging(out) as staging:
-            if (free := shutil.disk_usage(staging).free) < size:
+            free = shutil.disk_usage(staging).free
+            if free < size:
                 raise LoadError(f"the packed copy needs {format_size(size)}, and {out.parent} has {format_size(free)}")
-            with _durable(staging / BLOBS_FILE) as file:
+            with _open_and_sync(staging / BLOBS_FILE) as file:
                 yield PackedWriter(origin, manifest, file)
             contents = {name: (source / name).read_bytes() for name in SMALL_FILES if (source / name).exists()}
             manifest.files = {name: checksum_of([contents[name]]) for name in CHECKSUMMED_FILES if name in contents}
             contents[MANIFEST_FILE] = manifest.serialize()
             for name, content in contents.items():
-                with _durable(staging / name) as file:
+                with _open_and_sync(staging / name) as file:
                     file.write(content)
     except OSError as error:
         raise LoadError(f"cannot write the packed copy {out}: {error}") from error
@@ -101,10 +102,10 @@ def write_copy(source: Path, origin: WeightStore, manifest: Manifest, out: Path,
 
 @contextlib.contextmanager
 def _staging(out: Path) -> Iterator[Path]:
-    """An empty folder that becomes `out` if all goes well. The next writer clears what a killed one left."""
+    """Provides an empty folder that becomes `out` if all goes well. It first clears what a killed writer left."""
     work = out.with_name(f".{out.name}.partial")
     work.mkdir(parents=True, exist_ok=True)
-    with _opened(work) as lock:
+    with _open_descriptor(work) as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError as error:
@@ -120,25 +121,25 @@ def _staging(out: Path) -> Iterator[Path]:
             (work / "new").rename(out)
             _sync(out.parent)
         finally:
-            if not out.exists() and (work / "old").exists():  # interrupted between the two renames
+            if not out.exists() and (work / "old").exists():  # It was interrupted between the two renames.
                 (work / "old").rename(out)
             shutil.rmtree(work, ignore_errors=True)
 
 
 @contextlib.contextmanager
-def _durable(path: Path) -> Iterator[BinaryIO]:
+def _open_and_sync(path: Path) -> Iterator[BinaryIO]:
     with path.open("wb") as file:
         yield file
     _sync(path)
 
 
 def _sync(path: Path) -> None:
-    with _opened(path) as descriptor:
+    with _open_descriptor(path) as descriptor:
         os.fsync(descriptor)
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[int]:
+def _open_descriptor(path: Path) -> Iterator[int]:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         yield descriptor

@@ -1,4 +1,4 @@
-"""The `quantization_config` of a config.json: block FP8, or compressed-tensors with 8-bit weights."""
+"""Parses the `quantization_config` of a config.json: block FP8, or compressed-tensors with 8-bit weights."""
 
 import re
 from typing import Any
@@ -21,8 +21,8 @@ class _CompressedTensorsConfig(BaseModel):
     transform_config: dict[str, Any] | None = None
 
 
-def fp8_block(config: dict[str, Any]) -> tuple[int, int] | None:
-    """The block that one FP8 scale covers, if there is one. Refuses a quantisation that cannot be read."""
+def read_fp8_block(config: dict[str, Any]) -> tuple[int, int] | None:
+    """Returns the rows and columns that share a scale in block FP8, or None. It refuses unsupported quantisations."""
     settings = config.get("quantization_config") or {}
     if not isinstance(settings, dict):
         raise LoadError(f"quantization_config must be an object, not {settings!r}")
@@ -52,8 +52,8 @@ def _compressed_tensors_block(settings: dict[str, Any]) -> tuple[int, int] | Non
     blocks = set()
     for group in groups:
         size = group.weights.get("block_structure") if group.weights else None
-        if isinstance(size, str) and (numbers := re.fullmatch(r"(\d{1,9})x(\d{1,9})", size)):
-            size = [int(numbers[1]), int(numbers[2])]
+        if isinstance(size, str) and re.fullmatch(r"\d{1,9}x\d{1,9}", size):
+            size = [int(number) for number in size.split("x")]
         if size is not None:
             blocks.add(_block_size("block_structure", size))
     if len(blocks) > 1:

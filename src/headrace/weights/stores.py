@@ -1,4 +1,8 @@
-"""Where packed weights go. A model is built the same way whether they are counted, made, written or read."""
+"""Weight stores, which supply a model's weights as blobs: byte tensors that are packed in the kernels' layout.
+
+A model is always built by the same code, which asks its store for each blob. The store decides whether that counts the
+weights, packs them from a checkpoint, writes them to a packed copy, or reads them from one.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -13,7 +17,7 @@ from headrace.weights.checkpoint import Checkpoint
 
 @dataclass(frozen=True)
 class MatrixFill:
-    """What a matrix's blob holds, and how to make it from a checkpoint."""
+    """The shape of a matrix, and the function that packs it from a checkpoint into a zeroed blob."""
 
     shape: MatrixShape
     write: Callable[[Tensor, Checkpoint], None]
@@ -21,7 +25,7 @@ class MatrixFill:
 
 @dataclass(frozen=True)
 class TensorFill:
-    """The same for a plain tensor, such as a norm's weights or an embedding table."""
+    """The type of a plain tensor, such as a norm's weight, and the function that copies it from a checkpoint."""
 
     dtype: torch.dtype
     write: Callable[[Tensor, Checkpoint], None]
@@ -33,24 +37,28 @@ Fill = MatrixFill | TensorFill
 class WeightStore(ABC):
     @abstractmethod
     def blob(self, key: str, size: int, fill: Fill) -> Tensor | None:
-        """The bytes that `fill` makes from zeros, or None if the model will not be run."""
+        """Returns the `size` bytes that `fill` would write. A store whose model will never be run returns None."""
 
     def experts(self, key: str, gate_up: MatrixFill, down: MatrixFill) -> tuple[Tensor | None, Tensor | None]:
-        """The two blobs of a layer's experts. They are asked for together, since a packed copy interleaves them."""
+        """Returns the two blobs of a layer's experts. They come together, because a packed copy interleaves them."""
         gate_up_blob = self.blob(f"{key}.gate_up", gate_up.shape.bytes, gate_up)
         down_blob = self.blob(f"{key}.down", down.shape.bytes, down)
         return gate_up_blob, down_blob
 
     @abstractmethod
-    def holds(self, name: str) -> bool: ...
+    def has_tensor(self, name: str) -> bool:
+        """Returns whether the checkpoint has this tensor, which must be one that is stored under its own name."""
 
     @abstractmethod
     def fits_bfloat16(self, key: str, names: Sequence[str]) -> bool:
-        """Whether BF16 holds these tensors without loss."""
+        """Returns whether the blob `key`, which is made from the tensors `names`, can be BF16 without loss."""
 
 
 class CountingStore(WeightStore):
-    """Counts the bytes and reads nothing. Without a store to ask, it supposes that every tensor is there, in BF16."""
+    """Adds up the blobs' sizes in `bytes`, and reads no weights.
+
+    It asks `store` which tensors exist, and in which type. Without a store, it assumes that all exist, in BF16.
+    """
 
     def __init__(self, store: WeightStore | None) -> None:
         self._store = store
@@ -60,48 +68,57 @@ class CountingStore(WeightStore):
         self.bytes += size
         return None
 
-    def holds(self, name: str) -> bool:
-        return self._store is None or self._store.holds(name)
+    def has_tensor(self, name: str) -> bool:
+        return self._store is None or self._store.has_tensor(name)
 
     def fits_bfloat16(self, key: str, names: Sequence[str]) -> bool:
         return self._store is None or self._store.fits_bfloat16(key, names)
 
 
-class ProgressStore(CountingStore):
-    """Another store's blobs, with each one's size reported as it comes."""
+class ForwardingStore(WeightStore):
+    """The base class of stores that pass requests on to another store."""
+
+    def __init__(self, store: WeightStore) -> None:
+        self._store = store
+
+    def has_tensor(self, name: str) -> bool:
+        return self._store.has_tensor(name)
+
+    def fits_bfloat16(self, key: str, names: Sequence[str]) -> bool:
+        return self._store.fits_bfloat16(key, names)
+
+
+class ProgressStore(ForwardingStore):
+    """Returns another store's blobs, and calls `advance` with the size of each."""
 
     def __init__(self, store: WeightStore, advance: Callable[[int], object]) -> None:
         super().__init__(store)
-        self._watched = store
         self._advance = advance
 
     def blob(self, key: str, size: int, fill: Fill) -> Tensor | None:
-        blob = self._watched.blob(key, size, fill)
+        blob = self._store.blob(key, size, fill)
         self._advance(size)
         return blob
 
     def experts(self, key: str, gate_up: MatrixFill, down: MatrixFill) -> tuple[Tensor | None, Tensor | None]:
-        blobs = self._watched.experts(key, gate_up, down)
+        blobs = self._store.experts(key, gate_up, down)
         self._advance(gate_up.shape.bytes + down.shape.bytes)
         return blobs
 
 
-class DiscardingStore(CountingStore):
-    """Asks another store for each blob and drops it, so that a model larger than memory can be gone through."""
-
-    def __init__(self, store: WeightStore) -> None:
-        super().__init__(store)
-        self._origin = store
+class DiscardingStore(ForwardingStore):
+    """Asks another store for each blob and drops it, so that a model larger than memory can be checked."""
 
     def blob(self, key: str, size: int, fill: Fill) -> None:
-        self._origin.blob(key, size, fill)
+        self._store.blob(key, size, fill)
 
 
-class RankStore(WeightStore):
-    """One rank's part of a store that holds several ranks' blobs, by keys that begin with the rank."""
+class RankStore(ForwardingStore):
+    """One tensor-parallel rank's view of a store that has all ranks' blobs. The keys of rank r > 0 begin with `r/`."""
 
     def __init__(self, store: WeightStore, rank: int) -> None:
-        self._store, self._prefix = store, f"{rank}/" if rank else ""
+        super().__init__(store)
+        self._prefix = f"{rank}/" if rank else ""
 
     def blob(self, key: str, size: int, fill: Fill) -> Tensor | None:
         return self._store.blob(self._prefix + key, size, fill)
@@ -109,26 +126,24 @@ class RankStore(WeightStore):
     def experts(self, key: str, gate_up: MatrixFill, down: MatrixFill) -> tuple[Tensor | None, Tensor | None]:
         return self._store.experts(self._prefix + key, gate_up, down)
 
-    def holds(self, name: str) -> bool:
-        return self._store.holds(name)
-
     def fits_bfloat16(self, key: str, names: Sequence[str]) -> bool:
         return self._store.fits_bfloat16(self._prefix + key, names)
 
 
 class PackingStore(WeightStore):
-    """Packs a checkpoint into memory."""
+    """Quantises and packs a checkpoint's tensors into memory that `allocate` provides."""
 
     def __init__(self, checkpoint: Checkpoint, allocate: Callable[[int], Tensor]) -> None:
-        self._checkpoint, self._allocate = checkpoint, allocate
+        self._checkpoint = checkpoint
+        self._allocate = allocate
 
     def blob(self, key: str, size: int, fill: Fill) -> Tensor:
         blob = self._allocate(size)
         fill.write(blob, self._checkpoint)
         return blob
 
-    def holds(self, name: str) -> bool:
+    def has_tensor(self, name: str) -> bool:
         return name in self._checkpoint
 
     def fits_bfloat16(self, key: str, names: Sequence[str]) -> bool:
-        return all(map(self._checkpoint.is_bfloat16, names))
+        return all(self._checkpoint.is_bfloat16(name) for name in names)

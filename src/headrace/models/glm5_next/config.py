@@ -1,4 +1,4 @@
-"""The fields of config.json that decide the forward pass."""
+"""The fields of GLM-5.3-Flash's config.json that decide the forward pass."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -6,10 +6,11 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from headrace.core.state import PAGE_TOKENS
 from headrace.models.base import MAX_EXPERTS, MAX_LAYERS, ModelConfig
-from headrace.models.multimodal import GridConfig
+from headrace.models.multimodal import DynamicResolutionVisionConfig
 
-# The release, and two generations of transformers, each have their own word for the sparse layers.
+# The last three all mean sparse attention. The release and two versions of transformers each use a different one.
 LayerType = Literal["linear_attention", "deepseek_sparse_attention", "indexed_attention", "full_attention"]
+# The release nests these fields in `linear_attn_config`, and transformers has them at the top, under other names.
 _LINEAR_FIELDS = {
     "num_heads": "linear_num_heads",
     "head_dim": "linear_head_dim",
@@ -18,7 +19,7 @@ _LINEAR_FIELDS = {
 }
 
 
-class VisionConfig(GridConfig):
+class GlmVisionConfig(DynamicResolutionVisionConfig):
     projection_intermediate_size: PositiveInt
     patch_size: PositiveInt = 14
     attention_bias: bool = True
@@ -28,7 +29,7 @@ class VisionConfig(GridConfig):
 
 
 class GlmConfig(ModelConfig):
-    """Sizes have no defaults here: those of transformers' class differ from the release's."""
+    """The sizes have no defaults, because the defaults of transformers' class differ from the release's values."""
 
     num_hidden_layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
     num_nextn_predict_layers: Literal[0, 1] = 1
@@ -72,19 +73,23 @@ class GlmConfig(ModelConfig):
     routed_scaling_factor: PositiveFloat
     swiglu_limit: PositiveFloat
 
-    vision: VisionConfig | None = None
+    vision: GlmVisionConfig | None = None
 
     @staticmethod
     def parse(fields: dict[str, Any]) -> "GlmConfig":
-        text = fields.get("text_config")
-        text = dict(text) if isinstance(text, dict) else {}
-        if isinstance(linear := text.get("linear_attn_config"), dict):
-            text |= {flat: linear[nested] for nested, flat in _LINEAR_FIELDS.items() if nested in linear}
+        text_config = fields.get("text_config")
+        merged = dict(text_config) if isinstance(text_config, dict) else {}
+        linear_config = merged.get("linear_attn_config")
+        if isinstance(linear_config, dict):
+            for nested_name, flat_name in _LINEAR_FIELDS.items():
+                if nested_name in linear_config:
+                    merged[flat_name] = linear_config[nested_name]
         if "tie_word_embeddings" in fields:
-            text["tie_word_embeddings"] = fields["tie_word_embeddings"]
-        return GlmConfig.model_validate(text | {"vision": fields.get("vision_config")})
+            merged["tie_word_embeddings"] = fields["tie_word_embeddings"]
+        merged["vision"] = fields.get("vision_config")
+        return GlmConfig.model_validate(merged)
 
-    def is_linear(self, layer: int) -> bool:
+    def is_linear_attention(self, layer: int) -> bool:
         return self.layer_types[layer] == "linear_attention"
 
     @model_validator(mode="after")
@@ -92,13 +97,15 @@ class GlmConfig(ModelConfig):
         for name in ("layer_types", "mlp_layer_types", "indexer_types"):
             if len(getattr(self, name)) != self.num_hidden_layers:
                 raise ValueError(f"{name} must have an entry for each of the {self.num_hidden_layers} layers")
-        sparse = [layer for layer in range(self.num_hidden_layers) if not self.is_linear(layer)]
+        sparse = [layer for layer in range(self.num_hidden_layers) if not self.is_linear_attention(layer)]
         if not sparse or self.indexer_types[sparse[0]] != "full":
             raise ValueError("there must be a sparse attention layer, and the first must have its own indexer")
         if PAGE_TOKENS % self.index_kpool or self.index_topk % self.index_kpool:
             raise ValueError(f"index_kpool must divide {PAGE_TOKENS} and index_topk")
         if self.num_experts_per_tok > self.n_routed_experts:
             raise ValueError("num_experts_per_tok must not exceed n_routed_experts")
-        if (v := self.vision) and (v.hidden_size % (16 * v.num_heads) or v.out_hidden_size != self.hidden_size):
-            raise ValueError("the tower's heads must be a multiple of 16 wide, and its output as wide as hidden_size")
+        if self.vision and self.vision.hidden_size % (16 * self.vision.num_heads):
+            raise ValueError("the vision tower's heads must be a multiple of 16 wide")
+        if self.vision and self.vision.out_hidden_size != self.hidden_size:
+            raise ValueError("the vision tower's output must be as wide as hidden_size")
         return self

@@ -1,4 +1,4 @@
-"""The model."""
+"""GLM-5.3-Flash's forward pass."""
 
 from torch import Tensor
 
@@ -6,54 +6,68 @@ from headrace.layers.build_context import BuildContext
 from headrace.layers.decoder_layer import Sublayer
 from headrace.layers.hyper_connection import HyperConnection
 from headrace.layers.latent_attention import Indexer
-from headrace.layers.mlp import Mlp
-from headrace.models.base import Family
+from headrace.layers.mlp import MLP
+from headrace.models.base import ModelFamily
 from headrace.models.glm5_next.config import GlmConfig
-from headrace.models.glm5_next.processor import GlmSight
-from headrace.models.glm5_next.sublayers import connection, delta_attention, draft_layer, experts, latent_attention
-from headrace.models.glm5_next.tensors import TEXT, VISION, schema
-from headrace.models.glm5_next.vision import GlmTower
+from headrace.models.glm5_next.processor import GlmProcessor
+from headrace.models.glm5_next.sublayers import build_hyper_connection, build_kda, build_mla, build_moe, build_mtp_layer
+from headrace.models.glm5_next.tensors import LANGUAGE_MODEL_PREFIX, VISION_PREFIX, schema
+from headrace.models.glm5_next.vision import GlmVisionTower
 from headrace.ops.batch import Batch
 from headrace.ops.types import STREAMS
 
 
 class GlmModel:
-    def __init__(self, c: GlmConfig, kit: BuildContext) -> None:
-        self.ops, text = kit.ops, kit.at(TEXT)
-        self.embed_tokens = text.weights.table("embed_tokens.weight")
+    """Each decoder layer is two sublayers, attention and an MLP, each with its hyper-connection to four streams."""
+
+    def __init__(self, config: GlmConfig, ctx: BuildContext) -> None:
+        self.ops = ctx.ops
+        model_ctx = ctx.child(LANGUAGE_MODEL_PREFIX)
+        self.embed_tokens = model_ctx.weights.table("embed_tokens.weight")
         self.sublayers: list[tuple[HyperConnection, Sublayer]] = []
-        for index in range(c.num_hidden_layers):
-            layer = text.at(f"layers.{index}")
-            attention: Sublayer
-            if c.is_linear(index):
-                attention = delta_attention(c, layer.at("self_attn"))
-            elif c.indexer_types[index] == "full":
-                indexer = Indexer(layer.at("self_attn.indexer"), tokens=c.index_topk)
-                attention = latent_attention(c, layer.at("self_attn"), indexer)
+        for index in range(config.num_hidden_layers):
+            layer_ctx = model_ctx.child(f"layers.{index}")
+
+            self_attn: Sublayer
+            if config.is_linear_attention(index):
+                self_attn = build_kda(config, layer_ctx.child("self_attn"))
+            elif config.indexer_types[index] == "full":
+                indexer = Indexer(layer_ctx.child("self_attn.indexer"), topk_tokens=config.index_topk)
+                self_attn = build_mla(config, layer_ctx.child("self_attn"), indexer)
             else:
-                attention = latent_attention(c, layer.at("self_attn"), indexer.reuse)
-            is_dense = c.mlp_layer_types[index] == "dense"
-            mlp = Mlp(layer.at("mlp"), c.swiglu_limit) if is_dense else experts(c, layer.at("mlp"))
-            self.sublayers.append((connection(c, layer, "hc_attn", "input_layernorm"), attention))
-            self.sublayers.append((connection(c, layer, "hc_ffn", "post_attention_layernorm"), mlp))
-        self.norm = text.norm("norm", c.rms_norm_eps)
-        self.lm_head = kit.head()
-        self.draft = draft_layer(c, text.at(f"layers.{c.num_hidden_layers}"), self.embed_tokens)
-        self.vision_tower = tower(c, kit)
+                self_attn = build_mla(config, layer_ctx.child("self_attn"), indexer.reuse_selection)
+
+            mlp: Sublayer
+            if config.mlp_layer_types[index] == "dense":
+                mlp = MLP(layer_ctx.child("mlp"), config.swiglu_limit)
+            else:
+                mlp = build_moe(config, layer_ctx.child("mlp"))
+
+            attn_hc = build_hyper_connection(config, layer_ctx, "hc_attn", "input_layernorm")
+            ffn_hc = build_hyper_connection(config, layer_ctx, "hc_ffn", "post_attention_layernorm")
+            self.sublayers += [(attn_hc, self_attn), (ffn_hc, mlp)]
+        self.norm = model_ctx.norm("norm", config.rms_norm_eps)
+        self.lm_head = ctx.lm_head()
+        self.draft = build_mtp_layer(config, model_ctx.child(f"layers.{config.num_hidden_layers}"), self.embed_tokens)
+        self.vision_tower = build_vision_tower(config, ctx)
 
     def __call__(self, batch: Batch) -> Tensor:
-        streams = self.ops.embed(self.embed_tokens, batch, STREAMS)
-        for connect, sublayer in self.sublayers:
-            connect(streams, sublayer, batch)
+        """Returns the hidden states after the final norm, [tokens, hidden]."""
+        streams = self.ops.embed(self.embed_tokens, batch, STREAMS)  # [tokens, 4 * hidden]
+        for hyper_connection, sublayer in self.sublayers:
+            hyper_connection(streams, sublayer, batch)
         hidden = self.ops.merge_streams(streams, self.norm)
         if self.draft:
             self.draft.update_caches(hidden, batch)
         return hidden
 
 
-def tower(c: GlmConfig, kit: BuildContext) -> GlmTower | None:
-    own = kit.for_tower().at(VISION)
-    return GlmTower(c.vision, own) if c.vision and kit.images and own.weights.holds("post_layernorm.weight") else None
+def build_vision_tower(config: GlmConfig, ctx: BuildContext) -> GlmVisionTower | None:
+    """Returns None if the tower is not wanted, or if the checkpoint leaves it out."""
+    vision_ctx = ctx.unquantized().child(VISION_PREFIX)
+    if config.vision and ctx.load_vision_tower and vision_ctx.weights.has_tensor("post_layernorm.weight"):
+        return GlmVisionTower(config.vision, vision_ctx)
+    return None
 
 
-FAMILY = Family(GlmConfig.parse, schema, GlmModel, GlmSight, tower)
+FAMILY = ModelFamily(GlmConfig.parse, schema, GlmModel, GlmProcessor, build_vision_tower)

@@ -1,4 +1,4 @@
-"""How GLM is shown pictures and video."""
+"""GLM's multimodal processor, which resizes images and video frames and lays them out in the prompt."""
 
 import math
 from bisect import bisect_right
@@ -14,10 +14,10 @@ from headrace.core.sizes import ceil_div, round_up
 from headrace.media.images import open_image
 from headrace.media.video import Video
 from headrace.models.glm5_next.config import GlmConfig
-from headrace.models.multimodal import Colours, read_settings
+from headrace.models.multimodal import ImageNormalization, read_processor_config
 
 
-class _ImageSettings(Colours):
+class GlmImageProcessorConfig(ImageNormalization):
     image_mean: tuple[float, float, float] = (0.48145466, 0.4578275, 0.40821073)
     image_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.26862954, 0.26130258, 0.27577711)
     min_image_tokens: PositiveInt = 16
@@ -25,57 +25,76 @@ class _ImageSettings(Colours):
     patch_expand_factor: Literal[1] = 1
 
 
-class _VideoSettings(_ImageSettings):
-    max_image_tokens: PositiveInt = 240_000  # for all of its frames
+class GlmVideoProcessorConfig(GlmImageProcessorConfig):
+    max_image_tokens: PositiveInt = 240_000  # This limits all of a video's frames together.
     fps: Annotated[float, Field(gt=0, le=60)] = 2
 
 
-class GlmSight:
-    markers: ClassVar = {"image": "<|image|>", "video": "<|video|>"}
+class GlmProcessor:
+    placeholders: ClassVar = {"image": "<|image|>", "video": "<|video|>"}
 
-    def __init__(self, c: GlmConfig, folder: Path) -> None:
-        assert c.vision
-        self._vision, self._side = c.vision, c.vision.patch_size * c.vision.spatial_merge_size
-        self._images = read_settings(_ImageSettings, folder, "image")
-        self._videos = read_settings(_VideoSettings, folder, "video")
-        self.max_image_tokens = self._images.max_image_tokens
+    def __init__(self, config: GlmConfig, folder: Path) -> None:
+        assert config.vision
+        self._vision_config = config.vision
+        self._image_config = read_processor_config(GlmImageProcessorConfig, folder, "image")
+        self._video_config = read_processor_config(GlmVideoProcessorConfig, folder, "video")
+        self.max_image_tokens = self._image_config.max_image_tokens
 
-    def expand_placeholder(self, kind: str, data: bytes) -> Iterator[str | ImageInput]:
-        if kind == "image":
-            image = fit(open_image(data), self._side, self._images.min_image_tokens, self.max_image_tokens)
-            yield self._vision.cut_up([image], self._images)
-            return
-        settings, together = self._videos, self._vision.temporal_patch_size
-        video = Video(data, settings.fps)
-        count = ceil_div(len(video.times), together)
-        least, most = (
-            settings.min_image_tokens / count,
-            max(1, min(self.max_image_tokens, settings.max_image_tokens // count)),
-        )
-        for times, frames in video.groups(together):
+    def expand_placeholder(self, modality: str, data: bytes) -> Iterator[str | ImageInput]:
+        if modality == "image":
+            yield self._process_image(data)
+        else:
+            yield from self._process_video(data)
+
+    def _process_image(self, data: bytes) -> ImageInput:
+        token_side = self._vision_config.token_side
+        image = resize_and_pad(open_image(data), token_side, self._image_config.min_image_tokens, self.max_image_tokens)
+        return self._vision_config.patchify([image], self._image_config)
+
+    def _process_video(self, data: bytes) -> Iterator[str | ImageInput]:
+        """Yields each group of `temporal_patch_size` frames as one image, followed by its first frame's time."""
+        token_side = self._vision_config.token_side
+        group_size = self._vision_config.temporal_patch_size
+        video = Video(data, self._video_config.fps)
+        num_groups = ceil_div(len(video.timestamps), group_size)
+        min_tokens = self._video_config.min_image_tokens / num_groups
+        max_tokens = max(1, min(self.max_image_tokens, self._video_config.max_image_tokens // num_groups))
+        for timestamps, frames in video.frame_groups(group_size):
             yield "<|begin_of_image|>"
-            yield self._vision.cut_up([fit(frame, self._side, least, most) for frame in frames], settings)
-            yield f"<|end_of_image|>{times[0]:.1f} seconds"
+            resized = [resize_and_pad(frame, token_side, min_tokens, max_tokens) for frame in frames]
+            yield self._vision_config.patchify(resized, self._video_config)
+            yield f"<|end_of_image|>{timestamps[0]:.1f} seconds"
 
 
-def fit(image: Image.Image, side: int, least: float, most: int) -> Image.Image:
-    """On a black canvas of `least` to `most` tokens of `side` x `side` pixels. It is resized only where it must be."""
+def resize_and_pad(image: Image.Image, token_side: int, min_tokens: float, max_tokens: int) -> Image.Image:
+    """Puts the image on a black canvas of `min_tokens` to `max_tokens` squares of `token_side` pixels.
+
+    The image keeps its aspect ratio, and is resized only if it would otherwise fall outside that range.
+    """
+
+    def num_tokens(width: int, height: int) -> int:
+        return ceil_div(width, token_side) * ceil_div(height, token_side)
+
+    def width_at(height: int) -> int:
+        return max(1, math.floor(image.width * height / image.height))
+
     width, height = image.size
+    upscale = math.sqrt(min_tokens * token_side**2 / (image.width * image.height))
+    if num_tokens(width, height) < min_tokens:
+        width = math.ceil(image.width * upscale)
+        height = math.ceil(image.height * upscale)
+    if num_tokens(width, height) > max_tokens:
+        # Find the greatest height that fits. If not even one row of pixels does, the canvas is a single token.
+        heights = range(1, image.height + 1)
+        height = bisect_right(heights, max_tokens, key=lambda candidate: num_tokens(width_at(candidate), candidate))
+        if height:
+            width = width_at(height)
+        else:
+            width = height = token_side
 
-    def tokens(across: int, down: int) -> int:
-        return ceil_div(across, side) * ceil_div(down, side)
-
-    def width_at(own_height: int) -> int:
-        return max(1, math.floor(width * own_height / height))
-
-    across, down, growth = width, height, math.sqrt(least * side**2 / (width * height))
-    if tokens(across, down) < least:
-        across, down = math.ceil(width * growth), math.ceil(height * growth)
-    if tokens(across, down) > most:
-        down = bisect_right(range(1, height + 1), most, key=lambda own: tokens(width_at(own), own))
-        across, down = (width_at(down), down) if down else (side, side)
-    canvas = Image.new("RGB", (round_up(across, side), round_up(down, side)))
-    scale = min(canvas.width / width, canvas.height / height, math.inf if growth > 1 else 1.0)
-    size = max(1, math.floor(width * scale)), max(1, math.floor(height * scale))
+    canvas = Image.new("RGB", (round_up(width, token_side), round_up(height, token_side)))
+    max_scale = math.inf if upscale > 1 else 1.0
+    scale = min(canvas.width / image.width, canvas.height / image.height, max_scale)
+    size = max(1, math.floor(image.width * scale)), max(1, math.floor(image.height * scale))
     canvas.paste(image.resize(size, Image.Resampling.BICUBIC))
     return canvas

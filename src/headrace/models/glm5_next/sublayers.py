@@ -1,44 +1,77 @@
-"""The shared layers, sized from GLM's configuration."""
+"""Builds the layers of `headrace.layers` with the sizes in GLM's configuration."""
 
 from torch import Tensor
 
 from headrace.layers.build_context import BuildContext
 from headrace.layers.decoder_layer import DecoderLayer
-from headrace.layers.delta_attention import DeltaAttention
+from headrace.layers.delta_attention import KimiDeltaAttention
 from headrace.layers.hyper_connection import HyperConnection
-from headrace.layers.latent_attention import Indexer, LatentAttention, Select
-from headrace.layers.mlp import Experts
+from headrace.layers.latent_attention import Indexer, MLAAttention, SelectTopK
+from headrace.layers.mlp import FusedMoE
 from headrace.layers.mtp import MTPLayer
 from headrace.models.glm5_next.config import GlmConfig
 from headrace.ops.types import Router
 
 
-def connection(c: GlmConfig, kit: BuildContext, site: str, norm: str) -> HyperConnection:
-    return HyperConnection(kit, site, kit.norm(norm, c.rms_norm_eps), iterations=c.hc_sinkhorn_iters, eps=c.hc_eps)
+def build_hyper_connection(config: GlmConfig, ctx: BuildContext, name: str, norm_name: str) -> HyperConnection:
+    norm = ctx.norm(norm_name, config.rms_norm_eps)
+    return HyperConnection(ctx, name, norm, sinkhorn_iters=config.hc_sinkhorn_iters, eps=config.hc_eps)
 
 
-def delta_attention(c: GlmConfig, kit: BuildContext) -> DeltaAttention:
-    heads, dim = c.linear_num_heads, c.linear_head_dim
-    return DeltaAttention(kit, heads=heads, dim=dim, lower_bound=c.linear_lower_bound, eps=c.rms_norm_eps)
+def build_kda(config: GlmConfig, ctx: BuildContext) -> KimiDeltaAttention:
+    return KimiDeltaAttention(
+        ctx,
+        num_heads=config.linear_num_heads,
+        head_dim=config.linear_head_dim,
+        lower_bound=config.linear_lower_bound,
+        eps=config.rms_norm_eps,
+    )
 
 
-def latent_attention(c: GlmConfig, kit: BuildContext, select: Select, lag: int = 0) -> LatentAttention:
-    sizes = dict(heads=c.num_attention_heads, key_dim=c.qk_nope_head_dim, value_dim=c.v_head_dim)
-    return LatentAttention(kit, select, **sizes, pool_size=c.index_kpool, eps=c.rms_norm_eps, lag=lag)
+def build_mla(config: GlmConfig, ctx: BuildContext, select_topk: SelectTopK, lag: int = 0) -> MLAAttention:
+    return MLAAttention(
+        ctx,
+        select_topk,
+        num_heads=config.num_attention_heads,
+        qk_head_dim=config.qk_nope_head_dim,
+        v_head_dim=config.v_head_dim,
+        pool_size=config.index_kpool,
+        eps=config.rms_norm_eps,
+        lag=lag,
+    )
 
 
-def experts(c: GlmConfig, kit: BuildContext) -> Experts:
-    bias = kit.weights.floats("gate.e_score_correction_bias")
-    router = Router(bias, c.num_experts_per_tok, c.n_shared_experts, c.norm_topk_prob, c.routed_scaling_factor)
-    return Experts(kit, router, "shared_experts", limit=c.swiglu_limit)
+def build_moe(config: GlmConfig, ctx: BuildContext) -> FusedMoE:
+    router = Router(
+        bias=ctx.weights.floats("gate.e_score_correction_bias"),
+        chosen=config.num_experts_per_tok,
+        shared=config.n_shared_experts,
+        normalized=config.norm_topk_prob,
+        scale=config.routed_scaling_factor,
+    )
+    return FusedMoE(ctx, router, shared_expert_name="shared_experts", swiglu_limit=config.swiglu_limit)
 
 
-def draft_layer(c: GlmConfig, kit: BuildContext, embedding: Tensor) -> MTPLayer | None:
-    if not (kit.drafts and kit.weights.holds("enorm.weight")):
+def build_mtp_layer(config: GlmConfig, ctx: BuildContext, embed_tokens: Tensor) -> MTPLayer | None:
+    """Returns None if the MTP layer is not wanted, or if the checkpoint leaves it out."""
+    if not (ctx.load_mtp and ctx.weights.has_tensor("enorm.weight")):
         return None
-    indexer = Indexer(kit.at("self_attn.indexer"), tokens=c.index_topk, lag=1)
-    attention = latent_attention(c, kit.at("self_attn"), indexer, lag=1)
-    names = "input_layernorm", "post_attention_layernorm", "enorm", "hnorm", "shared_head.norm"
-    attention_norm, mlp_norm, *norms = (kit.norm(name, c.rms_norm_eps) for name in names)
-    block = DecoderLayer(kit.ops, attention_norm, attention, mlp_norm, experts(c, kit.at("mlp")))
-    return MTPLayer(kit, embedding, "eh_proj.weight", norms, block, [attention.store, indexer.store])
+    eps = config.rms_norm_eps
+    indexer = Indexer(ctx.child("self_attn.indexer"), topk_tokens=config.index_topk, lag=1)
+    self_attn = build_mla(config, ctx.child("self_attn"), indexer, lag=1)
+    input_layernorm = ctx.norm("input_layernorm", eps)
+    post_attention_layernorm = ctx.norm("post_attention_layernorm", eps)
+    enorm = ctx.norm("enorm", eps)
+    hnorm = ctx.norm("hnorm", eps)
+    norm = ctx.norm("shared_head.norm", eps)
+    mlp = build_moe(config, ctx.child("mlp"))
+    return MTPLayer(
+        ctx,
+        embed_tokens=embed_tokens,
+        enorm=enorm,
+        hnorm=hnorm,
+        eh_proj_name="eh_proj.weight",
+        mtp_block=DecoderLayer(ctx.ops, input_layernorm, self_attn, post_attention_layernorm, mlp),
+        norm=norm,
+        cache_writers=[self_attn.write_cache, indexer.write_cache],
+    )

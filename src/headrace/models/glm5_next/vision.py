@@ -1,4 +1,4 @@
-"""The vision tower: a transformer with rotary positions in two axes, whose patches are then merged in squares."""
+"""GLM's vision tower: a ViT with two-dimensional RoPE, and a merger that turns each square of patches into a token."""
 
 from collections.abc import Callable, Generator
 
@@ -6,49 +6,68 @@ import torch
 from torch import Tensor
 
 from headrace.core.multimodal import ImageInput
-from headrace.layers.build_context import BuildContext, channels
-from headrace.layers.vision import Affine, PatchBlock, PatchTransformer, add_layer_norm, add_rms_norm
-from headrace.models.glm5_next.config import VisionConfig
+from headrace.layers.build_context import BuildContext
+from headrace.layers.vision import Linear, VisionLayer, VisionTransformer, add_layer_norm, add_rms_norm, split_qkv
+from headrace.models.glm5_next.config import GlmVisionConfig
 from headrace.ops.types import Activation
 
-MERGER_NORM_EPS = 1e-5  # torch's default, and not the configuration's rms_norm_eps
+MERGER_NORM_EPS = 1e-5  # This is the default of torch's LayerNorm. It is not the configuration's rms_norm_eps.
 
 
-class GlmTower:
-    def __init__(self, v: VisionConfig, kit: BuildContext) -> None:
-        self.ops, self.config = kit.ops, v
-        blocks = [_block(v, kit.at(f"blocks.{index}")) for index in range(v.depth)]
-        embed, norm = Affine(kit, "patch_embed.proj", exact=True), add_rms_norm(kit, "post_layernorm", v.rms_norm_eps)
-        self.patches = PatchTransformer(kit, embed, blocks, norm, v.num_heads, v.spatial_merge_size)
-        self.scratch_bytes_per_token, self.patches_per_token = (
-            self.patches.scratch_bytes_per_token,
-            v.spatial_merge_size**2,
+class GlmVisionTower:
+    def __init__(self, config: GlmVisionConfig, ctx: BuildContext) -> None:
+        self.ops = ctx.ops
+        self.config = config
+        self.transformer = VisionTransformer(
+            ctx,
+            layers=[_vision_layer(config, ctx.child(f"blocks.{index}")) for index in range(config.depth)],
+            patch_embed=Linear(ctx, "patch_embed.proj", float32=True),
+            final_norm=add_rms_norm(ctx, "post_layernorm", config.rms_norm_eps),
+            num_heads=config.num_heads,
+            merge_size=config.spatial_merge_size,
         )
-        self.downsample, self.project = Affine(kit, "downsample"), Affine(kit, "merger.proj")
-        self.merger_norm = add_layer_norm(kit, "merger.post_projection_norm", MERGER_NORM_EPS)
-        self.merger = _mlp(kit.at("merger"), v.swiglu_limit)
+        self.scratch_bytes_per_token = self.transformer.scratch_bytes_per_token
+        self.patches_per_token = config.spatial_merge_size**2
+        self.downsample = Linear(ctx, "downsample")
+        self.merger_proj = Linear(ctx, "merger.proj")
+        self.merger_norm = add_layer_norm(ctx, "merger.post_projection_norm", MERGER_NORM_EPS)
+        self.merger_mlp = _swiglu_mlp(ctx.child("merger"), config.swiglu_limit)
 
     def __call__(self, image: ImageInput) -> Generator[None, None, Tensor]:
-        v, ops = self.config, self.ops
-        angles = self.patches.axial_angles(image, v.rope_parameters.rope_theta)
-        pieces = yield from self.patches(image, v.temporal_patch_size, None, angles)
-        for index, x in enumerate(pieces):
-            # The convolution's kernel has the channel outermost, and then the patch's place in its square.
-            x = self.project(self.downsample(x.view(-1, v.spatial_merge_size**2, v.hidden_size).mT.flatten(1)))
+        """Returns the image's embeddings, [tokens, out_hidden_size]."""
+        config = self.config
+        cos_sin = self.transformer.rotary_cos_sin(image, config.rope_parameters.rope_theta)
+        chunks = yield from self.transformer(image, temporal_patch_size=config.temporal_patch_size, cos_sin=cos_sin)
+        for index, x in enumerate(chunks):
+            # `downsample` is a convolution, whose kernel is indexed first by channel and then by patch.
+            x = x.view(-1, self.patches_per_token, config.hidden_size).mT.flatten(1)  # [tokens, hidden * patches]
+            x = self.merger_proj(self.downsample(x))  # [tokens, out_hidden_size]
+            # The ops fuse a norm with a residual and an activation with a bias. Here, both of those are zero.
             x = self.merger_norm(torch.zeros_like(x), x)
-            pieces[index] = self.merger(ops.activate(x, x.new_zeros(x.shape[1]), Activation.GELU))
+            x = self.ops.activate(x, x.new_zeros(x.shape[1]), Activation.GELU)
+            chunks[index] = self.merger_mlp(x)
             yield
-        return torch.cat(pieces)
+        return torch.cat(chunks)
 
 
-def _block(v: VisionConfig, kit: BuildContext) -> PatchBlock:
-    query, key, value = (Affine(kit, "attn.qkv", channels(range(n, n + 1), v.hidden_size)) for n in range(3))
-    first, second = (add_rms_norm(kit, name, v.rms_norm_eps) for name in ("norm1", "norm2"))
-    head_norms = (kit.norm(f"attn.{x}_norm", v.rms_norm_eps) for x in "qk")
-    mlp = _mlp(kit.at("mlp"), v.swiglu_limit)
-    return PatchBlock(first, query, key, value, Affine(kit, "attn.proj"), second, mlp, *head_norms)
+def _vision_layer(config: GlmVisionConfig, ctx: BuildContext) -> VisionLayer:
+    eps = config.rms_norm_eps
+    q_proj, k_proj, v_proj = split_qkv(ctx, "attn.qkv", config.hidden_size)
+    return VisionLayer(
+        q_proj=q_proj,
+        k_proj=k_proj,
+        v_proj=v_proj,
+        norm1=add_rms_norm(ctx, "norm1", eps),
+        norm2=add_rms_norm(ctx, "norm2", eps),
+        mlp=_swiglu_mlp(ctx.child("mlp"), config.swiglu_limit),
+        o_proj=Linear(ctx, "attn.proj"),
+        q_norm=ctx.norm("attn.q_norm", eps),
+        k_norm=ctx.norm("attn.k_norm", eps),
+    )
 
 
-def _mlp(kit: BuildContext, limit: float) -> Callable[[Tensor], Tensor]:
-    gate, up, down = (Affine(kit, f"{name}_proj") for name in ("gate", "up", "down"))
-    return lambda x: down(kit.ops.gate(gate(x), up(x), limit))
+def _swiglu_mlp(ctx: BuildContext, swiglu_limit: float) -> Callable[[Tensor], Tensor]:
+    gate_proj = Linear(ctx, "gate_proj")
+    up_proj = Linear(ctx, "up_proj")
+    down_proj = Linear(ctx, "down_proj")
+    return lambda x: down_proj(ctx.ops.gate(gate_proj(x), up_proj(x), swiglu_limit))

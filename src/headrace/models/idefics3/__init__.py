@@ -1,1 +1,1 @@
-"""Idefics3, such as SmolVLM: Llama behind a SigLIP tower."""
+"""Idefics3, such as SmolVLM: a Llama language model with a SigLIP vision tower."""

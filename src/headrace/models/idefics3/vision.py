@@ -1,4 +1,4 @@
-"""The vision tower: SigLIP on one tile with learnt positions, whose patches are then merged in squares."""
+"""Idefics3's vision tower: SigLIP on one tile, and a connector that turns each square of patches into a token."""
 
 from collections.abc import Generator
 
@@ -7,35 +7,57 @@ from torch import Tensor
 
 from headrace.core.multimodal import ImageInput
 from headrace.layers.build_context import BuildContext
-from headrace.layers.vision import Affine, PatchBlock, PatchTransformer, add_layer_norm
+from headrace.layers.vision import Linear, VisionLayer, VisionTransformer, add_layer_norm
 from headrace.models.idefics3.config import Idefics3Config, SiglipConfig
-from headrace.models.idefics3.tensors import PROJECTION, VISION
+from headrace.models.idefics3.tensors import CONNECTOR_NAME, VISION_PREFIX
 from headrace.ops.types import Activation
 
 
-class SiglipTower:
-    def __init__(self, c: Idefics3Config, kit: BuildContext) -> None:
-        v, own, merge = c.vision, kit.at(VISION), c.scale_factor
-        blocks = [_block(v, own.at(f"encoder.layers.{index}")) for index in range(v.num_hidden_layers)]
-        embed = Affine(own, "embeddings.patch_embedding", exact=True)
-        norm = add_layer_norm(own, "post_layernorm", v.layer_norm_eps)
-        self.patches = PatchTransformer(own, embed, blocks, norm, v.num_attention_heads, merge)
-        self.scratch_bytes_per_token, self.patches_per_token = self.patches.scratch_bytes_per_token, merge**2
-        # Patches come square by square, so that merging them is only a wider view. Their positions must follow.
-        side, positions = (
-            v.image_size // v.patch_size // merge,
-            own.weights.floats("embeddings.position_embedding.weight"),
+class SiglipVisionTower:
+    def __init__(self, config: Idefics3Config, ctx: BuildContext) -> None:
+        vision = config.vision
+        vision_ctx = ctx.child(VISION_PREFIX)
+        merge_size = config.scale_factor
+        layers = [
+            _vision_layer(vision, vision_ctx.child(f"encoder.layers.{index}"))
+            for index in range(vision.num_hidden_layers)
+        ]
+        self.transformer = VisionTransformer(
+            vision_ctx,
+            layers=layers,
+            patch_embed=Linear(vision_ctx, "embeddings.patch_embedding", float32=True),
+            final_norm=add_layer_norm(vision_ctx, "post_layernorm", vision.layer_norm_eps),
+            num_heads=vision.num_attention_heads,
+            merge_size=merge_size,
         )
-        self.positions = positions.reshape(side, merge, side, merge, -1).transpose(1, 2).flatten(0, 3)
-        self.project = Affine(kit, PROJECTION)
+        self.scratch_bytes_per_token = self.transformer.scratch_bytes_per_token
+        self.patches_per_token = merge_size**2
+
+        # The patches of one token are consecutive, so that merging them (the pixel shuffle) is only a wider view. The
+        # checkpoint has their position embeddings row by row, so those are put in the same order.
+        side = config.tokens_per_side
+        stored = vision_ctx.weights.floats("embeddings.position_embedding.weight")  # [patches, hidden]
+        self.position_embedding = stored.reshape(side, merge_size, side, merge_size, -1).transpose(1, 2).flatten(0, 3)
+        self.modality_projection = Linear(ctx, CONNECTOR_NAME)
 
     def __call__(self, image: ImageInput) -> Generator[None, None, Tensor]:
-        pieces = yield from self.patches(image, 1, self.positions, None)
-        return self.project(torch.cat(pieces).view(image.tokens, -1))
+        """Returns the tile's embeddings, [tokens, the language model's hidden size]."""
+        chunks = yield from self.transformer(image, temporal_patch_size=1, position_embeddings=self.position_embedding)
+        return self.modality_projection(torch.cat(chunks).view(image.tokens, -1))
 
 
-def _block(v: SiglipConfig, kit: BuildContext) -> PatchBlock:
-    query, key, value, out = (Affine(kit, f"self_attn.{x}_proj") for x in ("q", "k", "v", "out"))
-    first, second = (add_layer_norm(kit, f"layer_norm{number}", v.layer_norm_eps) for number in (1, 2))
-    up, down = Affine(kit, "mlp.fc1"), Affine(kit, "mlp.fc2")
-    return PatchBlock(first, query, key, value, out, second, lambda x: down(up(x, Activation.TANH_GELU)))
+def _vision_layer(config: SiglipConfig, ctx: BuildContext) -> VisionLayer:
+    q_proj, k_proj, v_proj, o_proj = (Linear(ctx, f"self_attn.{x}_proj") for x in ("q", "k", "v", "out"))
+    norm1 = add_layer_norm(ctx, "layer_norm1", config.layer_norm_eps)
+    norm2 = add_layer_norm(ctx, "layer_norm2", config.layer_norm_eps)
+    fc1 = Linear(ctx, "mlp.fc1")
+    fc2 = Linear(ctx, "mlp.fc2")
+    return VisionLayer(
+        norm1=norm1,
+        q_proj=q_proj,
+        k_proj=k_proj,
+        v_proj=v_proj,
+        o_proj=o_proj,
+        norm2=norm2,
+        mlp=lambda x: fc2(fc1(x, Activation.TANH_GELU)),
+    )

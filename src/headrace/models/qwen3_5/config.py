@@ -1,38 +1,38 @@
-"""The fields of config.json that decide the forward pass."""
+"""The fields of Qwen3.5's config.json that decide the forward pass."""
 
 import math
 from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
-from headrace.models.base import MAX_EXPERTS, MAX_LAYERS, ModelConfig
-from headrace.models.multimodal import GridConfig
+from headrace.models.base import MAX_EXPERTS, MAX_LAYERS
+from headrace.models.multimodal import DynamicResolutionVisionConfig
+from headrace.models.rope import RopeModelConfig, RopeParameters
 from headrace.ops.batch import MROPE_AXES, MROPE_COLUMNS
 
 
-class Rope(BaseModel):
-    rope_type: Literal["default"] = "default"
+class MRopeParameters(RopeParameters):
     rope_theta: PositiveFloat = 10000.0
     partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] = 0.25
     mrope_section: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (11, 11, 10)
     mrope_interleaved: Literal[True] = True
 
 
-class VisionConfig(GridConfig):
+class QwenVisionConfig(DynamicResolutionVisionConfig):
     patch_size: PositiveInt = 16
     num_position_embeddings: PositiveInt = 2304
     hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
     deepstack_visual_indexes: tuple[()] = ()
 
     @property
-    def side(self) -> int:
-        """Of the square of learnt positions."""
+    def num_grid_per_side(self) -> int:
+        """The learnt position embeddings form a square grid with this many on a side."""
         return math.isqrt(self.num_position_embeddings)
 
 
-class QwenConfig(ModelConfig):
+class QwenConfig(RopeModelConfig):
     num_hidden_layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
     mtp_num_hidden_layers: Literal[0, 1] = 1
     mtp_use_dedicated_embeddings: Literal[False] = False
@@ -52,23 +52,26 @@ class QwenConfig(ModelConfig):
     head_dim: PositiveInt
     attention_bias: Literal[False] = False
     attn_output_gate: Literal[True] = True
-    rope_parameters: Rope = Rope()
+    rope_parameters: MRopeParameters = MRopeParameters()
+    # Scaling belongs in `rope_parameters`. transformers would let this field replace that one, rope_theta and all.
     rope_scaling: None = None
 
-    vision: VisionConfig | None = None
-    is_text_only: bool = False  # Whether it was saved from a ...ForCausalLM class, which has no tower.
+    vision: QwenVisionConfig | None = None
+    is_text_only: bool = False  # Whether the model was saved from a ...ForCausalLM class, which has no vision tower.
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Self:
-        text = fields.get("text_config")
-        own = {name: fields[name] for name in ("tie_word_embeddings",) if name in fields}
-        return cls.model_validate(
-            (text if isinstance(text, dict) else {}) | own | {"vision": fields.get("vision_config")}
-        )
+        """Parses the config.json of a multimodal checkpoint, which has a `text_config` and a `vision_config`."""
+        text_config = fields.get("text_config")
+        merged = dict(text_config) if isinstance(text_config, dict) else {}
+        if "tie_word_embeddings" in fields:
+            merged["tie_word_embeddings"] = fields["tie_word_embeddings"]
+        merged["vision"] = fields.get("vision_config")
+        return cls.model_validate(merged)
 
     @classmethod
     def parse_text_only(cls, fields: dict[str, Any]) -> Self:
-        """Such a config.json has the fields of `text_config` at its top level."""
+        """Parses the config.json of a text-only checkpoint, which has the fields of `text_config` at its top level."""
         return cls.model_validate(fields | {"vision": None, "is_text_only": True})
 
     @property
@@ -76,26 +79,29 @@ class QwenConfig(ModelConfig):
         return self.hidden_size + MROPE_COLUMNS
 
     @property
-    def turned(self) -> int:
-        """How many of a head's values turn with its position."""
+    def rotary_dim(self) -> int:
         return int(self.head_dim * self.rope_parameters.partial_rotary_factor)
 
-    def is_linear(self, layer: int) -> bool:
+    def is_linear_attention(self, layer: int) -> bool:
         if self.layer_types is None:
-            return (layer + 1) % self.full_attention_interval > 0
+            return (layer + 1) % self.full_attention_interval != 0
         return self.layer_types[layer] == "linear_attention"
 
-    def frequencies(self) -> tuple[Tensor, Tensor]:
-        """With the axis that each follows: time, height and width in turn, and time once an axis has its share."""
-        rope, index = self.rope_parameters, torch.arange(self.turned // 2)
-        axes = index % MROPE_AXES * (index // MROPE_AXES < torch.tensor(rope.mrope_section)[index % MROPE_AXES])
-        return 1.0 / rope.rope_theta ** (2 * index.float() / self.turned), axes
+    def mrope_axes(self) -> Tensor:
+        """Returns the axis that each frequency follows, [rotary_dim / 2]: 0 for time, 1 for height and 2 for width.
+
+        The axes take turns. Once an axis has the number of frequencies in `mrope_section`, its turns go to time.
+        """
+        index = torch.arange(self.rotary_dim // 2)
+        axes = index % MROPE_AXES
+        section_sizes = torch.tensor(self.rope_parameters.mrope_section)
+        return torch.where(index // MROPE_AXES < section_sizes[axes], axes, 0)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
             raise ValueError(f"layer_types must have an entry for each of the {self.num_hidden_layers} layers")
-        if all(map(self.is_linear, range(self.num_hidden_layers))):
+        if all(self.is_linear_attention(layer) for layer in range(self.num_hidden_layers)):
             raise ValueError("there must be a full attention layer")
         if self.linear_key_head_dim != self.linear_value_head_dim:
             raise ValueError("linear_key_head_dim must equal linear_value_head_dim")
@@ -103,18 +109,20 @@ class QwenConfig(ModelConfig):
             raise ValueError("linear_num_value_heads must be a multiple of linear_num_key_heads")
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
-        if not self.turned or self.turned % 2:
+        if self.rotary_dim == 0 or self.rotary_dim % 2:
             raise ValueError("head_dim times partial_rotary_factor must be even, and not zero")
-        if (v := self.vision) and (v.out_hidden_size != self.hidden_size or v.side**2 != v.num_position_embeddings):
-            raise ValueError("the tower's output must be as wide as hidden_size, and its positions must be a square")
+        if self.vision and self.vision.out_hidden_size != self.hidden_size:
+            raise ValueError("the vision tower's output must be as wide as hidden_size")
+        if self.vision and self.vision.num_grid_per_side**2 != self.vision.num_position_embeddings:
+            raise ValueError("the vision tower's num_position_embeddings must be a square")
         return self
 
 
-class DenseConfig(QwenConfig):
+class QwenDenseConfig(QwenConfig):
     intermediate_size: PositiveInt
 
 
-class MoeConfig(QwenConfig):
+class QwenMoeConfig(QwenConfig):
     moe_intermediate_size: PositiveInt
     shared_expert_intermediate_size: PositiveInt
     num_experts: Annotated[int, Field(gt=0, le=MAX_EXPERTS)]
@@ -127,3 +135,6 @@ class MoeConfig(QwenConfig):
         if self.shared_expert_intermediate_size % self.moe_intermediate_size:
             raise ValueError("shared_expert_intermediate_size must be a multiple of moe_intermediate_size")
         return self
+
+
+AnyQwenConfig = QwenDenseConfig | QwenMoeConfig

@@ -1,4 +1,4 @@
-"""The model."""
+"""Builds Qwen3.5 from the layers of `headrace.layers`. `DecoderModel` has its forward pass."""
 
 from dataclasses import replace
 
@@ -9,73 +9,132 @@ from headrace.layers.attention import Attention
 from headrace.layers.build_context import BuildContext
 from headrace.layers.decoder_layer import DecoderLayer, Sublayer
 from headrace.layers.gated_delta_net import GatedDeltaNet
-from headrace.layers.mlp import Experts, Mlp
+from headrace.layers.mlp import MLP, FusedMoE
 from headrace.layers.mtp import MTPLayer
-from headrace.layers.rotary import AxialRotary, Rotary
-from headrace.models.base import Family
-from headrace.models.decoder import Decoder
-from headrace.models.qwen3_5.config import DenseConfig, MoeConfig
-from headrace.models.qwen3_5.processor import QwenSight
-from headrace.models.qwen3_5.tensors import DRAFT, VISION, Config, schema, trunk_prefix
-from headrace.models.qwen3_5.vision import QwenTower
+from headrace.layers.rotary import MRotaryEmbedding, RotaryEmbedding
+from headrace.models.base import ModelFamily
+from headrace.models.decoder import DecoderModel
+from headrace.models.qwen3_5.config import AnyQwenConfig, QwenDenseConfig, QwenMoeConfig
+from headrace.models.qwen3_5.processor import QwenProcessor
+from headrace.models.qwen3_5.tensors import MTP_PREFIX, VISION_PREFIX, language_model_prefix, schema
+from headrace.models.qwen3_5.vision import QwenVisionTower
 from headrace.ops.types import Norm, Router
 
 
-def build(c: Config, kit: BuildContext) -> Decoder:
-    text = kit.at(trunk_prefix(c))
-    embedding, rotary, blocks = text.weights.table("embed_tokens.weight"), AxialRotary(text, *c.frequencies()), []
-    for index in range(c.num_hidden_layers):
-        layer = text.at(f"layers.{index}")
-        blocks.append(_block(c, layer, _delta_net(c, layer) if c.is_linear(index) else _attention(c, layer, rotary)))
-    head = kit.head()
-    draft = _draft(c, kit.at(DRAFT), embedding, rotary)
-    return Decoder(kit.ops, embedding, rotary, blocks, _norm(c, text, "norm"), head, tower(c, kit), draft)
-
-
-def tower(c: Config, kit: BuildContext) -> QwenTower | None:
-    own = kit.for_tower().at(VISION)
-    return QwenTower(c.vision, own) if c.vision and kit.images and own.weights.holds("merger.norm.weight") else None
-
-
-def _norm(c: Config, kit: BuildContext, name: str) -> Norm:
-    """Qwen3.5 stores these weights less one."""
-    stored = kit.norm(name, c.rms_norm_eps)
-    return replace(stored, weight=1 + stored.weight)
-
-
-def _block(c: Config, kit: BuildContext, attention: Sublayer) -> DecoderLayer:
-    mlp = _experts(c, kit.at("mlp")) if isinstance(c, MoeConfig) else Mlp(kit.at("mlp"))
-    return DecoderLayer(
-        kit.ops, _norm(c, kit, "input_layernorm"), attention, _norm(c, kit, "post_attention_layernorm"), mlp
+def build(config: AnyQwenConfig, ctx: BuildContext) -> DecoderModel:
+    model_ctx = ctx.child(language_model_prefix(config))
+    embed_tokens = model_ctx.weights.table("embed_tokens.weight")
+    inv_freq, attention_factor = config.rope_frequencies()
+    rotary_emb = MRotaryEmbedding(model_ctx, inv_freq, attention_factor, config.mrope_axes())
+    layers = []
+    for index in range(config.num_hidden_layers):
+        layer_ctx = model_ctx.child(f"layers.{index}")
+        self_attn: Sublayer
+        if config.is_linear_attention(index):
+            self_attn = _gated_delta_net(config, layer_ctx.child("linear_attn"))
+        else:
+            self_attn = _attention(config, layer_ctx.child("self_attn"), rotary_emb)
+        layers.append(_decoder_layer(config, layer_ctx, self_attn))
+    return DecoderModel(
+        ops=ctx.ops,
+        embed_tokens=embed_tokens,
+        rotary_emb=rotary_emb,
+        layers=layers,
+        lm_head=ctx.lm_head(),
+        draft=_mtp_layer(config, ctx.child(MTP_PREFIX), embed_tokens, rotary_emb),
+        norm=_norm(config, model_ctx, "norm"),
+        vision_tower=build_vision_tower(config, ctx),
     )
 
 
-def _delta_net(c: Config, layer: BuildContext) -> GatedDeltaNet:
-    sizes = dict(heads=c.linear_num_value_heads, key_heads=c.linear_num_key_heads, dim=c.linear_key_head_dim)
-    return GatedDeltaNet(layer.at("linear_attn"), **sizes, eps=c.rms_norm_eps)
+def build_vision_tower(config: AnyQwenConfig, ctx: BuildContext) -> QwenVisionTower | None:
+    """Returns None if the tower is not wanted, or if the checkpoint leaves it out."""
+    vision_ctx = ctx.unquantized().child(VISION_PREFIX)
+    if config.vision and ctx.load_vision_tower and vision_ctx.weights.has_tensor("merger.norm.weight"):
+        return QwenVisionTower(config.vision, vision_ctx)
+    return None
 
 
-def _attention(c: Config, layer: BuildContext, rotary: Rotary, lag: int = 0) -> Attention:
-    kit, heads, key_heads = layer.at("self_attn"), c.num_attention_heads, c.num_key_value_heads
-    norms = _norm(c, kit, "q_norm"), _norm(c, kit, "k_norm")
-    return Attention(kit, rotary, heads=heads, key_heads=key_heads, dim=c.head_dim, norms=norms, gated=True, lag=lag)
+def _norm(config: AnyQwenConfig, ctx: BuildContext, name: str) -> Norm:
+    """Loads a zero-centred RMSNorm, which multiplies by 1 + weight."""
+    stored = ctx.norm(name, config.rms_norm_eps)
+    return replace(stored, weight=1 + stored.weight)
 
 
-def _experts(c: MoeConfig, kit: BuildContext) -> Experts:
-    shared = c.shared_expert_intermediate_size // c.moe_intermediate_size
-    router = Router(torch.zeros(c.num_experts, device=kit.ops.device), c.num_experts_per_tok, shared, True, 1.0, True)
-    return Experts(kit, router, "shared_expert", gates=["gate.weight", "shared_expert_gate.weight"])
+def _decoder_layer(config: AnyQwenConfig, ctx: BuildContext, self_attn: Sublayer) -> DecoderLayer:
+    mlp_ctx = ctx.child("mlp")
+    mlp = _moe(config, mlp_ctx) if isinstance(config, QwenMoeConfig) else MLP(mlp_ctx)
+    return DecoderLayer(
+        ctx.ops,
+        input_layernorm=_norm(config, ctx, "input_layernorm"),
+        self_attn=self_attn,
+        post_attention_layernorm=_norm(config, ctx, "post_attention_layernorm"),
+        mlp=mlp,
+    )
 
 
-def _draft(c: Config, kit: BuildContext, embedding: Tensor, rotary: Rotary) -> MTPLayer | None:
-    if not (kit.drafts and kit.weights.holds("norm.weight")):
+def _gated_delta_net(config: AnyQwenConfig, ctx: BuildContext) -> GatedDeltaNet:
+    return GatedDeltaNet(
+        ctx,
+        num_v_heads=config.linear_num_value_heads,
+        num_k_heads=config.linear_num_key_heads,
+        head_dim=config.linear_key_head_dim,
+        eps=config.rms_norm_eps,
+    )
+
+
+def _attention(config: AnyQwenConfig, ctx: BuildContext, rotary_emb: RotaryEmbedding, lag: int = 0) -> Attention:
+    return Attention(
+        ctx,
+        rotary_emb,
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_key_value_heads,
+        head_dim=config.head_dim,
+        q_norm=_norm(config, ctx, "q_norm"),
+        k_norm=_norm(config, ctx, "k_norm"),
+        output_gate=True,
+        lag=lag,
+    )
+
+
+def _moe(config: QwenMoeConfig, ctx: BuildContext) -> FusedMoE:
+    router = Router(
+        bias=torch.zeros(config.num_experts, device=ctx.ops.device),
+        chosen=config.num_experts_per_tok,
+        shared=config.shared_expert_intermediate_size // config.moe_intermediate_size,
+        normalized=True,
+        scale=1.0,
+        softmax=True,
+    )
+    return FusedMoE(
+        ctx, router, shared_expert_name="shared_expert", gate_names=["gate.weight", "shared_expert_gate.weight"]
+    )
+
+
+def _mtp_layer(
+    config: AnyQwenConfig, ctx: BuildContext, embed_tokens: Tensor, rotary_emb: RotaryEmbedding
+) -> MTPLayer | None:
+    """Returns None if the MTP layer is not wanted, or if the checkpoint leaves it out."""
+    if not (ctx.load_mtp and ctx.weights.has_tensor("norm.weight")):
         return None
-    attention = _attention(c, layer := kit.at("layers.0"), rotary, lag=1)
-    norms = [_norm(c, kit, name) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")]
-    return MTPLayer(kit, embedding, "fc.weight", norms, _block(c, layer, attention), [attention.store], rotary)
+    layer_ctx = ctx.child("layers.0")
+    self_attn = _attention(config, layer_ctx.child("self_attn"), rotary_emb, lag=1)
+    return MTPLayer(
+        ctx,
+        embed_tokens=embed_tokens,
+        enorm=_norm(config, ctx, "pre_fc_norm_embedding"),
+        hnorm=_norm(config, ctx, "pre_fc_norm_hidden"),
+        norm=_norm(config, ctx, "norm"),
+        eh_proj_name="fc.weight",
+        mtp_block=_decoder_layer(config, layer_ctx, self_attn),
+        cache_writers=[self_attn.write_cache],
+        rotary_emb=rotary_emb,
+    )
 
 
-DENSE: Family[DenseConfig] = Family(DenseConfig.parse, schema, build, QwenSight, tower)
-MOE: Family[MoeConfig] = Family(MoeConfig.parse, schema, build, QwenSight, tower)
-DENSE_TEXT: Family[DenseConfig] = Family(DenseConfig.parse_text_only, schema, build)
-MOE_TEXT: Family[MoeConfig] = Family(MoeConfig.parse_text_only, schema, build)
+DENSE: ModelFamily[QwenDenseConfig] = ModelFamily(
+    QwenDenseConfig.parse, schema, build, QwenProcessor, build_vision_tower
+)
+MOE: ModelFamily[QwenMoeConfig] = ModelFamily(QwenMoeConfig.parse, schema, build, QwenProcessor, build_vision_tower)
+DENSE_TEXT: ModelFamily[QwenDenseConfig] = ModelFamily(QwenDenseConfig.parse_text_only, schema, build)
+MOE_TEXT: ModelFamily[QwenMoeConfig] = ModelFamily(QwenMoeConfig.parse_text_only, schema, build)

@@ -1,4 +1,4 @@
-"""How Qwen3.5 is shown pictures and video."""
+"""Qwen3.5's multimodal processor, which resizes images and video frames and lays them out in the prompt."""
 
 import math
 from collections.abc import Iterator
@@ -10,67 +10,83 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 
 from headrace.core.errors import RequestError
 from headrace.core.multimodal import ImageInput
+from headrace.core.sizes import round_up
 from headrace.media.images import open_image
 from headrace.media.video import Video
-from headrace.models.multimodal import Colours, read_settings
+from headrace.models.multimodal import ImageNormalization, read_processor_config
 from headrace.models.qwen3_5.config import QwenConfig
 
-START, END = "<|vision_start|>", "<|vision_end|>"
-MAX_ASPECT = 200
+VISION_START = "<|vision_start|>"
+VISION_END = "<|vision_end|>"
+MAX_ASPECT_RATIO = 200
 
 
-class _Pixels(BaseModel):
-    """Despite their names, these are areas."""
+class PixelLimits(BaseModel):
+    """Despite the fields' names, they hold the least and the greatest area of an image, in pixels."""
 
     shortest_edge: PositiveInt
     longest_edge: PositiveInt
 
 
-class _ImageSettings(Colours):
+class QwenImageProcessorConfig(ImageNormalization):
     image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
     image_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.5, 0.5, 0.5)
-    size: _Pixels = _Pixels(shortest_edge=1 << 16, longest_edge=1 << 24)
+    size: PixelLimits = PixelLimits(shortest_edge=1 << 16, longest_edge=1 << 24)
 
 
-class _VideoSettings(_ImageSettings):
-    size: _Pixels = _Pixels(shortest_edge=1 << 12, longest_edge=3 << 23)  # of all its frames
+class QwenVideoProcessorConfig(QwenImageProcessorConfig):
+    size: PixelLimits = PixelLimits(shortest_edge=1 << 12, longest_edge=3 << 23)  # These limit all frames together.
     fps: Annotated[float, Field(gt=0, le=60)] = 2
 
 
-class QwenSight:
-    markers: ClassVar = {"image": "<|image_pad|>", "video": f"{START}<|video_pad|>{END}"}
+class QwenProcessor:
+    placeholders: ClassVar = {"image": "<|image_pad|>", "video": f"{VISION_START}<|video_pad|>{VISION_END}"}
 
-    def __init__(self, c: QwenConfig, folder: Path) -> None:
-        assert c.vision
-        self._vision, self._side = c.vision, c.vision.patch_size * c.vision.spatial_merge_size
-        self._images = read_settings(_ImageSettings, folder, "image")
-        self._videos = read_settings(_VideoSettings, folder, "video")
-        self.max_image_tokens = max(1, self._images.size.longest_edge // self._side**2)
+    def __init__(self, config: QwenConfig, folder: Path) -> None:
+        assert config.vision
+        self._vision_config = config.vision
+        self._image_config = read_processor_config(QwenImageProcessorConfig, folder, "image")
+        self._video_config = read_processor_config(QwenVideoProcessorConfig, folder, "video")
+        self.max_image_tokens = max(1, self._image_config.size.longest_edge // config.vision.token_side**2)
 
-    def expand_placeholder(self, kind: str, data: bytes) -> Iterator[str | ImageInput]:
-        if kind == "image":
-            area = self._images.size
-            image = fit(open_image(data), self._side, area.shortest_edge, area.longest_edge)
-            yield self._vision.cut_up([image], self._images)
-            return
-        settings, together = self._videos, self._vision.temporal_patch_size
-        video = Video(data, settings.fps)
-        count = math.ceil(len(video.times) / together) * together
-        least = settings.size.shortest_edge / count
-        most = min(settings.size.longest_edge / count, self._images.size.longest_edge)
-        for times, frames in video.groups(together):
-            yield f"<{(times[0] + times[-1]) / 2:.1f} seconds>{START}"
-            yield self._vision.cut_up([fit(frame, self._side, least, most) for frame in frames], settings)
-            yield END
+    def expand_placeholder(self, modality: str, data: bytes) -> Iterator[str | ImageInput]:
+        if modality == "image":
+            yield self._process_image(data)
+        else:
+            yield from self._process_video(data)
+
+    def _process_image(self, data: bytes) -> ImageInput:
+        limits = self._image_config.size
+        token_side = self._vision_config.token_side
+        image = smart_resize(open_image(data), token_side, limits.shortest_edge, limits.longest_edge)
+        return self._vision_config.patchify([image], self._image_config)
+
+    def _process_video(self, data: bytes) -> Iterator[str | ImageInput]:
+        """Yields each group of `temporal_patch_size` frames as one image, after the time of the group's middle."""
+        token_side = self._vision_config.token_side
+        group_size = self._vision_config.temporal_patch_size
+        video = Video(data, self._video_config.fps)
+        num_frames = round_up(len(video.timestamps), group_size)
+        min_pixels = self._video_config.size.shortest_edge / num_frames
+        max_pixels = min(self._video_config.size.longest_edge / num_frames, self._image_config.size.longest_edge)
+        for timestamps, frames in video.frame_groups(group_size):
+            yield f"<{(timestamps[0] + timestamps[-1]) / 2:.1f} seconds>{VISION_START}"
+            resized = [smart_resize(frame, token_side, min_pixels, max_pixels) for frame in frames]
+            yield self._vision_config.patchify(resized, self._video_config)
+            yield VISION_END
 
 
-def fit(image: Image.Image, side: int, least: float, most: float) -> Image.Image:
-    """Stretched to whole tokens of `side` x `side` pixels, and to between `least` and `most` pixels."""
-    if max(image.size) > MAX_ASPECT * min(image.size):
-        raise RequestError(f"one of its sides is more than {MAX_ASPECT} times the other")
-    area, tokens = image.width * image.height, [round(length / side) for length in image.size]
-    if math.prod(tokens) * side**2 > most:
-        tokens = [max(1, math.floor(length / math.sqrt(area / most) / side)) for length in image.size]
-    elif math.prod(tokens) * side**2 < least:
-        tokens = [math.ceil(length * math.sqrt(least / area) / side) for length in image.size]
-    return image.resize((tokens[0] * side, tokens[1] * side), Image.Resampling.BICUBIC)
+def smart_resize(image: Image.Image, token_side: int, min_pixels: float, max_pixels: float) -> Image.Image:
+    """Stretches the image to whole squares of `token_side` pixels, with an area from `min_pixels` to `max_pixels`."""
+    if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
+        raise RequestError(f"one of its sides is more than {MAX_ASPECT_RATIO} times the other")
+    area = image.width * image.height
+    grid = [round(length / token_side) for length in image.size]  # The number of tokens across, and down.
+    rounded_area = math.prod(grid) * token_side**2
+    if rounded_area > max_pixels:
+        downscale = math.sqrt(area / max_pixels)
+        grid = [max(1, math.floor(length / downscale / token_side)) for length in image.size]
+    elif rounded_area < min_pixels:
+        upscale = math.sqrt(min_pixels / area)
+        grid = [math.ceil(length * upscale / token_side) for length in image.size]
+    return image.resize((grid[0] * token_side, grid[1] * token_side), Image.Resampling.BICUBIC)

@@ -1,109 +1,160 @@
-"""The tensors of a Qwen3.5 checkpoint. The releases store experts both one by one and fused."""
+"""The tensors of a Qwen3.5 checkpoint. Some releases store each expert by itself, and others fuse a layer's experts."""
 
-from collections.abc import Mapping
-
-from headrace.models.qwen3_5.config import DenseConfig, MoeConfig, VisionConfig
+from headrace.models.qwen3_5.config import AnyQwenConfig, QwenMoeConfig, QwenVisionConfig
 from headrace.weights.schema import (
     Alias,
     Schema,
     Tensors,
     TensorSpec,
-    as_extra,
-    fused_experts,
-    under,
-    with_second_prefix,
+    as_optional,
+    bias_specs,
+    fused_expert_aliases,
+    weight_specs,
+    with_alias_prefix,
+    with_prefix,
 )
 
-TEXT, VISION, DRAFT = "model.language_model", "model.visual", "mtp"
-Config = DenseConfig | MoeConfig
+LANGUAGE_MODEL_PREFIX = "model.language_model"
+VISION_PREFIX = "model.visual"
+MTP_PREFIX = "mtp"
 
 
-def trunk_prefix(c: Config) -> str:
-    """The language model's name among transformers' modules."""
-    return "model" if c.is_text_only else TEXT
+def language_model_prefix(config: AnyQwenConfig) -> str:
+    """Returns the language model's name among transformers' modules."""
+    return "model" if config.is_text_only else LANGUAGE_MODEL_PREFIX
 
 
-def schema(c: Config) -> Schema:
-    trunk = trunk_prefix(c)
-    tensors = _weights({f"{trunk}.embed_tokens": (c.vocab_size, c.hidden_size), f"{trunk}.norm": (c.hidden_size,)})
-    tensors["lm_head.weight"] = TensorSpec((c.vocab_size, c.hidden_size))
-    layers = [f"{trunk}.layers.{index}" for index in range(c.num_hidden_layers)]
-    for index, prefix in enumerate(layers):
-        tensors |= under(prefix, _layer(c, c.is_linear(index)))
-    if c.mtp_num_hidden_layers:
-        layers.append(f"{DRAFT}.layers.0")
-        norms = dict.fromkeys(("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"), (c.hidden_size,))
-        own = _weights(norms | {"fc": (c.hidden_size, 2 * c.hidden_size)}) | under("layers.0", _layer(c, False))
-        tensors |= under(DRAFT, as_extra("draft layer", own))
-    if c.vision:
-        tensors |= under(VISION, as_extra("vision tower", _vision_tower(c.vision)))
+def schema(config: AnyQwenConfig) -> Schema:
+    prefix = language_model_prefix(config)
+    tensors = weight_specs(
+        {
+            f"{prefix}.embed_tokens": (config.vocab_size, config.hidden_size),
+            f"{prefix}.norm": (config.hidden_size,),
+            "lm_head": (config.vocab_size, config.hidden_size),
+        }
+    )
+    layer_prefixes = [f"{prefix}.layers.{index}" for index in range(config.num_hidden_layers)]
+    for index, layer_prefix in enumerate(layer_prefixes):
+        tensors |= with_prefix(layer_prefix, _decoder_layer(config, config.is_linear_attention(index)))
+    if config.mtp_num_hidden_layers:
+        layer_prefixes.append(f"{MTP_PREFIX}.layers.0")
+        tensors |= with_prefix(MTP_PREFIX, as_optional("MTP layer", _mtp_layer(config)))
+    if config.vision:
+        tensors |= with_prefix(VISION_PREFIX, as_optional("vision tower", _vision_tower(config.vision)))
+
     aliases: dict[str, Alias] = {}
-    if isinstance(c, MoeConfig):
-        for prefix in layers:
-            aliases |= fused_experts(f"{prefix}.mlp.experts", c.num_experts, c.hidden_size, c.moe_intermediate_size)
-    result = Schema(tensors, aliases, tied=c.tied_tensors(trunk))
-    # A text model that was loaded from a multimodal checkpoint is saved under that checkpoint's names.
-    return with_second_prefix(result, trunk, TEXT) if c.is_text_only else result
+    if isinstance(config, QwenMoeConfig):
+        for layer_prefix in layer_prefixes:
+            aliases |= fused_expert_aliases(
+                f"{layer_prefix}.mlp.experts", config.num_experts, config.hidden_size, config.moe_intermediate_size
+            )
+    result = Schema(tensors, aliases, tied=config.tied_tensors(prefix))
+    if config.is_text_only:
+        # transformers saves a text model that it loaded from a multimodal checkpoint under that checkpoint's names.
+        return with_alias_prefix(result, prefix, LANGUAGE_MODEL_PREFIX)
+    return result
 
 
-def _layer(c: Config, is_linear: bool) -> Tensors:
-    norms = _weights({f"{name}_layernorm": (c.hidden_size,) for name in ("input", "post_attention")})
-    attention = under("linear_attn", _linear_attention(c)) if is_linear else under("self_attn", _attention(c))
-    return norms | attention | under("mlp", _experts(c) if isinstance(c, MoeConfig) else _mlp(c, c.intermediate_size))
+def _decoder_layer(config: AnyQwenConfig, is_linear_attention: bool) -> Tensors:
+    norm_shape = (config.hidden_size,)
+    tensors = weight_specs({"input_layernorm": norm_shape, "post_attention_layernorm": norm_shape})
+    if is_linear_attention:
+        tensors |= with_prefix("linear_attn", _gated_delta_net(config))
+    else:
+        tensors |= with_prefix("self_attn", _attention(config))
+    mlp = _moe(config) if isinstance(config, QwenMoeConfig) else _mlp(config, config.intermediate_size)
+    return tensors | with_prefix("mlp", mlp)
 
 
-def _linear_attention(c: Config) -> Tensors:
-    hidden, heads, dim = c.hidden_size, c.linear_num_value_heads, c.linear_value_head_dim
-    mixed = (2 * c.linear_num_key_heads + heads) * dim
-    shapes = {
-        "in_proj_qkv": (mixed, hidden),
-        "in_proj_z": (heads * dim, hidden),
-        "in_proj_a": (heads, hidden),
-        "in_proj_b": (heads, hidden),
-        "conv1d": (mixed, 1, c.linear_conv_kernel_dim),
-        "norm": (dim,),
-        "out_proj": (hidden, heads * dim),
+def _mtp_layer(config: AnyQwenConfig) -> Tensors:
+    tensors = weight_specs(
+        {
+            "pre_fc_norm_embedding": (config.hidden_size,),
+            "pre_fc_norm_hidden": (config.hidden_size,),
+            "norm": (config.hidden_size,),
+            "fc": (config.hidden_size, 2 * config.hidden_size),
+        }
+    )
+    return tensors | with_prefix("layers.0", _decoder_layer(config, is_linear_attention=False))
+
+
+def _gated_delta_net(config: AnyQwenConfig) -> Tensors:
+    hidden_size = config.hidden_size
+    num_v_heads = config.linear_num_value_heads
+    head_dim = config.linear_value_head_dim
+    conv_dim = (2 * config.linear_num_key_heads + num_v_heads) * head_dim
+    tensors = weight_specs(
+        {
+            "in_proj_qkv": (conv_dim, hidden_size),
+            "in_proj_z": (num_v_heads * head_dim, hidden_size),
+            "in_proj_a": (num_v_heads, hidden_size),
+            "in_proj_b": (num_v_heads, hidden_size),
+            "conv1d": (conv_dim, 1, config.linear_conv_kernel_dim),
+            "norm": (head_dim,),
+            "out_proj": (hidden_size, num_v_heads * head_dim),
+        }
+    )
+    tensors["A_log"] = TensorSpec((num_v_heads,), "F32")
+    tensors["dt_bias"] = TensorSpec((num_v_heads,))
+    return tensors
+
+
+def _attention(config: AnyQwenConfig) -> Tensors:
+    q_size = config.num_attention_heads * config.head_dim
+    kv_size = config.num_key_value_heads * config.head_dim
+    return weight_specs(
+        {
+            "q_proj": (2 * q_size, config.hidden_size),  # Each head has a query and an output gate.
+            "k_proj": (kv_size, config.hidden_size),
+            "v_proj": (kv_size, config.hidden_size),
+            "o_proj": (config.hidden_size, q_size),
+            "q_norm": (config.head_dim,),
+            "k_norm": (config.head_dim,),
+        }
+    )
+
+
+def _mlp(config: AnyQwenConfig, intermediate_size: int) -> Tensors:
+    return weight_specs(
+        {
+            "gate_proj": (intermediate_size, config.hidden_size),
+            "up_proj": (intermediate_size, config.hidden_size),
+            "down_proj": (config.hidden_size, intermediate_size),
+        }
+    )
+
+
+def _moe(config: QwenMoeConfig) -> Tensors:
+    hidden_size = config.hidden_size
+    tensors = weight_specs({"gate": (config.num_experts, hidden_size), "shared_expert_gate": (1, hidden_size)})
+    expert = _mlp(config, config.moe_intermediate_size)
+    for index in range(config.num_experts):
+        tensors |= with_prefix(f"experts.{index}", expert)
+    return tensors | with_prefix("shared_expert", _mlp(config, config.shared_expert_intermediate_size))
+
+
+def _vision_tower(config: QwenVisionConfig) -> Tensors:
+    hidden_size = config.hidden_size
+    merged_size = hidden_size * config.spatial_merge_size**2
+    patch_shape = (config.in_channels, config.temporal_patch_size, config.patch_size, config.patch_size)
+    shapes: dict[str, tuple[int, ...]] = {}
+    for index in range(config.depth):
+        shapes |= {
+            f"blocks.{index}.norm1": (hidden_size,),
+            f"blocks.{index}.norm2": (hidden_size,),
+            f"blocks.{index}.attn.qkv": (3 * hidden_size, hidden_size),
+            f"blocks.{index}.attn.proj": (hidden_size, hidden_size),
+            f"blocks.{index}.mlp.linear_fc1": (config.intermediate_size, hidden_size),
+            f"blocks.{index}.mlp.linear_fc2": (hidden_size, config.intermediate_size),
+        }
+    shapes |= {
+        "patch_embed.proj": (hidden_size, *patch_shape),
+        "merger.norm": (hidden_size,),
+        "merger.linear_fc1": (merged_size, merged_size),
+        "merger.linear_fc2": (config.out_hidden_size, merged_size),
     }
-    return _weights(shapes) | {"A_log": TensorSpec((heads,), "F32"), "dt_bias": TensorSpec((heads,))}
-
-
-def _attention(c: Config) -> Tensors:
-    hidden, q, kv = c.hidden_size, c.num_attention_heads * c.head_dim, c.num_key_value_heads * c.head_dim
-    shapes = {"q_proj": (2 * q, hidden), "k_proj": (kv, hidden), "v_proj": (kv, hidden), "o_proj": (hidden, q)}
-    return _weights(shapes | {"q_norm": (c.head_dim,), "k_norm": (c.head_dim,)})
-
-
-def _mlp(c: Config, width: int) -> Tensors:
-    wide = width, c.hidden_size
-    return _weights({"gate_proj": wide, "up_proj": wide, "down_proj": (c.hidden_size, width)})
-
-
-def _experts(c: MoeConfig) -> Tensors:
-    tensors = _weights({"gate": (c.num_experts, c.hidden_size), "shared_expert_gate": (1, c.hidden_size)})
-    for index in range(c.num_experts):
-        tensors |= under(f"experts.{index}", _mlp(c, c.moe_intermediate_size))
-    return tensors | under("shared_expert", _mlp(c, c.shared_expert_intermediate_size))
-
-
-def _vision_tower(v: VisionConfig) -> Tensors:
-    hidden, merged = v.hidden_size, v.hidden_size * v.spatial_merge_size**2
-    block = {
-        "norm1": (hidden,),
-        "norm2": (hidden,),
-        "attn.qkv": (3 * hidden, hidden),
-        "attn.proj": (hidden, hidden),
-        "mlp.linear_fc1": (v.intermediate_size, hidden),
-        "mlp.linear_fc2": (hidden, v.intermediate_size),
+    return {
+        **weight_specs(shapes),
+        "pos_embed.weight": TensorSpec((config.num_position_embeddings, hidden_size)),
+        **bias_specs(shapes),
     }
-    biased = {f"blocks.{index}.{name}": shape for index in range(v.depth) for name, shape in block.items()} | {
-        "patch_embed.proj": (hidden, v.in_channels, v.temporal_patch_size, v.patch_size, v.patch_size),
-        "merger.norm": (hidden,),
-        "merger.linear_fc1": (merged, merged),
-        "merger.linear_fc2": (v.out_hidden_size, merged),
-    }
-    biases = {f"{name}.bias": TensorSpec(shape[:1]) for name, shape in biased.items()}
-    return _weights(biased | {"pos_embed": (v.num_position_embeddings, hidden)}) | biases
-
-
-def _weights(shapes: Mapping[str, tuple[int, ...]]) -> Tensors:
-    return {f"{name}.weight": TensorSpec(shape) for name, shape in shapes.items()}

@@ -1,4 +1,4 @@
-"""The MTP layer, which transformers lacks, against one put together from transformers' own modules."""
+"""Compares the MTP layer, which transformers lacks, with one that is put together from transformers' modules."""
 
 import copy
 import random
@@ -14,14 +14,15 @@ from tests.models.support import first_drafts
 from tests.support import FLOAT32, counter, random_tokens, scored
 
 
-def plain_draft_logprobs(folder, tokens, guesses):
-    """For the token after `tokens`, and then after each of `guesses` in turn, on the layer's own outputs."""
+def plain_draft_logprobs(folder, tokens, draft_tokens):
+    """Returns the log-probabilities of successive draft passes: after `tokens`, and after each of `draft_tokens`."""
     model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-    trunk = model.model.language_model
-    prefix = f"model.language_model.layers.{len(trunk.layers)}."
+    target = model.model.language_model
+    prefix = f"model.language_model.layers.{len(target.layers)}."
     stored = {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
     w = {name.removeprefix(prefix): tensor.float() for name, tensor in stored.items() if name.startswith(prefix)}
-    layer, experts = copy.deepcopy(trunk.layers[-1]), range(model.config.text_config.n_routed_experts)
+    layer = copy.deepcopy(target.layers[-1])
+    experts = range(model.config.text_config.n_routed_experts)
     gate, up, down = (
         torch.stack([w[f"mlp.experts.{e}.{x}_proj.weight"] for e in experts]) for x in ("gate", "up", "down")
     )
@@ -31,11 +32,12 @@ def plain_draft_logprobs(folder, tokens, guesses):
     def norm(x, name):
         return torch.nn.functional.rms_norm(x, x.shape[-1:], w[f"{name}.weight"], 1e-5)
 
-    hidden, logprobs = trunk(torch.tensor([tokens[:-1]])).last_hidden_state, []
-    for depth in range(len(guesses) + 1):
-        embedded = trunk.embed_tokens(torch.tensor([tokens[1:] + guesses[:depth]]))
+    hidden = target(torch.tensor([tokens[:-1]])).last_hidden_state
+    logprobs = []
+    for depth in range(len(draft_tokens) + 1):
+        embedded = target.embed_tokens(torch.tensor([tokens[1:] + draft_tokens[:depth]]))
         u = torch.cat([norm(embedded, "enorm"), norm(hidden, "hnorm")], -1) @ w["eh_proj.weight"].T
-        counts = torch.arange(u.shape[1] + 1)[None]  # transformers' mask for the indexer: running counts of tokens
+        counts = torch.arange(u.shape[1] + 1)[None]  # transformers' indexer takes running counts as its mask.
         u = u + layer.self_attn(layer.input_layernorm(u), attention_mask=counts)[0]
         output = norm(u + layer.mlp(layer.post_attention_layernorm(u)), "shared_head.norm")[:, -1:]
         logprobs.append(model.lm_head(output)[0, 0].log_softmax(0))
@@ -44,23 +46,26 @@ def plain_draft_logprobs(folder, tokens, guesses):
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
-@pytest.mark.parametrize("length", [1, 127, 130])  # the budget is 32 tokens, and a page ends at 128
+@pytest.mark.parametrize("length", [1, 127, 130])  # The top-k budget is 32 tokens, and a page ends at 128.
 @torch.no_grad()
 def test_logits_match_a_plain_reference(tiny, backend, length, monkeypatch):
+    prompt = random_tokens(length)
     with LLM(tiny, speculate="mtp", backend=backend, **FLOAT32) as llm:
-        output, drafts = first_drafts(llm, prompt := random_tokens(length), monkeypatch)
-    wanted = plain_draft_logprobs(tiny, prompt + output.token_ids[:1], [draft.token for draft in drafts[:2]])
-    for draft, logprobs in zip(drafts, wanted, strict=True):
+        output, drafts = first_drafts(llm, prompt, monkeypatch)
+    expected = plain_draft_logprobs(tiny, prompt + output.token_ids[:1], [draft.token for draft in drafts[:2]])
+    for draft, logprobs in zip(drafts, expected, strict=True):
         assert max(abs(logprobs[token] - logprob) for token, logprob in draft.top) < 2e-3
 
 
 def test_logits_are_equal_warm_and_cold(tiny, monkeypatch):
-    prompt = list(range(100, 236))  # its checkpoint falls on a page's end, where an unshifted entry would see too far
+    # Its snapshot falls on a page's end. Without the lag, the page's last entry would depend on the next token.
+    prompt = list(range(100, 236))
     with LLM(tiny, speculate="mtp") as cold, LLM(tiny, speculate="mtp") as warm:
         warm.generate(prompt[:128] + [999] * 8, scored())
-        (output, drafts), wanted = first_drafts(warm, prompt, monkeypatch), first_drafts(cold, prompt, monkeypatch)
+        output, drafts = first_drafts(warm, prompt, monkeypatch)
+        expected = first_drafts(cold, prompt, monkeypatch)
     assert output.cached_tokens == 128
-    assert (output, drafts) == wanted
+    assert (output, drafts) == expected
 
 
 def test_the_toy_accepts_its_first_drafts():

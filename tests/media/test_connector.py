@@ -1,4 +1,4 @@
-"""Where pictures may come from. The hosts are two servers on loopback, told apart by their ports."""
+"""Tests where images may be fetched from. The hosts are two servers on loopback, told apart by their ports."""
 
 import base64
 import contextlib
@@ -16,10 +16,12 @@ DATA = bytes(range(256)) * 2
 
 class Host(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.server.asked.append(self.path)
-        target = self.path.removeprefix("/to/") if self.path.startswith("/to/") else "/loop" * (self.path == "/loop")
-        self.send_response(302 if target else 404 if self.path == "/absent" else 200)
-        self.send_header("Location", target)
+        self.server.requested_paths.append(self.path)
+        if self.path.startswith("/to/") or self.path == "/loop":
+            self.send_response(302)
+            self.send_header("Location", self.path.removeprefix("/to/"))
+        else:
+            self.send_response(404 if self.path == "/absent" else 200)
         self.end_headers()
         self.wfile.write(DATA)
 
@@ -30,7 +32,8 @@ class Host(BaseHTTPRequestHandler):
 @contextlib.contextmanager
 def host():
     with ThreadingHTTPServer(("127.0.0.1", 0), Host) as server:
-        server.asked, server.name = [], f"127.0.0.1:{server.server_port}"
+        server.requested_paths = []
+        server.name = f"127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -58,7 +61,7 @@ def test_only_an_allowed_host_is_asked_redirects_included(hosts):
     ):
         with pytest.raises(RequestError, match="allowed-media-domains"):
             read(url, *names)
-    assert other.asked == []
+    assert other.requested_paths == []
 
 
 def test_the_limits_of_a_fetch(hosts, monkeypatch):
@@ -84,7 +87,7 @@ def test_base64_as_people_send_it():
     assert read(f"data:;base64,{base64.urlsafe_b64encode(DATA).decode()}") == DATA
 
 
-@pytest.mark.parametrize("entry", ["", "*.example.test", "https://example.test", "example.test/pictures"])
+@pytest.mark.parametrize("entry", ["", "*.example.test", "https://example.test", "example.test/images"])
 def test_what_is_not_a_host(entry):
     with pytest.raises(LoadError, match="takes a host"):
         MediaConnector([entry])

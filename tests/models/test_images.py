@@ -1,4 +1,4 @@
-"""Pictures and video against transformers, and the same tokens with them."""
+"""Compares images and video with transformers, and checks that they give the same tokens under any load."""
 
 import shutil
 
@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageTextTo
 
 from headrace import LLM, EngineError, RequestError, SamplingParams
 from headrace.media.video import Video
-from headrace.models.glm5_next.processor import fit
+from headrace.models.glm5_next.processor import resize_and_pad
 from headrace.scheduler.scheduler import SchedulerConfig
 from headrace.weights.folder import SMALL_FILES
 from standins import TOY
@@ -23,7 +23,7 @@ from tests.support import FLOAT32, edit_json, limit_pool, scored
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_images_on_tiny(tiny, backend):
-    images = [noise(310, 201), noise(30, 45)]  # one of two pieces, which is padded, and one that is enlarged
+    images = [noise(310, 201), noise(30, 45)]  # The first is padded and takes two chunks. The second is enlarged.
     pixels = AutoImageProcessor.from_pretrained(tiny)(images, return_tensors="pt")
     first, second = (
         f"<|begin_of_image|>{'<|image|>' * (int(n) // 4)}<|end_of_image|>" for n in pixels.image_grid_thw.prod(1)
@@ -34,7 +34,7 @@ def test_images_on_tiny(tiny, backend):
 
 
 def test_video_on_tiny(tiny):
-    """Five frames make three pairs, each a picture that is followed by its time."""
+    """Five frames make three pairs, each an image that is followed by its time."""
     data = video_file([noise(100, 80, seed) for seed in range(9)], 4)
     frames = list(Video(data, 2).frames())
     stills = AutoImageProcessor.from_pretrained(tiny)([*frames, frames[-1]], min_image_tokens=1, return_tensors="pt")
@@ -52,19 +52,21 @@ def test_video_on_tiny(tiny):
 
 
 @settings(max_examples=60)
-@given(width=st.integers(2, 700), height=st.integers(4, 700), most=st.integers(30, 300))
-def test_a_image_of_any_size_is_fitted_as_transformers_does(width, height, most):
+@given(width=st.integers(2, 700), height=st.integers(4, 700), max_tokens=st.integers(30, 300))
+def test_an_image_of_any_size_is_resized_as_transformers_does(width, height, max_tokens):
     image = noise(width, height)
-    theirs = AutoImageProcessor.from_pretrained(TOY).resize(np.asarray(image).transpose(2, 0, 1), 3, 28, 2, 16, most)
-    assert np.array_equal(fit(image, 28, 16, most), theirs.transpose(1, 2, 0))
+    theirs = AutoImageProcessor.from_pretrained(TOY).resize(
+        np.asarray(image).transpose(2, 0, 1), 3, 28, 2, 16, max_tokens
+    )
+    assert np.array_equal(resize_and_pad(image, 28, 16, max_tokens), theirs.transpose(1, 2, 0))
 
 
 @pytest.fixture(scope="module")
 def small_vlm(tmp_path_factory):
     """SmolVLM's own tokenizer, template and processor, around small random weights and tiles."""
     folder = tmp_path_factory.mktemp("vlm")
-    shutil.copytree(snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=SMALL_FILES), folder,
-                    dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))  # fmt: skip
+    source = snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=SMALL_FILES)
+    shutil.copytree(source, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
     config = AutoConfig.from_pretrained(folder)
     config.text_config.update(dict(num_hidden_layers=2, hidden_size=144, intermediate_size=128))
     config.vision_config.update(dict(num_hidden_layers=2, hidden_size=64, num_attention_heads=2, image_size=128))
@@ -81,7 +83,8 @@ def small_vlm(tmp_path_factory):
 
 @pytest.mark.parametrize("size", [(200, 131), (41, 500)], ids=str)
 def test_idefics3_in_tiles(small_vlm, size):
-    image, processor = noise(*size), AutoProcessor.from_pretrained(small_vlm)
+    image = noise(*size)
+    processor = AutoProcessor.from_pretrained(small_vlm)
     chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]}]
     inputs = processor(
         text=processor.apply_chat_template(chat, add_generation_prompt=True), images=[image], return_tensors="pt"
@@ -95,7 +98,8 @@ def test_idefics3_in_tiles(small_vlm, size):
     )
 
 
-CHAT, PARAMS = shown(noise(400, 300), "What?", noise(90, 90)), scored(prompt_logprobs=None)
+CHAT = shown(noise(400, 300), "What?", noise(90, 90))
+PARAMS = scored(prompt_logprobs=None)
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +113,8 @@ def test_same_tokens_on_other_threads_in_chunks_and_from_the_disk_without_encodi
         llm._service.engine.scheduler.config = SchedulerConfig(max_num_batched_tokens=37)
         assert llm.chat(CHAT, PARAMS) == alone
     with LLM(tiny, cache_dir=tmp_path) as llm:
-        assert (output := llm.chat(CHAT, PARAMS)) == alone
+        output = llm.chat(CHAT, PARAMS)
+        assert output == alone
         assert output.cached_tokens > len(output.prompt_token_ids) - 4 and llm._service.runner.encoder.encoded == 0
         other = llm.chat(shown(noise(400, 300, seed=1), "What?", noise(90, 90)), PARAMS)
         assert other.prompt_token_ids == alone.prompt_token_ids and other.logprobs != alone.logprobs
@@ -121,7 +126,7 @@ def test_embeddings_are_kept_by_content_and_evicted_when_there_is_no_room(tiny, 
         llm.chat(shown("Again", encode_image(noise(90, 90), "BMP")), PARAMS)
         assert llm.chat(CHAT, PARAMS) == alone and encoder.encoded == 2
         encoder.embeddings.clear()
-        encoder.embeddings.room = 170  # the first picture takes 165, and the second 16
+        encoder.embeddings.room = 170  # The first image takes 165 tokens, and the second 16.
         limit_pool(llm, tokens=256)
         assert llm.chat(CHAT, PARAMS) == alone and len(encoder.embeddings) == 1
 
@@ -129,21 +134,32 @@ def test_embeddings_are_kept_by_content_and_evicted_when_there_is_no_room(tiny, 
 def test_a_stream_gets_a_token_after_each_turn_of_encoding(monkeypatch):
     monkeypatch.setattr("headrace.worker.encoder.TURN_SECONDS", 0)
     with LLM(TOY, speculate="off") as llm:
-        runner, order = llm._service.runner, []
-        run, advance = runner.run, runner.encoder.advance
-        monkeypatch.setattr(runner, "run", lambda plan: order.append("step") or run(plan))
-        monkeypatch.setattr(
-            runner.encoder, "advance", lambda wanted: order.extend(["turn"] * bool(wanted)) or advance(wanted)
-        )
-        next(stream := llm.stream([1], SamplingParams(ignore_eos=True)))
+        runner = llm._service.runner
+        order = []
+        run = runner.run
+        advance = runner.encoder.advance
+
+        def record_step(plan):
+            order.append("step")
+            return run(plan)
+
+        def record_turn(images):
+            if images:
+                order.append("turn")
+            return advance(images)
+
+        monkeypatch.setattr(runner, "run", record_step)
+        monkeypatch.setattr(runner.encoder, "advance", record_turn)
+        stream = llm.stream([1], SamplingParams(ignore_eos=True))
+        next(stream)
         llm.chat(shown(noise(500, 500)), PARAMS)
         stream.close()
     assert order.count("turn") > 20 and "turn turn" not in " ".join(order)
 
 
-def test_a_tower_that_fails_harms_only_its_request(toy_llm, monkeypatch):
+def test_a_vision_tower_that_fails_harms_only_its_request(toy_llm, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(toy_llm._service.runner.model.tower, "merger", None)
+        patch.setattr(toy_llm._service.runner.model.vision_tower, "merger_mlp", None)
         with pytest.raises(EngineError, match="could not be encoded"):
             toy_llm.chat(shown(image_file("yellow"), "What colour is this?"))
     greedy = SamplingParams(temperature=0)
@@ -154,6 +170,6 @@ def test_images_that_do_not_fit():
     with LLM(TOY, max_model_len=200) as llm:
         with pytest.raises(RequestError, match="maximum context length is 200"):
             llm.chat(shown(noise(500, 500)))
-        llm._service.input_processor.multimodal._room = 20
+        llm._service.input_processor.multimodal._encoder_cache_tokens = 20
         with pytest.raises(RequestError, match="cannot use image 2 of 2: it takes 36 tokens, and --memory"):
             llm.chat(shown(noise(50, 50), noise(160, 160)))

@@ -1,4 +1,4 @@
-"""Structured output on a model, which samples at random here so that only the grammar keeps it in order."""
+"""Tests structured output on a model that samples almost at random, so that only the grammar shapes its output."""
 
 import json
 import re
@@ -28,22 +28,22 @@ class Form(BaseModel):
 
 HELLO = [{"role": "user", "content": "Count to 20."}]
 CHOICES = ["yes", 'no" | /.*/', "<|user|>", "</think>", "你好"]
-FORMS = {
+CONSTRAINTS = {
     "schema": (dict(json=Form.model_json_schema()), Form.model_validate_json),
     "regex": (dict(regex=r"\n(\d\d?/){3}[a-c]"), re.compile(r"\n(\d\d?/){3}[a-c]").fullmatch),
     "choice": (dict(choice=CHOICES), CHOICES.__contains__),
 }
 
 
-def wild(seed, **fields):
+def near_random_params(seed, **fields):
     return SamplingParams(temperature=20, top_p=1, seed=seed, max_tokens=400, thinking_token_budget=3, **fields)
 
 
-@pytest.mark.parametrize("name", FORMS)
-def test_every_answer_has_the_form(toy_llm, name):
-    asked, accepts = FORMS[name]
+@pytest.mark.parametrize("name", CONSTRAINTS)
+def test_every_output_obeys_the_constraint(toy_llm, name):
+    fields, accepts = CONSTRAINTS[name]
     for seed in range(15):
-        params = wild(seed, structured_outputs=StructuredOutputs(**asked))
+        params = near_random_params(seed, structured_outputs=StructuredOutputs(**fields))
         for output in (toy_llm.chat(HELLO, params), toy_llm.generate("a", params)):
             assert output.finish_reason == "stop" and accepts(output.text)
 
@@ -51,18 +51,19 @@ def test_every_answer_has_the_form(toy_llm, name):
 def test_a_json_object(toy_llm):
     closers = {token: 100 for token in range(488) if toy_llm._service.tokenizer.token_bytes(token) in (b'"', b"}")}
     for seed in range(5):
-        params = wild(seed, logit_bias=closers, structured_outputs=StructuredOutputs(json_object=True))
+        params = near_random_params(seed, logit_bias=closers, structured_outputs=StructuredOutputs(json_object=True))
         assert isinstance(json.loads(toy_llm.chat(HELLO, params).text), dict)
 
 
-@pytest.mark.parametrize("drafter", ["mtp", "lookup"])
-def test_same_tokens_with_drafts_and_the_cache(drafter):
+@pytest.mark.parametrize("proposer", ["mtp", "lookup"])
+def test_same_tokens_with_drafts_and_the_cache(proposer):
     chat = [{"role": "user", "content": "Repeat: the cat 123 the cat 456"}]
-    form = StructuredOutputs(regex=r"([a-z]+ ){2}\d\d,([a-z0-9 ]){12}")
+    constraint = StructuredOutputs(regex=r"([a-z]+ ){2}\d\d,([a-z0-9 ]){12}")
     each = [
-        SamplingParams(temperature=t, seed=1, logprobs=1, structured_outputs=form, max_tokens=99) for t in (0, 3, 0)
+        SamplingParams(temperature=t, seed=1, logprobs=1, structured_outputs=constraint, max_tokens=99)
+        for t in (0, 3, 0)
     ]
-    with LLM(TOY, speculate="off", prefix_cache=False) as plain, LLM(TOY, speculate=drafter) as llm:
+    with LLM(TOY, speculate="off", prefix_cache=False) as plain, LLM(TOY, speculate=proposer) as llm:
         outputs = [llm.chat(chat, params) for params in each]
         assert outputs == [plain.chat(chat, params) for params in each] and outputs[2].cached_tokens
         drafted, accepted = (
@@ -77,14 +78,14 @@ def test_a_forced_call_fits_its_schema_in_every_format(tmp_path, template):
     tools = [{"function": {"name": "fill", "parameters": Form.model_json_schema()}}, {"function": {"name": "other"}}]
     with LLM(toy_with_template(template, tmp_path)) as llm:
         for seed in range(10):
-            output = llm.chat(HELLO, wild(seed), tools=tools, tool_choice={"function": {"name": "fill"}})
+            output = llm.chat(HELLO, near_random_params(seed), tools=tools, tool_choice={"function": {"name": "fill"}})
             (call,) = output.tool_calls
             assert (call.name, output.text, output.finish_reason) == ("fill", "", "tool_calls")
             Form.model_validate_json(call.arguments)
 
 
 @pytest.mark.parametrize(
-    ("asked", "cause"),
+    ("fields", "cause"),
     [
         (dict(regex="(a"), "cannot be enforced"),
         (dict(regex="a(?=b)"), "look-around"),
@@ -98,9 +99,9 @@ def test_a_forced_call_fits_its_schema_in_every_format(tmp_path, template):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_form_that_cannot_be_enforced_is_refused(toy_llm, asked, cause):
+def test_a_constraint_that_cannot_be_enforced_is_refused(toy_llm, fields, cause):
     with pytest.raises(RequestError, match=cause):
-        toy_llm.chat(HELLO, SamplingParams(structured_outputs=StructuredOutputs(**asked)))
+        toy_llm.chat(HELLO, SamplingParams(structured_outputs=StructuredOutputs(**fields)))
 
 
 def test_same_tokens_when_masks_are_late(monkeypatch):
