@@ -24,18 +24,19 @@ from headrace.feedback.target import Target
 
 
 class RoundRobin(RequestRouter):
-    """Prompts go to each worker in turn, and nothing is lent."""
+    """Sends prompts to each worker in turn, and never fetches a prefix from another worker's cache."""
 
     def __init__(self) -> None:
         self._turns = count()
 
-    def _prefill(
-        self, pool: Sequence[WorkerHandle], depths: dict[WorkerHandle, int], needs: RoutingQuery, gives: int | None
+    def plan_prefill(
+        self, candidates: Sequence[WorkerHandle], query: RoutingQuery, num_tokens_to_send: int | None
     ) -> list[PlannedStage]:
-        member = pool[next(self._turns) % len(pool)]
-        return [
-            PlannedStage(member, KVTransferParams(num_tokens_to_send=gives, num_expected_cached_tokens=depths[member]))
-        ]
+        worker = candidates[next(self._turns) % len(candidates)]
+        params = KVTransferParams(
+            num_tokens_to_send=num_tokens_to_send, num_expected_cached_tokens=query.cached_lengths[worker]
+        )
+        return [PlannedStage(worker, params)]
 
 
 def main() -> None:
@@ -44,21 +45,21 @@ def main() -> None:
     parser.add_argument("--model", default="mini")
     arguments = parser.parse_args()
     conversations = Workload(trace=arguments.trace).conversations()
-    workload, rows = Workload(trace=arguments.trace, concurrency=len(conversations.turns)), []
-    routers = {
+    workload = Workload(trace=arguments.trace, concurrency=len(conversations.turns))
+    one_process = {"One process": RequestRouter()}
+    split = {
         "Two prefill workers, routed by cache": RequestRouter(),
         "Two prefill workers, round-robin": RoundRobin(),
     }
-    for pools, variants in (
-        (DisaggConfig(), {"One process": RequestRouter()}),
-        (DisaggConfig(prefill=2, decode=1), routers),
-    ):
+    rows = []
+    for disagg, routers in ((DisaggConfig(), one_process), (DisaggConfig(prefill=2, decode=1), split)):
         with (
-            open_service(str(model_folder(arguments.model)), Options(), pools, None, (), None) as service,
+            open_service(str(model_folder(arguments.model)), Options(), disagg, None, (), None) as service,
             serve_in_thread(service) as url,
             connect_to(Target(url)) as server,
         ):
-            for name, router in variants.items():  # each run has new tokens
+            # Each run of the workload uses new random tokens, so it finds nothing that an earlier run cached.
+            for name, router in routers.items():
                 if isinstance(service, FrontEnd):
                     service.dispatcher.router = router
                 figures = summarize_timings(send_workload(server, workload, conversations), workload)

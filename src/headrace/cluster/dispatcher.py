@@ -1,8 +1,8 @@
-"""A front end's requests, each on its way through the workers.
+"""Takes each of a front end's requests through its stages on the workers.
 
-A request is a relay of legs. Each is sent once the leg before it has started, so no worker holds memory for a giver
-that is itself still waiting for memory. Whatever goes wrong, all legs are cancelled and the request is routed again
-with the tokens that it has; caches make that cheap, and the same tokens follow.
+A stage is sent only once the stage before it has started, so no worker holds blocks for KV state whose sender is
+itself still waiting for blocks. Whatever goes wrong, all of a request's stages are aborted, and it is routed again
+with the output that it has so far. Prefix caches make that cheap, and the same tokens follow.
 """
 
 import logging
@@ -40,263 +40,315 @@ from headrace.engine.metrics import Metrics, RequestTimes
 
 log = logging.getLogger(__name__)
 
-# Of failures in a row, without a token between them.
-BORROWS_BELOW, HANDS_OFF_BELOW, MAX_FAILURES = 1, 3, 5
-MAX_QUEUE_SECONDS = 600  # for a prompt's turn; OpenAI's and Anthropic's clients have given up by then
+# A request that keeps failing is given simpler routes. These count failures in a row, with no token between them.
+FAILURES_BEFORE_NO_CACHE_FETCH = 1
+FAILURES_BEFORE_NO_HAND_OFF = 3
+MAX_FAILURES = 5
+# A new request is refused if it would wait longer than this for its prefill. By then, OpenAI's and Anthropic's clients
+# have timed out.
+MAX_QUEUE_SECONDS = 600
 
 
 @dataclass(eq=False)
 class RequestState:
+    """A front end's record of one unfinished request."""
+
     request: Request
-    prompt_keys: Tokens  # This and the next are shared by the choices of one prompt.
+    # The choices of one prompt share these two.
+    prompt_keys: Tokens  # The prompt's tokens as the prefix cache compares them.
     prompt_hashes: BlockHashes
-    timing: RequestTimes = field(default_factory=RequestTimes)
+    times: RequestTimes = field(default_factory=RequestTimes)
     output_tokens: Tokens = field(default_factory=lambda: array("i"))
-    stages: dict[str, PlannedStage] = field(
-        default_factory=dict
-    )  # that have not ended, in order; none while it has no route
-    sent: set[str] = field(default_factory=set)
-    num_cached_tokens: int = 0
-    failures: int = 0
+    # The stages that have not ended, by id and in order. This is empty while no worker can serve the request.
+    stages: dict[str, PlannedStage] = field(default_factory=dict)
+    sent_stage_ids: set[str] = field(default_factory=set)
+    num_cached_tokens: int = 0  # The prompt tokens that none of its stages computes.
+    num_failures: int = 0  # The count starts again with each token.
 
 
 class Dispatcher:
-    """Not thread-safe. With `encodes_apart`, pictures go to encode workers, and the others never see a pixel."""
+    """Routes requests, sends their stages to workers, and passes their outputs on. It is not thread-safe."""
 
     def __init__(
         self, model_name: str, names: Iterator[str], reuses: bool, has_encode_workers: bool, blocks: int = 0
     ) -> None:
-        """`names` are for legs, and no other front end has the same."""
-        self.router, self.reuses, self.preemptions = RequestRouter(), reuses, 0
+        """`names` yields stage ids, which no other front end may use. `reuses` is whether prefix caching is on.
+
+        With `has_encode_workers`, images go to those, and the other workers are sent no pixels. `blocks` is the size
+        of all the workers' block pools together, for the metrics.
+        """
+        self.router = RequestRouter()
+        self.reuses = reuses
+        self.preemptions = 0
         self.workers: dict[Link, WorkerHandle] = {}
         self.requests: dict[Request, RequestState] = {}
-        self._names, self._has_encode_workers, self._request_of_stage = (
-            names,
-            has_encode_workers,
-            dict[str, RequestState](),
-        )
         self.encoder_jobs = EncoderJobs[RequestState](lambda: list(self.workers.values()))
+        self._stage_ids = names
+        self._has_encode_workers = has_encode_workers
+        self._request_of_stage: dict[str, RequestState] = {}
         self.metrics = Metrics(model_name, self, blocks)
-        self._handoffs = self.metrics.counter("headrace:handoffs", "Snapshots that one worker took from another")
-        self._handed_bytes = self.metrics.counter("headrace:handoff_bytes", "Their bytes")
+        self._handoffs = self.metrics.counter("headrace:handoffs", "Transfers of KV state between workers")
+        self._handoff_bytes = self.metrics.counter("headrace:handoff_bytes", "Bytes of KV state sent between workers")
         self._resumed = self.metrics.counter("headrace:resumed_requests", "Requests routed again after a failure")
 
     def load(self) -> SchedulerStats:
-        """Of the workers that hold requests' state, whichever front end sent those."""
-        return sum((m.load for m in list(self.workers.values()) if m.load and m.role != "encode"), SchedulerStats())
+        """Returns the total load of the prefill and decode workers, which includes other front ends' requests."""
+        workers = list(self.workers.values())  # The metrics call this from another thread.
+        return sum((worker.load for worker in workers if worker.load and worker.role != "encode"), SchedulerStats())
 
-    def add_worker(self, member: WorkerHandle) -> None:
-        self.workers[member.link] = member
-        member.link.send(Hello())
+    def num_waiting_calls(self) -> int:
+        """Returns the number of calls in the workers' queues, which includes other front ends' calls."""
+        return sum(worker.queue.waiting for worker in self.workers.values())
+
+    def add_worker(self, worker: WorkerHandle) -> None:
+        """The worker is given requests once it has answered with its first report."""
+        self.workers[worker.link] = worker
+        worker.link.send(Hello())
 
     def add(self, requests: Sequence[Request]) -> None:
-        """All of them, or none if they would wait too long."""
-        ready = [member for member in self.workers.values() if member.accepts_requests]
-        pool = [m for m in ready if m.role == "prefill"] or [m for m in ready if m.role == "decode"]
-        if (wait := min(map(self._seconds_of_queue, pool), default=0)) > MAX_QUEUE_SECONDS:
-            raise OverloadError(f"the prompts that are waiting will take {wait:,.0f} seconds")
+        """Admits and routes all of these requests, or raises `OverloadError` and admits none."""
+        self._check_queue_time()
         prompts: dict[Hashable, tuple[Tokens, BlockHashes]] = {}
         for request in requests:
             identity = serialization.prompt_identity(request)
             if identity not in prompts:
                 keys = cache_keys(request.prompt, request.images)
                 prompts[identity] = keys, BlockHashes(keys, request.cache_salt)
-            self.requests[request] = RequestState(request, *prompts[identity])
-        self._launch([self.requests[request] for request in requests])
-
-    def num_waiting_calls(self) -> int:
-        """In the workers' queues, whichever front end sent them."""
-        return sum(member.queue.waiting for member in self.workers.values())
+            prompt_keys, prompt_hashes = prompts[identity]
+            self.requests[request] = RequestState(request, prompt_keys, prompt_hashes)
+        self._route_all([self.requests[request] for request in requests])
 
     def abort(self, request: Request) -> None:
-        if flight := self.requests.get(request):
-            self._report(flight, EngineOutput(finish_reason="abort"))
+        if state := self.requests.get(request):
+            self._emit_output(state, EngineOutput(finish_reason="abort"))
 
     def stop(self, error: str) -> None:
-        for flight in list(self.requests.values()):
-            self._report(flight, EngineOutput(finish_reason="error", error=error))
+        """Ends every unfinished request with this error."""
+        for state in list(self.requests.values()):
+            self._fail_request(state, error)
 
     def on_message(self, link: Link, message: Message, payload: Payload) -> None:
-        if not (member := self.workers.get(link)):
+        worker = self.workers.get(link)
+        if worker is None:
             return
         if isinstance(message, EncodeDone):
-            for flight in self.encoder_jobs.finish(member, message):
+            for state in self.encoder_jobs.finish(worker, message):
                 if message.error:
-                    self._report(flight, EngineOutput(finish_reason="error", error=message.error))
+                    self._fail_request(state, message.error)
         elif isinstance(message, WorkerReport):
-            self._take_report(member, message)
+            self._on_report(worker, message)
 
     def on_disconnect(self, link: Link) -> None:
-        if member := self.workers.pop(link, None):
-            self.encoder_jobs.reassign()
-            stranded = [f for f in self.requests.values() if any(stop.worker is member for stop in f.stages.values())]
-            self._resume(stranded, f"{member.name} was lost")
+        """Forgets a worker, and routes again every request that had a stage on it."""
+        worker = self.workers.pop(link, None)
+        if worker is None:
+            return
+        self.encoder_jobs.reassign()
+        affected = [
+            state for state in self.requests.values() if any(stage.worker is worker for stage in state.stages.values())
+        ]
+        self._retry(affected, f"{worker.name} was lost")
 
-    def _seconds_of_queue(self, member: WorkerHandle) -> float:
-        """How long a new call would wait there. It takes turns with other calls, so each counts as one request."""
-        promised: dict[Hashable, int] = {}
-        for stage, tokens in member.unreported_tokens.items():
-            request = self._request_of_stage[stage].request
-            promised.setdefault(stage if request.parent_id is None else request.parent_id, tokens)
-        return (member.queue.backlog + sum(promised.values())) * member.token_seconds
+    def _check_queue_time(self) -> None:
+        ready = [worker for worker in self.workers.values() if worker.accepts_requests]
+        prefill_workers = [worker for worker in ready if worker.role == "prefill"]
+        decode_workers = [worker for worker in ready if worker.role == "decode"]
+        seconds = min(map(self._queue_seconds, prefill_workers or decode_workers), default=0)
+        if seconds > MAX_QUEUE_SECONDS:
+            raise OverloadError(f"the prompts that are waiting will take {seconds:,.0f} seconds")
 
-    def _take_report(self, member: WorkerHandle, report: WorkerReport) -> None:
-        is_new, member.load, member.token_seconds = member.load is None, report.load, report.token_seconds
-        member.queue = report.queue
+    def _queue_seconds(self, worker: WorkerHandle) -> float:
+        """Estimates how long a new call would wait at this worker.
+
+        Calls take turns there, so only one request of each earlier call is ahead of the new one.
+        """
+        unreported_by_call: dict[Hashable, int] = {}
+        for stage_id, num_tokens in worker.unreported_tokens.items():
+            parent_id = self._request_of_stage[stage_id].request.parent_id
+            call = stage_id if parent_id is None else parent_id
+            unreported_by_call.setdefault(call, num_tokens)
+        return (worker.queue.backlog + sum(unreported_by_call.values())) * worker.token_seconds
+
+    def _on_report(self, worker: WorkerHandle, report: WorkerReport) -> None:
+        is_first_report = worker.load is None
+        worker.load = report.load
+        worker.token_seconds = report.token_seconds
+        worker.queue = report.queue
         self.preemptions += report.preemptions
-        self.metrics.scheduled(())  # it counts the preemptions
-        for drafts, accepted in report.draft_results:
-            self.metrics.verified(drafts, accepted)
+        self.metrics.scheduled(())  # With no requests to time, this only brings the preemption counter up to date.
+        for num_drafts, num_accepted in report.draft_results:
+            self.metrics.verified(num_drafts, num_accepted)
         for change in report.changes:
-            member.prefix_index.apply(change)
+            worker.prefix_index.apply(change)
         for event in report.events:
-            if flight := self._request_of_stage.get(event.stage_id):
-                self._take_event(flight, member, event)
-        if is_new:
+            if state := self._request_of_stage.get(event.stage_id):
+                self._on_event(state, worker, event)
+        if is_first_report:
+            # Images and requests that no worker could serve so far may be served by this one.
             self.encoder_jobs.reassign()
-            self._launch([flight for flight in self.requests.values() if not flight.stages])
+            self._route_all([state for state in self.requests.values() if not state.stages])
 
-    def _take_event(self, flight: RequestState, member: WorkerHandle, event: Event) -> None:
+    def _on_event(self, state: RequestState, worker: WorkerHandle, event: Event) -> None:
         match event:
-            case OutputReady(update=update):
-                member.inflight_prefixes.discard(event.stage_id)
-                self._report(
-                    flight,
-                    update if flight.output_tokens else replace(update, num_cached_tokens=flight.num_cached_tokens),
-                )
+            case OutputReady(update=output):
+                worker.inflight_prefixes.discard(event.stage_id)
+                if not state.output_tokens:
+                    # A decode worker counts the tokens of a remote prefill as cached, but the client must not.
+                    output = replace(output, num_cached_tokens=state.num_cached_tokens)
+                self._emit_output(state, output)
             case Queued():
-                member.unreported_tokens.pop(event.stage_id, None)
+                worker.unreported_tokens.pop(event.stage_id, None)
             case Started():
-                self._pass_on(flight, event)
+                self._on_stage_started(state, event)
             case ImageNeeded(key=key):
-                image = next(image for _, image in flight.request.images if image.key == key)
-                self.encoder_jobs.order(flight, image, member.address)
+                image = next(image for _, image in state.request.images if image.key == key)
+                self.encoder_jobs.add(state, image, worker.address)
             case KVSent():
-                self._forget(flight, event.stage_id)
+                self._remove_stage(state, event.stage_id)
             case TransferFailed(cause=cause):
-                self._resume([flight], f"{member.name}: {cause}")
+                self._retry([state], f"{worker.name}: {cause}")
 
-    def _launch(self, flights: Iterable[RequestState]) -> None:
+    def _route_all(self, states: Iterable[RequestState]) -> None:
         previous: RoutingQuery | None = None
-        for flight in flights:
-            needs = self._needs_of(flight)
+        for state in states:
+            query = self._routing_query(state)
+            # Choices of one prompt come one after another, and can reuse the same cache lookups.
             if (
                 previous
-                and previous.block_hashes is needs.block_hashes
-                and previous.wants_prompt_logprobs == needs.wants_prompt_logprobs
+                and previous.block_hashes is query.block_hashes
+                and previous.wants_prompt_logprobs == query.wants_prompt_logprobs
             ):
-                needs = replace(needs, cached_lengths=previous.cached_lengths)
-            self._route(flight, needs)
-            previous = needs
+                query = replace(query, cached_lengths=previous.cached_lengths)
+            self._route(state, query)
+            previous = query
 
-    def _needs_of(self, flight: RequestState) -> RoutingQuery:
-        request = flight.request
-        trail = flight.prompt_hashes
-        if flight.output_tokens:
-            trail = BlockHashes(
-                JoinedTokens(flight.prompt_keys, flight.output_tokens[:]), request.cache_salt, start=trail
-            )
+    def _routing_query(self, state: RequestState) -> RoutingQuery:
+        request = state.request
+        block_hashes = state.prompt_hashes
+        if state.output_tokens:
+            # After a failure, the output so far is prefilled as if it were part of the prompt.
+            keys = JoinedTokens(state.prompt_keys, state.output_tokens[:])
+            block_hashes = BlockHashes(keys, request.cache_salt, prefix=state.prompt_hashes)
         return RoutingQuery(
-            trail,
-            wants_prompt_logprobs=request.params.prompt_logprobs is not None and not flight.output_tokens,
-            is_prefill_only=request.max_tokens - len(flight.output_tokens) <= 1,
-            may_fetch_cache=flight.failures < BORROWS_BELOW,
-            may_hand_off=flight.failures < HANDS_OFF_BELOW,
+            block_hashes,
+            wants_prompt_logprobs=request.params.prompt_logprobs is not None and not state.output_tokens,
+            is_prefill_only=request.max_tokens - len(state.output_tokens) <= 1,
+            may_fetch_cache=state.num_failures < FAILURES_BEFORE_NO_CACHE_FETCH,
+            may_hand_off=state.num_failures < FAILURES_BEFORE_NO_HAND_OFF,
         )
 
-    def _route(self, flight: RequestState, needs: RoutingQuery) -> None:
-        request = flight.request
-        trail = needs.block_hashes
-        for stop in self.router.route(list(self.workers.values()), needs):
-            member, kv_transfer_params, stage = *stop, next(self._names)
-            flight.stages[stage], self._request_of_stage[stage] = stop, flight
-            member.unreported_tokens[stage] = (
-                0
-                if kv_transfer_params.is_cache_only
-                else trail.num_tokens - kv_transfer_params.num_expected_cached_tokens
-            )
-            if member.unreported_tokens[stage] and self.reuses:
-                member.inflight_prefixes.add(stage, trail)
-            for placement in (
-                request.images if self._has_encode_workers and not kv_transfer_params.is_cache_only else ()
-            ):
-                if (
-                    placement.end > kv_transfer_params.num_expected_cached_tokens
-                ):  # so that it is encoded while the text before it is prefilled
-                    self.encoder_jobs.order(flight, placement.image, member.address)
-        if flight.stages:
-            flight.num_cached_tokens = len(request.prompt)
-            self._send(flight, next(iter(flight.stages)), 0, None)
+    def _route(self, state: RequestState, query: RoutingQuery) -> None:
+        """Plans a request's stages, and sends the first."""
+        for stage in self.router.route(list(self.workers.values()), query):
+            self._add_stage(state, stage, query.block_hashes)
+        if state.stages:
+            state.num_cached_tokens = len(state.request.prompt)  # Each stage that starts lowers this.
+            first_stage_id = next(iter(state.stages))
+            self._send_stage(state, first_stage_id, num_remote_tokens=0, source=None)
 
-    def _send(self, flight: RequestState, stage: str, takes: int, source: tuple[Address, str] | None) -> None:
-        member, kv_transfer_params = flight.stages[stage]
-        flight.sent.add(stage)
-        kv_transfer_params = replace(kv_transfer_params, num_remote_tokens=takes)
-        member.serializer.submit(
-            flight.request, flight.output_tokens, stage, kv_transfer_params, source, not self._has_encode_workers
+    def _add_stage(self, state: RequestState, stage: PlannedStage, block_hashes: BlockHashes) -> None:
+        """Records a planned stage, so that later routing takes account of it even before it is sent."""
+        worker, params = stage
+        stage_id = next(self._stage_ids)
+        state.stages[stage_id] = stage
+        self._request_of_stage[stage_id] = state
+        worker.serializer.reserve(
+            stage_id,
+            state.request,
+            with_pixels=not self._has_encode_workers and not params.is_cache_only,
+            with_sampling=params.num_tokens_to_send is None,
         )
+        if params.is_cache_only:
+            worker.unreported_tokens[stage_id] = 0
+            return
 
-    def _pass_on(self, flight: RequestState, event: Started) -> None:
-        member, kv_transfer_params = flight.stages[event.stage_id]
-        stages = list(flight.stages)
-        place = stages.index(event.stage_id)
-        for earlier in stages[:place]:  # it had no need of them
-            self._cancel(flight, earlier)
-        self._handoffs.inc(event.received_bytes > 0)
-        self._handed_bytes.inc(event.received_bytes)
-        if not kv_transfer_params.is_cache_only:
-            flight.num_cached_tokens = min(flight.num_cached_tokens, event.num_cached_tokens)
-            self.metrics.scheduled([flight.timing])
-        if kv_transfer_params.num_tokens_to_send is not None:
-            gives = (
-                event.num_cached_tokens if kv_transfer_params.is_cache_only else kv_transfer_params.num_tokens_to_send
-            )
-            self._send(flight, stages[place + 1], gives, (member.address, event.stage_id))
+        num_tokens_to_compute = block_hashes.num_tokens - params.num_expected_cached_tokens
+        worker.unreported_tokens[stage_id] = num_tokens_to_compute
+        if num_tokens_to_compute and self.reuses:
+            worker.inflight_prefixes.add(stage_id, block_hashes)
+        if self._has_encode_workers:
+            # Asking for the uncached images now lets them be encoded while the text before them is prefilled.
+            for placeholder in state.request.images:
+                if placeholder.end > params.num_expected_cached_tokens:
+                    self.encoder_jobs.add(state, placeholder.image, worker.address)
 
-    def _resume(self, flights: Sequence[RequestState], cause: str) -> None:
-        for flight in flights:
-            self._ground(flight)
-            flight.failures += 1
-            if flight.failures >= MAX_FAILURES:
+    def _send_stage(
+        self, state: RequestState, stage_id: str, num_remote_tokens: int, source: tuple[Address, str] | None
+    ) -> None:
+        worker, params = state.stages[stage_id]
+        state.sent_stage_ids.add(stage_id)
+        params = replace(params, num_remote_tokens=num_remote_tokens)
+        worker.serializer.send(stage_id, state.output_tokens, params, source)
+
+    def _on_stage_started(self, state: RequestState, event: Started) -> None:
+        """Ends the stages before one that has started, and sends the stage after it."""
+        worker, params = state.stages[event.stage_id]
+        stage_ids = list(state.stages)
+        index = stage_ids.index(event.stage_id)
+        for earlier_id in stage_ids[:index]:  # This stage has all the KV state that it needs from those.
+            self._abort_stage(state, earlier_id)
+        if event.received_bytes > 0:
+            self._handoffs.inc()
+            self._handoff_bytes.inc(event.received_bytes)
+        if not params.is_cache_only:
+            state.num_cached_tokens = min(state.num_cached_tokens, event.num_cached_tokens)
+            self.metrics.scheduled([state.times])
+        if params.num_tokens_to_send is not None:
+            # A cache-only stage sends as much as its cache really had, which may be less than the router expected.
+            num_remote_tokens = event.num_cached_tokens if params.is_cache_only else params.num_tokens_to_send
+            self._send_stage(state, stage_ids[index + 1], num_remote_tokens, source=(worker.address, event.stage_id))
+
+    def _retry(self, states: Sequence[RequestState], cause: str) -> None:
+        """Routes these requests again after a failure, except those that have now failed too often."""
+        for state in states:
+            self._abort_all_stages(state)
+            state.num_failures += 1
+            if state.num_failures >= MAX_FAILURES:
                 error = f"the request failed on {MAX_FAILURES} workers in a row; the last time, {cause}"
-                self._report(flight, EngineOutput(finish_reason="error", error=error))
+                self._fail_request(state, error)
             else:
-                log.info("Routing a request again after %d tokens: %s", len(flight.output_tokens), cause)
+                log.info("Routing a request again after %d tokens: %s", len(state.output_tokens), cause)
                 self._resumed.inc()
-        self._launch([flight for flight in flights if flight.request in self.requests])
+        self._route_all([state for state in states if state.request in self.requests])
 
-    def _report(self, flight: RequestState, update: EngineOutput) -> None:
-        request, reason = flight.request, update.finish_reason
-        if update.token is not None:
-            self.metrics.token(request, update, flight.timing)
-            flight.output_tokens.append(update.token)
-            flight.failures = 0
+    def _fail_request(self, state: RequestState, error: str) -> None:
+        self._emit_output(state, EngineOutput(finish_reason="error", error=error))
+
+    def _emit_output(self, state: RequestState, output: EngineOutput) -> None:
+        """Passes an output to the request's callback, and ends the request if the output or the callback says so."""
+        request = state.request
+        finish_reason = output.finish_reason
+        if output.token is not None:
+            self.metrics.token(request, output, state.times)
+            state.output_tokens.append(output.token)
+            state.num_failures = 0
         try:
-            if request.on_output(update):
-                reason = reason or "stop"
+            should_stop = request.on_output(output)
+            if should_stop:
+                finish_reason = finish_reason or "stop"
         except Exception:
-            log.exception("A request's listener failed")
-            reason = reason or "error"
-        if reason:
-            self._ground(flight)
+            log.exception("A request's output callback failed")
+            finish_reason = finish_reason or "error"
+        if finish_reason:
+            self._abort_all_stages(state)
             del self.requests[request]
-            self.metrics.ended(reason, flight.timing, len(request.prompt), len(flight.output_tokens))
+            self.metrics.ended(finish_reason, state.times, len(request.prompt), len(state.output_tokens))
 
-    def _ground(self, flight: RequestState) -> None:
-        for stage in list(flight.stages):
-            self._cancel(flight, stage)
-        if flight.request.images:
-            self.encoder_jobs.drop(flight)
+    def _abort_all_stages(self, state: RequestState) -> None:
+        for stage_id in list(state.stages):
+            self._abort_stage(state, stage_id)
+        if state.request.images:
+            self.encoder_jobs.remove_owner(state)
 
-    def _cancel(self, flight: RequestState, stage: str) -> None:
-        if stage in flight.sent:
-            flight.stages[stage].worker.link.send(AbortRequest(stage))
-        self._forget(flight, stage)
+    def _abort_stage(self, state: RequestState, stage_id: str) -> None:
+        if stage_id in state.sent_stage_ids:
+            state.stages[stage_id].worker.link.send(AbortRequest(stage_id))
+        self._remove_stage(state, stage_id)
 
-    def _forget(self, flight: RequestState, stage: str) -> None:
-        member = flight.stages.pop(stage).worker
-        del self._request_of_stage[stage]
-        flight.sent.discard(stage)
-        member.unreported_tokens.pop(stage, None)
-        member.inflight_prefixes.discard(stage)
-        member.serializer.release(stage)
+    def _remove_stage(self, state: RequestState, stage_id: str) -> None:
+        worker = state.stages.pop(stage_id).worker
+        del self._request_of_stage[stage_id]
+        state.sent_stage_ids.discard(stage_id)
+        worker.unreported_tokens.pop(stage_id, None)
+        worker.inflight_prefixes.discard(stage_id)
+        worker.serializer.release(stage_id)

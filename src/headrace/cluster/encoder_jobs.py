@@ -1,4 +1,4 @@
-"""The pictures that a front end has asked encode workers to deliver."""
+"""The images that a front end has asked encode workers to encode, and to send to prefill or decode workers."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -11,54 +11,71 @@ from headrace.cluster.messages import Address, CancelEncode, EncodeDone, EncodeI
 from headrace.cluster.router import WorkerHandle
 from headrace.core.multimodal import ImageInput
 
-SLACK_TOKENS = 2048  # that a picture's own encoder, which may have it already, may be busier than the idlest
+# An image goes to the same encode worker each time, whose encoder cache may have it, unless that worker's queue is
+# longer than the shortest by more than this many image tokens.
+MAX_QUEUE_IMBALANCE_TOKENS = 2048
 
-Owner = TypeVar("Owner", bound=Hashable)
+Owner = TypeVar("Owner", bound=Hashable)  # A request that waits for an image.
 
 
 @dataclass
-class _Errand(Generic[Owner]):
+class _EncoderJob(Generic[Owner]):
     image: ImageInput
+    destination: Address
     owners: set[Owner] = field(default_factory=set)
-    encoder: WorkerHandle | None = None
+    encoder: WorkerHandle | None = None  # This is None while no encode worker accepts requests.
 
 
 class EncoderJobs(Generic[Owner]):
-    def __init__(self, members: Callable[[], Sequence[WorkerHandle]]) -> None:
-        self._members = members
-        self.pending: dict[tuple[bytes, Address], _Errand[Owner]] = {}
+    """Keeps one job for each image and destination, however many requests wait for it."""
 
-    def order(self, owner: Owner, image: ImageInput, to: Address) -> None:
-        errand = self.pending.setdefault((image.key, to), _Errand(image))
-        errand.owners.add(owner)
-        if not errand.encoder:
-            self._assign(errand, to)
+    def __init__(self, list_workers: Callable[[], Sequence[WorkerHandle]]) -> None:
+        self._list_workers = list_workers
+        self.pending: dict[tuple[bytes, Address], _EncoderJob[Owner]] = {}  # By image key and destination.
+
+    def add(self, owner: Owner, image: ImageInput, destination: Address) -> None:
+        job = self.pending.setdefault((image.key, destination), _EncoderJob(image, destination))
+        job.owners.add(owner)
+        if not job.encoder:
+            self._assign(job)
 
     def finish(self, encoder: WorkerHandle, message: EncodeDone) -> set[Owner]:
-        """Returns whose it was."""
-        if (errand := self.pending.get((message.key, message.destination))) and errand.encoder is encoder:
-            return self.pending.pop((message.key, message.destination)).owners
-        return set()
+        """Ends a job and returns its owners. A message from a worker that no longer has the job is ignored."""
+        key = (message.key, message.destination)
+        job = self.pending.get(key)
+        if job is None or job.encoder is not encoder:
+            return set()
+        del self.pending[key]
+        return job.owners
 
-    def drop(self, owner: Owner) -> None:
-        for place, errand in list(self.pending.items()):
-            errand.owners.discard(owner)
-            if not errand.owners and (encoder := self.pending.pop(place).encoder):
-                encoder.link.send(CancelEncode(*place))
+    def remove_owner(self, owner: Owner) -> None:
+        """Takes an owner off all its jobs, and cancels those that no other owner waits for."""
+        for key, job in list(self.pending.items()):
+            job.owners.discard(owner)
+            if not job.owners:
+                del self.pending[key]
+                if job.encoder:
+                    job.encoder.link.send(CancelEncode(job.image.key, job.destination))
 
     def reassign(self) -> None:
-        """After a worker has come or gone."""
-        members = self._members()
-        for (_, to), errand in self.pending.items():
-            if errand.encoder not in members:
-                self._assign(errand, to)
+        """Finds an encode worker for each job that has none. Call it whenever a worker has come or gone."""
+        workers = self._list_workers()
+        for job in self.pending.values():
+            if job.encoder not in workers:
+                self._assign(job)
 
-    def _assign(self, errand: _Errand[Owner], to: Address) -> None:
-        image, errand.encoder = errand.image, None
-        queues = {member: 0 for member in self._members() if member.role == "encode" and member.accepts_requests}
+    def _assign(self, job: _EncoderJob[Owner]) -> None:
+        job.encoder = None
+        encoders = [worker for worker in self._list_workers() if worker.role == "encode" and worker.accepts_requests]
+        if not encoders:
+            return
+        queued_tokens = dict.fromkeys(encoders, 0)
         for other in self.pending.values():
-            if other.encoder in queues:
-                queues[other.encoder] += other.image.tokens
-        if near := [member for member, tokens in queues.items() if tokens <= min(queues.values()) + SLACK_TOKENS]:
-            errand.encoder = max(near, key=lambda member: xxh3_64_intdigest(member.name.encode() + image.key))
-            errand.encoder.link.send(EncodeImage(serialization.image_header(image), to), image.patches.tobytes())
+            if other.encoder in queued_tokens:
+                queued_tokens[other.encoder] += other.image.tokens
+        max_tokens = min(queued_tokens.values()) + MAX_QUEUE_IMBALANCE_TOKENS
+        candidates = [encoder for encoder in encoders if queued_tokens[encoder] <= max_tokens]
+        # This is rendezvous hashing: every front end picks the same worker for the same image.
+        job.encoder = max(candidates, key=lambda encoder: xxh3_64_intdigest(encoder.name.encode() + job.image.key))
+        message = EncodeImage(serialization.image_header(job.image), job.destination)
+        job.encoder.link.send(message, job.image.patches.tobytes())

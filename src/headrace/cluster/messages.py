@@ -1,4 +1,7 @@
-"""What front ends and workers say to each other. A message is typed data, and bulk bytes travel beside it."""
+"""The messages between front ends and workers. A message is typed data, and bulk bytes travel in its payload.
+
+A request runs as a chain of stages. A stage is one worker's part in the request, such as its prefill or its decode.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -18,11 +21,12 @@ class Address(NamedTuple):
     port: int
 
 
-class _WireMessage(msgspec.Struct, frozen=True, tag=True, array_like=True): ...
+class _WireMessage(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    """Every message is encoded as a MessagePack array of its class's name and its fields."""
 
 
 class ImageHeader(NamedTuple):
-    """A picture. Its patches are in the payload, unless the last of their sizes is 0."""
+    """An `ImageInput` without its patches, which travel in a payload. If `shape` ends in 0, they are not sent."""
 
     key: bytes
     shape: tuple[int, ...]
@@ -30,94 +34,111 @@ class ImageHeader(NamedTuple):
     deviation: tuple[float, ...]
 
 
-# From a front end to a worker. A leg is one worker's part in a request, and its name is also that of its lease.
+# Messages from a front end to a worker.
 
 
-class Hello(_WireMessage, frozen=True): ...
+class Hello(_WireMessage, frozen=True):
+    """A front end's first message. The worker answers with a `WorkerReport` that lists its whole prefix cache."""
 
 
 class SharedPrompt(_WireMessage, frozen=True):
-    """Sent once for all the legs that use it, as is the next. The payload holds its pictures' patches."""
+    """A prompt, sent once for all the stages that use it. The payload holds its images' patches, in order."""
 
     shared_id: int
-    tokens: bytes
-    boundaries: list[int]
-    images: list[tuple[int, ImageHeader]]
+    tokens: bytes  # The token ids, as int32.
+    message_ends: list[int]
+    images: list[tuple[int, ImageHeader]]  # Each image comes with its first position in the prompt.
 
 
 class SharedSampling(_WireMessage, frozen=True):
+    """A call's sampling parameters and grammar, sent once for all the stages that use them."""
+
     shared_id: int
-    params: dict[str, Any]
+    params: dict[str, Any]  # Keyword arguments for `SamplingParams`.
     stop_tokens: list[int]
     rules: GrammarSpec | None
-    banned: list[int]
+    banned_tokens: list[int]
 
 
 class ReleaseShared(_WireMessage, frozen=True):
-    """No later leg will use the shared prompt or sampling of this name."""
+    """No later stage will use the `SharedPrompt` or `SharedSampling` with this id, so the worker may drop it."""
 
     shared_id: int
 
 
 class AddRequest(_WireMessage, frozen=True):
+    """Gives a worker one stage of a request."""
+
     stage_id: str
     parent_id: int | None
-    prompt_id: int  # The name of a SharedPrompt.
-    sampling_id: int | None  # The name of a SharedSampling. A leg that only gives state has none.
-    output_tokens: bytes
+    prompt_id: int  # The id of a `SharedPrompt`.
+    sampling_id: int | None  # The id of a `SharedSampling`. A stage that only sends KV state samples nothing.
+    output_tokens: bytes  # The tokens that another worker generated before it failed, as int32.
     max_tokens: int
     seed: int
-    salt: bytes
+    cache_salt: bytes
     kv_transfer_params: KVTransferParams
-    source: tuple[Address, str] | None  # the worker and the leg that give what it takes
+    source: tuple[Address, str] | None  # The worker and the stage id from which this stage pulls its KV state.
 
 
 class AbortRequest(_WireMessage, frozen=True):
+    """Ends a stage and frees its blocks. A worker ignores it if the stage has ended already."""
+
     stage_id: str
 
 
 class EncodeImage(_WireMessage, frozen=True):
+    """Asks an encode worker to encode the patches in the payload, and send the embeddings to `destination`."""
+
     image: ImageHeader
     destination: Address
 
 
 class CancelEncode(_WireMessage, frozen=True):
+    """Withdraws an `EncodeImage` that no request needs any more."""
+
     key: bytes
     destination: Address
 
 
-# From a worker to a front end.
+# Messages from a worker to a front end.
 
 
 class _Event(_WireMessage, frozen=True):
+    """Something that happened to one stage. Events travel inside a `WorkerReport`."""
+
     stage_id: str
 
 
 class Queued(_Event, frozen=True):
-    """It counts in the worker's load from now on."""
+    """The stage is in the worker's scheduler, so the load that the worker reports now includes it."""
 
 
 class Started(_Event, frozen=True):
-    """It has its memory and all that it was to take."""
+    """The stage has its blocks, and has received all the KV state that it was to pull."""
 
-    num_cached_tokens: int  # tokens that it does not compute
+    num_cached_tokens: int  # The prompt tokens that it need not compute.
     received_bytes: int
 
 
 class ImageNeeded(_Event, frozen=True):
-    key: bytes  # of a picture; said again until it comes
+    """The stage is waiting for an image's embeddings. The worker repeats this until they arrive."""
+
+    key: bytes
 
 
 class OutputReady(_Event, frozen=True):
+    """The stage has produced a token, or has finished."""
+
     update: EngineOutput
 
 
 class KVSent(_Event, frozen=True):
-    """It has ended, and its lease with it."""
+    """A stage that was to send KV state has ended, and no longer holds that state's blocks."""
 
 
 class TransferFailed(_Event, frozen=True):
-    """It has ended, since what it was to take or give did not get through."""
+    """The stage has ended, because the KV state that it was to send or receive did not get through."""
 
     cause: str
 
@@ -126,70 +147,91 @@ Event = Queued | Started | ImageNeeded | OutputReady | KVSent | TransferFailed
 
 
 class WorkerReport(_WireMessage, frozen=True):
+    """A worker's current load, and what has happened there since its last report."""
+
     load: SchedulerStats
     events: list[Event] = []
-    changes: list[KVCacheEvent] = []  # these come first, so a reply's end is known before its next turn can arrive
-    token_seconds: float = 0.0
-    preemptions: int = 0  # this and the next: since the last report
-    draft_results: list[tuple[int, int]] = []  # drafts verified, and accepted
+    # A front end applies these changes to the prefix cache before the events. So by the time a client has the end of a
+    # reply, the router already knows where that conversation's state is.
+    changes: list[KVCacheEvent] = []
+    token_seconds: float = 0.0  # The time that the worker takes for one prompt token.
+    preemptions: int = 0
+    draft_results: list[tuple[int, int]] = []  # For each verification, the draft tokens proposed and accepted.
     queue: CallQueue = CallQueue()
 
 
 class EncodeDone(_WireMessage, frozen=True):
+    """An encode worker has sent an image's embeddings, or has failed to compute them."""
+
     key: bytes
     destination: Address
     error: str | None = None
 
 
-# Between workers. Each hand-off has a link of its own, which the receiver closes.
+# Messages between workers. Each transfer has a link of its own, which the receiver closes.
 
 
 class PullKV(_WireMessage, frozen=True):
+    """Asks for the KV state of a stage's first `num_tokens` tokens. The receiver has the pages before `first_page`."""
+
     stage_id: str
-    identity: bytes  # of the model and the formats
+    identity: bytes  # A hash of the weights and the cache formats, which must equal the sender's.
     first_page: int
     num_tokens: int
 
 
 class KVChunk(_WireMessage, frozen=True):
-    """Pages come in order, and the checkpoint last."""
+    """The payload is one page or the state snapshot. Pages come in order, and the snapshot comes last."""
 
     kind: BlockKind
     index: int
 
 
 class ImageEmbeddings(_WireMessage, frozen=True):
-    identity: bytes
+    """The payload holds one image's embeddings: [tokens, width] in float32."""
+
+    identity: bytes  # A hash of the weights, which must equal the receiver's.
     key: bytes
 
 
 class PullRefused(_WireMessage, frozen=True):
+    """The answer to a `PullKV` that the sender cannot serve."""
+
     cause: str
 
 
-Message = (
+FrontEndMessage = (
     Hello | SharedPrompt | SharedSampling | ReleaseShared | AddRequest | AbortRequest | EncodeImage | CancelEncode
-    | WorkerReport | EncodeDone | PullKV | KVChunk | ImageEmbeddings | PullRefused
-)  # fmt: skip
+)
+WorkerMessage = WorkerReport | EncodeDone
+PeerMessage = PullKV | KVChunk | ImageEmbeddings | PullRefused
+Message = FrontEndMessage | WorkerMessage | PeerMessage
 
 
 class Link(Protocol):
-    """Messages arrive in order, until the link is lost. No call waits or fails."""
+    """A two-way connection. Messages arrive in order until it is lost. No method blocks or raises."""
 
     @property
-    def unsent_bytes(self) -> int: ...
+    def unsent_bytes(self) -> int:
+        """The bytes of the payloads that are still waiting to be sent."""
 
     def send(self, message: Message, payload: Payload = b"") -> None: ...
 
     def close(self) -> None:
-        """Drops what is unsent. Both ends then lose the link, though this one may first hear what had arrived."""
+        """Drops whatever is unsent, and has both ends' handlers told of the disconnection.
+
+        Before that, this end's handler may still get messages that had already arrived.
+        """
 
 
 class MessageHandler(Protocol):
+    """Receives what arrives on links."""
+
     def on_message(self, link: Link, message: Message, payload: Payload) -> None: ...
 
-    def on_disconnect(self, link: Link) -> None: ...
+    def on_disconnect(self, link: Link) -> None:
+        """This is the last call for a link, whether it was closed or lost."""
 
 
 Connect = Callable[[Address], Link]
-Clock = Callable[[], float]
+Clock = Callable[[], float]  # Returns the time in seconds, which may be simulated.
