@@ -70,16 +70,36 @@ class Workload(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    trace: Path | None = None
-    block_size: Length | None = None
-    requests: Annotated[int, Field(gt=0, le=MAX_REQUESTS)] | None = None
-    input_len: Length = 256
-    output_len: Length = 64
-    concurrency: Annotated[PositiveInt, Field(le=MAX_CONCURRENCY)] | None = None
-    request_rate: PositiveFloat | None = None
-    # A request counts towards goodput if it meets both of these latency targets, which are in seconds.
-    slo_ttft: PositiveFloat = 5.0
-    slo_tpot: PositiveFloat = 0.1
+    trace: Path | None = Field(
+        default=None,
+        description="A file of recorded requests in Mooncake's format. Default: requests of one fixed size.",
+    )
+    block_size: Length | None = Field(
+        default=None,
+        description="The number of tokens that one hash id of the trace stands for. Default: inferred from the trace.",
+    )
+    requests: Annotated[int, Field(gt=0, le=MAX_REQUESTS)] | None = Field(
+        default=None,
+        description="The number of requests to send. Default: the whole trace, or twice the concurrency.",
+    )
+    input_len: Length = Field(default=256, description="The length of each prompt, in tokens.")
+    output_len: Length = Field(default=64, description="The length of each output, in tokens.")
+    concurrency: Annotated[PositiveInt, Field(le=MAX_CONCURRENCY)] | None = Field(
+        default=None,
+        description="The most requests in flight at once. Default: 4, or follow a trace's own timestamps.",
+    )
+    request_rate: PositiveFloat | None = Field(
+        default=None,
+        description="Requests a second, sent at random times whether or not the server keeps up.",
+    )
+    slo_ttft: PositiveFloat = Field(
+        default=5.0,
+        description="The longest time to first token, in seconds, with which a request counts as goodput.",
+    )
+    slo_tpot: PositiveFloat = Field(
+        default=0.1,
+        description="The longest time per output token, in seconds, with which a request counts as goodput.",
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -1,0 +1,54 @@
+"""The command line's flags are derived from the fields of pydantic models."""
+
+from typing import Annotated
+
+import pytest
+import typer
+from pydantic import BaseModel, Field
+from typer.testing import CliRunner
+
+from headrace import LoadError
+from headrace.cli.flags import with_flags
+from headrace.core.disagg import DisaggConfig
+from headrace.core.options import Options, Size
+from headrace.feedback.bench.workload import Workload
+
+
+class Settings(BaseModel):
+    max_items: Annotated[int, Field(ge=1)] | None = Field(default=None, description="The most items.")
+    buffer: Size = Field(default="1kB", validate_default=True, description="The buffer's size.")
+    verbose: bool = Field(default=True, description="Say more.")
+
+
+def invoke(*arguments):
+    """Runs a command that takes Settings. Returns its output, and the settings that it received."""
+    app = typer.Typer()
+    received = []
+
+    @app.command()
+    @with_flags("settings", Settings, panel="Settings")
+    def command(settings: Settings) -> None:
+        received.append(settings)
+
+    return CliRunner().invoke(app, arguments, catch_exceptions=False).output, received
+
+
+def test_a_field_is_all_that_a_flag_needs():
+    _, (settings,) = invoke("--max-items", "3", "--buffer", "2KiB", "--no-verbose")
+    assert settings == Settings(max_items=3, buffer=2048, verbose=False)
+    _, (settings,) = invoke()
+    assert settings.buffer == 1000
+    assert not settings.model_fields_set
+    help_text, _ = invoke("--help")
+    assert "The most items." in help_text
+    assert "1kB" in help_text
+
+
+def test_a_fields_constraint_is_reported_under_the_flags_name():
+    with pytest.raises(LoadError, match=r"^--max-items: .* greater than or equal to 1$"):
+        invoke("--max-items", "0")
+
+
+@pytest.mark.parametrize("model", [Options, DisaggConfig, Workload])
+def test_every_flag_has_help(model):
+    assert [name for name, field in model.model_fields.items() if not field.description] == []
