@@ -1,4 +1,4 @@
-"""A worker as Ray sees it. It imports the model's code only once it is told to start."""
+"""The Ray actor that runs one worker. It imports the model's code only when it is told to start."""
 
 import gc
 import logging
@@ -16,51 +16,63 @@ from headrace.core.load import SchedulerStats
 if TYPE_CHECKING:
     from headrace.cluster.worker_host import WorkerHost
 
-Answer = TypeVar("Answer")
+Result = TypeVar("Result")
 
 
 def setup_process(environment: Mapping[str, str], name: str) -> None:
-    """For a process that Ray has started. Ray passes what it logs on to the front end."""
+    """Sets up the environment and logging of a process that Ray has started. Ray forwards its log to the front end."""
     os.environ.update(environment)
     logging.basicConfig(format=f"{name}: %(message)s", level=logging.WARNING)
     logging.getLogger("headrace").setLevel(logging.INFO)
 
 
 class WorkerActor:
+    """The supervisor calls these methods through Ray. Requests never come this way: they use the host's own links."""
+
     _host: "WorkerHost"
 
     def __init__(self, environment: Mapping[str, str], name: str) -> None:
         setup_process(environment, name)
 
     def location(self) -> tuple[int, str]:
+        """Returns this process's id, and the id of the Ray node that it runs on."""
         return os.getpid(), ray.get_runtime_context().get_node_id()
 
     def start(
-        self, cluster_config: ClusterConfig, role: Role, slot: int, claim: RankResources, secret: bytes
+        self, cluster_config: ClusterConfig, role: Role, index: int, resources: RankResources, secret: bytes
     ) -> tuple[Address, WorkerInfo]:
-        """`slot` is its number in the pool, which its successor has too."""
+        """Loads the model and starts to listen for links.
+
+        `index` numbers the workers of one role. A replacement gets the same one, and so the same disk cache folder.
+        """
         from headrace.cluster.worker_host import EncoderHost, ModelHost
         from headrace.service.memory_budget import MemoryContext
         from headrace.weights.folder import ModelFolder
 
-        self._prepared = cluster_config.prepare and cluster_config.prepare()  # its effect lasts while this is kept
+        if cluster_config.prepare:
+            self._prepared = cluster_config.prepare()  # Its effect lasts only while the result is kept.
         options = cluster_config.disagg.options_for_role(role, cluster_config.options)
-        folder = options.cache_dir and options.cache_dir / f"{role}-{slot}"
-        options = options.model_copy(update=dict(threads=claim.threads, cache_dir=folder))
+        cache_dir = options.cache_dir / f"{role}-{index}" if options.cache_dir else None
+        options = options.model_copy(update={"threads": resources.threads, "cache_dir": cache_dir})
         model = ModelFolder.find(cluster_config.model, cluster_config.revision)
-        own = model, options, MemoryContext(True, claim.memory_bytes, transfers_kv=True), secret
-        ip, load_vision_tower = ray.util.get_node_ip_address(), not cluster_config.disagg.encode.maximum
-        self._host = EncoderHost(*own, ip) if role == "encode" else ModelHost(*own, ip, load_vision_tower)
-        gc.freeze()  # or each full collection would stall the streams while it walks torch's objects
+        memory_context = MemoryContext(owns_process=True, share_bytes=resources.memory_bytes, transfers_kv=True)
+        ip = ray.util.get_node_ip_address()
+        if role == "encode":
+            self._host = EncoderHost(model, options, memory_context, secret, ip)
+        else:
+            has_encode_workers = cluster_config.disagg.encode.maximum > 0
+            self._host = ModelHost(model, options, memory_context, secret, ip, load_vision_tower=not has_encode_workers)
+        # Without this, each full garbage collection would stall decoding while it walks torch's objects.
+        gc.freeze()
         return self._host.server.address, self._host.info
 
     def load(self) -> SchedulerStats:
-        """Raises if it can no longer work."""
+        """Returns the worker's load. This is also its health check, so it raises if the engine is stuck or dead."""
         self._host.check()
         return self._host.load()
 
-    def call(self, work: Callable[..., Answer], *arguments: Any) -> Answer:
-        return work(self._host, *arguments)
+    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        return function(self._host, *arguments)
 
     def close(self) -> None:
         self._host.close()

@@ -70,12 +70,12 @@ class Dispatcher:
     """Routes requests, sends their stages to workers, and passes their outputs on. It is not thread-safe."""
 
     def __init__(
-        self, model_name: str, names: Iterator[str], reuses: bool, has_encode_workers: bool, blocks: int = 0
+        self, model_name: str, stage_ids: Iterator[str], reuses: bool, has_encode_workers: bool, num_blocks: int = 0
     ) -> None:
-        """`names` yields stage ids, which no other front end may use. `reuses` is whether prefix caching is on.
+        """No other front end may use the same `stage_ids`. `reuses` is whether prefix caching is on.
 
-        With `has_encode_workers`, images go to those, and the other workers are sent no pixels. `blocks` is the size
-        of all the workers' block pools together, for the metrics.
+        With `has_encode_workers`, images go to those, and the other workers are sent no pixels. `num_blocks` is the
+        size of all the workers' block pools together, for the metrics.
         """
         self.router = RequestRouter()
         self.reuses = reuses
@@ -83,10 +83,10 @@ class Dispatcher:
         self.workers: dict[Link, WorkerHandle] = {}
         self.requests: dict[Request, RequestState] = {}
         self.encoder_jobs = EncoderJobs[RequestState](lambda: list(self.workers.values()))
-        self._stage_ids = names
+        self._stage_ids = stage_ids
         self._has_encode_workers = has_encode_workers
         self._request_of_stage: dict[str, RequestState] = {}
-        self.metrics = Metrics(model_name, self, blocks)
+        self.metrics = Metrics(model_name, self, num_blocks)
         self._handoffs = self.metrics.counter("headrace:handoffs", "Transfers of KV state between workers")
         self._handoff_bytes = self.metrics.counter("headrace:handoff_bytes", "Bytes of KV state sent between workers")
         self._resumed = self.metrics.counter("headrace:resumed_requests", "Requests routed again after a failure")

@@ -10,23 +10,25 @@ from headrace.core.load import SchedulerStats
 from headrace.core.options import Options
 
 WorkerState = Literal["starting", "ready", "draining"]
-Answer = TypeVar("Answer")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class ClusterConfig:
-    """A service. Front ends that come with the same one share its workers."""
+    """All that is needed to start a service's workers. Front ends with equal configs share the same workers."""
 
     model: str
     options: Options
     disagg: DisaggConfig
-    prepare: Callable[[], object] | None = field(default=None, compare=False)  # in each worker, before it loads
-    revision: str | None = None  # The commit of a hub model. A branch can move between two workers' starts.
+    # Each worker calls this before it loads the model, and keeps the result for as long as it runs.
+    prepare: Callable[[], object] | None = field(default=None, compare=False)
+    # The commit of a hub model. It is fixed here because a branch can move between two workers' starts.
+    revision: str | None = None
 
 
 @dataclass(frozen=True)
 class RankResources:
-    """What each rank asks of Ray and may then use."""
+    """The CPUs that each rank reserves from Ray, and the threads and memory that it may then use."""
 
     cpus: float
     threads: int
@@ -35,25 +37,28 @@ class RankResources:
 
 @dataclass(frozen=True)
 class WorkerInfo:
-    """Of a worker that has loaded, or what holds for all of them."""
+    """What a worker reports once it has loaded. The supervisor also merges these into one for the whole service."""
 
-    model_identity: bytes
-    max_image_tokens: int | None  # the most of one picture; None if the model takes none
-    # An encode worker has none of these.
-    state_identity: bytes = b""
+    model_identity: bytes  # A hash of the weights, and of all else that decides the bits of the model's results.
+    max_image_tokens: int | None  # The size of the largest image that fits, or None if the model takes no images.
+    # An encode worker leaves the remaining fields at their defaults.
+    state_identity: bytes = b""  # The same as `model_identity`, but also covering the layout of the KV state.
     max_model_len: int = 0
     has_recurrent_state: bool = False
     num_blocks: int = 0
-    rank_sizes: tuple[tuple[int, float], ...] = ()  # each one's bytes of weights, and of pages a token
+    rank_sizes: tuple[tuple[int, float], ...] = ()  # For each rank, its bytes of weights and of KV cache per token.
 
 
 @dataclass(frozen=True)
 class WorkerEntry:
+    """One worker in the supervisor's list."""
+
     name: str
     role: Role
     ranks: int
     state: WorkerState = "starting"
-    pid: int | None = None  # this and the next: once Ray has placed it
+    # The process and its node are known once Ray has placed the worker, and the address once it has loaded.
+    pid: int | None = None
     node: str | None = None
     address: Address | None = None
     load: SchedulerStats = field(default_factory=SchedulerStats)
@@ -61,20 +66,25 @@ class WorkerEntry:
 
 @dataclass(frozen=True)
 class Membership:
-    secret: bytes
+    """The supervisor's current list of workers, which front ends poll."""
+
+    secret: bytes  # Both ends of every link must prove that they know it.
     workers: list[WorkerEntry]
-    info: WorkerInfo | None  # once each pool has first had its least number
-    failure: str | None  # of that first start
+    info: WorkerInfo | None  # This is None until the first start has brought up every role's minimum of workers.
+    failure: str | None  # Why that first start failed, if it did.
 
 
 class ClusterClient(Protocol):
-    """How a front end learns of the workers."""
+    """A front end's access to the supervisor."""
 
     def membership(self) -> Membership | None:
-        """None for a moment between two supervisors."""
+        """Returns the current workers, or None in the moment between one supervisor's end and the next one's start."""
 
-    def call_workers(self, work: Callable[..., Answer], *arguments: Any) -> dict[str, Answer]:
-        """Each worker that holds the model calls `work(host, *arguments)`. Those that fail are left out."""
+    def call_workers(self, function: Callable[..., Result], *arguments: Any) -> dict[str, Result]:
+        """Has each prefill and decode worker call `function(worker_host, *arguments)`.
+
+        Returns the results by worker name, leaving out the workers on which the call failed.
+        """
 
     def leave(self) -> None:
-        """The workers stop when their last front end has left."""
+        """Tells the supervisor that this front end is stopping. The workers stop when the last one has left."""

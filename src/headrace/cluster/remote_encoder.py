@@ -1,8 +1,8 @@
-"""Embeddings between workers: the station of an encode worker, and the encoder of a worker that has no tower."""
+"""Image embeddings between workers: an encode worker's endpoint, and the encoder of a worker with no vision tower."""
 
 import logging
 from collections.abc import Callable, Sequence, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
 from headrace.cluster import serialization
 from headrace.cluster.messages import (
@@ -23,102 +23,149 @@ from headrace.core.multimodal import EncoderCache, EncodingError, ImageEncoder, 
 
 log = logging.getLogger(__name__)
 
-_Errand = tuple[Link, bytes, Address]  # who asked, for which picture, and for whom
-
 
 class RemoteEncoder:
-    """An `ImageEncoder` that only waits. What comes when there is no room is dropped, and asked for again."""
+    """An `ImageEncoder` that computes nothing, and only keeps the embeddings that encode workers send it.
 
-    def __init__(self, room: int, identity: bytes, rows_of: Callable[[Payload], Sized]) -> None:
-        self.embeddings, self._identity, self._rows_of = EncoderCache[Any](room), identity, rows_of
-        self.missing_keys: set[bytes] = set()  # of those that are wanted now, as many as there is room for
+    Embeddings that arrive when its encoder cache has no room are dropped, and are asked for again later.
+    """
+
+    def __init__(self, max_tokens: int, identity: bytes, decode_payload: Callable[[Payload], Sized]) -> None:
+        """`identity` is a hash of the weights, and `decode_payload` turns bytes into [tokens, width] embeddings."""
+        self.embeddings = EncoderCache[Any](max_tokens)
+        self.missing_keys: set[bytes] = set()  # The images to ask for: those that are needed now, as far as they fit.
+        self._identity = identity
+        self._decode_payload = decode_payload
 
     def __contains__(self, key: object, /) -> bool:
         return key in self.embeddings
 
     def advance(self, wanted: Sequence[ImageInput]) -> bool:
-        lacking, shelf = self.embeddings.want(wanted), self.embeddings
-        free = shelf.room - sum(len(shelf[key]) for key in {image.key for image in wanted} & shelf.keys())
+        """Updates `missing_keys`. It always returns False, because there is no work that it can do itself."""
+        cache = self.embeddings
+        missing = cache.want(wanted)
+        cached_keys = {image.key for image in wanted} & cache.keys()
+        free_tokens = cache.room - sum(len(cache[key]) for key in cached_keys)
         self.missing_keys = set()
-        for image in lacking:
-            if image.tokens > shelf.room:
+        for image in missing:
+            if image.tokens > cache.room:
                 raise EncodingError(image)
-            if image.key not in self.missing_keys and (free := free - image.tokens) >= 0:
+            if image.key in self.missing_keys:
+                continue
+            free_tokens -= image.tokens
+            if free_tokens >= 0:
                 self.missing_keys.add(image.key)
         return False
 
     def receive(self, message: ImageEmbeddings, payload: Payload) -> None:
-        if message.identity == self._identity and message.key not in self:
-            rows = self._rows_of(payload)
-            if self.embeddings.make_room(len(rows)):
-                self.embeddings[message.key] = rows
-                self.missing_keys.discard(message.key)
+        if message.identity != self._identity or message.key in self:
+            return
+        rows = self._decode_payload(payload)
+        if self.embeddings.make_room(len(rows)):
+            self.embeddings[message.key] = rows
+            self.missing_keys.discard(message.key)
+
+
+class _Delivery(NamedTuple):
+    """A front end's order to send one image's embeddings to one worker."""
+
+    front_end: Link
+    key: bytes
+    destination: Address
 
 
 class EncoderEndpoint:
-    """Encodes pictures in the order that they were asked for. An `EngineThread` runs it as it would an engine."""
+    """An encode worker's queue. It encodes images in the order of their arrival, and sends out their embeddings.
+
+    An `EngineThread` runs it in place of an engine.
+    """
 
     def __init__(
-        self, encoder: ImageEncoder, bytes_of: Callable[[bytes], Payload], identity: bytes, connect: Connect
+        self, encoder: ImageEncoder, embedding_bytes: Callable[[bytes], Payload], identity: bytes, connect: Connect
     ) -> None:
-        """`bytes_of` gives the embeddings of a key that the encoder has."""
-        self._encoder, self._bytes_of, self._identity, self._connect = encoder, bytes_of, identity, connect
-        self._fronts: set[Link] = set()
-        self._waiting: dict[_Errand, ImageInput] = {}
-        self._delivering: dict[Link, _Errand] = {}
-        self._told = SchedulerStats()
+        """`embedding_bytes` takes the key of an image that the encoder has, and `identity` is a hash of the weights."""
+        self._encoder = encoder
+        self._embedding_bytes = embedding_bytes
+        self._identity = identity
+        self._connect = connect
+        self._front_ends: set[Link] = set()
+        self._waiting: dict[_Delivery, ImageInput] = {}
+        self._sending: dict[Link, _Delivery] = {}  # Each delivery has a link of its own.
+        self._reported_load = SchedulerStats()
 
     @property
     def has_requests(self) -> bool:
         return bool(self._waiting)
 
     def load(self) -> SchedulerStats:
-        tokens = [image.tokens for image in list(self._waiting.values())]
-        return SchedulerStats(len(tokens[:1]) + len(self._delivering), len(tokens[1:]), sum(tokens))
+        """The first image in the queue counts as running, and so does each one that is being sent."""
+        images = list(self._waiting.values())  # The health check calls this from another thread.
+        num_encoding = min(1, len(images))
+        return SchedulerStats(
+            running=num_encoding + len(self._sending),
+            waiting=len(images) - num_encoding,
+            backlog=sum(image.tokens for image in images),
+        )
 
     def on_message(self, link: Link, message: Message, payload: Payload) -> None:
         match message:
             case Hello():
-                self._fronts.add(link)
+                self._front_ends.add(link)
                 link.send(WorkerReport(self.load()))
-            case EncodeImage(image=pixels, destination=to):
-                self._waiting[link, pixels.key, to] = serialization.image_from_payload(pixels, payload)
-            case CancelEncode(key=key, destination=to):
-                self._waiting.pop((link, key, to), None)
+            case EncodeImage(image=header, destination=destination):
+                image = serialization.image_from_payload(header, payload)
+                self._waiting[_Delivery(link, header.key, destination)] = image
+            case CancelEncode(key=key, destination=destination):
+                self._waiting.pop(_Delivery(link, key, destination), None)
 
     def on_disconnect(self, link: Link) -> None:
-        """The receiver closes a delivery's link. If it was lost instead, the receiver will ask again."""
-        self._fronts.discard(link)
-        self._waiting = {errand: image for errand, image in self._waiting.items() if errand[0] is not link}
-        if errand := self._delivering.pop(link, None):
-            errand[0].send(EncodeDone(*errand[1:]))
+        """Drops a lost front end's images, or reports a delivery as done.
+
+        The receiver closes a delivery's link once it has the embeddings. If the link broke instead, it will ask again.
+        """
+        self._front_ends.discard(link)
+        self._waiting = {delivery: image for delivery, image in self._waiting.items() if delivery.front_end is not link}
+        if delivery := self._sending.pop(link, None):
+            delivery.front_end.send(EncodeDone(delivery.key, delivery.destination))
 
     def step(self) -> bool:
-        known = [errand for errand in self._waiting if errand[1] in self._encoder]
-        for errand in known:
-            del self._waiting[errand]
-            self._delivering[link := self._connect(errand[2])] = errand
-            link.send(ImageEmbeddings(self._identity, errand[1]), self._bytes_of(errand[1]))
-        if self._waiting and not known:
-            (front, key, to), image = next(iter(self._waiting.items()))
-            try:
-                if not self._encoder.advance([image]):
-                    raise EncodingError(image)  # it is larger than all the room
-            except EncodingError as error:
-                del self._waiting[front, key, to]
-                log.exception("Encoding a picture failed")
-                cause = "see the log" if error.__cause__ else "there is no memory for it"
-                front.send(EncodeDone(key, to, f"{error}: {cause}"))
+        """Sends all embeddings that are ready. If none is, it works for a moment on the first image in the queue."""
+        ready = [delivery for delivery in self._waiting if delivery.key in self._encoder]
+        for delivery in ready:
+            self._send_embeddings(delivery)
+        if self._waiting and not ready:
+            self._encode_first_image()
         return True
 
     def after_step(self) -> None:
-        if (load := self.load()) != self._told:
-            self._told = load
-            for link in self._fronts:
+        """Reports the load to every front end, if it has changed."""
+        load = self.load()
+        if load != self._reported_load:
+            self._reported_load = load
+            for link in self._front_ends:
                 link.send(WorkerReport(load))
 
     def tidy(self) -> bool:
+        """An encode worker has no work to do while it is idle."""
         return False
 
     def stop(self, error: str, keep_in_cache: bool) -> None:
-        """Front ends send their errands elsewhere once they lose this worker."""
+        """There is nothing to end here, because front ends send their images elsewhere once they lose this worker."""
+
+    def _send_embeddings(self, delivery: _Delivery) -> None:
+        del self._waiting[delivery]
+        link = self._connect(delivery.destination)
+        self._sending[link] = delivery
+        link.send(ImageEmbeddings(self._identity, delivery.key), self._embedding_bytes(delivery.key))
+
+    def _encode_first_image(self) -> None:
+        delivery, image = next(iter(self._waiting.items()))
+        try:
+            made_progress = self._encoder.advance([image])
+            if not made_progress:  # The image is larger than the whole encoder cache.
+                raise EncodingError(image)
+        except EncodingError as error:
+            del self._waiting[delivery]
+            log.exception("Encoding an image failed")
+            cause = "see the log" if error.__cause__ else "there is no memory for it"
+            delivery.front_end.send(EncodeDone(delivery.key, delivery.destination, error=f"{error}: {cause}"))

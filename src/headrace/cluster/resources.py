@@ -1,4 +1,4 @@
-"""Shares out a Ray cluster's cores and memory among a service's workers."""
+"""Divides a Ray cluster's cores and memory among a service's workers."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,38 +9,51 @@ from headrace.core.disagg import ROLES, DisaggConfig
 from headrace.core.errors import LoadError
 from headrace.core.options import Options
 
+_EPSILON = 1e-9  # Added before rounding down, so that 2.9999999999 CPUs count as 3.
+
 
 @dataclass(frozen=True)
 class NodeSize:
-    cpus: float  # As Ray counts them, which is one for each hardware thread unless it was told otherwise.
+    """What one node of the cluster has for workers."""
+
+    cpus: float  # Ray's count, which is one for each hardware thread unless Ray was told otherwise.
     cores: int  # The physical cores that a process there may use.
     memory: int
     gpus: int = 0
 
     @staticmethod
     def from_ray_resources(resources: Mapping[str, float], cores: int, memory_limit: int) -> "NodeSize":
-        """Ray sets 30% of a node's memory aside for its object store. That stays empty here, so it takes no memory."""
+        """Ray sets 30% of a node's memory aside for its object store. Workers may use it, as the store stays empty."""
         memory = int(resources.get("memory", 0) + resources.get("object_store_memory", 0))
-        return NodeSize(resources["CPU"], cores, min(memory, memory_limit), int(resources.get("GPU", 0)))
+        return NodeSize(
+            cpus=resources["CPU"], cores=cores, memory=min(memory, memory_limit), gpus=int(resources.get("GPU", 0))
+        )
 
 
-def plan_rank_resources(nodes: Sequence[NodeSize], options: Options, pools: DisaggConfig) -> RankResources:
-    """Every rank gets the same: the most with which all workers fit. Where ranks outnumber cores, they share them."""
+def plan_rank_resources(nodes: Sequence[NodeSize], options: Options, disagg: DisaggConfig) -> RankResources:
+    """Gives every rank the same resources: the most with which all the workers fit on the nodes.
+
+    If there are more ranks than cores, the ranks share cores.
+    """
     if not nodes:
         raise LoadError("no node of the Ray cluster has a CPU for workers")
     if needs_gpus(options):
-        _check_gpus(nodes, options, pools)
-        nodes = [node for node in nodes if node.gpus]
-        cpus = min(node.cpus / node.gpus for node in nodes)  # So that no GPU is left without a CPU to drive it.
+        _check_gpus(nodes, options, disagg)
+        usable_nodes = [node for node in nodes if node.gpus]
+        cpus = min(node.cpus / node.gpus for node in usable_nodes)  # With more, some GPU would be left without a CPU.
     else:
-        ranks = max(pools.ranks_for_role(role, options) for role in ROLES if pools.count(role).maximum)
-        cpus = _cpus_for_each_rank(nodes, ranks, options, pools)
-        nodes = [node for node in nodes if node.cpus + 1e-9 >= cpus * ranks]
-    memory = int(min(node.memory * cpus / node.cpus for node in nodes))
-    cores_per_cpu = min(min(1, node.cores / node.cpus) for node in nodes)
+        max_ranks = max(disagg.ranks_for_role(role, options) for role in ROLES if disagg.count(role).maximum)
+        cpus = _cpus_per_rank(nodes, max_ranks, _num_workers_to_fit(options, disagg))
+        usable_nodes = [node for node in nodes if node.cpus + _EPSILON >= cpus * max_ranks]
+
+    memory_bytes = int(min(node.memory * cpus / node.cpus for node in usable_nodes))
+    cores_per_cpu = min(min(1, node.cores / node.cpus) for node in usable_nodes)
     if options.threads:
-        return RankResources(min(cpus, options.threads / cores_per_cpu), options.threads, memory)
-    return RankResources(cpus, max(1, math.floor(cpus * cores_per_cpu + 1e-9)), memory)
+        threads = options.threads
+        cpus = min(cpus, threads / cores_per_cpu)
+    else:
+        threads = max(1, math.floor(cpus * cores_per_cpu + _EPSILON))
+    return RankResources(cpus=cpus, threads=threads, memory_bytes=memory_bytes)
 
 
 def needs_gpus(options: Options) -> bool:
@@ -48,34 +61,53 @@ def needs_gpus(options: Options) -> bool:
 
 
 def round_cpus_for_ray(cpus: float) -> float:
-    """Ray takes whole numbers, or a fraction of one to four places."""
-    return math.floor(cpus + 1e-9) or math.floor(cpus * 1e4) / 1e4
+    """Rounds down to a number that Ray accepts: a whole number, or a fraction below 1 with four decimal places."""
+    whole_cpus = math.floor(cpus + _EPSILON)
+    if whole_cpus >= 1:
+        return whole_cpus
+    return math.floor(cpus * 1e4) / 1e4
 
 
-def _cpus_for_each_rank(nodes: Sequence[NodeSize], ranks: int, options: Options, pools: DisaggConfig) -> float:
-    """For the most workers there may be.
+def _num_workers_to_fit(options: Options, disagg: DisaggConfig) -> int:
+    """Normally the nodes must have room for the most workers that the autoscaler may ask for.
 
-    Where --threads says what each should have, it is for the fewest, so that a pool which grows asks Ray's autoscaler
-    for more machines.
+    If --threads says what each worker should have, only the fewest must fit. Any more then make Ray's own autoscaler
+    add machines.
     """
-    workers = sum(pools.count(role).minimum if options.threads else pools.count(role).maximum for role in ROLES)
-
-    def all_fit(cpus: float) -> bool:
-        return sum(math.floor(node.cpus / (cpus * ranks) + 1e-9) for node in nodes) >= workers
-
-    return max(filter(all_fit, {node.cpus / (count * ranks) for node in nodes for count in range(1, workers + 1)}))
+    if options.threads:
+        return sum(disagg.count(role).minimum for role in ROLES)
+    return sum(disagg.count(role).maximum for role in ROLES)
 
 
-def _check_gpus(nodes: Sequence[NodeSize], options: Options, pools: DisaggConfig) -> None:
-    """Ray would wait for ever for GPUs that do not exist."""
-    wanted = [pools.ranks_for_role(role, options) for role in ROLES for _ in range(pools.count(role).minimum)]
-    free = [node.gpus for node in nodes]
-    if sum(wanted) > sum(free) or any(_room_for(ranks, free) < _room_for(ranks, wanted) for ranks in set(wanted)):
+def _cpus_per_rank(nodes: Sequence[NodeSize], ranks_per_worker: int, num_workers: int) -> float:
+    """Returns the most CPUs that each rank can have, given that all of a worker's ranks must be on one node."""
+
+    def all_workers_fit(cpus: float) -> bool:
+        capacity = sum(math.floor(node.cpus / (cpus * ranks_per_worker) + _EPSILON) for node in nodes)
+        return capacity >= num_workers
+
+    # The best answer fills some node exactly, with some number of workers.
+    candidates = {node.cpus / (count * ranks_per_worker) for node in nodes for count in range(1, num_workers + 1)}
+    return max(filter(all_workers_fit, candidates))
+
+
+def _check_gpus(nodes: Sequence[NodeSize], options: Options, disagg: DisaggConfig) -> None:
+    """Refuses workers that the cluster's GPUs cannot hold, since Ray would wait for ever to place them."""
+    gpus_by_worker = []
+    for role in ROLES:
+        gpus_by_worker += [disagg.ranks_for_role(role, options)] * disagg.count(role).minimum
+    gpus_by_node = [node.gpus for node in nodes]
+    fits_in_total = sum(gpus_by_worker) <= sum(gpus_by_node)
+    fits_on_nodes = all(
+        _num_groups(gpus_by_worker, size) <= _num_groups(gpus_by_node, size) for size in set(gpus_by_worker)
+    )
+    if not fits_in_total or not fits_on_nodes:
         raise LoadError(
-            f"there are too few GPUs: the workers need {sum(wanted)}, up to {max(wanted)} of them on one node, "
-            f"and the Ray cluster's nodes have {', '.join(map(str, free))}"
+            f"there are too few GPUs: the workers need {sum(gpus_by_worker)}, up to {max(gpus_by_worker)} of them on "
+            f"one node, and the Ray cluster's nodes have {', '.join(map(str, gpus_by_node))}"
         )
 
 
-def _room_for(ranks: int, gpu_counts: Sequence[int]) -> int:
-    return sum(count // ranks for count in gpu_counts)
+def _num_groups(gpu_counts: Sequence[int], size: int) -> int:
+    """Returns how many groups of `size` GPUs these counts hold, if no group may span two of them."""
+    return sum(count // size for count in gpu_counts)

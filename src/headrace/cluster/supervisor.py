@@ -1,4 +1,7 @@
-"""The actor that keeps a service's pools at their size. It lives for as long as any front end asks after them."""
+"""The Ray actor that starts, health-checks, replaces and scales a service's workers.
+
+It lives for as long as any front end polls it.
+"""
 
 import contextlib
 import logging
@@ -12,7 +15,7 @@ from itertools import count
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from headrace.cluster.actor import WorkerActor, setup_process
 from headrace.cluster.autoscaler import Autoscaler
@@ -21,209 +24,281 @@ from headrace.cluster.messages import Address
 from headrace.cluster.resources import needs_gpus, round_cpus_for_ray
 from headrace.core.disagg import ROLES, Role, WorkerCount
 from headrace.core.errors import HeadraceError, LoadError
+from headrace.core.load import SchedulerStats
 
 log = logging.getLogger(__name__)
 
 NAMESPACE = "headrace"
-# Times are counted in rounds, so a machine that is suspended as a whole does not end its workers on waking.
+# Timeouts are counted in rounds of the supervisor's loop and not by the clock, so that a machine which was suspended as
+# a whole does not kill its workers when it resumes.
 ROUND_SECONDS = 0.25
-ASKING_ROUNDS = 4  # between questions to a worker
-SILENT_ROUNDS = 40  # and then a worker has stalled
-DRAINED_ROUNDS = 12  # of idleness: by then every front end knows that it drains
-UNPLACED_ROUNDS = 120  # and then the operator is told
-HOPELESS_ROUNDS = 1200  # without a place, and then the first start fails
-DESERTED_ROUNDS = 240  # without any front end
-LONGEST_PAUSE_SECONDS = 60  # between failed starts
-CLOSING_SECONDS = 60  # for a worker to write its disk tier
+HEALTH_CHECK_ROUNDS = 4  # The pause between two health checks of one worker.
+HEALTH_CHECK_TIMEOUT_ROUNDS = 40  # A worker that does not answer for this long is replaced.
+DRAIN_IDLE_ROUNDS = 12  # A draining worker stops after this long idle. By then every front end knows that it drains.
+PLACEMENT_WARNING_ROUNDS = 120  # A warning is logged if Ray has found no node for a worker after this long.
+PLACEMENT_TIMEOUT_ROUNDS = 1200  # The first start fails if Ray has found no node for a worker after this long.
+FRONT_END_TIMEOUT_ROUNDS = 240  # A front end that has not polled for this long is taken to have died.
+MAX_BACKOFF_SECONDS = 60  # The longest pause before a worker that failed to start is tried again.
+CLOSE_TIMEOUT_SECONDS = 60  # The time that a stopping worker has to write its disk cache.
+CLOSE_TIMEOUT_WITHOUT_DISK_SECONDS = 5
 
 
 @dataclass(eq=False)
 class _SupervisedWorker:
+    """The supervisor's record of one worker. It makes one call at a time on the actor, and never blocks on it."""
+
     entry: WorkerEntry
-    slot: int
+    index: int  # The worker's number within its role, which names its disk cache folder.
     actor: Any
-    question: Any  # the one call that is open
-    facts: WorkerInfo | None = None
-    rounds: int = 0  # since that call was made
+    pending_call: Any  # Ray's reference to the result of the call in progress, or None between two calls.
+    info: WorkerInfo | None = None  # This is None until the worker has loaded.
+    rounds_waited: int = 0  # The rounds since the last call was made or answered.
     idle_rounds: int = 0
     is_closing: bool = False
 
+    def begin_call(self, reference: Any) -> None:
+        self.pending_call = reference
+        self.rounds_waited = 0
+
 
 class Supervisor:
-    def __init__(self, environment: Mapping[str, str], cluster_config: ClusterConfig, claim: RankResources) -> None:
-        setup_process(environment, "supervisor")
-        self._environment, self._charter, self._claim = environment, cluster_config, claim
-        self._first_charter, self._secret = cluster_config, secrets.token_bytes(32)
-        # The workers with the most ranks are placed first, while whole nodes are still free.
-        roles = sorted(ROLES, key=lambda role: -cluster_config.disagg.ranks_for_role(role, cluster_config.options))
-        self._sizers = {role: Autoscaler(role, cluster_config.disagg.count(role)) for role in roles}
-        self._posts: list[_SupervisedWorker] = []
-        self._fronts: dict[str, int] = {}  # the round in which each was last seen
-        self._facts: WorkerInfo | None = None
-        self._failure: str | None = None
-        self._failed_starts, self._next_start = Counter[Role](), dict.fromkeys(ROLES, 0.0)
-        self._serials, self._round, self._is_over = count(1), 0, False
-        self._lock = threading.Lock()
-        threading.Thread(target=self._supervise, name="supervisor", daemon=True).start()
+    """Front ends call the public methods through Ray. A thread of its own looks after the workers."""
 
-    def membership(self, front: str, cluster_config: ClusterConfig) -> Membership | None:
-        """None if the service has ended."""
-        if cluster_config != self._first_charter:
-            is_same_model = replace(cluster_config, revision=self._first_charter.revision) == self._first_charter
-            difference = f"at commit {self._first_charter.revision}" if is_same_model else "with other flags"
+    def __init__(self, environment: Mapping[str, str], config: ClusterConfig, resources: RankResources) -> None:
+        setup_process(environment, "supervisor")
+        self._environment = environment
+        self._requested_config = config
+        self._worker_config = config  # This gains a fixed `max_model_len` once the first workers have loaded.
+        self._resources = resources
+        self._secret = secrets.token_bytes(32)
+        # The workers with the most ranks are placed first, while whole nodes are still free.
+        roles = sorted(ROLES, key=lambda role: -config.disagg.ranks_for_role(role, config.options))
+        self._autoscalers = {role: Autoscaler(role, config.disagg.count(role)) for role in roles}
+        self._workers: list[_SupervisedWorker] = []
+        self._worker_numbers = count(1)
+        self._last_poll_round: dict[str, int] = {}  # For each front end's id, the round in which it last polled.
+        self._service_info: WorkerInfo | None = None  # This is None until the first start has succeeded.
+        self._start_failure: str | None = None
+        self._num_failed_starts = Counter[Role]()
+        self._next_start_time = dict.fromkeys(ROLES, 0.0)
+        self._round = 0
+        self._has_ended = False
+        self._lock = threading.Lock()
+        threading.Thread(target=self._run, name="supervisor", daemon=True).start()
+
+    def membership(self, front_end_id: str, config: ClusterConfig) -> Membership | None:
+        """Notes that a front end is alive, and returns the current workers, or None if the service has ended."""
+        running = self._requested_config
+        if config != running:
+            differs_only_in_revision = replace(config, revision=running.revision) == running
+            difference = f"at commit {running.revision}" if differs_only_in_revision else "with other flags"
             raise LoadError(f"a service of this name runs there {difference}; give another --served-model-name")
         with self._lock:
-            self._fronts[front] = self._round
-            entries = [post.entry for post in self._posts]
-            return None if self._is_over else Membership(self._secret, entries, self._facts, self._failure)
+            self._last_poll_round[front_end_id] = self._round
+            if self._has_ended:
+                return None
+            entries = [worker.entry for worker in self._workers]
+            return Membership(self._secret, entries, info=self._service_info, failure=self._start_failure)
 
     def actors(self) -> list[tuple[WorkerEntry, Any]]:
-        return [(post.entry, post.actor) for post in list(self._posts) if post.facts and not post.is_closing]
+        """Returns the entry and the actor handle of each worker that has loaded and is not closing."""
+        return [(worker.entry, worker.actor) for worker in list(self._workers) if worker.info and not worker.is_closing]
 
-    def leave(self, front: str) -> bool:
-        """True for the last front end, once the workers have stopped. It then ends this actor."""
+    def leave(self, front_end_id: str) -> bool:
+        """Forgets a front end. If it was the last, this stops the workers and returns True, and it kills this actor."""
         with self._lock:
-            self._fronts.pop(front, None)
-            self._is_over = not self._fronts
-        if self._is_over:
-            self._dismiss_all()
-        return self._is_over
+            self._last_poll_round.pop(front_end_id, None)
+            self._has_ended = not self._last_poll_round
+        if self._has_ended:
+            self._stop_all_workers()
+        return self._has_ended
 
-    def _supervise(self) -> None:
+    def _run(self) -> None:
         try:
-            while not self._is_over:
+            is_abandoned = False
+            while not is_abandoned:
+                if self._has_ended:
+                    return  # The last front end has called `leave`, which does the rest.
                 time.sleep(ROUND_SECONDS)
                 with self._lock:
                     self._round += 1
-                    self._fronts = {f: seen for f, seen in self._fronts.items() if self._round - seen < DESERTED_ROUNDS}
-                    if not self._fronts and self._round > DESERTED_ROUNDS:
-                        break
-                    if not self._failure and not self._is_over:
-                        self._go_round()
-            else:
-                return
-            self._dismiss_all()
+                    self._forget_dead_front_ends()
+                    is_abandoned = not self._last_poll_round and self._round > FRONT_END_TIMEOUT_ROUNDS
+                    if not is_abandoned and not self._start_failure and not self._has_ended:
+                        self._run_round()
+            self._stop_all_workers()
         except Exception:
-            log.exception("The supervisor failed")  # front ends start another
+            log.exception("The supervisor failed")  # The front ends will start another.
         ray.kill(ray.get_runtime_context().current_actor)
 
-    def _go_round(self) -> None:
-        for post in list(self._posts):
+    def _forget_dead_front_ends(self) -> None:
+        for front_end_id, last_round in list(self._last_poll_round.items()):
+            if self._round - last_round >= FRONT_END_TIMEOUT_ROUNDS:
+                del self._last_poll_round[front_end_id]
+
+    def _run_round(self) -> None:
+        for worker in list(self._workers):
             try:
-                self._attend(post)
+                self._poll(worker)
             except (RayError, HeadraceError) as error:
-                self._remove(post, describe_error(error))
-        for role, sizer in self._sizers.items():
-            own = [post for post in self._posts if post.entry.role == role and post.entry.state != "draining"]
-            ready = [post for post in own if post.entry.state == "ready"]
-            sizer.observe([post.entry.load for post in ready], time.monotonic())
-            if len(own) > sizer.target and ready:
-                idlest = min(ready, key=lambda post: (post.entry.load.requests, -post.slot))
-                idlest.entry = replace(idlest.entry, state="draining")
-                log.info("Draining %s", idlest.entry.name)
-            for _ in range(len(own), sizer.target) if time.monotonic() >= self._next_start[role] else ():
-                self._place(role)
-        if not self._facts and not self._failure and all(post.facts for post in self._posts):
-            self._agree()
+                self._remove(worker, cause=describe_error(error))
+        for role in self._autoscalers:
+            self._scale(role)
+        is_first_start = not self._service_info and not self._start_failure
+        if is_first_start and all(worker.info for worker in self._workers):
+            self._finish_first_start()
 
-    def _place(self, role: Role) -> None:
-        options, taken = self._charter.options, {post.slot for post in self._posts if post.entry.role == role}
-        entry = WorkerEntry(f"{role}-{next(self._serials)}", role, self._charter.disagg.ranks_for_role(role, options))
-        actor = (
-            ray.remote(WorkerActor)
-            .options(
-                num_cpus=round_cpus_for_ray(self._claim.cpus * entry.ranks),
-                num_gpus=entry.ranks if needs_gpus(options) else 0,
-                max_concurrency=4,
-                scheduling_strategy="SPREAD",
-            )
-            .remote(self._environment, entry.name)
+    def _scale(self, role: Role) -> None:
+        """Starts or drains workers, to bring one role to its autoscaler's target."""
+        autoscaler = self._autoscalers[role]
+        active = [worker for worker in self._workers if worker.entry.role == role and worker.entry.state != "draining"]
+        ready = [worker for worker in active if worker.entry.state == "ready"]
+        autoscaler.observe([worker.entry.load for worker in ready], time.monotonic())
+        if len(active) > autoscaler.target and ready:
+            idlest = min(ready, key=lambda worker: (worker.entry.load.requests, -worker.index))
+            idlest.entry = replace(idlest.entry, state="draining")
+            log.info("Draining %s", idlest.entry.name)
+        if time.monotonic() >= self._next_start_time[role]:
+            for _ in range(autoscaler.target - len(active)):
+                self._create_worker(role)
+
+    def _create_worker(self, role: Role) -> None:
+        options = self._worker_config.options
+        name = f"{role}-{next(self._worker_numbers)}"
+        num_ranks = self._worker_config.disagg.ranks_for_role(role, options)
+        actor_class = ray.remote(WorkerActor).options(
+            num_cpus=round_cpus_for_ray(self._resources.cpus * num_ranks),
+            num_gpus=num_ranks if needs_gpus(options) else 0,
+            max_concurrency=4,
+            scheduling_strategy="SPREAD",
         )
-        slot = next(slot for slot in count() if slot not in taken)
-        self._posts.append(_SupervisedWorker(entry, slot, actor, actor.location.remote()))  # type: ignore[attr-defined]
+        actor: Any = actor_class.remote(self._environment, name)
+        used_indices = {worker.index for worker in self._workers if worker.entry.role == role}
+        index = next(index for index in count() if index not in used_indices)
+        entry = WorkerEntry(name, role, num_ranks)
+        self._workers.append(_SupervisedWorker(entry, index, actor, pending_call=actor.location.remote()))
 
-    def _attend(self, post: _SupervisedWorker) -> None:
-        entry, post.rounds = post.entry, post.rounds + 1
-        if post.question is None:
-            if post.rounds >= ASKING_ROUNDS:
-                post.question, post.rounds = post.actor.load.remote(), 0
+    def _poll(self, worker: _SupervisedWorker) -> None:
+        """Moves a worker through its calls: `location`, `start`, then `load` over and over, and at last `close`."""
+        worker.rounds_waited += 1
+        if worker.pending_call is None:
+            if worker.rounds_waited >= HEALTH_CHECK_ROUNDS:
+                worker.begin_call(worker.actor.load.remote())
             return
-        if not ray.wait([post.question], timeout=0)[0]:
-            patience = CLOSING_SECONDS / ROUND_SECONDS if post.is_closing else SILENT_ROUNDS
-            if post.facts and post.rounds > patience:
-                raise HeadraceError(f"it has not answered for {patience * ROUND_SECONDS:.0f} seconds")
-            if entry.pid is None and post.rounds == UNPLACED_ROUNDS:
-                log.warning("Ray has yet to find a node with room for %s", entry.name)
-            if entry.pid is None and post.rounds >= HOPELESS_ROUNDS and not self._facts:
-                seconds = HOPELESS_ROUNDS * ROUND_SECONDS
-                raise LoadError(
-                    f"no node has had room for it in {seconds:.0f} seconds; `ray status` shows what is taken"
-                )
+        finished, _ = ray.wait([worker.pending_call], timeout=0)
+        if not finished:
+            self._check_timeouts(worker)
             return
-        answer, post.question, post.rounds = ray.get(post.question), None, 0
-        if post.is_closing:
-            self._remove(post, None)
-        elif entry.pid is None:
-            post.entry = replace(entry, pid=answer[0], node=answer[1])
-            post.question = post.actor.start.remote(self._charter, entry.role, post.slot, self._claim, self._secret)
-        elif not post.facts:
-            self._admit(post, *answer)
+
+        result = ray.get(worker.pending_call)
+        worker.pending_call = None
+        worker.rounds_waited = 0
+        if worker.is_closing:
+            self._remove(worker, cause=None)
+        elif worker.entry.pid is None:
+            self._on_placed(worker, *result)
+        elif not worker.info:
+            self._on_loaded(worker, *result)
         else:
-            post.entry = replace(entry, load=answer)
-            is_idle = entry.state == "draining" and not answer.requests
-            post.idle_rounds = (post.idle_rounds + ASKING_ROUNDS) * is_idle
-            if post.idle_rounds >= DRAINED_ROUNDS:
-                post.question, post.is_closing = post.actor.close.remote(), True
+            self._on_health_check(worker, result)
 
-    def _admit(self, post: _SupervisedWorker, address: Address, facts: WorkerInfo) -> None:
-        """A stream moves between workers, so all must give the same bits."""
-        for known in filter(None, (self._facts, *(other.facts for other in self._posts))):
-            states = {facts.state_identity, known.state_identity} - {b""}
-            if facts.model_identity != known.model_identity or len(states) > 1:
-                raise LoadError("its weights, formats or instruction set are not those of the other workers")
-        post.facts, post.entry = facts, replace(post.entry, state="ready", address=address)
-        self._failed_starts[post.entry.role] = 0
-        if post.entry.role == "encode" and facts.max_image_tokens is None:
-            if self._sizers["encode"].target:
-                log.warning("This model takes no pictures, so there are no encode workers")
-            self._sizers["encode"] = Autoscaler("encode", WorkerCount(0, 0))
-            self._remove(post, None)
+    def _check_timeouts(self, worker: _SupervisedWorker) -> None:
+        """Raises if a worker's call has taken too long. Loading the model has no time limit."""
+        timeout_rounds = CLOSE_TIMEOUT_SECONDS / ROUND_SECONDS if worker.is_closing else HEALTH_CHECK_TIMEOUT_ROUNDS
+        if worker.info and worker.rounds_waited > timeout_rounds:
+            raise HeadraceError(f"it has not answered for {timeout_rounds * ROUND_SECONDS:.0f} seconds")
+        if worker.entry.pid is not None:
+            return
+        if worker.rounds_waited == PLACEMENT_WARNING_ROUNDS:
+            log.warning("Ray has yet to find a node with room for %s", worker.entry.name)
+        if worker.rounds_waited >= PLACEMENT_TIMEOUT_ROUNDS and not self._service_info:
+            seconds = PLACEMENT_TIMEOUT_ROUNDS * ROUND_SECONDS
+            raise LoadError(f"no node has had room for it in {seconds:.0f} seconds; `ray status` shows what is taken")
 
-    def _agree(self) -> None:
-        """Every worker can hold what the service accepts, and a later one must too."""
-        every = [post.facts for post in self._posts if post.facts]
-        decoding = [post.facts for post in self._posts if post.facts and post.entry.role == "decode"]
-        length = min(facts.max_model_len for facts in every if facts.max_model_len)
-        room = min((facts.max_image_tokens for facts in every if facts.max_image_tokens is not None), default=None)
-        blocks = sum(facts.num_blocks for facts in every)
-        self._facts = replace(decoding[0], max_model_len=length, max_image_tokens=room, num_blocks=blocks)
-        self._charter = replace(
-            self._charter, options=self._charter.options.model_copy(update={"max_model_len": length})
+    def _on_placed(self, worker: _SupervisedWorker, pid: int, node: str) -> None:
+        worker.entry = replace(worker.entry, pid=pid, node=node)
+        role = worker.entry.role
+        worker.begin_call(
+            worker.actor.start.remote(self._worker_config, role, worker.index, self._resources, self._secret)
         )
 
-    def _remove(self, post: _SupervisedWorker, cause: str | None) -> None:
-        self._posts.remove(post)
-        ray.kill(post.actor)
-        name, role = post.entry.name, post.entry.role
-        if cause and not self._facts:
-            self._failure = self._failure or f"{name}: {cause}"
-        elif cause:
-            log.warning("Replacing %s: %s", name, cause)
-            self._failed_starts[role] += not post.facts
-            self._next_start[role] = time.monotonic() + min(2 ** self._failed_starts[role] - 1, LONGEST_PAUSE_SECONDS)
+    def _on_loaded(self, worker: _SupervisedWorker, address: Address, info: WorkerInfo) -> None:
+        self._check_same_model(info)
+        role = worker.entry.role
+        worker.info = info
+        worker.entry = replace(worker.entry, state="ready", address=address)
+        self._num_failed_starts[role] = 0
+        if role == "encode" and info.max_image_tokens is None:
+            if self._autoscalers["encode"].target:
+                log.warning("This model takes no images, so there are no encode workers")
+            self._autoscalers["encode"] = Autoscaler("encode", WorkerCount(0, 0))
+            self._remove(worker, cause=None)
 
-    def _dismiss_all(self) -> None:
+    def _check_same_model(self, info: WorkerInfo) -> None:
+        """Refuses a worker that would compute other bits than the rest, because requests move between workers."""
+        for other in (self._service_info, *(worker.info for worker in self._workers)):
+            if other is None:
+                continue
+            state_identities = {info.state_identity, other.state_identity} - {b""}  # An encode worker's is empty.
+            if info.model_identity != other.model_identity or len(state_identities) > 1:
+                raise LoadError("its weights, formats or instruction set are not those of the other workers")
+
+    def _on_health_check(self, worker: _SupervisedWorker, load: SchedulerStats) -> None:
+        worker.entry = replace(worker.entry, load=load)
+        if worker.entry.state == "draining" and not load.requests:
+            worker.idle_rounds += HEALTH_CHECK_ROUNDS
+        else:
+            worker.idle_rounds = 0
+        if worker.idle_rounds >= DRAIN_IDLE_ROUNDS:
+            worker.is_closing = True
+            worker.begin_call(worker.actor.close.remote())
+
+    def _finish_first_start(self) -> None:
+        """Sets the service's limits to what every worker can hold. Later workers must hold the same context length."""
+        infos = [worker.info for worker in self._workers if worker.info]
+        decode_info = next(worker.info for worker in self._workers if worker.info and worker.entry.role == "decode")
+        max_model_len = min(info.max_model_len for info in infos if info.max_model_len)
+        image_limits = [info.max_image_tokens for info in infos if info.max_image_tokens is not None]
+        self._service_info = replace(
+            decode_info,
+            max_model_len=max_model_len,
+            max_image_tokens=min(image_limits, default=None),
+            num_blocks=sum(info.num_blocks for info in infos),
+        )
+        options = self._worker_config.options.model_copy(update={"max_model_len": max_model_len})
+        self._worker_config = replace(self._worker_config, options=options)
+
+    def _remove(self, worker: _SupervisedWorker, cause: str | None) -> None:
+        """Kills a worker. `cause` says why it failed, and is None if it was stopped on purpose."""
+        self._workers.remove(worker)
+        ray.kill(worker.actor)
+        if not cause:
+            return
+        if not self._service_info:
+            self._start_failure = self._start_failure or f"{worker.entry.name}: {cause}"
+            return
+        log.warning("Replacing %s: %s", worker.entry.name, cause)
+        role = worker.entry.role
+        if not worker.info:
+            self._num_failed_starts[role] += 1
+        backoff_seconds = min(2 ** self._num_failed_starts[role] - 1, MAX_BACKOFF_SECONDS)
+        self._next_start_time[role] = time.monotonic() + backoff_seconds
+
+    def _stop_all_workers(self) -> None:
+        has_disk_cache = self._worker_config.options.cache_dir is not None
+        timeout = CLOSE_TIMEOUT_SECONDS if has_disk_cache else CLOSE_TIMEOUT_WITHOUT_DISK_SECONDS
         with contextlib.suppress(RayError):
-            closing = [post.actor.close.remote() for post in self._posts if post.facts]
-            patience = CLOSING_SECONDS if self._charter.options.cache_dir else 5
-            ray.wait(closing, num_returns=len(closing), timeout=patience)
-        for post in self._posts:
-            ray.kill(post.actor)
+            calls = [worker.actor.close.remote() for worker in self._workers if worker.info]
+            ray.wait(calls, num_returns=len(calls), timeout=timeout)
+        for worker in self._workers:
+            ray.kill(worker.actor)
 
 
 def describe_error(error: Exception) -> str:
-    """Without Ray's account of where it happened, if it is one of ours."""
+    """Returns why a call to an actor failed. For one of Headrace's own errors, Ray's traceback is left out."""
     cause = error.cause if isinstance(error, RayTaskError) else error
     if isinstance(cause, HeadraceError):
         return str(cause)
-    return "its process died" if isinstance(error, ray.exceptions.RayActorError) else str(error)
+    if isinstance(error, RayActorError):
+        return "its process died"
+    return str(error)
