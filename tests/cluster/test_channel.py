@@ -1,5 +1,6 @@
 """Links over real sockets, on loopback."""
 
+import contextlib
 import pickle
 import socket
 from queue import SimpleQueue
@@ -8,7 +9,8 @@ import pytest
 
 from headrace.cluster import channel
 from headrace.cluster.channel import LENGTHS, Channel, ChannelServer
-from headrace.cluster.messages import AbortRequest, KVChunk, OutputReady, WorkerReport
+from headrace.cluster.messages import AbortRequest, Address, KVChunk, OutputReady, WorkerReport
+from headrace.core.hooks import Hooks
 from headrace.core.load import SchedulerStats
 from headrace.core.plan import TokenLogprobs
 from headrace.core.request import EngineOutput
@@ -16,76 +18,103 @@ from headrace.core.request import EngineOutput
 SECRET = b"secret"
 
 
-class Ear(SimpleQueue):
+class Inbox(SimpleQueue):
+    """A `MessageHandler` that queues what it gets."""
+
     def on_message(self, link, message, payload):
         self.put((message, bytes(payload)))
 
     def on_disconnect(self, link):
-        self.put("lost")
+        self.put("disconnected")
 
     def next(self):
         return self.get(timeout=30)
 
 
 @pytest.fixture
-def port():
-    ear = Ear()
-    port = ChannelServer("127.0.0.1", lambda accepted: Channel(accepted, SECRET, ear, "test").start())
-    port.ear = ear
-    yield port
-    port.close()
+def server_inbox():
+    return Inbox()
 
 
-def call(port, secret=SECRET):
-    return Channel(port.address, secret, ear := Ear(), "test").start(), ear
+@pytest.fixture
+def server(server_inbox):
+    server = ChannelServer("127.0.0.1", lambda accepted: Channel(accepted, SECRET, server_inbox, "test").start())
+    yield server
+    server.close()
 
 
-def test_messages_and_payloads_arrive_whole_and_in_order(port):
-    (link, ear), bulk = call(port), bytes(range(256)) * 40_000
-    update = EngineOutput(5, TokenLogprobs(5, -0.1, ((7, float("-inf")),)), finish_reason="stop")
-    sent = [
-        (KVChunk("page", 0), bulk),
-        (WorkerReport(SchedulerStats(1), [OutputReady("a", update)]), b""),
+def connect(address, secret=SECRET, hooks=None):
+    inbox = Inbox()
+    return Channel(address, secret, inbox, "test", hooks=hooks).start(), inbox
+
+
+def test_messages_and_payloads_arrive_whole_and_in_order(server, server_inbox):
+    link, inbox = connect(server.address)
+    output = EngineOutput(5, TokenLogprobs(5, -0.1, ((7, float("-inf")),)), finish_reason="stop")
+    frames = [
+        (KVChunk("page", 0), bytes(range(256)) * 40_000),
+        (WorkerReport(SchedulerStats(running=1), [OutputReady("a", output)]), b""),
         (KVChunk("state", 0), b"x"),
     ]
-    for frame in sent:
-        link.send(*frame)
-    assert [port.ear.next() for _ in sent] == sent
+    for message, payload in frames:
+        link.send(message, payload)
+    assert [server_inbox.next() for _ in frames] == frames
     link.close()
-    assert port.ear.next() == ear.next() == "lost"
+    assert server_inbox.next() == inbox.next() == "disconnected"
 
 
-def test_a_stranger_is_not_heard(port, caplog):
-    link, ear = call(port, b"guess")
+def test_only_frames_with_a_payload_are_timed(server, server_inbox):
+    spans = []
+
+    class Profiler:
+        def span(self, name):
+            spans.append(name)
+            return contextlib.nullcontext()
+
+    hooks = Hooks()
+    hooks.listener = Profiler()
+    link, _ = connect(server.address, hooks=hooks)
+    for payload in (b"", b"x", b""):
+        link.send(KVChunk("page", 0), payload)
+        server_inbox.next()
+    link.close()
+    assert spans == ["send"]
+
+
+def test_a_peer_without_the_secret_gets_no_message_through(server, server_inbox, caplog):
+    link, inbox = connect(server.address, secret=b"wrong")
     link.send(AbortRequest("a"))
-    assert port.ear.next() == ear.next() == "lost" and "does not belong" in caplog.text
-    with socket.create_connection(port.address) as plain:
+    assert server_inbox.next() == inbox.next() == "disconnected"
+    assert "does not belong" in caplog.text
+    with socket.create_connection(server.address) as plain:
         plain.sendall(b"GET / HTTP/1.1\r\n\r\n")
-        assert port.ear.next() == "lost"
+        assert server_inbox.next() == "disconnected"
 
 
 @pytest.mark.parametrize(
-    ("spoil", "cause"),
+    ("send_bad_frame", "cause"),
     [
         (lambda link: link._write_frame(pickle.dumps(AbortRequest("a")), b""), "Dropping a link"),
-        (lambda link: link._put(LENGTHS.pack(0, 1) + b"x" + bytes(8)), "checksum"),
-        (lambda link: link._put(LENGTHS.pack(2**32 - 1, 0)), "too long"),
+        (lambda link: link._send_all(LENGTHS.pack(0, 1) + b"x" + bytes(8)), "checksum"),
+        (lambda link: link._send_all(LENGTHS.pack(2**32 - 1, 0)), "too long"),
     ],
     ids=["a pickle", "a damaged frame", "a huge frame"],
 )
-def test_a_bad_frame_ends_only_its_link(port, caplog, spoil, cause):
-    (link, _), (other, _) = call(port), call(port)
+def test_a_bad_frame_ends_only_its_link(server, server_inbox, caplog, send_bad_frame, cause):
+    link, _ = connect(server.address)
+    other_link, _ = connect(server.address)
     link.send(AbortRequest("a"))
-    assert port.ear.next() == (AbortRequest("a"), b"")
-    spoil(link)
-    assert port.ear.next() == "lost" and cause in caplog.text
-    other.send(AbortRequest("b"))
-    assert port.ear.next() == (AbortRequest("b"), b"")
-    other.close()
+    assert server_inbox.next() == (AbortRequest("a"), b"")
+    send_bad_frame(link)
+    assert server_inbox.next() == "disconnected"
+    assert cause in caplog.text
+    other_link.send(AbortRequest("b"))
+    assert server_inbox.next() == (AbortRequest("b"), b"")
+    other_link.close()
 
 
-def test_a_silent_peer_is_given_up(monkeypatch):
-    monkeypatch.setattr(channel, "BEAT_SECONDS", 0.02)
+def test_a_peer_without_heartbeats_is_disconnected(monkeypatch):
+    monkeypatch.setattr(channel, "HEARTBEAT_SECONDS", 0.02)
     with socket.create_server(("127.0.0.1", 0)) as frozen:
-        Channel(channel.Address(*frozen.getsockname()), SECRET, ear := Ear(), "test").start()
-        assert ear.next() == "lost"
+        _, inbox = connect(Address(*frozen.getsockname()))
+        assert inbox.next() == "disconnected"

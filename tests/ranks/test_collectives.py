@@ -1,4 +1,4 @@
-"""Both ways of exchanging tensors, with threads for ranks."""
+"""all_reduce and all_gather, over shared memory and over Gloo. Threads stand in for the ranks."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -15,55 +15,64 @@ from headrace.ops.reference import Ops
 
 OPTIONS = Options(tensor_parallel_size=3, context_parallel_size=2)
 BACK_ENDS = pytest.mark.parametrize(
-    "make", [lambda: NativeOps(2), lambda: Ops(torch.device("cpu"))], ids=["native", "gloo"]
+    "make_ops", [lambda: NativeOps(2), lambda: Ops(torch.device("cpu"))], ids=["native", "gloo"]
 )
 
 
 @pytest.fixture
 def shared_region():
-    memory = SharedRegion.create(len(CHANNELS) * 6)
-    yield SharedRegion(memory, 6)
-    os.close(memory)
+    fd = SharedRegion.create(len(CHANNELS) * OPTIONS.ranks)
+    yield SharedRegion(fd, OPTIONS.ranks)
+    os.close(fd)
 
 
-def on_every_rank(shared_region, folder, make, work):
-    def run(rank):
-        mesh, ops = Mesh(OPTIONS, rank, shared_region), make()
-        for group in () if ops.has_collectives else (mesh.tensor, mesh.context):
-            group.link.connect(folder)
-        return work(mesh, ops), mesh  # whose connections must outlast the others' work
+def on_every_rank(shared_region, folder, make_ops, function):
+    """Returns each rank's result of `function(mesh, ops)`."""
+    # The meshes are made here so that a rank's connections stay open until every other rank has finished too.
+    meshes = [Mesh(OPTIONS, rank, shared_region) for rank in range(OPTIONS.ranks)]
 
-    with ThreadPoolExecutor(6) as pool:
-        return [result for result, _ in pool.map(run, range(6))]
+    def run(mesh):
+        ops = make_ops()
+        if not ops.has_collectives:
+            mesh.tensor.link.connect(folder)
+            mesh.context.link.connect(folder)
+        return function(mesh, ops)
+
+    with ThreadPoolExecutor(OPTIONS.ranks) as threads:
+        return list(threads.map(run, meshes))
 
 
 @BACK_ENDS
-def test_sums_are_in_rank_order_and_groups_do_not_mix(shared_region, tmp_path, make):
-    x = torch.randn(6, 300, 4096) * torch.logspace(0, 5, 6)[:, None, None]  # three trays each
+def test_all_reduce_adds_in_rank_order_and_groups_do_not_mix(shared_region, tmp_path, make_ops):
+    # Each rank's input fills three collective buffers, and the different scales make the order of the sum matter.
+    x = torch.randn(6, 300, 4096) * torch.logspace(0, 5, 6)[:, None, None]
 
     def work(mesh, ops):
         return ops.sum_ranks(ops.sum_ranks(x[mesh.rank], mesh.tensor), mesh.context)
 
-    wanted = (x[0] + x[1] + x[2]) + (x[3] + x[4] + x[5])
-    assert all(torch.equal(got, wanted) for got in on_every_rank(shared_region, tmp_path, make, work))
+    expected = (x[0] + x[1] + x[2]) + (x[3] + x[4] + x[5])
+    assert all(torch.equal(got, expected) for got in on_every_rank(shared_region, tmp_path, make_ops, work))
 
 
 @BACK_ENDS
-def test_each_rank_collects_its_own_columns_of_uneven_offers(shared_region, tmp_path, make):
-    x, widths = torch.randint(-(2**31), 2**31, (6, 5, 21), dtype=torch.int32), (21, 0, 9)
+def test_all_gather_gives_each_rank_the_columns_that_it_asks_for(shared_region, tmp_path, make_ops):
+    x = torch.randint(-(2**31), 2**31, (6, 5, 21), dtype=torch.int32)
+    input_widths = (21, 0, 9)
 
     def work(mesh, ops):
-        own = mesh.tensor.rank
-        return ops.collect(x[mesh.rank, :, : widths[own]], [range(own, 21), range(0), range(own)], 21, mesh.tensor)
+        tensor_rank = mesh.tensor.rank
+        columns = [range(tensor_rank, 21), range(0), range(tensor_rank)]
+        return ops.collect(x[mesh.rank, :, : input_widths[tensor_rank]], columns, 21, mesh.tensor)
 
-    for rank, got in enumerate(on_every_rank(shared_region, tmp_path, make, work)):
-        first, own = rank - rank % 3, rank % 3
-        assert torch.equal(got, torch.cat([x[first, :, own:], x[first + 2, :, :own]], 1))
+    for rank, got in enumerate(on_every_rank(shared_region, tmp_path, make_ops, work)):
+        tensor_rank = rank % 3
+        first = rank - tensor_rank
+        assert torch.equal(got, torch.cat([x[first, :, tensor_rank:], x[first + 2, :, :tensor_rank]], 1))
 
 
-def test_a_failure_ends_a_native_wait_with_zeros_and_the_first_cause_stands(shared_region):
-    with ThreadPoolExecutor(1) as pool:
-        waiting = pool.submit(NativeOps(1).sum_ranks, torch.ones(2, 16), Mesh(OPTIONS, 0, shared_region).tensor)
+def test_a_failure_ends_a_native_wait_with_zeros_and_the_first_cause_is_kept(shared_region):
+    with ThreadPoolExecutor(1) as threads:
+        waiting = threads.submit(NativeOps(1).sum_ranks, torch.ones(2, 16), Mesh(OPTIONS, 0, shared_region).tensor)
         shared_region.fail("the first")
         shared_region.fail("the second")
         assert not waiting.result().any()

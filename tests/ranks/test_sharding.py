@@ -1,4 +1,4 @@
-"""What each rank holds and where it runs. No rank is started."""
+"""Which shards of the weights and the cache each rank holds, and which CPUs it runs on. No rank is started."""
 
 import json
 import math
@@ -33,55 +33,64 @@ def loader_of(folder, size, **options):
     return Loader(folder, Options(threads=1, **options))
 
 
-@pytest.mark.parametrize(("size", "most"), [(2, 0.55), (4, 0.32)])
-def test_a_rank_holds_little_more_than_its_share_of_the_weights(tmp_path, size, most):
-    assert all(1 / size < share <= most for share in weight_shares(loader_of(tmp_path, SIZES["mini"], **ranks(size))))
+@pytest.mark.parametrize(("size", "max_share"), [(2, 0.55), (4, 0.32)])
+def test_a_rank_holds_little_more_than_its_share_of_the_weights(tmp_path, size, max_share):
+    shares = weight_shares(loader_of(tmp_path, SIZES["mini"], **ranks(size)))
+    assert all(1 / size < share <= max_share for share in shares)
 
 
 ELEVEN = SIZES["eleven"] | dict(heads=8, text=SIZES["eleven"]["text"] | dict(moe_intermediate_size=128))
 
 
+def page_bytes_by_rank(folder, **options):
+    _, layouts = loader_of(folder, ELEVEN, **options).rank_sizes(lean=True)
+    return [layout.page_bytes for layout in layouts]
+
+
 @pytest.mark.parametrize("size", [2, 3, 4, 8])
 def test_a_tensor_group_stores_latents_and_indexer_keys_once(tmp_path, size):
-    whole = loader_of(tmp_path, ELEVEN).rank_sizes(lean=True)[1][0].page_bytes
-    pages = [layout.page_bytes for layout in loader_of(tmp_path, ELEVEN, **ranks(size)).rank_sizes(lean=True)[1]]
-    assert sum(pages) == whole and max(pages) <= 1.1 * whole / size
+    (full_page_bytes,) = page_bytes_by_rank(tmp_path)
+    page_bytes = page_bytes_by_rank(tmp_path, **ranks(size))
+    assert sum(page_bytes) == full_page_bytes
+    assert max(page_bytes) <= 1.1 * full_page_bytes / size
 
 
 @pytest.mark.parametrize(("tensor", "context"), [(1, 2), (2, 1), (1, 4), (2, 2), (2, 4)])
 def test_layer_split_keeps_its_own_layers_and_room_for_one_more(tmp_path, tensor, context):
-    whole = loader_of(tmp_path, ELEVEN).rank_sizes(lean=True)[1][0].page_bytes
-    layouts = loader_of(tmp_path, ELEVEN, **ranks(tensor, context, True)).rank_sizes(lean=True)[1]
-    assert max(layout.page_bytes for layout in layouts) == whole // 11 * (math.ceil(11 / len(layouts)) + 1)
+    (full_page_bytes,) = page_bytes_by_rank(tmp_path)
+    page_bytes = page_bytes_by_rank(tmp_path, **ranks(tensor, context, True))
+    assert max(page_bytes) == full_page_bytes // 11 * (math.ceil(11 / len(page_bytes)) + 1)
 
 
 @pytest.mark.parametrize("options", [ranks(2), ranks(3), ranks(8), ranks(2, 2), ranks(2, 2, True)], ids=str)
-def test_the_ranks_shares_of_a_snapshot_make_up_all_of_it(tmp_path, options):
+def test_the_ranks_shards_of_a_page_or_a_snapshot_make_up_all_of_it(tmp_path, options):
     loader = loader_of(tmp_path, ELEVEN | dict(layers=6), kv_cache_dtype="int8", **options)
-    whole = loader.build(CountingStore(None))[1]
+    _, full_layout = loader.build(CountingStore(None))
     layouts = [loader.build(CountingStore(None), Mesh(loader.options, rank))[1] for rank in range(loader.options.ranks)]
     for kind in ("page", "state"):
-        snapshot = np.random.default_rng(0).bytes(whole.serialized_bytes(kind))
-        shares = [extract_shard(kind, whole, layout, memoryview(snapshot)) for layout in layouts]
-        assert [len(share) for share in shares] == [layout.serialized_bytes(kind) for layout in layouts]
-        assert merge_shards(kind, whole, layouts, shares).tobytes() == snapshot
+        data = np.random.default_rng(0).bytes(full_layout.serialized_bytes(kind))
+        shards = [extract_shard(kind, full_layout, layout, memoryview(data)) for layout in layouts]
+        assert [len(shard) for shard in shards] == [layout.serialized_bytes(kind) for layout in layouts]
+        assert merge_shards(kind, full_layout, layouts, shards).tobytes() == data
 
 
 @given(st.integers(0, 99), st.integers(1, 200), st.sets(st.integers(1, 200), max_size=8))
-def test_stretches_cover_a_span_and_long_ones_save_only_at_their_end(start, rows, offsets):
+def test_segments_cover_a_span_and_long_ones_save_only_at_their_end(start, rows, offsets):
     saves = tuple(SnapshotSave(start + offset, ()) for offset in sorted(offsets) if offset <= rows)
-    parts = list(split_into_segments(Span(start, tuple(range(rows)), (), (), saves=saves), 32))
-    assert sum((part.tokens for part, _ in parts), ()) == tuple(range(rows))
-    assert sum((part.saves for part, _ in parts), ()) == saves
-    assert all(part.start == start + part.tokens[0] for part, _ in parts)
-    assert all(
-        len(part.tokens) >= 32 and all(s.position == part.end for s in part.saves) for part, long in parts if long
-    )
-    assert all(first or second for (_, first), (_, second) in pairwise(parts))
+    segments = list(split_into_segments(Span(start, tuple(range(rows)), (), (), saves=saves), 32))
+    assert sum((segment.tokens for segment, _ in segments), ()) == tuple(range(rows))
+    assert sum((segment.saves for segment, _ in segments), ()) == saves
+    for segment, is_long in segments:
+        assert segment.start == start + segment.tokens[0]
+        if is_long:
+            assert len(segment.tokens) >= 32
+            assert all(save.position == segment.end for save in segment.saves)
+    for (_, first_is_long), (_, second_is_long) in pairwise(segments):
+        assert first_is_long or second_is_long
 
 
 @pytest.mark.parametrize(
-    ("count", "wanted"),
+    ("count", "expected"),
     [
         (1, [None]),
         (2, [{0, 8, 2, 3}, {4, 5, 6, 7}]),
@@ -89,19 +98,21 @@ def test_stretches_cover_a_span_and_long_ones_save_only_at_their_end(start, rows
         (8, [{0, 8}, {0, 8}, {2, 3}, {2, 3}, {4, 5}, {4, 5}, {6, 7}, {6, 7}]),
     ],
 )
-def test_ranks_take_numa_nodes_in_order_within_the_affinity_mask(tmp_path, monkeypatch, count, wanted):
-    for node, cpus in {0: "0-1,8", 1: "2-3", 2: "4-5", 3: "", 10: "6-7"}.items():  # one has only memory
-        (folder := tmp_path / f"sys/devices/system/node/node{node}").mkdir(parents=True)
+def test_ranks_take_numa_nodes_in_order_within_the_affinity_mask(tmp_path, monkeypatch, count, expected):
+    for node, cpus in {0: "0-1,8", 1: "2-3", 2: "4-5", 3: "", 10: "6-7"}.items():  # Node 3 has only memory.
+        folder = tmp_path / f"sys/devices/system/node/node{node}"
+        folder.mkdir(parents=True)
         (folder / "cpulist").write_text(cpus + "\n")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(9)) - {1}, raising=False)
-    assert [cpus_for_rank(rank, count, tmp_path) for rank in range(count)] == wanted
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(9)) - {7})  # which leaves the nodes uneven
+    assert [cpus_for_rank(rank, count, tmp_path) for rank in range(count)] == expected
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(9)) - {7})  # This leaves the nodes uneven.
     assert cpus_for_rank(0, count, tmp_path) is None
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux pins")
 def test_a_process_that_is_started_while_pinned_stays_so():
-    before, command = os.sched_getaffinity(0), [sys.executable, "-c", "import os; print(os.sched_getaffinity(0))"]
+    before = os.sched_getaffinity(0)
+    command = [sys.executable, "-c", "import os; print(os.sched_getaffinity(0))"]
     with pinned({max(before)}):
         assert subprocess.check_output(command, text=True).strip() == str({max(before)})
     assert os.sched_getaffinity(0) == before
