@@ -1,4 +1,4 @@
-"""Real coding agents against the server: a tool loop, and then a second turn of the same session.
+"""Runs real coding agents against the server, through a tool loop and then a second turn of the same session.
 
 The model is the toy behind GLM-5.3-Flash's released template, and its replies are scripted. Each agent is pointed at
 loopback with its telemetry off; to be sure that it reaches nothing else, run this under `unshare -n`, after
@@ -26,18 +26,22 @@ from headrace.text.conversation import Conversation
 from standins.scripts import scripted
 from standins.templates import toy_with_template
 
-MODEL, KEY = "glm", "secret"
+MODEL = "glm"
+KEY = "secret"
 CONTEXT_TOKENS = 131072
 OUTPUT_TOKENS = 32000
-PATIENCE_MS = 1_800_000
+TIMEOUT_MS = 1_800_000
 QUESTIONS = "What does note.txt say?", "Thank you."
-SHELLS = {"Bash": "command", "bash": "command", "exec_command": "cmd", "shell_command": "command"}
+# Maps the name of each agent's shell tool to the argument that takes the command.
+SHELL_TOOLS = {"Bash": "command", "bash": "command", "exec_command": "cmd", "shell_command": "command"}
 
 
 @dataclass(frozen=True)
 class Agent:
-    first: list[str]
-    again: list[str]
+    """How to run one coding agent. The question is appended to each command."""
+
+    start_command: list[str]
+    resume_command: list[str]
     environment: dict[str, str]
 
 
@@ -46,7 +50,7 @@ def claude(url: str, home: Path) -> Agent:
     environment = {f"ANTHROPIC_{name}": MODEL for name in names} | {"ANTHROPIC_BASE_URL": url}
     environment |= {"ANTHROPIC_AUTH_TOKEN": KEY, "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"}
     environment["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] = str(CONTEXT_TOKENS)
-    environment |= dict.fromkeys(("CLAUDE_STREAM_IDLE_TIMEOUT_MS", "API_TIMEOUT_MS"), str(PATIENCE_MS))
+    environment |= dict.fromkeys(("CLAUDE_STREAM_IDLE_TIMEOUT_MS", "API_TIMEOUT_MS"), str(TIMEOUT_MS))
     command = ["claude", "--allowedTools=Bash(cat note.txt)", "-p"]
     return Agent(command, [*command, "--continue"], environment)
 
@@ -79,21 +83,27 @@ def opencode(url: str, home: Path) -> Agent:
 
 
 def reply(conversation: Conversation) -> str:
-    """Runs `cat`, and then repeats the word that it printed."""
-    results = " ".join(str(part) for m in conversation.messages if m.role == "tool" for part in m.content)
-    shell = next((tool for tool in conversation.tools if tool.name in SHELLS), None)
+    """Returns the scripted output. The model first runs `cat`, and then repeats the word that this printed."""
+    tool_messages = [message for message in conversation.messages if message.role == "tool"]
+    results = " ".join(str(part) for message in tool_messages for part in message.content)
+    shell = next((tool for tool in conversation.tools if tool.name in SHELL_TOOLS), None)
     if results or not shell:
         return f"I have it.</think>It says {' '.join(re.findall(r'word-[0-9a-f]+', results)) or 'nothing'}."
-    arguments = dict.fromkeys(shell.parameters.get("required", ()), "Read it") | {SHELLS[shell.name]: "cat note.txt"}
+    arguments = dict.fromkeys(shell.parameters.get("required", ()), "Read it") | {
+        SHELL_TOOLS[shell.name]: "cat note.txt"
+    }
     written = "".join(f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>" for key, value in arguments.items())
     return f"I will read it.</think><tool_call>{shell.name}{written}</tool_call>"
 
 
-def try_agent(name: str, url: str, heard: list[logging.LogRecord]) -> list[str]:
+def try_agent(name: str, url: str, access_log: list[logging.LogRecord]) -> list[str]:
+    """Runs an agent through both questions, and returns its row of the table from the server's access log."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        home, word = Path(folder), f"word-{secrets.token_hex(4)}"
+        home = Path(folder)
+        word = f"word-{secrets.token_hex(4)}"
         agent = AGENTS[name](url, home)
-        (work := home / "work").mkdir()
+        work = home / "work"
+        work.mkdir()
         (work / "note.txt").write_text(word)
         environment = {"PATH": os.environ["PATH"], "HOME": folder} | agent.environment
 
@@ -105,14 +115,15 @@ def try_agent(name: str, url: str, heard: list[logging.LogRecord]) -> list[str]:
                 raise RuntimeError(f"{name} failed:\n{done.stdout[-2000:]}\n{done.stderr[-2000:]}")
             return done.stdout
 
-        heard.clear()
+        access_log.clear()
         version = re.search(r"[\d.]+", run(name, "--version"))[0]
-        for command, question in zip((agent.first, agent.again), QUESTIONS, strict=True):
+        for command, question in zip((agent.start_command, agent.resume_command), QUESTIONS, strict=True):
             run(*command, question)
-    lines = [line for record in heard if (line := record.getMessage()).startswith("POST")]
+    lines = [record.getMessage() for record in access_log if record.getMessage().startswith("POST")]
     counts = (re.search(r"(\d+) tokens in, (\d+) of them", line) for line in lines)
     hits = [f"{int(found[2]):,} of {int(found[1]):,}" for found in counts if found]
-    return [f"{name} {version}", "; ".join(line for line in lines if " 200 " not in line) or "none", "; ".join(hits)]
+    errors = [line for line in lines if " 200 " not in line]
+    return [f"{name} {version}", "; ".join(errors) or "none", "; ".join(hits)]
 
 
 AGENTS = {agent.__name__: agent for agent in (opencode, codex, claude)}
@@ -122,15 +133,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("agents", nargs="*", default=list(AGENTS))
     names = filter(shutil.which, parser.parse_args().agents)
-    log, heard = logging.getLogger("headrace.api.admission"), logging.handlers.BufferingHandler(10**6)
+    log = logging.getLogger("headrace.api.admission")
+    handler = logging.handlers.BufferingHandler(10**6)
     log.setLevel(logging.INFO)
-    log.addHandler(heard)
+    log.addHandler(handler)
     with tempfile.TemporaryDirectory() as folder:
         service = LocalService(
             toy_with_template("glm5_3_flash", Path(folder)), Options(max_model_len=CONTEXT_TOKENS), MODEL
         )
         with serve_in_thread(service, KEY) as url, scripted(service, reply):
-            rows = [try_agent(name, url, heard.buffer) for name in names]
+            rows = [try_agent(name, url, handler.buffer) for name in names]
     print_table(["Agent", "Errors", "Prompt tokens from the cache, in each request"], rows)
 
 

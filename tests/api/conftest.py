@@ -7,7 +7,7 @@ from benchmarks.hosting import serve_in_thread
 from headrace.core.options import Options
 from headrace.service.local import LocalService
 from standins import TOY
-from tests.api.dialects import DIALECTS
+from tests.api.sdk_clients import APIS
 
 
 @pytest.fixture(scope="session")
@@ -39,8 +39,8 @@ def http(url):
         yield http
 
 
-@pytest.fixture(params=[(name, stream) for name in DIALECTS for stream in (False, True)], ids=str)
-def talk(request, client, claude):
-    """A new conversation, in each dialect, streamed and not."""
+@pytest.fixture(params=[(name, stream) for name in APIS for stream in (False, True)], ids=str)
+def session(request, client, claude):
+    """A new conversation, in each API, streamed and not."""
     name, stream = request.param
-    return DIALECTS[name](claude if name == "messages" else client, stream)
+    return APIS[name](claude if name == "messages" else client, stream)

@@ -18,7 +18,7 @@ def eventually(condition):
 
 
 def typed_events(lines):
-    """Each event's data, once its `event:` line has been seen to name its type."""
+    """Yields each server-sent event's data, after checking that its `event:` line names its type."""
     lines = (line for line in lines if line)
     for name, data in zip(lines, lines, strict=False):
         event = json.loads(data.removeprefix("data: "))

@@ -74,7 +74,7 @@ def test_half_an_emoji_reads_as_the_replacement_character(http, toy_llm):
 
 
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses"])
-def test_half_an_emoji_is_answered_in_every_dialect(http, route):
+def test_half_an_emoji_is_answered_in_every_api(http, route):
     body = {"messages": [{"role": "user", "content": HALF}], "input": HALF, "instructions": HALF}
     body |= {"prompt": HALF} if route == "/v1/completions" else {}
     body |= {"stop": [HALF], "cache_salt": HALF, HALF: HALF, "max_tokens": 1, "max_output_tokens": 1}

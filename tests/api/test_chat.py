@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.api.dialects import TOOLS
+from tests.api.sdk_clients import TOOLS
 
 
 def ask(client, text, **fields):
@@ -12,7 +12,8 @@ def ask(client, text, **fields):
 
 def test_reasoning_comes_apart_from_the_answer(client):
     reply = ask(client, "Hello", extra_body={"return_token_ids": True, "unheard_of": 1, "top_k": None})
-    choice, usage = reply.choices[0], reply.usage
+    choice = reply.choices[0]
+    usage = reply.usage
     assert (choice.message.role, choice.finish_reason) == ("assistant", "stop")
     assert (choice.message.reasoning_content, choice.message.content) == ("A greeting.", "Hello! 🙂 你好")
     assert (usage.prompt_tokens, usage.completion_tokens) == (len(reply.prompt_token_ids), len(choice.token_ids))
@@ -30,7 +31,7 @@ def test_reasoning_comes_apart_from_the_answer(client):
     ],
     ids=str,
 )
-def test_the_stream_joins_into_the_whole_reply(client, fields):
+def test_the_stream_joins_into_the_whole_output(client, fields):
     fields = {"max_tokens": 60, "logprobs": True, "top_logprobs": 2} | fields
     whole = ask(client, "Count to 12.", **fields)
     *chunks, last = ask(client, "Count to 12.", stream=True, stream_options={"include_usage": True}, **fields)
@@ -42,7 +43,7 @@ def test_the_stream_joins_into_the_whole_reply(client, fields):
     assert len({chunk.id for chunk in chunks}) == 1
     for wanted in whole.choices:
         pieces = [choice for chunk in chunks for choice in chunk.choices if choice.index == wanted.index]
-        assert pieces[0].delta.role == "assistant" and pieces[0].logprobs.content  # nothing before the first token
+        assert pieces[0].delta.role == "assistant" and pieces[0].logprobs.content  # No empty chunk comes first.
         assert "".join(piece.delta.content or "" for piece in pieces) == wanted.message.content
         reasoning = "".join(getattr(piece.delta, "reasoning_content", "") for piece in pieces)
         assert reasoning == getattr(wanted.message, "reasoning_content", "")
@@ -96,19 +97,15 @@ def test_the_next_turn_hits_the_cache_under_its_own_salt(client):
         )
         return reply.choices[0].message, reply.usage, reply.usage.prompt_tokens_details.cached_tokens
 
-    opening, question = (
-        {"role": "user", "content": "The code is 48213. the cat"},
-        {"role": "user", "content": "What is the code?"},
-    )
+    opening = {"role": "user", "content": "The code is 48213. the cat"}
+    question = {"role": "user", "content": "What is the code?"}
     answer, usage, cached = turn([opening], "tenant")
     assert cached == 0
     answer_again, _, cached = turn([opening, answer, question], "tenant")
     assert (answer_again.content, cached) == ("It is 48213.", usage.total_tokens - 1)
     # A client that drops the reasoning still reuses all of the first message.
-    assert (
-        turn([opening, {"role": "assistant", "content": answer.content}, question], "tenant")[2]
-        == usage.prompt_tokens - 1
-    )
+    _, _, cached = turn([opening, {"role": "assistant", "content": answer.content}, question], "tenant")
+    assert cached == usage.prompt_tokens - 1
     assert turn([opening, answer, question], "stranger")[2] == 0
 
 
@@ -134,7 +131,7 @@ def test_enable_thinking_false_leaves_the_content_clean(client):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_an_opening_that_three_requests_share_is_reused(client, stream):
+def test_a_prefix_that_three_requests_share_is_cached(client, stream):
     def cached(ending):
         fields = dict(max_tokens=1, stream=stream, stream_options={"include_usage": True})
         reply = ask(client, "1" * 470 + ending * 60, extra_body={"cache_salt": f"opening {stream}"}, **fields)

@@ -30,7 +30,7 @@ def run(*arguments, text=""):
 
 @contextlib.contextmanager
 def serving(*arguments):
-    """A client for a server, and its process. It is stopped as Ctrl-C would, and must leave quietly."""
+    """Starts a server, and yields a client and the process. It is then stopped by SIGINT, and must exit cleanly."""
     with subprocess.Popen([HEADRACE, "serve", *arguments, "--port", "0"], stderr=subprocess.PIPE, text=True) as process:
         try:
             url = next(found[0] for line in process.stderr if (found := re.search(r"http://127\.0\.0\.1:\d+/v1", line)))
@@ -43,44 +43,44 @@ def serving(*arguments):
 def test_serving_a_real_model_by_its_hub_name():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     with serving(name, "--memory", "2GB", "--speculate", "off", "--no-prefix-cache") as (client, _):
-        asked = dict(
+        request = dict(
             model=name, messages=[{"role": "user", "content": "What is the capital of France?"}], temperature=0
         )
-        answer = client.chat.completions.create(**asked).choices[0].message.content
+        answer = client.chat.completions.create(**request).choices[0].message.content
         assert "Paris" in answer
-        chunks = client.chat.completions.create(**asked, stream=True)
+        chunks = client.chat.completions.create(**request, stream=True)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == answer
 
 
 def test_stopping_ends_streams_with_an_error_and_a_restart_resumes_from_disk(tmp_path):
-    flags, asked = (TOY, "--cache-dir", tmp_path), dict(model=str(TOY), prompt=random_tokens(500))
-    with ThreadPoolExecutor(1) as pool:
+    flags = (TOY, "--cache-dir", tmp_path)
+    request = dict(model=str(TOY), prompt=random_tokens(500))
+    with ThreadPoolExecutor(1) as executor:
         with serving(*flags) as (client, _):
             stream = client.completions.create(
-                **asked, max_tokens=900_000, stream=True, extra_body={"ignore_eos": True}
+                **request, max_tokens=900_000, stream=True, extra_body={"ignore_eos": True}
             )
             next(stream)
-            rest = pool.submit(list, stream)
+            rest = executor.submit(list, stream)
         with pytest.raises(openai.APIError, match="the engine has stopped"):
             rest.result()
     with serving(*flags) as (client, _):
-        assert client.completions.create(**asked).usage.prompt_tokens_details.cached_tokens >= 492
+        assert client.completions.create(**request).usage.prompt_tokens_details.cached_tokens >= 492
 
 
 def test_sigterm_lets_running_requests_end_and_takes_no_new_ones():
-    asked = dict(model=str(TOY), prompt=[1], max_tokens=900_000, extra_body={"ignore_eos": True})
+    request = dict(model=str(TOY), prompt=[1], max_tokens=900_000, extra_body={"ignore_eos": True})
     with serving(TOY, "--shutdown-timeout", "600") as (client, process):
-        block_table, short = (
-            client.completions.create(**asked | {"max_tokens": n}, stream=True) for n in (900_000, 2000)
-        )
+        endless = client.completions.create(**request, stream=True)
+        short = client.completions.create(**request | {"max_tokens": 2000}, stream=True)
         process.send_signal(signal.SIGTERM)
         eventually(
             lambda: httpx.get(str(client.base_url.join("/health")), trust_env=False).json() == {"status": "draining"}
         )
         with pytest.raises(openai.InternalServerError, match="the server is stopping"):
-            client.completions.create(**asked)
+            client.completions.create(**request)
         assert list(short)[-1].choices[0].finish_reason == "length"
-        block_table.close()
+        endless.close()
         assert process.wait(60) == 0
 
 
@@ -112,8 +112,8 @@ def test_a_stream_joins_into_the_whole(toy_llm):
 
 def test_threads_share_one_engine_and_two_engines_share_one_process(toy_llm):
     prompts = [random_tokens(30, seed) for seed in range(8)]
-    with LLM(TOY) as other, ThreadPoolExecutor(8) as pool:
-        outputs = pool.map(lambda llm, prompt: llm.generate(prompt, scored()), [toy_llm, other] * 4, prompts)
+    with LLM(TOY) as other, ThreadPoolExecutor(8) as executor:
+        outputs = executor.map(lambda llm, prompt: llm.generate(prompt, scored()), [toy_llm, other] * 4, prompts)
         assert list(outputs) == toy_llm.generate_batch(prompts, scored())
 
 
@@ -121,7 +121,7 @@ def test_closing_a_stream_cancels_it(toy_llm):
     stream = toy_llm.stream([1], ENDLESS)
     next(stream)
     stream.close()
-    toy_llm.generate([1], scored())  # orders are taken in turn, so the cancellation has been by now
+    toy_llm.generate([1], scored())  # The engine takes commands in order, so the abort has been handled by now.
     assert not toy_llm._service.engine.has_requests
 
 
@@ -133,7 +133,7 @@ def test_closing_the_model_fails_its_streams():
         list(stream)
 
 
-def test_python_callers_own_spellings(toy_llm):
+def test_python_callers_may_pass_none_and_numpy_values(toy_llm):
     loose = scored(
         min_tokens=None, presence_penalty=None, frequency_penalty=1, stop=None, logit_bias=None, seed=np.int64(1)
     )
@@ -149,7 +149,7 @@ def test_closing_the_model_frees_it():
     assert worker() is None
 
 
-def test_a_reply_is_clamped_to_the_room_left_and_a_prompt_is_never_cut():
+def test_a_output_is_clamped_to_the_room_left_and_a_prompt_is_never_cut():
     with LLM(TOY, max_model_len=20) as llm:
         assert len(llm.generate([1] * 15, ENDLESS).token_ids) == 5
         assert len(llm.generate([1] * 20, scored(max_tokens=0)).prompt_logprobs) == 19

@@ -31,9 +31,8 @@ def test_echo_scores_every_token_but_the_first(client, toy_llm, max_tokens, stre
     wanted = toy_llm.generate(prompt, scored(max_tokens=max_tokens))
     reply = complete(client, prompt, {"ignore_eos": True}, echo=True, logprobs=2, max_tokens=max_tokens, stream=stream)
     pieces = [chunk.choices[0].logprobs for chunk in (reply if stream else [reply])]
-    logprobs, tops = (
-        [x for piece in pieces for x in getattr(piece, name)] for name in ("token_logprobs", "top_logprobs")
-    )
+    logprobs = [logprob for piece in pieces for logprob in piece.token_logprobs]
+    tops = [top for piece in pieces for top in piece.top_logprobs]
     entries = wanted.prompt_logprobs + wanted.logprobs
     assert logprobs == [None, *(entry.logprob for entry in entries)]
     assert [top and max(top.values()) for top in tops] == [None, *(entry.top[0][1] for entry in entries)]
@@ -60,7 +59,7 @@ def test_prompt_logprobs_in_vllms_form(client):
     assert all({1, 2} <= {entry["rank"] for entry in position.values()} for position in others)
 
 
-def test_where_a_reply_ends(client):
+def test_where_a_output_ends(client):
     natural = complete(client, HELLO, max_tokens=50).choices[0].token_ids
 
     def ending(extra=None, **fields):
@@ -77,7 +76,6 @@ def test_where_a_reply_ends(client):
 def test_bias_and_penalties_change_the_choice_and_not_the_logprobs(client):
     forced = complete(client, HELLO, logit_bias={"70": 100}, max_tokens=3, logprobs=0).choices[0]
     assert forced.token_ids == [70] * 3 and forced.logprobs.token_logprobs[0] < -5
-    penalised = complete(client, HELLO, {"repetition_penalty": 100}, logit_bias={"70": 5}, frequency_penalty=2).choices[
-        0
-    ]
-    assert len(set(penalised.token_ids)) == len(penalised.token_ids)
+    response = complete(client, HELLO, {"repetition_penalty": 100}, logit_bias={"70": 5}, frequency_penalty=2)
+    penalized = response.choices[0]
+    assert len(set(penalized.token_ids)) == len(penalized.token_ids)

@@ -1,4 +1,4 @@
-"""`serve --config`, as far as the settings that it comes to."""
+"""Checks which settings `serve --config` arrives at. No model is started."""
 
 import contextlib
 from pathlib import Path
@@ -16,7 +16,7 @@ class StartedError(Exception):
 
 @pytest.fixture
 def settings(tmp_path, monkeypatch):
-    def start(model, options, name, tenancy, media_hosts):
+    def start(model, options, name, memory_context, media_hosts):
         raise StartedError(model, options, list(media_hosts))
 
     def read(text, *flags):

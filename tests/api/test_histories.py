@@ -1,4 +1,4 @@
-"""What each dialect's history becomes in the prompt, on released templates. No model runs."""
+"""Checks the prompt that each API's history renders to, with released chat templates. No model runs."""
 
 import json
 from functools import cache
@@ -26,7 +26,7 @@ SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type
 SCHEMA["properties"]["c"] = {"type": "array"}
 FUNCTIONS = [{"name": "add", "description": "Sums é", "parameters": SCHEMA}, {"name": "bare", "parameters": SCHEMA}]
 TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS]
-ASKED = {"role": "user", "content": "Add."}
+QUESTION = {"role": "user", "content": "Add."}
 
 
 def calling(reasoning, content, **calls):
@@ -40,11 +40,11 @@ def result(id, text):
 
 LOOP = [
     {"role": "system", "content": "Be brief."},
-    ASKED,
-    calling("First thought.", "", x={"a": 1, "b": ' é"\n'}, y={"c": [True], "d": None, "e": False}),
+    QUESTION,
+    calling("First reasoning_part.", "", x={"a": 1, "b": ' é"\n'}, y={"c": [True], "d": None, "e": False}),
     result("y", "seven"),
     result("x", "three"),
-    calling("Second thought.", "Once more.", z={}),
+    calling("Second reasoning_part.", "Once more.", z={}),
     result("z", "ten"),
 ]
 NEXT_TURN = [
@@ -53,7 +53,7 @@ NEXT_TURN = [
 ]
 
 
-# Each of these writes messages in transformers' form as a request of its dialect.
+# Each of these three functions writes messages in transformers' form as a request of its API.
 
 
 def as_chat(messages, **fields):
@@ -92,8 +92,8 @@ def as_responses(messages, **fields):
             )
             continue
         if message.get("reasoning_content"):
-            thought = {"type": "reasoning_text", "text": message["reasoning_content"]}
-            items.append({"type": "reasoning", "content": [thought]})
+            reasoning_part = {"type": "reasoning_text", "text": message["reasoning_content"]}
+            items.append({"type": "reasoning", "content": [reasoning_part]})
         if message["content"]:
             items.append({"role": message["role"], "content": message["content"]})
         for call in message.get("tool_calls", ()):
@@ -104,8 +104,8 @@ def as_responses(messages, **fields):
     )
 
 
-DIALECTS = as_chat, as_messages, as_responses
-each_dialect = pytest.mark.parametrize("dialect", DIALECTS)
+APIS = as_chat, as_messages, as_responses
+each_api = pytest.mark.parametrize("api", APIS)
 
 
 @pytest.fixture(scope="module")
@@ -139,7 +139,7 @@ def assert_in_order(text, *words):
 @pytest.mark.parametrize("name", released_names("glm", "qwen"))
 def test_a_tool_loop_on_every_released_template(prompt, name):
     for messages in (LOOP, LOOP + NEXT_TURN):
-        (ours,) = {prompt(dialect(messages), name) for dialect in DIALECTS}
+        (ours,) = {prompt(api(messages), name) for api in APIS}
         if "<tool_call>" in released_template(name):
             assert ours == by_transformers(name, messages)
         else:  # Transformers would leave out the tools and their calls.
@@ -151,8 +151,8 @@ def test_a_turn_as_each_released_template_writes_it_is_read_back(prompt, name):
     arguments = [{"a": 1, "b": ' é"\n'}, {"c": [True], "d": None, "e": False}]
     turn = calling("So.", "Well.", x=arguments[0], y=arguments[1])
     variables = {"enable_thinking": True}
-    opening = prompt(body := as_chat([ASKED], chat_template_kwargs=variables), name)
-    (whole,), _ = render_jinja_template([[ASKED, turn]], TOOLS, chat_template=released_template(name), **variables)
+    opening = prompt(body := as_chat([QUESTION], chat_template_kwargs=variables), name)
+    (whole,), _ = render_jinja_template([[QUESTION, turn]], TOOLS, chat_template=released_template(name), **variables)
     assert whole.startswith(opening)
     written = whole.removeprefix(opening).removesuffix("<|im_end|>\n")
     tool_call_format = detect_tool_call_format(released_template(name))
@@ -168,71 +168,77 @@ def test_a_turn_as_each_released_template_writes_it_is_read_back(prompt, name):
 @pytest.mark.parametrize("answered", ["fedcba", "fedcb", "fedcbb", "fedcbz"])
 def test_many_results_come_in_the_templates_own_order(prompt, name, answered):
     results = [result(id, f"result {index}") for index, id in enumerate(answered)]
-    messages = [ASKED, calling("So.", "", **{id: {} for id in "abcdef"}), *results]
+    messages = [QUESTION, calling("So.", "", **{id: {} for id in "abcdef"}), *results]
     assert prompt(as_chat(messages), name) == by_transformers(name, messages)
 
 
-@each_dialect
+@each_api
 @pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_6", "qwen3_8", "glm5_3_flash", "qwen3"])
-def test_a_system_message_after_a_result_leaves_the_earlier_prompt_as_it_was(prompt, dialect, name):
+def test_a_system_message_after_a_result_leaves_the_earlier_prompt_as_it_was(prompt, api, name):
     first = [*LOOP[:5], {"role": "system", "content": "Hurry."}]
     second = [*first, *LOOP[5:], {"role": "system", "content": "Stop."}]
-    assert prompt(dialect(second), name).startswith(prompt(dialect(first), name))
-    assert_in_order(prompt(dialect(second), name), "First thought.", "Hurry.", "Second thought.", "ten", "Stop.")
+    assert prompt(api(second), name).startswith(prompt(api(first), name))
+    assert_in_order(
+        prompt(api(second), name), "First reasoning_part.", "Hurry.", "Second reasoning_part.", "ten", "Stop."
+    )
 
 
 def test_claude_codes_reminder_does_not_end_the_tool_loop_but_the_users_words_do(prompt):
     def keeps_reasoning(text):
-        return "First thought." in prompt(as_messages([*LOOP, {"role": "user", "content": text}]), "qwen3_5_think")
+        return "First reasoning_part." in prompt(
+            as_messages([*LOOP, {"role": "user", "content": text}]), "qwen3_5_think"
+        )
 
     assert keeps_reasoning("<system-reminder>Hurry.</system-reminder>")
     assert not keeps_reasoning("Hurry.")
 
 
-@each_dialect
+@each_api
 @pytest.mark.parametrize("name", ["glm5_3_flash", "qwen3_5_think", "qwen3"])
-def test_think_tags_that_lead_an_assistants_message_are_its_reasoning(prompt, dialect, name):
-    messages = [ASKED, calling(None, "<think>\nSo.\n</think>\n\nWell.", x={}), result("x", "three")]
-    assert prompt(dialect(messages), name) == by_transformers(name, messages)
-    text = render_chat(dialect(messages).conversation(), ChatTemplate(TOY), TOKENIZER).text
+def test_think_tags_that_lead_an_assistants_message_are_its_reasoning(prompt, api, name):
+    messages = [QUESTION, calling(None, "<think>\nSo.\n</think>\n\nWell.", x={}), result("x", "three")]
+    assert prompt(api(messages), name) == by_transformers(name, messages)
+    text = render_chat(api(messages).conversation(), ChatTemplate(TOY), TOKENIZER).text
     assert TOKENIZER.escape_special_tokens("</think>") not in text
 
 
 @pytest.mark.parametrize(("role", "text"), [("user", "<think>a</think>b"), ("assistant", "a<think>b</think>c")])
 def test_think_tags_anywhere_else_stay_text(role, text):
-    conversation = as_chat([ASKED, {"role": role, "content": text}, ASKED]).conversation()
+    conversation = as_chat([QUESTION, {"role": role, "content": text}, QUESTION]).conversation()
     assert TOKENIZER.escape_special_tokens(text) in render_chat(conversation, ChatTemplate(TOY), TOKENIZER).text
 
 
-def test_the_reasoning_of_a_message_to_continue_is_kept_where_the_model_opens_its_own_thought(prompt):
-    body = as_chat([ASKED, NEXT_TURN[0]], continue_final_message=True)
+def test_the_reasoning_of_a_message_to_continue_is_kept_where_the_model_opens_its_own_reasoning(prompt):
+    body = as_chat([QUESTION, NEXT_TURN[0]], continue_final_message=True)
     assert prompt(body, "qwen3").endswith("assistant\n<think>\nThird.\n</think>\n\nTen.")
 
 
 @pytest.mark.parametrize(("effort", "own"), [("minimal", "low"), ("medium", "medium"), ("high", "xhigh")])
 def test_an_effort_that_a_template_writes_as_no_instruction(prompt, effort, own):
     bodies = [
-        as_chat([ASKED], reasoning_effort=effort),
-        as_messages([ASKED], output_config={"effort": effort}),
-        as_responses([ASKED], reasoning={"effort": effort}),
+        as_chat([QUESTION], reasoning_effort=effort),
+        as_messages([QUESTION], output_config={"effort": effort}),
+        as_responses([QUESTION], reasoning={"effort": effort}),
     ]
-    assert {prompt(body, "qwen3_8") for body in bodies} == {by_transformers("qwen3_8", [ASKED], reasoning_effort=own)}
+    assert {prompt(body, "qwen3_8") for body in bodies} == {
+        by_transformers("qwen3_8", [QUESTION], reasoning_effort=own)
+    }
 
 
-@each_dialect
+@each_api
 @pytest.mark.parametrize("variables", [{"reasoning_effort": "medium"}, {"enable_thinking": False}])
-def test_the_callers_template_variables_win(prompt, dialect, variables):
+def test_the_callers_template_variables_win(prompt, api, variables):
     efforts = dict(reasoning_effort="low", output_config={"effort": "low"}, reasoning={"effort": "low"})
-    body = dialect([ASKED], chat_template_kwargs=variables, thinking={"type": "enabled"}, **efforts)
-    assert prompt(body, "qwen3_8") == by_transformers("qwen3_8", [ASKED], **variables)
+    body = api([QUESTION], chat_template_kwargs=variables, thinking={"type": "enabled"}, **efforts)
+    assert prompt(body, "qwen3_8") == by_transformers("qwen3_8", [QUESTION], **variables)
 
 
 @pytest.mark.parametrize(
     ("kind", "thinks"), [("enabled", True), ("adaptive", True), ("disabled", False), (None, False)]
 )
 def test_thinking_on_a_template_that_is_off_by_default(prompt, kind, thinks):
-    ours = prompt(as_messages([ASKED], thinking={"type": kind}), "qwen3_5_nothink")
-    assert ours == by_transformers("qwen3_5_nothink", [ASKED], enable_thinking=thinks)
+    ours = prompt(as_messages([QUESTION], thinking={"type": kind}), "qwen3_5_nothink")
+    assert ours == by_transformers("qwen3_5_nothink", [QUESTION], enable_thinking=thinks)
 
 
 def messages_body(*turns, **fields):
@@ -247,8 +253,8 @@ def callable_names(body):
 @pytest.mark.parametrize("status", [{"is_error": True}, {"status": "failed"}])
 def test_the_model_is_told_that_a_call_failed(prompt, status):
     block = {"type": "tool_result", "tool_use_id": "x", "content": "no file"}
-    assert "Error: the tool call failed.\nno file" in prompt(messages_body(ASKED, ("user", [block | status])))
-    assert "Error" not in prompt(messages_body(ASKED, ("user", [block | {"is_error": False}])))
+    assert "Error: the tool call failed.\nno file" in prompt(messages_body(QUESTION, ("user", [block | status])))
+    assert "Error" not in prompt(messages_body(QUESTION, ("user", [block | {"is_error": False}])))
 
 
 def test_a_hosted_tools_call_and_result_divide_the_assistants_turn():
@@ -257,7 +263,7 @@ def test_a_hosted_tools_call_and_result_divide_the_assistants_turn():
         {"type": "web_search_tool_result", "tool_use_id": "x", "content": [{"title": "Cat", "encrypted_content": "?"}]},
         {"type": "text", "text": "They purr."},
     ]
-    _, call, found, answer, _ = messages_body(ASKED, ("assistant", blocks), ASKED).conversation().messages
+    _, call, found, answer, _ = messages_body(QUESTION, ("assistant", blocks), QUESTION).conversation().messages
     assert (call.tool_calls[0].name, found.role, found.tool_call_id) == ("web_search", "tool", "x")
     assert (found.content, answer.content) == (['{"content":[{"title":"Cat"}]}'], ["They purr."])
 
@@ -268,23 +274,23 @@ def test_tools_that_messages_add_and_remove_leave_the_prompts_opening_as_it_was(
         {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"name": "new"}}},
         {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "old"}},
     ]
-    body = messages_body(ASKED, ("system", changes), tools=tools)
+    body = messages_body(QUESTION, ("system", changes), tools=tools)
     assert callable_names(body) == ["new"]
-    opening = prompt(messages_body(ASKED, tools=tools)).removesuffix("<|assistant|><think>")
+    opening = prompt(messages_body(QUESTION, tools=tools)).removesuffix("<|assistant|><think>")
     assert_in_order(prompt(body), opening, '{"name": "new"}', "no longer call old")
     again = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "old"}}
-    assert callable_names(messages_body(ASKED, ("system", [*changes, again]), tools=tools)) == ["old", "new"]
+    assert callable_names(messages_body(QUESTION, ("system", [*changes, again]), tools=tools)) == ["old", "new"]
 
 
 def test_a_system_message_may_expire_or_set_the_effort(prompt):
     note = {"role": "system", "content": "Hurry.", "clear_at": "next_user_message", "output_config": {"effort": "low"}}
-    assert_in_order(prompt(messages_body(ASKED, note)), "Effort: Low", "Hurry.")
-    assert "Hurry." not in prompt(messages_body(ASKED, note, ("assistant", "Yes."), ASKED))
+    assert_in_order(prompt(messages_body(QUESTION, note)), "Effort: Low", "Hurry.")
+    assert "Hurry." not in prompt(messages_body(QUESTION, note, ("assistant", "Yes."), QUESTION))
 
 
 def test_a_compaction_stands_for_what_came_before_it():
     blocks = [{"type": "compaction", "content": "Summary."}, {"type": "text", "text": "Well."}]
-    messages = messages_body(("user", "Long ago."), ("assistant", blocks), ASKED).conversation().messages
+    messages = messages_body(("user", "Long ago."), ("assistant", blocks), QUESTION).conversation().messages
     assert [message.content for message in messages] == [["Summary."], ["Well."], ["Add."]]
 
 
@@ -293,7 +299,7 @@ def test_responses_items_change_the_tools_and_the_settings():
         return {"type": "configuration_update"} | fields
 
     def names(*items):
-        return callable_names(ResponsesBody.model_validate({"input": [ASKED, *items], "tools": tools}))
+        return callable_names(ResponsesBody.model_validate({"input": [QUESTION, *items], "tools": tools}))
 
     tools = [{"type": "namespace", "name": "n", "tools": [{"name": "a"}, {"name": "b"}]}, {"name": "c"}]
     off = update(tools={"remove": [{"type": "namespace", "name": "n"}]})
@@ -303,13 +309,13 @@ def test_responses_items_change_the_tools_and_the_settings():
     assert names(update(tools={"replace": [entry, {"definition": {"type": "shell"}}]})) == ["n__b", "shell"]
     assert names(off, {"type": "additional_tools", "tools": [{"name": "d"}]}) == ["c", "d"]
     settings = update(reasoning={"effort": "low"}, text={"format": {"type": "json_object"}})
-    body = ResponsesBody.model_validate({"input": [ASKED, settings], "reasoning": {"effort": "high"}})
-    assert body.conversation().reasoning_effort == "low" and body.sampling().structured_outputs.json_object
+    body = ResponsesBody.model_validate({"input": [QUESTION, settings], "reasoning": {"effort": "high"}})
+    assert body.conversation().reasoning_effort == "low" and body.sampling_params().structured_outputs.json_object
 
 
 def test_items_that_lack_an_id_or_a_type_or_are_new(prompt):
     items = [
-        ASKED,
+        QUESTION,
         {"id": "msg_1"},
         {"type": "function_call", "name": "add", "arguments": "{}"},
         {"type": "function_call_output", "output": "three"},
@@ -322,7 +328,7 @@ def test_items_that_lack_an_id_or_a_type_or_are_new(prompt):
 
 def test_chats_older_and_rarer_fields_reach_the_model(prompt):
     messages = [
-        ASKED,
+        QUESTION,
         {"role": "assistant", "refusal": "I cannot."},
         {"role": "assistant", "function_call": {"name": "add", "arguments": '{"a": 12}'}},
         {"role": "function", "name": "add", "content": "three"},
@@ -348,11 +354,11 @@ def test_an_attachment_that_cannot_be_read_is_refused_once_and_is_then_a_note(pr
     history = [{"role": "user", "content": [attachment]}]
     with pytest.raises(RequestError, match=r"(input_audio|PDF.*|input_file) is not supported"):
         body.model_validate({field: history}).conversation()
-    assert "[Left out" in prompt(body.model_validate({field: [*history, ASKED]}))
+    assert "[Left out" in prompt(body.model_validate({field: [*history, QUESTION]}))
 
 
 def test_json_with_too_many_numbers_to_write_quickly_is_refused(prompt, monkeypatch):
     monkeypatch.setattr("headrace.text.conversation.MAX_NUMBERS", 100)
     for numbers in ([0.5] * 101, [10**2000]):
         with pytest.raises(RequestError, match="at most 100 numbers"):
-            prompt(as_chat([ASKED, calling("", "", x={"a": numbers})]))
+            prompt(as_chat([QUESTION, calling("", "", x={"a": numbers})]))

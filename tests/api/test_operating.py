@@ -25,8 +25,8 @@ ENDLESS = {"prompt": [1], "max_tokens": 900_000, "ignore_eos": True, "stream": T
 
 
 @pytest.fixture(scope="module")
-def guarded():
-    """With a key, and room for two requests to wait."""
+def limited_server():
+    """A server that has an API key, and lets two requests wait."""
     service = LocalService(TOY, Options(), "toy")
     with (
         serve_in_thread(service, KEY, max_queued=2) as url,
@@ -36,19 +36,20 @@ def guarded():
 
 
 @contextlib.contextmanager
-def frozen(service, monkeypatch):
-    """The next step does not end until this does."""
-    thawed, run = threading.Event(), service.engine.worker.run
+def blocked_engine(service, monkeypatch):
+    """Blocks the engine's next step until this context is left."""
+    unblocked = threading.Event()
+    run = service.engine.worker.run
     with monkeypatch.context() as patch:
-        patch.setattr(service.engine.worker, "run", lambda plan: thawed.wait() and run(plan))
+        patch.setattr(service.engine.worker, "run", lambda plan: unblocked.wait() and run(plan))
         try:
             yield
         finally:
-            thawed.set()
+            unblocked.set()
 
 
-def test_the_key_is_taken_either_way_and_needed_everywhere_but_for_health_and_metrics(guarded):
-    _, url, _ = guarded
+def test_the_key_is_taken_either_way_and_needed_everywhere_but_for_health_and_metrics(limited_server):
+    _, url, _ = limited_server
     assert openai.OpenAI(base_url=f"{url}/v1", api_key=KEY).chat.completions.create(**HELLO).choices
     for spelling in ({"api_key": KEY}, {"auth_token": KEY}):
         assert anthropic.Anthropic(base_url=url, **spelling).messages.create(**HELLO).usage.output_tokens == 2
@@ -60,9 +61,9 @@ def test_the_key_is_taken_either_way_and_needed_everywhere_but_for_health_and_me
         assert {stranger.get(path).status_code for path in ("/health", "/metrics", "/docs", "/openapi.json")} == {200}
 
 
-def test_a_full_queue_answers_429_and_then_recovers(guarded, monkeypatch):
-    service, _, http = guarded
-    with frozen(service, monkeypatch), contextlib.ExitStack() as streams:
+def test_a_full_queue_answers_429_and_then_recovers(limited_server, monkeypatch):
+    service, _, http = limited_server
+    with blocked_engine(service, monkeypatch), contextlib.ExitStack() as streams:
         statuses = [streams.enter_context(http.stream("POST", "/v1/completions", json=ENDLESS)).status_code]
         eventually(lambda: service.num_waiting(1) == 0)
         statuses += [
@@ -74,17 +75,17 @@ def test_a_full_queue_answers_429_and_then_recovers(guarded, monkeypatch):
     eventually(lambda: http.post("/v1/messages", json=HELLO).status_code == 200)
 
 
-def test_bodies_that_are_held_together_are_bounded(guarded, monkeypatch):
-    _, _, http = guarded
+def test_bodies_that_are_held_together_are_bounded(limited_server, monkeypatch):
+    _, _, http = limited_server
     monkeypatch.setattr("headrace.api.admission.MAX_HELD_BYTES", 1000)
     padded = {"padding": "x" * 2000}
-    eventually(lambda: http.post("/v1/messages", json=HELLO | padded).status_code == 200)  # one alone always fits
+    eventually(lambda: http.post("/v1/messages", json=HELLO | padded).status_code == 200)  # One alone always fits.
     with http.stream("POST", "/v1/completions", json=ENDLESS | padded):
         assert http.post("/v1/messages", json=HELLO).status_code == 429
 
 
-def test_health_tells_ready_busy_and_stuck_apart(guarded, monkeypatch):
-    service, _, http = guarded
+def test_health_tells_ready_busy_and_stuck_apart(limited_server, monkeypatch):
+    service, _, http = limited_server
 
     def health():
         response = http.get("/health")
@@ -93,7 +94,7 @@ def test_health_tells_ready_busy_and_stuck_apart(guarded, monkeypatch):
     eventually(lambda: health() == (200, "ready"))
     with http.stream("POST", "/v1/completions", json=ENDLESS):
         eventually(lambda: health() == (200, "busy"))
-        with frozen(service, monkeypatch):
+        with blocked_engine(service, monkeypatch):
             monkeypatch.setattr("headrace.engine.thread.STUCK_SECONDS", 0)
             monkeypatch.setattr(service.thread, "_longest_step", 0.01)
             eventually(lambda: health() == (503, "stuck"))
@@ -122,7 +123,8 @@ def test_a_client_that_stalls_is_dropped(monkeypatch):
         return connection
 
     monkeypatch.setattr("headrace.api.http.CLIENT_TIMEOUT_SECONDS", 0.5)
-    service, body = LocalService(TOY, Options()), json.dumps(ENDLESS | {"logprobs": 20})
+    service = LocalService(TOY, Options())
+    body = json.dumps(ENDLESS | {"logprobs": 20})
     with serve_in_thread(service) as url, sent("{", 100) as half_a_body, sent(body, len(body)):
         assert b" 408 " in half_a_body.recv(100)
         eventually(lambda: counter(service.metrics.registry, "vllm:request_success_total", finished_reason="abort"))
@@ -141,9 +143,8 @@ def test_logs_hold_nothing_that_a_caller_wrote(http, caplog):
 
 def test_the_openapi_page_describes_every_body(http):
     document = http.get("/openapi.json").json()
-    reference = document["paths"]["/v1/messages"]["post"]["requestBody"]["content"]["application/json"]["schema"][
-        "$ref"
-    ]
+    request_body = document["paths"]["/v1/messages"]["post"]["requestBody"]
+    reference = request_body["content"]["application/json"]["schema"]["$ref"]
     assert "stop_sequences" in document["components"]["schemas"][reference.rpartition("/")[2]]["properties"]
     assert all("requestBody" in path["post"] for path in document["paths"].values() if "post" in path)
 
@@ -155,8 +156,5 @@ def test_the_tokenizers_routes(http, client):
     asked = client.chat.completions.create(**HELLO, extra_body={"return_token_ids": True})
     assert http.post("/tokenize", json=HELLO).json()["tokens"] == asked.prompt_token_ids
     assert http.get("/tokenizer_info").json()["eos_token"] == "<|endoftext|>"
-    assert (
-        http.post("/detokenize", json={"tokens": [512]}).status_code
-        == http.post("/tokenize", json={}).status_code
-        == 400
-    )
+    assert http.post("/detokenize", json={"tokens": [512]}).status_code == 400
+    assert http.post("/tokenize", json={}).status_code == 400

@@ -45,8 +45,8 @@ def test_a_limit_of_minus_one_is_no_limit(http, name):
 
 
 def test_a_limit_of_minus_one_lifts_the_default_of_completions(http):
-    (choice,) = choices(http, COMPLETIONS, prompt="a", max_tokens=-1, min_tokens=20, logit_bias={"70": 50},
-                        stop_token_ids=[70], return_token_ids=True)  # fmt: skip
+    stop_after_20 = dict(min_tokens=20, logit_bias={"70": 50}, stop_token_ids=[70])
+    (choice,) = choices(http, COMPLETIONS, prompt="a", max_tokens=-1, return_token_ids=True, **stop_after_20)
     assert len(choice["token_ids"]) == 21
     assert SamplingParams(max_tokens=-1).max_tokens is None
     with pytest.raises(RequestError, match="max_tokens"):
@@ -99,12 +99,27 @@ def test_llama_cpps_limits_hold_in_a_chat(http):
 
 def test_llama_cpps_default_settings_change_nothing(http):
     defaults = {
-        "dynatemp_range": 0.0, "dynatemp_exponent": 1.0, "typical_p": 1.0, "top_n_sigma": -1.0, "xtc_probability": 0.0,
-        "xtc_threshold": 0.1, "repeat_last_n": 64, "repeat_penalty": 1.0, "dry_multiplier": 0.0, "dry_base": 1.75,
-        "mirostat": 0, "mirostat_tau": 5.0, "n_probs": 0, "min_keep": 0, "grammar": "", "logit_bias": [], "lora": [],
+        "dynatemp_range": 0.0,
+        "dynatemp_exponent": 1.0,
+        "typical_p": 1.0,
+        "top_n_sigma": -1.0,
+        "xtc_probability": 0.0,
+        "xtc_threshold": 0.1,
+        "repeat_last_n": 64,
+        "repeat_penalty": 1.0,
+        "dry_multiplier": 0.0,
+        "dry_base": 1.75,
+        "mirostat": 0,
+        "mirostat_tau": 5.0,
+        "n_probs": 0,
+        "min_keep": 0,
+        "grammar": "",
+        "logit_bias": [],
+        "lora": [],
         "samplers": ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"],
-        "cache_prompt": True, "reasoning_format": "auto",
-    }  # fmt: skip
+        "cache_prompt": True,
+        "reasoning_format": "auto",
+    }
     assert sampled(http, seed=1, **defaults) == sampled(http, seed=1)
 
 
@@ -162,10 +177,12 @@ def test_choices_share_their_large_fields(service, monkeypatch):
     fields = {"logit_bias": dict.fromkeys(range(512), 1), "stop_token_ids": list(range(400)), "min_tokens": 1}
     body = CompletionBody(prompt="a", n=3, seed=1, repetition_penalty=2, **fields)
     prompt = service.input_processor.process_prompt("a")
-    service.start([GenerationJob(prompt, params) for params in body.choices()], print)
-    drawers = [SamplingState(request) for request in requests]
-    draws = [sampling_state.metadata() for sampling_state in drawers]
+    service.start([GenerationJob(prompt, params) for params in body.params_per_choice()], print)
+    sampling_states = [SamplingState(request) for request in requests]
+    metadata = [sampling_state.metadata() for sampling_state in sampling_states]
     assert len({id(request.params.logit_bias) for request in requests}) == 1
     assert len({id(request.stop_tokens) for request in requests}) == 1
-    assert len({id(draw.offsets.values) for draw in draws}) == len({id(draw.penalised) for draw in draws}) == 1
-    assert dict(draws[0].offsets) == fields["logit_bias"] | dict.fromkeys(requests[0].stop_tokens, -math.inf)
+    assert (
+        len({id(entry.offsets.values) for entry in metadata}) == len({id(entry.penalised) for entry in metadata}) == 1
+    )
+    assert dict(metadata[0].offsets) == fields["logit_bias"] | dict.fromkeys(requests[0].stop_tokens, -math.inf)

@@ -1,4 +1,4 @@
-"""What Codex needs of /v1/responses, beyond what every dialect has."""
+"""Tests of /v1/responses that go beyond test_every_api.py. Most are behaviour that Codex relies on."""
 
 import openai
 import pytest
@@ -6,7 +6,7 @@ from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from standins.scripts import scripted
-from tests.api.dialects import TOOLS
+from tests.api.sdk_clients import TOOLS
 from tests.api.support import typed_events
 
 ROUTE = "/v1/responses"
@@ -24,7 +24,8 @@ def test_every_event_is_as_the_sdk_declares_it_and_ids_never_change(http, text):
         TypeAdapter(ResponseStreamEvent).validate_python(event)
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     assert (events[0]["type"], events[-1]["type"]) == ("response.created", "response.completed")
-    added, done = ([e["item"] for e in events if e["type"] == f"response.output_item.{x}"] for x in ("added", "done"))
+    added = [event["item"] for event in events if event["type"] == "response.output_item.added"]
+    done = [event["item"] for event in events if event["type"] == "response.output_item.done"]
     assert done == events[-1]["response"]["output"] and len({item["id"] for item in done}) == len(done) > 1
     assert [(item["id"], item.get("call_id")) for item in added] == [(item["id"], item.get("call_id")) for item in done]
     assert all(event["item_id"] == done[event["output_index"]]["id"] for event in events if "item_id" in event)
@@ -45,7 +46,8 @@ def test_overflow_is_an_event_in_a_stream_and_otherwise_a_400(http, client):
 
 
 def test_instructions_and_developer_messages_all_reach_the_model(client, service):
-    seen, said = [], [("developer", "one"), ("developer", "two"), ("user", "three")]
+    seen = []
+    said = [("developer", "one"), ("developer", "two"), ("user", "three")]
     with scripted(
         service, lambda conversation: seen.append(service.input_processor.process_chat(conversation).tokens) or ""
     ):
@@ -55,7 +57,8 @@ def test_instructions_and_developer_messages_all_reach_the_model(client, service
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_namespaced_and_custom_tools_are_called_and_hosted_ones_skipped(client, service, stream):
-    patch, offered = '*** Begin Patch\n+ "x"\n', []
+    patch = '*** Begin Patch\n+ "x"\n'
+    offered = []
     tools = [
         {"type": "web_search"},
         {"type": "namespace", "name": "sums", "description": "", "tools": [OFFERED[1]]},
@@ -73,7 +76,9 @@ def test_namespaced_and_custom_tools_are_called_and_hosted_ones_skipped(client, 
             reply = client.responses.create(model="toy", input=items, tools=tools, stream=stream)
             return list(reply)[-1].response if stream else reply
 
-    add, custom = (first := respond(opening := [{"role": "user", "content": f"Go {stream}"}])).output
+    opening = [{"role": "user", "content": f"Go {stream}"}]
+    first = respond(opening)
+    add, custom = first.output
     assert [each.name for each in offered[0]] == ["apply_patch", "sums__add"]
     assert (add.namespace, add.name, add.arguments) == ("sums", "add", '{"a": 1}')
     assert (custom.type, custom.input) == ("custom_tool_call", patch)

@@ -26,11 +26,11 @@ from standins import TOY
 
 TOKENIZER = Tokenizer(TOY)
 TEMPLATE = ChatTemplate(TOY)
-ASKED = {"role": "user", "content": "?"}
+QUESTION = {"role": "user", "content": "?"}
 
 
 def examples(annotation, is_full):
-    """Values of a type, among which every member of every union within it occurs. Full ones have optional fields."""
+    """Returns values of a type that cover every member of every union in it. `is_full` adds the optional fields."""
     origin = typing.get_origin(annotation)
     arguments = typing.get_args(annotation)
     if origin in (Required, typing.Annotated):
@@ -54,7 +54,7 @@ def examples(annotation, is_full):
 
 
 def kind_of(item):
-    """The type of an item, or of a message's one block."""
+    """Returns the type of an item, or of a message's first block."""
     content = item.get("content")
     if "role" in item and isinstance(content, list) and content:
         return content[0]["type"]
@@ -79,12 +79,12 @@ def kind_of(item):
 )
 def test_every_item_of_a_history_is_taken_and_reaches_the_model(body, field, union, without_content):
     for item in examples(union, is_full=False):
-        assert body.model_validate({field: [ASKED, item, ASKED]}).conversation().messages
+        assert body.model_validate({field: [QUESTION, item, QUESTION]}).conversation().messages
     kinds = set()
     shown = set()
     for item in examples(union, is_full=True):
         kinds.add(kind_of(item))
-        conversation = body.model_validate({field: [ASKED, item, ASKED]}).conversation()
+        conversation = body.model_validate({field: [QUESTION, item, QUESTION]}).conversation()
         if kind_of(item) not in shown:
             text = render_chat(conversation, TEMPLATE, TOKENIZER).text
             if any(sign in text for sign in ("word", "[Left out", "<|image|>", "<tool_call>", "<tool_response>")):
@@ -124,7 +124,7 @@ def test_every_tool_is_offered_or_hosted_or_refused_by_name(body, field, union, 
         if tool.get("execution") == "server":
             continue
         try:
-            tools = body.model_validate({field: [ASKED], "tools": [tool]}).conversation().callable_tools
+            tools = body.model_validate({field: [QUESTION], "tools": [tool]}).conversation().callable_tools
         except (RequestError, ValidationError) as error:
             assert f"the type {tool['type']} is not supported" in str(error)
             found_refused.add(kind)

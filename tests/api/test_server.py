@@ -15,7 +15,8 @@ from headrace.api.responses.bodies import ResponsesBody
 from tests.api.support import eventually, metric
 from tests.support import random_tokens
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
 VALID = {
     "messages": [{"role": "user", "content": "Hello"}],
     "prompt": "Hello",
@@ -40,7 +41,9 @@ def test_metrics_count_tokens(http):
     before = [metric(http, name) for name in names]
     http.post(COMPLETIONS, json={"prompt": [1, 2, 3], "max_tokens": 7, "ignore_eos": True})
     assert [metric(http, name) - start for name, start in zip(names, before, strict=True)] == [3, 7, 1]
-    assert metric(http, "headrace:cache_bytes_per_token", rank="0") == 3 * 2 * (128 + 64 / 4)  # with the draft layer
+    assert metric(http, "headrace:cache_bytes_per_token", rank="0") == 3 * 2 * (
+        128 + 64 / 4
+    )  # It counts the MTP layer.
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -107,7 +110,7 @@ def test_a_body_saved_by_an_editor_and_posted_without_a_type(http):
 def test_a_body_past_the_limit(http, monkeypatch):
     monkeypatch.setattr("headrace.api.http.MAX_BODY_BYTES", 100)
     assert http.post(CHAT, content=b" " * 101).status_code == 413
-    assert http.post(CHAT, content=iter([b" " * 60] * 2)).status_code == 413  # with no Content-Length
+    assert http.post(CHAT, content=iter([b" " * 60] * 2)).status_code == 413  # This has no Content-Length.
 
 
 BODIES = ChatBody, CompletionBody, MessagesBody, ResponsesBody

@@ -25,40 +25,38 @@ from standins import TOY
 
 TOKENIZER = Tokenizer(TOY)
 END = TOKENIZER.token_id("<|user|>")
-GUIDES = StructuredOutputManager(TOKENIZER, 512, {END})
-SPELLINGS = {token: TOKENIZER.token_bytes(token) for token in range(512) if token != END}
+MANAGER = StructuredOutputManager(TOKENIZER, 512, {END})
+TOKEN_BYTES = {token: TOKENIZER.token_bytes(token) for token in range(512) if token != END}
 
 
-def rules(conversation=None, format=HERMES, structured_output_manager=GUIDES, **form):
+def grammar_spec(conversation=None, format=HERMES, manager=MANAGER, **form):
     grammars = candidate_grammars(StructuredOutputs(**form) if form else None, conversation, format, TOKENIZER)
-    assert structured_output_manager.choose(grammars) == grammars[0]
-    return GrammarSpec(grammars[0], None, False, False)
+    assert manager.first_valid_grammar(grammars) == grammars[0]
+    return GrammarSpec(grammars[0], budget=None, is_chat=False, thinking=False)
 
 
-def allowed(grammar_matcher):
-    return np.flatnonzero(
-        np.unpackbits(np.frombuffer(grammar_matcher.allowed(()), np.uint8), bitorder="little")
-    ).tolist()
+def allowed(matcher):
+    return np.flatnonzero(np.unpackbits(np.frombuffer(matcher.allowed(()), np.uint8), bitorder="little")).tolist()
 
 
-def accepts(rules, text, structured_output_manager=GUIDES):
-    grammar_matcher = StructuredOutputMatcher(structured_output_manager, rules)
+def accepts(spec, text, manager=MANAGER):
+    matcher = StructuredOutputMatcher(manager, spec)
     rest = text.encode()
     while rest:
         fitting = [
-            token for token in allowed(grammar_matcher) if SPELLINGS.get(token) and rest.startswith(SPELLINGS[token])
+            token for token in allowed(matcher) if TOKEN_BYTES.get(token) and rest.startswith(TOKEN_BYTES[token])
         ]
         if not fitting:
             return False
-        token = max(fitting, key=lambda token: len(SPELLINGS[token]))
-        grammar_matcher.note(token)
-        rest = rest[len(SPELLINGS[token]) :]
-    may_end = END in allowed(grammar_matcher)
-    grammar_matcher.note(END)
-    return may_end and not grammar_matcher.failure
+        token = max(fitting, key=lambda token: len(TOKEN_BYTES[token]))
+        matcher.note(token)
+        rest = rest[len(TOKEN_BYTES[token]) :]
+    may_end = END in allowed(matcher)
+    matcher.note(END)
+    return may_end and not matcher.failure
 
 
-class Colour(enum.Enum):
+class Color(enum.Enum):
     RED = "red"
     BLUE = "blue"
 
@@ -67,7 +65,7 @@ ID4 = "9f1c2d3e-1111-4222-8333-abcdefabcdef"
 # A type, a value that pydantic takes, and one that the grammar must forbid.
 TYPES = {
     "numbers": (set[int], [3, 1], ["a"]),
-    "colours": (frozenset[Colour], ["blue", "red"], ["red", "red"]),
+    "colours": (frozenset[Color], ["blue", "red"], ["red", "red"]),
     "path": (pathlib.Path, "a/b", 1),
     "id": (pydantic.UUID4, ID4, ID4.replace("-4", "-1")),
     "bytes": (bytes, "a", 1),
@@ -78,7 +76,7 @@ TYPES = {
     "day": (datetime.date, "2020-02-03", "2020-13-03"),
     "address": (pydantic.IPvAnyAddress, "fe80::1", "1::2::3"),
     "network": (ipaddress.IPv4Network, "10.0.0.0/8", "10.0.0.0/33"),
-    "by_colour": (dict[Colour, int], {"blue": 1}, {"green": 1}),
+    "by_colour": (dict[Color, int], {"blue": 1}, {"green": 1}),
     "by_name": (dict[Literal["x", "y"], int], {"x": 1, "y": 2}, {"x": "a"}),
     "by_id": (dict[uuid.UUID, int], {ID4: 1}, {"a": 1}),
 }
@@ -86,7 +84,7 @@ TYPES = {
 
 def check_fields(schema, cases):
     """All the fields are in one schema, so that there is only one grammar to compile."""
-    form = rules(json=schema)
+    form = grammar_spec(json=schema)
     for name, (right, wrong) in cases.items():
         assert accepts(form, json.dumps({name: right})), name
         assert not accepts(form, json.dumps({name: wrong})), name
@@ -144,7 +142,7 @@ ws   ::= | " "
     ids=["nested", "escapes"],
 )
 def test_gbnf(grammar, right, wrong):
-    form = rules(grammar=grammar)
+    form = grammar_spec(grammar=grammar)
     assert [accepts(form, text) for text in right + wrong] == [True] * len(right) + [False] * len(wrong)
 
 
@@ -166,11 +164,11 @@ def test_gbnf(grammar, right, wrong):
 )
 def test_a_wrong_or_costly_grammar_is_refused_up_front(form, cause):
     with pytest.raises(RequestError, match=cause):
-        rules(**form)
+        grammar_spec(**form)
 
 
 def test_thousands_of_choices():
-    form = rules(choice=["", *(f"label {number}" for number in range(3000))])
+    form = grammar_spec(choice=["", *(f"label {number}" for number in range(3000))])
     assert [accepts(form, text) for text in ("", "label 29", "label 2999", "label 3000")] == [True, True, True, False]
 
 
@@ -186,15 +184,15 @@ def test_thousands_of_choices():
 def test_the_most_tools_with_a_required_call(format, call):
     schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
     tools = [Tool(f"f{number}", "", schema) for number in range(2048)]
-    form = rules(Conversation([Message("user", ["a"])], tools, "required"), format)
+    form = grammar_spec(Conversation([Message("user", ["a"])], tools, "required"), format)
     assert accepts(form, call)
     assert not accepts(form, call.replace("2047", "2048"))
 
 
-def test_one_reply_that_exhausts_the_lexer_does_not_fail_the_others():
-    """Only a long opening leads to the costly part, so the trial does not meet it."""
-    form = rules(regex="(x{1,9}|y[yz]{400}w?((a{1000}){1000}){1000})")
-    bystander = StructuredOutputMatcher(GUIDES, form)
+def test_one_output_that_exhausts_the_lexer_does_not_fail_the_others():
+    """Only a long opening leads to the costly part, so validation does not reach it."""
+    form = grammar_spec(regex="(x{1,9}|y[yz]{400}w?((a{1000}){1000}){1000})")
+    bystander = StructuredOutputMatcher(MANAGER, form)
     (x,) = TOKENIZER.encode("x")
     assert x in allowed(bystander)
     bystander.note(x)

@@ -22,9 +22,9 @@ CHAT = [
     {"role": "assistant", "content": "Hi.", "reasoning_content": "A greeting."},
     {"role": "user", "content": "And?"},
 ]
-HOSTILE = st.lists(st.sampled_from(["<|user|>", "</think>", "[gMASK]", "<", "|user|>", " a", "你", "{{ 1 }}"])).map(
-    "".join
-)
+TEXT_WITH_TAGS = st.lists(
+    st.sampled_from(["<|user|>", "</think>", "[gMASK]", "<", "|user|>", " a", "你", "{{ 1 }}"])
+).map("".join)
 
 
 def prompt(messages, template=TEMPLATE, tokenizer=TOKENIZER, **variables):
@@ -47,15 +47,16 @@ def test_tokens_give_back_the_bytes_of_their_text(text):
     assert b"".join(map(TOKENIZER.token_bytes, TOKENIZER.encode(text))) == text.encode()
 
 
-@given(text=HOSTILE, role=st.sampled_from(["system", "user", "tool"]))
-def test_markers_in_a_message_stay_text(text, role):
-    tokens, clean = prompt([{"role": role, "content": text}]), prompt([{"role": role, "content": ""}])
-    first_marker = TOKENIZER.token_id("<|endoftext|>")
-    assert [t for t in tokens if t >= first_marker] == [t for t in clean if t >= first_marker]
+@given(text=TEXT_WITH_TAGS, role=st.sampled_from(["system", "user", "tool"]))
+def test_special_tokens_in_a_message_stay_text(text, role):
+    tokens = prompt([{"role": role, "content": text}])
+    clean = prompt([{"role": role, "content": ""}])
+    first_special = TOKENIZER.token_id("<|endoftext|>")
+    assert [t for t in tokens if t >= first_special] == [t for t in clean if t >= first_special]
     assert text in TOKENIZER.decode(tokens)
 
 
-def test_a_raw_prompt_keeps_its_markers():
+def test_a_raw_prompt_keeps_its_special_tokens():
     assert TOKENIZER.encode("<|user|>") == [TOKENIZER.token_id("<|user|>")]
 
 

@@ -38,7 +38,8 @@ def rendered(tmp_path):
     def rendered(name, messages, **fields):
         folder = toy_with_template(name, tmp_path)
         conversation = ChatFields.model_validate({"messages": messages} | fields).conversation()
-        result = render_chat(conversation, ChatTemplate(folder), tokenizer := Tokenizer(folder))
+        tokenizer = Tokenizer(folder)
+        result = render_chat(conversation, ChatTemplate(folder), tokenizer)
         return tokenizer.decode(tokenizer.encode(result.text)), result.media
 
     return rendered

@@ -88,11 +88,14 @@ def test_a_byte_that_the_vocabulary_lacks_before_a_long_run(smollm, small_window
 
 
 @pytest.mark.parametrize("kind", ["threes", "trimmed"])
-def test_markers_stay_text_across_windows(tmp_path, small_windows, kind):
+def test_special_tokens_stay_text_across_windows(tmp_path, small_windows, kind):
     ours = Tokenizer(trained(kind, tmp_path))
-    without_marker = Backend.from_str((tmp_path / "tokenizer.json").read_text().replace("<|user|>", "<|gone|>"))
+    without_special_token = Backend.from_str((tmp_path / "tokenizer.json").read_text().replace("<|user|>", "<|gone|>"))
     text = "a" + "<|user|>" * 1000 + sample_text(1, 10_000)
-    assert ours.encode(ours.escape_special_tokens(text)) == without_marker.encode(text, add_special_tokens=False).ids
+    assert (
+        ours.encode(ours.escape_special_tokens(text))
+        == without_special_token.encode(text, add_special_tokens=False).ids
+    )
 
 
 def test_no_call_of_the_library_gets_more_than_a_window(monkeypatch):

@@ -1,4 +1,7 @@
-"""What every request passes first: the API key, the bounds on waiting work, and a line in the log."""
+"""The middleware that admits HTTP requests: it checks the API key, limits the waiting work, and writes the access log.
+
+This decides only whether a request enters the server. The scheduler decides when it runs.
+"""
 
 import hmac
 import logging
@@ -19,109 +22,136 @@ from headrace.service.service import Service
 
 log = logging.getLogger(__name__)
 
-MAX_HELD_BYTES = 2_000_000_000  # of the bodies and the pixels of all requests together
-SPARE_CONNECTIONS = 16  # No request for a reply may hold these, so that /health can always be reached.
-OPEN_PATHS = ("/health", "/metrics", "/docs", "/openapi.json")
+MAX_HELD_BYTES = 2_000_000_000  # The limit on the bodies and decoded images of all open requests together.
+SPARE_CONNECTIONS = 16  # Generation requests may not take these connections, so that /health can always be reached.
+OPEN_PATHS = ("/health", "/metrics", "/docs", "/openapi.json")  # These need no API key, and are not logged.
 
 
 @dataclass(eq=False)
 class RequestContext:
-    """One POST, for as long as it is in the server."""
+    """The bookkeeping for one HTTP request. The handler of a POST finds it in `scope["request_context"]`."""
 
-    gate: "AdmissionControl"
-    held: int = 0
-    has_body: bool = False  # Until all of it has come, the request holds no place in the queue.
-    unfinished: Callable[[], int] = lambda: 1  # of its replies
-    summary: Callable[[], str] = str  # for the log, so with nothing that the caller wrote
+    admission: "AdmissionControl"
+    held_bytes: int = 0
+    has_body: bool = False  # A request counts towards the queue's limit only once all of its body has arrived.
+    # The handler replaces these two once it has made its jobs.
+    num_unfinished_jobs: Callable[[], int] = lambda: 1
+    log_summary: Callable[[], str] = lambda: ""  # This goes into the log, so it must hold none of the caller's text.
 
-    def hold(self, size: int) -> None:
-        self.held += size
-        self.gate.held += size
-        if self.gate.held > max(MAX_HELD_BYTES, self.held):
+    def hold(self, num_bytes: int) -> None:
+        """Counts memory against MAX_HELD_BYTES until the request ends. A request that is alone always fits."""
+        self.held_bytes += num_bytes
+        self.admission.held_bytes += num_bytes
+        if self.admission.held_bytes > max(MAX_HELD_BYTES, self.held_bytes):
             allowed = format_size(MAX_HELD_BYTES)
-            raise OverloadError(f"other requests' bodies and pictures fill the {allowed} that are allowed")
+            raise OverloadError(f"other requests' bodies and images fill the {allowed} that are allowed")
 
 
 class AdmissionControl:
-    """Used only on the event loop."""
+    """Tracks the open requests, and rejects new ones past the limits. It runs on the event loop, so has no lock."""
 
     def __init__(self, service: Service, api_key: str | None, max_queued: int) -> None:
-        self._service, self._key, self._max_queued = service, api_key and api_key.encode(), max_queued
-        self.tickets: set[RequestContext] = set()
-        self.held, self.is_draining = 0, False
-        labels, registry = ["method", "handler", "status"], service.metrics.registry
-        self._answered = Counter("http_requests", "HTTP requests answered", labels, registry=registry)
-        for name, text, read in (
-            ("headrace:open_requests", "POST requests in the server, at any stage", lambda: len(self.tickets)),
-            ("headrace:held_request_bytes", "Their bodies and pixels", lambda: self.held),
-        ):
-            Gauge(name, text, ["model_name"], registry=registry).labels(service.metrics.model_name).set_function(read)
+        self._service = service
+        self._api_key = api_key.encode() if api_key else None
+        self._max_queued = max_queued
+        self.open_requests: set[RequestContext] = set()
+        self.held_bytes = 0
+        self.is_draining = False
+        self._requests_total = Counter(
+            "http_requests",
+            "HTTP requests answered",
+            labelnames=["method", "handler", "status"],
+            registry=service.metrics.registry,
+        )
+        self._add_gauge(
+            "headrace:open_requests", "POST requests in the server, at any stage", lambda: len(self.open_requests)
+        )
+        self._add_gauge(
+            "headrace:held_request_bytes", "Bytes of the bodies and images of open requests", lambda: self.held_bytes
+        )
 
     @property
     def has_key(self) -> bool:
-        return bool(self._key)
+        return self._api_key is not None
 
-    def around(self, app: ASGIApp) -> ASGIApp:
-        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+    def middleware(self, app: ASGIApp) -> ASGIApp:
+        async def admitting_app(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] == "http" and scope["path"] not in OPEN_PATHS:
                 await self._serve(app, scope, receive, send)
             else:
                 await app(scope, receive, send)
 
-        return guarded
+        return admitting_app
+
+    def _add_gauge(self, name: str, description: str, read: Callable[[], int]) -> None:
+        metrics = self._service.metrics
+        gauge = Gauge(name, description, labelnames=["model_name"], registry=metrics.registry)
+        gauge.labels(metrics.model_name).set_function(read)
 
     async def _serve(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-        ticket, status, started = RequestContext(self), 500, time.monotonic()
+        context = RequestContext(self)
+        status = 500
+        start = time.monotonic()
 
-        async def take() -> Message:
+        async def receive_and_count() -> Message:
             message = await receive()
             if body := message.get("body"):
-                ticket.hold(len(body))
+                context.hold(len(body))
             if message["type"] == "http.request" and not message.get("more_body"):
-                self._check_room()
-                ticket.has_body = True
+                self._check_capacity()  # The queue may have filled up while the body was arriving.
+                context.has_body = True
             return message
 
-        async def give(message: Message) -> None:
+        async def send_and_record_status(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             await send(message)
 
         try:
-            self._admit(scope, ticket)
-            await app(scope, take, give)
-        except (HTTPException, OverloadError) as refusal:
-            await error_response(scope["path"], refusal)(scope, receive, give)
+            self._admit(scope, context)
+            await app(scope, receive_and_count, send_and_record_status)
+        except (HTTPException, OverloadError) as error:
+            await error_response(scope["path"], error)(scope, receive, send_and_record_status)
         finally:
-            self.tickets.discard(ticket)
-            self.held -= ticket.held
-            # A path or a method that no route has is the caller's own text.
-            route = scope.get("route")
-            method, path = (scope["method"], route.path) if route and status != 405 else ("-", "-")
-            self._answered.labels(method, path, f"{status // 100}xx").inc()
-            log.info("%s %s %d in %.2f s%s", method, path, status, time.monotonic() - started, ticket.summary())
+            self.open_requests.discard(context)
+            self.held_bytes -= context.held_bytes
+            method, path = _loggable_route(scope, status)
+            self._requests_total.labels(method, path, f"{status // 100}xx").inc()
+            log.info("%s %s %d in %.2f s%s", method, path, status, time.monotonic() - start, context.log_summary())
 
-    def _admit(self, scope: Scope, ticket: RequestContext) -> None:
-        if self._key and not any(hmac.compare_digest(self._key, key) for key in _keys(Headers(scope=scope))):
-            advice = "send this server's API key as `Authorization: Bearer KEY` or `x-api-key: KEY`"
-            raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
+    def _admit(self, scope: Scope, context: RequestContext) -> None:
+        if self._api_key:
+            presented = _presented_keys(Headers(scope=scope))
+            if not any(hmac.compare_digest(self._api_key, key) for key in presented):
+                advice = "send this server's API key as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+                raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
         if scope["method"] != "POST":
             return
         if self.is_draining or not self._service.is_alive:
             raise HTTPException(503, "the server is stopping")
-        self._check_room()
-        self.tickets.add(ticket)
-        scope["ticket"] = ticket
+        self._check_capacity()
+        self.open_requests.add(context)
+        scope["request_context"] = context
 
-    def _check_room(self) -> None:
-        received = [ticket for ticket in self.tickets if ticket.has_body]
-        if self._service.num_waiting(sum(ticket.unfinished() for ticket in received)) >= self._max_queued:
+    def _check_capacity(self) -> None:
+        received = [context for context in self.open_requests if context.has_body]
+        num_unfinished_jobs = sum(context.num_unfinished_jobs() for context in received)
+        if self._service.num_waiting(num_unfinished_jobs) >= self._max_queued:
             raise OverloadError(f"{self._max_queued:,} requests are waiting already")
         if received and len(received) >= max_connections() - SPARE_CONNECTIONS:
             raise OverloadError(f"{len(received):,} requests are open, which is all that `ulimit -n` allows")
 
 
-def _keys(headers: Headers) -> list[bytes]:
+def _presented_keys(headers: Headers) -> list[bytes]:
+    """Returns the keys in the two headers that can carry one: OpenAI's bearer token and Anthropic's `x-api-key`."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    given = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
-    return [key.strip().encode("latin-1") for key in given]
+    bearer_token = token if scheme.lower() == "bearer" else ""
+    return [key.strip().encode("latin-1") for key in (bearer_token, headers.get("x-api-key", ""))]
+
+
+def _loggable_route(scope: Scope, status: int) -> tuple[str, str]:
+    """Returns the method and the route's pattern. If no route matched, they are the caller's text and are left out."""
+    route = scope.get("route")
+    if not route or status == 405:
+        return "-", "-"
+    return scope["method"], route.path

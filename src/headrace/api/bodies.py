@@ -1,4 +1,4 @@
-"""The fields that the dialects share."""
+"""The request fields that all of the APIs share."""
 
 from typing import Annotated, Any
 
@@ -11,7 +11,7 @@ MAX_SALT_LENGTH = 1024
 
 
 class GenerationBody(RequestModel):
-    """Any request for a reply."""
+    """The base of every request body that asks the model to generate."""
 
     model: str | None = None
     stream: bool = False
@@ -26,7 +26,8 @@ class GenerationBody(RequestModel):
     thinking_token_budget: int | None = None
     cache_salt: Annotated[str, Field(max_length=MAX_SALT_LENGTH)] = ""
 
-    def params(self, **own: Any) -> SamplingParams:
-        """From the fields of the same names, and then these."""
-        shared = (SamplingParams.__dataclass_fields__.keys() & type(self).model_fields.keys()) - own.keys()
-        return SamplingParams(**{name: getattr(self, name) for name in shared}, **own)
+    def build_sampling_params(self, **overrides: Any) -> SamplingParams:
+        """Builds SamplingParams from `overrides`, and from each other field of this body that has the same name."""
+        shared_names = SamplingParams.__dataclass_fields__.keys() & type(self).model_fields.keys()
+        values = {name: getattr(self, name) for name in shared_names}
+        return SamplingParams(**values | overrides)

@@ -18,11 +18,11 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 16_384
-RESERVED_FILES = 96  # For the disk cache, links to workers, fetching images and Python's imports.
-FIRST_REQUEST_SECONDS = 20  # For the headers of a connection's first request.
+RESERVED_FILES = 96  # These are kept for the disk cache, links to workers, fetching images and Python's imports.
+FIRST_REQUEST_SECONDS = 20  # The time allowed for the headers of a connection's first request.
 # This is longer than clients keep an idle connection, so that the server never closes one just as it is used again.
 KEEP_ALIVE_SECONDS = 120
-# When all places are taken, a connection gives way to a new one after it has been idle, or has sent no more of its
+# At the limit, a connection is closed to make room for a new one once it has been idle, or has sent no more of its
 # body, for this long.
 IDLE_GRACE_SECONDS = 0.1
 UPLOAD_GRACE_SECONDS = 1.0
@@ -31,7 +31,7 @@ POLL_SECONDS = 0.02
 
 @functools.cache
 def max_connections() -> int:
-    """How many fit the limit of open files, which this first raises as far as is useful and allowed."""
+    """Raises the limit of open files as far as is useful and allowed, and returns how many connections fit it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = MAX_CONNECTIONS + RESERVED_FILES
     if hard != resource.RLIM_INFINITY:
@@ -48,7 +48,8 @@ class Connection(H11Protocol):
     """uvicorn's HTTP/1.1 protocol, with the times that tell a silent client from a busy one."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self._idle_since = self._last_received = time.monotonic()
+        self._idle_since = time.monotonic()
+        self._last_received = self._idle_since
         super().connection_made(transport)
 
     def data_received(self, data: bytes) -> None:
@@ -81,8 +82,10 @@ class Connection(H11Protocol):
 
 
 class Acceptor:
+    """Accepts connections in place of asyncio's server, and stops accepting while more than `limit` are open."""
+
     def __init__(self, make_connection: Callable[[], Connection], connections: set[Connection], limit: int) -> None:
-        """`connections` is uvicorn's own set of those that are open."""
+        """`connections` is uvicorn's own set of the open connections, which it keeps up to date."""
         self._make_connection = make_connection
         self._connections = connections
         self._limit = limit

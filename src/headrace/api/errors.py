@@ -1,4 +1,7 @@
-"""Errors as each dialect shapes them. A caller's mistake must be a 4xx: the SDKs retry anything else."""
+"""Converts exceptions to OpenAI's and Anthropic's error responses.
+
+A caller's mistake must get a 4xx status, because the SDKs retry anything else.
+"""
 
 from fastapi import Response
 from starlette.exceptions import HTTPException
@@ -22,42 +25,53 @@ _OPENAI_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 
 class UnknownModelError(RequestError):
-    def __init__(self, served: str) -> None:
-        super().__init__(f"this server has no such model; it serves {served}", "model", "model_not_found")
+    def __init__(self, served_model_name: str) -> None:
+        super().__init__(f"this server has no such model; it serves {served_model_name}", "model", "model_not_found")
 
 
 def error_response(path: str, error: Exception) -> Response:
+    """Returns the error in the format of the API that `path` belongs to."""
+    status, _ = _status_and_message(error)
     body = anthropic_error(error) if path.startswith("/v1/messages") else openai_error(error)
-    response = json_response(body, _status_and_message(error)[0])
+    response = json_response(body, status)
     response.headers.update(getattr(error, "headers", None) or {})
-    if response.status_code in (429, 503):
+    if status in (429, 503):
         response.headers["Retry-After"] = str(RETRY_SECONDS)
     return response
 
 
 def openai_error(error: Exception) -> Json:
     status, message = _status_and_message(error)
-    param, code = (error.param, error.code) if isinstance(error, RequestError) else (None, _OPENAI_CODES.get(status))
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+    param = None
+    code = _OPENAI_CODES.get(status)
+    if isinstance(error, RequestError):
+        param = error.param
+        code = error.code
+    error_type = "invalid_request_error" if status < 500 else "server_error"
+    return {"error": {"message": message, "type": error_type, "param": param, "code": code}}
 
 
 def anthropic_error(error: Exception) -> Json:
     status, message = _status_and_message(error)
-    if isinstance(error, ContextLengthError):  # a prompt that fills the context is one token too long for any reply
+    if isinstance(error, ContextLengthError):
+        # Claude Code matches this wording. A prompt that exactly fills the context is reported as one token too long.
         maximum = min(error.max_model_len, error.num_prompt_tokens - 1)
         message = f"prompt is too long: {error.num_prompt_tokens} tokens > {maximum} maximum"
-    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    error_type = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
+    return {"type": "error", "error": {"type": error_type, "message": message}}
 
 
 def _status_and_message(error: Exception) -> tuple[int, str]:
+    if isinstance(error, UnknownModelError):
+        return 404, str(error)
     if isinstance(error, RequestError):
-        return 404 if isinstance(error, UnknownModelError) else 400, str(error)
+        return 400, str(error)
     if isinstance(error, OverloadError):
         return 429, f"the server is full: {error}"
     if isinstance(error, HTTPException):
         return error.status_code, error.detail
     if isinstance(error, ClientDisconnect):
         return 499, "the client went away"
-    return 500, str(error) if isinstance(error, EngineError) else "internal error; see the server's log"
+    if isinstance(error, EngineError):
+        return 500, str(error)
+    return 500, "internal error; see the server's log"

@@ -1,4 +1,4 @@
-"""One request for replies and its response, streamed or not: all that the dialects have in common."""
+"""The base class that handles one generation request, streamed or not. Each API subclasses it."""
 
 import asyncio
 import time
@@ -14,98 +14,123 @@ from headrace.api.bodies import GenerationBody
 from headrace.api.errors import UnknownModelError
 from headrace.api.http import large_json_response, parse_body, read_body, sse_response
 from headrace.api.json_output import in_chunks
+from headrace.api.output_collector import OutputCollector
 from headrace.core.errors import EngineError
 from headrace.core.fields import Json
 from headrace.service.service import GenerationJob, Service
 from headrace.text.output import Output
 
 Body = TypeVar("Body", bound=GenerationBody)
-OutputsByJob = Mapping[int, Output]  # by job
+OutputsByJob = Mapping[int, Output]  # The key is an index into the handler's `jobs`.
 
-LARGE_PIECE_TOKENS = 256  # Events about more tokens than this are written off the event loop.
+LARGE_DELTA_TOKENS = 256  # Events about more tokens than this are serialised off the event loop.
 
 
 class GenerationHandler(ABC, Generic[Body]):
+    """Runs the jobs of one HTTP request. A subclass builds the jobs, and formats their outputs for its API.
+
+    A stream consists of `opening`, then `delta_events` or `keep_alive` any number of times, and then `closing`.
+    """
+
     body_type: type[Body]
 
     def __init__(self, service: Service, body: Body) -> None:
-        self.service, self.body = service, body
+        self.service = service
+        self.body = body
         self.jobs: list[GenerationJob] = []
-        self.generated = self.reasoning_tokens = self.cached_tokens = 0
+        # These count the usage so far, over all of the jobs.
+        self.num_output_tokens = 0
+        self.num_reasoning_tokens = 0
+        self.num_cached_tokens = 0
 
     @abstractmethod
     def make_jobs(self) -> list[GenerationJob]:
-        """Those of one prompt follow one another."""
+        """Returns a job for each choice. Jobs that share a prompt must be adjacent. It runs off the event loop."""
 
     @abstractmethod
-    def whole(self, outputs: OutputsByJob) -> Json: ...
-
-    @abstractmethod
-    def events(self, arrived: OutputsByJob) -> Iterable[bytes]: ...
-
-    @abstractmethod
-    def keep_alive(self) -> Iterable[bytes]: ...
-
-    @abstractmethod
-    def closing(self, error: EngineError | None) -> Iterable[bytes]: ...
+    def full_response(self, outputs: OutputsByJob) -> Json:
+        """Returns the body of a response that is not streamed."""
 
     def opening(self) -> Iterable[bytes]:
+        """Returns the events that begin a stream, before there is any output."""
         return ()
 
-    def is_large(self, arrived: OutputsByJob) -> bool:
-        """Whether writing the events of these pieces would hold up the event loop."""
-        return sum(len(piece.token_ids) for piece in arrived.values()) > LARGE_PIECE_TOKENS
+    @abstractmethod
+    def delta_events(self, deltas: OutputsByJob) -> Iterable[bytes]:
+        """Returns the events for new output."""
+
+    @abstractmethod
+    def keep_alive(self) -> Iterable[bytes]:
+        """Returns events that keep the client from timing out while there is nothing else to send."""
+
+    @abstractmethod
+    def closing(self, error: EngineError | None) -> Iterable[bytes]:
+        """Returns the events that end a stream, normally or with this error."""
+
+    def is_large(self, deltas: OutputsByJob) -> bool:
+        """Returns whether serialising the events for these deltas would hold up the event loop."""
+        return sum(len(delta.token_ids) for delta in deltas.values()) > LARGE_DELTA_TOKENS
 
     @property
-    def prompt_tokens(self) -> int:
+    def num_prompt_tokens(self) -> int:
+        """The total length of the prompts. A prompt that several choices share counts once."""
         return sum(len(prompt.tokens) for prompt in {job.prompt for job in self.jobs})
 
     @classmethod
     async def handle(cls, service: Service, request: Request) -> Response:
-        # Parsing, fetching, rendering and tokenising can take seconds, which must not stop the other streams.
-        body = await asyncio.to_thread(parse_body, cls.body_type, await read_body(request))
+        raw_body = await read_body(request)
+        # Parsing, fetching, rendering and tokenising can take seconds, so they run on threads and block no stream.
+        body = await asyncio.to_thread(parse_body, cls.body_type, raw_body)
+        del raw_body  # It may be large, and this coroutine lasts until an unstreamed response is complete.
         if body.model not in (None, "", service.name):
             raise UnknownModelError(service.name)
         return await cls(service, body).respond(request)
 
     async def respond(self, request: Request) -> Response:
-        ticket: RequestContext = request.scope["ticket"]
+        context: RequestContext = request.scope["request_context"]
         self.jobs = await asyncio.to_thread(self.make_jobs)
-        ticket.hold(sum(placement.image.patches.nbytes for placement in self.jobs[0].prompt.images))
-        replies = output_collector.OutputCollector(len(self.jobs), self.body.stream)
-        ticket.unfinished, ticket.summary = lambda: replies.unfinished, self._summary
-        await replies.start(self.service, self.jobs, request)
+        context.hold(sum(placeholder.image.patches.nbytes for placeholder in self.jobs[0].prompt.images))
+        collector = OutputCollector(num_jobs=len(self.jobs), is_streaming=self.body.stream)
+        context.num_unfinished_jobs = lambda: collector.num_unfinished
+        context.log_summary = self._log_summary
+        await collector.start(self.service, self.jobs, request)
         if self.body.stream:
-            return sse_response(self._stream(replies))
-        outputs = self._counted(await replies.outputs())
-        return await asyncio.to_thread(lambda: large_json_response(self.whole(outputs)))
+            return sse_response(self._stream(collector))
+        outputs = await collector.final_outputs()
+        self._count_usage(outputs)
+        return await asyncio.to_thread(lambda: large_json_response(self.full_response(outputs)))
 
-    async def _stream(self, replies: output_collector.OutputCollector) -> AsyncIterator[bytes]:
+    async def _stream(self, collector: OutputCollector) -> AsyncIterator[bytes]:
         yield b"".join(self.opening())
         error = None
         last_sent = time.monotonic()
         try:
-            async for arrived in replies.pieces():
-                is_large = self.is_large(arrived)
-                chunks = in_chunks(self.events(self._counted(arrived)))
-                while chunk := await asyncio.to_thread(next, chunks, b"") if is_large else next(chunks, b""):
+            async for deltas in collector.iter_deltas():
+                self._count_usage(deltas)
+                is_large = self.is_large(deltas)
+                chunks = in_chunks(self.delta_events(deltas))
+                while True:
+                    chunk = await asyncio.to_thread(next, chunks, b"") if is_large else next(chunks, b"")
+                    if not chunk:
+                        break
                     yield chunk
                     last_sent = time.monotonic()
-                # Tokens may come for a long time and give nothing to send, as within a call's JSON argument.
-                if not arrived or time.monotonic() - last_sent > output_collector.KEEP_ALIVE_SECONDS:
+                # Tokens may come for a long time and give nothing to send, as within a call's buffered JSON argument.
+                if not deltas or time.monotonic() - last_sent > output_collector.KEEP_ALIVE_SECONDS:
                     yield b"".join(self.keep_alive())
                     last_sent = time.monotonic()
         except EngineError as failure:
             error = failure
         yield b"".join(self.closing(error))
 
-    def _counted(self, pieces: OutputsByJob) -> OutputsByJob:
-        for index, piece in pieces.items():
-            self.generated += len(piece.token_ids)
-            self.reasoning_tokens += piece.reasoning_tokens
-            if index == 0 or self.jobs[index].prompt is not self.jobs[index - 1].prompt:  # a prompt counts once
-                self.cached_tokens += piece.cached_tokens
-        return pieces
+    def _count_usage(self, deltas: OutputsByJob) -> None:
+        for index, delta in deltas.items():
+            self.num_output_tokens += len(delta.token_ids)
+            self.num_reasoning_tokens += delta.reasoning_tokens
+            is_first_choice_of_prompt = index == 0 or self.jobs[index].prompt is not self.jobs[index - 1].prompt
+            if is_first_choice_of_prompt:
+                self.num_cached_tokens += delta.cached_tokens
 
-    def _summary(self) -> str:
-        return f": {self.prompt_tokens} tokens in, {self.cached_tokens} of them cached, {self.generated} out"
+    def _log_summary(self) -> str:
+        prompt = f"{self.num_prompt_tokens} tokens in, {self.num_cached_tokens} of them cached"
+        return f": {prompt}, {self.num_output_tokens} out"

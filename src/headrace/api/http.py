@@ -1,4 +1,4 @@
-"""What every route needs: reading a body, and writing JSON and server-sent events."""
+"""Helpers for every route, which read a request's body and write JSON and server-sent events (SSE)."""
 
 import asyncio
 import codecs
@@ -16,12 +16,14 @@ from headrace.core.json_input import check_json_size, parse_json
 from headrace.core.sizes import format_size
 
 MAX_BODY_BYTES = 64_000_000
-CLIENT_TIMEOUT_SECONDS = 120  # with a client that sends nothing more of its body, or reads nothing more of the response
+# A client is dropped once it has sent no more of its body, or read no more of the response, for this long.
+CLIENT_TIMEOUT_SECONDS = 120
 
 Body = TypeVar("Body", bound=BaseModel)
 
 
 async def read_body(request: Request, max_bytes: int | None = None) -> bytearray:
+    """Reads a body within the limits on size and time, and drops a byte order mark."""
     if request.headers.get("content-encoding", "").strip().lower() not in ("", "identity"):
         advice = "a compressed body is not supported: send it without Content-Encoding"
         raise HTTPException(415, advice, {"Accept-Encoding": "identity"})
@@ -32,10 +34,10 @@ async def read_body(request: Request, max_bytes: int | None = None) -> bytearray
     body = bytearray()
     loop = asyncio.get_running_loop()
     try:
-        async with asyncio.timeout(CLIENT_TIMEOUT_SECONDS) as patience:
+        async with asyncio.timeout(CLIENT_TIMEOUT_SECONDS) as timeout:
             async for piece in request.stream():
                 body += piece
-                patience.reschedule(loop.time() + CLIENT_TIMEOUT_SECONDS)
+                timeout.reschedule(loop.time() + CLIENT_TIMEOUT_SECONDS)
                 if len(body) > max_bytes:
                     raise HTTPException(413, too_large)
     except TimeoutError as error:
@@ -45,14 +47,15 @@ async def read_body(request: Request, max_bytes: int | None = None) -> bytearray
     return body
 
 
-def parse_body(kind: type[Body], body: bytes | bytearray) -> Body:
+def parse_body(body_type: type[Body], body: bytes | bytearray) -> Body:
+    """Parses and validates a JSON body. A large one takes a while, so call this off the event loop."""
     check_json_size([body], "a request")
     try:
         fields = parse_json(body)
     except ValueError as error:
         raise RequestError(f"the body is not valid JSON: {error}") from error
     try:
-        return kind.model_validate(fields)
+        return body_type.model_validate(fields)
     except ValidationError as error:
         raise as_request_error(error) from error
 
@@ -62,7 +65,7 @@ def json_response(content: Any, status: int = 200) -> Response:
 
 
 def large_json_response(content: Any) -> Response:
-    """For content that may be large. This makes the first chunk, so call it off the event loop."""
+    """Returns a response that is sent in chunks if it is large. It writes the first, so call it off the event loop."""
     chunks = in_chunks(iter_json(content))
     first = next(chunks)
     if len(first) < CHUNK_BYTES:
@@ -71,18 +74,18 @@ def large_json_response(content: Any) -> Response:
 
 
 def sse_event(data: Any) -> bytes:
-    return b"data: " + _on_one_line(dump_json(data)) + b"\n\n"
+    return b"data: " + _escape_line_separators(dump_json(data)) + b"\n\n"
 
 
 def large_sse_event(data: Any) -> Iterator[bytes]:
-    """As `event`, in pieces."""
+    """Yields the same bytes as `sse_event`, in pieces."""
     yield b"data: "
-    yield from map(_on_one_line, iter_json(data))
+    yield from map(_escape_line_separators, iter_json(data))
     yield b"\n\n"
 
 
-def _on_one_line(text: bytes) -> bytes:
-    """Clients that read lines as httpx does would end a line at each of these characters."""
+def _escape_line_separators(text: bytes) -> bytes:
+    """Escapes Unicode's line separators in JSON. Clients such as httpx would otherwise split an event at them."""
     if not text.isascii():
         for separator in "\x85\u2028\u2029":
             text = text.replace(separator.encode(), b"\\u%04x" % ord(separator))
@@ -90,6 +93,7 @@ def _on_one_line(text: bytes) -> bytes:
 
 
 def typed_sse_event(kind: str, **fields: Any) -> bytes:
+    """Returns an event that names its type in an `event:` line and in its data, as Messages and Responses do."""
     return f"event: {kind}\n".encode() + sse_event({"type": kind, **fields})
 
 

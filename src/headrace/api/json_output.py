@@ -20,7 +20,7 @@ def dump_json(value: Any) -> bytes:
 
 
 def iter_json(value: Any, depth: int = 0) -> Iterator[bytes]:
-    """Joined, the pieces equal `dump_json(value)`. Each is whole UTF-8."""
+    """Yields pieces that together equal `dump_json(value)`. No piece ends in the middle of a UTF-8 character."""
     if isinstance(value, Iterator | array):
         items = iter(value)
         separator = b"["
@@ -31,14 +31,18 @@ def iter_json(value: Any, depth: int = 0) -> Iterator[bytes]:
     elif depth > MAX_LAZY_DEPTH or not value or not isinstance(value, dict | list):
         yield dump_json(value)
     elif isinstance(value, dict):
-        for index, (key, item) in enumerate(value.items()):
-            yield (b"," if index else b"{") + dump_json(str(key)) + b":"
+        separator = b"{"
+        for key, item in value.items():
+            yield separator + dump_json(str(key)) + b":"
             yield from iter_json(item, depth + 1)
+            separator = b","
         yield b"}"
     else:
-        for index, item in enumerate(value):
-            yield b"," if index else b"["
+        separator = b"["
+        for item in value:
+            yield separator
             yield from iter_json(item, depth + 1)
+            separator = b","
         yield b"]"
 
 

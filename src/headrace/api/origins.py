@@ -1,4 +1,4 @@
-"""Which web pages may call the server (CORS).
+"""Decides which web pages may call the server (CORS).
 
 A browser sends a page's `text/plain` POST to any address without asking first. Leaving out the CORS headers would only
 hide the reply from the page, so a request from any other origin is refused before it runs.
@@ -28,7 +28,7 @@ def parse_allowed_origins(values: Iterable[str]) -> frozenset[str]:
             origins += json.loads(value) if value.lstrip().startswith("[") else [value]
         except ValueError as error:
             raise LoadError(f"--allowed-origins {value!r} is not a valid JSON list") from error
-    return frozenset(_as_browsers_send_it(str(origin)) for origin in origins)
+    return frozenset(_normalize_origin(str(origin)) for origin in origins)
 
 
 class OriginMiddleware:
@@ -71,7 +71,8 @@ class OriginMiddleware:
         return address.is_loopback or is_own_page
 
 
-def _as_browsers_send_it(origin: str) -> str:
+def _normalize_origin(origin: str) -> str:
+    """Returns an origin as a browser sends it: in lower case, and without a default port or a final slash."""
     origin = origin.strip().lower()
     if origin in ("*", "null"):
         return origin

@@ -1,4 +1,4 @@
-"""Carries replies from the engine's thread to the event loop."""
+"""Passes outputs from the engine's thread to the event loop."""
 
 import asyncio
 import contextlib
@@ -13,79 +13,88 @@ from headrace.core.logprobs import FlatLogprobsBuilder
 from headrace.service.service import GenerationJob, Service
 from headrace.text.output import Output
 
-KEEP_ALIVE_SECONDS = 10.0
+KEEP_ALIVE_SECONDS = 10.0  # A stream that has been silent for this long gets a keep-alive event.
 
 
 class OutputCollector:
-    """The jobs of one HTTP request. They are cancelled when its client goes away.
+    """Collects the outputs of one HTTP request's jobs, and aborts the jobs when the client disconnects.
 
-    Pieces that wait are merged, so a slow reader gets fewer and larger ones, and never holds up the engine.
+    Deltas that have not been read yet are merged. So a slow client gets fewer and larger deltas, and never holds up the
+    engine.
     """
 
-    def __init__(self, jobs: int, streaming: bool) -> None:
-        self._loop, self._streaming = asyncio.get_running_loop(), streaming
+    def __init__(self, num_jobs: int, is_streaming: bool) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._is_streaming = is_streaming
         self._ready = asyncio.Event()
-        self._lock = threading.Lock()  # over the five fields below
-        self._waiting: dict[int, Output] = {}
-        self._logprobs: defaultdict[int, FlatLogprobsBuilder] = defaultdict(FlatLogprobsBuilder)  # Of those pieces.
-        self.unfinished = jobs
+        self._lock = threading.Lock()  # It protects all of the fields below.
+        self._unread: dict[int, Output] = {}
+        # The log-probabilities of the unread deltas are kept apart from them, in a compact form.
+        self._unread_logprobs: defaultdict[int, FlatLogprobsBuilder] = defaultdict(FlatLogprobsBuilder)
+        self.num_unfinished = num_jobs
         self._error: EngineError | None = None
-        self._woken = False
+        self._is_wakeup_pending = False
 
     async def start(self, service: Service, jobs: Sequence[GenerationJob], request: Request) -> None:
-        cancel = await asyncio.to_thread(service.start, jobs, self._deliver)
-        self._watcher = asyncio.create_task(_cancel_at_disconnect(request, cancel))
+        abort = await asyncio.to_thread(service.start, jobs, self._on_output)
+        # The event loop holds only a weak reference to a task, so this one is kept here.
+        self._disconnect_task = asyncio.create_task(_abort_on_disconnect(request, abort))
 
-    async def pieces(self) -> AsyncIterator[dict[int, Output]]:
-        """What has arrived for each job since the last time; nothing at all after a long silence."""
-        unfinished = True
-        while unfinished:
+    async def iter_deltas(self) -> AsyncIterator[dict[int, Output]]:
+        """Yields each job's new output, by the job's index. After KEEP_ALIVE_SECONDS of silence it yields `{}`."""
+        has_more = True
+        while has_more:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(KEEP_ALIVE_SECONDS):
                     await self._ready.wait()
             self._ready.clear()
-            arrived, unfinished = self._take()
-            yield arrived
+            deltas, has_more = self._take_unread()
+            yield deltas
 
-    async def outputs(self) -> dict[int, Output]:
-        """The whole replies of a request that is not streamed."""
+    async def final_outputs(self) -> dict[int, Output]:
+        """Waits until all the jobs of an unstreamed request have finished, and returns their outputs in order."""
         await self._ready.wait()
-        arrived, _ = self._take()
-        return dict(sorted(arrived.items()))
+        outputs, _ = self._take_unread()
+        return dict(sorted(outputs.items()))
 
-    def _take(self) -> tuple[dict[int, Output], bool]:
-        """The pieces that wait, and whether more will come."""
+    def _take_unread(self) -> tuple[dict[int, Output], bool]:
+        """Returns the unread deltas, and whether more will come. It raises the error of a job that has failed."""
         with self._lock:
             if self._error:
                 raise self._error
-            arrived = self._waiting
-            self._waiting = {}
-            self._woken = False
-            for index, piece in arrived.items():
-                piece.logprobs = self._logprobs[index].take()
-            return arrived, self.unfinished > 0
+            deltas = self._unread
+            self._unread = {}
+            self._is_wakeup_pending = False
+            for index, delta in deltas.items():
+                delta.logprobs = self._unread_logprobs[index].take()
+            return deltas, self.num_unfinished > 0
 
-    def _deliver(self, index: int, piece: Output | EngineError) -> None:
+    def _on_output(self, index: int, delta: Output | EngineError) -> None:
+        """Receives a job's next delta, on the engine's thread."""
         with self._lock:
-            if isinstance(piece, EngineError):
-                self._error = piece
+            if isinstance(delta, EngineError):
+                self._error = delta
             else:
-                self._logprobs[index].extend(piece.logprobs)
-                piece.logprobs = ()
-                self._waiting.setdefault(index, Output()).extend(piece)
-                self.unfinished -= piece.finish_reason is not None
+                self._unread_logprobs[index].extend(delta.logprobs)
+                delta.logprobs = ()
+                self._unread.setdefault(index, Output()).extend(delta)
+                if delta.finish_reason is not None:
+                    self.num_unfinished -= 1
             # Waking the loop takes a core from the model, so it is done only when there is something to send.
-            if self._woken or not (self._streaming or self._error or self.unfinished == 0):
+            has_something_to_send = self._is_streaming or self._error is not None or self.num_unfinished == 0
+            if self._is_wakeup_pending or not has_something_to_send:
                 return
-            self._woken = True
-        with contextlib.suppress(RuntimeError):  # the server has shut down
+            self._is_wakeup_pending = True
+        with contextlib.suppress(RuntimeError):  # The loop is closed if the server has shut down.
             self._loop.call_soon_threadsafe(self._ready.set)
 
 
-async def _cancel_at_disconnect(request: Request, cancel: Callable[[], None]) -> None:
-    """ASGI also reports a disconnect when the response is complete, so this covers every way of ending."""
+async def _abort_on_disconnect(request: Request, abort: Callable[[], None]) -> None:
+    """Aborts the jobs at a disconnect. ASGI also reports one after a complete response, so this always runs."""
     try:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
+        while True:
+            message = await request.receive()
+            if message["type"] == "http.disconnect":
+                return
     finally:
-        cancel()
+        abort()

@@ -1,4 +1,4 @@
-"""The tokenizer's routes, as vLLM has them."""
+"""The routes /tokenize, /detokenize and /tokenizer_info, with the same fields as in vLLM."""
 
 from headrace.api.openai.bodies import TokenIds
 from headrace.core.errors import ContextLengthError, RequestError
@@ -7,11 +7,11 @@ from headrace.service.input_processor import MAX_COUNTED_TOKENS
 from headrace.service.service import Service
 from headrace.text.messages import ChatFields, ChatMessage
 
-MAX_DETOKENIZED_BYTES = 12_000_000  # In one response.
+MAX_DETOKENIZED_BYTES = 12_000_000  # The limit on the text that token ids may expand to in one response.
 
 
 class TokenizeBody(ChatFields):
-    """A `prompt`, or the `messages` of a chat."""
+    """The request gives either a `prompt` or the `messages` of a chat."""
 
     prompt: str | None = None
     messages: FailFastList[ChatMessage] = []
@@ -24,7 +24,8 @@ class DetokenizeBody(RequestModel):
 
 
 def tokenize(service: Service, body: TokenizeBody) -> Json:
-    if (body.prompt is None) == (not body.messages):
+    has_prompt = body.prompt is not None
+    if has_prompt == bool(body.messages):
         raise RequestError("give either a prompt or messages", "prompt")
     if body.prompt is None:
         body.reject_unsupported({"add_generation_prompt": (not body.continue_final_message,), "chat_template": ()})
@@ -34,8 +35,8 @@ def tokenize(service: Service, body: TokenizeBody) -> Json:
         tokens = service.input_processor.encode(body.prompt, MAX_COUNTED_TOKENS, body.add_special_tokens)
         if len(tokens) > MAX_COUNTED_TOKENS:
             raise ContextLengthError(len(tokens), MAX_COUNTED_TOKENS)
-    pieces = map(service.tokenizer.backend.id_to_token, tokens) if body.return_token_strs else None
-    return {"count": len(tokens), "max_model_len": service.max_model_len, "tokens": tokens, "token_strs": pieces}
+    token_strs = map(service.tokenizer.backend.id_to_token, tokens) if body.return_token_strs else None
+    return {"count": len(tokens), "max_model_len": service.max_model_len, "tokens": tokens, "token_strs": token_strs}
 
 
 def detokenize(service: Service, body: DetokenizeBody) -> Json:
@@ -47,7 +48,7 @@ def detokenize(service: Service, body: DetokenizeBody) -> Json:
 
 
 def check_text_size(size: int) -> None:
-    """One token id can stand for a hundred bytes, so a small request can ask for a large text."""
+    """Refuses to detokenize too much. One token id can stand for a hundred bytes, so the request may be small."""
     if size > MAX_DETOKENIZED_BYTES:
         raise RequestError(f"the tokens spell {size:,} bytes of text, and the most is {MAX_DETOKENIZED_BYTES:,}")
 

@@ -1,4 +1,4 @@
-"""Translates llama.cpp's GBNF into llguidance's dialect of Lark.
+"""Translates llama.cpp's GBNF into llguidance's variant of Lark.
 
 llguidance has a converter, but it garbles `\\u` escapes, keeps `.` from matching a newline, and splits even a regular
 grammar into greedy lexemes, so that `[a-z]+ "s"` can never end. Here every part without recursion is one lexeme.
@@ -23,45 +23,48 @@ _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\", '"': '"', "[": "[", "]"
 @dataclass(slots=True)
 class _GbnfNode:
     kind: Literal["regex", "rule", "sequence", "choice", "repetition"]
-    text: str = ""  # A regex, a rule's name, or a repetition's operator.
+    text: str = ""  # Depending on `kind`, this is the regex, the rule's name or the repetition's operator.
     children: list["_GbnfNode"] = field(default_factory=list)
 
     def references(self) -> set[str]:
+        """Returns the names of the rules that this expression refers to directly."""
         if self.kind == "rule":
             return {self.text}
         return {name for child in self.children for name in child.references()}
 
 
 def gbnf_to_lark(source: str) -> tuple[str, list[str]]:
-    """The name of the root, and the definitions. No name or character of the source is copied unescaped."""
+    """Returns the name of the root rule, and the Lark definitions. No part of the source is copied unescaped."""
     writer = _LarkWriter(_GbnfParser(source).rules())
     return writer.names["root"], writer.definitions
 
 
 class _GbnfParser:
+    """A recursive-descent parser. `depth` is the number of open parentheses."""
+
     def __init__(self, source: str) -> None:
         self._source = source
         self._position = 0
 
     def rules(self) -> dict[str, _GbnfNode]:
         rules = {}
-        self._take(_SPACE_AND_NEWLINES)
+        self._read_pattern(_SPACE_AND_NEWLINES)
         while self._next:
-            name = self._take(_NAME)
-            self._take(_SPACE)
+            name = self._read_pattern(_NAME)
+            self._read_pattern(_SPACE)
             if not name or not self._skip("::="):
                 raise self._error("expected a rule, as in root ::= ...")
-            self._take(_SPACE_AND_NEWLINES)
+            self._read_pattern(_SPACE_AND_NEWLINES)
             rules[name[0]] = self._choice(depth=0)
             if self._next not in ("", "\r", "\n"):
                 raise self._error("expected the end of the rule")
-            self._take(_SPACE_AND_NEWLINES)
+            self._read_pattern(_SPACE_AND_NEWLINES)
         return rules
 
     def _choice(self, depth: int) -> _GbnfNode:
         alternatives = [self._sequence(depth)]
         while self._skip("|"):
-            self._take(_SPACE_AND_NEWLINES)
+            self._read_pattern(_SPACE_AND_NEWLINES)
             alternatives.append(self._sequence(depth))
         return alternatives[0] if len(alternatives) == 1 else _GbnfNode("choice", children=alternatives)
 
@@ -69,14 +72,14 @@ class _GbnfParser:
         space = _SPACE_AND_NEWLINES if depth else _SPACE  # Outside parentheses, a newline ends the rule.
         items = []
         while item := self._item(depth):
-            self._take(space)
+            self._read_pattern(space)
             repetitions = 0
-            while operator := self._take(_REPETITION):
+            while operator := self._read_pattern(_REPETITION):
                 repetitions += 1
                 if repetitions > 2:
                     raise self._error("too many repetition operators in a row")
                 item = _GbnfNode("repetition", _lark_operator(operator), [item])
-                self._take(space)
+                self._read_pattern(space)
             items.append(item)
         return items[0] if len(items) == 1 else _GbnfNode("sequence", children=items)
 
@@ -93,14 +96,14 @@ class _GbnfParser:
         if self._skip("("):
             if depth == MAX_NESTING:
                 raise self._error(f"parentheses may nest {MAX_NESTING} deep")
-            self._take(_SPACE_AND_NEWLINES)
+            self._read_pattern(_SPACE_AND_NEWLINES)
             group = self._choice(depth + 1)
             if not self._skip(")"):
                 raise self._error("expected )")
             return group
         if self._next in ("<", "!"):
             raise self._error("tokens, as in <think> or <[1000]>, are not supported")
-        name = self._take(_NAME)
+        name = self._read_pattern(_NAME)
         return _GbnfNode("rule", name[0]) if name else None
 
     def _character_class(self) -> _GbnfNode:
@@ -112,8 +115,8 @@ class _GbnfParser:
         return _GbnfNode("regex", f"[{regex}]")
 
     def _character(self) -> str:
-        """Reads one character, and spells it for a regex."""
-        if escape := self._take(_HEX_ESCAPE):
+        """Reads one character, and returns it escaped for a regex."""
+        if escape := self._read_pattern(_HEX_ESCAPE):
             return f"\\x{{{escape[1] or escape[2] or escape[3]}}}"
         is_escaped = self._skip("\\")
         character = self._next
@@ -136,7 +139,7 @@ class _GbnfParser:
         self._position += len(text)
         return True
 
-    def _take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+    def _read_pattern(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         match = pattern.match(self._source, self._position)
         if match:
             self._position = match.end()
@@ -144,17 +147,18 @@ class _GbnfParser:
 
     def _error(self, fault: str) -> RequestError:
         line = self._source.count("\n", 0, self._position) + 1
-        return _refusal(f"{fault}, on line {line}")
+        return _invalid_grammar(f"{fault}, on line {line}")
 
 
 class _LarkWriter:
-    """In Lark, a name in capitals is a lexeme, which is matched as a regex. The others are the parser's rules."""
+    """Writes parsed rules as Lark. There a name in capitals is a lexeme, matched as a regex, and others are rules."""
 
     def __init__(self, rules: dict[str, _GbnfNode]) -> None:
         references = {name: body.references() for name, body in rules.items()}
-        if undefined := {"root"}.union(*references.values()) - rules.keys():
-            raise _refusal(f"the rule {min(undefined)[:100]} is not defined")
-        self._regular = _without_recursion(references)
+        undefined = {"root"}.union(*references.values()) - rules.keys()
+        if undefined:
+            raise _invalid_grammar(f"the rule {min(undefined)[:100]} is not defined")
+        self._regular = _find_regular_rules(references)
         self.names = {
             name: f"GBNF{index}" if name in self._regular else f"gbnf{index}" for index, name in enumerate(rules)
         }
@@ -172,34 +176,36 @@ class _LarkWriter:
             name = f"GBNF_PART{len(self.definitions)}"
             self.definitions.append(f"{name}: {self._expression(node, in_lexeme=True)}")
             return name
-        children = node.children if in_lexeme or node.kind != "sequence" else self._merged(node.children)
+        children = (
+            node.children if in_lexeme or node.kind != "sequence" else self._merge_regular_neighbors(node.children)
+        )
         parts = [self._expression(child, in_lexeme) for child in children]
         if node.kind == "repetition":
             return f"({parts[0]}{node.text})"
         separator = " | " if node.kind == "choice" else " "
         return f"({separator.join(parts)})" if parts else '""'
 
-    def _merged(self, items: list[_GbnfNode]) -> list[_GbnfNode]:
-        """Joins neighbours that have no recursion, so that the lexer need not guess where one of them ends."""
+    def _merge_regular_neighbors(self, items: list[_GbnfNode]) -> list[_GbnfNode]:
+        """Joins adjacent items that have no recursion, so that the lexer need not guess where one of them ends."""
         merged = []
         for is_regular, run in groupby(items, self._is_regular):
-            neighbours = list(run)
-            merged += [_GbnfNode("sequence", children=neighbours)] if is_regular else neighbours
+            neighbors = list(run)
+            merged += [_GbnfNode("sequence", children=neighbors)] if is_regular else neighbors
         return merged
 
     def _is_regular(self, node: _GbnfNode) -> bool:
         return node.references() <= self._regular
 
 
-def _without_recursion(references: dict[str, set[str]]) -> set[str]:
-    """The rules from which no cycle can be reached."""
+def _find_regular_rules(references: dict[str, set[str]]) -> set[str]:
+    """Returns the rules from which no cycle of references can be reached. Those describe regular languages."""
     users: dict[str, list[str]] = {name: [] for name in references}
     for name, used in references.items():
         for other in used:
             users[other].append(name)
     unresolved = {name: len(used) for name, used in references.items()}
     resolved = [name for name, count in unresolved.items() if count == 0]
-    for name in resolved:
+    for name in resolved:  # The list grows during the loop, in topological order.
         for user in users[name]:
             unresolved[user] -= 1
             if unresolved[user] == 0:
@@ -208,11 +214,11 @@ def _without_recursion(references: dict[str, set[str]]) -> set[str]:
 
 
 def _lark_operator(match: re.Match[str]) -> str:
-    least, comma, most = match.groups()
-    if least is None:
+    minimum, comma, maximum = match.groups()
+    if minimum is None:
         return match[0]
-    return f"{{{least},{most or ''}}}" if comma else f"{{{least},{least}}}"
+    return f"{{{minimum},{maximum or ''}}}" if comma else f"{{{minimum},{minimum}}}"
 
 
-def _refusal(fault: str) -> RequestError:
+def _invalid_grammar(fault: str) -> RequestError:
     return RequestError(f"the grammar is not valid GBNF: {fault}", "grammar")

@@ -1,4 +1,4 @@
-"""Rewrites the keywords that pydantic and zod write, and that llguidance lacks, with keywords that it has."""
+"""Rewrites JSON Schema keywords that pydantic and zod emit, and that llguidance lacks, into keywords that it has."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from headrace.core.fields import Json
 from headrace.core.structured_outputs import SizeBudget
 
 MAX_UNIQUE_VALUES = 4  # A set of up to this many possible values is written out as its 65 possible arrays.
-MAX_REFERENCES = 16  # How many `$ref`s in a row are followed: they can go round in circles.
+MAX_REFERENCES = 16  # At most this many `$ref`s in a row are followed, because they can form a cycle.
 
 # The keywords that hold a schema or a list of schemas, and those that hold schemas by name.
 _SUBSCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
@@ -24,7 +24,7 @@ _HEX = "[0-9a-fA-F]"
 _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _IPV4 = rf"({_OCTET}\.){{3}}{_OCTET}"
 _GROUP = f"{_HEX}{{1,4}}"
-# Eight groups, or at most seven with `::` among them.
+# An IPv6 address has eight groups, or at most seven with `::` among them.
 _IPV6 = "|".join(
     [f"({_GROUP}:){{7}}{_GROUP}", f"({_GROUP}:){{7}}:", f"::(({_GROUP}:){{0,6}}{_GROUP})?"]
     + [f"({_GROUP}:){{{before}}}:(({_GROUP}:){{0,{6 - before}}}{_GROUP})?" for before in range(1, 7)]
@@ -44,7 +44,7 @@ _FORMAT_PATTERNS = {
     **{f"ipv6{kind}": _IPV6_PREFIX for kind in ("interface", "network")},
     **{f"ipvany{kind}": f"{_IPV4_PREFIX}|{_IPV6_PREFIX}" for kind in ("interface", "network")},
 }
-# A key can be held only to a pattern, so these built-in formats need one too.
+# An object's keys can be constrained only by a pattern, so for keys these built-in formats need one too.
 _KEY_PATTERNS = _FORMAT_PATTERNS | {
     "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
     "date": "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])",
@@ -54,8 +54,8 @@ _KEY_PATTERNS = _FORMAT_PATTERNS | {
 
 
 def rewrite_schema(schema: Mapping[str, Any], budget: SizeBudget) -> Json:
-    """A copy for llguidance, without annotations. What has no rewriting here is left for llguidance to refuse."""
-    return _Rewriter(schema, budget).rewritten(schema)
+    """Returns a copy for llguidance, without annotations. An unsupported keyword is left for llguidance to refuse."""
+    return _Rewriter(schema, budget).rewrite(schema)
 
 
 class _Rewriter:
@@ -63,7 +63,7 @@ class _Rewriter:
         self._root = root
         self._budget = budget
 
-    def rewritten(self, schema: Mapping[str, Any]) -> Json:
+    def rewrite(self, schema: Mapping[str, Any]) -> Json:
         self._budget.spend({})
         result: Json = {}
         for keyword, value in schema.items():
@@ -77,9 +77,9 @@ class _Rewriter:
                 result[self._budget.spend(keyword)] = self._budget.spend(value)
         _rewrite_format(result)
         if result.pop("uniqueItems", False):
-            _rewrite_set(result, self._referred_to(schema.get("items")))
+            _rewrite_unique_items(result, self._value_constraints(schema.get("items")))
         if "propertyNames" in result:
-            _rewrite_keys(result, self._referred_to(result.pop("propertyNames")))
+            _rewrite_property_names(result, self._value_constraints(result.pop("propertyNames")))
         return result
 
     def _subschema(self, schema: Any) -> Any:
@@ -87,15 +87,19 @@ class _Rewriter:
             return self._budget.spend(schema)
         if schema.get("not") in ({}, True):  # This is how zod says that nothing is allowed.
             return False
-        return self.rewritten(schema)
+        return self.rewrite(schema)
 
-    def _referred_to(self, schema: Any) -> Mapping[str, Any]:
-        """Every use is paid for, because many sets or records can refer to one long list."""
-        target = _resolved(schema, self._root)
+    def _value_constraints(self, schema: Any) -> Mapping[str, Any]:
+        """Follows `$ref`s, and returns the keywords that constrain the value.
+
+        Each use counts against the size budget again, because many sets or records can refer to one long `enum`.
+        """
+        target = _follow_references(schema, self._root)
         return self._budget.spend({keyword: target[keyword] for keyword in _VALUE_KEYWORDS if keyword in target})
 
 
 def _rewrite_format(schema: Json) -> None:
+    """Replaces a `format` that llguidance does not know with a pattern, or else drops it."""
     name = schema.get("format")
     if not isinstance(name, str):
         return
@@ -112,24 +116,26 @@ def _rewrite_format(schema: Json) -> None:
             schema.setdefault("pattern", f"^({_FORMAT_PATTERNS[name]})$")
 
 
-def _rewrite_set(schema: Json, items: Mapping[str, Any]) -> None:
-    """No grammar of a useful size can keep arbitrary items distinct, so this works only for a few known values."""
+def _rewrite_unique_items(schema: Json, items: Mapping[str, Any]) -> None:
+    """Enforces `uniqueItems` where the items have a few known values. No grammar of a useful size can do more."""
     values = _listed_values(items)
-    most = schema.get("maxItems", len(values))
-    if not values or "prefixItems" in schema or schema.get("type") != "array" or not isinstance(most, int):
+    max_items = schema.get("maxItems", len(values))
+    if not values or "prefixItems" in schema or schema.get("type") != "array" or not isinstance(max_items, int):
         return
-    schema["maxItems"] = min(most, len(values))
+    schema["maxItems"] = min(max_items, len(values))
     if len(values) <= MAX_UNIQUE_VALUES:
         arrays = [list(array) for length in range(len(values) + 1) for array in permutations(values, length)]
         schema.setdefault("enum", arrays)
 
 
-def _rewrite_keys(schema: Json, keys: Mapping[str, Any]) -> None:
+def _rewrite_property_names(schema: Json, keys: Mapping[str, Any]) -> None:
+    """Expresses `propertyNames`, whose schema is `keys`, as `properties` or `patternProperties`."""
     others = schema.get("additionalProperties", True)
     properties = schema.get("properties", {})
     if others is False or not isinstance(properties, dict):
         return
-    if names := [name for name in _listed_values(keys) if isinstance(name, str)]:
+    names = [name for name in _listed_values(keys) if isinstance(name, str)]
+    if names:
         schema["properties"] = {name: properties.get(name, others) for name in names}
         schema["additionalProperties"] = False
     elif pattern := _key_pattern(keys):
@@ -138,7 +144,8 @@ def _rewrite_keys(schema: Json, keys: Mapping[str, Any]) -> None:
 
 
 def _key_pattern(keys: Mapping[str, Any]) -> str | None:
-    if isinstance(pattern := keys.get("pattern"), str):
+    pattern = keys.get("pattern")
+    if isinstance(pattern, str):
         return pattern
     if pattern := _KEY_PATTERNS.get(str(keys.get("format"))):
         return f"^({pattern})$"
@@ -148,16 +155,17 @@ def _key_pattern(keys: Mapping[str, Any]) -> str | None:
 
 
 def _listed_values(schema: Mapping[str, Any]) -> list[Any]:
-    """The distinct values that a schema allows, or none if it does not list them."""
+    """Returns the distinct values that a schema allows, or none if it does not list them."""
     if "const" in schema:
         return [schema["const"]]
-    if isinstance(values := schema.get("enum"), list | tuple):
+    values = schema.get("enum")
+    if isinstance(values, list | tuple):
         return list({json.dumps(value, sort_keys=True): value for value in values}.values())
     return [True, False] if schema.get("type") == "boolean" else []
 
 
-def _resolved(schema: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
-    """What a schema refers to within its own document, or an empty schema if that cannot be found."""
+def _follow_references(schema: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns what a schema refers to within its own document, or an empty schema if that cannot be found."""
     for _ in range(MAX_REFERENCES):
         if not isinstance(schema, Mapping):
             break

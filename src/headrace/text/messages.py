@@ -1,4 +1,7 @@
-"""Conversations as OpenAI's chat API spells them, which is also how Python callers do."""
+"""Parses the messages and tools of OpenAI's Chat Completions API, which `LLM.chat` also takes.
+
+Each model's `read` method converts it to its internal form in text/conversation.py.
+"""
 
 import json
 from collections.abc import Mapping
@@ -28,7 +31,7 @@ from headrace.text.other_types import UnknownPart, wrap_unknown_types
 ToolName = Annotated[str, Field(pattern=f"^{TOOL_NAME}$")]
 CUSTOM_INPUT = "input"  # A custom tool takes free text, which the model is shown as this one argument.
 CALL_FAILED = "Error: the tool call failed."  # No template has a field for this, so it is said in words.
-# Templates silently drop a message whose role they do not know.
+# Maps each role to one that every chat template knows. Templates silently drop a message with any other role.
 ROLES: dict[str, Literal["system", "user", "assistant", "tool"]] = {
     "system": "system",
     "developer": "system",
@@ -64,7 +67,7 @@ class ImagePart(RequestModel):
     image_url: Url | str
 
     def read(self) -> Media:
-        return Media("image", _address(self.image_url))
+        return Media("image", _url_text(self.image_url))
 
 
 class VideoPart(RequestModel):
@@ -72,11 +75,11 @@ class VideoPart(RequestModel):
     video_url: Url | str
 
     def read(self) -> Media:
-        return Media("video", _address(self.video_url))
+        return Media("video", _url_text(self.video_url))
 
 
 class ThinkingPart(RequestModel):
-    """As clients keep the reasoning of other providers' models."""
+    """Reasoning as a content part, which is how clients store it for other providers' models."""
 
     type: Literal["thinking", "redacted_thinking", "reasoning"]
     thinking: Annotated[FailFastList[TextPart], string_as_list(TextPart, "text", type="text")] = []
@@ -90,7 +93,7 @@ _Part = TextPart | RefusalPart | ImagePart | VideoPart | ThinkingPart | UnknownP
 ChatPart = Annotated[_Part, Field(discriminator="type"), wrap_unknown_types(_Part)]
 
 
-def _as_text(arguments: str | Json) -> str:
+def _arguments_as_text(arguments: str | Json) -> str:
     if isinstance(arguments, str):
         return arguments
     check_template_value(arguments, "a tool call's arguments")
@@ -99,7 +102,7 @@ def _as_text(arguments: str | Json) -> str:
 
 class FunctionCall(RequestModel):
     name: str
-    arguments: Annotated[str | Json, AfterValidator(_as_text)] = ""
+    arguments: Annotated[str | Json, AfterValidator(_arguments_as_text)] = ""
 
 
 class CustomCall(RequestModel):
@@ -108,7 +111,7 @@ class CustomCall(RequestModel):
 
 
 class ChatToolCall(RequestModel):
-    """Its type is not read, because other providers give a function's call other types."""
+    """A tool call in the history. Its `type` is ignored, because other providers give function calls other types."""
 
     id: str = ""
     function: FunctionCall | None = None
@@ -118,7 +121,7 @@ class ChatToolCall(RequestModel):
         if self.function:
             return ToolCall(self.id, self.function.name, str(self.function.arguments))
         if self.custom:
-            return ToolCall(self.id, self.custom.name, _as_text({CUSTOM_INPUT: self.custom.input}))
+            return ToolCall(self.id, self.custom.name, _arguments_as_text({CUSTOM_INPUT: self.custom.input}))
         raise RequestError("each of tool_calls needs a function", "messages")
 
 
@@ -130,14 +133,14 @@ class ChatMessage(RequestModel):
     reasoning_content: str = ""
     reasoning: str = ""
     tool_calls: FailFastList[ChatToolCall] = []
-    function_call: FunctionCall | None = None  # With the role `function`, the older form of a call and its result.
+    function_call: FunctionCall | None = None  # The older form of a call. Its result has the role `function`.
     tool_call_id: str | None = None
     is_error: bool = False
     name: str | None = None
 
     def read(self) -> Message:
         content = [part.read() for part in self.content if not isinstance(part, ThinkingPart)]
-        thoughts = [part.read() for part in self.content if isinstance(part, ThinkingPart)]
+        thinking_texts = [part.read() for part in self.content if isinstance(part, ThinkingPart)]
         if self.is_error:
             content.insert(0, CALL_FAILED)
         if self.refusal:
@@ -147,8 +150,15 @@ class ChatMessage(RequestModel):
         calls = [call.read() for call in self.tool_calls]
         if self.function_call and not calls:
             calls.append(ToolCall("", self.function_call.name, str(self.function_call.arguments)))
-        reasoning = self.reasoning_content or self.reasoning or "".join(thoughts)
-        return Message(ROLES[self.role], content, reasoning, calls, self.tool_call_id, self.name)
+        reasoning = self.reasoning_content or self.reasoning or "".join(thinking_texts)
+        return Message(
+            role=ROLES[self.role],
+            content=content,
+            reasoning=reasoning,
+            tool_calls=calls,
+            tool_call_id=self.tool_call_id,
+            name=self.name,
+        )
 
 
 class Function(RequestModel):
@@ -163,7 +173,7 @@ class ChatTool(RequestModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_other_types(cls, fields: Any) -> Any:
+    def _reject_other_types(cls, fields: Any) -> Any:
         if isinstance(fields, Mapping) and fields.get("type") not in (None, "function"):
             raise unsupported_tool(str(fields["type"]))
         return fields
@@ -192,6 +202,8 @@ class AllowedChoice(RequestModel):
 
 
 class ChatFields(RequestModel):
+    """The fields of a chat request that decide its prompt."""
+
     messages: Annotated[FailFastList[ChatMessage], Field(max_length=MAX_MESSAGES)]
     tools: Annotated[FailFastList[ChatTool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: ToolChoice | NamedChoice | AllowedChoice = "auto"
@@ -203,9 +215,9 @@ class ChatFields(RequestModel):
     def conversation(self) -> Conversation:
         choice = self.tool_choice
         conversation = Conversation(
-            [message.read() for message in self.messages],
-            [tool.read() for tool in self.tools],
-            choice if isinstance(choice, str) else "auto",
+            messages=[message.read() for message in self.messages],
+            tools=[tool.read() for tool in self.tools],
+            tool_choice=choice if isinstance(choice, str) else "auto",
             parallel_tool_calls=self.parallel_tool_calls,
             reasoning_effort=self.reasoning_effort,
             continue_final_message=self.continue_final_message,
@@ -223,5 +235,5 @@ def unsupported_tool(kind: str) -> RequestError:
     return RequestError(f"a tool of the type {kind[:100]} is not supported", "tools", "unsupported_parameter")
 
 
-def _address(url: Url | str) -> str:
+def _url_text(url: Url | str) -> str:
     return url if isinstance(url, str) else url.url

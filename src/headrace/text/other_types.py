@@ -1,4 +1,4 @@
-"""Reads the items and blocks whose type has no model of its own.
+"""Parses the items, blocks and content parts of a request whose `type` Headrace does not know.
 
 A client sends its whole history with every turn, so refusing one such item would fail all later turns.
 """
@@ -12,15 +12,24 @@ from pydantic_core import to_json
 from headrace.core.fields import Json, RequestModel
 from headrace.text.conversation import UnsupportedContent
 
-# Fields that are for a provider's servers, and mean nothing to a model.
-_OPAQUE = frozenset({
-    "cache_control", "prompt_cache_breakpoint", "caller", "signature", "fingerprint", "encrypted_content",
-    "encrypted_stdout", "encrypted_index", "internal_chat_message_metadata_passthrough",
-})  # fmt: skip
+# These fields are for a provider's servers, and mean nothing to a model.
+_OPAQUE_FIELDS = frozenset(
+    {
+        "cache_control",
+        "prompt_cache_breakpoint",
+        "caller",
+        "signature",
+        "fingerprint",
+        "encrypted_content",
+        "encrypted_stdout",
+        "encrypted_index",
+        "internal_chat_message_metadata_passthrough",
+    }
+)
 
 
 class UnknownItem(RequestModel):
-    """An object of any other type, with all of its fields."""
+    """An object of an unknown type. `wrap_unknown_types` has moved all of its fields, including `type`, to `fields`."""
 
     type: Literal["other"]
     fields: Json
@@ -30,25 +39,30 @@ class UnknownItem(RequestModel):
         return str(self.fields["type"])
 
     def text(self, without: Collection[str] = ()) -> str:
+        """Returns the object as JSON for the model to read, leaving out the fields in `without`."""
         return readable_json({name: value for name, value in self.fields.items() if name not in without})
 
 
 class UnknownPart(UnknownItem):
-    """A part of a message's content that has no model of its own, such as a file or audio."""
+    """A content part of an unknown type, such as a file or audio."""
 
     def read(self) -> str:
-        if isinstance(text := self.fields.get("text"), str):  # Such as another dialect's text part.
+        text = self.fields.get("text")
+        if isinstance(text, str):  # It may be a text part in the form of another API.
             return text
         return UnsupportedContent.of(f"content of the type {self.kind}")
 
 
 def wrap_unknown_types(models: Any, default: str | None = None) -> BeforeValidator:
-    """For a union of these models and an Other, which takes every type that they lack."""
+    """Returns a validator for a tagged union, which sends every unknown `type` to the union's UnknownItem.
+
+    `models` is the union, and `default` is the type of an object that names none.
+    """
     known = {kind for model in get_args(models) for kind in get_args(model.model_fields["type"].annotation)}
     known.discard("other")
 
     def wrap(value: Any) -> Any:
-        if isinstance(value, BaseModel):  # Such as an object that an SDK returned.
+        if isinstance(value, BaseModel):  # A Python caller may pass on an object that an SDK returned.
             value = value.model_dump()
         if not isinstance(value, Mapping):
             return value
@@ -62,11 +76,12 @@ def wrap_unknown_types(models: Any, default: str | None = None) -> BeforeValidat
 
 
 def json_text(value: Any) -> str:
-    """Of a value from a request's body. `json.dumps` would hold the GIL several times as long."""
+    """Serialises a value from a request's body. `json.dumps` would hold the GIL several times as long."""
     return to_json(value).decode()
 
 
 def readable_json(value: Any) -> str:
+    """Serialises a value for the model to read, without nulls, base64 data or the provider's own fields."""
     return json_text(_without_opaque(value))
 
 
@@ -77,4 +92,6 @@ def _without_opaque(value: Any) -> Any:
         return value
     if value.get("type") == "base64":
         return str(UnsupportedContent.of("a file"))
-    return {name: _without_opaque(item) for name, item in value.items() if name not in _OPAQUE and item is not None}
+    return {
+        name: _without_opaque(item) for name, item in value.items() if name not in _OPAQUE_FIELDS and item is not None
+    }

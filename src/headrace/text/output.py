@@ -1,4 +1,4 @@
-"""A reply as one stream of parts, from which every dialect writes its own."""
+"""A request's output as a sequence of reasoning, text and tool call parts. Every API builds its response from it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,17 +13,21 @@ PartKind = Literal["reasoning", "text", "call"]
 
 @dataclass(frozen=True)
 class OutputPart:
-    """Some more of the reply's part with this index. Parts never overlap: one is over when the next begins."""
+    """One part of an output, or in a delta the new text of that part. A part is finished when the next one begins."""
 
-    index: int
+    index: int  # The part's position in the whole output.
     kind: PartKind
-    text: str  # for a call, its arguments
-    name: str = ""
-    id: str = field(default="", compare=False)
+    text: str  # For a tool call, this is its arguments.
+    name: str = ""  # The tool's name, for a call.
+    id: str = field(default="", compare=False)  # The call's id, for a call.
 
 
-class _JoinedOnRead:
-    """The `parts` of an Output. Text is appended to a list, and joined when it is read, so that adding is linear."""
+class _LazilyJoinedParts:
+    """The descriptor behind `Output.parts`.
+
+    New text of the last part is collected in a list and joined only when `parts` is read. So adding many deltas takes
+    linear time.
+    """
 
     def __get__(self, output: "Output | None", owner: type) -> list[OutputPart]:
         if output is None:
@@ -41,21 +45,22 @@ class _JoinedOnRead:
 
 @dataclass
 class Output:
-    """A reply, or a piece of a streamed one. The pieces, joined, equal the whole."""
+    """A request's whole output, or one delta of a stream. Joining the deltas with `extend` gives the whole."""
 
-    parts: _JoinedOnRead = _JoinedOnRead()
-    token_ids: list[int] = field(default_factory=list)  # every token generated: reasoning and the closing one too
-    logprobs: Sequence[TokenLogprobs] = field(default_factory=list)  # one for each of them, if asked for
-    reasoning_tokens: int = 0  # how many of them, from the first, are the reasoning and its markers
-    prompt_token_ids: list[int] = field(default_factory=list)  # this and the next two: in a stream's first piece
-    prompt_logprobs: Sequence[TokenLogprobs] = field(default_factory=list)  # for every prompt token but the first
-    cached_tokens: int = field(default=0, compare=False)  # prompt tokens that came from the prefix cache
+    parts: _LazilyJoinedParts = _LazilyJoinedParts()
+    token_ids: list[int] = field(default_factory=list)  # Every generated token, including reasoning and the stop token.
+    logprobs: Sequence[TokenLogprobs] = field(default_factory=list)  # One for each of `token_ids`, if asked for.
+    reasoning_tokens: int = 0  # How many of the first `token_ids` are reasoning, including the think tags.
+    # In a stream, only the first delta has the three fields about the prompt.
+    prompt_token_ids: list[int] = field(default_factory=list)
+    prompt_logprobs: Sequence[TokenLogprobs] = field(default_factory=list)  # One for each token but the first.
+    cached_tokens: int = field(default=0, compare=False)  # How many prompt tokens came from the prefix cache.
     finish_reason: FinishReason | Literal["tool_calls"] | None = None
-    stop_string: str | None = None  # that ended it
+    stop_string: str | None = None  # The stop string that ended the output, if one did.
 
     if TYPE_CHECKING:
         _parts: list[OutputPart] = field(init=False)
-        _appended: list[str] = field(init=False)  # More text of the last part.
+        _appended: list[str] = field(init=False)  # Text that has yet to be joined to the last part.
 
     @property
     def text(self) -> str:
@@ -70,7 +75,7 @@ class Output:
         return [ToolCall(part.id, part.name, part.text) for part in self.parts if part.kind == "call"]
 
     def begins_part(self, part: OutputPart) -> bool:
-        """Whether this would be a new part, and not more of the last one."""
+        """Returns whether `part` would start a new part, and not continue the last one."""
         return not self._parts or self._parts[-1].index != part.index
 
     def add(self, part: OutputPart) -> None:
@@ -80,14 +85,16 @@ class Output:
             self._appended.append(part.text)
 
     def extend(self, piece: "Output") -> None:
+        """Appends the next delta of a stream."""
         for part in piece.parts:
             self.add(part)
         self.token_ids += piece.token_ids
         if not isinstance(self.logprobs, list):
             self.logprobs = list(self.logprobs)
-        self.logprobs.extend(piece.logprobs)
+        self.logprobs += piece.logprobs
         self.reasoning_tokens += piece.reasoning_tokens
         self.prompt_token_ids += piece.prompt_token_ids
         self.prompt_logprobs = self.prompt_logprobs or piece.prompt_logprobs
         self.cached_tokens += piece.cached_tokens
-        self.finish_reason, self.stop_string = piece.finish_reason, piece.stop_string
+        self.finish_reason = piece.finish_reason
+        self.stop_string = piece.stop_string

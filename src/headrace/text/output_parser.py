@@ -1,4 +1,4 @@
-"""Turns a reply's tokens into its reasoning, its answer and its tool calls."""
+"""The incremental detokenizer and reasoning parser: turns output tokens into reasoning, text and tool calls."""
 
 import codecs
 import secrets
@@ -18,10 +18,11 @@ from headrace.text.tools.reasoning import ReasoningToolCallParser
 
 
 class OutputParser:
-    """In a chat, a reply that starts inside <think>, or opens with it, is reasoning until </think>.
+    """Parses one request's output, a token at a time.
 
-    Only the marker tokens count, never text that spells them. Calls are looked for in the answer, and at the end of a
-    thought that is never closed. Stop strings apply to the answer's text alone, and not to the first `min_tokens`.
+    In a chat, an output that starts inside <think>, or opens with it, is reasoning until </think>. Only those special
+    tokens count, and never ordinary tokens that spell them. Tool calls are looked for in the answer, and at the end of
+    reasoning that is never closed. Stop strings apply only to the answer's text, and not to the first `min_tokens`.
     """
 
     def __init__(
@@ -33,141 +34,182 @@ class OutputParser:
         tool_call_format: ToolCallFormat,
         keep_special_tokens: bool = False,
     ) -> None:
-        self._tokenizer, self._keep_special = tokenizer, keep_special_tokens
-        self._scanner, self._unstoppable = StopChecker(params.stop_strings), params.min_tokens
-        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
-        self._open, self._close = tokenizer.reasoning_token_ids if conversation else (None, None)
-        self._thinking = bool(conversation) and tokenizer.ends_in_reasoning(prompt)
-        self._first = True
-        # A newline that a grammar asks for is part of the answer.
-        self._may_open = not self._thinking and self._open is not None and params.structured_outputs is None
-        self._holds_newline = False  # GLM-4.5 writes a newline before it opens its thought.
-        self._drop_space = (
-            bool(conversation and not conversation.continue_final_message) and tokenizer.adds_leading_space
-        )
-        # Templates put blank lines between a thought and its answer. A grammar's own must stay.
-        self._trims_answer, self._trimming = params.structured_outputs is None, False
+        self._tokenizer = tokenizer
+        self._keep_special_tokens = keep_special_tokens
+        self._utf8_decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._stop_checker = StopChecker(params.stop_strings)
+        self._min_tokens_left = params.min_tokens
+        self._is_first_token = True
+        self._delta = Output()  # The delta that the current call of `feed` is building.
+        self._current_part = OutputPart(index=-1, kind="text", text="")
+
+        self._think_start: int | None = None
+        self._think_end: int | None = None
+        self._in_reasoning = False
+        self._drops_leading_space = False
+        if conversation:
+            self._think_start, self._think_end = tokenizer.reasoning_token_ids
+            self._in_reasoning = tokenizer.ends_in_reasoning(prompt)
+            self._drops_leading_space = tokenizer.adds_leading_space and not conversation.continue_final_message
+        self._uncounted_reasoning_tokens = 0  # Tokens of the reasoning that may yet turn out to be a tool call.
+
+        # Models write newlines around the think tags, which are dropped. But under a grammar they belong to the answer.
+        is_unconstrained = params.structured_outputs is None
+        # GLM-4.5 writes a newline before <think>, so a newline as the first token is held until the next one is seen.
+        self._may_hold_newline = is_unconstrained and not self._in_reasoning and self._think_start is not None
+        self._is_holding_newline = False
+        self._strips_newlines_after_reasoning = is_unconstrained
+        self._is_stripping_newlines = False
+
+        self._has_tool_call = False
+        self._allows_parallel_calls = conversation is not None and conversation.allows_parallel_calls
+        self._tool_parser: ToolCallParser | None = None
+        self._reasoning_tool_parser: ReasoningToolCallParser | None = None
         tools = conversation.callable_tools if conversation else []
-        self._allows_several_calls = bool(conversation and conversation.allows_parallel_calls)
-        forbidden = conversation.forbidden_tools if conversation else set()
-        self._calls: ToolCallParser | None = None
-        self._thought: ReasoningToolCallParser | None = None
-        if tools:
+        if conversation and tools:
+            forbidden = conversation.forbidden_tools
             make_parser = partial(ToolCallParser, tool_call_format, tokenizer, tools, forbidden=forbidden)
-            self._calls = make_parser(self._allows_several_calls, self)
-            self._thought = ReasoningToolCallParser(partial(make_parser, True), partial(self._add, "reasoning"))
-        self._uncounted_tokens = 0  # Tokens of the thought that may yet turn out to be a call.
-        self._piece, self._part, self._has_called = Output(), OutputPart(-1, "text", ""), False
-
-    def feed(self, update: EngineOutput) -> Output:
-        piece = self._piece = Output(finish_reason=update.finish_reason)
-        if self._first:
-            piece.prompt_logprobs = update.prompt_logprobs
-            piece.cached_tokens = update.num_cached_tokens
-        if (token := update.token) is not None:
-            piece.token_ids = [token]
-            piece.logprobs = [update.logprobs] if update.logprobs else []
-            self._take(token, ends_reply=update.finish_reason == "stop")
-        self._first, self._unstoppable = False, self._unstoppable - 1
-        if update.finish_reason:
-            self._release_newline()
-            self._write(b"", final=True)
-            if self._thinking:
-                self._end_thought(ends_reply=update.finish_reason == "stop")
-            elif self._calls:
-                self._calls.finish(is_whole=update.finish_reason == "stop")
-            self._add("text", self._scanner.flush())
-        if self._scanner.stopped or (self._calls and self._calls.is_done):
-            piece.finish_reason, piece.stop_string = "stop", self._scanner.stopped
-        if piece.finish_reason == "stop" and self._has_called:
-            piece.finish_reason = "tool_calls"
-        return piece
-
-    # These four are told what the answer holds.
-
-    def text(self, text: str) -> None:
-        self._add("text", text if self._unstoppable > 0 else self._scanner.feed(text))
-
-    def call(self, name: str) -> None:
-        self._add("text", self._scanner.flush())
-        if not self._scanner.stopped:
-            self._part, self._has_called = (
-                OutputPart(self._part.index + 1, "call", "", name, secrets.token_hex(12)),
-                True,
+            self._tool_parser = make_parser(self, allow_parallel=self._allows_parallel_calls)
+            self._reasoning_tool_parser = ReasoningToolCallParser(
+                make_parser=partial(make_parser, allow_parallel=True),
+                on_reasoning=partial(self._append_text, "reasoning"),
             )
-            self._piece.add(self._part)
 
-    def arguments(self, text: str) -> None:
-        if not self._scanner.stopped:
-            self._add("call", text)
+    def feed(self, engine_output: EngineOutput) -> Output:
+        """Returns the delta for the engine's next output. Its finish reason is also set by a stop string or a call."""
+        delta = Output(finish_reason=engine_output.finish_reason)
+        self._delta = delta
+        is_stop = engine_output.finish_reason == "stop"
+        if self._is_first_token:
+            delta.prompt_logprobs = engine_output.prompt_logprobs
+            delta.cached_tokens = engine_output.num_cached_tokens
+        if engine_output.token is not None:
+            delta.token_ids = [engine_output.token]
+            delta.logprobs = [engine_output.logprobs] if engine_output.logprobs else []
+            self._parse_token(engine_output.token, is_stop_token=is_stop)
+        self._is_first_token = False
+        self._min_tokens_left -= 1
+        if engine_output.finish_reason:
+            self._flush(is_complete=is_stop)
+        if self._stop_checker.matched or (self._tool_parser and self._tool_parser.is_done):
+            delta.finish_reason = "stop"
+            delta.stop_string = self._stop_checker.matched
+        if delta.finish_reason == "stop" and self._has_tool_call:
+            delta.finish_reason = "tool_calls"
+        return delta
 
-    def call_ended(self, source: str) -> None:
+    # The next four methods are the ToolCallListener, which receives the answer's text and tool calls.
+
+    def on_text(self, text: str) -> None:
+        if self._min_tokens_left <= 0:
+            text = self._stop_checker.feed(text)
+        self._append_text("text", text)
+
+    def on_call_start(self, name: str) -> None:
+        self._append_text("text", self._stop_checker.flush())
+        if not self._stop_checker.matched:
+            index = self._current_part.index + 1
+            self._current_part = OutputPart(index, "call", text="", name=name, id=secrets.token_hex(12))
+            self._has_tool_call = True
+            self._delta.add(self._current_part)
+
+    def on_arguments(self, text: str) -> None:
+        if not self._stop_checker.matched:
+            self._append_text("call", text)
+
+    def on_call_end(self, source: str) -> None:
         pass
 
-    def _take(self, token: int, ends_reply: bool) -> None:
-        if self._first and self._may_open and not ends_reply and self._tokenizer.token_bytes(token) == b"\n":
-            self._holds_newline = True
+    def _parse_token(self, token: int, is_stop_token: bool) -> None:
+        may_hold = self._is_first_token and self._may_hold_newline and not is_stop_token
+        if may_hold and self._tokenizer.token_bytes(token) == b"\n":
+            self._is_holding_newline = True
             return
-        opens = (self._first or self._holds_newline) and token == self._open
-        if opens and self._holds_newline:
-            self._holds_newline = False
-            self._uncounted_tokens += 1
+        opens_reasoning = (self._is_first_token or self._is_holding_newline) and token == self._think_start
+        if opens_reasoning:
+            self._in_reasoning = True
+            if self._is_holding_newline:  # The newline is dropped, and counts as reasoning.
+                self._is_holding_newline = False
+                self._uncounted_reasoning_tokens += 1
         self._release_newline()
-        self._thinking |= opens
-        if self._thinking:
-            self._uncounted_tokens += 1
-        if self._thinking and token == self._close:
-            self._write(b"", final=True)
-            self._end_thought(ends_reply=False)
-            self._trimming = self._trims_answer
-        elif self._calls and token in self._calls.markers:
-            self._write(b"", final=True)
-            self._route(self._calls.markers[token])
-        elif not (opens or ends_reply) and (self._keep_special or not self._tokenizer.is_special(token)):
+        if self._in_reasoning:
+            self._uncounted_reasoning_tokens += 1
+
+        if self._in_reasoning and token == self._think_end:
+            self._decode(b"", final=True)
+            self._end_reasoning(is_end_of_output=False)
+            self._is_stripping_newlines = self._strips_newlines_after_reasoning
+        elif self._tool_parser and token in self._tool_parser.tag_characters:
+            self._decode(b"", final=True)
+            self._route_text(self._tool_parser.tag_characters[token])
+        elif not opens_reasoning and not is_stop_token and self._is_visible(token):
             data = self._tokenizer.token_bytes(token)
-            self._write(data.removeprefix(b" ") if self._first and self._drop_space else data)
-        if not (self._thought and self._thought.may_be_in_call):
-            self._count_reasoning()
+            if self._is_first_token and self._drops_leading_space:
+                data = data.removeprefix(b" ")
+            self._decode(data)
+
+        if not (self._reasoning_tool_parser and self._reasoning_tool_parser.may_be_in_call):
+            self._count_reasoning_tokens()
+
+    def _is_visible(self, token: int) -> bool:
+        return self._keep_special_tokens or not self._tokenizer.is_special(token)
+
+    def _flush(self, is_complete: bool) -> None:
+        """Emits all that was held back, at the end of the output. `is_complete` is False if it was cut short."""
+        self._release_newline()
+        self._decode(b"", final=True)
+        if self._in_reasoning:
+            self._end_reasoning(is_end_of_output=is_complete)
+        elif self._tool_parser:
+            self._tool_parser.finish(is_complete)
+        self._append_text("text", self._stop_checker.flush())
 
     def _release_newline(self) -> None:
-        if self._holds_newline:
-            self._holds_newline = False
-            self._write(b"\n")
+        if self._is_holding_newline:
+            self._is_holding_newline = False
+            self._decode(b"\n")
 
-    def _end_thought(self, ends_reply: bool) -> None:
-        self._thinking = False
-        calls = self._thought.finish(ends_reply) if self._thought else []
-        self._thought = None
+    def _end_reasoning(self, is_end_of_output: bool) -> None:
+        """Leaves the reasoning. If the model stopped inside it right after some tool calls, those are emitted."""
+        self._in_reasoning = False
+        calls = self._reasoning_tool_parser.finish(is_end_of_output) if self._reasoning_tool_parser else []
+        self._reasoning_tool_parser = None
         if not calls:
-            self._count_reasoning()
-        for call in calls if self._allows_several_calls else calls[:1]:
-            self.call(call.name)
-            self.arguments("".join(call.arguments))
+            self._count_reasoning_tokens()
+        if not self._allows_parallel_calls:
+            calls = calls[:1]
+        for call in calls:
+            self.on_call_start(call.name)
+            self.on_arguments("".join(call.arguments))
 
-    def _count_reasoning(self) -> None:
-        self._piece.reasoning_tokens += self._uncounted_tokens
-        self._uncounted_tokens = 0
+    def _count_reasoning_tokens(self) -> None:
+        self._delta.reasoning_tokens += self._uncounted_reasoning_tokens
+        self._uncounted_reasoning_tokens = 0
 
-    def _write(self, data: bytes, final: bool = False) -> None:
-        text = self._characters.decode(data, final)
-        if self._trimming:
+    def _decode(self, data: bytes, final: bool = False) -> None:
+        """Decodes bytes and routes their text. Part of a character waits for the rest, unless `final` is set."""
+        text = self._utf8_decoder.decode(data, final)
+        if self._is_stripping_newlines:
             text = text.lstrip("\n")
-            self._trimming = not (text or final)
+            if text or final:
+                self._is_stripping_newlines = False
         if text:
-            self._route(text)
+            self._route_text(text)
 
-    def _route(self, text: str) -> None:
-        if self._thinking and self._thought:
-            self._thought.feed(text)
-        elif self._thinking:
-            self._add("reasoning", text)
-        elif self._calls:
-            self._calls.feed(text)
+    def _route_text(self, text: str) -> None:
+        if self._in_reasoning and self._reasoning_tool_parser:
+            self._reasoning_tool_parser.feed(text)
+        elif self._in_reasoning:
+            self._append_text("reasoning", text)
+        elif self._tool_parser:
+            self._tool_parser.feed(text)
         else:
-            self.text(text)
+            self.on_text(text)
 
-    def _add(self, kind: PartKind, text: str) -> None:
-        if text:
-            if kind != self._part.kind or self._part.index < 0:
-                self._part = OutputPart(self._part.index + 1, kind, "")
-            self._piece.add(replace(self._part, text=text))
+    def _append_text(self, kind: PartKind, text: str) -> None:
+        """Adds text to the delta. It continues the current part if that is of the same kind."""
+        if not text:
+            return
+        if kind != self._current_part.kind or self._current_part.index < 0:
+            self._current_part = OutputPart(self._current_part.index + 1, kind, text="")
+        self._delta.add(replace(self._current_part, text=text))

@@ -5,35 +5,46 @@ from collections.abc import Sequence
 
 
 class StopChecker:
-    """Holds back text for as long as it might be the start of a stop string."""
+    """Passes text on up to the first stop string, and holds back any text that might be the start of one."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = sorted(stops)
-        self._longest = max(map(len, stops), default=0)
-        self._held = ""
-        self.stopped: str | None = None  # by this one
+    def __init__(self, stop_strings: Sequence[str]) -> None:
+        self._stop_strings = sorted(stop_strings)
+        self._max_length = max(map(len, stop_strings), default=0)
+        self._held_text = ""
+        self.matched: str | None = None  # The stop string that was found, once there is one.
 
     def feed(self, text: str) -> str:
-        """The text that is now safe to show. The stop string that is completed first wins, and is never shown."""
-        if self.stopped:
+        """Returns the text that is now safe to show. The stop string that ends first wins, and is never shown."""
+        if self.matched:
             return ""
-        text = self._held + text
-        if found := [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            (_, start, self.stopped), self._held = min(found), ""
+        text = self._held_text + text
+        matches = []
+        for stop in self._stop_strings:
+            start = text.find(stop)
+            if start >= 0:
+                matches.append((start + len(stop), start, stop))
+        if matches:
+            _, start, self.matched = min(matches)
+            self._held_text = ""
             return text[:start]
-        safe = self._start_of_overlap(text)
-        self._held = text[safe:]
-        return text[:safe]
+        safe_length = self._find_partial_match(text)
+        self._held_text = text[safe_length:]
+        return text[:safe_length]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held
+        """Returns the text that was held back, once no more text can complete a stop string."""
+        text = self._held_text
+        self._held_text = ""
+        return text
 
-    def _start_of_overlap(self, text: str) -> int:
-        """Where the longest ending that begins a stop string starts. Each position that fails is never tried again."""
-        for start in range(max(len(text) - self._longest + 1, 0), len(text)):
-            ending = text[start:]
-            index = bisect_left(self._stops, ending)
-            if index < len(self._stops) and self._stops[index].startswith(ending):
+    def _find_partial_match(self, text: str) -> int:
+        """Returns the start of the longest suffix of `text` that begins a stop string, or `len(text)` if none does.
+
+        The text before that is released, so a position that fails is never tried again.
+        """
+        for start in range(max(len(text) - self._max_length + 1, 0), len(text)):
+            suffix = text[start:]
+            index = bisect_left(self._stop_strings, suffix)
+            if index < len(self._stop_strings) and self._stop_strings[index].startswith(suffix):
                 return start
         return len(text)

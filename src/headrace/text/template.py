@@ -1,4 +1,4 @@
-"""A model's chat template, and what it turns out to be able to say."""
+"""Loads a model's Jinja chat template, and finds out what it supports by rendering small test conversations."""
 
 import re
 from collections.abc import Mapping
@@ -15,106 +15,131 @@ from headrace.text.conversation import Effort
 from headrace.text.tools.formats import detect_tool_call_format
 
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
-_ASKED: Json = {"role": "user", "content": "?"}
 # A message that some templates skip. Put before tool results, it keeps such a template from matching them to calls.
 SEPARATOR: Json = {"role": "separator", "content": ""}
+_QUESTION: Json = {"role": "user", "content": "?"}
 
 
 class ChatTemplate:
     def __init__(self, folder: Path) -> None:
         settings = read_json(folder / "special_tokens_map.json", optional=True)
         settings |= read_json(folder / "tokenizer_config.json", optional=True)
-        named = {name: settings.get(name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
-        spelt = {name: t.get("content", t) if isinstance(t, dict) else t for name, t in named.items() if t}
-        if wrong := [name for name, token in spelt.items() if not isinstance(token, str)]:
-            raise LoadError(f"{wrong[0]} in {folder / 'tokenizer_config.json'} must be the token's text")
-        self.special_tokens: dict[str, Any] = spelt
-        self._folder, self.source = folder, _find_source(folder, settings)
-        self.tool_call_format = detect_tool_call_format(self.source)  # None if it has no way of its own to call tools
+        self._folder = folder
+        self.special_tokens = _read_special_tokens(folder, settings)
+        self.source = _read_source(folder, settings)
+        self.tool_call_format = detect_tool_call_format(self.source)  # None if the template does not support tools.
+        self.supported_efforts = self._find_supported_efforts()
+        self.sorts_tool_results = self._probe_sorts_tool_results()
+        self.supports_late_system_messages = self._probe_late_system_messages()
+        self.needs_content_parts = self._probe_needs_content_parts()
 
-        self.efforts = self._find_efforts()
-        self.sorts_tool_results = self._find_whether_it_sorts_results()
-        late = [_ASKED, {"role": "assistant", "content": "first"}, {"role": "system", "content": "second"}, _ASKED]
-        self.supports_late_system_messages = bool(re.search("(?s)first.*second", self._probe(late)))
-        # Some templates for pictures go through any content part by part, and would find no text in a string.
-        as_parts = [{"role": "user", "content": [{"type": "text", "text": "first"}]}]
-        self.needs_content_parts = "first" not in self._probe(
-            [_ASKED | {"content": "first"}]
-        ) and "first" in self._probe(as_parts)
-
-    def render(self, messages: list[Json], variables: Mapping[str, Any]) -> str:
-        """The prompt for the assistant's next turn."""
+    def render(self, messages: list[Json], kwargs: Mapping[str, Any]) -> str:
+        """Returns the prompt for the assistant's next turn. `kwargs` are the template's variables."""
         if not self.source:
             raise RequestError("this model has no chat template; send it plain prompts", "messages")
         try:
-            return self._render(messages, variables)
-        except Exception as error:  # a template is a program, and fails as it likes
+            return self._render(messages, kwargs)
+        except Exception as error:  # A template is a program, and can raise anything.
             raise RequestError(f"the model's chat template refused the messages: {error}", "messages") from error
 
     def nearest_effort(self, effort: Effort) -> Effort:
-        """Of two that are as near, the higher."""
+        """Returns the supported reasoning effort that is nearest to this one. The higher of two wins a tie."""
         wanted = EFFORTS.index(effort)
-        return min(reversed(self.efforts), key=lambda own: abs(EFFORTS.index(own) - wanted), default=effort)
+        highest_first = reversed(self.supported_efforts)
+        return min(highest_first, key=lambda candidate: abs(EFFORTS.index(candidate) - wanted), default=effort)
 
-    def drops_reasoning(self, variables: Mapping[str, Any]) -> bool:
-        """Whether a user's message makes it leave out the reasoning of the tool loop before."""
-        loop = [_ASKED, _calling("a") | {"reasoning_content": "pondered"}, _result("a")]
-        is_written = "pondered" in self._probe(loop, variables)
-        return is_written and "pondered" not in self._probe([*loop, _ASKED], variables)
+    def drops_reasoning(self, kwargs: Mapping[str, Any]) -> bool:
+        """Returns whether a user message makes the template leave out the reasoning of the tool loop before it."""
+        tool_loop = [_QUESTION, _tool_call_message("a") | {"reasoning_content": "pondered"}, _tool_result_message("a")]
+        writes_reasoning = "pondered" in self._probe(tool_loop, kwargs)
+        return writes_reasoning and "pondered" not in self._probe([*tool_loop, _QUESTION], kwargs)
 
-    def _find_efforts(self) -> list[Effort]:
-        """An effort is the template's own if the prompt names it, or differs from the prompt for a meaningless one."""
+    def _find_supported_efforts(self) -> list[Effort]:
+        """An effort is supported if its prompt names it, or differs from the prompt for a meaningless effort."""
         prompts = {
-            effort: self._probe([_ASKED], {"reasoning_effort": effort, "enable_thinking": True})
+            effort: self._probe([_QUESTION], {"reasoning_effort": effort, "enable_thinking": True})
             for effort in (*EFFORTS, "meaningless")
         }
-        own = set()
+        supported = set()
         for effort in EFFORTS:
             prompt = prompts[effort]
             if prompt and (prompt != prompts["meaningless"] or re.search(rf"(?i)\b{effort}\b", prompt)):
-                own.add(effort)
+                supported.add(effort)
         # A template that has instructions for other efforts may write the middle one as no instruction.
-        if own and prompts["medium"] and not re.search(rf"(?i)\b({'|'.join(EFFORTS)})\b", prompts["medium"]):
-            own.add("medium")
-        return [effort for effort in EFFORTS if effort in own]
+        if supported and prompts["medium"] and not re.search(rf"(?i)\b({'|'.join(EFFORTS)})\b", prompts["medium"]):
+            supported.add("medium")
+        return [effort for effort in EFFORTS if effort in supported]
 
-    def _find_whether_it_sorts_results(self) -> bool:
-        """Whether it puts tool results in the order of their calls, and writes nothing for a SEPARATOR."""
-        opening = [_ASKED, _calling("a", "b")]
-        sorted_by_template = self._probe([*opening, _result("b"), _result("a")])
-        sorted_before = self._probe([*opening, SEPARATOR, _result("a"), _result("b")])
-        return bool(sorted_before) and sorted_by_template == sorted_before
+    def _probe_sorts_tool_results(self) -> bool:
+        """Returns whether the template puts tool results in the order of their calls, and skips a SEPARATOR."""
+        opening = [_QUESTION, _tool_call_message("a", "b")]
+        result_a = _tool_result_message("a")
+        result_b = _tool_result_message("b")
+        from_unsorted = self._probe([*opening, result_b, result_a])
+        from_sorted = self._probe([*opening, SEPARATOR, result_a, result_b])
+        return bool(from_sorted) and from_unsorted == from_sorted
 
-    def _render(self, messages: list[Json], variables: Mapping[str, Any]) -> str:
+    def _probe_late_system_messages(self) -> bool:
+        """Returns whether a system message in the middle of a conversation is written in its place."""
+        reply = {"role": "assistant", "content": "first"}
+        system = {"role": "system", "content": "second"}
+        return bool(re.search("(?s)first.*second", self._probe([_QUESTION, reply, system, _QUESTION])))
+
+    def _probe_needs_content_parts(self) -> bool:
+        """Returns whether content must be a list of parts. Some multimodal templates find no text in a string."""
+        as_string = {"role": "user", "content": "first"}
+        as_parts = {"role": "user", "content": [{"type": "text", "text": "first"}]}
+        return "first" not in self._probe([as_string]) and "first" in self._probe([as_parts])
+
+    def _render(self, messages: list[Json], kwargs: Mapping[str, Any]) -> str:
+        variables = self.special_tokens | dict(kwargs)
         prompts, _ = render_jinja_template(
-            [messages], chat_template=self.source, add_generation_prompt=True, **self.special_tokens | dict(variables)
+            [messages], chat_template=self.source, add_generation_prompt=True, **variables
         )
         return str(prompts[0])
 
-    def _probe(self, messages: list[Json], variables: Mapping[str, Any] | None = None) -> str:
+    def _probe(self, messages: list[Json], kwargs: Mapping[str, Any] | None = None) -> str:
+        """Renders a test conversation. Returns an empty string if the template refuses it, as it may."""
         try:
-            return self._render(messages, variables or {})
+            return self._render(messages, kwargs or {})
         except jinja2.TemplateSyntaxError as error:
-            place = f"the chat template in {self._folder}"
-            raise LoadError(f"{place} has an error at line {error.lineno}: {error}") from error
+            location = f"the chat template in {self._folder}"
+            raise LoadError(f"{location} has an error at line {error.lineno}: {error}") from error
         except Exception:
-            return ""  # a template may refuse this conversation and still take others
+            return ""
 
 
-def _calling(*ids: str) -> Json:
+def _tool_call_message(*ids: str) -> Json:
     calls = [{"id": id, "type": "function", "function": {"name": "tool", "arguments": {}}} for id in ids]
     return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
-def _result(id: str) -> Json:
+def _tool_result_message(id: str) -> Json:
     return {"role": "tool", "tool_call_id": id, "content": f"result {id}"}
 
 
-def _find_source(folder: Path, settings: dict[str, Any]) -> str:
-    if (path := folder / "chat_template.jinja").exists():
+def _read_special_tokens(folder: Path, settings: Json) -> Json:
+    """Returns the text of `bos_token`, `eos_token` and the like, which templates read as variables."""
+    tokens = {}
+    for name in ("bos_token", "eos_token", "pad_token", "unk_token"):
+        token = settings.get(name)
+        if not token:
+            continue
+        if isinstance(token, dict):  # transformers saves an AddedToken as an object.
+            token = token.get("content")
+        if not isinstance(token, str):
+            raise LoadError(f"{name} in {folder / 'tokenizer_config.json'} must be the token's text")
+        tokens[name] = token
+    return tokens
+
+
+def _read_source(folder: Path, settings: Json) -> str:
+    """Returns the template's Jinja source, or an empty string if the model has none."""
+    path = folder / "chat_template.jinja"
+    if path.exists():
         return read_text(path)
     template = (settings | read_json(folder / "chat_template.json", optional=True)).get("chat_template")
-    if isinstance(template, list):  # of named templates
-        named = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")
-        template = next(named, {}).get("template")
+    if isinstance(template, list):  # The model has several named templates.
+        defaults = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")
+        template = next(defaults, {}).get("template")
     return template if isinstance(template, str) else ""

@@ -26,16 +26,17 @@ class _Window:
         self._encoding = backend.encode_batch([text[start : self.end]], add_special_tokens=False)[0]
         self.ids: list[int] = self._encoding.ids
 
-    def span(self, index: int) -> tuple[int, int]:
+    def offsets(self, index: int) -> tuple[int, int]:
+        """Returns the positions at which the token with this index starts and ends."""
         first, last = self._encoding.token_to_chars(index)
         return self.start + first, self.start + last
 
     def index_at(self, position: int) -> int:
-        """The index of the first token that starts at this position or later."""
-        return bisect_left(range(len(self.ids)), position, key=lambda index: self.span(index)[0])
+        """Returns the index of the first token that starts at this position or later."""
+        return bisect_left(range(len(self.ids)), position, key=lambda index: self.offsets(index)[0])
 
     def agrees_with(self, following: "_Window", joint: int) -> bool:
-        """Whether both have the same tokens at the same positions around the joint."""
+        """Returns whether both windows have the same tokens at the same positions around the joint."""
         start = joint - OVERLAP_CHARACTERS // 8
         end = joint + OVERLAP_CHARACTERS // 8
         if self._tokens_between(start, end) != following._tokens_between(start, end):
@@ -44,25 +45,25 @@ class _Window:
         if index == len(self.ids):
             return True
         first, after = self._encoding.word_to_tokens(self._encoding.token_to_word(index))
-        if self.span(first)[0] >= following.start:
+        if self.offsets(first)[0] >= following.start:
             return True
         # The following window lacks the start of this word. BPE drops a byte that its vocabulary lacks, and reports
         # the rest of the word too early. In a run of one character, that shows only as a gap after the word.
-        word_end = self.span(after)[0] if after < len(self.ids) else self.end
-        return self.span(after - 1)[1] == word_end
+        word_end = self.offsets(after)[0] if after < len(self.ids) else self.end
+        return self.offsets(after - 1)[1] == word_end
 
     def _tokens_between(self, start: int, end: int) -> list[tuple[int, tuple[int, int]]]:
-        return [(self.ids[index], self.span(index)) for index in range(self.index_at(start), self.index_at(end))]
+        return [(self.ids[index], self.offsets(index)) for index in range(self.index_at(start), self.index_at(end))]
 
     def boundary_before(self, position: int) -> int:
-        """A position for the next window to start at: the start of a word if one is near, or else of a token."""
+        """Returns where the next window should start: at the start of a word if one is near, or else of a token."""
         nearby = range(self.index_at(position - OVERLAP_CHARACTERS // 4) + 1, self.index_at(position))
         boundary = position
         for index in reversed(nearby):
-            start = self.span(index)[0]
+            start = self.offsets(index)[0]
             if self._encoding.token_to_word(index - 1) != self._encoding.token_to_word(index):
                 return start
-            if self.span(index - 1)[1] <= start:  # Otherwise the two tokens share the bytes of one character.
+            if self.offsets(index - 1)[1] <= start:  # Otherwise the two tokens share the bytes of one character.
                 boundary = start
         return boundary
 

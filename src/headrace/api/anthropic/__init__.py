@@ -1,1 +1,1 @@
-"""Anthropic's Messages dialect."""
+"""Anthropic's Messages API."""

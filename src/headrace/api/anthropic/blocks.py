@@ -1,4 +1,4 @@
-"""The content blocks of a Messages request."""
+"""The content blocks of a Messages request. Each block's `read` converts it to its internal form."""
 
 from typing import Annotated, Any, Literal
 
@@ -40,7 +40,9 @@ class ImageBlock(RequestModel):
     def read(self) -> Content:
         if isinstance(self.source, UnknownItem):
             return [UnsupportedContent.of(f"an image whose source has the type {self.source.kind}")]
-        return [Media("image", self.source.url if self.source.type == "url" else f"data:;base64,{self.source.data}")]
+        if isinstance(self.source, UrlSource):
+            return [Media("image", self.source.url)]
+        return [Media("image", f"data:;base64,{self.source.data}")]
 
 
 class TextSource(RequestModel):
@@ -96,7 +98,7 @@ class ToolReferenceBlock(RequestModel):
 
 
 class UnknownBlock(UnknownItem):
-    """The model reads it as JSON."""
+    """A block of an unknown type, which goes into the prompt as JSON."""
 
     def read(self) -> Content:
         if self.kind == "container_upload":
@@ -106,7 +108,7 @@ class UnknownBlock(UnknownItem):
         return [self.text()]
 
     def as_result(self) -> Message | None:
-        """Each tool on Anthropic's servers has a type of result of its own."""
+        """Returns a tool message if this is a hosted tool's result. Each hosted tool has its own block type."""
         if not self.kind.endswith("_tool_result"):
             return None
         return Message(
@@ -160,7 +162,7 @@ class ToolChangeBlock(RequestModel):
     tool: ChangedTool
 
     def apply(self, toolset: Toolset) -> list[str]:
-        """Returns a note for the model. Hosted tools, and MCP servers' tools, are never offered to it."""
+        """Applies the change, and returns notes for the model. Hosted and MCP tools are never offered to it."""
         if self.tool.type == "tool_reference":
             return [toolset.switch(self.tool.name, is_on=self.type == "tool_addition")]
         definition = self.tool.definition
@@ -172,7 +174,7 @@ class ToolChangeBlock(RequestModel):
 
 
 class CompactionBlock(RequestModel):
-    """Its summary stands for all that came before it. Without one, the compaction failed."""
+    """A summary that replaces all of the conversation before it. If it is empty, the compaction failed."""
 
     type: Literal["compaction"]
     content: str = ""

@@ -1,4 +1,4 @@
-"""A Messages request, read into a conversation."""
+"""The body of a Messages request, and its conversion to a conversation and sampling parameters."""
 
 from typing import Annotated, Any, Literal
 
@@ -15,7 +15,7 @@ from headrace.core.structured_outputs import StructuredOutputs
 from headrace.text.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, Effort, Message
 from headrace.text.tools.toolset import Toolset
 
-# Claude Code's first system block. It changes with every request, and would keep the rest from being cached.
+# Claude Code starts its system prompt with this line. It changes with every request, and would defeat prefix caching.
 BILLING_HEADER = "x-anthropic-billing-header"
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "container": (),
@@ -25,14 +25,14 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-class Choice(RequestModel):
+class MessagesToolChoice(RequestModel):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
 class Thinking(RequestModel):
-    type: str | None = None  # With none, the template decides.
+    type: str | None = None  # If it is absent, the chat template's default applies.
     budget_tokens: int | None = None
 
 
@@ -52,10 +52,10 @@ class MessagesBody(GenerationBody):
     max_tokens: int | None = None
     stop_sequences: FailFastList[str] = []
     tools: Annotated[FailFastList[OfferedTool], Field(max_length=MAX_TOOLS)] = []
-    tool_choice: Choice = Choice()
+    tool_choice: MessagesToolChoice = MessagesToolChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
-    output_format: OutputFormat | None = None  # the older name of output_config.format
+    output_format: OutputFormat | None = None  # This is the older name of `output_config.format`.
     chat_template_kwargs: Json = {}
 
     @property
@@ -64,17 +64,15 @@ class MessagesBody(GenerationBody):
 
     def conversation(self) -> Conversation:
         self.reject_unsupported(UNSUPPORTED)
-        texts = (b.text.partition("\n")[2] if b.text.startswith(BILLING_HEADER) else b.text for b in self.system)
-        messages = [Message("system", system)] if (system := [text for text in texts if text]) else []
         toolset = Toolset(read_tools(self.tools))
         turns = read_turns(self.messages, toolset)
         choice = self.tool_choice
         if choice.type == "tool" and not choice.name:
             raise RequestError("tool_choice of the type `tool` needs a name", "tool_choice")
         return Conversation(
-            [*messages, *turns] if turns else [],
-            toolset.listed,
-            "required" if choice.type == "any" or choice.type == "tool" else choice.type,
+            messages=[*self._system_messages(), *turns] if turns else [],
+            tools=toolset.listed,
+            tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
             forced_tool=choice.name if choice.type == "tool" else None,
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             reasoning_effort=self._effort(),
@@ -85,7 +83,18 @@ class MessagesBody(GenerationBody):
             allowed_tools=toolset.allowed({}),
         )
 
+    def _system_messages(self) -> list[Message]:
+        texts = []
+        for block in self.system:
+            text = block.text
+            if text.startswith(BILLING_HEADER):
+                _, _, text = text.partition("\n")
+            if text:
+                texts.append(text)
+        return [Message("system", texts)] if texts else []
+
     def _effort(self) -> Effort | None:
+        """Returns the reasoning effort. The latest message that sets one overrides the request's own."""
         if not self.shows_thinking:
             return "none"
         for turn in reversed(self.messages):
@@ -93,9 +102,10 @@ class MessagesBody(GenerationBody):
                 return turn.output_config.effort
         return self.output_config.effort
 
-    def sampling(self) -> SamplingParams:
-        format, budget = self.output_config.format or self.output_format, self.thinking.budget_tokens
-        return self.params(
+    def sampling_params(self) -> SamplingParams:
+        format = self.output_config.format or self.output_format
+        budget = self.thinking.budget_tokens
+        return self.build_sampling_params(
             stop=self.stop_sequences,
             structured_outputs=StructuredOutputs(json=format.schema_) if format else None,
             thinking_token_budget=self.thinking_token_budget if budget is None else budget,

@@ -1,4 +1,8 @@
-"""The tools of a Messages request. Of those that the client runs, only Anthropic's models know the schemas."""
+"""The tools of a Messages request.
+
+A request names a built-in tool such as `bash` only by its type, because Anthropic's models are trained on its schema.
+Other models are not, so the schemas of the built-in tools that the client runs are written out here.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -10,7 +14,7 @@ from headrace.text.messages import ToolName, unsupported_tool
 from headrace.text.other_types import UnknownItem, json_text, wrap_unknown_types
 
 # The types of the tools that run on Anthropic's servers begin with these. The model is not told of them.
-HOSTED = ("web_search_", "web_fetch_", "code_execution_", "tool_search_tool_", "advisor_", "mcp_toolset")
+HOSTED_TOOL_PREFIXES = ("web_search_", "web_fetch_", "code_execution_", "tool_search_tool_", "advisor_", "mcp_toolset")
 
 
 def _text(description: str) -> Json:
@@ -78,6 +82,7 @@ class TextEditorTool(RequestModel):
     max_characters: int | None = None
 
     def read(self) -> Tool:
+        # A type ends in the date of its version, so comparing the strings compares the versions.
         can_undo = self.type < "text_editor_20250429"
         commands = [*_FILE_COMMANDS, "undo_edit"] if can_undo else _FILE_COMMANDS
         properties = {"command": _one_of(commands)} | _FILE_ARGUMENTS
@@ -151,10 +156,11 @@ OfferedTool = Annotated[_Tool, Field(discriminator="type"), wrap_unknown_types(_
 
 
 def read_tools(offered: list[OfferedTool]) -> list[Tool]:
+    """Returns the tools for the prompt. A hosted tool is skipped, and one of any other unknown type is refused."""
     tools = []
     for tool in offered:
         if not isinstance(tool, UnknownItem):
             tools.append(tool.read())
-        elif not tool.kind.startswith(HOSTED):
+        elif not tool.kind.startswith(HOSTED_TOOL_PREFIXES):
             raise unsupported_tool(tool.kind)
     return tools

@@ -1,1 +1,1 @@
-"""The OpenAI dialect."""
+"""OpenAI's Chat Completions and Completions APIs."""

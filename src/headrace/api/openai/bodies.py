@@ -10,7 +10,7 @@ from headrace.core.fields import FailFastList, RequestModel
 from headrace.core.sampling import MAX_LISTED_TOKENS, MAX_LOGPROBS, SamplingParams
 from headrace.text.messages import ChatFields
 
-MAX_CHOICES = 1024  # prompts times n
+MAX_CHOICES = 1024  # The limit on the number of prompts times `n`.
 
 # llama.cpp's default order of the samplers that Headrace has. Its clients send it with every request.
 DEFAULT_SAMPLERS = ["top_k", "top_p", "min_p", "temperature"]
@@ -24,7 +24,7 @@ class StreamOptions(RequestModel):
 
 
 def _read_logit_bias(given: Any) -> dict[int, float]:
-    """llama.cpp also takes a list of pairs, and `false` for a token that must not be drawn."""
+    """Parses `logit_bias`. As in llama.cpp, it may also be a list of pairs, and a bias of `false` bans a token."""
     if not isinstance(given, dict | list) or len(given) > MAX_LISTED_TOKENS:
         raise ValueError(f"expected an object with at most {MAX_LISTED_TOKENS:,} token ids")
     try:
@@ -35,7 +35,7 @@ def _read_logit_bias(given: Any) -> dict[int, float]:
 
 
 class OpenAIBody(GenerationBody, StructuredOutputFields):
-    """What chat and completions share."""
+    """The fields that Chat Completions and Completions share."""
 
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     stream_options: StreamOptions = StreamOptions()
@@ -53,6 +53,7 @@ class OpenAIBody(GenerationBody, StructuredOutputFields):
     @model_validator(mode="before")
     @classmethod
     def _read_aliases(cls, fields: Any) -> Any:
+        """Copies llama.cpp's fields to Headrace's names. For Completions, `max_completion_tokens` is an alias too."""
         if not isinstance(fields, dict):
             return fields
         renamed = {name: fields[alias] for alias, name in ALIASES.items() if fields.get(alias) is not None}
@@ -64,20 +65,21 @@ class OpenAIBody(GenerationBody, StructuredOutputFields):
             renamed["max_tokens"] = -1
         return fields | renamed if renamed else fields
 
-    def choices(self, **own: Any) -> list[SamplingParams]:
-        """The parameters of each of the n choices. With a seed, each has its own stream of random numbers."""
+    def params_per_choice(self, **overrides: Any) -> list[SamplingParams]:
+        """Returns the sampling parameters of each of the `n` choices. With a seed, each choice gets its own."""
         self.reject_unsupported(UNSUPPORTED)
-        self._refuse_other_sampling()
-        params = self.params(structured_outputs=self.to_structured_outputs(), **own)
+        self._reject_unsupported_samplers()
+        params = self.build_sampling_params(structured_outputs=self.to_structured_outputs(), **overrides)
         return [params.for_choice(index) for index in range(self.n)]
 
-    def _refuse_other_sampling(self) -> None:
-        """These two fields of llama.cpp's have many values that ask for nothing."""
+    def _reject_unsupported_samplers(self) -> None:
+        """Rejects llama.cpp's `repeat_last_n` and `samplers` only where they would change the result."""
         if self.presence_penalty or self.frequency_penalty or self.repetition_penalty not in (None, 1):
             self.reject_unsupported({"repeat_last_n": (-1, 64)})
         samplers = (self.model_extra or {}).get("samplers")
         names = samplers.split(";", 64) if isinstance(samplers, str) else samplers
-        if not isinstance(names, list) or [name for name in names if name in DEFAULT_SAMPLERS] != DEFAULT_SAMPLERS:
+        known_samplers = [name for name in names if name in DEFAULT_SAMPLERS] if isinstance(names, list) else []
+        if known_samplers != DEFAULT_SAMPLERS:
             self.reject_unsupported({"samplers": ([], "")})
 
 
@@ -94,10 +96,14 @@ class ChatBody(OpenAIBody, ChatFields):
 
 
 def _prompt_form(prompt: Any) -> str:
+    """Tells apart the four forms of `prompt`: one text, one list of token ids, or a batch of either."""
     if not isinstance(prompt, list):
         return "text"
-    first = prompt[0] if prompt else 0
-    return "texts" if isinstance(first, str) else "lists" if isinstance(first, list) else "ids"
+    if prompt and isinstance(prompt[0], str):
+        return "texts"
+    if prompt and isinstance(prompt[0], list):
+        return "lists"
+    return "ids"
 
 
 class CompletionBody(OpenAIBody):

@@ -1,4 +1,4 @@
-"""A response that is a list of choices: all that chat and completions have in common."""
+"""The base class of the Chat Completions and Completions handlers, whose responses are both a list of `choices`."""
 
 import time
 import uuid
@@ -19,68 +19,78 @@ from headrace.service.input_processor import TokenizedPrompt
 from headrace.service.service import GenerationJob, Service
 from headrace.text.output import Output
 
-MAX_PROMPT_ENTRIES = 4_000_000  # over all choices: token ids, and log-probabilities with their alternatives
+# The limit on what a response lists about its prompts, over all choices. A token id is one entry, and so is each
+# log-probability.
+MAX_PROMPT_ENTRIES = 4_000_000
 
 Body = TypeVar("Body", bound=OpenAIBody)
 
 
 class ChoicesHandler(GenerationHandler[Body]):
     id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
-    has_single_prompt: ClassVar[bool]  # vLLM then puts its fields about the prompt on the response, not on each choice
+    response_object: ClassVar[str]  # The `object` field of a response that is not streamed.
+    chunk_object: ClassVar[str]  # The `object` field of a streamed chunk.
+    # As in vLLM, the fields about a single prompt go on the response. Otherwise they go on each choice.
+    has_single_prompt: ClassVar[bool]
 
     def __init__(self, service: Service, body: Body) -> None:
         super().__init__(service, body)
         self.tokenizer = service.tokenizer
-        self._head = {
+        self._head = {  # Every chunk, and the full response, starts with these fields.
             "id": self.id_prefix + uuid.uuid4().hex,
-            "object": self.chunk_object if body.stream else self.whole_object,
+            "object": self.chunk_object if body.stream else self.response_object,
             "created": int(time.time()),
             "model": service.name,
         }
-        self._begun: set[int] = set()
+        self._started_choices: set[int] = set()
 
     @abstractmethod
-    def choice(self, index: int, piece: Output, is_first: bool) -> Json:
-        """The dialect's own fields of a choice, for a whole reply or for its next piece."""
+    def choice_fields(self, index: int, delta: Output, is_first: bool) -> Json:
+        """Returns the fields of a choice that are particular to this API, for a whole output or its next delta."""
 
-    def jobs_of(self, prompts: list[TokenizedPrompt], choices: list[SamplingParams]) -> list[GenerationJob]:
+    def jobs_for(self, prompts: list[TokenizedPrompt], choices: list[SamplingParams]) -> list[GenerationJob]:
+        """Returns a job for each pair of a prompt and a choice, unless the response would be too large."""
         jobs = [
-            GenerationJob(prompt, params, not self.body.skip_special_tokens) for prompt in prompts for params in choices
+            GenerationJob(prompt, params, keep_special_tokens=not self.body.skip_special_tokens)
+            for prompt in prompts
+            for params in choices
         ]
-        if (
-            listed := sum(len(job.prompt.tokens) * self.entries_a_prompt_token(job) for job in jobs)
-        ) > MAX_PROMPT_ENTRIES:
+        num_entries = sum(len(job.prompt.tokens) * self.entries_per_prompt_token(job) for job in jobs)
+        if num_entries > MAX_PROMPT_ENTRIES:
             raise RequestError(
-                f"the response would list {listed:,} entries about prompts; the most is {MAX_PROMPT_ENTRIES:,}"
+                f"the response would list {num_entries:,} entries about prompts; the most is {MAX_PROMPT_ENTRIES:,}"
             )
         return jobs
 
-    def entries_a_prompt_token(self, job: GenerationJob) -> int:
-        alternatives = job.params.prompt_logprobs
-        return int(self.body.return_token_ids) if alternatives is None else 1 + alternatives
+    def entries_per_prompt_token(self, job: GenerationJob) -> int:
+        """Returns how much each token of the job's prompt counts towards MAX_PROMPT_ENTRIES."""
+        if job.params.prompt_logprobs is not None:
+            return 1 + job.params.prompt_logprobs
+        return 1 if self.body.return_token_ids else 0
 
-    def is_hidden(self, token: int) -> bool:
+    def is_skipped(self, token: int) -> bool:
+        """Returns whether this token is left out of the text, by `skip_special_tokens`."""
         return self.body.skip_special_tokens and self.tokenizer.is_special(token)
 
     def token_text(self, token: int) -> str:
-        """Half a character is written as escapes, so that different tokens never read the same."""
+        """Returns a token's text. Part of a character is written as escapes, so different tokens never look alike."""
         return self.tokenizer.token_bytes(token).decode(errors="backslashreplace")
 
-    def whole(self, outputs: OutputsByJob) -> Json:
-        return self._message(outputs) | {"usage": self._usage()}
+    def full_response(self, outputs: OutputsByJob) -> Json:
+        return self._response_body(outputs) | {"usage": self._usage()}
 
-    def events(self, arrived: OutputsByJob) -> Iterator[bytes]:
-        for index, piece in arrived.items():
-            if self.is_large({index: piece}):
-                yield from large_sse_event(self._message({index: piece}))
+    def delta_events(self, deltas: OutputsByJob) -> Iterator[bytes]:
+        for index, delta in deltas.items():
+            if self.is_large({index: delta}):
+                yield from large_sse_event(self._response_body({index: delta}))
             else:
-                yield sse_event(self._message({index: piece}))
+                yield sse_event(self._response_body({index: delta}))
 
-    def is_large(self, arrived: OutputsByJob) -> bool:
-        first_pieces = arrived.keys() - self._begun
-        return super().is_large(arrived) or any(self.entries_a_prompt_token(self.jobs[index]) for index in first_pieces)
+    def is_large(self, deltas: OutputsByJob) -> bool:
+        # A choice's first chunk may list its whole prompt.
+        new_choices = deltas.keys() - self._started_choices
+        lists_prompt = any(self.entries_per_prompt_token(self.jobs[index]) > 0 for index in new_choices)
+        return lists_prompt or super().is_large(deltas)
 
     def keep_alive(self) -> Iterator[bytes]:
         yield b": keep-alive\n\n"
@@ -92,37 +102,43 @@ class ChoicesHandler(GenerationHandler[Body]):
             yield sse_event(self._head | {"choices": [], "usage": self._usage()})
         yield b"data: [DONE]\n\n"
 
-    def _message(self, pieces: OutputsByJob) -> Json:
-        message: Json = self._head | {"choices": []}
-        for index, piece in pieces.items():
-            is_first = index not in self._begun
-            self._begun.add(index)
-            choice = {"index": index, **self.choice(index, piece, is_first), "finish_reason": piece.finish_reason}
-            if is_first:
-                (message if self.has_single_prompt else choice).update(self._about_prompt(index, piece))
-            message["choices"].append(
-                choice | ({"token_ids": iter(piece.token_ids)} if self.body.return_token_ids else {})
-            )
-        return message
+    def _response_body(self, deltas: OutputsByJob) -> Json:
+        """Returns a chunk or a full response, without its usage."""
+        body: Json = self._head | {"choices": []}
+        for index, delta in deltas.items():
+            is_first = index not in self._started_choices
+            self._started_choices.add(index)
+            fields = self.choice_fields(index, delta, is_first)
+            choice = {"index": index, **fields, "finish_reason": delta.finish_reason}
+            if is_first and self.has_single_prompt:
+                body |= self._prompt_fields(index, delta)
+            elif is_first:
+                choice |= self._prompt_fields(index, delta)
+            if self.body.return_token_ids:
+                choice["token_ids"] = iter(delta.token_ids)
+            body["choices"].append(choice)
+        return body
 
-    def _about_prompt(self, index: int, piece: Output) -> Json:
+    def _prompt_fields(self, index: int, delta: Output) -> Json:
         fields: Json = {}
         if self.body.return_token_ids:
             fields["prompt_token_ids"] = self.jobs[index].prompt.tokens
         if self.body.prompt_logprobs is not None:
-            fields["prompt_logprobs"] = chain([None], map(self._by_token_id, piece.prompt_logprobs))
+            # The first token of a prompt has no log-probability.
+            fields["prompt_logprobs"] = chain([None], map(self._prompt_logprobs_entry, delta.prompt_logprobs))
         return fields
 
     def _usage(self) -> Json:
         return {
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": self.generated,
-            "total_tokens": self.prompt_tokens + self.generated,
-            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
+            "prompt_tokens": self.num_prompt_tokens,
+            "completion_tokens": self.num_output_tokens,
+            "total_tokens": self.num_prompt_tokens + self.num_output_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.num_cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": self.num_reasoning_tokens},
         }
 
-    def _by_token_id(self, entry: TokenLogprobs) -> Json:
+    def _prompt_logprobs_entry(self, entry: TokenLogprobs) -> Json:
+        """Returns one position of `prompt_logprobs` in vLLM's form, which is an object keyed by token id."""
         top = entry.top[: self.body.prompt_logprobs]
         ranks = {token: rank for rank, (token, _) in enumerate(top, 1)}
         return {

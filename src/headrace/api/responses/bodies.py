@@ -1,4 +1,4 @@
-"""A Responses request, read into a conversation."""
+"""The body of a Responses request, and its conversion to a conversation and sampling parameters."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 from headrace.api.bodies import GenerationBody
 from headrace.api.responses.history import History
 from headrace.api.responses.items import InputItem, Reasoning, TextOptions, UnknownInputItem
-from headrace.api.responses.tools import AnyTool, ToolReference, refuse_unsupported
+from headrace.api.responses.tools import AnyTool, ToolReference, reject_unsupported_tools
 from headrace.core.errors import RequestError
 from headrace.core.fields import FailFastList, Json, RequestModel, string_as_list
 from headrace.core.sampling import SamplingParams
@@ -26,7 +26,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "moderation": (),
     "multi_agent": ({"enabled": False},),
 }
-LOGPROBS = "message.output_text.logprobs"
+INCLUDE_LOGPROBS = "message.output_text.logprobs"
 
 
 class AllowedToolsChoice(RequestModel):
@@ -35,8 +35,8 @@ class AllowedToolsChoice(RequestModel):
     tools: Annotated[FailFastList[ToolReference], Field(max_length=MAX_TOOLS)]
 
 
-def _count_namespaced(tools: Any) -> Any:
-    """Refuses too many tools in namespaces before a model is built for each."""
+def _limit_namespaced_tools(tools: Any) -> Any:
+    """Refuses too many tools in namespaces before a pydantic model is built for each."""
     if isinstance(tools, list):
         members = [tool.get("tools") for tool in tools if isinstance(tool, dict)]
         if sum(len(each) for each in members if isinstance(each, list)) > MAX_TOOLS:
@@ -50,7 +50,7 @@ class ResponsesBody(GenerationBody):
     ]
     instructions: str | None = None
     max_output_tokens: Annotated[int, Field(ge=-1)] | None = None
-    tools: Annotated[FailFastList[AnyTool], Field(max_length=MAX_TOOLS), BeforeValidator(_count_namespaced)] = []
+    tools: Annotated[FailFastList[AnyTool], Field(max_length=MAX_TOOLS), BeforeValidator(_limit_namespaced_tools)] = []
     tool_choice: Annotated[ToolChoice | AllowedToolsChoice | ToolReference, Field(union_mode="left_to_right")] = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
@@ -63,15 +63,15 @@ class ResponsesBody(GenerationBody):
         return History(self.input, self.tools)
 
     def conversation(self) -> Conversation:
-        self._refuse_what_cannot_be_honoured()
+        self._reject_unsupported_features()
         history = self.history
         groups = history.groups
         choice = self.tool_choice
-        opening = [Message("system", [self.instructions])] if self.instructions else []
+        instruction_messages = [Message("system", [self.instructions])] if self.instructions else []
         conversation = Conversation(
-            [*opening, *history.messages],
-            history.toolset.listed,
-            choice if isinstance(choice, str) else "auto",
+            messages=[*instruction_messages, *history.messages],
+            tools=history.toolset.listed,
+            tool_choice=choice if isinstance(choice, str) else "auto",
             parallel_tool_calls=self.parallel_tool_calls,
             reasoning_effort=history.effort or self.reasoning.effort,
             template_kwargs=self.chat_template_kwargs,
@@ -86,15 +86,16 @@ class ResponsesBody(GenerationBody):
             return conversation.restricted_to(names, is_required=choice.mode == "required")
         return conversation
 
-    def sampling(self) -> SamplingParams:
+    def sampling_params(self) -> SamplingParams:
         format = self.history.format or self.text.format
-        return self.params(max_tokens=self.max_output_tokens, structured_outputs=format.read() if format else None)
+        structured_outputs = format.read() if format else None
+        return self.build_sampling_params(max_tokens=self.max_output_tokens, structured_outputs=structured_outputs)
 
-    def _refuse_what_cannot_be_honoured(self) -> None:
+    def _reject_unsupported_features(self) -> None:
         self.reject_unsupported(UNSUPPORTED)
-        refuse_unsupported(self.tools)
-        if LOGPROBS in self.include:
-            raise RequestError(f"{LOGPROBS} is not supported", "include", "unsupported_parameter")
+        reject_unsupported_tools(self.tools)
+        if INCLUDE_LOGPROBS in self.include:
+            raise RequestError(f"{INCLUDE_LOGPROBS} is not supported", "include", "unsupported_parameter")
         last = self.input[-1] if self.input else None
         if isinstance(last, UnknownInputItem) and last.kind == "compaction_trigger":
             raise RequestError("compaction_trigger is not supported", "input", "unsupported_parameter")

@@ -1,4 +1,4 @@
-"""The input items of a Responses request. Each is read into messages."""
+"""The input items of a Responses request. Each item's `read` converts it to internal messages."""
 
 from typing import Annotated, Any, Literal
 
@@ -11,8 +11,9 @@ from headrace.text.conversation import MAX_TOOLS, Content, Effort, Media, Messag
 from headrace.text.messages import CUSTOM_INPUT, ROLES, RefusalPart
 from headrace.text.other_types import UnknownItem, UnknownPart, json_text, readable_json, wrap_unknown_types
 
-_BOOKKEEPING = ("type", "id", "call_id", "agent")
-_OUTCOME = ("status", "output", "outputs", "result", "results", "error")  # The fields of a hosted call's result.
+# These fields identify an item, and tell the model nothing.
+_ID_FIELDS = ("type", "id", "call_id", "agent")
+_RESULT_FIELDS = ("status", "output", "outputs", "result", "results", "error")  # The fields of a hosted call's result.
 
 
 class InputText(RequestModel):
@@ -38,7 +39,7 @@ InputPart = Annotated[_Part, Field(discriminator="type"), wrap_unknown_types(_Pa
 InputContent = Annotated[FailFastList[InputPart], string_as_list(InputPart, "text", type="input_text")]
 
 
-def _read(content: list[InputPart]) -> Content:
+def _read_parts(content: list[InputPart]) -> Content:
     return [part.read() for part in content]
 
 
@@ -48,11 +49,11 @@ class MessageItem(RequestModel):
     content: InputContent = []
 
     def read(self) -> list[Message]:
-        return [Message(ROLES[self.role], _read(self.content))]
+        return [Message(ROLES[self.role], _read_parts(self.content))]
 
 
 class AgentMessageItem(RequestModel):
-    """What one agent tells another, such as a subagent's task or its report."""
+    """A message from one agent to another, such as a subagent's task or its report."""
 
     type: Literal["agent_message"]
     author: str = "another agent"
@@ -60,8 +61,8 @@ class AgentMessageItem(RequestModel):
     content: InputContent = []
 
     def read(self) -> list[Message]:
-        # No user can take an encrypted part out again, so its note is a plain string, which is never refused.
-        parts = (str(part) if isinstance(part, UnsupportedContent) else part for part in _read(self.content))
+        # The user cannot remove an encrypted part, so its note becomes a plain string, which is never refused.
+        parts = (str(part) if isinstance(part, UnsupportedContent) else part for part in _read_parts(self.content))
         return [Message("user", [f"From {self.author} to {self.recipient}:", *parts])]
 
 
@@ -100,14 +101,14 @@ class BuiltInCallItem(RequestModel):
     operation: Json = {}
 
     def read(self) -> list[Message]:
-        """Without the fields that the model did not write, so that its own reply is found in the cache."""
+        """Leaves out the fields that the model did not write, so that its own output hits the prefix cache."""
         fields = self.operation or {name: value for name, value in self.action.items() if name != "type"}
         arguments = json_text({name: value for name, value in fields.items() if value not in (None, {})})
         return [Message("assistant", tool_calls=[ToolCall(self.call_id, self.type.removesuffix("_call"), arguments)])]
 
 
 def _as_parts(output: Any) -> Any:
-    """A screenshot comes as one part, and some clients send a tool's JSON as it is."""
+    """Accepts an object as a call's output. It is a screenshot, or a tool's JSON that the client did not serialise."""
     if not isinstance(output, dict):
         return output
     return [output] if output.get("type") == "computer_screenshot" else readable_json(output)
@@ -122,7 +123,7 @@ class CallOutputItem(RequestModel):
 
     def read(self) -> list[Message]:
         call_id = self.call_id or (self.id if self.type == "local_shell_call_output" else None)
-        return [Message("tool", _read(self.output), tool_call_id=call_id, name=self.name)]
+        return [Message("tool", _read_parts(self.output), tool_call_id=call_id, name=self.name)]
 
 
 class ToolsItem(RequestModel):
@@ -170,7 +171,7 @@ class ConfigurationItem(RequestModel):
 
 
 class UnknownInputItem(UnknownItem):
-    """The model reads it as JSON: as a call, as a call's result, or else as a note."""
+    """An item of an unknown type. It goes into the prompt as JSON, in a tool call, a tool result or a user message."""
 
     def read(self) -> list[Message]:
         kind = self.kind
@@ -182,20 +183,20 @@ class UnknownInputItem(UnknownItem):
         if kind == "compaction_trigger":
             return []
         if kind.endswith("_output"):
-            return [Message("tool", [self.text(_BOOKKEEPING)], tool_call_id=call_id)]
+            return [Message("tool", [self.text(_ID_FIELDS)], tool_call_id=call_id)]
         if not kind.endswith("_call") and not call_id:
             return [Message("user", [self.text(("id", "agent"))], is_injected=True)]
-        call = ToolCall(call_id, kind.removesuffix("_call"), self.text((*_BOOKKEEPING, *_OUTCOME)))
+        call = ToolCall(call_id, kind.removesuffix("_call"), self.text((*_ID_FIELDS, *_RESULT_FIELDS)))
         if call_id:  # Its result is another item.
             return [Message("assistant", tool_calls=[call])]
-        outcome = {name: self.fields.get(name) for name in _OUTCOME}
+        outcome = {name: self.fields.get(name) for name in _RESULT_FIELDS}
         if kind == "image_generation_call":
             outcome["result"] = str(UnsupportedContent.of("the generated image"))
         return [Message("assistant", tool_calls=[call]), Message("tool", [readable_json(outcome)])]
 
 
-def _typed_reference(item: Any) -> Any:
-    """Both a message and a reference may come without their type."""
+def _add_reference_type(item: Any) -> Any:
+    """Gives an item reference its `type` if it has none. Any other item without a type is a message."""
     if isinstance(item, dict) and not item.get("type") and "id" in item and "role" not in item:
         return item | {"type": "item_reference"}
     return item
@@ -213,5 +214,8 @@ _Item = (
     | UnknownInputItem
 )
 InputItem = Annotated[
-    _Item, Field(discriminator="type"), wrap_unknown_types(_Item, default="message"), BeforeValidator(_typed_reference)
+    _Item,
+    Field(discriminator="type"),
+    wrap_unknown_types(_Item, default="message"),
+    BeforeValidator(_add_reference_type),
 ]

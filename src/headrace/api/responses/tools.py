@@ -12,10 +12,16 @@ from headrace.text.messages import CUSTOM_INPUT, ToolName, unsupported_tool
 from headrace.text.other_types import UnknownItem, json_text, wrap_unknown_types
 
 # The types of the tools that run on OpenAI's servers begin with these. The model is not told of them.
-HOSTED = (
-    "web_search", "file_search", "code_interpreter", "image_generation", "mcp", "clock", "programmatic_tool_calling",
-)  # fmt: skip
-_TEXTS = {"type": "array", "items": {"type": "string"}}
+HOSTED_TOOL_PREFIXES = (
+    "web_search",
+    "file_search",
+    "code_interpreter",
+    "image_generation",
+    "mcp",
+    "clock",
+    "programmatic_tool_calling",
+)
+_STRING_ARRAY = {"type": "array", "items": {"type": "string"}}
 
 
 class InputFormat(RequestModel):
@@ -70,7 +76,7 @@ class ShellTool(RequestModel):
         for skill in self.environment.skills:
             lines.append(f"The skill {skill.name} has its instructions in {skill.path}: {skill.description}")
         properties = {
-            "commands": _TEXTS,
+            "commands": _STRING_ARRAY,
             "max_output_length": {"type": "integer", "description": "The most characters of output to return."},
             "timeout_ms": {"type": "integer"},
         }
@@ -82,7 +88,7 @@ class LocalShellTool(RequestModel):
 
     def read(self) -> Tool:
         properties = {
-            "command": _TEXTS | {"description": 'The program and its arguments, such as ["bash", "-c", "ls"].'},
+            "command": _STRING_ARRAY | {"description": 'The program and its arguments, such as ["bash", "-c", "ls"].'},
             "env": {"type": "object", "additionalProperties": {"type": "string"}},
             "timeout_ms": {"type": "integer"},
             "working_directory": {"type": "string"},
@@ -123,47 +129,54 @@ AnyTool = Annotated[_Tool, Field(discriminator="type"), wrap_unknown_types(_Tool
 
 @dataclass(frozen=True)
 class OfferedFunction:
-    tool: Tool  # As the model knows it.
-    type: str  # This and the next two are as the client knows it.
+    """A tool that the model may call. `tool` is its form in the prompt, and the rest is its form in the request."""
+
+    tool: Tool
+    type: str
     name: str
     namespace: str | None = None
 
 
 def offered_functions(tools: list[AnyTool]) -> Iterator[OfferedFunction]:
-    """Those outside a namespace come first."""
+    """Yields the tools that the client runs, with namespaces flattened. Those outside a namespace come first."""
     for tool in tools:
-        if not isinstance(tool, Namespace | UnknownItem) and (read := tool.read()):
-            yield OfferedFunction(read, tool.type, read.name)
+        if isinstance(tool, Namespace | UnknownItem):
+            continue
+        function = tool.read()
+        if function:
+            yield OfferedFunction(function, tool.type, function.name)
     for namespace in tools:
         if isinstance(namespace, Namespace):
             for index, member in enumerate(namespace.tools):
-                read = replace(member.read(), name=flat_name(namespace.name, member.name))
+                function = replace(member.read(), name=flat_name(namespace.name, member.name))
                 if index == 0 and namespace.description:
                     about = f"About all {flat_name(namespace.name, '*')} tools: {namespace.description}"
-                    read = replace(read, description=f"{read.description}\n{about}")
-                yield OfferedFunction(read, member.type, member.name, namespace.name)
+                    function = replace(function, description=f"{function.description}\n{about}")
+                yield OfferedFunction(function, member.type, member.name, namespace.name)
 
 
-def refuse_unsupported(tools: list[AnyTool]) -> None:
+def reject_unsupported_tools(tools: list[AnyTool]) -> None:
     for tool in tools:
         if (
             isinstance(tool, UnknownItem)
-            and not tool.kind.startswith(HOSTED)
+            and not tool.kind.startswith(HOSTED_TOOL_PREFIXES)
             and tool.fields.get("execution") != "server"
         ):
             raise unsupported_tool(tool.kind)
 
 
 def as_sent(tool: AnyTool) -> Json:
+    """Returns a tool as the client sent it, for the response to echo."""
     return tool.fields if isinstance(tool, UnknownItem) else tool.model_dump(exclude_unset=True)
 
 
 def flat_name(namespace: str | None, name: str) -> str:
+    """Returns a tool's name in the prompt, which has no namespaces."""
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
 
 
 class ToolReference(RequestModel):
-    """A tool by its name, a built-in tool by its type, or all the tools of a namespace."""
+    """Refers to a tool by its name, to a built-in tool by its type, or to all the tools of a namespace."""
 
     type: str = "function"
     name: str = ""
@@ -171,16 +184,18 @@ class ToolReference(RequestModel):
 
     @property
     def key(self) -> str:
+        """The name of that tool or group in the Toolset."""
         if self.type == "namespace":
             return group_name(self.name)
         return flat_name(self.namespace, self.name) if self.type in ("function", "custom") else self.type
 
 
 def group_name(namespace: str) -> str:
+    """Returns the name of a namespace's group in the Toolset. The model reads it in notes, so it is in words."""
     return f"the {flat_name(namespace, '*')} tools"
 
 
-# The arguments of the built-in tools, as the items of their calls hold them.
+# These models validate the arguments of the built-in tools, in the form that their call items have.
 
 
 class _ShellAction(BaseModel):
@@ -209,7 +224,7 @@ class _FileDeletion(BaseModel):
 
 
 def built_in_call(type: str, arguments: Json) -> Json | None:
-    """The fields of the item for a call of a built-in tool, or None if its arguments do not fit such an item."""
+    """Returns the fields of the output item for a built-in tool's call, or None if the arguments do not fit it."""
     try:
         if type == "shell":
             return {"action": _ShellAction.model_validate(arguments).model_dump(), "environment": {"type": "local"}}

@@ -1,1 +1,1 @@
-"""Tool calls: the ways that models write them, and reading them as they are written. text/grammar.py forces them."""
+"""Tool calls: the formats in which models write them, and streaming parsers. text/grammar.py forces a required call."""

@@ -1,4 +1,7 @@
-"""Between a call's arguments and their JSON. Where a string is written without quotes, only the schema can tell it."""
+"""Converts a tool call's arguments to and from JSON.
+
+The tagged formats write a string without quotes. So only the tool's schema can tell the string "12" from the number 12.
+"""
 
 import json
 from typing import Any
@@ -10,11 +13,12 @@ from headrace.core.fields import Json
 from headrace.core.json_input import parse_json
 from headrace.core.text import replace_surrogates
 
-ANY_TYPE = frozenset({"string", "number", "boolean", "null", "array", "object"})
-MOST_SCHEMAS = 256  # that are looked at for one value: references can go round in circles
-_TYPE_OF = {str: "string", int: "number", float: "number", bool: "boolean", list: "array", dict: "object"}
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Qwen's template writes them
-_FORMS = {
+ALL_TYPES = frozenset({"string", "number", "boolean", "null", "array", "object"})
+MAX_SUBSCHEMAS = 256  # At most this many are looked at for one value, because references can form a cycle.
+_JSON_TYPES = {str: "string", int: "number", float: "number", bool: "boolean", list: "array", dict: "object"}
+_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # Qwen's template writes Python's spellings.
+# What the start of a value looks like, for each type other than string.
+_VALUE_PATTERNS = {
     "number": r"-?[0-9][0-9.eE+-]*\s*$",
     "boolean": r"(true|false|True|False)\s*$",
     "null": r"(null|None)\s*$",
@@ -24,7 +28,7 @@ _FORMS = {
 
 
 def parse_arguments(text: str) -> Json:
-    """Of a call in the history. What is not a JSON object is kept as text, so that the model can see its mistake."""
+    """Parses a call's arguments. Text that is not a JSON object is kept, so that the model can see its mistake."""
     try:
         arguments = parse_json(replace_surrogates(text).strip().encode() or b"{}")
     except ValueError:
@@ -33,62 +37,85 @@ def parse_arguments(text: str) -> Json:
 
 
 def argument_types(parameters: Json, key: str) -> frozenset[str]:
-    """The JSON types that a tool's schema lets this argument have."""
-    schemas = [_properties(each).get(key) for each in _branches(parameters, parameters)]
-    listed = [schema for schema in schemas if schema is not None] or [parameters.get("additionalProperties")]
-    types = {kind for schema in listed for each in _branches(schema, parameters) for kind in _own_types(each)}
-    return frozenset(types & ANY_TYPE) or ANY_TYPE
+    """Returns the JSON types that a tool's schema allows for the argument `key`, or all types if it does not say."""
+    schemas = []
+    for branch in _expand_branches(parameters, root=parameters):
+        properties = branch.get("properties")
+        if isinstance(properties, dict) and properties.get(key) is not None:
+            schemas.append(properties[key])
+    if not schemas:
+        schemas.append(parameters.get("additionalProperties"))
+    types: set[str] = set()
+    for schema in schemas:
+        for branch in _expand_branches(schema, root=parameters):
+            types.update(_declared_types(branch))
+    return frozenset(types & ALL_TYPES) or ALL_TYPES
 
 
-def may_be_other_than_text(beginning: str, types: frozenset[str]) -> bool:
-    forms = (form for kind, form in _FORMS.items() if kind in types)
-    return "string" not in types or any(regex.match(rf"\s*{form}", beginning, partial=True) for form in forms)
+def may_be_non_string(prefix: str, types: frozenset[str]) -> bool:
+    """Returns whether a value that begins with `prefix` may still turn out to have a type other than string."""
+    if "string" not in types:
+        return True
+    patterns = (pattern for kind, pattern in _VALUE_PATTERNS.items() if kind in types)
+    return any(regex.match(rf"\s*{pattern}", prefix, partial=True) for pattern in patterns)
 
 
-def as_json(written: str, types: frozenset[str]) -> str:
-    """Always valid: what is no value of another type is a string."""
-    text = _PYTHON_WORDS.get(written.strip(), written.strip())
+def value_to_json(written: str, types: frozenset[str]) -> str:
+    """Converts a value in a tagged format to valid JSON. Whatever is not a value of another type becomes a string."""
+    text = written.strip()
+    text = _PYTHON_CONSTANTS.get(text, text)
     try:
-        kind = _type_of(from_json(text, allow_inf_nan=False))
+        kind = _json_type(from_json(text, allow_inf_nan=False))
     except ValueError:
         kind = "string"
-    return text if kind != "string" and (kind in types or "string" not in types) else quoted(written)
+    if kind != "string" and (kind in types or "string" not in types):
+        return text
+    return quoted(written)
 
 
 def quoted(text: str) -> str:
+    """Returns the text as a JSON string."""
     return json.dumps(text, ensure_ascii=False)
 
 
-def _type_of(value: Any) -> str:
-    return _TYPE_OF.get(type(value), "null")
+def _json_type(value: Any) -> str:
+    return _JSON_TYPES.get(type(value), "null")
 
 
-def _properties(schema: Json) -> Json:
-    return properties if isinstance(properties := schema.get("properties"), dict) else {}
-
-
-def _own_types(schema: Json) -> list[str]:
+def _declared_types(schema: Json) -> list[str]:
+    """Returns the types that a schema names in `type`, or else those of the values in its `const` or `enum`."""
     declared = schema.get("type")
-    names = [name for name in (declared if isinstance(declared, list) else [declared]) if isinstance(name, str)]
-    values = [schema["const"]] if "const" in schema else schema["enum"] if isinstance(schema.get("enum"), list) else []
-    own = [name.lower().replace("integer", "number") for name in names] or [*map(_type_of, values)]
-    return own + ["null"] * (bool(own) and schema.get("nullable") is True)
+    names = declared if isinstance(declared, list) else [declared]
+    types = [name.lower().replace("integer", "number") for name in names if isinstance(name, str)]
+    if not types and "const" in schema:
+        types = [_json_type(schema["const"])]
+    elif not types and isinstance(schema.get("enum"), list):
+        types = [_json_type(value) for value in schema["enum"]]
+    if types and schema.get("nullable") is True:
+        types.append("null")
+    return types
 
 
-def _branches(schema: Any, root: Json) -> list[Json]:
-    """The schema, and those that it refers to or chooses among."""
+def _expand_branches(schema: Any, root: Json) -> list[Json]:
+    """Returns the schema and all that it reaches through `$ref`, `anyOf`, `oneOf` and `allOf`, breadth first."""
     found = [schema] if isinstance(schema, dict) else []
-    for each in found:
-        lists = (each.get(name) for name in ("anyOf", "oneOf", "allOf"))
-        more = [_referred(each.get("$ref"), root), *(x for items in lists if isinstance(items, list) for x in items)]
-        found += [other for other in more if isinstance(other, dict)][: MOST_SCHEMAS - len(found)]
+    for branch in found:  # The list grows during the loop.
+        children = [_resolve_reference(branch.get("$ref"), root)]
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            if isinstance(branch.get(keyword), list):
+                children += branch[keyword]
+        room = MAX_SUBSCHEMAS - len(found)
+        found += [child for child in children if isinstance(child, dict)][:room]
     return found
 
 
-def _referred(reference: Any, root: Json) -> Any:
+def _resolve_reference(reference: Any, root: Json) -> Any:
+    """Follows a JSON pointer such as `#/$defs/name` within `root`. Returns None if it leads nowhere."""
     if not isinstance(reference, str) or not reference.startswith("#"):
         return None
     schema: Any = root
     for step in reference.split("/")[1:]:
-        schema = schema.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(schema, dict) else None
+        if not isinstance(schema, dict):
+            return None
+        schema = schema.get(step.replace("~1", "/").replace("~0", "~"))
     return schema

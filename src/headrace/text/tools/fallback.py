@@ -1,4 +1,4 @@
-"""For a template that knows nothing of tools: they are spelt out in ordinary messages, in Hermes's format."""
+"""Tool calling for a chat template that does not support it, in Hermes's format."""
 
 import json
 from dataclasses import replace
@@ -10,29 +10,33 @@ from headrace.text.tools.formats import HERMES
 
 
 def describe_tools_in_messages(conversation: Conversation) -> Conversation:
+    """Returns a conversation without tools, in which the definitions, calls and results are ordinary text."""
     messages: list[Message] = []
     for role, group in groupby(conversation.messages, lambda message: message.role):
         if role == "tool":
-            messages.append(Message("user", [part for message in group for part in _result(message)]))
-        else:
-            messages += (
-                replace(m, content=[*filter(None, m.content), *map(_call, m.tool_calls)], tool_calls=()) for m in group
-            )
+            messages.append(Message("user", [part for message in group for part in _format_result(message)]))
+            continue
+        for message in group:
+            content = [part for part in message.content if part]
+            content += [_format_call(call) for call in message.tool_calls]
+            messages.append(replace(message, content=content, tool_calls=()))
     if conversation.tools:
-        listed = "\n".join(json.dumps(tool.definition(), ensure_ascii=False) for tool in conversation.tools)
-        example = _call(ToolCall("", "NAME", '{"KEY": "VALUE"}'))
-        offer = f"You can call these tools:\n{listed}\n\nTo call one, write:\n{example}"
-        opening = messages.pop(0).content if messages[0].role == "system" else ()
-        messages.insert(0, Message("system", [*opening, offer]))
+        definitions = "\n".join(json.dumps(tool.definition(), ensure_ascii=False) for tool in conversation.tools)
+        example = _format_call(ToolCall(id="", name="NAME", arguments='{"KEY": "VALUE"}'))
+        instructions = f"You can call these tools:\n{definitions}\n\nTo call one, write:\n{example}"
+        system_content: Content = ()
+        if messages[0].role == "system":
+            system_content = messages.pop(0).content
+        messages.insert(0, Message("system", [*system_content, instructions]))
     return replace(conversation, messages=messages, tools=(), tool_choice="auto", forced_tool=None)
 
 
-def _call(call: ToolCall) -> str:
+def _format_call(call: ToolCall) -> str:
     values = parse_arguments(call.arguments)
     check_template_value(values, "a tool call's arguments")
     arguments = json.dumps(values, ensure_ascii=False)
     return f"{HERMES.before_name}{call.name}{HERMES.after_name}{arguments}{HERMES.end}"
 
 
-def _result(message: Message) -> Content:
+def _format_result(message: Message) -> Content:
     return ["<tool_response>", *message.content, "</tool_response>"]

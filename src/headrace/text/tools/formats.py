@@ -1,22 +1,20 @@
-"""The ways that models write a call. Each starts with <tool_call> and ends with </tool_call>."""
+"""The formats in which models write a tool call. Each starts with <tool_call> and ends with </tool_call>."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-TOOL_CALL_START, TOOL_CALL_END = "<tool_call>", "</tool_call>"
-TOOL_CALL_TAGS = (
-    TOOL_CALL_START,
-    TOOL_CALL_END,
-    "<arg_key>",
-    "</arg_key>",
-    "<arg_value>",
-    "</arg_value>",
-)  # that may be tokens of their own
+TOOL_CALL_START = "<tool_call>"
+TOOL_CALL_END = "</tool_call>"
+# A vocabulary may have a token of its own for each of these tags.
+TOOL_CALL_TAGS = (TOOL_CALL_START, TOOL_CALL_END, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
 
 
 @dataclass(frozen=True)
 class TaggedFormat:
-    """Each argument between tags: a string as it is, and anything else as JSON. A reader overlooks the newlines."""
+    """A format with each argument between tags. A string is written without quotes, and any other value as JSON.
+
+    The fields are the fixed text of a call, in order. The parser does not insist on the newlines in them.
+    """
 
     before_name: str
     after_name: str
@@ -29,7 +27,7 @@ class TaggedFormat:
 
 @dataclass(frozen=True)
 class JsonFormat:
-    """Hermes's format: one object with the `name` and the `arguments`."""
+    """Hermes's format, in which a call is one JSON object with a `name` and `arguments`."""
 
     before_name: str = f'{TOOL_CALL_START}\n{{"name": "'
     after_name: str = '", "arguments": '
@@ -39,25 +37,41 @@ class JsonFormat:
 
 ToolCallFormat = TaggedFormat | JsonFormat
 
-GLM = TaggedFormat(TOOL_CALL_START, "", "<arg_key>", "</arg_key><arg_value>", "</arg_value>", TOOL_CALL_END)
+GLM = TaggedFormat(
+    before_name=TOOL_CALL_START,
+    after_name="",
+    before_key="<arg_key>",
+    after_key="</arg_key><arg_value>",
+    after_value="</arg_value>",
+    end=TOOL_CALL_END,
+)
 QWEN = TaggedFormat(
-    f"{TOOL_CALL_START}\n<function=",
-    ">\n",
-    "<parameter=",
-    ">\n",
-    "\n</parameter>\n",
-    f"</function>\n{TOOL_CALL_END}",
-    "\n",
+    before_name=f"{TOOL_CALL_START}\n<function=",
+    after_name=">\n",
+    before_key="<parameter=",
+    after_key=">\n",
+    after_value="\n</parameter>\n",
+    end=f"</function>\n{TOOL_CALL_END}",
+    between_calls="\n",
 )
 HERMES = JsonFormat()
 
 
-def detect_tool_call_format(template: str) -> ToolCallFormat | None:
-    if TOOL_CALL_START not in template or "tools" not in template:
+def detect_tool_call_format(template_source: str) -> ToolCallFormat | None:
+    """Returns the format that a chat template writes, or None if it does not support tools."""
+    if TOOL_CALL_START not in template_source or "tools" not in template_source:
         return None
-    return GLM if "<arg_key>" in template else QWEN if "<function=" in template else HERMES
+    if "<arg_key>" in template_source:
+        return GLM
+    if "<function=" in template_source:
+        return QWEN
+    return HERMES
 
 
 def tag_token_ids(token_id: Callable[[str], int | None]) -> dict[str, int]:
-    """The markers that a vocabulary has tokens for. A grammar writes these as tokens, and a parser reads only those."""
-    return {marker: token for marker in TOOL_CALL_TAGS if (token := token_id(marker)) is not None}
+    """Returns the token id of each tag that has one in the vocabulary.
+
+    The grammar allows such a tag only as that token, and the parser recognises it only as that token.
+    """
+    ids = {tag: token_id(tag) for tag in TOOL_CALL_TAGS}
+    return {tag: token for tag, token in ids.items() if token is not None}

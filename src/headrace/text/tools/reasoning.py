@@ -1,4 +1,4 @@
-"""Finds the calls at the end of a thought that the model never closes, as Qwen3.5 writes in long conversations."""
+"""Finds tool calls at the end of reasoning that the model never closes. Qwen3.5 does this in long conversations."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,16 +8,16 @@ from headrace.text.tools.parser import ToolCallListener, ToolCallParser
 
 
 @dataclass
-class HeldCall:
+class PendingCall:
     name: str
-    arguments: list[str] = field(default_factory=list)  # Pieces of JSON.
+    arguments: list[str] = field(default_factory=list)  # The pieces of its JSON.
 
 
 class ReasoningToolCallParser:
-    """Passes a thought on as reasoning, but holds back each run of calls until it is known what follows it.
+    """Passes reasoning on, but holds back each run of tool calls in it until it is known what follows them.
 
-    Calls count only if they have their closing tags and the reply then ends. If more words follow, or the thought is
-    closed, or the reply is cut short, the thought has only mentioned them, and their text is reasoning.
+    The calls count only if they have their closing tags and the output then ends. If more words or </think> follow, or
+    the output is cut short, the model has only mentioned them, and their text is passed on as reasoning.
     """
 
     def __init__(
@@ -25,45 +25,46 @@ class ReasoningToolCallParser:
     ) -> None:
         self._on_reasoning = on_reasoning
         self._parser = make_parser(self)
-        self._calls: list[HeldCall] = []
-        self._sources: list[str] = []  # The text of those calls.
+        self._calls: list[PendingCall] = []
+        self._call_sources: list[str] = []  # The pending calls as the model wrote them.
 
     @property
     def may_be_in_call(self) -> bool:
+        """Whether the latest text is being held back, because it may belong to a call."""
         return bool(self._calls) or self._parser.has_open_tag
 
     def feed(self, text: str) -> None:
         self._parser.feed(text)
 
-    def finish(self, ends_reply: bool) -> list[HeldCall]:
-        """Returns the calls to deliver. `ends_reply` says that the model itself ended its reply inside the thought."""
-        if ends_reply:
-            self._parser.finish(is_whole=True)
+    def finish(self, is_end_of_output: bool) -> list[PendingCall]:
+        """Returns the calls that count. `is_end_of_output` says that the model itself stopped inside its reasoning."""
+        if is_end_of_output:
+            self._parser.finish(is_complete=True)
             return self._calls
-        self._release(self._parser.held_text())
+        self._release_as_reasoning(self._parser.held_text())
         return []
 
-    # The parser calls the next four.
+    # The next four methods are the ToolCallListener.
 
-    def text(self, text: str) -> None:
+    def on_text(self, text: str) -> None:
         if self._calls and not text.strip():
-            self._sources.append(text)
+            self._call_sources.append(text)
         else:
-            self._release(text)
+            self._release_as_reasoning(text)
 
-    def call(self, name: str) -> None:
-        self._calls.append(HeldCall(name))
+    def on_call_start(self, name: str) -> None:
+        self._calls.append(PendingCall(name))
 
-    def arguments(self, text: str) -> None:
+    def on_arguments(self, text: str) -> None:
         self._calls[-1].arguments.append(text)
 
-    def call_ended(self, source: str) -> None:
+    def on_call_end(self, source: str) -> None:
         if source.rstrip().endswith(TOOL_CALL_END):
-            self._sources.append(source)
+            self._call_sources.append(source)
         else:
-            self._release(source)
+            self._release_as_reasoning(source)
 
-    def _release(self, following: str) -> None:
-        self._on_reasoning("".join([*self._sources, following]))
+    def _release_as_reasoning(self, following_text: str) -> None:
+        self._on_reasoning("".join([*self._call_sources, following_text]))
         self._calls = []
-        self._sources = []
+        self._call_sources = []

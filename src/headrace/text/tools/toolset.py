@@ -1,4 +1,4 @@
-"""The tools of a conversation whose history adds and removes some."""
+"""Tracks the available tools in a conversation whose messages add and remove some."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -7,21 +7,27 @@ from headrace.text.conversation import Tool, check_template_value
 
 
 class Toolset:
-    """Each change returns a note for the model. It goes where the change was made, so that the cache still hits."""
+    """The tools of a conversation, as its changes are applied in order.
+
+    Each change returns a note that tells the model of it. The note goes into the prompt where the change was made, and
+    the list at the top stays as it was, so that the prefix cache still hits.
+    """
 
     def __init__(self, tools: Iterable[Tool]) -> None:
         self.listed = list(tools)  # The template writes these at the top of the prompt.
         self._added: dict[str, Tool] = {}
         self._listed_by_name = {tool.name: tool for tool in self.listed}
-        self._changes = 0
-        self._cleared_at = 0
-        self._switched: dict[str, tuple[int, bool]] = {}  # For a tool or a group: its last change, and if it is on.
+        self._num_changes = 0  # Changes are numbered from 1, and the latest one that covers a tool decides its state.
+        self._cleared_at = 0  # The number of the last `clear`, or 0.
+        # For each tool or group that was switched, the number of its last switch and whether that enabled it.
+        self._switched: dict[str, tuple[int, bool]] = {}
 
     @property
     def added(self) -> list[Tool]:
         return list(self._added.values())
 
     def define(self, tools: list[Tool]) -> list[str]:
+        """Adds or redefines these tools, and enables them."""
         if not self.listed:  # Only a list at the top makes a template explain how to call a tool.
             self.listed = tools
             self._listed_by_name = {tool.name: tool for tool in tools}
@@ -39,24 +45,26 @@ class Toolset:
         return notes
 
     def switch(self, name: str, is_on: bool) -> str:
-        """`name` is a tool's or a group's."""
-        self._changes += 1
-        self._switched[name] = self._changes, is_on
+        """Enables or disables the tool, or the group of tools, with this name."""
+        self._num_changes += 1
+        self._switched[name] = self._num_changes, is_on
         return f"You can now call {name}." if is_on else f"You can no longer call {name}."
 
     def clear(self) -> str:
-        self._changes += 1
-        self._cleared_at = self._changes
+        """Disables all of the tools so far."""
+        self._num_changes += 1
+        self._cleared_at = self._num_changes
         return "You can no longer call the tools that were offered until now."
 
     def allowed(self, groups: Mapping[str, str]) -> frozenset[str]:
-        """The tools that are on after all changes. `groups` gives the group of each tool that has one."""
-        initial = self._cleared_at, self._cleared_at == 0
+        """Returns the names of the tools that are now enabled. `groups` gives the group of each tool that has one."""
+        was_never_cleared = self._cleared_at == 0
+        initial = (self._cleared_at, was_never_cleared)
         names = []
         for name in (*self._listed_by_name, *self._added):
-            own = self._switched.get(name, initial)
+            of_tool = self._switched.get(name, initial)
             of_group = self._switched.get(groups[name], initial) if name in groups else initial
-            _, is_on = max(initial, own, of_group)
+            _, is_on = max(initial, of_tool, of_group)
             if is_on:
                 names.append(name)
         return frozenset(names)

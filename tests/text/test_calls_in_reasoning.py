@@ -1,4 +1,4 @@
-"""Calls at the end of a thought that the model never closes, in each format."""
+"""Tool calls at the end of reasoning that the model never closes, in each format."""
 
 from dataclasses import replace
 
@@ -26,7 +26,7 @@ CALLED = "run", '{"a": "你"}'
 each_format = pytest.mark.parametrize("format", CALLS, ids=["glm", "qwen", "hermes"])
 
 
-def pieces_of(format, text, finish="stop", conversation=CONVERSATION):
+def deltas_of(format, text, finish="stop", conversation=CONVERSATION):
     parser = OutputParser(TOKENIZER, TOKENIZER.encode("<think>"), SamplingParams(), conversation, format)
     pieces = [parser.feed(EngineOutput(token)) for token in TOKENIZER.encode(text)]
     return [*pieces, parser.feed(EngineOutput(TOKENIZER.token_id("<|user|>"), finish_reason=finish))]
@@ -34,7 +34,7 @@ def pieces_of(format, text, finish="stop", conversation=CONVERSATION):
 
 def parse(*arguments, **options):
     whole = Output()
-    for piece in pieces_of(*arguments, **options):
+    for piece in deltas_of(*arguments, **options):
         whole.extend(piece)
     return whole
 
@@ -45,7 +45,7 @@ def calls_of(reply):
 
 @each_format
 @pytest.mark.parametrize("count", [1, 2])
-def test_calls_that_end_the_reply_are_delivered_and_are_not_reasoning(format, count):
+def test_calls_that_end_the_output_are_delivered_and_are_not_reasoning(format, count):
     reply = parse(format, "So." + f"\n{CALLS[format]}" * count + "\n")
     assert (reply.reasoning, reply.text, calls_of(reply)) == ("So.", "", [CALLED] * count)
     assert (reply.finish_reason, reply.reasoning_tokens) == ("tool_calls", len(TOKENIZER.encode("So.\n")))
@@ -66,22 +66,22 @@ def test_a_call_of_a_tool_that_is_not_allowed_is_not_delivered(format, closing):
 
 @each_format
 def test_reasoning_streams_on_after_a_mention(format):
-    thought = f"Not {CALLS[format]}, nor <tool_call> alone. So."
-    assert "".join(piece.reasoning for piece in pieces_of(format, thought)[:-1]) == thought
+    reasoning = f"Not {CALLS[format]}, nor <tool_call> alone. So."
+    assert "".join(piece.reasoning for piece in deltas_of(format, reasoning)[:-1]) == reasoning
 
 
 @each_format
 @settings(max_examples=150)
 @given(data=st.data(), ending=st.sampled_from(["words", "closed", "length", "no closing tag"]))
-def test_a_thought_that_does_not_end_with_a_whole_call_is_all_reasoning(format, data, ending):
+def test_reasoning_that_does_not_end_with_a_whole_call_is_all_reasoning(format, data, ending):
     call = CALLS[format]
     words = [call, call[: len(call) // 2], "<tool_call>", "</tool_call>", " ", "\n", "run", "so"]
-    thought = "".join(data.draw(st.lists(st.sampled_from(words), max_size=6)))
-    thought += {"words": ". So.", "no closing tag": call.removesuffix("</tool_call>")}.get(ending, "")
+    reasoning = "".join(data.draw(st.lists(st.sampled_from(words), max_size=6)))
+    reasoning += {"words": ". So.", "no closing tag": call.removesuffix("</tool_call>")}.get(ending, "")
     reply = parse(
-        format, thought + ("</think>" if ending == "closed" else ""), ending if ending == "length" else "stop"
+        format, reasoning + ("</think>" if ending == "closed" else ""), ending if ending == "length" else "stop"
     )
-    assert (reply.reasoning, reply.text, reply.tool_calls) == (thought, "", [])
+    assert (reply.reasoning, reply.text, reply.tool_calls) == (reasoning, "", [])
     assert reply.reasoning_tokens == len(reply.token_ids) - (1 if ending == "closed" else 0)
 
 

@@ -63,46 +63,51 @@ TAGS = [
     ", ",
 ]
 OPENINGS = [f.before_name + "run" + f.after_name + getattr(f, "before_key", "{") for f in FORMATS.values()]
-SOUP = st.lists(st.sampled_from([*TAGS, *WORDS, *OPENINGS, "run", "text", '"arguments"']), max_size=25).map("".join)
+RANDOM_OUTPUTS = st.lists(st.sampled_from([*TAGS, *WORDS, *OPENINGS, "run", "text", '"arguments"']), max_size=25).map(
+    "".join
+)
 
 
 @cache
-def tokenizer(has_markers):
+def tokenizer(has_tag_tokens):
     tokenizer = Tokenizer(TOY)
-    if not has_markers:
-        tokenizer.token_id = lambda marker: None
+    if not has_tag_tokens:
+        tokenizer.token_id = lambda tag: None
     return tokenizer
 
 
-class Heard(list):
-    """Text and calls in order, as [name, text]; the name of plain text is None."""
+class Recorder(list):
+    """A listener that records text and calls in order, each as [name, text]. Plain text has the name None."""
 
-    def text(self, text):
+    def on_text(self, text):
         if text and (not self or self[-1][0]):
             self.append([None, ""])
         if text:
-            self.arguments(text)
+            self.on_arguments(text)
 
-    def call(self, name):
+    def on_call_start(self, name):
         self.append([name, ""])
 
-    def arguments(self, text):
+    def on_arguments(self, text):
         self[-1][1] += text
 
-    def call_ended(self, source):
+    def on_call_end(self, source):
         pass
 
 
-def parse(format, text, has_markers=True, sizes=(), is_whole=True):
-    parser = ToolCallParser(format, tokenizer(has_markers), [TOOL], True, heard := Heard())
-    signs = {marker: parser.markers.get(tokenizer(has_markers).token_id(marker), marker) for marker in TOOL_CALL_TAGS}
-    text = re.sub("|".join(TOOL_CALL_TAGS), lambda found: signs[found[0]], text)
+def parse(format, text, has_tag_tokens=True, sizes=(), is_complete=True):
+    recorded = Recorder()
+    parser = ToolCallParser(format, tokenizer(has_tag_tokens), [TOOL], recorded, allow_parallel=True)
+    characters = {
+        tag: parser.tag_characters.get(tokenizer(has_tag_tokens).token_id(tag), tag) for tag in TOOL_CALL_TAGS
+    }
+    text = re.sub("|".join(TOOL_CALL_TAGS), lambda found: characters[found[0]], text)
     for size in sizes:
         parser.feed(text[:size])
         text = text[size:]
     parser.feed(text)
-    parser.finish(is_whole)
-    return heard
+    parser.finish(is_complete)
+    return recorded
 
 
 def written(template, calls):
@@ -120,25 +125,27 @@ def test_the_format_is_told_from_the_template(template):
 
 
 @pytest.mark.parametrize("template", FORMATS)
-@given(calls=st.lists(ARGUMENTS, min_size=1, max_size=2), has_markers=st.booleans(), sizes=st.lists(st.integers(1, 9)))
-def test_what_the_template_wrote_is_read_back(template, calls, has_markers, sizes):
-    text, *heard = parse(FORMATS[template], written(template, calls), has_markers, sizes)
-    assert text == [None, "Here."] and [json.loads(arguments) for _, arguments in heard] == calls
+@given(
+    calls=st.lists(ARGUMENTS, min_size=1, max_size=2), has_tag_tokens=st.booleans(), sizes=st.lists(st.integers(1, 9))
+)
+def test_what_the_template_wrote_is_read_back(template, calls, has_tag_tokens, sizes):
+    text, *recorded = parse(FORMATS[template], written(template, calls), has_tag_tokens, sizes)
+    assert text == [None, "Here."] and [json.loads(arguments) for _, arguments in recorded] == calls
 
 
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 @settings(max_examples=500)
-@given(text=SOUP, has_markers=st.booleans(), sizes=st.lists(st.integers(1, 7)), is_whole=st.booleans())
-def test_any_text_gives_one_result_however_it_is_cut(format, text, has_markers, sizes, is_whole):
-    whole = parse(format, text, has_markers, is_whole=is_whole)
+@given(text=RANDOM_OUTPUTS, has_tag_tokens=st.booleans(), sizes=st.lists(st.integers(1, 7)), is_complete=st.booleans())
+def test_any_text_gives_one_result_however_it_is_cut(format, text, has_tag_tokens, sizes, is_complete):
+    whole = parse(format, text, has_tag_tokens, is_complete=is_complete)
     assert (
         whole
-        == parse(format, text, has_markers, sizes, is_whole)
-        == parse(format, text, has_markers, [1] * len(text), is_whole)
+        == parse(format, text, has_tag_tokens, sizes, is_complete)
+        == parse(format, text, has_tag_tokens, [1] * len(text), is_complete)
     )
     if not any(name for name, _ in whole):
         assert "".join(text for _, text in whole) == text
-    if is_whole and format is not HERMES:
+    if is_complete and format is not HERMES:
         assert all(isinstance(json.loads(arguments), dict) for name, arguments in whole if name)
 
 
@@ -146,14 +153,16 @@ def test_any_text_gives_one_result_however_it_is_cut(format, text, has_markers, 
 @pytest.mark.parametrize("key", ["text", "maybe"])
 def test_a_string_is_passed_on_as_it_is_written(template, key):
     text = written(template, [{key: "first second"}]).partition("second")[0]
-    assert parse(FORMATS[template], text, is_whole=False)[1][1].startswith(f'{{"{key}": "first')
+    assert parse(FORMATS[template], text, is_complete=False)[1][1].startswith(f'{{"{key}": "first')
 
 
-def test_a_marker_that_is_only_spelt_is_not_one():
-    parser = ToolCallParser(GLM, tokenizer(True), [TOOL], True, heard := Heard())
-    parser.feed(text := "<tool_call>run</tool_call>")
+def test_ordinary_tokens_that_spell_a_tag_stay_text():
+    recorded = Recorder()
+    parser = ToolCallParser(GLM, tokenizer(True), [TOOL], recorded, allow_parallel=True)
+    text = "<tool_call>run</tool_call>"
+    parser.feed(text)
     parser.finish(True)
-    assert heard == [[None, text]]
+    assert recorded == [[None, text]]
 
 
 @pytest.mark.parametrize(
@@ -171,8 +180,8 @@ def test_a_marker_that_is_only_spelt_is_not_one():
     ],
 )
 def test_calls_as_models_stray_into_writing_them(format, text, arguments):
-    ((name, heard),) = parse(format, text)
-    assert (name, json.loads(heard)) == ("run", arguments)
+    ((name, recorded),) = parse(format, text)
+    assert (name, json.loads(recorded)) == ("run", arguments)
 
 
 def test_a_call_without_its_closing_tag_does_not_swallow_the_next():

@@ -17,10 +17,8 @@ TOKENIZER = Tokenizer(TOY)
 def parse(reply, prompt="<|assistant|><think>", chat=True, finish="length", **params):
     tokens = TOKENIZER.encode(reply) if isinstance(reply, str) else reply
     conversation = Conversation([Message("user")], [Tool("run")]) if chat else None
-    parser, whole = (
-        OutputParser(TOKENIZER, TOKENIZER.encode(prompt), SamplingParams(**params), conversation, GLM),
-        Output(),
-    )
+    parser = OutputParser(TOKENIZER, TOKENIZER.encode(prompt), SamplingParams(**params), conversation, GLM)
+    whole = Output()
     for index, token in enumerate(tokens, 1):
         whole.extend(parser.feed(EngineOutput(token, finish_reason=finish if index == len(tokens) else None)))
         if whole.finish_reason:
@@ -30,15 +28,16 @@ def parse(reply, prompt="<|assistant|><think>", chat=True, finish="length", **pa
 
 @given(pieces=st.lists(st.text("abc", max_size=4)), stops=st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
 def test_stops_cut_where_reading_one_character_at_a_time_would(pieces, stops):
-    text, scanner = "".join(pieces), StopChecker(stops)
+    text = "".join(pieces)
+    checker = StopChecker(stops)
     ends = [(end, end - len(stop)) for end in range(len(text) + 1) for stop in stops if text[:end].endswith(stop)]
-    assert "".join(map(scanner.feed, pieces)) + scanner.flush() == (text[: min(ends)[1]] if ends else text)
-    assert bool(scanner.stopped) == bool(ends)
+    assert "".join(map(checker.feed, pieces)) + checker.flush() == (text[: min(ends)[1]] if ends else text)
+    assert bool(checker.matched) == bool(ends)
 
 
 def test_only_what_could_start_a_stop_is_held():
-    scanner = StopChecker(["END"])
-    assert [scanner.feed(piece) for piece in ("the E", "N", "T", " E")] == ["the ", "", "ENT", " "]
+    checker = StopChecker(["END"])
+    assert [checker.feed(piece) for piece in ("the E", "N", "T", " E")] == ["the ", "", "ENT", " "]
 
 
 @given(tokens=st.lists(st.integers(0, 487), min_size=1))
@@ -52,19 +51,19 @@ def test_reasoning_is_kept_apart():
     assert reply.reasoning_tokens == len(TOKENIZER.encode("so 你</think>"))
 
 
-def test_a_model_may_open_its_own_thought_but_only_at_the_start():
+def test_a_model_may_open_its_own_reasoning_but_only_at_the_start():
     reply = parse("<think>a</think>b<think>c</think>", prompt="<|assistant|>")
     assert (reply.reasoning, reply.text) == ("a", "b<think>c</think>")
 
 
-def test_a_newline_may_come_before_the_thought_and_is_otherwise_text():
+def test_a_newline_may_come_before_the_reasoning_and_is_otherwise_text():
     reply = parse("\n<think>a</think>\nb", prompt="<|assistant|>")
     assert (reply.reasoning, reply.text, reply.reasoning_tokens) == ("a", "b", len(reply.token_ids) - 2)
     for text in ("\n", "\na", "\n\n<think>a"):
         assert parse([BYTES[b"\n"], *TOKENIZER.encode(text[1:])], prompt="<|assistant|>").text == text
 
 
-def test_text_that_spells_the_marker_does_not_end_the_thought():
+def test_text_that_spells_the_special_token_does_not_end_the_reasoning():
     assert parse(TOKENIZER.escape_special_tokens("a</think>b")).reasoning == "a</think>b"
 
 
@@ -92,18 +91,18 @@ def test_stops_apply_to_text_and_not_to_arguments():
 
 
 BYTES = {data: token for token in range(488) if len(data := TOKENIZER.token_bytes(token)) == 1}
-MARKERS = ["</think>", "<tool_call>run<arg_key>", "</arg_key><arg_value>", "</arg_value>", "</tool_call>", "<arg_key>"]
+TAGS = ["</think>", "<tool_call>run<arg_key>", "</arg_key><arg_value>", "</arg_value>", "</tool_call>", "<arg_key>"]
 
 
 @given(
-    pieces=st.lists(st.tuples(st.sampled_from([*MARKERS, "the cat", " ", "\n", "你", "12"]), st.booleans()), min_size=1)
+    pieces=st.lists(st.tuples(st.sampled_from([*TAGS, "the cat", " ", "\n", "你", "12"]), st.booleans()), min_size=1)
 )
 def test_one_result_however_the_text_is_made_of_tokens(pieces):
-    def spelt(text):
+    def one_token_per_byte(text):
         return [BYTES[bytes([byte])] for byte in text.encode()]
 
     usual = [token for text, _ in pieces for token in TOKENIZER.encode(text)]
-    other = [
-        t for text, bytewise in pieces for t in (spelt if bytewise and "<" not in text else TOKENIZER.encode)(text)
-    ]
+    other = []
+    for text, bytewise in pieces:
+        other += one_token_per_byte(text) if bytewise and "<" not in text else TOKENIZER.encode(text)
     assert parse(usual, stop="cat the").parts == parse(other, stop="cat the").parts
