@@ -19,35 +19,27 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", default=["bfloat16", "mixed"])
     parser.add_argument("--rounds", type=int, default=12)
     arguments = parser.parse_args()
-    (short, long), folder = arguments.lengths, model_folder(arguments.model)
-    prompt, params = (
-        random_prompt(long, random.Random(0)),
-        SamplingParams(max_tokens=33, temperature=0, ignore_eos=True),
-    )
-    engines = {format: LLM(folder, kv_cache_dtype=format, speculate="off") for format in arguments.formats}
+    short, long = arguments.lengths
+    folder = model_folder(arguments.model)
+    prompt = random_prompt(long, random.Random(0))
+    params = SamplingParams(max_tokens=33, temperature=0, ignore_eos=True)
+    llms = {dtype: LLM(folder, kv_cache_dtype=dtype, speculate="off") for dtype in arguments.formats}
 
-    def rate(format: str, length: int) -> float:
-        return decode_rate(engines[format].stream(prompt[:length], params))  # only the first round prefills
+    def rate(dtype: str, length: int) -> float:
+        # Only the first round prefills the prompt. Later rounds find it in the prefix cache.
+        return decode_rate(llms[dtype].stream(prompt[:length], params))
 
-    rates = interleave({(f, n): partial(rate, f, n) for f in engines for n in (short, long)}, arguments.rounds)
+    runs = {(dtype, length): partial(rate, dtype, length) for dtype in llms for length in (short, long)}
+    rates = interleave(runs, arguments.rounds)
     rows = []
-    for format, llm in engines.items():
-        page_bytes = llm._service.engine.scheduler.cache.layout.page_bytes
-        speeds = [f"{statistics.median(rates[format, length]):.0f}" for length in (short, long)]
-        against_first = ratio(rates[format, long], rates[arguments.formats[0], long])
-        rows.append(
-            [
-                format,
-                f"{page_bytes // PAGE_TOKENS:,}",
-                *speeds,
-                ratio(rates[format, long], rates[format, short]),
-                against_first,
-            ]
-        )
-    print_table(
-        ["Cache", "Bytes a token", f"At {short:,}", f"At {long:,}", "Long over short", "Long over the first format"],
-        rows,
-    )
+    for dtype, llm in llms.items():
+        bytes_per_token = llm._service.engine.scheduler.cache.layout.page_bytes // PAGE_TOKENS
+        speeds = [f"{statistics.median(rates[dtype, length]):.0f}" for length in (short, long)]
+        long_over_short = ratio(rates[dtype, long], rates[dtype, short])
+        long_over_first_format = ratio(rates[dtype, long], rates[arguments.formats[0], long])
+        rows.append([dtype, f"{bytes_per_token:,}", *speeds, long_over_short, long_over_first_format])
+    header = ["Cache", "Bytes a token", f"At {short:,}", f"At {long:,}", "Long over short"]
+    print_table([*header, "Long over the first format"], rows)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Kills, stalls and cancels at every stage of a split service under load, and compares each reply with one process's.
+"""Kills and stalls workers, and cancels requests, in every phase of a disaggregated service under load.
 
-It ends with a pool that has to grow and then drain.
+Each output is compared with that of one process. The last part makes the autoscaler add a worker and then drain it.
 """
 
 import argparse
@@ -11,104 +11,129 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from itertools import pairwise, product
 from typing import Any
 
 from PIL import Image
 
 from benchmarks.report import print_table
-from benchmarks.split import Served, started, until
+from benchmarks.split import ServerProcess, started, until
 from standins import TOY
 from standins.media import data_url, encode_image
 
-REQUESTS, WORDS, REPLY_TOKENS = 4, 900, 300
-RESUMED = "headrace:resumed_requests_total"
-VICTIMS = {"encode": "encode", "prefill": "prefill", "transfer": "decode", "decode": "decode"}
+NUM_REQUESTS = 4
+PROMPT_WORDS = 900
+OUTPUT_TOKENS = 300
+RESUMED_METRIC = "headrace:resumed_requests_total"
+# The role of the worker that suffers the fault in each phase.
+ROLE_BY_PHASE = {"encode": "encode", "prefill": "prefill", "transfer": "decode", "decode": "decode"}
 
 
-def fresh_request(source: random.Random) -> dict[str, Any]:
-    noise = Image.frombytes("RGB", (700, 700), source.randbytes(3 * 700 * 700))
-    text = " ".join(source.choices(["red", "what", "is", "colour", "this", "call", "sum"], k=WORDS))
-    content = [{"type": "image_url", "image_url": {"url": data_url(encode_image(noise, "JPEG"))}}]
-    messages = [{"role": "user", "content": [*content, {"type": "text", "text": text}]}]
-    drawing = dict(seed=source.getrandbits(32), temperature=1, logprobs=True, return_token_ids=True)
-    return dict(messages=messages, max_tokens=REPLY_TOKENS, ignore_eos=True, **drawing)
+@dataclass
+class Generated:
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
 
 
-def listen(served: Served, body: dict[str, Any], heard: list[Any], hang_up: threading.Event | None = None) -> list[Any]:
-    def read() -> None:
-        for event in served.stream(body):
-            heard.extend(event.get("token_ids") or ())
-            scores.extend(entry["logprob"] for entry in (event["logprobs"] or {}).get("content") or ())
-
-    scores: list[float] = []
-    if not hang_up:
-        read()
-        return [heard, scores]
-    with served.http.stream("POST", "/v1/chat/completions", json=body | {"stream": True}):
-        hang_up.wait()
-    return []
+def random_request(rng: random.Random) -> dict[str, Any]:
+    """Returns a chat request with an image and a long text that no cache has."""
+    noise = Image.frombytes("RGB", (700, 700), rng.randbytes(3 * 700 * 700))
+    text = " ".join(rng.choices(["red", "what", "is", "colour", "this", "call", "sum"], k=PROMPT_WORDS))
+    image = {"type": "image_url", "image_url": {"url": data_url(encode_image(noise, "JPEG"))}}
+    messages = [{"role": "user", "content": [image, {"type": "text", "text": text}]}]
+    sampling = dict(seed=rng.getrandbits(32), temperature=1, logprobs=True, return_token_ids=True)
+    return dict(messages=messages, max_tokens=OUTPUT_TOKENS, ignore_eos=True, **sampling)
 
 
-def is_at(stage: str, served: Served, heard: list[list[int]]) -> bool:
-    """Pages flow for as long as a prompt is computed, so a decode worker that holds one is then taking them."""
-    loads = {worker["role"]: worker["load"] for worker in served.workers()}
-    if stage == "transfer":
-        return loads["prefill"]["backlog"] > 0 and loads["decode"]["running"] > sum(map(bool, heard))
-    return any(20 < len(own) < REPLY_TOKENS for own in heard) if stage == "decode" else loads[stage]["backlog"] > 0
+def stream_into(server: ServerProcess, body: dict[str, Any], output: Generated) -> Generated:
+    """Appends to `output` as tokens arrive, so that another thread can watch the progress."""
+    for event in server.stream(body):
+        output.token_ids.extend(event.get("token_ids") or ())
+        entries = (event["logprobs"] or {}).get("content") or ()
+        output.logprobs.extend(entry["logprob"] for entry in entries)
+    return output
 
 
-def one_fault(fault: str, stage: str, split: Served, whole: Served, source: random.Random) -> list[object]:
-    bodies, hang_up = [fresh_request(source) for _ in range(REQUESTS)], threading.Event()
-    expected = [listen(whole, body, []) for body in bodies]
-    heard: list[list[int]] = [[] for _ in bodies]
-    before, (victim,) = split.metric(RESUMED), split.workers(VICTIMS[stage])
-    with ThreadPoolExecutor(2 * REQUESTS) as pool:
-        replies = [pool.submit(listen, split, body, own) for body, own in zip(bodies, heard, strict=True)]
-        for _ in range(REQUESTS * (fault == "cancel")):
-            pool.submit(listen, split, fresh_request(source) | dict(max_tokens=100_000), [], hang_up)
-        until(lambda: is_at(stage, split, heard), pause=0.005)
-        began = time.monotonic()
-        hang_up.set()
-        if fault != "cancel":
+def stream_until(server: ServerProcess, body: dict[str, Any], disconnect: threading.Event) -> None:
+    with server.http.stream("POST", "/v1/chat/completions", json=body | {"stream": True}):
+        disconnect.wait()
+
+
+def is_in_phase(phase: str, server: ServerProcess, outputs: list[Generated]) -> bool:
+    loads = {worker["role"]: worker["load"] for worker in server.workers()}
+    if phase == "transfer":
+        # Pages flow throughout a prefill. So a request that runs on the decode worker with no output is receiving them.
+        num_decoding = sum(1 for output in outputs if output.token_ids)
+        return loads["prefill"]["backlog"] > 0 and loads["decode"]["running"] > num_decoding
+    if phase == "decode":
+        return any(20 < len(output.token_ids) < OUTPUT_TOKENS for output in outputs)
+    return loads[phase]["backlog"] > 0
+
+
+def run_fault(fault: str, phase: str, split: ServerProcess, single: ServerProcess, rng: random.Random) -> list[object]:
+    """Causes one fault on the disaggregated server, and returns a row of the table."""
+    bodies = [random_request(rng) for _ in range(NUM_REQUESTS)]
+    expected = [stream_into(single, body, Generated()) for body in bodies]
+    outputs = [Generated() for _ in bodies]
+    resumed_before = split.metric(RESUMED_METRIC)
+    (victim,) = split.workers(ROLE_BY_PHASE[phase])
+    disconnect = threading.Event()
+    with ThreadPoolExecutor(2 * NUM_REQUESTS) as threads:
+        futures = [threads.submit(stream_into, split, *pair) for pair in zip(bodies, outputs, strict=True)]
+        if fault == "cancel":
+            for _ in range(NUM_REQUESTS):
+                threads.submit(stream_until, split, random_request(rng) | dict(max_tokens=100_000), disconnect)
+        until(lambda: is_in_phase(phase, split, outputs), pause=0.005)
+        fault_time = time.monotonic()
+        if fault == "cancel":
+            disconnect.set()
+        else:
             os.kill(victim["pid"], signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
-        same = sum(reply.result() == own for reply, own in zip(replies, expected, strict=True))
-    seconds = time.monotonic() - began
+        num_unchanged = sum(future.result() == output for future, output in zip(futures, expected, strict=True))
+    seconds = time.monotonic() - fault_time
     until(lambda: split.is_idle() and len(split.workers()) == 3 and not split.metric("headrace:open_requests"))
-    return [fault, stage, f"{same} of {REQUESTS}", int(split.metric(RESUMED) - before), f"{seconds:.0f}"]
+    num_resumed = int(split.metric(RESUMED_METRIC) - resumed_before)
+    return [fault, phase, f"{num_unchanged} of {NUM_REQUESTS}", num_resumed, f"{seconds:.0f}"]
 
 
-def grow_and_drain(source: random.Random) -> None:
-    def states() -> list[str]:
-        return [worker["state"] for worker in served.workers("prefill")]
+def grow_and_drain(rng: random.Random) -> None:
+    """Overloads one prefill worker until a second is ready, and then stops and waits until one has drained."""
 
-    def keep_asking() -> None:
-        while not enough.is_set():
-            list(served.stream(dict(prompt=source.choices(range(400), k=4000), max_tokens=2)))
+    def prefill_states() -> list[str]:
+        return sorted(worker["state"] for worker in server.workers("prefill"))
 
-    with started(TOY, "--prefill", "1-2", "--decode", 1) as served, ThreadPoolExecutor(4) as pool:
-        served.connect()
-        enough, times = threading.Event(), [time.monotonic()]
-        askers = [pool.submit(keep_asking) for _ in range(4)]
-        for wanted in (["ready", "ready"], ["ready", "draining"], ["ready"]):
-            until(lambda wanted=wanted: sorted(states()) == sorted(wanted), 300, pause=0.5)
+    def send_prompts() -> None:
+        while not stop.is_set():
+            list(server.stream(dict(prompt=rng.choices(range(400), k=4000), max_tokens=2)))
+
+    stop = threading.Event()
+    with started(TOY, "--prefill", "1-2", "--decode", 1) as server, ThreadPoolExecutor(4) as threads:
+        server.connect()
+        times = [time.monotonic()]
+        clients = [threads.submit(send_prompts) for _ in range(4)]
+        for states in (["ready", "ready"], ["draining", "ready"], ["ready"]):
+            until(lambda states=states: prefill_states() == states, 300, pause=0.5)
             times.append(time.monotonic())
-            enough.set()
-        for asker in askers:
-            asker.result()
-        spans = [f"{after - before:.0f}" for before, after in pairwise(times)]
-        print_table(["Seconds until a second worker is ready", "Idle until it drains", "Until it is gone"], [spans])
+            stop.set()
+        for client in clients:
+            client.result()
+        durations = [f"{end - start:.0f}" for start, end in pairwise(times)]
+        print_table(["Seconds until a second worker is ready", "Idle until it drains", "Until it is gone"], [durations])
 
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    source = random.Random(0)
-    with started(TOY) as whole, started(TOY, "--encode", 1, "--prefill", 1, "--decode", 1) as split:
-        pair = split.connect(), whole.connect()
-        rows = [one_fault(*case, *pair, source) for case in product(("kill", "stall", "cancel"), VICTIMS)]
+    rng = random.Random(0)
+    with started(TOY) as single, started(TOY, "--encode", 1, "--prefill", 1, "--decode", 1) as split:
+        split.connect()
+        single.connect()
+        cases = product(("kill", "stall", "cancel"), ROLE_BY_PHASE)
+        rows = [run_fault(fault, phase, split, single, rng) for fault, phase in cases]
     print_table(["Fault", "Stage", "Unchanged", "Routed again", "Seconds until all had ended"], rows)
-    grow_and_drain(source)
-    sys.exit(any(row[2] != f"{REQUESTS} of {REQUESTS}" for row in rows))
+    grow_and_drain(rng)
+    if any(row[2] != f"{NUM_REQUESTS} of {NUM_REQUESTS}" for row in rows):
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Ray nodes on this machine's loopback, as a stand-in for a cluster. They contact nothing.
 
-Run as a program, it starts them, prints the head's address, and stops them when its input ends.
+Run as a program, this starts the nodes, prints the head's address, and stops them when its standard input closes.
 """
 
 import contextlib
@@ -17,12 +17,17 @@ from headrace.cluster.joining import MIN_OBJECT_STORE_BYTES, quiet_environment
 
 @contextlib.contextmanager
 def loopback_nodes(count: int) -> Iterator[tuple[str, dict[str, str]]]:
-    """The address, and the environment that a front end needs in order to join."""
+    """Starts `count` nodes. Yields the head's address, and the environment that a front end needs in order to join."""
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as home:
-        own = quiet_environment(Path(home)) | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        own |= {"RAY_TMPDIR": home}
-        hub = {"HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface"))}
-        command, environment = [sys.executable, __file__, str(count)], os.environ | own | hub
+        environment = os.environ | quiet_environment(Path(home))
+        environment |= {
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_TMPDIR": home,
+            # HOME has changed, so the model hub's cache must be named.
+            "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")),
+        }
+        command = [sys.executable, __file__, str(count)]
         with subprocess.Popen(
             command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         ) as ray:
@@ -36,9 +41,9 @@ def main() -> None:
     cluster = Cluster()
     try:
         for number in range(int(sys.argv[1])):
-            head = {} if number else dict(include_dashboard=False)
+            head_settings = {} if number else dict(include_dashboard=False)
             sizes = dict(num_cpus=2, object_store_memory=MIN_OBJECT_STORE_BYTES, resources={"TPU": 0})
-            cluster.add_node(node_ip_address="127.0.0.1", **sizes, **head)
+            cluster.add_node(node_ip_address="127.0.0.1", **sizes, **head_settings)
         print(cluster.address, flush=True)
         sys.stdin.read()
     finally:

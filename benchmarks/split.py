@@ -1,4 +1,4 @@
-"""A split service as a user starts it, and what can be asked of it from outside."""
+"""Starts `headrace serve` as a user would, and queries it over HTTP, for the tests and benchmarks of a cluster."""
 
 import contextlib
 import json
@@ -14,18 +14,23 @@ from typing import Any, TypeVar
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-Answer = TypeVar("Answer")
+Result = TypeVar("Result")
 
 
-class Served:
+class ServerProcess:
+    """A running server, and its log."""
+
     def __init__(self, process: subprocess.Popen[bytes], log: Path) -> None:
-        self.process, self._log = process, log
+        self.process = process
+        self._log = log
 
     @property
     def log(self) -> str:
         return self._log.read_text(errors="replace")
 
-    def connect(self) -> "Served":
+    def connect(self) -> "ServerProcess":
+        """Waits until the server is listening, and makes an HTTP client for it."""
+
         def address() -> re.Match[str] | None:
             if self.process.poll() is not None:
                 raise RuntimeError(self.log)
@@ -43,38 +48,43 @@ class Served:
         return sum(sample.value for family in families for sample in family.samples if sample.name == name)
 
     def is_idle(self) -> bool:
-        """Every worker is up, and holds nothing."""
-        loads = [(worker["state"], worker["load"]) for worker in self.workers()]
-        return all(state == "ready" and not any(v for k, v in own.items() if k != "blocks") for state, own in loads)
+        """Whether every worker is ready, and has no request and no block in use."""
+        for worker in self.workers():
+            has_load = any(value for name, value in worker["load"].items() if name != "blocks")
+            if worker["state"] != "ready" or has_load:
+                return False
+        return True
 
     def stream(self, body: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-        """The first choice of each event."""
+        """Streams a request, and yields the first choice of each event, or the event itself if it is an error."""
         route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         with self.http.stream("POST", route, json={**body, "stream": True}) as response:
             response.raise_for_status()
             for line in response.iter_lines():
                 if line.startswith("data: {"):
-                    yield (event := json.loads(line[6:])).get("choices", [event])[0]
+                    event = json.loads(line.removeprefix("data: "))
+                    yield event.get("choices", [event])[0]
 
 
 @contextlib.contextmanager
-def started(model: object, *flags: object, environment: Mapping[str, str] | None = None) -> Iterator[Served]:
-    """It has yet to `connect`, so that several can load at once."""
+def started(model: object, *flags: object, environment: Mapping[str, str] | None = None) -> Iterator[ServerProcess]:
+    """Starts a server without waiting for it, so that several can load at once. Call `connect` before using it."""
     command = [sys.executable, "-m", "headrace", "serve", str(model), "--port", "0", *map(str, flags)]
     with (
         tempfile.NamedTemporaryFile() as log,
         subprocess.Popen(command, stdout=log, stderr=log, env=environment) as process,
     ):
         try:
-            yield Served(process, Path(log.name))
+            yield ServerProcess(process, Path(log.name))
         finally:
             process.terminate()
 
 
-def until(condition: Callable[[], Answer | None], seconds: float = 120, pause: float = 0.02) -> Answer:
+def until(condition: Callable[[], Result | None], seconds: float = 120, pause: float = 0.02) -> Result:
+    """Polls until `condition` returns something true, and returns that."""
     deadline = time.monotonic() + seconds
-    while not (answer := condition()):
+    while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited for {seconds} seconds")
         time.sleep(pause)
-    return answer
+    return result
