@@ -115,7 +115,7 @@ class RopeModelConfig(ModelConfig):
         from transformers.configuration_utils import PreTrainedConfig
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-        parameters = self._rope.model_dump(include=set(RopeParameters.model_fields))
+        parameters = self._rope.model_dump(exclude={"partial_rotary_factor"})  # `rotary_dim` already has that.
         parameters["rope_theta"] = self._rope_base
         parameters["factor"] = self._rope_factor
         parameters["original_max_position_embeddings"] = self._original_context
@@ -130,7 +130,8 @@ class RopeModelConfig(ModelConfig):
                 "rope_parameters": parameters,
             }
         )
-        return ROPE_INIT_FUNCTIONS[self._rope.rope_type](config, torch.device("cpu"))
+        inv_freq, attention_factor = ROPE_INIT_FUNCTIONS[self._rope.rope_type](config, torch.device("cpu"))
+        return inv_freq, attention_factor
 
     @property
     def _rope(self) -> RopeParameters:
