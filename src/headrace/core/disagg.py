@@ -40,7 +40,7 @@ def _parse_worker_count(value: Any) -> Any:
     return WorkerCount(minimum, maximum)
 
 
-WorkerCountField = Annotated[WorkerCount, BeforeValidator(_parse_worker_count), Field(validate_default=True)]
+WorkerCountField = Annotated[WorkerCount, BeforeValidator(_parse_worker_count)]
 
 
 class DisaggConfig(BaseModel):

@@ -89,9 +89,9 @@ class Output:
         for part in piece.parts:
             self.add(part)
         self.token_ids += piece.token_ids
-        if not isinstance(self.logprobs, list):
-            self.logprobs = list(self.logprobs)
-        self.logprobs += piece.logprobs
+        logprobs = self.logprobs if isinstance(self.logprobs, list) else list(self.logprobs)
+        logprobs.extend(piece.logprobs)
+        self.logprobs = logprobs
         self.reasoning_tokens += piece.reasoning_tokens
         self.prompt_token_ids += piece.prompt_token_ids
         self.prompt_logprobs = self.prompt_logprobs or piece.prompt_logprobs
