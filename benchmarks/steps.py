@@ -9,45 +9,56 @@ from functools import partial
 from benchmarks.models import model_folder, random_prompt
 from benchmarks.report import interleave, print_table, ratio, seconds_of
 from headrace.cache.kv_cache_manager import KVCacheManager
+from headrace.core.hooks import Hooks
 from headrace.core.options import Options
 from headrace.core.plan import Span, StepPlan
 from headrace.core.request import Request
 from headrace.core.sampling import SamplingParams
 from headrace.core.sizes import format_size
 from headrace.core.state import REPLAY_BUFFER_TOKENS, StateLayout
-from headrace.scheduler.scheduler import Scheduler, SchedulerConfig
+from headrace.scheduler.config import SchedulerConfig
+from headrace.scheduler.scheduler import Scheduler
 from headrace.scheduler.sequence import Sequence
 from headrace.service.loading import Loader
-from headrace.service.starting import Loaded, start
+from headrace.service.memory_budget import MemoryContext
+from headrace.service.starting import LoadedModel, load_model
 
-CYCLE = REPLAY_BUFFER_TOKENS + 1  # steps from one write of the state to the next
+CYCLE = REPLAY_BUFFER_TOKENS + 1  # The steps from one write of the state to the next.
 
 
 class Streams:
     """Running sequences, whose steps are timed."""
 
-    def __init__(self, loaded: Loaded, count: int) -> None:
-        self._loaded, self._source = loaded, random.Random(0)
-        self._scheduler = Scheduler(
-            KVCacheManager(loaded.whole, loaded.blocks, loaded.runner.blocks, reuse=False), SchedulerConfig()
+    def __init__(self, loaded: LoadedModel, count: int) -> None:
+        self._loaded = loaded
+        self._source = random.Random(0)
+        cache = KVCacheManager(
+            loaded.whole_layout, loaded.num_blocks, loaded.runner.blocks, enable_prefix_caching=False
         )
+        self._scheduler = Scheduler(cache, SchedulerConfig())
         for seed in range(count):
             prompt = array("i", random_prompt(16, self._source))
-            self._scheduler.add(
+            self._scheduler.add_request(
                 Sequence(Request(prompt, SamplingParams(), 10**6, seed, frozenset(), lambda update: None))
             )
-        self.state_bytes: dict[int, list[int]] = {}  # by replay_tokens, for each span
+        self.state_bytes: dict[int, list[int]] = {}  # For each `replay_tokens`, the bytes that each span moved.
         while self._scheduler.waiting or not all(sequence.is_decoding for sequence in self._scheduler.running):
             self.step(0)
 
     def step(self, replay_tokens: int, drafts: int = 0) -> float:
         self._scheduler.config = SchedulerConfig(replay_tokens=replay_tokens)
-        work = self._scheduler.schedule(lambda room: {seq: tuple(random_prompt(drafts, self._source)) for seq in room})
+        self._scheduler.admit()
+        decoding = self._scheduler.allocate_draft_slots()
+        batch = self._scheduler.schedule(
+            {sequence: tuple(random_prompt(drafts, self._source)) for sequence in decoding}
+        )
+        plan = StepPlan(tuple(span for _, span in batch))
         results: list = []
-        seconds = seconds_of(lambda: results.extend(self._loaded.runner.run(StepPlan(tuple(span for _, span in work)))))
-        for (sequence, span), result in zip(work, results, strict=True):
-            list(sequence.advance(span, result))
-            self.state_bytes.setdefault(replay_tokens, []).append(bytes_moved(self._loaded.whole, span))
+        seconds = seconds_of(lambda: results.extend(self._loaded.runner.run(plan)))
+        for (sequence, span), result in zip(batch, results, strict=True):
+            self._scheduler.update_from_output(sequence, span)
+            list(sequence.take_outputs(span, result))
+            self.state_bytes.setdefault(replay_tokens, []).append(bytes_moved(self._loaded.whole_layout, span))
         return seconds
 
     def cycle(self, replay_tokens: int) -> float:
@@ -55,16 +66,17 @@ class Streams:
 
 
 def bytes_moved(layout: StateLayout, span: Span) -> int:
-    """Counted from the plan: the state is read, and written if the span settles; so are the rings' entries."""
-    settles, entries = span.unsettled < len(span.tokens), span.pending + min(span.unsettled, len(span.tokens))
+    """Counts from the plan. The state is read, and also written if the span commits tokens to it."""
+    commits = span.unsettled < len(span.tokens)
+    num_entries = span.pending + min(span.unsettled, len(span.tokens))
     return sum(
-        (1 + settles) * ring.state.parts * ring.state.part_bytes
-        + entries * ring.parts * ring.part_bytes // ring.entries
-        for ring in layout.rings
+        (1 + commits) * buffer.state.parts * buffer.state.part_bytes
+        + num_entries * buffer.parts * buffer.part_bytes // buffer.entries
+        for buffer in layout.rings
     )
 
 
-def compare_replay(loaded: Loaded, rounds: int) -> None:
+def compare_replay(loaded: LoadedModel, rounds: int) -> None:
     rows = []
     for count in (1, 16, 64):
         streams = Streams(loaded, count)
@@ -78,7 +90,7 @@ def compare_replay(loaded: Loaded, rounds: int) -> None:
             [count, *milliseconds, ratio(times[REPLAY_BUFFER_TOKENS], times[0]), f"{replayed / plain - 1:+.1%}"]
         )
     print_table(["Streams", "Plain, ms", "ReplaySSM, ms", "Time ratio", "State bytes moved"], rows)
-    layout = loaded.whole
+    layout = loaded.whole_layout
     state = sum(ring.state.parts * ring.state.part_bytes for ring in layout.rings)
     slot = layout.slot_blocks * layout.block_bytes
     print(
@@ -86,7 +98,7 @@ def compare_replay(loaded: Loaded, rounds: int) -> None:
     )
 
 
-def compare_verifying(loaded: Loaded, rounds: int) -> None:
+def compare_verifying(loaded: LoadedModel, rounds: int) -> None:
     streams = Streams(loaded, 1)
     times = interleave(
         {rows: partial(streams.step, REPLAY_BUFFER_TOKENS, rows - 1) for rows in (1, 2, 4, 6)}, 8 * rounds
@@ -101,7 +113,7 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="mini")
     parser.add_argument("--rounds", type=int, default=12)
     arguments = parser.parse_args()
-    loaded = start(Loader(model_folder(arguments.model), Options(speculate="off")))
+    loaded = load_model(Loader(model_folder(arguments.model), Options(speculate="off")), MemoryContext(), Hooks())
     compare_replay(loaded, arguments.rounds)
     compare_verifying(loaded, arguments.rounds)
 

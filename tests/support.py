@@ -4,7 +4,6 @@ import json
 import random
 
 from headrace import LLM, SamplingParams
-from headrace.cache.kv_cache_manager import KVCacheManager
 
 FLOAT32 = dict(quantization="none", dtype="float32", kv_cache_dtype="float32")
 
@@ -36,10 +35,12 @@ def counter(registry, name, **labels):
 
 def limit_pool(llm, tokens, slots=1):
     """Leaves an idle model's cache only enough blocks for this many slots and tokens."""
-    scheduler = llm._service.engine.scheduler
-    old, layout = scheduler.cache, scheduler.cache.layout
-    blocks = layout.blocks_for(tokens) + (slots - 1) * layout.slot_blocks
-    scheduler.cache = KVCacheManager(layout, blocks, old._contents, old.enable_prefix_caching, old.disk)
+    service = llm._service
+    cache = service.engine.scheduler.cache
+    num_blocks = cache.layout.blocks_for(tokens) + (slots - 1) * cache.layout.slot_blocks
+    saves_to_disk = service.options.cache_dir is not None
+    # The manager is reset in place, because the connectors hold it too.
+    cache.__init__(cache.layout, num_blocks, cache.storage, cache.enable_prefix_caching, saves_to_disk)
 
 
 def edit_json(path, change):

@@ -145,7 +145,7 @@ def test_python_callers_may_pass_none_and_numpy_values(toy_llm):
 def test_closing_the_model_frees_it():
     with LLM(TOY) as llm:
         llm.generate([1], scored())
-        worker = weakref.ref(llm._service.engine.worker)
+        worker = weakref.ref(llm._service.runner)
     assert worker() is None
 
 

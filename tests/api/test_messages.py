@@ -133,6 +133,6 @@ def test_models_are_listed(claude):
 
 @streamed_and_not
 def test_a_failed_step_reaches_the_client_as_an_error(claude, service, monkeypatch, stream):
-    monkeypatch.setattr(service.engine.worker, "run", lambda plan: 1 / 0)
+    monkeypatch.setattr(service.runner, "run", lambda plan: 1 / 0)
     with pytest.raises(anthropic.APIError, match="the step failed"):
         create(claude, stream, "Hello")

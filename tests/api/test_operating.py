@@ -39,9 +39,9 @@ def limited_server():
 def blocked_engine(service, monkeypatch):
     """Blocks the engine's next step until this context is left."""
     unblocked = threading.Event()
-    run = service.engine.worker.run
+    run = service.runner.run
     with monkeypatch.context() as patch:
-        patch.setattr(service.engine.worker, "run", lambda plan: unblocked.wait() and run(plan))
+        patch.setattr(service.runner, "run", lambda plan: unblocked.wait() and run(plan))
         try:
             yield
         finally:

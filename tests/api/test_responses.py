@@ -152,6 +152,6 @@ def test_stored_state_is_refused_by_name(client, field):
 
 
 def test_a_failed_step_fails_the_response(http, service, monkeypatch):
-    monkeypatch.setattr(service.engine.worker, "run", lambda plan: 1 / 0)
+    monkeypatch.setattr(service.runner, "run", lambda plan: 1 / 0)
     last = events_of(http, input="Hello")[-1]
     assert (last["type"], last["response"]["error"]["code"]) == ("response.failed", "server_error")

@@ -165,7 +165,7 @@ def test_a_long_prefill_is_not_silent(http, monkeypatch):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_failed_step_reaches_the_client_as_an_error(client, service, monkeypatch, stream):
     with monkeypatch.context() as patch:
-        patch.setattr(service.engine.worker, "run", lambda plan: 1 / 0)
+        patch.setattr(service.runner, "run", lambda plan: 1 / 0)
         with pytest.raises(openai.APIError, match="the step failed"):
             list(client.completions.create(model="toy", prompt="a", stream=stream))
     assert client.completions.create(model="toy", prompt="a").choices

@@ -1,4 +1,4 @@
-"""The real dispatcher, router and stations on a simulated network, around workers whose state is a hash."""
+"""The real dispatcher, router and worker endpoints on a simulated network, around workers whose state is a hash."""
 
 import random
 from array import array
@@ -7,10 +7,12 @@ from itertools import count
 
 from headrace.cluster.dispatcher import Dispatcher
 from headrace.cluster.endpoint import EndpointConfig, WorkerEndpoint
+from headrace.cluster.kv_transfer import RemoteKVConnector
 from headrace.cluster.messages import Address, KVChunk
 from headrace.cluster.prefix_index import PrefixIndex
 from headrace.cluster.remote_encoder import EncoderEndpoint, RemoteEncoder
 from headrace.cluster.router import WorkerHandle
+from headrace.core.multimodal import EncoderCache
 from headrace.feedback.plan.network import SimulatedNetwork, SimulatedWorker, Timeline
 from headrace.worker.encoder import VisionEncoder
 from tests.engine.pictures import SIZES, Seeing, tower
@@ -24,7 +26,7 @@ class Cluster:
         self.timeline, self.pieces, self.workers, self._serials = Timeline(), [], [], count(1)
         self.network = SimulatedNetwork(self.timeline, self._seconds_of, latency=0.002)
         self._settings = (
-            dict(blocks=blocks, layout=layout, reuse=reuse, worker=Seeing, max_num_batched_tokens=100) | engine
+            dict(blocks=blocks, layout=layout, reuse=reuse, runner=Seeing, max_num_batched_tokens=100) | engine
         )
         self.layout, self._has_encode_workers = layout, encode > 0
         self.fronts = [Dispatcher("fake", map(f"{n}-{{}}".format, count()), reuse, encode > 0) for n in range(fronts)]
@@ -36,19 +38,22 @@ class Cluster:
     def start(self, role, identity=b"same"):
         name = f"{role}-{next(self._serials)}"
         process = SimulatedWorker(self.network, Address(name, 0), lambda: STEP, poll_seconds=0.1)
-        process.role, encoder = role, VisionEncoder(tower, max(SIZES))
+        process.role, encoder = role, VisionEncoder(tower, EncoderCache(max(SIZES)))
         if role == "encode":
             process.encoder, as_bytes = encoder, lambda key: array("i", encoder.embeddings[key]).tobytes()
             process.endpoint = process.stepper = EncoderEndpoint(encoder, as_bytes, identity, process.connect)
         else:
-            process.stepper = engine = make_engine(**self._settings)
-            images = RemoteEncoder(max(SIZES), identity, partial(array, "i")) if self._has_encode_workers else None
-            engine.worker.encoder = images or encoder
-            engine.use_encoder(engine.worker.encoder)
-            terms = EndpointConfig(
-                identity, {kind: self.layout.serialized_bytes(kind) for kind in self.layout.stored}, 2000
+            remote_encoder = None
+            if self._has_encode_workers:
+                remote_encoder = RemoteEncoder(EncoderCache(max(SIZES)), identity, partial(array, "i"))
+            connector = RemoteKVConnector()
+            engine = make_engine(connectors=[connector], encoder=remote_encoder or encoder, **self._settings)
+            chunk_bytes = {kind: self.layout.serialized_bytes(kind) for kind in self.layout.stored}
+            config = EndpointConfig(identity, chunk_bytes, 2000)
+            process.stepper = engine
+            process.endpoint = WorkerEndpoint(
+                engine, connector, config, process.connect, self.timeline.clock, None, remote_encoder
             )
-            process.endpoint = WorkerEndpoint(engine, terms, process.connect, self.timeline.clock, None, images)
         self.workers.append(process)
         for front in self.fronts:
             link, directory = self.network.connect(front, process.address), PrefixIndex(self.layout is HYBRID)
@@ -59,7 +64,7 @@ class Cluster:
         return [worker for worker in self.workers if worker.role == role]
 
     def kill(self, worker, noticed_after=0):
-        """Or stall it: then it is a while before the others give up on its links. Another takes its place."""
+        """Its links close after `noticed_after` seconds, and later a new worker takes its place."""
         if worker.is_frozen:
             return
 
@@ -90,7 +95,7 @@ class Cluster:
         return clients[-1]
 
     def settle(self, clients):
-        """Every reply is right, nothing is held anywhere, and each directory is a true copy of its tree."""
+        """Every reply is right, nothing is held anywhere, and each prefix index matches its worker's radix tree."""
         self.run()
         for client in clients:
             client.check()
@@ -114,7 +119,7 @@ class Cluster:
 
     def computed(self, role):
         """Tokens, by each worker of a role."""
-        plans = (worker.stepper.worker.plans for worker in self.of(role))
+        plans = (worker.stepper.executor.runner.plans for worker in self.of(role))
         return [sum(len(span.tokens) for plan in own for span in plan.spans) for own in plans]
 
     def _seconds_of(self, message, payload):

@@ -6,7 +6,7 @@ import numpy as np
 
 from headrace.core.multimodal import ImageInput, ImagePlaceholder
 from headrace.core.plan import StepPlan
-from tests.engine.support import Client, HashWorker
+from tests.engine.support import Client, HashRunner
 
 MARKER, PLACEHOLDER, SIZES = 8, 9, (1, 30, 30, 70)
 IMAGES = [ImageInput(bytes([n]), np.zeros((1, size), np.uint8), (), ()) for n, size in enumerate(SIZES)]
@@ -21,7 +21,7 @@ def tower(image):
     return embeddings(image)
 
 
-class Seeing(HashWorker):
+class Seeing(HashRunner):
     def run(self, plan):
         assert sum(map(len, self.encoder.embeddings.values())) <= max(SIZES)
         return super().run(StepPlan(tuple(map(self._shown, plan.spans)), plan.drafting))

@@ -1,14 +1,14 @@
-"""The real engine, scheduler, cache and speculator around a worker without tensors."""
+"""The real engine, scheduler, cache and speculator around a model runner without tensors."""
 
 from array import array
 from collections import Counter
+from concurrent.futures import Future
 from dataclasses import replace
 
 import numpy as np
 
 from headrace.cache.disk import DiskCache
 from headrace.cache.files import CacheFiles
-from headrace.cache.kv_cache_manager import KVCacheManager
 from headrace.core.plan import SpanResult, TokenLogprobs
 from headrace.core.request import Request
 from headrace.core.sampling import SamplingParams
@@ -21,15 +21,15 @@ from headrace.core.state import (
     ReplayBuffer,
     StateLayout,
 )
-from headrace.engine.engine import Engine
-from headrace.engine.metrics import Metrics
-from headrace.scheduler.scheduler import Scheduler, SchedulerConfig
+from headrace.engine.builder import build_engine
+from headrace.engine.executor import InlineExecutor
+from headrace.scheduler.config import SchedulerConfig
 from headrace.speculation.mtp_proposer import MtpProposer
 from headrace.speculation.speculator import Speculator
 
-# A block is 64 words of 8 bytes. A hybrid slot is two blocks of state and one for the ring.
+# A block is 64 words of 8 bytes. A hybrid slot is two blocks of state and one for the replay buffer.
 PAGES, STATE = PerToken("pages", 1, 2, Format.FLOAT32), PerSequence("state", 2, 64, 2, Format.FLOAT32)
-HYBRID = StateLayout([PAGES, STATE, ReplayBuffer("ring", 1, REPLAY_BUFFER_TOKENS, 2, Format.FLOAT32, STATE)])
+HYBRID = StateLayout([PAGES, STATE, ReplayBuffer("replay", 1, REPLAY_BUFFER_TOKENS, 2, Format.FLOAT32, STATE)])
 ATTENTION_ONLY = StateLayout([PAGES])
 
 
@@ -40,19 +40,22 @@ def fold(state, tokens):
 
 
 def next_token(state):
-    return state % 3  # so few that lookup often guesses right, and often wrong
+    return state % 3  # With so few tokens, n-gram drafts are often right and often wrong.
 
 
 def as_logprob(state):
     return -float(state % 2**24)  # Exact in float32.
 
 
-class HashWorker:
+class HashRunner:
     """Every kind of state is a hash of the tokens consumed, and each is checked against the others before use."""
 
     def __init__(self, layout, blocks):
-        self.layout, self.memory, self.plans = layout, np.zeros((blocks, PAGE_TOKENS), np.int64), []
-        self.blocks, self.wrong_drafts = self, 3  # one in so many
+        self.layout = layout
+        self.memory = np.zeros((blocks, PAGE_TOKENS), np.int64)
+        self.blocks = self
+        self.plans = []
+        self.wrong_drafts = 3  # One draft in this many is wrong.
 
     def run(self, plan):
         if plan.drafting:
@@ -113,20 +116,81 @@ class HashWorker:
         if scoring := span.scoring:
             rows = enumerate(scoring.tokens, scoring.first_row)
             result.scored = [TokenLogprobs(token, as_logprob(states[row]), ()) for row, token in rows]
-        if span.draws:  # the last page vouches for no other, so sum them all
+        if span.draws:  # The last page says nothing about the others, so the result sums them all.
             checksum = self.memory[list(span.pages)].ravel()[: span.end - len(span.drafts)].sum()
             result.logprobs = [TokenLogprobs(0, int(checksum), ())] + [None] * len(span.drafts)
         return result
 
 
-def make_engine(blocks=100, layout=HYBRID, worker=HashWorker, reuse=False, disk=None, speculate=None, **limits):
-    """`disk` is a folder and a size."""
-    worker = worker(layout, blocks)
-    tier = DiskCache(CacheFiles(*disk), b"fake", layout, worker) if disk else None
-    scheduler = Scheduler(KVCacheManager(layout, blocks, worker, reuse, tier), SchedulerConfig(**limits))
-    mtp = MtpProposer(worker) if speculate in ("mtp", "auto") else None
-    speculator = speculate and Speculator(mtp, lookup=speculate != "mtp", least=0 if speculate == "auto" else 3)
-    return Engine(scheduler, worker, Metrics("fake", scheduler), speculator)
+class PipelinedExecutor(InlineExecutor):
+    """Keeps several batches in flight, and runs each only when its result, or a later one's, is asked for."""
+
+    max_concurrent_batches = 3
+
+    def __init__(self, runner):
+        super().__init__(runner)
+        self.queued = []
+
+    def submit(self, plan):
+        future = DeferredFuture(self)
+        self.queued.append((plan, future))
+        return future
+
+    def run_until(self, future):
+        while not future.done():
+            plan, earliest = self.queued.pop(0)
+            earliest.set_result(self.runner.run(plan))
+
+
+class DeferredFuture(Future):
+    def __init__(self, executor):
+        super().__init__()
+        self.executor = executor
+
+    def result(self, timeout=None):
+        self.executor.run_until(self)
+        return super().result()
+
+
+def make_engine(
+    blocks=100,
+    layout=HYBRID,
+    runner=HashRunner,
+    reuse=False,
+    disk=None,
+    speculate=None,
+    executor=InlineExecutor,
+    connectors=(),
+    encoder=None,
+    **limits,
+):
+    """`disk` is a DiskCache, or a folder and a size. `limits` are the fields of the SchedulerConfig."""
+    runner = runner(layout, blocks)
+    runner.encoder = encoder
+    executor = executor(runner)
+    if isinstance(disk, tuple):
+        disk = DiskCache(CacheFiles(*disk), b"fake", layout)
+    speculator = None
+    if speculate:
+        mtp = MtpProposer(executor) if speculate in ("mtp", "auto") else None
+        speculator = Speculator(mtp, use_ngram=speculate != "mtp", min_draft_tokens=0 if speculate == "auto" else 3)
+    return build_engine(
+        "fake",
+        executor,
+        layout,
+        blocks,
+        SchedulerConfig(**limits),
+        enable_prefix_caching=reuse,
+        disk_cache=disk,
+        connectors=connectors,
+        speculator=speculator,
+        encoder=encoder,
+    )
+
+
+def flush_disk_cache(engine):
+    while engine.tidy():
+        pass
 
 
 def metric(engine, name):
@@ -134,7 +198,7 @@ def metric(engine, name):
 
 
 class Client:
-    """A request, what it has heard, and what it should hear."""
+    """A request and its outputs, which `check` compares with what the hash gives."""
 
     def __init__(self, prompt, max_tokens, stop_tokens=(), salt=b"", boundaries=(), **params):
         self.updates = []
@@ -159,10 +223,10 @@ class Client:
 
     @property
     def cached_tokens(self):
-        return self.updates[0].cached_tokens
+        return self.updates[0].num_cached_tokens
 
     def check(self):
-        """What it heard is right as far as it goes, and it goes as far as it should."""
+        """Every token is right, and the reply ends where it should."""
         request, states = self.request, [0]
         for token in request.prompt:
             states.append(fold(states[-1], [token]))
@@ -212,7 +276,7 @@ def serve(engine, *clients):
 
 
 def count_every_block(engine):
-    """Each is free, or the tree's, or one running sequence's own: exactly one of those."""
+    """Each block is either free, or in the radix tree, or owned by one running sequence."""
     cache, owned, idle = engine.scheduler.cache, [], 0
     block_tables = [sequence.block_table for sequence in engine.scheduler.running]
     tips = Counter(block_table.last_node for block_table in block_tables)
@@ -225,6 +289,9 @@ def count_every_block(engine):
             owned += [node.page, *(node.snapshot or ())]
             idle += (node.ref_count == 0) + len(node.snapshot or ())
     owned += [block for block_table in block_tables for block in block_table.slot + block_table.own_pages]
+    owned += [
+        block for each in engine.scheduler.running for held in each.snapshot_reservations.values() for block in held
+    ]
     allocator = cache._allocator
     assert sorted(owned + allocator._freed) == list(range(allocator._untouched))
     assert idle == cache.prefix_cache.idle_blocks

@@ -8,27 +8,29 @@ import pytest
 from headrace import EngineError
 from headrace.core.plan import NOT_FINITE
 from headrace.engine.thread import EngineThread
-from tests.engine.support import Client, HashWorker, drain, make_engine
+from tests.engine.support import Client, HashRunner, drain, make_engine
 
 POISON = 666
 
 
-class Raising(HashWorker):
+class Raising(HashRunner):
     def run(self, plan):
         if any(POISON in span.tokens for span in plan.spans):
             raise MemoryError
         return super().run(plan)
 
 
-class NotFinite(HashWorker):
+class NotFinite(HashRunner):
     def _advance(self, span):
         result = super()._advance(span)
         return replace(result, tokens=[NOT_FINITE]) if POISON in span.tokens else result
 
 
-@pytest.mark.parametrize(("worker", "sequences"), [(Raising, 1), (NotFinite, 2)])
-def test_a_failure_spares_other_requests(worker, sequences):
-    engine, bad, good = make_engine(worker=worker, reuse=True, sequences=sequences), Client([POISON], 5), Client([1], 5)
+@pytest.mark.parametrize(("runner", "max_num_seqs"), [(Raising, 1), (NotFinite, 2)])
+def test_a_failure_spares_other_requests(runner, max_num_seqs):
+    engine = make_engine(runner=runner, reuse=True, max_num_seqs=max_num_seqs)
+    bad = Client([POISON], 5)
+    good = Client([1], 5)
     engine.add_request(bad.request)
     engine.add_request(good.request)
     drain(engine)
@@ -62,7 +64,7 @@ def test_a_failed_step_tells_its_callers_nothing_of_each_other(caplog):
         raise ValueError(f"bad tokens: {[span.tokens for span in plan.spans]}")
 
     engine = make_engine()
-    engine.worker.run = fail
+    engine.executor.runner.run = fail
     clients = [Client([12345], 1), Client([1], 1)]
     for client in clients:
         engine.add_request(client.request)

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 
+from headrace.cluster.kv_transfer import CacheLease, RemoteKVConnector
 from headrace.core.multimodal import ImagePlaceholder
 from headrace.core.plan import SpanResult
 from headrace.core.request import KVTransferParams
@@ -17,7 +18,7 @@ from tests.engine.support import (
     ATTENTION_ONLY,
     HYBRID,
     Client,
-    HashWorker,
+    HashRunner,
     call_of,
     count_every_block,
     drain,
@@ -73,7 +74,7 @@ def test_hello_is_answered_beside_a_call_that_never_ends(count, blocks, reuse):
 
 
 def test_calls_end_up_with_equal_shares_and_then_leave_each_other_alone():
-    engine = make_engine(1000, sequences=12)
+    engine = make_engine(1000, max_num_seqs=12)
     clients = []
     for parent_id in range(3):
         clients += add(engine, choices(parent_id, 20, [parent_id], ENDLESS))
@@ -142,24 +143,24 @@ def test_nobody_is_preempted_for_a_prompt_that_would_still_not_fit():
     abort_and_check(engine, clients)
 
 
-class IdleWorker(HashWorker):
+class IdleRunner(HashRunner):
     """Computes nothing, so that prompts can be long."""
 
     def run(self, plan):
         return [SpanResult([0] * len(span.draws)) for span in plan.spans]
 
 
-@pytest.mark.parametrize("pictures", [(), (ImagePlaceholder(1, IMAGES[0]),)], ids=["text", "picture"])
+@pytest.mark.parametrize("images", [(), (ImagePlaceholder(1, IMAGES[0]),)], ids=["text", "image"])
 def test_choices_share_one_copy_of_their_prompt(images):
     prompt = array("i", random_tokens(50_000))
-    engine = make_engine(2000, worker=IdleWorker, reuse=True, sequences=64)
-    engine.scheduler.encoded = {IMAGES[0].key}
+    engine = make_engine(2000, runner=IdleRunner, reuse=True, max_num_seqs=64)
+    engine.scheduler._encoded_images = {IMAGES[0].key}
     request = replace(Client([1], ENDLESS).request, prompt=prompt, images=images, parent_id=1)
     tracemalloc.start()
     try:
         sequences = [engine.add_request(replace(request, seed=seed)) for seed in range(128)]
         assert engine.scheduler.load().backlog == len(prompt)
-        while not sequences[63].generated:
+        while not sequences[63].num_output_tokens:
             engine.step()
         _, peak = tracemalloc.get_traced_memory()
     finally:
@@ -168,22 +169,22 @@ def test_choices_share_one_copy_of_their_prompt(images):
 
 
 @pytest.mark.parametrize("layout", [HYBRID, ATTENTION_ONLY], ids=["hybrid", "attention"])
-def test_a_lender_that_has_nothing_left_to_lend_can_be_preempted(layout):
-    engine = make_engine(layout.blocks_for(60) + layout.blocks_for(100) + 1, layout, reuse=True)
-    (older,) = add(engine, [Client(random_tokens(60), 130)])
+def test_a_lease_for_another_worker_is_given_up_before_any_request_is_preempted(layout):
+    connector = RemoteKVConnector()
+    num_blocks = layout.blocks_for(60) + layout.blocks_for(100) + layout.snapshot_blocks + 1
+    engine = make_engine(num_blocks, layout, reuse=True, connectors=[connector])
+    cached = serve(engine, Client(random_tokens(100, 1), 1)).request
+    (running,) = add(engine, [Client(random_tokens(60), 190)])
     run(engine, 1)
-    loan = Client(random_tokens(101, 1), 1).request
-    lender = engine.add_request(
-        replace(loan, kv_transfer_params=KVTransferParams(num_tokens_to_send=100, is_cache_only=True))
-    )
-    while not older.finish_reason:
+    wanted = replace(cached, kv_transfer_params=KVTransferParams(num_tokens_to_send=100, is_cache_only=True))
+    lease = CacheLease(engine.scheduler.cache, wanted, num_spare_blocks=0)
+    connector.leases.add(lease)
+    assert lease.num_computed_tokens > 64
+    while not running.finish_reason:
         engine.step()
-        count_every_block(engine)
-    run(engine, 1)
-    assert engine.scheduler.preemptions == 1 and lender.num_tokens_to_send == 0
-    engine.abort_request(lender.request)
-    older.check()
-    serve(engine, Client([1], 2))
+    assert engine.scheduler.preemptions == 0 and lease.block_table is None
+    count_every_block(engine)
+    running.check()
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -195,7 +196,7 @@ def test_any_mix_of_calls_keeps_its_tokens_and_serves_a_newcomer_at_once(seed):
         layout=layout,
         reuse=source.random() < 0.7,
         speculate=source.choice([None, "lookup", "mtp"]),
-        sequences=source.choice([5, 9, 30]),
+        max_num_seqs=source.choice([5, 9, 30]),
     )
     clients = []
     for parent_id in range(source.randint(1, 3)):  # The oldest sequence of each leaves room for a newcomer.

@@ -13,7 +13,7 @@ from headrace.core.logprobs import FlatLogprobsBuilder
 from headrace.core.plan import SpanResult, TokenLogprobs
 from headrace.core.request import EngineOutput
 from headrace.core.tokens import JoinedTokens, common_prefix_length
-from tests.engine.support import Client, HashWorker, drain, make_engine
+from tests.engine.support import Client, HashRunner, drain, make_engine
 
 TOKENS = st.integers(0, 2**31 - 1)
 LOGPROBS = st.floats(width=32, allow_nan=False)
@@ -36,7 +36,7 @@ def test_flat_logprobs_read_as_the_list_that_they_were_made_from(positions, part
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=OutputReady) == message
 
 
-class ScoringWorker(HashWorker):
+class ScoringWorker(HashRunner):
     def run(self, plan):
         (span,) = plan.spans
         scored = [
@@ -47,7 +47,7 @@ class ScoringWorker(HashWorker):
 
 
 def test_a_prompts_logprobs_take_few_bytes_an_entry():
-    engine = make_engine(100, worker=ScoringWorker, max_num_batched_tokens=32)
+    engine = make_engine(100, runner=ScoringWorker, max_num_batched_tokens=32)
     client = Client([1] * 4001, 0, prompt_logprobs=19)
     tracemalloc.start()
     try:

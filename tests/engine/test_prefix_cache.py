@@ -9,9 +9,8 @@ import xxhash
 
 from headrace.cache import files
 from headrace.cache.disk import DiskCache
-from headrace.cache.kv_cache_manager import KVCacheManager
 from headrace.scheduler.scheduler import PATIENCE_STEPS
-from tests.engine.support import ATTENTION_ONLY, HYBRID, Client, drain, make_engine, metric, serve
+from tests.engine.support import ATTENTION_ONLY, HYBRID, Client, drain, flush_disk_cache, make_engine, metric, serve
 from tests.support import random_tokens
 
 LAYOUTS = pytest.mark.parametrize("layout", [HYBRID, ATTENTION_ONLY], ids=["hybrid", "attention-only"])
@@ -19,7 +18,7 @@ PROMPT = random_tokens(1000)
 
 
 def computed_tokens(engine):
-    return sum(len(span.tokens) for plan in engine.worker.plans for span in plan.spans)
+    return sum(len(span.tokens) for plan in engine.executor.runner.plans for span in plan.spans)
 
 
 def other(length, seed):
@@ -45,7 +44,7 @@ def test_cached_tokens_are_exactly_those_not_computed(layout):
     )
 
 
-def test_message_ends_get_checkpoints():
+def test_message_ends_get_snapshots():
     engine = make_engine(reuse=True)
     serve(engine, Client(PROMPT, 5, boundaries=[1, 301, 460, 997]))
     assert [serve(engine, Client(PROMPT[:end] + other(40, 1), 1)).cached_tokens for end in (998, 465, 305)] == [
@@ -104,8 +103,7 @@ def test_salts_share_nothing_in_memory_on_disk_or_on_arrival(layout, tmp_path):
     engine = make_engine(200, layout, reuse=True, disk=(tmp_path, 10**9))
     together = [Client(PROMPT, 1, salt=salt) for salt in (b"a", b"b")]
     serve(engine, *together)
-    while engine.tidy():
-        pass
+    flush_disk_cache(engine)
     later = [serve(engine, Client(PROMPT, 1, salt=salt)) for salt in (b"", b"a")]
     assert [client.cached_tokens > 0 for client in together + later] == [False, False, False, True]
 
@@ -124,7 +122,7 @@ def test_a_pool_with_room_for_one_sequence_still_continues_it():
         history += client.tokens + other(20, turn)
 
 
-def test_live_conversations_outlast_their_own_old_checkpoints():
+def test_live_conversations_outlast_their_own_old_snapshots():
     engine, histories = make_engine(3 * HYBRID.blocks_for(1400) + 12, reuse=True), [other(1000, n) for n in range(3)]
     for turn in range(8):
         for history in histories:
@@ -152,8 +150,7 @@ def stored(folder, layout=HYBRID, limit=10**9):
     """A new engine on a folder where another has left PROMPT."""
     engine = make_engine(layout=layout, reuse=True, disk=(folder, limit))
     serve(engine, Client(PROMPT, 5))
-    while engine.tidy():
-        pass
+    flush_disk_cache(engine)
     return make_engine(layout=layout, reuse=True, disk=(folder, limit))
 
 
@@ -212,12 +209,12 @@ def test_a_folder_that_is_deleted_under_a_running_server_fills_again(tmp_path):
 
 def test_a_smaller_limit_after_a_restart_keeps_a_snapshots_beginning(tmp_path):
     stored(tmp_path, ATTENTION_ONLY)
-    engine = make_engine(layout=ATTENTION_ONLY, reuse=True, disk=(tmp_path, 12 * files.DISK_BLOCK))
+    engine = make_engine(layout=ATTENTION_ONLY, reuse=True, disk=(tmp_path, 12 * files.FILE_SYSTEM_BLOCK_BYTES))
     assert serve(engine, Client(PROMPT, 1)).cached_tokens == 12 * 64
 
 
 def test_reading_a_snapshot_does_not_push_it_off_a_small_disk(tmp_path):
-    engine = make_engine(24, reuse=True, disk=(tmp_path, 25 * files.DISK_BLOCK))
+    engine = make_engine(24, reuse=True, disk=(tmp_path, 25 * files.FILE_SYSTEM_BLOCK_BYTES))
     assert [serve(engine, Client(prompt, 1)).cached_tokens for prompt in (PROMPT, other(1000, 1), PROMPT)][2] > 900
 
 
@@ -232,11 +229,10 @@ def test_a_full_disk_costs_only_the_caching(tmp_path, caplog, monkeypatch):
 def test_the_size_limit_drops_the_oldest_and_leaves_other_files_alone(tmp_path, caplog):
     (tmp_path / "notes.txt").write_text("mine")
     (tmp_path / "loop").symlink_to("loop")
-    limit = 30 * files.DISK_BLOCK
+    limit = 30 * files.FILE_SYSTEM_BLOCK_BYTES
     engine = stored(tmp_path, limit=limit)
     serve(engine, Client(other(1000, 1), 5))
-    while engine.tidy():
-        pass
+    flush_disk_cache(engine)
     assert len(list(tmp_path.iterdir())) <= 30 + 2
     assert (tmp_path / "notes.txt").read_text() == "mine" and "2 files that are not the cache's" in caplog.text
     engine = make_engine(reuse=True, disk=(tmp_path, limit))
@@ -246,32 +242,29 @@ def test_the_size_limit_drops_the_oldest_and_leaves_other_files_alone(tmp_path, 
 def test_version_1_of_the_files_has_not_changed(tmp_path):
     """Users' caches must keep opening. If this fails, raise files.VERSION and keep a reader for version 1."""
     folder = files.CacheFiles(tmp_path, 10**6)
-    folder.write(name := files.FileName("0" * 32, 5, "ab" * 16, "page"), 3, [memoryview(b"xyz")])
+    folder.write(name := files.FileName("0" * 32, 5, "ab" * 16, "page"), b"xyz")
     checksum = bytes.fromhex("bb1793eb32211039c1b48a241fd22fb5")
     assert (tmp_path / str(name)).read_bytes() == b"HEADRACE\1\0\0\0" + b"\xab" * 16 + b"\1\1\0xyz" + checksum
     stored(tmp_path / "tier")
     assert (tmp_path / "tier" / "19efd05dbd9645f1b73a14035c69720f-64-39ec8304d74b33b8e8245dbf63d93c86.page").exists()
 
 
-def on_ranks(folder, layout, makers):
+def on_ranks(folder, layout, rank_layout):
     """An engine that also reads what `stored` leaves, which is filed as the first release filed one rank's state."""
-    engine = make_engine(layout=layout, reuse=True)
-    tier = DiskCache(files.CacheFiles(folder, 10**9, makers), repr(makers).encode(), layout, engine.worker, b"fake")
-    engine.scheduler.cache = KVCacheManager(layout, 100, engine.worker, True, tier)
-    return engine
+    disk = DiskCache(files.CacheFiles(folder, 10**9, rank_layout), repr(rank_layout).encode(), layout, b"fake")
+    return make_engine(layout=layout, reuse=True, disk=disk)
 
 
 @LAYOUTS
-@pytest.mark.parametrize("makers", [(2, 1, False), (1, 2, False), (1, 2, True)], ids=str)
-def test_legacy_files_hit_only_on_the_ranks_that_wrote_them_and_others_leave_them_whole(tmp_path, layout, makers):
+@pytest.mark.parametrize("rank_layout", [(2, 1, False), (1, 2, False), (1, 2, True)], ids=str)
+def test_legacy_files_hit_only_on_the_ranks_that_wrote_them_and_others_leave_them_whole(tmp_path, layout, rank_layout):
     stored(tmp_path, layout)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    engine = on_ranks(tmp_path, layout, makers)
+    engine = on_ranks(tmp_path, layout, rank_layout)
     assert serve(engine, Client(PROMPT, 5)).cached_tokens == 0
-    while engine.tidy():
-        pass
+    flush_disk_cache(engine)
     assert all(path.read_bytes() == data for path, data in before.items())
-    for each in (makers, (1, 1, False)):
+    for each in (rank_layout, (1, 1, False)):
         assert serve(on_ranks(tmp_path, layout, each), Client(PROMPT, 5)).cached_tokens >= 960
 
 
@@ -280,7 +273,7 @@ def test_a_legacy_snapshot_with_one_page_from_other_ranks_ends_before_that_page(
     stored(tmp_path, ATTENTION_ONLY)
     engine = on_ranks(tmp_path, ATTENTION_ONLY, (1, 1, False))
     if header_was_read:
-        assert engine.scheduler.cache.disk.deepest(b"", array("i", PROMPT), 999) >= 960
+        assert engine.scheduler.connectors[0].disk.match(b"", array("i", PROMPT), 999).num_tokens >= 960
     path = sorted(tmp_path.iterdir(), key=lambda path: -path.stat().st_mtime_ns)[3]  # The first page is the newest.
     data = bytearray(path.read_bytes()[: -files.CHECKSUM_BYTES])
     data[files.HEADER.size] = 2

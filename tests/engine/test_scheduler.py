@@ -5,7 +5,7 @@ from array import array
 
 import pytest
 
-from headrace.scheduler.replay import BLOCK_STEPS, BLOCKS_A_TRIAL, ReplayTuner
+from headrace.scheduler.replay import ROUNDS_PER_TRIAL, STEPS_PER_ROUND, ReplayTuner
 from tests.engine.support import HYBRID, Client, drain, make_engine, metric
 from tests.support import random_tokens
 
@@ -19,7 +19,7 @@ def test_a_long_prompt_never_stalls_a_running_stream():
         before = len(stream.tokens)
         engine.step()
         assert len(stream.tokens) == before + 1
-        assert sum(len(span.tokens) for span in engine.worker.plans[-1].spans) <= 1 + 128
+        assert sum(len(span.tokens) for span in engine.executor.runner.plans[-1].spans) <= 1 + 128
 
 
 def test_short_prompts_pass_a_long_one_but_cannot_starve_it():
@@ -54,7 +54,7 @@ def test_penalties_bias_and_min_tokens_become_edits():
     engine, client = make_engine(), Client([70, 71], 31, stop_tokens=[99], **params)
     engine.add_request(client.request)
     drain(engine)
-    before_last, last = (plan.spans[0].draws[0] for plan in engine.worker.plans[-2:])
+    before_last, last = (plan.spans[0].draws[0] for plan in engine.executor.runner.plans[-2:])
     reply = client.tokens[:-1]
     assert dict(last.offsets) == {token: -0.25 - 0.5 * reply.count(token) for token in reply} | {60: 3.0}
     assert (last.penalty, sorted(array("i", last.penalised))) == (1.5, sorted({70, 71, *reply}))
@@ -64,7 +64,7 @@ def test_penalties_bias_and_min_tokens_become_edits():
 @pytest.mark.parametrize(("replay_seconds", "share"), [(0.9, 7 / 8), (1.0, 1 / 8), (1.1, 1 / 8)])
 def test_replaying_becomes_the_rule_only_where_it_measures_faster(replay_seconds, share):
     choice, noise, replayed = ReplayTuner(), random.Random(0), []
-    for _ in range(60 * BLOCK_STEPS * BLOCKS_A_TRIAL):
-        replayed.append(choice.tokens(16) > 0)
+    for _ in range(60 * STEPS_PER_ROUND * ROUNDS_PER_TRIAL):
+        replayed.append(choice.max_replay_tokens(16) > 0)
         choice.observe(16, (replay_seconds if replayed[-1] else 1.0) * noise.uniform(0.8, 1.2))
     assert statistics.mean(replayed[len(replayed) // 2 :]) == pytest.approx(share)

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.speculation.ngram_proposer import MATCH_LENGTHS, NgramProposer
-from tests.engine.support import Client, HashWorker, make_engine, metric, serve
+from headrace.speculation.ngram_proposer import NGRAM_LENGTHS, NgramProposer
+from tests.engine.support import Client, HashRunner, make_engine, metric, serve
 
 
-class TimedWorker(HashWorker):
+class TimedRunner(HashRunner):
     """Keeps a clock of its own: a step takes 1, each more row `row_cost`, and a draft pass 0.05."""
 
     now, row_cost = 0.0, 0.1
@@ -21,45 +21,45 @@ class TimedWorker(HashWorker):
 
 @pytest.fixture
 def engine(monkeypatch):
-    engine = make_engine(worker=TimedWorker, speculate="auto")
-    engine.speculator._uses_lookup = False
-    for module in ("engine.engine", "speculation.speculator", "speculation.mtp"):
-        monkeypatch.setattr(f"headrace.{module}.time", SimpleNamespace(perf_counter=lambda: engine.worker.now))
+    engine = make_engine(runner=TimedRunner, speculate="auto")
+    engine.speculator._use_ngram = False
+    for module in ("engine.engine", "speculation.speculator", "speculation.mtp_proposer"):
+        monkeypatch.setattr(f"headrace.{module}.time", SimpleNamespace(perf_counter=lambda: engine.executor.runner.now))
     return engine
 
 
 def time_a_token(engine, tokens=1000):
-    started = engine.worker.now
+    started = engine.executor.runner.now
     serve(engine, Client([1], tokens))
-    return (engine.worker.now - started) / tokens
+    return (engine.executor.runner.now - started) / tokens
 
 
 def test_auto_drafts_deeply_when_that_pays(engine):
-    engine.worker.wrong_drafts = 1000
+    engine.executor.runner.wrong_drafts = 1000
     assert time_a_token(engine) < 0.32  # the best possible is 1.75 / 6
     assert metric(engine, "vllm:spec_decode_num_accepted_tokens_total") > 800
 
 
 def test_auto_stops_when_nothing_is_accepted_warns_and_recovers(engine, caplog):
-    engine.worker.wrong_drafts = 1000
+    engine.executor.runner.wrong_drafts = 1000
     time_a_token(engine)
     assert not caplog.text
-    engine.worker.wrong_drafts = 1
+    engine.executor.runner.wrong_drafts = 1
     time_a_token(engine, 200)
     assert caplog.text.count("acceptance has collapsed") == 1
     assert time_a_token(engine) < 1.01
-    engine.worker.wrong_drafts = 1000
+    engine.executor.runner.wrong_drafts = 1000
     assert time_a_token(engine, 4000) < 0.6
 
 
 def test_auto_stops_when_rows_are_as_dear_as_steps(engine):
-    engine.worker.row_cost = 1.0
+    engine.executor.runner.row_cost = 1.0
     time_a_token(engine, 200)
     assert time_a_token(engine) < 1.03
 
 
 def test_a_failing_drafter_harms_no_request(engine, monkeypatch):
-    monkeypatch.setattr(engine.worker, "_draft", lambda span: 1 / 0)
+    monkeypatch.setattr(engine.executor.runner, "_draft", lambda span: 1 / 0)
     assert serve(engine, Client([1], 20)).finish_reason == "length"
 
 
@@ -67,15 +67,15 @@ def test_a_failing_drafter_harms_no_request(engine, monkeypatch):
 def test_lookup_continues_the_latest_longest_match(tokens):
     matches = [
         (length, end)
-        for length in MATCH_LENGTHS
+        for length in NGRAM_LENGTHS
         for end in range(length, len(tokens))
         if tokens[end - length : end] == tokens[-length:]
     ]
-    guessed = [token for token, _ in NgramProposer().guess(array("i", tokens), 4)]
+    guessed = [token for token, _ in NgramProposer().propose(array("i", tokens), 4)]
     assert guessed == ((tokens[max(matches)[1] :] * 4)[:4] if matches else [])
 
 
 def test_lookup_follows_a_long_quotation_past_later_look_alikes():
     text, lookup = [*range(40), 30, 31, 99, 98], NgramProposer()
     for length in range(2, 39):
-        assert lookup.guess(array("i", text + text[:length]), 1)[0][0] == length
+        assert lookup.propose(array("i", text + text[:length]), 1)[0][0] == length

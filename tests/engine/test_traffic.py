@@ -6,7 +6,17 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.engine.support import ATTENTION_ONLY, HYBRID, Client, call_of, count_every_block, make_engine
+from headrace.engine.executor import InlineExecutor
+from tests.engine.support import (
+    ATTENTION_ONLY,
+    HYBRID,
+    Client,
+    PipelinedExecutor,
+    call_of,
+    count_every_block,
+    flush_disk_cache,
+    make_engine,
+)
 from tests.support import random_tokens
 
 ARRIVALS = st.lists(
@@ -36,7 +46,8 @@ ENGINES = st.fixed_dictionaries(
         reuse=st.sampled_from([True, True, True, False]),
         speculate=st.sampled_from([None, "lookup", "mtp", "auto"]),
         max_num_batched_tokens=st.integers(8, 200),
-        sequences=st.integers(1, 6),
+        executor=st.sampled_from([InlineExecutor, PipelinedExecutor]),
+        max_num_seqs=st.integers(1, 6),
         replay_tokens=st.sampled_from([None, 2, 6]),
     )
 )
@@ -72,12 +83,13 @@ def test_every_request_gets_its_own_tokens_and_every_block_is_accounted_for(arri
             if arrival["abort"] is not None:
                 engine.abort_request(clients[arrival["abort"] % len(clients)].request)
         run(100_000)
+        flush_disk_cache(engine)
         assert sum(path.stat().st_size for path in Path(folder).iterdir()) <= disk_bytes
 
     assert not engine.has_requests and engine.scheduler.cache.num_used_blocks == 0
     for client in clients:
         client.check()
         assert client.finish_reason != "error"
-    for plan in engine.worker.plans:
-        assert 0 < sum(len(span.tokens) for span in plan.spans) <= setup["step_tokens"]
-        assert len(plan.spans) <= setup["sequences"]
+    for plan in engine.executor.runner.plans:
+        assert 0 < sum(len(span.tokens) for span in plan.spans) <= setup["max_num_batched_tokens"]
+        assert len(plan.spans) <= setup["max_num_seqs"]

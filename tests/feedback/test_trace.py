@@ -141,7 +141,7 @@ def test_recording_sees_every_op_changes_no_token_and_leaves_nothing_behind(back
         if backend == "native":
             assert actual == expected
         assert attributes_before == [set(vars(each)) for each in watched]
-        assert service.hooks.on_output is None
+        assert service.hooks.listener is None
         assert not service.runner.hooks.listeners and not service.runner.hooks.enforce_eager
     assert "headrace-gil-monitor" not in {thread.name for thread in threading.enumerate()}
     assert {attribution.phase_of(each) for each in capture.passes} == {"prefill", "decode", "draft"}
@@ -225,4 +225,4 @@ def test_a_trace_that_is_never_stopped_ends_by_itself(toy_llm):
     service = toy_llm._service
     recorder = service.thread.between_steps(lambda: ServiceRecorder(service, 0.01)).result()
     recorder._gil_monitor._thread.join(60)
-    assert not service.thread.between_steps(lambda: recorder.is_recording or service.hooks.on_output).result()
+    assert not service.thread.between_steps(lambda: recorder.is_recording or service.hooks.listener).result()

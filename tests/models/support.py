@@ -73,8 +73,8 @@ def prompt_of(folder, content):
 def first_drafts(llm, prompt, monkeypatch):
     """Returns the output, and the 20 likeliest tokens of each of the first step's three draft passes."""
     engine = llm._service.engine
-    engine.speculator._least = 3
-    run = engine.worker.run
+    engine.speculator._min_draft_tokens = 3
+    run = engine.executor.runner.run
     draft_logprobs = []
 
     def record_drafts(plan):
@@ -86,5 +86,5 @@ def first_drafts(llm, prompt, monkeypatch):
         return results
 
     with monkeypatch.context() as patch:
-        patch.setattr(engine.worker, "run", record_drafts)
+        patch.setattr(engine.executor.runner, "run", record_drafts)
         return llm.generate(prompt, scored(max_tokens=6, prompt_logprobs=None)), draft_logprobs[:3]

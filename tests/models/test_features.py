@@ -6,7 +6,7 @@ import pytest
 
 from headrace import LLM
 from headrace.core.state import REPLAY_BUFFER_TOKENS
-from headrace.scheduler.scheduler import SchedulerConfig
+from headrace.scheduler.config import SchedulerConfig
 from standins import TOY
 from tests.support import counter, limit_pool, random_tokens, scored
 

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageTextTo
 from headrace import LLM, EngineError, RequestError, SamplingParams
 from headrace.media.video import Video
 from headrace.models.glm5_next.processor import resize_and_pad
-from headrace.scheduler.scheduler import SchedulerConfig
+from headrace.scheduler.config import SchedulerConfig
 from headrace.weights.folder import SMALL_FILES
 from standins import TOY
 from standins.media import encode_image, image_file, video_file

@@ -22,7 +22,7 @@ from headrace.models.qwen3_5 import processor
 from headrace.models.qwen3_5.processor import VISION_END, VISION_START
 from headrace.ops.native.ops import NativeOps
 from headrace.ops.types import Activation
-from headrace.scheduler.scheduler import SchedulerConfig
+from headrace.scheduler.config import SchedulerConfig
 from standins import TOY
 from standins.media import video_file
 from tests.models.support import TOLERANCE, error_with_pixels, errors, first_drafts, noise, prompt_of, shown

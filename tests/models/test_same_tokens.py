@@ -3,7 +3,7 @@
 import pytest
 
 from headrace import LLM
-from headrace.scheduler.scheduler import SchedulerConfig
+from headrace.scheduler.config import SchedulerConfig
 from tests.support import FLOAT32, limit_pool, random_tokens, scored
 
 PROMPTS = [random_tokens(length, seed=length) for length in (190, 1, 63, 126, 7)]

@@ -1,4 +1,4 @@
-"""A folder of checksummed files under a size limit, of which the least recently used go first."""
+"""A folder of checksummed files under a size limit. The least recently used files are evicted first."""
 
 import contextlib
 import logging
@@ -6,12 +6,11 @@ import os
 import re
 import struct
 import time
-from collections import defaultdict
-from collections.abc import Iterable
-from itertools import chain
+from collections import OrderedDict, defaultdict
 from pathlib import Path
 from typing import NamedTuple, cast
 
+import numpy as np
 import xxhash
 
 from headrace.core.errors import LoadError
@@ -21,19 +20,20 @@ from headrace.core.state import BlockKind
 log = logging.getLogger(__name__)
 
 VERSION = 1
-HEADER = struct.Struct("<8sI16s")  # magic, version, the key that the file was written under
-MAKERS = struct.Struct("<BB?")  # then the ranks that computed it: tensor and context sizes, and Layer Split
 MAGIC = b"HEADRACE"
-CHECKSUM_BYTES = 16  # ends the file: XXH3-128 of all before it
-DISK_BLOCK = 4096
-RETRY_SECONDS = 30  # after a write has failed
-ABANDONED_SECONDS = 600  # a temporary file this old has no live writer
-_NAME = re.compile(r"([0-9a-f]{32})-(\d+)-([0-9a-f]{32})\.(page|state)(\.\d+\.tmp)?")
+HEADER = struct.Struct("<8sI16s")  # The magic, the version, and the key that the file was written under.
+# This follows the header: the tensor size, the context size and the Layer Split setting that computed the state.
+RANK_LAYOUT = struct.Struct("<BB?")
+CHECKSUM_BYTES = 16  # A file ends with the XXH3-128 of all its other bytes.
+FILE_SYSTEM_BLOCK_BYTES = 4096
+RETRY_SECONDS = 30  # After a write has failed, nothing is written for this long.
+ABANDONED_SECONDS = 600  # A temporary file this old has no live writer.
+_FILE_NAME = re.compile(r"([0-9a-f]{32})-(\d+)-([0-9a-f]{32})\.(page|state)(\.\d+\.tmp)?")
 
 
 class FileName(NamedTuple):
-    parent: str  # the key of the page before
-    tokens: int
+    parent: str  # The key of the previous page.
+    tokens: int  # How many tokens the page holds.
     key: str
     kind: BlockKind
 
@@ -42,25 +42,28 @@ class FileName(NamedTuple):
 
 
 class CacheFiles:
-    """No failure here is an error: a file that cannot be written or trusted is only a miss.
+    """No failure here is an error: a file that cannot be written or trusted is only a cache miss.
 
-    Files appear by rename and are not synced. One that a crash tears fails its checksum.
+    Files appear by rename and are not synced, so one that a crash tears fails its checksum. Only one thread may read,
+    write and touch files. Other threads may look names up meanwhile.
     """
 
-    def __init__(self, folder: Path, limit: int, makers: tuple[int, int, bool] = (1, 1, False)) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, limit: int, rank_layout: tuple[int, int, bool] = (1, 1, False)) -> None:
         self.limit = limit
-        self._makers = MAKERS.pack(*makers)
-        self._makers_match: dict[FileName, bool] = {}  # For the files whose headers have been read.
-        self._sizes: dict[FileName, int] = {}  # least recently used first
-        self._under: dict[str, set[FileName]] = defaultdict(set)
-        self.bytes, self._retry_at, self._touched_at = 0, 0.0, 0
+        self.bytes = 0
+        self._folder = folder
+        self._rank_layout = RANK_LAYOUT.pack(*rank_layout)
+        self._has_own_rank_layout: dict[FileName, bool] = {}  # For the files whose headers have been read.
+        self._sizes: OrderedDict[FileName, int] = OrderedDict()  # The least recently used come first.
+        self._children: dict[str, set[FileName]] = defaultdict(set)  # By the key of their parent page.
+        self._retry_at = 0.0
+        self._last_touch_ns = 0
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._scan()
         except OSError as error:
             raise LoadError(f"cannot use {folder} as --cache-dir: {error.strerror}") from error
-        self._shrink(limit)
+        self._evict_down_to(limit)
 
     def __contains__(self, name: FileName) -> bool:
         return name in self._sizes
@@ -69,49 +72,56 @@ class CacheFiles:
         """Whether the file exists, and was computed by this layout of ranks. It reads each file's header once."""
         if name not in self._sizes:
             return False
-        if name not in self._makers_match:
+        matches = self._has_own_rank_layout.get(name)
+        if matches is None:
             try:
                 with (self._folder / str(name)).open("rb", buffering=0) as file:
-                    self._makers_match[name] = file.read(HEADER.size + MAKERS.size)[HEADER.size :] == self._makers
+                    matches = file.read(HEADER.size + RANK_LAYOUT.size)[HEADER.size :] == self._rank_layout
             except OSError:
-                self._makers_match[name] = False
-        return self._makers_match[name]
+                matches = False
+            self._has_own_rank_layout[name] = matches
+        return matches
 
     def lengths_under(self, parent: str) -> set[int]:
-        return {name.tokens for name in self._under.get(parent, ())}
+        """The numbers of tokens of the pages that follow the page with this key."""
+        names = list(self._children.get(parent, ()))  # The copy is atomic, and the I/O thread may change the set.
+        return {name.tokens for name in names}
 
     @staticmethod
-    def size_of(payload: int) -> int:
-        return round_up(HEADER.size + MAKERS.size + payload + CHECKSUM_BYTES, DISK_BLOCK)
+    def size_on_disk(payload_bytes: int) -> int:
+        return round_up(HEADER.size + RANK_LAYOUT.size + payload_bytes + CHECKSUM_BYTES, FILE_SYSTEM_BLOCK_BYTES)
 
     @property
-    def is_resting(self) -> bool:
+    def is_backing_off(self) -> bool:
+        """Whether a write has failed so recently that no other is tried yet."""
         return time.monotonic() < self._retry_at
 
     def touch(self, name: FileName) -> None:
         """Makes a file the most recently used, or forgets it if someone has deleted it."""
         if name not in self._sizes:
             return
-        self._sizes[name] = self._sizes.pop(name)
+        self._sizes.move_to_end(name)
         # The order survives a restart in the files' times, and the system's own clock for those is too coarse.
-        self._touched_at = max(time.time_ns(), self._touched_at + 1000)
+        self._last_touch_ns = max(time.time_ns(), self._last_touch_ns + 1000)
         try:
-            os.utime(self._folder / str(name), ns=(self._touched_at, self._touched_at))
+            os.utime(self._folder / str(name), ns=(self._last_touch_ns, self._last_touch_ns))
         except FileNotFoundError:
-            self._remove(name)
+            self._delete(name)
         except OSError:
-            pass  # a read-only folder can still be read
+            pass  # A read-only folder can still be read.
 
-    def write(self, name: FileName, payload: int, pieces: Iterable[memoryview]) -> bool:
-        if self.is_resting:
+    def write(self, name: FileName, payload: bytes) -> bool:
+        if self.is_backing_off:
             return False
-        self._shrink(self.limit - self.size_of(payload))
-        path, checksum = self._folder / str(name), xxhash.xxh3_128()
+        size = self.size_on_disk(len(payload))
+        self._evict_down_to(self.limit - size)
+        path = self._folder / str(name)
         temporary = path.with_name(f"{name}.{os.getpid()}.tmp")
+        checksum = xxhash.xxh3_128()
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with open(temporary, "wb", opener=lambda file, flags: os.open(file, flags, 0o600)) as file:
-                for piece in chain([memoryview(_header(name) + self._makers)], pieces):
+                for piece in (_header(name) + self._rank_layout, payload):
                     file.write(piece)
                     checksum.update(piece)
                 file.write(checksum.digest())
@@ -122,67 +132,77 @@ class CacheFiles:
             with contextlib.suppress(OSError):
                 temporary.unlink()
             return False
-        self._add(name, self.size_of(payload))
+        self._add(name, size)
         return True
 
-    def read(self, name: FileName, payload: int) -> memoryview | None:
-        data = memoryview(bytearray(HEADER.size + MAKERS.size + payload))
+    def read(self, name: FileName, payload_bytes: int) -> memoryview | None:
+        """Returns the payload, or None after it has dropped a file that is missing or damaged."""
+        if name not in self._sizes:
+            return None  # It was evicted after it was looked up.
+        start = HEADER.size + RANK_LAYOUT.size
+        data = np.empty(start + payload_bytes, np.uint8).data  # Zeroing a large buffer would hold the GIL.
+        checksum = xxhash.xxh3_128()
         try:
             with (self._folder / str(name)).open("rb") as file:
-                is_whole = file.readinto(data) == len(data)
-                if data[: HEADER.size] != _header(name):
+                num_read = file.readinto(data)
+                if num_read < HEADER.size or data[: HEADER.size] != _header(name):
                     raise ValueError("it was not written under this name by this version")
-                if not is_whole:
+                if num_read < len(data):
                     raise ValueError("it is cut short")
-                if file.read(CHECKSUM_BYTES + 1) != xxhash.xxh3_128_digest(data):
+                checksum.update(data)
+                if file.read(CHECKSUM_BYTES + 1) != checksum.digest():
                     raise ValueError("its checksum is wrong")
         except (OSError, ValueError) as error:
             log.warning("Dropping %s from the disk cache: %s", name, getattr(error, "strerror", error))
-            self._remove(name)
+            self._delete(name)
             return None
-        if data[HEADER.size : HEADER.size + MAKERS.size] != self._makers:
+        if data[HEADER.size : start] != self._rank_layout:
             self._forget(name)  # Another server has replaced the file since its header was read, and may still want it.
             return None
-        return data[HEADER.size + MAKERS.size :]
+        return data[start:]
 
     def _scan(self) -> None:
-        found, strangers = [], 0
+        found = []
+        num_foreign = 0
         for entry in os.scandir(self._folder):
-            if not (parts := _NAME.fullmatch(entry.name)) or not entry.is_file(follow_symlinks=False):
-                strangers += 1
+            match = _FILE_NAME.fullmatch(entry.name)
+            if not match or not entry.is_file(follow_symlinks=False):
+                num_foreign += 1
                 continue
+            parent, tokens, key, kind, temporary_suffix = match.groups()
             with contextlib.suppress(OSError):
-                name, status = FileName(parts[1], int(parts[2]), parts[3], cast(BlockKind, parts[4])), entry.stat()
-                if not parts[5]:
+                status = entry.stat()
+                if not temporary_suffix:
+                    name = FileName(parent, int(tokens), key, cast(BlockKind, kind))
                     found.append((status.st_mtime_ns, name, status.st_size))
                 elif status.st_mtime < time.time() - ABANDONED_SECONDS:
                     Path(entry.path).unlink()
-        if strangers:
-            log.warning("%s holds %d files that are not the cache's; they are left alone", self._folder, strangers)
+        if num_foreign:
+            log.warning("%s holds %d files that are not the cache's; they are left alone", self._folder, num_foreign)
         for _, name, size in sorted(found):
-            self._add(name, round_up(size, DISK_BLOCK))
+            self._add(name, round_up(size, FILE_SYSTEM_BLOCK_BYTES))
 
     def _add(self, name: FileName, size: int) -> None:
         self._sizes[name] = size
-        self._under[name.parent].add(name)
+        self._children[name.parent].add(name)
         self.bytes += size
 
-    def _remove(self, name: FileName) -> None:
+    def _delete(self, name: FileName) -> None:
         self._forget(name)
         with contextlib.suppress(OSError):
             (self._folder / str(name)).unlink()
 
     def _forget(self, name: FileName) -> None:
-        self._makers_match.pop(name, None)
+        self._has_own_rank_layout.pop(name, None)
         if name in self._sizes:
             self.bytes -= self._sizes.pop(name)
-            self._under[name.parent].remove(name)
-            if not self._under[name.parent]:
-                del self._under[name.parent]
+            self._children[name.parent].remove(name)
+            if not self._children[name.parent]:
+                del self._children[name.parent]
 
-    def _shrink(self, size: int) -> None:
+    def _evict_down_to(self, size: int) -> None:
         while self._sizes and self.bytes > size:
-            self._remove(next(iter(self._sizes)))
+            self._delete(next(iter(self._sizes)))
 
 
 def _header(name: FileName) -> bytes:

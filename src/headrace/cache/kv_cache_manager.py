@@ -1,13 +1,12 @@
-"""Hands the pool's blocks to sequences, starting each from the deepest state that is already known."""
+"""Allocates the block pool's blocks to sequences, starting each from its longest hit in the prefix cache."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from headrace.cache import policy
 from headrace.cache.block_allocator import BlockAllocator
-from headrace.cache.disk import DiskCache, StoredPrefix
-from headrace.cache.prefix_cache import PrefixCache
+from headrace.cache.prefix_cache import KVCacheEvent, PrefixCache
 from headrace.cache.radix_tree import PrefixMatch, TreeNode, match_prefix, page_key
 from headrace.core.plan import BlockStorage
 from headrace.core.state import PAGE_TOKENS, StateLayout
@@ -16,7 +15,10 @@ from headrace.core.tokens import TokenView
 
 @dataclass
 class BlockTable:
-    """One sequence's blocks. The pages up to `tip` are the tree's and are never written again; the rest are its own."""
+    """One sequence's blocks: its state slot, and its pages in order.
+
+    The pages up to `last_node` belong to the radix tree and are never written again. The rest are the sequence's own.
+    """
 
     last_node: TreeNode
     slot: tuple[int, ...]
@@ -31,19 +33,27 @@ class KVCacheManager:
     def __init__(
         self,
         layout: StateLayout,
-        blocks: int,
-        contents: BlockStorage,
-        reuse: bool = True,
-        disk: DiskCache | None = None,
+        num_blocks: int,
+        storage: BlockStorage,
+        enable_prefix_caching: bool = True,
+        saves_to_disk: bool = False,
     ) -> None:
-        self.layout, self.num_blocks, self.enable_prefix_caching = layout, blocks, reuse
-        self._contents, self.disk = contents, disk
-        self._allocator, self._hit_rate = BlockAllocator(blocks), 0.0
-        self.prefix_cache = PrefixCache(layout, self._allocator, disk)
+        """With `saves_to_disk`, a connector must work through `unsaved_snapshots`, or they are never evicted."""
+        self.layout = layout
+        self.num_blocks = num_blocks
+        self.storage = storage
+        self.enable_prefix_caching = enable_prefix_caching
+        self._allocator = BlockAllocator(num_blocks)
+        self.prefix_cache = PrefixCache(layout, self._allocator)
+        # The snapshots that are due to be written to the disk cache, oldest first. None is evicted until it has been.
+        self.unsaved_snapshots: dict[TreeNode, None] = {}
+        self.num_releases = 0  # How often blocks have become free or evictable.
+        self._saves_to_disk = saves_to_disk
+        self._hit_rate = 0.0  # The share of recent prompts' tokens that came from the prefix cache.
 
     @property
     def num_used_blocks(self) -> int:
-        """The blocks that running sequences hold. All others are free or can be freed."""
+        """The blocks that running sequences hold. All others are free or can be evicted."""
         return self.num_blocks - self.num_available_blocks
 
     @property
@@ -52,209 +62,263 @@ class KVCacheManager:
 
     @property
     def num_touched_blocks(self) -> int:
-        """The blocks that have ever been used, and so take memory."""
+        """The blocks that have ever been used, and so take real memory."""
         return self._allocator.touched
 
+    def take_events(self) -> list[KVCacheEvent]:
+        """The changes to the radix tree since the last call. None are recorded before the first call."""
+        events = self.prefix_cache.events or []
+        self.prefix_cache.events = []
+        return events
+
     def match_prefix(self, tokens: TokenView, limit: int, salt: bytes) -> PrefixMatch:
-        """The deepest state for at most `limit` tokens, fetched from disk if need be. Valid until the cache changes."""
-        while True:
-            match = match_prefix(self.prefix_cache.root(salt), tokens, limit, bool(self.layout.snapshot_blocks))
-            stored = self.disk.deepest(salt, tokens, limit) if self.disk else 0
-            if (
-                not self.disk
-                or stored <= match.num_tokens
-                or self.layout.blocks_for(len(tokens)) > self.num_available_blocks
-            ):
-                return match
-            with self.disk.open(salt, tokens, stored) as snapshot:
-                self._fetch(snapshot, tokens, stored, salt)  # succeeds, or else the tier forgets the file at fault
+        """The longest cached prefix of at most `limit` tokens. The match is valid until the cache changes."""
+        needs_snapshot = self.layout.snapshot_blocks > 0
+        return match_prefix(self.prefix_cache.root(salt), tokens, limit, needs_snapshot)
 
     def match_pages(self, tokens: TokenView, limit: int, salt: bytes) -> PrefixMatch:
-        """The whole pages that are here already, for a sequence whose other state will be written into its blocks."""
+        """The full pages that are cached already, for a sequence that gets the rest of its state from a connector."""
         node = match_prefix(self.prefix_cache.root(salt), tokens, limit, needs_snapshot=False).node
         while node.parent and (node.is_partial or node.key != page_key(tokens, node.parent.end, limit)):
             node = node.parent
         return PrefixMatch(node, node.end, node.end)
 
-    def allocate_slots(self, match: PrefixMatch, tokens: int, spare: int, prompts: int | None) -> BlockTable | None:
-        """Blocks for a sequence of this length that holds the matched state, if `spare` more would still fit.
+    def would_fit(self, match: PrefixMatch, num_tokens: int, num_spare: int) -> bool:
+        """Whether a sequence of this length, and `num_spare` more blocks, would fit if all else were evicted."""
+        last_node = _last_full_page(match)
+        self.prefix_cache.pin(last_node)
+        fits = self._num_new_blocks(last_node, num_tokens) + num_spare <= self.num_available_blocks
+        self.prefix_cache.unpin(last_node)
+        return fits
 
-        A sequence that can wait gives `prompts`, the running ones that have yet to take their checkpoints. It is then
-        also refused if it, or they, would have to evict a live conversation.
+    def allocate_slots(
+        self, match: PrefixMatch, num_tokens: int, num_spare: int, num_prefills: int | None
+    ) -> BlockTable | None:
+        """Blocks for a sequence of this length, filled with the matched prefix. None unless `num_spare` more fit too.
+
+        A sequence that is willing to wait passes `num_prefills`, the running prefills that have yet to take their
+        snapshots. It then also gets None if it, or they, would have to evict an active conversation.
         """
         source = match.node
-        tip = _last_whole_page(match)
-        lacking = self._blocks_after(tip, tokens)
-        self.prefix_cache.pin(tip)
-        fits = lacking + spare <= self.num_available_blocks
-        if not fits or (prompts is not None and not self._fits_beside_conversations(source, lacking + spare, prompts)):
-            self.prefix_cache.unpin(tip)
+        last_node = _last_full_page(match)
+        num_new = self._num_new_blocks(last_node, num_tokens)
+        self.prefix_cache.pin(last_node)
+        fits = num_new + num_spare <= self.num_available_blocks
+        if fits and num_prefills is not None:
+            fits = self._evict_sparing_conversations(source, num_new + num_spare, num_prefills)
+        if fits and self.unsaved_snapshots:
+            fits = self._evict(num_new, lambda node, _: node is source)
+        if not fits:
+            self.prefix_cache.unpin(last_node)
             return None
+
         self.prefix_cache.now += 1
-        if tokens:  # A lender whose checkpoint has been evicted is left with none.
-            self._hit_rate += (match.num_tokens / tokens - self._hit_rate) / policy.HALF_LIFE
-        checkpoint = source.snapshot if match.num_tokens == source.end else None
-        if checkpoint is not None:
-            policy.note_hit(source)
-            self.prefix_cache.touch(source)
+        if num_tokens:
+            self._hit_rate += (match.num_tokens / num_tokens - self._hit_rate) / policy.HALF_LIFE
+        snapshot = source.snapshot if match.num_tokens == source.end else None
+        if snapshot is not None:
+            self.prefix_cache.record_hit(source, num_tokens)
 
-        # Making room may evict the very state that is wanted. Its blocks are then taken over instead of copied.
-        self.prefix_cache.evict(lacking)
-        state = checkpoint or ()
-        last_page: tuple[int, ...] = () if source is tip else (source.page,)
-        moved = {*(state if source.snapshot is None else ()), *(() if source.key in tip.children else last_page)}
-        self._allocator.reclaim(moved)
-        fresh = list(self._allocator.allocate(lacking - len(moved)))
-        state, last_page = (self._own_copy(blocks, moved, fresh) for blocks in (state, last_page))
-        for_slot = self.layout.slot_blocks - len(state)
-        shared_pages = [node.page for node in tip.path()[1:]]
-        return BlockTable(tip, (*state, *fresh[:for_slot]), (*shared_pages, *last_page, *fresh[for_slot:]))
+        # The eviction may drop the very snapshot and partial page that were matched. Their blocks then still hold the
+        # right bytes, so the sequence takes them over instead of copying them.
+        self._evict(num_new)
+        state = snapshot or ()
+        partial_page = () if source is last_node else (source.page,)
+        taken_over: set[int] = set()
+        if source.snapshot is None:
+            taken_over.update(state)
+        else:
+            self._queue_for_saving(source)
+        if source.key not in last_node.children:
+            taken_over.update(partial_page)
+        self._allocator.reclaim(taken_over)
 
-    def releases_needed(
-        self, match: PrefixMatch, tokens: int, spare: int, block_tables: Iterable[BlockTable]
+        fresh = list(self._allocator.allocate(num_new - len(taken_over)))
+        own_state = self._private_copy(state, taken_over, fresh)
+        own_partial_page = self._private_copy(partial_page, taken_over, fresh)
+        num_for_slot = self.layout.slot_blocks - len(own_state)
+        shared_pages = [node.page for node in last_node.path()[1:]]
+        return BlockTable(
+            last_node,
+            slot=(*own_state, *fresh[:num_for_slot]),
+            pages=(*shared_pages, *own_partial_page, *fresh[num_for_slot:]),
+        )
+
+    def append_slots(self, block_table: BlockTable, num_tokens: int) -> bool:
+        """Adds pages until the table has room for this many tokens. Returns False, and adds none, if it cannot."""
+        num_new = self.layout.blocks_for(num_tokens) - len(block_table.slot) - len(block_table.pages)
+        if num_new > 0:
+            if not self._evict(num_new):
+                return False
+            block_table.pages += self._allocator.allocate(num_new)
+        return True
+
+    def num_frees_needed(
+        self, match: PrefixMatch, num_tokens: int, num_spare: int, block_tables: Iterable[BlockTable]
     ) -> int | None:
-        """How many of `holdings`, from the first, must be released before `acquire` succeeds. None if all are too few.
+        """How many of `block_tables`, from the first, must be freed for `allocate_slots` to succeed.
 
-        Each release also lowers `spare` by one. Nothing is released here.
+        It returns None if all of them are too few. Each one that is freed also lowers `num_spare` by one.
         """
-        tip = _last_whole_page(match)
-        self.prefix_cache.pin(tip)
-        shortage = self._blocks_after(tip, tokens) + spare - self.num_available_blocks
-        lost_users = Counter[TreeNode]()
+        last_node = _last_full_page(match)
+        self.prefix_cache.pin(last_node)
+        shortage = self._num_new_blocks(last_node, num_tokens) + num_spare - self.num_available_blocks
+        dropped_refs = Counter[TreeNode]()
         count = 0
         for block_table in block_tables:
             count += 1
             shortage -= len(block_table.slot) + len(block_table.own_pages) + 1
             node = block_table.last_node
-            lost_users[node] += 1
-            while node.parent and lost_users[node] == node.ref_count and shortage > 0:
+            dropped_refs[node] += 1
+            while node.parent and dropped_refs[node] == node.ref_count and shortage > 0:
                 shortage -= 1
                 node = node.parent
-                lost_users[node] += 1
+                dropped_refs[node] += 1
             if shortage <= 0:
                 break
-        self.prefix_cache.unpin(tip)
+        self.prefix_cache.unpin(last_node)
         return count if shortage <= 0 else None
 
-    def append_slots(self, block_table: BlockTable, tokens: int) -> bool:
-        """Makes room for this many tokens, or changes nothing and returns False."""
-        lacking = self.layout.blocks_for(tokens) - len(block_table.slot) - len(block_table.pages)
-        if lacking > 0:
-            if not self.prefix_cache.evict(lacking):
-                return False
-            block_table.pages += self._allocator.allocate(lacking)
-        return True
+    def plan_snapshots(
+        self, match: PrefixMatch, num_prompt_tokens: int, message_ends: Sequence[int], num_cached_tokens: int
+    ) -> dict[int, float]:
+        """The positions at which a newly admitted prompt should save snapshots, with their probabilities of reuse."""
+        positions = policy.snapshot_positions(
+            num_prompt_tokens, message_ends, num_cached_tokens, match.num_shared_tokens, self.layout
+        )
+        if match.num_tokens in positions and match.node.snapshot is not None:  # This one exists already.
+            self.prefix_cache.touch(match.node, positions[match.num_tokens])
+            self._queue_for_saving(match.node)
+        return positions
 
-    def reserve_snapshot(self, saving: float) -> tuple[int, ...] | None:
-        """Blocks for a step to save a checkpoint into, if the tokens that it should save are worth the room."""
-        blocks = self.layout.snapshot_blocks
-        fits = self.prefix_cache.evict(blocks + 1, lambda node, worth: worth > saving / (blocks + 1))
-        return self._allocator.allocate(blocks + 1) if fits else None  # the last is for a copy of an unfinished page
+    def reserve_snapshot(self, expected_saving: float) -> tuple[int, ...] | None:
+        """Blocks for a step to save a snapshot into, unless they would evict one that should save more tokens.
+
+        There is one block more than the snapshot needs, for a copy of the unfinished page at its position.
+        """
+        count = self.layout.snapshot_blocks + 1
+        if not self._evict(count, lambda _, worth: worth > expected_saving / count):
+            return None
+        return self._allocator.allocate(count)
 
     def add_snapshot(
-        self, block_table: BlockTable, tokens: TokenView, position: int, reserved: tuple[int, ...], chance: float
-    ) -> None:
-        """Once a step has saved it. A sequence adds its checkpoints in order, and before it shares later pages."""
+        self, block_table: BlockTable, tokens: TokenView, position: int, reserved: tuple[int, ...], probability: float
+    ) -> TreeNode:
+        """Gives the prefix cache a snapshot that has been written into reserved blocks.
+
+        A sequence must add its snapshots in order, and each before it caches any later page.
+        """
         self.cache_full_pages(block_table, tokens, position)
         if position % PAGE_TOKENS:
-            self._contents.copy(block_table.own_pages[:1], reserved[-1:])
-        self._keep(
-            block_table.last_node,
-            page_key(tokens, block_table.last_node.end, position),
-            reserved[-1],
-            reserved[:-1],
-            chance,
-        )
+            self.storage.copy(block_table.own_pages[:1], reserved[-1:])
+        partial_key = page_key(tokens, block_table.last_node.end, position)
+        return self._insert_snapshot(block_table.last_node, partial_key, reserved[-1], reserved[:-1], probability)
 
     def cancel_snapshot(self, reserved: tuple[int, ...]) -> None:
         self._allocator.free(reserved)
 
-    def cache_full_pages(self, block_table: BlockTable, tokens: TokenView, computed: int) -> None:
-        """Gives the tree the pages that are now full. Where it has one already, the sequence uses that instead."""
-        while self.enable_prefix_caching and block_table.last_node.end + PAGE_TOKENS <= computed:
-            index, key = block_table.last_node.end // PAGE_TOKENS, page_key(tokens, block_table.last_node.end, computed)
-            block_table.last_node = self.prefix_cache.move_pin(
-                block_table.last_node, self._child(block_table.last_node, key, block_table.pages[index])
-            )
-            if block_table.last_node.page != block_table.pages[index]:
-                block_table.pages = (
-                    *block_table.pages[:index],
-                    block_table.last_node.page,
-                    *block_table.pages[index + 1 :],
-                )
+    def finish_saving(self, node: TreeNode, is_on_disk: bool) -> None:
+        """Lets a snapshot be evicted again, whether or not the disk cache could take it."""
+        node.on_disk = is_on_disk
+        self.unsaved_snapshots.pop(node, None)
+        self.num_releases += 1
 
-    def free(self, block_table: BlockTable, tokens: TokenView, computed: int, pending: int) -> None:
-        """Ends a sequence. What it `computed` is kept: its own blocks become the checkpoint, so nothing is copied."""
-        if not self.enable_prefix_caching or not computed:
-            self._allocator.free(block_table.slot + block_table.own_pages)
-        else:
-            self._contents.settle(block_table.slot, computed, pending)
-            self.cache_full_pages(block_table, tokens, computed)
-            state, own, key = (
-                self.layout.snapshot_blocks,
-                block_table.own_pages,
-                page_key(tokens, block_table.last_node.end, computed),
+    def cache_full_pages(self, block_table: BlockTable, tokens: TokenView, num_computed_tokens: int) -> None:
+        """Gives the radix tree the pages that are now full. Where it has one already, the sequence uses that one."""
+        while self.enable_prefix_caching and block_table.last_node.end + PAGE_TOKENS <= num_computed_tokens:
+            parent = block_table.last_node
+            index = parent.end // PAGE_TOKENS
+            node = self._insert_page(
+                parent, page_key(tokens, parent.end, num_computed_tokens), block_table.pages[index]
             )
-            self._allocator.free(block_table.slot[state:] + own[1:])
-            self._keep(block_table.last_node, key, own[0] if own else None, block_table.slot[:state], policy.END)
+            block_table.last_node = self.prefix_cache.move_pin(parent, node)
+            if node.page != block_table.pages[index]:
+                block_table.pages = (*block_table.pages[:index], node.page, *block_table.pages[index + 1 :])
+
+    def free(self, block_table: BlockTable) -> None:
+        """Frees a sequence's own blocks, and keeps nothing new in the prefix cache."""
+        self._allocator.free(block_table.slot + block_table.own_pages)
         self.prefix_cache.unpin(block_table.last_node)
+        self.num_releases += 1
 
-    def _blocks_after(self, tip: TreeNode, tokens: int) -> int:
-        return self.layout.blocks_for(tokens) - tip.end // PAGE_TOKENS
+    def free_into_cache(
+        self, block_table: BlockTable, tokens: TokenView, num_computed_tokens: int, num_pending: int
+    ) -> None:
+        """Frees a sequence and caches what it has computed. Its state slot becomes the snapshot, without a copy.
 
-    def _fits_beside_conversations(self, source: TreeNode, blocks: int, prompts: int) -> bool:
+        The last `num_pending` tokens are still in the replay buffers, and are committed to the state first.
+        """
+        if not self.enable_prefix_caching or not num_computed_tokens:
+            self.free(block_table)
+            return
+        self.storage.settle(block_table.slot, num_computed_tokens, num_pending)
+        self.cache_full_pages(block_table, tokens, num_computed_tokens)
+        state = block_table.slot[: self.layout.snapshot_blocks]
+        replay_buffers = block_table.slot[self.layout.snapshot_blocks :]
+        own_pages = block_table.own_pages
+        self._allocator.free(replay_buffers + own_pages[1:])
+        partial_key = page_key(tokens, block_table.last_node.end, num_computed_tokens)
+        partial_page = own_pages[0] if own_pages else None
+        self._insert_snapshot(block_table.last_node, partial_key, partial_page, state, policy.END)
+        self.prefix_cache.unpin(block_table.last_node)
+        self.num_releases += 1
+
+    def _num_new_blocks(self, last_node: TreeNode, num_tokens: int) -> int:
+        return self.layout.blocks_for(num_tokens) - last_node.end // PAGE_TOKENS
+
+    def _evict(self, num_blocks: int, spares: Callable[[TreeNode, float], bool] = lambda node, worth: False) -> bool:
+        """Evicts until this many blocks are free. It spares unsaved snapshots, and those that `spares` is true of."""
+        return self.prefix_cache.evict(
+            num_blocks, lambda node, worth: node in self.unsaved_snapshots or spares(node, worth)
+        )
+
+    def _evict_sparing_conversations(self, source: TreeNode, num_blocks: int, num_prefills: int) -> bool:
         """Waiting for a running request to end is usually quicker than computing a conversation all over again."""
         if self._hit_rate < policy.USEFUL_HIT_RATE:
             return True
-        # Its own checkpoint can take the place of the one that it starts from.
-        blocks += (prompts + 1) * self.layout.snapshot_blocks - len(source.snapshot or ())
-        return self.prefix_cache.evict(
-            blocks, lambda node, _: node is source or policy.is_live(node, self.prefix_cache.now)
-        )
+        # Each prefill needs room for a snapshot. The newcomer's can take the place of the one that it starts from.
+        num_blocks += (num_prefills + 1) * self.layout.snapshot_blocks - len(source.snapshot or ())
+        return self._evict(num_blocks, lambda node, _: node is source or self.prefix_cache.is_needed_soon(node))
 
-    def _keep(self, tip: TreeNode, key: bytes, page: int | None, state: tuple[int, ...], chance: float) -> None:
-        """Takes a checkpoint that lies `key` past `tip`, and the page that holds those tokens, if there are any."""
-        if page is not None and key:
-            tip = self._child(tip, key, page)
-        elif page is not None:
+    def _insert_snapshot(
+        self, node: TreeNode, partial_key: bytes, partial_page: int | None, state: tuple[int, ...], probability: float
+    ) -> TreeNode:
+        """Adds a snapshot that lies the tokens of `partial_key` past `node`, with the page that holds those tokens."""
+        if partial_page is not None and partial_key:
+            node = self._insert_page(node, partial_key, partial_page)
+        elif partial_page is not None:
+            self._allocator.free([partial_page])
+        self.prefix_cache.add_snapshot(node, state, probability)
+        self._queue_for_saving(node)
+        return node
+
+    def _insert_page(self, parent: TreeNode, key: bytes, page: int) -> TreeNode:
+        """If the tree already has a page for these tokens, the new one is freed."""
+        known = parent.children.get(key)
+        if known:
             self._allocator.free([page])
-        self.prefix_cache.add_snapshot(tip, state, chance)
+            return known
+        return self.prefix_cache.add_page(parent, key, page)
 
-    def _child(self, parent: TreeNode, key: bytes, page: int) -> TreeNode:
-        if known := parent.children.get(key):
-            self._allocator.free([page])
-        return known or self.prefix_cache.add_page(parent, key, page)
+    def _queue_for_saving(self, node: TreeNode) -> None:
+        if self._saves_to_disk and not node.on_disk and is_worth_saving(node):
+            self.unsaved_snapshots[node] = None
 
-    def _own_copy(self, blocks: tuple[int, ...], moved: set[int], fresh: list[int]) -> tuple[int, ...]:
-        if moved.issuperset(blocks):
+    def _private_copy(self, blocks: tuple[int, ...], taken_over: set[int], fresh: list[int]) -> tuple[int, ...]:
+        """Copies cached blocks into some from the end of `fresh`, unless the sequence has taken them over."""
+        if taken_over.issuperset(blocks):
             return blocks
         copy = tuple(fresh.pop() for _ in blocks)
-        self._contents.copy(blocks, copy)
+        self.storage.copy(blocks, copy)
         return copy
 
-    def _fetch(self, snapshot: StoredPrefix, tokens: TokenView, position: int, salt: bytes) -> None:
-        """Reads a snapshot into the tree, apart from the pages that are there already."""
-        self.prefix_cache.pin(tip := self.prefix_cache.root(salt))
-        while tip.end < position:
-            key = page_key(tokens, tip.end, position)
-            if key not in tip.children:
-                self.prefix_cache.evict(1)
-                page = self._allocator.allocate(1)
-                if not snapshot.read_page(tip.end // PAGE_TOKENS, page):
-                    self._allocator.free(page)
-                    break
-                self.prefix_cache.add_page(tip, key, page[0])
-            tip = self.prefix_cache.move_pin(tip, tip.children[key])
-        else:
-            self.prefix_cache.evict(self.layout.snapshot_blocks)
-            state = self._allocator.allocate(self.layout.snapshot_blocks)
-            if snapshot.read_checkpoint(state):
-                tip.on_disk = True
-                self.prefix_cache.add_snapshot(tip, state, policy.TAIL)
-            else:
-                self._allocator.free(state)
-        self.prefix_cache.unpin(tip)
+
+def is_worth_saving(node: TreeNode) -> bool:
+    """The disk cache takes no snapshot from the middle of a prompt, and none that its conversation has passed."""
+    return node.reuse_probability > policy.ASIDE
 
 
-def _last_whole_page(match: PrefixMatch) -> TreeNode:
-    return match.node.parent if match.num_tokens % PAGE_TOKENS and match.node.parent else match.node
+def _last_full_page(match: PrefixMatch) -> TreeNode:
+    if match.num_tokens % PAGE_TOKENS and match.node.parent:
+        return match.node.parent
+    return match.node

@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple
 
 from headrace.cache import policy
 from headrace.cache.block_allocator import BlockAllocator
-from headrace.cache.disk import DiskCache
 from headrace.cache.radix_tree import PrefixMatch, TreeNode, prompt_block_hashes
 from headrace.cache.reuse_distance import ReuseDistances
 from headrace.core.state import PAGE_TOKENS, StateLayout
@@ -51,26 +50,14 @@ class PrefixCache:
     chooses among snapshots, and frees the pages that no other snapshot needs.
     """
 
-    def __init__(
-        self,
-        layout: StateLayout,
-        allocator: BlockAllocator,
-        disk: DiskCache | None = None,
-        on_evict: Callable[[TreeNode], None] | None = None,
-        on_touch: Callable[[TreeNode], None] | None = None,
-    ) -> None:
-        """`on_evict` is called just before a node's snapshot is dropped, and `on_touch` after each use of one."""
+    def __init__(self, layout: StateLayout, allocator: BlockAllocator) -> None:
         self._layout = layout
         self._allocator = allocator
-        self._disk = disk
-        self._on_evict = on_evict
-        self._on_touch = on_touch
         self._roots: dict[bytes, TreeNode] = {}  # There is one tree for each cache salt.
         # The nodes that have a snapshot, by their `lru_key`, least recently used first.
         self._lru: OrderedDict[int, TreeNode] = OrderedDict()
         self._lru_keys = count()
         self._reuse_distances = ReuseDistances()
-        self._unstored: dict[TreeNode, None] = {}  # The snapshots that have yet to be written to the disk cache.
         self.idle_blocks = 0  # The number of cached blocks that no running sequence uses, and so can be evicted.
         self.now = 0  # The number of requests admitted so far, which is the cache's only clock.
         # Changes are recorded only once a reader has set this to a list. That reader also empties it.
@@ -136,10 +123,6 @@ class PrefixCache:
             del self._lru[node.lru_key]
         node.lru_key = next(self._lru_keys)
         self._lru[node.lru_key] = node
-        if self._disk and node.reuse_probability > policy.ASIDE and not node.on_disk:
-            self._unstored[node] = None
-        if self._on_touch:
-            self._on_touch(node)
 
     def record_hit(self, node: TreeNode, num_tokens: int) -> None:
         """Tells the eviction policy that a request of `num_tokens` tokens is about to start from this snapshot."""
@@ -174,26 +157,11 @@ class PrefixCache:
             victim = self._choose_victim(spares)
             if victim is None:
                 return False
-            self._store(victim)
-            if self._on_evict:
-                self._on_evict(victim)
             self._evict_snapshot(victim, num_needed=blocks - self._allocator.num_free)
         return True
 
-    def store_one(self) -> bool:
-        """Writes one snapshot to the disk cache ahead of its eviction. Returns False if none can be written now."""
-        if not self._unstored or (self._disk and self._disk.files.is_resting):
-            return False
-        self._store(next(iter(self._unstored)))
-        return True
-
-    def _store(self, node: TreeNode) -> None:
-        self._unstored.pop(node, None)
-        if self._disk and node.reuse_probability > policy.ASIDE:
-            node.on_disk = self._disk.store(node)
-
     def _choose_victim(self, spares: Callable[[TreeNode, float], bool]) -> TreeNode | None:
-        """Returns the candidate that is expected to save the fewest tokens for the blocks and the time that it takes."""
+        """Returns the candidate that is expected to save the fewest tokens for each block, given its age."""
         oldest = islice(self._lru.values(), NUM_OLDEST_CANDIDATES)
         num_others = max(0, len(self._lru) - NUM_OLDEST_CANDIDATES)
         newest = islice(reversed(self._lru.values()), min(NUM_NEWEST_CANDIDATES, num_others))
@@ -278,7 +246,7 @@ class PrefixCache:
 
 
 def _end_after_freeing(leaf: TreeNode, num_pages: int) -> TreeNode | None:
-    """Returns the ancestor `num_pages` above `leaf`, if it and the pages between are cached only for the leaf's sake."""
+    """Returns the ancestor `num_pages` above `leaf`, if only the leaf needs it and the pages between them."""
     if leaf.children or leaf.ref_count:
         return None
     node = leaf

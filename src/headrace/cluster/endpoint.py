@@ -1,5 +1,8 @@
-"""A prefill or decode worker's dealings with front ends and other workers. The two roles differ only in the legs that
-they are sent."""
+"""A prefill or decode worker's side of the protocol with front ends and other workers.
+
+The two roles run the same code, and differ only in the stages that front ends send them. A stage may pull a prefix's KV
+state from the stage before it, and then either generates the output or holds its own state for the next stage to pull.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,7 +10,7 @@ from functools import partial
 
 from headrace.cache.kv_cache_manager import BlockTable
 from headrace.cluster import serialization
-from headrace.cluster.kv_transfer import KVReceiver, KVSender
+from headrace.cluster.kv_transfer import CacheLease, KVReceiver, KVSender, KVSource, RemoteKVConnector
 from headrace.cluster.messages import (
     AbortRequest,
     AddRequest,
@@ -39,213 +42,289 @@ from headrace.core.load import SchedulerStats
 from headrace.core.request import EngineOutput, GrammarMatcher, GrammarSpec
 from headrace.core.state import PAGE_TOKENS
 from headrace.engine.engine import Engine
-from headrace.scheduler.sequence import Sequence
+from headrace.scheduler.sequence import RequestStatus, Sequence
 
-# A lease lasts while its front end is heard from. A loan's also ends if nobody comes for it: its taker may be waiting
-# for memory that is held for this very worker.
+# A stage holds its blocks for as long as its front end is connected. A lease on a cached prefix also ends if nobody
+# pulls it in this time, because the puller may be waiting for memory that its own worker holds for this one.
 CACHE_LEASE_SECONDS = 30.0
-REMINDER_SECONDS = 2.0  # before a picture is asked for again
+IMAGE_RETRY_SECONDS = 2.0  # A missing image is asked for again after this long.
 
 
 @dataclass(frozen=True)
 class EndpointConfig:
-    """What two workers must agree on, and what this one can spare."""
-
-    identity: bytes  # of the model and its cache formats
-    sizes: dict[str, int]  # of a snapshot's pieces, by kind
-    staged_bytes: int  # that may wait to be sent
+    identity: bytes  # A hash of the model and its cache formats. Two workers exchange state only if theirs are equal.
+    chunk_bytes: dict[str, int]  # The size of a page and of a snapshot as they are sent.
+    max_unsent_bytes: int  # No more KV state is copied out for sending while this much waits in the links.
 
 
 @dataclass(eq=False)
-class _StageState:
-    name: str
-    front: Link
-    sequence: Sequence
-    source: tuple[Address, str] | None
-    block_table: BlockTable | None = None  # that it started with
-    started: float | None = None
-    taking: KVReceiver | None = None
-    giving: KVSender | None = None
-    reminded: dict[bytes, float] = field(default_factory=dict)  # of the one picture that it waits for, and when
+class _Stage:
+    """One worker's part in a request. It has a sequence in the engine, or else only a lease on a cached prefix."""
+
+    stage_id: str
+    frontend: Link
+    sequence: Sequence | None = None
+    lease: CacheLease | None = None
+    previous: tuple[Address, str] | None = None  # The worker and the stage that it pulls KV state from.
+    sends_kv: bool = False
+    block_table: BlockTable | None = None  # The first that it was given.
+    started_at: float | None = None
+    receiver: KVReceiver | None = None
+    sender: KVSender | None = None
+    # The image that it waits for, and when it last asked for that.
+    image_asked_at: dict[bytes, float] = field(default_factory=dict)
+
+    @property
+    def kv(self) -> KVSource:
+        source = self.sequence or self.lease
+        assert source
+        return source
 
 
 class WorkerEndpoint:
-    """Not thread-safe: all of it runs on the engine's thread, and `tend` follows every step and run of messages."""
+    """Not thread-safe. It runs on the engine's thread, which calls `after_step` after each step and run of messages."""
 
     def __init__(
-        self, engine: Engine, terms: EndpointConfig, connect: Connect, clock: Clock, grammar_matcher: Callable[[GrammarSpec], GrammarMatcher],
-        images: RemoteEncoder | None = None,
-    ) -> None:  # fmt: skip
-        self.engine, self._terms, self._connect, self._clock = engine, terms, connect, clock
-        self._guide, self._images = grammar_matcher, images
-        self.stages: dict[str, _StageState] = {}
-        self._relaying: dict[str, _StageState] = {}  # those that have yet to start, or that give
-        self._fronts: dict[Link, list[Event]] = {}  # with what they have yet to hear
+        self,
+        engine: Engine,
+        connector: RemoteKVConnector,
+        config: EndpointConfig,
+        connect: Connect,
+        clock: Clock,
+        make_matcher: Callable[[GrammarSpec], GrammarMatcher],
+        remote_encoder: RemoteEncoder | None = None,
+    ) -> None:
+        """`connector` must be one of the engine's, and `remote_encoder`, if there is one, its image encoder."""
+        self.engine = engine
+        self.config = config
+        self.stages: dict[str, _Stage] = {}
         self.deserializers: dict[Link, serialization.RequestDeserializer] = {}
-        self.peers: dict[Link, _StageState] = {}  # a link stays here until it is lost, so that its unsent bytes count
-        self._told: SchedulerStats | None = None
-        self._preemptions = 0
-        engine.scheduler.cache.prefix_cache.events, engine.verdicts = [], []
+        # The links to other workers. One stays here until it is closed, so that its unsent bytes are counted.
+        self.peers: dict[Link, _Stage] = {}
+        self._connector = connector
+        self._cache = engine.scheduler.cache
+        self._connect = connect
+        self._clock = clock
+        self._make_matcher = make_matcher
+        self._remote_encoder = remote_encoder
+        self._transferring: dict[str, _Stage] = {}  # The stages that have yet to start, or that send KV state.
+        self._unreported_events: dict[Link, list[Event]] = {}  # For each front end.
+        self._reported_stats: SchedulerStats | None = None
+        self._reported_preemptions = 0
 
     def on_message(self, link: Link, message: Message, payload: Payload) -> None:
         match message:
             case Hello():
-                self._report()
-                self._fronts[link], scheduler = [], self.engine.scheduler
-                self.deserializers[link] = serialization.RequestDeserializer(self._guide)
-                changes = list(scheduler.cache.prefix_cache.contents())
-                link.send(WorkerReport(scheduler.load(), changes=changes, queue=scheduler.queue()))
-            case SharedPrompt() | SharedSampling() | ReleaseShared() if link in self._fronts:
+                self._add_frontend(link)
+            case SharedPrompt() | SharedSampling() | ReleaseShared() if link in self.deserializers:
                 self.deserializers[link].update_shared(message, payload)
-            case AddRequest() if link in self._fronts:
-                self._add(link, message)
-            case AbortRequest(stage_id=name) if name in self.stages:
-                self._end(self.stages[name])
+            case AddRequest() if link in self.deserializers:
+                self._add_stage(link, message)
+            case AbortRequest(stage_id=stage_id) if stage_id in self.stages:
+                self._end(self.stages[stage_id])
             case PullKV():
-                self._give(link, message)
-            case KVChunk() if (stage := self.peers.get(link)) and stage.taking and stage.name in self.stages:
-                if not stage.taking.receive(message, payload, self.engine.worker.blocks, self._terms.sizes):
-                    self._end(stage, TransferFailed(stage.name, "a piece of its snapshot did not fit its lease"))
-            case PullRefused(cause=cause) if stage := self.peers.get(link):
-                self._end(stage, TransferFailed(stage.name, cause))
-            case ImageEmbeddings() if self._images:
-                self._images.receive(message, payload)
+                self._accept_pull(link, message)
+            case KVChunk() if link in self.peers:
+                self._receive(self.peers[link], message, payload)
+            case PullRefused(cause=cause) if link in self.peers:
+                self._fail(self.peers[link], cause)
+            case ImageEmbeddings() if self._remote_encoder:
+                self._remote_encoder.receive(message, payload)
                 link.close()
 
     def on_disconnect(self, link: Link) -> None:
-        if self._fronts.pop(link, None) is not None:
+        if link in self.deserializers:
             del self.deserializers[link]
-            for each in [each for each in self.stages.values() if each.front is link]:
-                self._end(each)
-        elif stage := self.peers.pop(link, None):
-            if stage.giving and stage.giving.link is link:
-                self._end(stage, KVSent(stage.name))  # its taker knows best whether that was a failure
-            elif stage.taking and not stage.taking.is_done:
-                self._end(stage, TransferFailed(stage.name, "the link to the worker that had its state was lost"))
+            del self._unreported_events[link]
+            for stage in [stage for stage in self.stages.values() if stage.frontend is link]:
+                self._end(stage)
+        elif link in self.peers:
+            stage = self.peers.pop(link)
+            if stage.sender and stage.sender.link is link:
+                self._end(stage, KVSent(stage.stage_id))  # The receiver reports it, if that was a failure.
+            elif stage.receiver and not stage.receiver.is_done:
+                self._fail(stage, "the link to the worker that had its state was lost")
 
     def after_step(self) -> None:
-        for stage in list(self._relaying.values()):
-            self._relay(stage)
-        if self._images and self._images.missing_keys:
-            self._remind(self._images.missing_keys)
+        for stage in list(self._transferring.values()):
+            self._advance(stage)
+        if self._remote_encoder and self._remote_encoder.missing_keys:
+            self._ask_for_images(self._remote_encoder)
         self._report()
 
-    def _add(self, front: Link, message: AddRequest) -> None:
-        request = self.deserializers[front].build_request(message, partial(self._pass, message.stage_id))
-        stage = _StageState(message.stage_id, front, self.engine.add_request(request), message.source)
-        self.stages[stage.name] = self._relaying[stage.name] = stage
-        self._tell(stage, Queued(stage.name))
+    def _add_frontend(self, link: Link) -> None:
+        self._report()  # The new front end gets the whole radix tree, so it must not get earlier changes too.
+        self._unreported_events[link] = []
+        self.deserializers[link] = serialization.RequestDeserializer(self._make_matcher)
+        scheduler = self.engine.scheduler
+        contents = list(self._cache.prefix_cache.contents())
+        link.send(WorkerReport(scheduler.load(), changes=contents, queue=scheduler.queue()))
 
-    def _pass(self, name: str, update: EngineOutput) -> None:
-        if stage := self.stages.get(name):
-            if stage.started is None and not update.error:
-                self._start(stage)
-            self._tell(stage, OutputReady(name, update))
-            if update.finish_reason:
-                self._end(stage)
-
-    def _relay(self, stage: _StageState) -> None:
-        sequence = stage.sequence
-        stage.block_table = stage.block_table or sequence.block_table
-        if not stage.block_table:
-            return
-        if sequence.block_table is not stage.block_table and (
-            sequence.num_tokens_to_send is not None or sequence.awaits_remote_kv
-        ):
-            self._end(stage, TransferFailed(stage.name, "its memory was needed by other requests"))
-        elif not sequence.awaits_remote_kv:
-            self._go_on(stage)
-        elif not stage.taking:
-            self._pull(stage)
-
-    def _go_on(self, stage: _StageState) -> None:
-        sequence = stage.sequence
-        if stage.started is None:
-            self._start(stage)
-        if sequence.num_tokens_to_send is None:
-            del self._relaying[stage.name]
-        elif stage.giving:
-            while sum(link.unsent_bytes for link in self.peers) <= self._terms.staged_bytes:
-                if not stage.giving.send_next(self.engine.worker.blocks):
-                    break
-            if stage.giving.is_done:
-                self._end(stage, KVSent(stage.name))
-        elif (
-            sequence.request.kv_transfer_params.is_cache_only
-            and self._clock() - (stage.started or 0) > CACHE_LEASE_SECONDS
-        ):
-            self._end(stage, KVSent(stage.name))
-
-    def _start(self, stage: _StageState) -> None:
-        stage.started = self._clock()
-        if stage.taking:
-            stage.taking.link.close()
-        self._tell(
-            stage,
-            Started(stage.name, stage.sequence.num_cached_tokens, stage.taking.received_bytes if stage.taking else 0),
-        )
-
-    def _pull(self, stage: _StageState) -> None:
-        assert stage.source
-        (address, name), sequence = stage.source, stage.sequence
-        wanted = sequence.num_computed_tokens // PAGE_TOKENS, sequence.request.kv_transfer_params.num_remote_tokens
-        stage.taking = KVReceiver(link := self._connect(address), sequence, *wanted, self.engine.scheduler.cache.layout)
-        self.peers[link] = stage
-        link.send(PullKV(name, self._terms.identity, *wanted))
-
-    def _give(self, link: Link, pull: PullKV) -> None:
-        stage = self.stages.get(pull.stage_id)
-        if pull.identity != self._terms.identity:
-            link.send(PullRefused("the worker that has its state runs other weights, formats or kernels"))
-        elif (
-            not stage
-            or stage.giving
-            or not stage.sequence.block_table
-            or stage.sequence.num_tokens_to_send != pull.num_tokens
-        ):
-            link.send(PullRefused("the lease on its state has ended"))
+    def _add_stage(self, frontend: Link, message: AddRequest) -> None:
+        request = self.deserializers[frontend].build_request(message, partial(self._on_output, message.stage_id))
+        params = request.kv_transfer_params
+        stage = _Stage(message.stage_id, frontend, previous=message.source)
+        stage.sends_kv = params.num_tokens_to_send is not None
+        if params.is_cache_only:
+            stage.lease = CacheLease(self._cache, request, num_spare_blocks=len(self.engine.scheduler.running))
+            self._connector.leases.add(stage.lease)
         else:
-            stage.giving = KVSender(
-                link, stage.sequence, pull.first_page, pull.num_tokens, self.engine.scheduler.cache.layout
-            )
-            self.peers[link] = stage
+            stage.sequence = self.engine.add_request(request)
+            if params.num_remote_tokens:
+                self._connector.expected.add(stage.sequence)
+        self.stages[stage.stage_id] = stage
+        self._transferring[stage.stage_id] = stage
+        self._queue_event(stage, Queued(stage.stage_id))
+        if stage.lease:
+            stage.block_table = stage.lease.block_table
+            self._start(stage)
 
-    def _remind(self, lacking: set[bytes]) -> None:
-        assert self._images
-        for stage in self.stages.values():
-            ahead = stage.sequence.images_ahead(self._images) if stage.sequence.block_table else ()
-            for key in lacking.intersection(image.key for _, image in ahead):
-                if key not in stage.reminded or self._clock() - stage.reminded[key] > REMINDER_SECONDS:
-                    stage.reminded = {key: self._clock()}
-                    self._tell(stage, ImageNeeded(stage.name, key))
-
-    def _end(self, stage: _StageState, last: Event | None = None) -> None:
-        if not self.stages.pop(stage.name, None):
+    def _on_output(self, stage_id: str, output: EngineOutput) -> None:
+        stage = self.stages.get(stage_id)
+        if stage is None:
             return
-        self._relaying.pop(stage.name, None)
-        self.engine.abort_request(stage.sequence.request)
-        if stage.taking:
-            stage.taking.link.close()
-        if stage.giving and not stage.giving.is_done:
-            stage.giving.link.close()
-        if last:
-            self._tell(stage, last)
+        if stage.started_at is None and not output.error:
+            self._start(stage)
+        self._queue_event(stage, OutputReady(stage_id, output))
+        if output.finish_reason:
+            self._end(stage)
 
-    def _tell(self, stage: _StageState, event: Event) -> None:
-        if stage.front in self._fronts:
-            self._fronts[stage.front].append(event)
+    def _advance(self, stage: _Stage) -> None:
+        """Takes a stage through its transfers: it pulls the prefix, reports its start, and sends its state."""
+        sequence = stage.sequence
+        stage.block_table = stage.block_table or stage.kv.block_table
+        has_lost_blocks = stage.kv.block_table is not stage.block_table
+        is_receiving = sequence in self._connector.loading and stage.started_at is None
+        if has_lost_blocks and (is_receiving or (stage.sends_kv and stage.started_at is not None)):
+            self._fail(stage, "its memory was needed by other requests")
+            return
+        if has_lost_blocks:
+            stage.block_table = stage.kv.block_table  # Nothing depended on the old blocks.
+        if sequence and sequence.status is not RequestStatus.RUNNING:
+            if is_receiving and stage.block_table is None:
+                self._fail(stage, "its memory was needed by other requests")
+            elif is_receiving and stage.receiver is None:
+                self._pull(stage, sequence)
+            return
+        if stage.started_at is None:
+            self._start(stage)
+        if not stage.sends_kv:
+            del self._transferring[stage.stage_id]
+        elif stage.sender:
+            self._send(stage, stage.sender)
+        elif stage.lease and self._clock() - (stage.started_at or 0) > CACHE_LEASE_SECONDS:
+            self._end(stage, KVSent(stage.stage_id))
+
+    def _start(self, stage: _Stage) -> None:
+        stage.started_at = self._clock()
+        received_bytes = 0
+        if stage.receiver:
+            stage.receiver.link.close()
+            received_bytes = stage.receiver.received_bytes
+        if stage.sequence:
+            self._forget_load(stage.sequence)
+        num_cached_tokens = stage.sequence.num_cached_tokens if stage.sequence else stage.kv.num_computed_tokens
+        self._queue_event(stage, Started(stage.stage_id, num_cached_tokens, received_bytes))
+
+    def _pull(self, stage: _Stage, sequence: Sequence) -> None:
+        assert stage.previous
+        address, previous_stage_id = stage.previous
+        first_page = sequence.num_computed_tokens // PAGE_TOKENS  # The earlier pages were in the prefix cache.
+        link = self._connect(address)
+        stage.receiver = KVReceiver(link, sequence, first_page, sequence.num_external_tokens, self._cache)
+        self.peers[link] = stage
+        link.send(PullKV(previous_stage_id, self.config.identity, first_page, sequence.num_external_tokens))
+
+    def _receive(self, stage: _Stage, chunk: KVChunk, payload: Payload) -> None:
+        if stage.receiver is None or stage.sequence is None or stage.stage_id not in self.stages:
+            return
+        if not stage.receiver.receive(chunk, payload, self.config.chunk_bytes):
+            self._fail(stage, "a chunk of its KV state did not fit the blocks that it holds")
+        elif stage.receiver.is_done:
+            self._connector.finish_load(stage.sequence)
+
+    def _accept_pull(self, link: Link, pull: PullKV) -> None:
+        stage = self.stages.get(pull.stage_id)
+        if pull.identity != self.config.identity:
+            link.send(PullRefused("the worker that has its state runs other weights, formats or kernels"))
+            return
+        is_offered = stage and stage.sends_kv and not stage.sender and stage.kv.block_table
+        if stage is None or not is_offered or stage.kv.num_target_tokens != pull.num_tokens:
+            link.send(PullRefused("the lease on its state has ended"))
+            return
+        stage.sender = KVSender(link, stage.kv, pull.first_page, pull.num_tokens, self._cache)
+        self.peers[link] = stage
+
+    def _send(self, stage: _Stage, sender: KVSender) -> None:
+        while sum(link.unsent_bytes for link in self.peers) <= self.config.max_unsent_bytes:
+            if not sender.send_next():
+                break
+        if sender.is_done:
+            self._end(stage, KVSent(stage.stage_id))
+
+    def _ask_for_images(self, encoder: RemoteEncoder) -> None:
+        lookahead = self.engine.scheduler.config.max_num_batched_tokens
+        for stage in self.stages.values():
+            if stage.sequence is None:
+                continue
+            ahead = {placeholder.image.key for placeholder in stage.sequence.images_ahead(encoder, lookahead)}
+            for key in ahead & encoder.missing_keys:
+                asked_at = stage.image_asked_at.get(key)
+                if asked_at is None or self._clock() - asked_at > IMAGE_RETRY_SECONDS:
+                    stage.image_asked_at = {key: self._clock()}
+                    self._queue_event(stage, ImageNeeded(stage.stage_id, key))
+
+    def _fail(self, stage: _Stage, cause: str) -> None:
+        """The front end then routes the request again."""
+        self._end(stage, TransferFailed(stage.stage_id, cause))
+
+    def _end(self, stage: _Stage, last_event: Event | None = None) -> None:
+        if self.stages.pop(stage.stage_id, None) is None:
+            return
+        self._transferring.pop(stage.stage_id, None)
+        if stage.sequence:
+            self._forget_load(stage.sequence)
+            self.engine.abort_request(stage.sequence.request)
+        if stage.lease:
+            self._connector.leases.discard(stage.lease)
+            stage.lease.release()
+        if stage.receiver:
+            stage.receiver.link.close()
+        if stage.sender and not stage.sender.is_done:
+            stage.sender.link.close()
+        if last_event:
+            self._queue_event(stage, last_event)
+
+    def _forget_load(self, sequence: Sequence) -> None:
+        """If the sequence is preempted from now on, it recomputes its prefix, because the previous stage has ended."""
+        self._connector.expected.discard(sequence)
+        self._connector.loading.discard(sequence)
+
+    def _queue_event(self, stage: _Stage, event: Event) -> None:
+        if stage.frontend in self._unreported_events:
+            self._unreported_events[stage.frontend].append(event)
 
     def _report(self) -> None:
-        engine, scheduler = self.engine, self.engine.scheduler
-        load, prefix_cache, preempted = (
-            scheduler.load(),
-            scheduler.cache.prefix_cache,
-            scheduler.preemptions - self._preemptions,
-        )
-        changes, verdicts = prefix_cache.events or [], engine.verdicts or []
+        """Sends each front end its events and the worker's load, if anything has changed."""
+        scheduler = self.engine.scheduler
+        stats = scheduler.load()
+        cache_events = self._cache.take_events()
+        draft_results = self.engine.take_draft_results()
+        preemptions = scheduler.preemptions - self._reported_preemptions
+        has_news = cache_events or draft_results or preemptions or stats != self._reported_stats
         queue = scheduler.queue()
-        for link, events in self._fronts.items():
-            if events or changes or verdicts or preempted or load != self._told:
-                link.send(WorkerReport(load, events, changes, engine.token_seconds, preempted, verdicts, queue))
-                self._fronts[link] = []
-        prefix_cache.events, engine.verdicts, self._told, self._preemptions = [], [], load, scheduler.preemptions
+        for link, events in self._unreported_events.items():
+            if events or has_news:
+                report = WorkerReport(
+                    stats,
+                    events=events,
+                    changes=cache_events,
+                    token_seconds=self.engine.token_seconds,
+                    preemptions=preemptions,
+                    draft_results=draft_results,
+                    queue=queue,
+                )
+                link.send(report)
+                self._unreported_events[link] = []
+        self._reported_stats = stats
+        self._reported_preemptions = scheduler.preemptions

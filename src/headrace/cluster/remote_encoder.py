@@ -30,9 +30,11 @@ class RemoteEncoder:
     Embeddings that arrive when its encoder cache has no room are dropped, and are asked for again later.
     """
 
-    def __init__(self, max_tokens: int, identity: bytes, decode_payload: Callable[[Payload], Sized]) -> None:
+    def __init__(
+        self, embeddings: EncoderCache[Any], identity: bytes, decode_payload: Callable[[Payload], Sized]
+    ) -> None:
         """`identity` is a hash of the weights, and `decode_payload` turns bytes into [tokens, width] embeddings."""
-        self.embeddings = EncoderCache[Any](max_tokens)
+        self.embeddings = embeddings
         self.missing_keys: set[bytes] = set()  # The images to ask for: those that are needed now, as far as they fit.
         self._identity = identity
         self._decode_payload = decode_payload

@@ -1,4 +1,4 @@
-"""A worker's process: the model, its station on the engine's thread, and a port."""
+"""A worker's process: its model, its endpoint on the engine's thread, and the port that it listens on."""
 
 import contextlib
 import socket
@@ -11,19 +11,22 @@ import torch
 
 from headrace.cluster.channel import Channel, ChannelServer
 from headrace.cluster.endpoint import EndpointConfig, WorkerEndpoint
+from headrace.cluster.kv_transfer import RemoteKVConnector
 from headrace.cluster.membership import WorkerInfo
-from headrace.cluster.messages import Address, Link, Message, Payload, SharedSampling
+from headrace.cluster.messages import Address, Connect, Link, Message, Payload, SharedSampling
 from headrace.cluster.remote_encoder import EncoderEndpoint, RemoteEncoder
 from headrace.comm.mesh import Mesh
 from headrace.core.errors import EngineError
+from headrace.core.hooks import Hooks
 from headrace.core.load import SchedulerStats
+from headrace.core.multimodal import EncoderCache
 from headrace.core.options import Options
 from headrace.core.state import PAGE_TOKENS, StateLayout
 from headrace.engine.thread import EngineThread
 from headrace.service.loading import Loader
 from headrace.service.local import LocalService
 from headrace.service.memory_budget import MemoryBudget, MemoryContext
-from headrace.service.starting import image_room
+from headrace.service.starting import LoadedModel, size_encoder_cache
 from headrace.text.structured_output_manager import StructuredOutputMatcher
 from headrace.weights.folder import ModelFolder
 from headrace.weights.stores import CountingStore
@@ -31,118 +34,144 @@ from headrace.worker.encoder import VisionEncoder
 
 
 class WorkerHost:
-    """Carries what its links hear to the engine's thread. A subclass loads a model, and then calls `_open`."""
+    """Carries the messages that arrive on a worker's links to the engine's thread. A subclass loads the model."""
 
-    info: WorkerInfo
-    load: Callable[[], SchedulerStats]
+    def __init__(
+        self,
+        info: WorkerInfo,
+        make_endpoint: Callable[[Connect], WorkerEndpoint | EncoderEndpoint],
+        thread: EngineThread | None,
+        secret: bytes,
+        ip: str,
+        max_staged_bytes: int,
+        hooks: Hooks,
+    ) -> None:
+        """Without a `thread`, the endpoint is stepped on a new one. Received payloads may take `max_staged_bytes`."""
+        self.info = info
+        self._secret = secret
+        self._hooks = hooks
+        self._links: set[Link] = set()
+        self._max_staged_bytes = max_staged_bytes
+        self._staged_bytes = 0  # Of the payloads that have been received and not yet handled.
+        self._staging_freed = threading.Condition()
+        self.endpoint = make_endpoint(self._open_link)
+        if thread is None:
+            assert isinstance(self.endpoint, EncoderEndpoint)
+            thread = EngineThread(self.endpoint)
+        self._thread = thread
+        thread.call_after_work(self._after_work)
+        self.server = ChannelServer(ip, self._open_link)
 
-    def __init__(self, secret: bytes) -> None:
-        self._secret, self._links = secret, set[Link]()
-        self._room, self._staged_bytes = threading.Condition(), 0
+    def load(self) -> SchedulerStats:
+        if isinstance(self.endpoint, EncoderEndpoint):
+            return self.endpoint.load()
+        return self.endpoint.engine.scheduler.load()
 
     def check(self) -> None:
-        if not self._thread.alive or self._thread.is_stuck:
-            raise EngineError(
-                str(self._thread.failure or f"its engine {'is stuck' if self._thread.alive else 'failed'}")
-            )
+        """Raises an error if the engine can no longer work, so that the supervisor replaces this worker."""
+        if not self._thread.alive:
+            raise EngineError(str(self._thread.failure or "its engine failed"))
+        if self._thread.is_stuck:
+            raise EngineError("its engine is stuck")
 
     def close(self) -> None:
-        """Links go first, so that front ends move their requests and never hear that the engine has stopped."""
+        """The links close first, so that front ends move their requests and never hear that the engine has stopped."""
         self.server.close()
         for link in list(self._links):
             link.close()
         self._thread.close()
 
     def on_message(self, link: Link, message: Message, payload: Payload) -> None:
-        """While payloads fill their room, it reads no more, and TCP holds the sender back."""
+        """Blocks the link's reading thread while payloads fill the staging memory, so that TCP slows the sender."""
 
-        def take() -> None:
+        def handle() -> None:
             try:
-                self.endpoint.on_message(link, message, payload)
+                with self._hooks.span("hand-off"):
+                    self.endpoint.on_message(link, message, payload)
             finally:
-                with self._room:
+                with self._staging_freed:
                     self._staged_bytes -= len(payload)
-                    self._room.notify_all()
+                    self._staging_freed.notify_all()
 
-        with self._room:
+        with self._staging_freed:
             self._staged_bytes += len(payload)
-        self._order(take)
-        with self._room:
-            while len(payload) and self._staged_bytes > self._most_staged_bytes and self._thread.alive:
-                self._room.wait(1)
+        self._submit(handle)
+        with self._staging_freed:
+            while len(payload) and self._staged_bytes > self._max_staged_bytes and self._thread.alive:
+                self._staging_freed.wait(1)
 
     def on_disconnect(self, link: Link) -> None:
         self._links.discard(link)
-        self._order(lambda: self.endpoint.on_disconnect(link))
+        self._submit(lambda: self.endpoint.on_disconnect(link))
 
-    def _open(
-        self, endpoint: WorkerEndpoint | EncoderEndpoint, thread: EngineThread, ip: str, staged_bytes: int
-    ) -> None:
-        self.endpoint, self._thread, self._most_staged_bytes = endpoint, thread, staged_bytes
-        thread.after_work = endpoint.after_step
-        self.server = ChannelServer(ip, self._link)
+    def _after_work(self) -> None:
+        with self._hooks.span("hand-off"):
+            self.endpoint.after_step()
 
-    def _link(self, peer: Address | socket.socket) -> Channel:
-        self._links.add(link := Channel(peer, self._secret, self, "transfer", partial(self._order, lambda: None)))
+    def _open_link(self, peer: Address | socket.socket) -> Channel:
+        # An empty task wakes the engine's thread when a link has room again, and the endpoint then sends more.
+        wake = partial(self._submit, lambda: None)
+        link = Channel(peer, self._secret, self, "transfer", on_sent=wake, hooks=self._hooks)
+        self._links.add(link)
         return link.start()
 
-    def _order(self, order: Callable[[], None]) -> None:
+    def _submit(self, task: Callable[[], None]) -> None:
         with contextlib.suppress(EngineError):
-            self._thread.submit(order)
+            self._thread.submit(task)
 
 
 class ModelHost(WorkerHost):
-    """A prefill or decode worker."""
+    """A prefill or decode worker. Without its own vision tower, it gets images' embeddings from encode workers."""
 
     def __init__(
         self,
         model: str | ModelFolder,
         options: Options,
-        tenancy: MemoryContext,
+        memory: MemoryContext,
         secret: bytes,
         ip: str,
         load_vision_tower: bool,
     ) -> None:
-        super().__init__(secret)
-        self.service = service = LocalService(model, options, tenancy=tenancy, load_vision_tower=load_vision_tower)
-        loader, loaded, engine = service.loader, service.loaded, service.engine
-        ranks = zip(loaded.weight_bytes, (layout.page_bytes / PAGE_TOKENS for layout in loaded.layouts), strict=True)
-        self.info = WorkerInfo(
-            loader.identity(StateLayout([])),
-            loaded.image_tokens if loaded.sight else None,
-            loader.identity(loaded.whole),
-            loaded.max_model_len,
-            bool(loaded.whole.snapshot_blocks),
-            loaded.blocks,
-            tuple(ranks),
+        connector = RemoteKVConnector()
+        self.service = service = LocalService(
+            model,
+            options,
+            memory=memory,
+            connectors=[connector],
+            make_remote_encoder=None if load_vision_tower else _make_remote_encoder,
         )
-        images, width = None, loader.architecture.config.image_embedding_size
-        if loaded.sight and not load_vision_tower:
+        loaded = service.loaded
+        whole = loaded.whole_layout
+        page_bytes_per_token = [layout.page_bytes / PAGE_TOKENS for layout in loaded.rank_layouts]
+        info = WorkerInfo(
+            model_identity=service.loader.identity(StateLayout([])),
+            max_image_tokens=loaded.max_image_tokens if loaded.multimodal_processor else None,
+            state_identity=service.loader.identity(whole),
+            max_model_len=loaded.max_model_len,
+            has_recurrent_state=whole.snapshot_blocks > 0,
+            num_blocks=loaded.num_blocks,
+            rank_sizes=tuple(zip(loaded.weight_bytes, page_bytes_per_token, strict=True)),
+        )
+        chunk_bytes = {str(kind): whole.serialized_bytes(kind) for kind in whole.stored}
+        encoder = service.engine.encoder
 
-            def rows_of(payload: Payload) -> torch.Tensor:
-                return torch.frombuffer(payload, dtype=torch.float32).view(-1, width).to(loader.ops.device)
+        def make_endpoint(connect: Connect) -> WorkerEndpoint:
+            return WorkerEndpoint(
+                service.engine,
+                connector,
+                EndpointConfig(info.state_identity, chunk_bytes, loaded.max_staged_bytes),
+                connect,
+                clock=monotonic,
+                make_matcher=partial(StructuredOutputMatcher, service.structured_output_manager),
+                remote_encoder=encoder if isinstance(encoder, RemoteEncoder) else None,
+            )
 
-            images = RemoteEncoder(loaded.image_tokens, self.info.model_identity, rows_of)
-            engine.use_encoder(images)
-            service.runner.embeddings = images.embeddings
-        sizes = {str(kind): loaded.whole.serialized_bytes(kind) for kind in loaded.whole.stored}
-        terms, grammar_matcher = (
-            EndpointConfig(self.info.state_identity, sizes, loaded.staged_bytes),
-            partial(StructuredOutputMatcher, service.structured_output_manager),
-        )
-        self.load = engine.scheduler.load
-        self._open(
-            WorkerEndpoint(engine, terms, self._link, monotonic, grammar_matcher, images),
-            service.thread,
-            ip,
-            terms.staged_bytes,
-        )
+        super().__init__(info, make_endpoint, service.thread, secret, ip, loaded.max_staged_bytes, service.hooks)
 
     def on_message(self, link: Link, message: Message, payload: Payload) -> None:
         if isinstance(message, SharedSampling) and message.rules and message.rules.grammar:
-            self.service.structured_output_manager.compile(
-                message.rules.grammar
-            )  # here, so that no stream waits for it
+            # The grammar is compiled here, on the link's thread, so that no decoding request waits for it.
+            self.service.structured_output_manager.compile(message.rules.grammar)
         super().on_message(link, message, payload)
 
     def close(self) -> None:
@@ -150,28 +179,36 @@ class ModelHost(WorkerHost):
         self.service.close()
 
 
+def _make_remote_encoder(loader: Loader, loaded: LoadedModel) -> RemoteEncoder:
+    width = loader.architecture.config.image_embedding_size
+
+    def to_embeddings(payload: Payload) -> torch.Tensor:
+        return torch.frombuffer(payload, dtype=torch.float32).view(-1, width).to(loader.ops.device)
+
+    return RemoteEncoder(loaded.runner.embeddings, loader.identity(StateLayout([])), to_embeddings)
+
+
 class EncoderHost(WorkerHost):
-    """An encode worker. It loads only the tower, on one rank."""
+    """An encode worker. It loads only the vision tower, on one rank."""
 
     def __init__(
-        self, model: str | ModelFolder, options: Options, tenancy: MemoryContext, secret: bytes, ip: str
+        self, model: str | ModelFolder, options: Options, memory: MemoryContext, secret: bytes, ip: str
     ) -> None:
-        super().__init__(secret)
         loader = Loader(model, options)
-        config, source = loader.architecture.config, loader.weight_store(Mesh(options))
-        budget = MemoryBudget.for_device(
-            loader.ops.device, options.on_one_rank, config.max_position_embeddings, tenancy
-        )
-        outline = loader.build_vision_tower(weights := CountingStore(source))
-        sight = loader.architecture.multimodal_processor(loader.folder.path) if outline else None
-        allowance = budget.remaining_after(weights.bytes + 2 * budget.staged_bytes)
-        room, _ = image_room(outline, sight, config.image_embedding_size, allowance)
-        self.info = WorkerInfo(loader.identity(StateLayout([])), room if sight else None)
-        encoder = VisionEncoder(loader.build_vision_tower(source), room)  # type: ignore[arg-type]  # without one, it is never asked
+        config = loader.architecture.config
+        store = loader.weight_store(Mesh(options))
+        budget = MemoryBudget.for_device(loader.ops.device, options.on_one_rank, config.max_position_embeddings, memory)
+        counter = CountingStore(store)
+        tower_outline = loader.build_vision_tower(counter)
+        processor = loader.architecture.multimodal_processor(loader.folder.path) if tower_outline else None
+        allowance = budget.remaining_after(counter.bytes + 2 * budget.staged_bytes)
+        cache_tokens, _ = size_encoder_cache(tower_outline, processor, config.image_embedding_size, allowance)
+        info = WorkerInfo(loader.identity(StateLayout([])), max_image_tokens=cache_tokens if processor else None)
+        # A model may have no tower. The supervisor then removes this worker before it is sent any image.
+        encoder = VisionEncoder(loader.build_vision_tower(store), EncoderCache(cache_tokens))  # type: ignore[arg-type]
 
-        def bytes_of(key: bytes) -> Payload:
+        def serialize(key: bytes) -> Payload:
             return encoder.embeddings[key].cpu().contiguous().numpy().data.cast("B")
 
-        endpoint = EncoderEndpoint(encoder, bytes_of, self.info.model_identity, self._link)
-        self.load = endpoint.load
-        self._open(endpoint, EngineThread(endpoint), ip, budget.staged_bytes)
+        make_endpoint = partial(EncoderEndpoint, encoder, serialize, info.model_identity)
+        super().__init__(info, make_endpoint, None, secret, ip, budget.staged_bytes, Hooks())

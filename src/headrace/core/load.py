@@ -1,4 +1,4 @@
-"""How busy an engine is, or several together."""
+"""Statistics of how busy one engine is, or several together."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -6,9 +6,9 @@ from typing import Protocol
 
 @dataclass(frozen=True, slots=True)
 class SchedulerStats:
-    running: int = 0  # requests that hold memory
+    running: int = 0  # The requests that hold blocks.
     waiting: int = 0
-    backlog: int = 0  # prompt tokens that they have yet to compute
+    backlog: int = 0  # The prompt tokens that running and waiting requests have yet to compute.
     used_blocks: int = 0
     blocks: int = 0
 
@@ -29,18 +29,18 @@ class CallQueue:
     """What is ahead of a new call. A call's `n` choices, or its batch of prompts, count as one request here."""
 
     waiting: int = 0
-    backlog: int = 0  # Prompt tokens.
+    backlog: int = 0  # The prompt tokens that they have yet to compute.
 
 
 class StatsSource(Protocol):
-    """Whatever decides where and when requests run."""
+    """What the metrics read from: one engine's scheduler, or a front end's dispatcher."""
 
     @property
     def preemptions(self) -> int: ...
 
     @property
     def reuses(self) -> bool:
-        """Whether there is a prefix cache."""
+        """Whether prefix caching is enabled."""
 
     def load(self) -> SchedulerStats:
-        """On any thread."""
+        """This may be called on any thread."""

@@ -1,4 +1,4 @@
-"""A picture as the engine sees it: some positions of a prompt whose embeddings come from the model's tower."""
+"""An image as the engine sees it: some positions of a prompt whose embeddings come from the vision tower."""
 
 import hashlib
 from array import array
@@ -14,12 +14,13 @@ from headrace.core.tokens import TOKEN_BYTES, Tokens
 
 @dataclass(frozen=True, eq=False)
 class ImageInput:
-    """What a tower encodes alone: a whole picture, a tile of one, or a pair of a video's frames."""
+    """One input of the vision tower: a whole image, a tile of one, or a pair of a video's frames."""
 
-    key: bytes  # of its content
-    # [token rows, token columns, patch rows, patch columns, colours, frames, a patch's pixels]
+    key: bytes  # A hash of its pixels.
+    # Shape: [token rows, token columns, patch rows, patch columns, colours, frames, pixels of a patch].
     patches: NDArray[np.uint8]
-    mean: tuple[float, ...]  # this and the next: of each colour, from 0 to 1
+    # Each colour is scaled to the range 0 to 1, and then normalised with its mean and standard deviation.
+    mean: tuple[float, ...]
     deviation: tuple[float, ...]
 
     @property
@@ -28,6 +29,8 @@ class ImageInput:
 
 
 class ImagePlaceholder(NamedTuple):
+    """The run of placeholder tokens in a prompt whose embeddings are an image's."""
+
     start: int
     image: ImageInput
 
@@ -37,33 +40,36 @@ class ImagePlaceholder(NamedTuple):
 
 
 class ImageEncoder(Protocol):
-    """Turns pictures into embeddings between steps, and keeps the recent ones."""
+    """Turns images into embeddings between steps, and keeps the recent ones in an encoder cache."""
 
     def __contains__(self, key: object, /) -> bool: ...
 
     def advance(self, wanted: Sequence[ImageInput]) -> bool:
-        """Works for a moment on one of these that it lacks, or returns False. Those that it has, it keeps until the
-        next call."""
+        """Works for a moment on one of these images that is not yet encoded, or returns False if it cannot.
+
+        The ones that are encoded stay in the cache until the next call.
+        """
 
 
 Rows = TypeVar("Rows", bound=Sized)
 
 
 class EncoderCache(dict[bytes, Rows]):
-    """Pictures' embeddings by key, least recently wanted first, up to `room` tokens."""
+    """Images' embeddings by key, for up to `room` tokens. The least recently wanted are evicted first."""
 
     def __init__(self, room: int) -> None:
-        self.room, self._wanted = room, set[bytes]()
+        self.room = room
+        self._wanted: set[bytes] = set()
 
     def want(self, images: Sequence[ImageInput]) -> list[ImageInput]:
-        """These are kept until the next call. Returns those that it lacks."""
+        """Protects these images from eviction until the next call. Returns the ones that are not cached."""
         self._wanted = {image.key for image in images}
         for key in self._wanted & self.keys():
             self[key] = self.pop(key)
         return [image for image in images if image.key not in self]
 
     def make_room(self, tokens: int) -> bool:
-        """Where there is none, there will be once the model has read the pictures that are wanted."""
+        """Evicts until this many tokens fit. If it returns False, they will once the wanted images are prefilled."""
         free = self.room - sum(map(len, self.values()))
         for key in [key for key in self if key not in self._wanted]:
             if free < tokens:
@@ -73,18 +79,19 @@ class EncoderCache(dict[bytes, Rows]):
 
 class EncodingError(Exception):
     def __init__(self, image: ImageInput) -> None:
-        super().__init__("a picture could not be encoded")
+        super().__init__("an image could not be encoded")
         self.image = image
 
 
 def cache_keys(tokens: Tokens, placements: Sequence[ImagePlaceholder]) -> Tokens:
-    """The tokens as the prefix cache compares them: a picture's are negative numbers that hash its content.
+    """The tokens as the prefix cache compares them: an image's tokens become negative hashes of its pixels.
 
-    So is the marker just before it, whose state is the same for every picture. That way, two pictures would have to
-    agree in 62 bits before even one wrong position was shared.
+    The token just before the image is replaced too, although its state is the same for every image. That way, two
+    images would have to agree in 62 bits before even one wrong position was shared.
     """
     keys = tokens[:] if placements else tokens
     for start, image in placements:
         words = np.frombuffer(hashlib.shake_128(image.key).digest(TOKEN_BYTES * (image.tokens + 1)), "<i4")
-        keys[start - 1 : start + image.tokens] = array("i", (words | np.int32(-(2**31))).tobytes())
+        negative_words = words | np.int32(-(2**31))  # No token id has the sign bit.
+        keys[start - 1 : start + image.tokens] = array("i", negative_words.tobytes())
     return keys

@@ -1,6 +1,7 @@
-"""What the scheduler asks of a worker in one step, and what comes back. Plain data: a worker keeps no requests."""
+"""The plan that the scheduler makes for one step, and its result. It is plain data: a runner keeps no requests."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -11,23 +12,24 @@ from headrace.core.state import BlockKind
 
 MAX_NUM_BATCHED_TOKENS = 512
 MAX_NUM_SEQS = 256
-MAX_SNAPSHOTS_PER_SPAN = 8  # in one span
-NOT_FINITE = -1  # drawn in place of a token from logits that are not finite
+MAX_SNAPSHOTS_PER_SPAN = 8
+NOT_FINITE = -1  # The sampler returns this in place of a token if the logits are not finite.
 
 
 @dataclass(frozen=True, slots=True)
 class SharedOffsets(Collection[tuple[int, float]]):
-    """Pairs of a token and an offset to its logit, too many to copy for every draw: a large `logit_bias`, say.
+    """Pairs of a token and an offset to its logit, where there are too many to copy for every token.
 
-    All the draws of a request refer to one table, and each has a few pairs of its own, which replace the table's.
+    That is so for a large `logit_bias`. All of a request's tokens then refer to one table, and each has a few pairs of
+    its own, such as its frequency penalties, which replace the table's.
     """
 
-    tokens: bytes  # int32, in ascending order
-    values: bytes  # float32
+    tokens: bytes  # The token ids as int32, in ascending order.
+    values: bytes  # Their offsets as float32.
     own: tuple[tuple[int, float], ...] = ()
 
     def arrays(self) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-        """All of the tokens, each once, and their offsets."""
+        """The table merged with `own`: every token once, and its offset."""
         tokens = np.frombuffer(self.tokens, np.int32)
         values = np.frombuffer(self.values, np.float32)
         if not self.own:
@@ -53,7 +55,7 @@ class SharedOffsets(Collection[tuple[int, float]]):
 
 @dataclass(frozen=True, slots=True)
 class SamplingMetadata:
-    """How to choose one token. Its randomness is a function of the seed and the position alone."""
+    """How to sample one token. Its randomness is a function of the seed and the position alone."""
 
     seed: int
     position: int
@@ -61,15 +63,16 @@ class SamplingMetadata:
     top_k: int
     top_p: float
     min_p: float
-    penalty: float = 1.0  # for repetition
-    penalised: bytes = b""  # the distinct tokens that it applies to, as int32
-    offsets: Collection[tuple[int, float]] = ()  # then added to logits; each token at most once
-    logprobs: int | None = None
-    allowed: bytes = b""  # a bit for each token, the lowest first, in whole 32-bit words; empty allows them all
+    penalty: float = 1.0  # The repetition penalty.
+    penalised: bytes = b""  # The distinct tokens that the repetition penalty applies to, as int32.
+    offsets: Collection[tuple[int, float]] = ()  # Added to logits after that penalty. No token is listed twice.
+    logprobs: int | None = None  # How many top alternatives to report. None asks for no log-probabilities.
+    # The grammar bitmask has a bit for each token, the lowest first, in whole 32-bit words. If empty, it allows all.
+    allowed: bytes = b""
 
     @property
     def num_edits(self) -> int:
-        """At most how many changes it makes to the logits, apart from its mask."""
+        """An upper bound on the logits that it changes, apart from those that the grammar bitmask forbids."""
         if isinstance(self.offsets, SharedOffsets):
             return (len(self.penalised) + len(self.offsets.tokens)) // 4 + len(self.offsets.own)
         return len(self.penalised) // 4 + len(self.offsets)
@@ -77,7 +80,7 @@ class SamplingMetadata:
 
 @dataclass(frozen=True, slots=True)
 class PromptLogprobsRequest:
-    """Known tokens whose log-probabilities are wanted. Row `first_row + i` of the span predicts `tokens[i]`."""
+    """Prompt tokens whose log-probabilities are wanted. Row `first_row + i` of the span predicts `tokens[i]`."""
 
     first_row: int
     tokens: tuple[int, ...]
@@ -86,7 +89,7 @@ class PromptLogprobsRequest:
 
 @dataclass(frozen=True, slots=True)
 class SnapshotSave:
-    """A checkpoint to write on the way: the slot as it stands once `position` tokens have been consumed."""
+    """Asks a step to write the recurrent state after `position` tokens into these blocks, as a snapshot."""
 
     position: int
     blocks: tuple[int, ...]
@@ -96,21 +99,22 @@ class SnapshotSave:
 class Span:
     """Consecutive tokens of one sequence. Prefill, decode and verifying drafts differ only in the numbers.
 
-    The stored recurrent state lags behind the sequence by `pending` tokens before the step, and by `unsettled` after
-    it; their updates wait in the rings. Unsettled tokens can be taken back, by not counting them as pending next time.
-    A step settles either nothing, or all that was pending and at least its own first token.
+    The recurrent state in the slot lags behind the sequence by `pending` tokens before the step, and by `unsettled`
+    tokens after it. The updates of those uncommitted tokens wait in the replay buffers. A rejected draft is taken back
+    by not counting it as pending in the next step. A step commits either nothing, or all that was pending and at least
+    its own first token.
     """
 
-    start: int
+    start: int  # The position of the first token.
     tokens: tuple[int, ...]
-    slot: tuple[int, ...]
-    pages: tuple[int, ...]  # from position 0 to at least the span's end
-    draws: tuple[SamplingMetadata, ...] = ()  # from its last rows
+    slot: tuple[int, ...]  # The blocks of the sequence's state slot.
+    pages: tuple[int, ...]  # The sequence's block table, from position 0 to at least the span's end.
+    draws: tuple[SamplingMetadata, ...] = ()  # A token is sampled from each of this many rows at the span's end.
     scoring: PromptLogprobsRequest | None = None
     pending: int = 0
     unsettled: int = 0
-    saves: tuple[SnapshotSave, ...] = ()  # in order, among the tokens that it settles
-    images: tuple[tuple[int, bytes], ...] = ()  # that it overlaps: each one's first position, and its key
+    saves: tuple[SnapshotSave, ...] = ()  # These are in order, at positions among the tokens that the step commits.
+    images: tuple[tuple[int, bytes], ...] = ()  # The first position and the key of each image that it overlaps.
 
     @property
     def end(self) -> int:
@@ -118,14 +122,14 @@ class Span:
 
     @property
     def drafts(self) -> tuple[int, ...]:
-        """Its last tokens, if they are guesses: each is checked against the draw from the row before."""
+        """The draft tokens at its end. Each is compared with the token that is sampled from the row before it."""
         return self.tokens[len(self.tokens) - len(self.draws) + 1 :]
 
 
 @dataclass(frozen=True, slots=True)
 class StepPlan:
     spans: tuple[Span, ...]
-    drafting: bool = False  # run the model's draft layer, on one token a span, and not the model
+    drafting: bool = False  # If set, the MTP layer runs in place of the model, on one token a span.
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,31 +143,47 @@ class TokenLogprobs:
 
 @dataclass(slots=True)
 class SpanResult:
-    tokens: list[int] = field(default_factory=list)  # one for each draw
-    logprobs: list[TokenLogprobs] = field(default_factory=list)  # likewise, if they asked
-    scored: list[TokenLogprobs] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)  # One sampled token for each of the span's `draws`.
+    logprobs: list[TokenLogprobs] = field(default_factory=list)  # One for each of those, if it asked for them.
+    scored: list[TokenLogprobs] = field(default_factory=list)  # The prompt log-probabilities that it asked for.
 
 
 StepResult = list[SpanResult]
 
 
 class BlockStorage(Protocol):
-    """The contents of the pool, between steps."""
+    """Access to the contents of the block pool, for blocks that no batch in flight writes to."""
 
     def copy(self, source: Sequence[int], target: Sequence[int]) -> None: ...
 
     def settle(self, slot: tuple[int, ...], position: int, pending: int) -> None:
-        """Brings a slot's stored state up to `position`, from the `pending` updates before it."""
+        """Commits the `pending` updates in a slot's replay buffers, which brings its state up to `position`."""
 
     def read(self, kind: BlockKind, blocks: Sequence[int]) -> Iterable[memoryview]:
-        """A page or a checkpoint as a snapshot holds it, in pieces."""
+        """The bytes of a page or a snapshot, in pieces, in the form that is stored on disk and sent to workers."""
 
-    def write(self, kind: BlockKind, blocks: Sequence[int], data: memoryview) -> None: ...
+    def write(self, kind: BlockKind, blocks: Sequence[int], data: memoryview) -> None:
+        """The inverse of `read`."""
 
 
 class Runner(Protocol):
+    """A model runner, or something that stands in for one."""
+
     @property
     def blocks(self) -> BlockStorage: ...
 
     def run(self, plan: StepPlan) -> StepResult:
-        """One result for each span, in order."""
+        """Returns one result for each span, in order."""
+
+
+class Executor(Protocol):
+    """Runs plans for the engine, in the order that they were submitted."""
+
+    @property
+    def max_concurrent_batches(self) -> int:
+        """How many plans the engine may have in flight. A pipeline takes one for each of its stages."""
+
+    @property
+    def storage(self) -> BlockStorage: ...
+
+    def submit(self, plan: StepPlan) -> Future[StepResult]: ...

@@ -1,4 +1,4 @@
-"""A request as the engine sees it, and what the engine says about it."""
+"""A request as the engine sees it, and the outputs that the engine returns for it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,78 +15,78 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 @dataclass(frozen=True, slots=True)
 class EngineOutput:
-    """At most one token. A request's last update, and no other, has a finish reason."""
+    """At most one new token of a request. The request's last output, and no other, has a finish reason."""
 
     token: int | None = None
     logprobs: TokenLogprobs | None = None
-    # On the first update: those of every prompt token but the first.
+    # The first output has the log-probabilities of every prompt token but the first, if they were asked for.
     prompt_logprobs: FlatLogprobs = field(default_factory=lambda: NO_LOGPROBS)
-    num_cached_tokens: int = 0  # On the first update: how many prompt tokens were not computed.
+    num_cached_tokens: int = 0  # The first output says how many prompt tokens did not have to be computed.
     finish_reason: FinishReason | None = None
     error: str | None = None
 
 
 @dataclass(frozen=True)
 class GrammarSpec:
-    """All that a guide is made from."""
+    """Everything that a grammar matcher is built from, so that another worker can build the same one."""
 
-    grammar: str | None  # of the answer
-    budget: int | None  # of the thought
-    is_chat: bool
-    thinking: bool  # as the reply begins
+    grammar: str | None  # The answer must follow this. The reasoning before it is free.
+    budget: int | None  # The reasoning is closed after this many tokens.
+    is_chat: bool  # Only a chat's output can have reasoning.
+    thinking: bool  # Whether the output begins inside the reasoning.
 
 
 class GrammarMatcher(Protocol):
-    """Narrows the choice of one reply's tokens."""
+    """Structured output: narrows the tokens that one request may sample next."""
 
     @property
     def rules(self) -> GrammarSpec: ...
 
     @property
     def failure(self) -> str:
-        """Why it cannot go on, if it cannot."""
+        """Why the grammar can no longer be enforced, or the empty string while it can."""
 
     @property
     def grown_bytes(self) -> int:
-        """About how much memory its grammar matcher has taken."""
+        """An estimate of the memory that matching has taken so far."""
 
     def prepare(self, drafts: Sequence[int]) -> bool:
-        """Starts to work out `allowed`, and waits a moment. False if it is not ready yet."""
+        """Starts to compute `allowed` on another thread, and waits a moment. Returns whether it is ready."""
 
     def allowed(self, drafts: Sequence[int]) -> bytes:
-        """As in `SamplingMetadata`, for the next token, supposing that the reply first goes on with `drafts`."""
+        """The grammar bitmask for the next token, supposing that the output first goes on with `drafts`."""
 
-    def note(self, token: int) -> None: ...
+    def note(self, token: int) -> None:
+        """Advances the matcher past a sampled token."""
 
 
 @dataclass(frozen=True, slots=True)
 class KVTransferParams:
-    """A request's part in a relay of workers. Numbers are of tokens, from the prompt's start."""
+    """One worker's part in disaggregated prefill. Every number is the length of a prefix of the request's tokens."""
 
-    num_remote_tokens: int = 0  # whose state another worker sends, unless this one has it
-    num_tokens_to_send: int | None = (
-        None  # it computes only these, draws nothing, and holds their state until it is aborted
-    )
-    is_cache_only: bool = False  # it computes none at all, and gives as many as the cache has
-    num_expected_cached_tokens: int = 0  # that it should not have to compute; only for telling the load
+    num_remote_tokens: int = 0  # Another worker will send the KV state of this prefix, unless it is cached here.
+    # If set, the worker computes only this prefix, samples nothing, and holds the state for another worker to pull.
+    num_tokens_to_send: int | None = None
+    is_cache_only: bool = False  # If set, the worker computes nothing, and sends as much of that prefix as is cached.
+    num_expected_cached_tokens: int = 0  # The router expects a hit of this length. It serves only to estimate the load.
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """Already checked against the model: the tokens are in its vocabulary, and prompt plus reply fit alone."""
+    """A request that has been validated: its tokens are in the vocabulary, and alone it fits the block pool."""
 
-    prompt: Tokens  # never changed, so requests may share it
+    prompt: Tokens  # It is never changed, so several requests may share it.
     params: SamplingParams
     max_tokens: int
     seed: int
     stop_tokens: frozenset[int]
-    # Called on the engine's thread, so it must be quick. Returning True ends the request there, as a stop.
+    # This is called on the engine's thread, so it must be quick. Returning True finishes the request, as a stop.
     on_output: Callable[[EngineOutput], bool | None]
-    cache_salt: bytes = b""  # only requests with the same one share cached state
-    message_ends: Sequence[int] = ()  # positions in the prompt where a message ends, in order
-    images: Sequence[ImagePlaceholder] = ()  # in order
+    cache_salt: bytes = b""  # Only requests with the same salt share cached state.
+    message_ends: Sequence[int] = ()  # The positions in the prompt where a chat message ends, in order.
+    images: Sequence[ImagePlaceholder] = ()  # In the order of their positions.
     grammar_matcher: GrammarMatcher | None = None
-    banned_tokens: tuple[int, ...] = ()  # tokens that it never draws
-    resumed_output: Sequence[int] = ()  # the start of its reply, which another worker gave
+    banned_tokens: tuple[int, ...] = ()  # These are never sampled.
+    resumed_output: Sequence[int] = ()  # The tokens that another worker generated before it failed.
     kv_transfer_params: KVTransferParams = KVTransferParams()
     parent_id: int | None = None  # Shared by the requests of one call: its `n` choices, or its batch of prompts.

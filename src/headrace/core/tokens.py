@@ -42,7 +42,10 @@ TokenView: TypeAlias = "Tokens | JoinedTokens"  # For code that only takes lengt
 
 
 def common_prefix_length(a: TokenView, b: TokenView) -> int:
-    """It reads a chunk at a time, so it copies little and stops soon after the first difference."""
+    """How many tokens two sequences share from their start.
+
+    It reads a chunk at a time, so it copies little and stops soon after the first difference.
+    """
     chunk = 1 << 14
     limit = min(len(a), len(b))
     for start in range(0, limit, chunk):
@@ -55,7 +58,8 @@ def common_prefix_length(a: TokenView, b: TokenView) -> int:
 
 def common_length(a: bytes, b: bytes) -> int:
     """How many tokens two sequences, given as bytes, share from their start."""
-    low, high = 0, min(len(a), len(b)) // TOKEN_BYTES
+    low = 0
+    high = min(len(a), len(b)) // TOKEN_BYTES
     while low < high:
         middle = (low + high + 1) // 2
         if a[low * TOKEN_BYTES : middle * TOKEN_BYTES] == b[low * TOKEN_BYTES : middle * TOKEN_BYTES]:

@@ -1,1 +1,1 @@
-"""The loop that turns requests into steps, and results into updates."""
+"""The engine, which turns requests into steps, and their results into outputs."""

@@ -1,147 +1,243 @@
-"""The one loop: schedule, run, report."""
+"""The engine's loop: schedule a batch, submit it to the executor, and turn its results into outputs."""
 
 import logging
 import time
-from collections.abc import Mapping
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from headrace.core.errors import RankError
+from headrace.core.hooks import Hooks
 from headrace.core.multimodal import EncodingError, ImageEncoder
-from headrace.core.plan import Runner, StepPlan
+from headrace.core.plan import Executor, Span, SpanResult, StepPlan, StepResult
 from headrace.core.request import EngineOutput, FinishReason, Request
 from headrace.engine.metrics import Metrics, RequestTimes
-from headrace.scheduler.scheduler import Scheduler
+from headrace.scheduler.scheduler import ScheduledBatch, Scheduler
 from headrace.scheduler.sequence import Sequence
-from headrace.speculation.speculator import Speculator, num_accepted
+from headrace.speculation.speculator import Proposal, Speculator, num_accepted
 
 log = logging.getLogger(__name__)
 
-TIMED_ROWS, PACE_STEPS = 100, 8  # a step with fewer of prompts' rows says little about their pace
+MIN_TIMED_PREFILL_TOKENS = 100  # A step with fewer prefill tokens says little about the speed of prefill.
+AVERAGED_STEPS = 8
+# Between two steps, the KV connectors may copy for this share of the last step's time.
+CONNECTOR_TIME_SHARE = 0.25
+IDLE_CONNECTOR_SECONDS = 0.02  # They get this long at a time when there is nothing to run.
+
+
+@dataclass
+class _RequestState:
+    sequence: Sequence
+    times: RequestTimes
+    is_aborted: bool = False  # Set for a request in flight, which ends when its batch comes back.
+
+
+class _SubmittedBatch(NamedTuple):
+    batch: ScheduledBatch
+    proposal: Proposal | None
+    future: Future[StepResult]
+    submitted_at: float
 
 
 class Engine:
-    """Not thread-safe: EngineThread owns it while a service runs."""
+    """Not thread-safe: an EngineThread owns it while a service runs. `engine/builder.py` assembles one."""
 
     def __init__(
         self,
         scheduler: Scheduler,
-        worker: Runner,
+        executor: Executor,
         metrics: Metrics,
-        speculator: Speculator | None = None,
-        encoder: ImageEncoder | None = None,
+        speculator: Speculator | None,
+        encoder: ImageEncoder | None,
+        hooks: Hooks,
     ) -> None:
-        self.scheduler, self.worker, self.metrics, self.speculator = scheduler, worker, metrics, speculator
-        self.use_encoder(encoder)
-        self.token_seconds = 0.0  # that prompts' tokens have lately taken
-        self.verdicts: list[tuple[int, int]] | None = None  # drafts verified and accepted, for whoever sets it
-        self._live: dict[Request, tuple[Sequence, RequestTimes]] = {}
+        self.scheduler = scheduler
+        self.executor = executor
+        self.metrics = metrics
+        self.speculator = speculator
+        self.encoder = encoder
+        self.hooks = hooks
+        self.token_seconds = 0.0  # A running average of the time that one prefill token takes.
+        self._requests: dict[Request, _RequestState] = {}
+        self._in_flight: deque[_SubmittedBatch] = deque()
+        self._last_step_seconds = 0.0
+        self._last_finished_at = 0.0
+        self._draft_results: list[tuple[int, int]] | None = None
 
     @property
     def has_requests(self) -> bool:
-        return bool(self._live)
+        return bool(self._requests)
 
-    def use_encoder(self, encoder: ImageEncoder | None) -> None:
-        self.encoder, self.scheduler.encoded = encoder, encoder or ()
-
-    def add_request(self, request: Request, timing: RequestTimes | None = None) -> Sequence:
-        sequence = Sequence(request)
-        self._live[request] = sequence, timing or RequestTimes()
-        self.scheduler.add(sequence)
-        return sequence
+    def add_request(self, request: Request, times: RequestTimes | None = None) -> Sequence:
+        with self.hooks.span("add"):
+            sequence = Sequence(request)
+            self._requests[request] = _RequestState(sequence, times or RequestTimes())
+            self.scheduler.add_request(sequence)
+            return sequence
 
     def abort_request(self, request: Request) -> None:
         """Does nothing to a request that has already ended."""
-        if request in self._live:
-            self._report(request, EngineOutput(finish_reason="abort"))
+        state = self._requests.get(request)
+        if state is None:
+            return
+        with self.hooks.span("abort"):
+            if state.sequence.is_in_flight:
+                state.is_aborted = True
+            else:
+                self._emit(request, EngineOutput(finish_reason="abort"))
 
     def stop(self, error: str, keep_in_cache: bool) -> None:
-        """Fails every request."""
-        for request in list(self._live):
-            self._report(request, EngineOutput(finish_reason="error", error=error), keep_in_cache)
+        """Fails every request. `keep_in_cache` is False if the engine stops because something has broken."""
+        while self._in_flight:
+            self._in_flight.popleft().future.exception()  # This waits, since the batch still writes to its blocks.
+        for request, state in list(self._requests.items()):
+            is_state_known = keep_in_cache and not state.sequence.is_in_flight
+            self._emit(request, EngineOutput(finish_reason="error", error=error), is_state_known)
+
+    def take_draft_results(self) -> list[tuple[int, int]]:
+        """The drafts verified and accepted, for each sequence and step. None are recorded before the first call."""
+        results = self._draft_results or []
+        self._draft_results = []
+        return results
 
     def tidy(self) -> bool:
-        """Does one piece of the work that can wait until there is no other. False if there was none."""
-        return self.scheduler.cache.prefix_cache.store_one()
+        """Lets the KV connectors work while there are no requests. Returns False once they have nothing left to do."""
+        with self.hooks.span("tidy"):
+            return self._poll_connectors(IDLE_CONNECTOR_SECONDS, may_block=True)
 
     def step(self) -> bool:
-        """False if every request waits for another worker."""
-        has_encoded = self._encode(self.encoder) if self.encoder else False
-        work = self.scheduler.schedule(self._propose if self.speculator else None)
-        self.metrics.scheduled(
-            self._live[sequence.request][1] for sequence, _ in work if not sequence.num_output_tokens
-        )
-        if not work:
-            return has_encoded
-        started = time.perf_counter()
+        """Returns False if there was nothing to do, because every request waits for another worker."""
+        with self.hooks.span("step"):
+            has_encoded = self._encode_images(self.encoder) if self.encoder else False
+            has_submitted = self._submit_batch()
+            if not self._in_flight:
+                # A connector that ends its work may let a sequence run, so any work of theirs calls for another step.
+                return self._poll_connectors(IDLE_CONNECTOR_SECONDS, may_block=not has_encoded) or has_encoded
+            if not has_submitted or len(self._in_flight) == self.executor.max_concurrent_batches:
+                self._finish_batch(self._in_flight.popleft())
+            self._poll_connectors(CONNECTOR_TIME_SHARE * self._last_step_seconds, may_block=False)
+            return True
+
+    def _poll_connectors(self, seconds: float, may_block: bool) -> bool:
+        is_active = False
+        for connector in self.scheduler.connectors:
+            is_active |= connector.poll(seconds, may_block)
+        return is_active
+
+    def _submit_batch(self) -> bool:
+        with self.hooks.span("schedule"):
+            self.scheduler.admit()
+            proposal = self._propose_drafts()
+            batch = self.scheduler.schedule(proposal.draft_tokens if proposal else {})
+        prefills = (sequence for sequence, _ in batch if not sequence.num_output_tokens)
+        self.metrics.scheduled(self._requests[sequence.request].times for sequence in prefills)
+        if not batch:
+            return False
+        submitted_at = time.perf_counter()
+        future = self.executor.submit(StepPlan(tuple(span for _, span in batch)))
+        self._in_flight.append(_SubmittedBatch(batch, proposal, future, submitted_at))
+        return True
+
+    def _propose_drafts(self) -> Proposal | None:
+        if self.speculator is None:
+            return None
         try:
-            results = self.worker.run(StepPlan(tuple(span for _, span in work)))
+            return self.speculator.propose(self.scheduler.allocate_draft_slots())
+        except RankError:
+            raise
+        except Exception:
+            # No request is harmed, because the draft layer writes only what the next step overwrites.
+            log.exception("Drafting failed, and is switched off")
+            self.speculator = None
+            return None
+
+    def _finish_batch(self, submitted: _SubmittedBatch) -> None:
+        batch = submitted.batch
+        try:
+            results = submitted.future.result()
         except RankError:
             raise
         except Exception as error:
-            # Their state may be half advanced. Requests outside the step, and the cache, are unharmed.
+            # The batch's state may be half advanced. Other requests, and the prefix cache, are unharmed.
             log.exception("A step failed")
             # The error's own text stays in the log, since it may quote a path or another caller's tokens.
-            failure = EngineOutput(
-                finish_reason="error", error=f"the step failed with {type(error).__name__}; see the log"
-            )
-            for sequence, _ in work:
-                self._report(sequence.request, failure)
-            return True
-        seconds = time.perf_counter() - started
-        self.scheduler.replay.observe(len(work) * all(len(span.tokens) == 1 for _, span in work), seconds)
-        if (rows := sum(len(span.tokens) for _, span in work if not span.drafts)) >= len(work) + TIMED_ROWS:
-            self.token_seconds += (seconds / rows - self.token_seconds) / PACE_STEPS
-        if self.speculator:
-            self.speculator.observe(work, results, seconds)
-        for (sequence, span), result in zip(work, results, strict=True):
-            self.scheduler.update_cache(sequence, span)
-            if span.drafts:
-                verdict = len(span.drafts), num_accepted(span, result)
-                self.metrics.verified(*verdict)
-                if self.verdicts is not None:
-                    self.verdicts.append(verdict)
-            for update in sequence.advance(span, result):
-                self._report(sequence.request, update)
-                if sequence.request not in self._live:
-                    break
-        return True
+            message = f"the step failed with {type(error).__name__}; see the log"
+            for sequence, _ in batch:
+                self._emit(sequence.request, EngineOutput(finish_reason="error", error=message))
+            return
+        # With several batches in flight, this one's own time began when the previous one came back.
+        now = time.perf_counter()
+        seconds = now - max(submitted.submitted_at, self._last_finished_at)
+        self._last_finished_at = now
+        self._record_step_time(batch, seconds)
+        if self.speculator and submitted.proposal:
+            self.speculator.observe(submitted.proposal, batch, results, seconds)
+        for (sequence, span), result in zip(batch, results, strict=True):
+            self._process_result(sequence, span, result)
 
-    def _encode(self, encoder: ImageEncoder) -> bool:
-        """A picture is encoded only when a prompt is about to reach it, so never where the prefix cache is past it."""
-        shown = (sequence for sequence in self.scheduler.running if sequence.request.images)
-        wanted = [(sequence, image) for sequence in shown for _, image in sequence.images_ahead(encoder)]
+    def _record_step_time(self, batch: ScheduledBatch, seconds: float) -> None:
+        self._last_step_seconds = seconds
+        is_plain_decode = all(len(span.tokens) == 1 for _, span in batch)
+        self.scheduler.replay_tuner.observe(len(batch) if is_plain_decode else 0, seconds)
+        if not is_plain_decode:
+            num_tokens = sum(len(span.tokens) for _, span in batch if not span.drafts)
+            if num_tokens >= len(batch) + MIN_TIMED_PREFILL_TOKENS:
+                self.token_seconds += (seconds / num_tokens - self.token_seconds) / AVERAGED_STEPS
+
+    def _process_result(self, sequence: Sequence, span: Span, result: SpanResult) -> None:
+        request = sequence.request
+        self.scheduler.update_from_output(sequence, span)
+        if self._requests[request].is_aborted:
+            self._emit(request, EngineOutput(finish_reason="abort"))
+            return
+        if span.drafts:
+            accepted = num_accepted(span, result)
+            self.metrics.verified(len(span.drafts), accepted)
+            if self._draft_results is not None:
+                self._draft_results.append((len(span.drafts), accepted))
+        for output in sequence.take_outputs(span, result):
+            self._emit(request, output)
+            if request not in self._requests:
+                break
+
+    def _encode_images(self, encoder: ImageEncoder) -> bool:
+        """An image is encoded only when a prefill is about to reach it, so never if it lies within a cache hit."""
+        lookahead = self.scheduler.config.max_num_batched_tokens
+        wanted = [
+            (sequence, placeholder.image)
+            for sequence in self.scheduler.running
+            if sequence.request.images
+            for placeholder in sequence.images_ahead(encoder, lookahead)
+        ]
         try:
             return encoder.advance([image for _, image in wanted])
         except EncodingError as error:
-            log.exception("Encoding a picture failed")
-            for request in {sequence.request for sequence, image in wanted if image.key == error.image.key}:
-                self._report(request, EngineOutput(finish_reason="error", error=str(error)), keep_in_cache=True)
+            log.exception("Encoding an image failed")
+            failure = EngineOutput(finish_reason="error", error=str(error))
+            for sequence in {sequence for sequence, image in wanted if image.key == error.image.key}:
+                if not sequence.is_in_flight:  # One in flight wants the image again, and fails then.
+                    self._emit(sequence.request, failure, keep_in_cache=True)
             return True
 
-    def _propose(self, room: Mapping[Sequence, int]) -> Mapping[Sequence, tuple[int, ...]]:
+    def _emit(self, request: Request, output: EngineOutput, keep_in_cache: bool = False) -> None:
+        """Hands an output to the request's callback. A request that fails keeps its state only with `keep_in_cache`."""
+        if output.token is not None:
+            self.metrics.token(request, output, self._requests[request].times)
+        # Blocks are freed before the last output goes out, so whoever hears of the end also sees them free.
+        if output.finish_reason:
+            self._finish_request(request, output.finish_reason, keep_in_cache or not output.error)
+        reason: FinishReason | None = None
         try:
-            return self.speculator.propose(room) if self.speculator else {}
-        except RankError:
-            raise
+            if request.on_output(output):
+                reason = "stop"
         except Exception:
-            log.exception("Drafting failed, and is switched off")  # it writes only what the step overwrites
-            self.speculator = None
-            return {}
-
-    def _report(self, request: Request, update: EngineOutput, keep_in_cache: bool = False) -> None:
-        if update.token is not None:
-            self.metrics.token(request, update, self._live[request][1])
-        # Memory is freed before the last update goes out, so whoever hears of the end also sees it free.
-        if update.finish_reason:
-            self._end(request, update.finish_reason, keep_in_cache or not update.error)
-        try:
-            reason: FinishReason | None = "stop" if request.on_output(update) else None
-        except Exception:
-            log.exception("A request's listener failed")
+            log.exception("A request's output callback failed")
             reason = "error"
-        if reason and request in self._live:
-            self._end(request, reason, keep_in_cache=True)
+        if reason and request in self._requests:
+            self._finish_request(request, reason, keep_in_cache=True)
 
-    def _end(self, request: Request, reason: FinishReason, keep_in_cache: bool) -> None:
-        sequence, timing = self._live.pop(request)
-        self.scheduler.remove(sequence, keep_in_cache)
-        self.metrics.ended(reason, timing, len(request.prompt), sequence.num_output_tokens)
+    def _finish_request(self, request: Request, reason: FinishReason, keep_in_cache: bool) -> None:
+        state = self._requests.pop(request)
+        self.scheduler.finish_request(state.sequence, keep_in_cache)
+        self.metrics.ended(reason, state.times, len(request.prompt), state.sequence.num_output_tokens)

@@ -1,4 +1,4 @@
-"""Runs an engine on its own thread, for callers on any other."""
+"""Runs an engine on its own thread, and takes work for it from any other thread."""
 
 import contextlib
 import logging
@@ -13,16 +13,17 @@ from headrace.core.errors import EngineError, RankError
 
 log = logging.getLogger(__name__)
 
-IDLE_SECONDS = 1.0
-WAITING_SECONDS = 0.1  # between steps that find nothing to do; any order ends the wait
-# A step is stuck once it has taken this long, and also this many times as long as any before it.
-STUCK_SECONDS, STUCK_FACTOR = 120.0, 4
+POLL_SECONDS = 0.1  # The pause after a step that had nothing to do. Any submitted task ends it early.
+# A step counts as stuck once it has taken STUCK_SECONDS, and also STUCK_FACTOR times as long as any step before it.
+STUCK_SECONDS = 120.0
+STUCK_FACTOR = 4
 
 Result = TypeVar("Result")
+Task = Callable[[], None]
 
 
 class Steppable(Protocol):
-    """As `Engine`."""
+    """What the thread needs of an `Engine`, whose methods document these. An encode worker has them too."""
 
     @property
     def has_requests(self) -> bool: ...
@@ -35,38 +36,36 @@ class Steppable(Protocol):
 
 
 class EngineThread:
-    """Takes orders between steps. Every request that it accepts gets a last update, whatever happens."""
+    """Runs submitted tasks between steps. Every request that it accepts gets a last output, whatever happens."""
 
     def __init__(self, engine: Steppable) -> None:
-        self._engine = engine
-        self.after_work: Callable[[], None] = lambda: None  # on this thread, after each step and each run of orders
-        self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None stops the loop
-        self._accepting = threading.Lock()
         self.alive = True
         self.failure: RankError | None = None
-        self._step_began: float | None = None
+        self._engine = engine
+        self._tasks: SimpleQueue[Task | None] = SimpleQueue()  # None stops the loop.
+        self._after_work: list[Task] = []
+        self._submitting = threading.Lock()
+        self._step_started_at: float | None = None
         self._longest_step = 0.0
         self._thread = threading.Thread(target=self._run, name="headrace-engine", daemon=True)
         self._thread.start()
 
     @property
     def is_stuck(self) -> bool:
-        began, patience = self._step_began, max(STUCK_SECONDS, STUCK_FACTOR * self._longest_step)
-        return began is not None and time.monotonic() - began > patience
+        started_at = self._step_started_at
+        if started_at is None:
+            return False
+        return time.monotonic() - started_at > max(STUCK_SECONDS, STUCK_FACTOR * self._longest_step)
 
-    @property
-    def _last_words(self) -> str:
-        return "the engine has stopped" + f": {self.failure}" * bool(self.failure)
-
-    def submit(self, order: Callable[[], None]) -> None:
-        """Its failure stops the engine."""
-        with self._accepting:
+    def submit(self, task: Task) -> None:
+        """Queues a task for the engine's thread. If the task raises an exception, the engine stops."""
+        with self._submitting:
             if not self.alive:
-                raise EngineError(self._last_words)
-            self._orders.put(order)
+                raise EngineError(self._stop_message)
+            self._tasks.put(task)
 
     def between_steps(self, work: Callable[[], Result]) -> Future[Result]:
-        """Runs something on the engine's thread. Its failure is the caller's, and does not stop the engine."""
+        """Runs a function on the engine's thread. An exception goes to the future, and does not stop the engine."""
         future: Future[Result] = Future()
 
         def run() -> None:
@@ -78,56 +77,71 @@ class EngineThread:
         self.submit(run)
         return future
 
+    def call_after_work(self, callback: Task) -> None:
+        """From now on, calls this on the engine's thread after each step, and whenever the task queue runs empty."""
+        self._after_work.append(callback)
+
     def fail(self, cause: str) -> None:
-        """For ranks that fail while the engine is not looking."""
+        """Stops the engine because a rank has failed. The engine would otherwise notice only at its next step."""
         self.failure = self.failure or RankError(cause)
-        self._orders.put(None)
+        self._tasks.put(None)
 
     def close(self) -> None:
-        self._orders.put(None)
+        self._tasks.put(None)
         if threading.current_thread() is not self._thread:
             while self._thread.is_alive() and not self.is_stuck:
                 self._thread.join(1)
 
+    @property
+    def _stop_message(self) -> str:
+        if self.failure:
+            return f"the engine has stopped: {self.failure}"
+        return "the engine has stopped"
+
     def _run(self) -> None:
-        healthy = False
+        is_healthy = False
         try:
             self._serve()
-            healthy = not self.failure
+            is_healthy = not self.failure
         except RankError as error:
             self.failure = error
         except Exception:
             log.exception("The engine failed")
-        with self._accepting:
+        with self._submitting:
             self.alive = False
-        while not self._orders.empty():
-            if order := self._orders.get():
-                order()
-        self._engine.stop(self._last_words, keep_in_cache=healthy)
+        # The tasks that are still queued may add requests, which must get their error too.
+        while not self._tasks.empty():
+            task = self._tasks.get()
+            if task:
+                task()
+        self._engine.stop(self._stop_message, keep_in_cache=is_healthy)
         with contextlib.suppress(RankError):
-            while healthy and self._engine.tidy():
+            while is_healthy and self._engine.tidy():  # This writes what the disk cache still lacks.
                 pass
 
     def _serve(self) -> None:
-        patience: float | None = None  # how long to wait for an order before tidying; None if all is tidy
         while True:
-            if self._engine.has_requests and self._orders.empty() and self._step():
+            if self._tasks.empty() and (self._step() if self._engine.has_requests else self._engine.tidy()):
                 continue
             try:
-                order = self._orders.get(timeout=WAITING_SECONDS if self._engine.has_requests else patience)
+                task = self._tasks.get(timeout=POLL_SECONDS if self._engine.has_requests else None)
             except Empty:
-                patience = patience if self._engine.has_requests else 0 if self._engine.tidy() else None
                 continue
-            if order is None:
+            if task is None:
                 return
-            order()
-            patience = IDLE_SECONDS
-            if self._orders.empty():
-                self.after_work()
+            task()
+            if self._tasks.empty():
+                self._run_callbacks()
 
     def _step(self) -> bool:
-        self._step_began = began = time.monotonic()
+        started_at = time.monotonic()
+        self._step_started_at = started_at
         has_worked = self._engine.step()
-        self._step_began, self._longest_step = None, max(self._longest_step, time.monotonic() - began)
-        self.after_work()
+        self._step_started_at = None
+        self._longest_step = max(self._longest_step, time.monotonic() - started_at)
+        self._run_callbacks()
         return has_worked
+
+    def _run_callbacks(self) -> None:
+        for callback in self._after_work:
+            callback()

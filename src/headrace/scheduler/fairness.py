@@ -38,7 +38,7 @@ class Shares:
             usage.prompts.add(id(sequence.request.prompt))
 
     def after_admitting(self, sequence: Sequence) -> float:
-        """The share that its call would have."""
+        """The share that the sequence's call would have if the sequence were admitted."""
         usage = self._calls.get(sequence.call, _Usage())
         return self._share(len(usage.sequences) + 1, self._blocks_with(usage, sequence))
 
@@ -57,7 +57,7 @@ class Shares:
         return (sequence for _, sequence in entries)
 
     def oldest_of_each_call(self) -> list[Sequence]:
-        """Oldest first."""
+        """The one sequence of each call that `victims` leaves out, oldest first."""
         return [usage.sequences[0] for usage in self._calls.values()]
 
     def _share(self, sequences: int, blocks: int) -> float:

@@ -1,43 +1,53 @@
-"""Whether plain decoding uses ReplaySSM, which trades writing the recurrent state for replaying its updates.
+"""Decides whether plain decoding uses ReplaySSM, which replays the last few state updates instead of writing the state.
 
-That wins where many cores share the memory's bandwidth and loses where each has plenty, so it is measured on real
-steps. Either way gives the same bits. Drafts always use the rings.
+Replaying wins where many cores share the memory's bandwidth, and loses where each core has plenty. So both ways are
+timed on real steps. They give the same bits. Draft tokens always go through the replay buffers.
 """
 
 from collections import defaultdict
 
 from headrace.core.state import REPLAY_BUFFER_TOKENS
 
-BLOCK_STEPS = 2 * (REPLAY_BUFFER_TOKENS + 1)  # two whole turns of the ring
-BLOCKS_A_TRIAL = 8  # the last of which tries the other way
-MEMORY = 24  # trials
-SWITCH_AT = 0.75  # the share of trials that replaying must win
+STEPS_PER_ROUND = 2 * (REPLAY_BUFFER_TOKENS + 1)  # The replay buffer fills and is committed twice in a round.
+ROUNDS_PER_TRIAL = 8  # The last round of each trial tries the way that is not in use.
+AVERAGED_TRIALS = 24
+MIN_WIN_RATE = 0.75  # Replaying is adopted once it wins this share of recent trials.
 
 
 class ReplayTuner:
-    """Starts without replaying. Each rough number of streams has its own record."""
+    """Starts without replaying. Batch sizes are grouped by powers of two, and each group is decided separately."""
 
     def __init__(self) -> None:
-        self._wins: dict[int, float] = defaultdict(lambda: 0.5)
-        self._steps = 0
-        self._block: list[tuple[int, float]] = []  # the streams and seconds of each step
-        self._before: list[tuple[int, float]] = []
+        self._win_rates: dict[int, float] = defaultdict(lambda: 0.5)
+        self._num_steps = 0
+        self._round: list[tuple[int, float]] = []  # The batch size and the seconds of each step in this round.
+        self._previous_round: list[tuple[int, float]] = []
 
-    def tokens(self, streams: int) -> int:
-        """How many may wait in the rings."""
-        return REPLAY_BUFFER_TOKENS if (self._wins[streams.bit_length()] > SWITCH_AT) != self._is_trial else 0
+    def max_replay_tokens(self, batch_size: int) -> int:
+        """How many decoded tokens may wait in the replay buffers in the next step."""
+        replays = self._win_rates[batch_size.bit_length()] > MIN_WIN_RATE
+        if self._is_trial_round:
+            replays = not replays
+        return REPLAY_BUFFER_TOKENS if replays else 0
 
-    def observe(self, streams: int, seconds: float) -> None:
-        """Takes each step's time. `streams` is 0 for a step that did anything but decode one token each."""
-        self._block.append((streams, seconds))
-        if len(self._block) == BLOCK_STEPS:
-            if self._is_trial and streams and all(count == streams for count, _ in self._before + self._block):
-                trial_won = sum(time for _, time in self._block) < sum(time for _, time in self._before)
-                replay_won, size = trial_won == (self.tokens(streams) > 0), streams.bit_length()
-                self._wins[size] += (replay_won - self._wins[size]) / MEMORY
-            self._before, self._block = self._block, []
-        self._steps += 1
+    def observe(self, batch_size: int, seconds: float) -> None:
+        """Records a step's time. `batch_size` is 0 for a step that did anything but decode one token a sequence."""
+        self._round.append((batch_size, seconds))
+        if len(self._round) == STEPS_PER_ROUND:
+            is_comparable = batch_size > 0 and all(size == batch_size for size, _ in self._previous_round + self._round)
+            if self._is_trial_round and is_comparable:
+                self._score_trial(batch_size)
+            self._previous_round = self._round
+            self._round = []
+        self._num_steps += 1
+
+    def _score_trial(self, batch_size: int) -> None:
+        was_faster = sum(seconds for _, seconds in self._round) < sum(seconds for _, seconds in self._previous_round)
+        tried_replaying = self.max_replay_tokens(batch_size) > 0
+        replay_score = 1.0 if was_faster == tried_replaying else 0.0
+        group = batch_size.bit_length()
+        self._win_rates[group] += (replay_score - self._win_rates[group]) / AVERAGED_TRIALS
 
     @property
-    def _is_trial(self) -> bool:
-        return self._steps // BLOCK_STEPS % BLOCKS_A_TRIAL == BLOCKS_A_TRIAL - 1
+    def _is_trial_round(self) -> bool:
+        return self._num_steps // STEPS_PER_ROUND % ROUNDS_PER_TRIAL == ROUNDS_PER_TRIAL - 1

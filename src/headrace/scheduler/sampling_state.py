@@ -1,4 +1,4 @@
-"""What a request's sampling parameters come to at each position."""
+"""Turns a request's sampling parameters and its output so far into the sampling metadata of its next token."""
 
 import math
 import time
@@ -13,9 +13,9 @@ from headrace.core.plan import SamplingMetadata, SharedOffsets
 from headrace.core.request import Request
 from headrace.core.tokens import Tokens
 
-MAX_COPIED_OFFSETS = 256  # A request with more than these shares one table among its draws.
-MAX_DRAFT_SECONDS = 0.025  # Once one sequence's draws have cost this much in a step, its other drafts are dropped.
-# These two are estimates, so that no clock affects how requests without a guide are scheduled.
+MAX_COPIED_OFFSETS = 256  # A request with more logit offsets than this shares one table of them among its tokens.
+MAX_DRAFT_SECONDS = 0.025  # Once a sequence's metadata has cost this much in a step, its other drafts are dropped.
+# These two are estimates, so that no clock affects how requests without a grammar are scheduled.
 SECONDS_PER_EDIT = 8e-9  # To tabulate one change to a logit, and to apply it.
 SECONDS_PER_PENALTY = 6e-7  # To work out the presence and frequency penalties of one token.
 
@@ -31,21 +31,21 @@ class SamplingState:
         self._bias_without_stops = self._bias
         if request.params.min_tokens:
             self._bias_without_stops = _FixedOffsets.of(request.params.logit_bias, request.stop_tokens)
-        self._replied: Counter[int] = Counter()
-        self._length = 0  # of the reply
-        self.seconds = 0.0  # What its draws have cost so far, here and in the worker.
+        self._output_counts: Counter[int] = Counter()
+        self._num_output_tokens = 0  # The number of output tokens.
+        self.seconds = 0.0  # What its sampling has cost so far, here and in the model runner.
         self.runs_alone = False  # Whether its call's grammar matchers are too large for the choices to run together.
 
     def append(self, token: int) -> None:
         if self._is_new(token):
             self._new_tokens.append(token)
-        self._replied[token] += 1
-        self._length += 1
+        self._output_counts[token] += 1
+        self._num_output_tokens += 1
         if self._request.grammar_matcher:
             self._request.grammar_matcher.note(token)
 
     def prepare(self, drafts: Sequence[int] = ()) -> bool:
-        """Whether `draw` can be called without waiting for a grammar's mask."""
+        """Whether `metadata` can be called without waiting for a grammar's mask."""
         if not self._request.grammar_matcher:
             return True
         start = time.perf_counter()
@@ -54,22 +54,22 @@ class SamplingState:
         return is_ready
 
     def metadata_with_drafts(self, drafts: Sequence[int]) -> tuple[SamplingMetadata, ...]:
-        """For the next token, and for the token after each of the first drafts: as many as are cheap to make."""
+        """The metadata for the next token, and for the token after each draft, for as many as are cheap to make."""
         limit = self.seconds + MAX_DRAFT_SECONDS
-        draws = [self.metadata()]
+        metadata = [self.metadata()]
         for count in range(1, len(drafts) + 1):
             if self.seconds > limit or not self.prepare(drafts[:count]):
                 break
-            draws.append(self.metadata(drafts[:count]))
-        return tuple(draws)
+            metadata.append(self.metadata(drafts[:count]))
+        return tuple(metadata)
 
     def metadata(self, drafts: Sequence[int] = ()) -> SamplingMetadata:
-        """For the next token, supposing that the reply first goes on with `drafts`."""
+        """The metadata for the next token, supposing that the output first goes on with `drafts`."""
         params = self._params
-        length = self._length + len(drafts)
+        length = self._num_output_tokens + len(drafts)
         allowed = self._request.grammar_matcher.allowed(drafts) if self._request.grammar_matcher else b""
-        forbids_stops = length < params.min_tokens and not allowed  # A grammar may leave nothing but the end.
-        draw = SamplingMetadata(
+        forbids_stops = length < params.min_tokens and not allowed  # A grammar may allow only the end token.
+        metadata = SamplingMetadata(
             seed=self._request.seed,
             position=len(self._request.prompt) + length,
             temperature=1.0 if params.temperature is None else params.temperature,
@@ -82,11 +82,11 @@ class SamplingState:
             logprobs=params.logprobs,
             allowed=allowed,
         )
-        self.seconds += draw.num_edits * SECONDS_PER_EDIT
-        return draw
+        self.seconds += metadata.num_edits * SECONDS_PER_EDIT
+        return metadata
 
     def _is_new(self, token: int) -> bool:
-        return self._prompt is not None and token not in self._replied and token not in self._prompt
+        return self._prompt is not None and token not in self._output_counts and token not in self._prompt
 
     def _penalised(self, drafts: Sequence[int]) -> bytes:
         if self._prompt is None:
@@ -98,7 +98,7 @@ class SamplingState:
         params = self._params
         own = {}
         if params.presence_penalty or params.frequency_penalty:
-            counts = self._replied + Counter(drafts) if drafts else self._replied
+            counts = self._output_counts + Counter(drafts) if drafts else self._output_counts
             self.seconds += len(counts) * SECONDS_PER_PENALTY
             for token, count in counts.items():
                 if token not in fixed.forbidden:

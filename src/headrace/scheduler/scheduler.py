@@ -1,43 +1,50 @@
-"""Admission, preemption and the step's token budget."""
+"""Continuous batching: admission, preemption, and the token budget of each step."""
 
 from bisect import insort
 from collections import Counter
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 from itertools import chain, islice
 from operator import attrgetter
+from typing import NamedTuple
 
 from headrace.cache import policy
 from headrace.cache.kv_cache_manager import BlockTable, KVCacheManager
 from headrace.cache.radix_tree import PrefixMatch
 from headrace.core.load import CallQueue, SchedulerStats
-from headrace.core.plan import MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS, MAX_SNAPSHOTS_PER_SPAN, SnapshotSave, Span
+from headrace.core.plan import MAX_SNAPSHOTS_PER_SPAN, SnapshotSave, Span
 from headrace.core.state import MAX_UNCOMMITTED_TOKENS
-from headrace.core.tokens import common_prefix_length
+from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.fairness import FairQueue, Shares
+from headrace.scheduler.kv_connector import KVConnector
+from headrace.scheduler.prefix_sharing import is_waiting_for_prefix, wait_for_shared_prefix
 from headrace.scheduler.replay import ReplayTuner
 from headrace.scheduler.sampling_budget import within_sampling_budget
-from headrace.scheduler.sequence import Sequence
+from headrace.scheduler.sequence import RequestStatus, Sequence
 
-# Given how many drafts each stream has room for, returns the drafts to verify.
-Propose = Callable[[Mapping[Sequence, int]], Mapping[Sequence, tuple[int, ...]]]
-
-MAX_DRAFT_TOKENS = 15  # for a model with only pages; slots can take back TENTATIVE_TOKENS
-# The most waiting sequences, and tokens of theirs, that one step looks up in the cache. Streams wait meanwhile.
+MAX_DRAFT_TOKENS = 15  # For a model without recurrent state. A state slot can take back MAX_UNCOMMITTED_TOKENS.
+# One step looks up at most this many waiting sequences, and tokens of theirs, because decoding waits meanwhile.
 MAX_LOOKUPS = 32
 MAX_LOOKUP_TOKENS = 1 << 20
-# For this many steps, the head of the queue spares live conversations in the cache, and those who have passed it.
+# For this many steps, the head of the queue evicts no active conversation and preempts no sequence that has passed it.
 PATIENCE_STEPS = 256
 
+ScheduledBatch = list[tuple[Sequence, Span]]
 
-@dataclass(frozen=True)
-class SchedulerConfig:
-    max_num_batched_tokens: int = MAX_NUM_BATCHED_TOKENS
-    # Prompt tokens in a step that also decodes. This bounds the gap between a stream's tokens.
-    max_prefill_tokens_beside_decode: int = 128
-    max_num_seqs: int = MAX_NUM_SEQS
-    # Decoded tokens that may wait in the rings before the state is written. None goes by measurement.
-    replay_tokens: int | None = None
+
+class _Admission(Enum):
+    """The result of one attempt to admit a sequence."""
+
+    DONE = auto()  # It has started, or waits for a prefix that a running sequence is computing.
+    BLOCKED = auto()  # It cannot start yet. Sequences of other calls may pass it.
+    SOON = auto()  # Its blocks are about to become free, so no other sequence may take them.
+
+
+class _CacheHit(NamedTuple):
+    local: PrefixMatch
+    connector: KVConnector | None = None  # This has a longer prefix than the prefix cache, if it is set.
+    num_external_tokens: int = 0
 
 
 @dataclass
@@ -54,16 +61,33 @@ class _LookupBudget:
 
 
 class Scheduler:
-    """Shares places and memory fairly between calls. The oldest sequence is never preempted, so it always finishes."""
+    """Shares running places and blocks fairly between calls. The oldest sequence is never preempted, so it finishes.
 
-    def __init__(self, cache: KVCacheManager, limits: SchedulerConfig) -> None:
-        self.cache, self.config = cache, limits
-        self.running: list[Sequence] = []  # oldest first, as is the next
-        self.waiting: list[Sequence] = []
-        self.preemptions = self._arrivals = 0
-        self.replay = ReplayTuner()
-        self.encoded: Container[bytes] = ()  # the pictures whose embeddings the worker has
-        self._releases = 0  # How often a sequence has given up its memory.
+    Each step calls `admit`, then `allocate_draft_slots` if it speculates, and then `schedule`. A batch's sequences are
+    left out of later batches until `update_from_output` has been called for them.
+    """
+
+    def __init__(
+        self,
+        cache: KVCacheManager,
+        config: SchedulerConfig,
+        connectors: Iterable[KVConnector] = (),
+        encoded_images: Container[bytes] = (),
+    ) -> None:
+        """`encoded_images` holds the keys of the images whose embeddings the model runner has."""
+        self.cache = cache
+        self.config = config
+        self.connectors = list(connectors)
+        self.running: list[Sequence] = []  # The sequences that hold blocks, oldest first.
+        self.waiting: list[Sequence] = []  # Oldest first.
+        self.preemptions = 0
+        self.replay_tuner = ReplayTuner()
+        self._encoded_images = encoded_images
+        self._num_arrivals = 0
+        self._num_finished_loads = 0
+        self._without_slots: set[Sequence] = set()  # These sit out this step, because their next block is not free yet.
+        self._is_draining = False  # Whether a preemption waits for the batches in flight to come back.
+        self._admission_paused_at: int | None = None  # No sequence is admitted while `_memory_version` equals this.
 
     @property
     def reuses(self) -> bool:
@@ -76,305 +100,376 @@ class Scheduler:
             prompt = id(sequence.request.prompt)
             if prompt not in counted_prompts:
                 backlog += sequence.backlog
-            if (
-                self.cache.enable_prefix_caching and sequence.request.params.prompt_logprobs is None
-            ):  # Its choices compute it once.
+            # The choices for one prompt compute it once, unless each needs its log-probabilities.
+            if self.cache.enable_prefix_caching and sequence.request.params.prompt_logprobs is None:
                 counted_prompts.add(prompt)
         return SchedulerStats(
-            len(self.running), len(self.waiting), backlog, self.cache.num_used_blocks, self.cache.num_blocks
+            running=len(self.running),
+            waiting=len(self.waiting),
+            backlog=backlog,
+            used_blocks=self.cache.num_used_blocks,
+            blocks=self.cache.num_blocks,
         )
 
     def queue(self) -> CallQueue:
-        """What is ahead of a new call. That takes turns with the others, so each of them counts as one sequence."""
+        """The work ahead of a new call. Calls take turns, so each of the others counts as one sequence."""
         backlogs: dict[Hashable, int] = {}
         for sequence in self.running + self.waiting:
             if not backlogs.get(sequence.call):
                 backlogs[sequence.call] = sequence.backlog
-        return CallQueue(len({sequence.call for sequence in self.waiting}), sum(backlogs.values()))
+        return CallQueue(waiting=len({sequence.call for sequence in self.waiting}), backlog=sum(backlogs.values()))
 
-    def add(self, sequence: Sequence) -> None:
-        sequence.arrival = self._arrivals = self._arrivals + 1
+    def add_request(self, sequence: Sequence) -> None:
+        self._num_arrivals += 1
+        sequence.arrival = self._num_arrivals
         if sequence.request.images:
             others = chain(reversed(self.waiting), self.running)
-            if sibling := next(filter(sequence.shares_prompt_with, others), None):
-                sequence.prompt_keys = sibling.prompt_keys
+            sibling = next(filter(sequence.shares_prompt_with, others), None)
+            if sibling:
+                sequence.prompt_keys = sibling.prompt_keys  # They would otherwise each hold a copy of the prompt.
         self.waiting.append(sequence)
 
-    def remove(self, sequence: Sequence, keep_in_cache: bool = True) -> None:
-        """Unless its state is in doubt, what it computed stays in the cache."""
-        if not (block_table := sequence.block_table):
+    def finish_request(self, sequence: Sequence, keep_in_cache: bool = True) -> None:
+        """`keep_in_cache` is False after a failure, which may have left the sequence's state half written."""
+        if sequence.block_table:
+            self._free(sequence, keep_in_cache)
+        else:
             self.waiting.remove(sequence)
-            return
+        sequence.status = RequestStatus.FINISHED
+
+    def admit(self) -> None:
+        """Gives running sequences the blocks for their next step, and then starts as many waiting ones as fit."""
+        self._is_draining = False
+        self._finish_loads()
+        self._append_slots()
+        if self.waiting and not self._without_slots and self._admission_paused_at != self._memory_version:
+            self._admit_waiting()
+
+    def allocate_draft_slots(self) -> dict[Sequence, int]:
+        """Returns how many draft tokens each decoding sequence may have in this step, and gives it blocks for them.
+
+        Drafts preempt nobody, never pass `max_tokens`, and leave half of the token budget to prefills.
+        """
+        decoding = [sequence for sequence in self._schedulable() if sequence.is_decoding]
+        if not decoding:
+            return {}
+        limit = MAX_UNCOMMITTED_TOKENS if self.cache.layout.slot_blocks else MAX_DRAFT_TOKENS
+        limit = min(limit, self.config.max_num_batched_tokens // (2 * len(decoding)) - 1)
+        slots = {}
+        for sequence in decoding:
+            assert sequence.block_table
+            count = min(limit, sequence.request.max_tokens - sequence.num_output_tokens - 1)
+            if count <= 0 or not self.cache.append_slots(sequence.block_table, len(sequence.tokens) + count):
+                count = 0
+            slots[sequence] = count
+        return slots
+
+    def schedule(self, draft_tokens: Mapping[Sequence, tuple[int, ...]]) -> ScheduledBatch:
+        """The next batch. Every decoding sequence gets its token, and chunked prefills share the rest of the budget."""
+        decoding: list[Sequence] = []
+        prefilling: list[Sequence] = []
+        for sequence in self._schedulable():
+            (decoding if sequence.is_decoding else prefilling).append(sequence)
+        replay_tokens = self.config.replay_tokens
+        if replay_tokens is None:
+            replay_tokens = self.replay_tuner.max_replay_tokens(len(decoding))
+
+        batch = []
+        token_budget = self.config.max_num_batched_tokens
+        for sequence in within_sampling_budget(decoding):
+            span = sequence.decode_span(draft_tokens.get(sequence, ()), replay_tokens)
+            batch.append((sequence, span))
+            token_budget -= len(span.tokens)
+        if decoding:
+            token_budget = min(token_budget, self.config.max_prefill_tokens_beside_decode)
+        if prefilling:
+            batch += self._schedule_prefills(prefilling, token_budget)
+        for sequence, _ in batch:
+            sequence.is_in_flight = True
+        return batch
+
+    def update_from_output(self, sequence: Sequence, span: Span) -> None:
+        """Counts a span that has run, and gives the prefix cache its snapshots and the pages that are now full."""
+        assert sequence.block_table
+        sequence.is_in_flight = False
+        for position, reserved in sequence.snapshot_reservations.items():
+            probability = sequence.snapshot_positions[position]
+            self.cache.add_snapshot(sequence.block_table, sequence.keys, position, reserved, probability)
+        sequence.snapshot_reservations = {}
+        sequence.mark_computed(span)
+        self.cache.cache_full_pages(sequence.block_table, sequence.keys, sequence.num_computed_tokens)
+
+    @property
+    def _memory_version(self) -> int:
+        """This changes whenever a sequence that could not be admitted may have become admissible."""
+        return self.cache.num_releases + self._num_finished_loads
+
+    def _schedulable(self) -> list[Sequence]:
+        if self._is_draining:
+            return []
+        return [
+            sequence
+            for sequence in self.running
+            if sequence.status is RequestStatus.RUNNING
+            and not sequence.is_in_flight
+            and sequence not in self._without_slots
+        ]
+
+    def _schedule_prefills(self, sequences: list[Sequence], token_budget: int) -> Iterator[tuple[Sequence, Span]]:
+        lookahead = self.config.max_num_batched_tokens
+        wanted = {sequence: sequence.num_schedulable_tokens(self._encoded_images, lookahead) for sequence in sequences}
+        chunk_sizes = _divide_token_budget(wanted, token_budget)
+        for sequence in within_sampling_budget([sequence for sequence in sequences if chunk_sizes[sequence]]):
+            num_tokens = chunk_sizes[sequence]
+            yield sequence, sequence.prefill_span(num_tokens, self._reserve_snapshots(sequence, num_tokens))
+
+    def _reserve_snapshots(self, sequence: Sequence, num_tokens: int) -> tuple[SnapshotSave, ...]:
+        """Takes blocks for the snapshots that fall within the sequence's next chunk, the most valuable first."""
+        start = sequence.num_computed_tokens
+        positions = sequence.snapshot_positions
+        savings = {at: policy.saving(at, positions) for at in positions if start < at <= start + num_tokens}
+        reservations = {}
+        for position in sorted(savings, key=savings.__getitem__, reverse=True)[:MAX_SNAPSHOTS_PER_SPAN]:
+            reserved = self.cache.reserve_snapshot(savings[position])
+            if reserved:
+                reservations[position] = reserved
+        sequence.snapshot_reservations = dict(sorted(reservations.items()))
+        # The last reserved block is for a copy of the unfinished page, which the cache makes after the step.
+        return tuple(SnapshotSave(at, reserved[:-1]) for at, reserved in sequence.snapshot_reservations.items())
+
+    # Freeing and preemption.
+
+    def _free(self, sequence: Sequence, keep_in_cache: bool) -> None:
+        assert sequence.block_table
         self.running.remove(sequence)
         for reserved in sequence.snapshot_reservations.values():
             self.cache.cancel_snapshot(reserved)
-        kept = sequence.num_computed_tokens * (
-            keep_in_cache and not sequence.awaits_remote_kv and not sequence.request.kv_transfer_params.is_cache_only
-        )
-        self.cache.free(block_table, sequence.keys, kept, sequence.num_computed_tokens - sequence.num_committed_tokens)
+        if keep_in_cache and sequence.status is RequestStatus.RUNNING:
+            num_pending = sequence.num_computed_tokens - sequence.num_committed_tokens
+            self.cache.free_into_cache(sequence.block_table, sequence.keys, sequence.num_computed_tokens, num_pending)
+        else:
+            self.cache.free(sequence.block_table)
         sequence.block_table = None
         sequence.snapshot_reservations = {}
-        self._releases += 1
+        sequence.num_external_tokens = 0
+        sequence.is_in_flight = False
 
-    def schedule(self, propose: Propose | None = None) -> list[tuple[Sequence, Span]]:
-        self._make_room()
-        self._admit()
-        streams = [sequence for sequence in self.running if sequence.is_decoding]
-        drafts = propose({stream: self._room_for_drafts(stream, len(streams)) for stream in streams}) if propose else {}
-        replay = self.replay.tokens(len(streams)) if self.config.replay_tokens is None else self.config.replay_tokens
-        work = [
-            (stream, stream.decode_span(drafts.get(stream, ()), replay)) for stream in within_sampling_budget(streams)
-        ]
-        budget = self.config.max_num_batched_tokens - sum(len(span.tokens) for _, span in work)
-        if streams:
-            budget = min(budget, self.config.max_prefill_tokens_beside_decode)
-        counts = _share_out({seq: seq.ready(self.encoded) for seq in self.running if not seq.is_decoding}, budget)
-        for sequence in within_sampling_budget([sequence for sequence, count in counts.items() if count]):
-            count = counts[sequence]
-            work.append((sequence, sequence.prefill_span(count, self._saves(sequence, count))))
-        return work
-
-    def update_cache(self, sequence: Sequence, span: Span) -> None:
-        """Gives the cache the checkpoints that a span saved, and the pages that were full before its drafts."""
-        assert sequence.block_table
-        for position, reserved in sequence.snapshot_reservations.items():
-            self.cache.add_snapshot(
-                sequence.block_table, sequence.keys, position, reserved, sequence.snapshot_positions[position]
-            )
-        sequence.snapshot_reservations = {}
-        self.cache.cache_full_pages(sequence.block_table, sequence.keys, min(span.end, len(sequence.tokens)))
-
-    @property
-    def _max_num_seqs(self) -> int:
-        return min(self.config.max_num_seqs, self.config.max_num_batched_tokens)
+    def _requeue(self, sequence: Sequence) -> None:
+        self._free(sequence, keep_in_cache=True)
+        sequence.status = RequestStatus.PREEMPTED
+        insort(self.waiting, sequence, key=attrgetter("arrival"))
 
     def _preempt(self, sequence: Sequence) -> None:
-        self.remove(sequence)
-        insort(self.waiting, sequence, key=attrgetter("arrival"))
+        """Its state goes to the prefix cache, so it resumes from whatever of that has not been evicted by then."""
+        self._requeue(sequence)
         self.preemptions += 1
 
-    def _make_room(self) -> None:
-        """Gives each running sequence room for all its tokens, at the cost of the largest call or else the youngest."""
+    def _must_drain(self) -> bool:
+        """A sequence in flight cannot be preempted. So when a preemption is due, all batches must first come back."""
+        self._is_draining = any(sequence.is_in_flight for sequence in self.running)
+        return self._is_draining
+
+    def _append_slots(self) -> None:
+        """Gives each running sequence room for all its tokens, by preempting the largest call or else the youngest."""
+        self._without_slots.clear()
         victims: Iterator[Sequence] | None = None
         for sequence in list(self.running):
             while sequence.block_table and not self.cache.append_slots(
                 sequence.block_table, sequence.num_target_tokens
             ):
+                if any(connector.release_blocks() for connector in self.connectors):
+                    continue
+                if self.cache.unsaved_snapshots or self._must_drain():
+                    self._without_slots.add(sequence)
+                    break
                 if victims is None:
-                    shares = Shares(self.running, self.cache, self._max_num_seqs)
+                    shares = Shares(self.running, self.cache, self.config.max_running)
                     victims = chain(shares.victims(), reversed(shares.oldest_of_each_call()))
                 self._preempt(next(victims))
 
-    def _admit(self) -> None:
-        """A sequence that finds no room holds up only its own call. It is tried again once memory has been released."""
-        if not self.waiting:
-            return
+    # Admission.
+
+    def _finish_loads(self) -> None:
+        for connector in self.connectors:
+            for sequence, block_table, has_succeeded in connector.get_finished():
+                self._num_finished_loads += 1
+                if sequence.block_table is not block_table:
+                    continue  # It was aborted or preempted meanwhile.
+                if has_succeeded:
+                    self._set_running(sequence, sequence.num_external_tokens)
+                else:
+                    self._requeue(sequence)
+
+    def _admit_waiting(self) -> None:
+        """A sequence that finds no room holds up only its own call. It is tried again once blocks have been freed."""
         num_running = Counter(sequence.call for sequence in self.running)
-        if len(num_running) >= self._max_num_seqs:
+        if len(num_running) >= self.config.max_running:
             return  # Every place is taken, and no call has more than one.
-        queue = FairQueue((sequence for sequence in self.waiting if not _still_waits(sequence)), num_running)
+        queue = FairQueue((sequence for sequence in self.waiting if not is_waiting_for_prefix(sequence)), num_running)
         # Separate budgets keep huge prompts that are tried again and again from delaying a newcomer's first try.
         first_tries = _LookupBudget()
         retries = _LookupBudget()
         is_head = True  # No sequence before this one has been left waiting.
         for sequence in queue:
-            if _still_waits(sequence):
+            if is_waiting_for_prefix(sequence):
                 continue
             if is_head and sequence.blocked_at is not None:
-                sequence.steps_blocked += 1
-            is_overdue = is_head and sequence.steps_blocked >= PATIENCE_STEPS
-            has_news = sequence.blocked_at != self._releases or (is_head and sequence.steps_blocked == PATIENCE_STEPS)
+                sequence.num_steps_blocked += 1
+            is_overdue = is_head and sequence.num_steps_blocked >= PATIENCE_STEPS
+            is_newly_overdue = is_head and sequence.num_steps_blocked == PATIENCE_STEPS
+            is_worth_trying = sequence.blocked_at != self._memory_version or is_newly_overdue
             budget = first_tries if sequence.blocked_at is None else retries
-            if has_news and budget.spend_on(sequence):
-                if self._try_to_start(sequence, num_running, is_overdue):
+            if is_worth_trying and budget.spend_on(sequence):
+                admission = self._try_to_admit(sequence, num_running, is_overdue)
+                if admission is _Admission.DONE:
                     continue
-                sequence.blocked_at = self._releases
-            elif has_news and is_overdue:
-                sequence.steps_blocked = PATIENCE_STEPS - 1  # Its turn comes in the next step.
+                if admission is _Admission.SOON:
+                    sequence.blocked_at = None
+                    return
+                sequence.blocked_at = self._memory_version
+            elif is_worth_trying and is_overdue:
+                sequence.num_steps_blocked = PATIENCE_STEPS - 1  # It is newly overdue again in the next step.
             is_head = False
             queue.skip_call(sequence)
 
-    def _try_to_start(self, sequence: Sequence, num_running: Counter[Hashable], is_overdue: bool) -> bool:
-        """False if there is no room. Otherwise it has started, or waits for another that computes its opening.
-
-        A prompt takes all its pages at once, so that two long ones cannot starve each other half-way.
-        """
-        has_place = len(self.running) < self._max_num_seqs
+    def _try_to_admit(self, sequence: Sequence, num_running: Counter[Hashable], is_overdue: bool) -> _Admission:
+        """A prompt takes all its pages at once, so that two long ones cannot starve each other half-way."""
+        has_place = len(self.running) < self.config.max_running
         if not has_place and not self._victims_for(sequence, num_running, is_overdue):
-            return False
-        match, takes_state = self._find(sequence)
-        may_follow = (
-            self.cache.enable_prefix_caching
-            and not takes_state
-            and not sequence.request.kv_transfer_params.is_cache_only
-        )
-        if may_follow and self._follows_another(sequence, match.num_tokens):
-            return True
+            return _Admission.BLOCKED
+        hit = self._look_up(sequence)
+        if hit is None:
+            return _Admission.BLOCKED
+        may_wait = self.cache.enable_prefix_caching and hit.connector is None
+        if may_wait and wait_for_shared_prefix(sequence, hit.local.num_tokens, self.running, self.waiting):
+            return _Admission.DONE
+
         # A call's first sequence does not wait for the cache's sake while another call runs several.
         is_outnumbered = not num_running[sequence.call] and max(num_running.values(), default=0) > 1
         is_patient = bool(self.running) and not is_overdue and not is_outnumbered
-        block_table = self._acquire(sequence, match, is_patient) if has_place else None
-        if not block_table and self._preempt_for(sequence, match, num_running, is_overdue):
-            match, takes_state = self._find(sequence)
-            block_table = self._acquire(sequence, match, is_patient=False)
-        if not block_table:
-            return False
-        sequence.block_table = block_table
-        sequence.awaits_remote_kv = takes_state
+        block_table = self._allocate(sequence, hit, is_patient) if has_place else None
+        if block_table is None:
+            if has_place and self._waits_for_disk_writes(sequence, hit):
+                return _Admission.SOON
+            victims = self._victims_needed(sequence, hit, num_running, is_overdue)
+            if not victims:
+                return _Admission.BLOCKED
+            if self._must_drain():
+                return _Admission.SOON
+            for victim in victims:
+                self._preempt(victim)
+                num_running[victim.call] -= 1
+            hit = self._look_up(sequence)
+            if hit is None:
+                return _Admission.BLOCKED
+            block_table = self._allocate(sequence, hit, is_patient=False)
+            if block_table is None:
+                return _Admission.SOON if self._waits_for_disk_writes(sequence, hit) else _Admission.BLOCKED
         num_running[sequence.call] += 1
-        self._start(sequence, match)
+        self._start(sequence, block_table, hit)
+        return _Admission.DONE
+
+    def _look_up(self, sequence: Sequence) -> _CacheHit | None:
+        """The longest prefix that the prefix cache or a connector has. None if a connector asks it to try later."""
+        salt = sequence.request.cache_salt
+        local = self.cache.match_prefix(sequence.keys, sequence.max_cached_tokens, salt)
+        best_connector = None
+        longest = local.num_tokens
+        for connector in self.connectors:
+            num_tokens = connector.get_num_matched_tokens(sequence, local.num_tokens)
+            if num_tokens is None:
+                return None
+            if num_tokens > longest:
+                best_connector = connector
+                longest = num_tokens
+        if best_connector is None:
+            return _CacheHit(local)
+        return _CacheHit(self.cache.match_pages(sequence.keys, longest, salt), best_connector, longest)
+
+    def _allocate(self, sequence: Sequence, hit: _CacheHit, is_patient: bool) -> BlockTable | None:
+        """A spare page for each running sequence keeps the newcomer from being preempted as soon as it starts."""
+        num_prefills = sum(not other.is_decoding for other in self.running) if is_patient else None
+        return self.cache.allocate_slots(hit.local, sequence.num_target_tokens, len(self.running), num_prefills)
+
+    def _waits_for_disk_writes(self, sequence: Sequence, hit: _CacheHit) -> bool:
+        """Pauses admission if the sequence would fit, but for snapshots that cannot be evicted until they are saved."""
+        if not self.cache.unsaved_snapshots:
+            return False
+        if not self.cache.would_fit(hit.local, sequence.num_target_tokens, len(self.running)):
+            return False
+        self._admission_paused_at = self._memory_version
         return True
 
-    def _find(self, sequence: Sequence) -> tuple[PrefixMatch, bool]:
-        """What the cache has for it, and whether it must take the rest from another worker."""
-        request = sequence.request
-        match = self.cache.match_prefix(sequence.keys, sequence.max_cached_tokens, request.cache_salt)
-        if sequence.awaits_remote_kv and match.num_tokens < request.kv_transfer_params.num_remote_tokens:
-            return self.cache.match_pages(
-                sequence.keys, request.kv_transfer_params.num_remote_tokens, request.cache_salt
-            ), True
-        return match, False
-
-    def _acquire(self, sequence: Sequence, match: PrefixMatch, is_patient: bool) -> BlockTable | None:
-        """A spare page for each running sequence keeps the newcomer from being preempted as soon as it starts."""
-        prompts = sum(not other.is_decoding for other in self.running) if is_patient else None
-        return self.cache.allocate_slots(match, sequence.num_target_tokens, len(self.running), prompts)
-
     def _victims_for(self, sequence: Sequence, num_running: Counter[Hashable], is_overdue: bool) -> list[Sequence]:
-        """Those that may be preempted to admit it, in order.
+        """The sequences that may be preempted to admit this one, in the order of their preemption.
 
         An overdue sequence of a call with nothing running ignores shares, and may also preempt whoever has passed it.
         So it waits only for one sequence of each older call, however many newcomers fit meanwhile.
         """
-        may_insist = is_overdue and not num_running[sequence.call]
-        if not may_insist and all(count <= 1 for call, count in num_running.items() if call != sequence.call):
+        ignores_shares = is_overdue and not num_running[sequence.call]
+        if not ignores_shares and all(count <= 1 for call, count in num_running.items() if call != sequence.call):
             return []
-        shares = Shares(self.running, self.cache, self._max_num_seqs)
-        if not may_insist:
+        shares = Shares(self.running, self.cache, self.config.max_running)
+        if not ignores_shares:
             return list(shares.victims(above=shares.after_admitting(sequence)))
         younger = [other for other in shares.oldest_of_each_call() if other.arrival > sequence.arrival]
         return [*shares.victims(), *reversed(younger)]
 
-    def _preempt_for(
-        self, sequence: Sequence, match: PrefixMatch, num_running: Counter[Hashable], is_overdue: bool
-    ) -> bool:
-        """Preempts as few as make room for it, and nobody if that cannot be done."""
-        if not (victims := self._victims_for(sequence, num_running, is_overdue)):
-            return False
+    def _victims_needed(
+        self, sequence: Sequence, hit: _CacheHit, num_running: Counter[Hashable], is_overdue: bool
+    ) -> list[Sequence]:
+        """The fewest sequences whose preemption makes room for this one. Empty if all possible victims are too few."""
+        victims = self._victims_for(sequence, num_running, is_overdue)
+        if not victims:
+            return []
         block_tables = (victim.block_table for victim in victims if victim.block_table)
-        count = self.cache.releases_needed(match, sequence.num_target_tokens, len(self.running), block_tables)
-        if not count:
-            return False
-        for victim in victims[:count]:
-            self._preempt(victim)
-            num_running[victim.call] -= 1
-        return True
+        count = self.cache.num_frees_needed(hit.local, sequence.num_target_tokens, len(self.running), block_tables)
+        return victims[: count or 0]
 
-    def _start(self, sequence: Sequence, match: PrefixMatch) -> None:
-        sequence.steps_blocked = 0
-        sequence.blocked_at = None
+    def _start(self, sequence: Sequence, block_table: BlockTable, hit: _CacheHit) -> None:
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=attrgetter("arrival"))
-        request, sequence.num_computed_tokens, sequence.num_committed_tokens = (
-            sequence.request,
-            match.num_tokens,
-            match.num_tokens,
-        )
-        restored = request.kv_transfer_params.num_remote_tokens if sequence.awaits_remote_kv else match.num_tokens
-        sequence.num_cached_tokens = min(sequence.num_cached_tokens, restored)
-        if request.kv_transfer_params.is_cache_only:
-            sequence.num_tokens_to_send = restored
-        elif self.cache.enable_prefix_caching:
-            sequence.snapshot_positions = policy.snapshot_positions(
-                sequence.num_prompt_tokens, request.message_ends, restored, match.num_shared_tokens, self.cache.layout
+        sequence.block_table = block_table
+        sequence.num_steps_blocked = 0
+        sequence.blocked_at = None
+
+        num_cached_tokens = max(hit.local.num_tokens, hit.num_external_tokens)
+        sequence.num_cached_tokens = min(sequence.num_cached_tokens, num_cached_tokens)
+        if self.cache.enable_prefix_caching:
+            self.cache.prefix_cache.record_request(sequence.keys, hit.local)
+            sequence.snapshot_positions = self.cache.plan_snapshots(
+                hit.local, sequence.num_prompt_tokens, sequence.request.message_ends, num_cached_tokens
             )
-            if match.num_tokens in sequence.snapshot_positions and match.node.snapshot is not None:
-                self.cache.prefix_cache.touch(match.node, sequence.snapshot_positions[match.num_tokens])
+        if hit.connector is None:
+            self._set_running(sequence, num_cached_tokens)
+            return
+        sequence.status = RequestStatus.WAITING_FOR_REMOTE_KVS
+        sequence.num_computed_tokens = hit.local.num_tokens
+        sequence.num_external_tokens = hit.num_external_tokens
+        hit.connector.start_load(sequence)
 
-    def _follows_another(self, sequence: Sequence, restored: int) -> bool:
-        """Whether a running prompt is about to compute more of its opening. That one then saves where they part."""
-        probe, sequence.awaited_prefix = slice(restored, restored + policy.LEAST_GAIN), None
-        for other in self.running:
-            if (
-                other.is_decoding
-                or other.awaits_remote_kv
-                or other.num_target_tokens < probe.stop
-                or other.request.cache_salt != sequence.request.cache_salt
-                or other.keys[probe] != sequence.keys[probe]
-            ):
-                continue
-            fork = min(_common_length(sequence, other), sequence.max_cached_tokens, other.num_target_tokens)
-            if (
-                fork > other.num_computed_tokens
-                and fork >= probe.stop
-                and (not sequence.awaited_prefix or fork > sequence.awaited_prefix[1])
-            ):
-                sequence.awaited_prefix = other, fork
-        if sequence.awaited_prefix:
-            leader, fork = sequence.awaited_prefix
-            leader.snapshot_positions[fork] = max(policy.FORK, leader.snapshot_positions.get(fork, 0))
-            for sibling in filter(sequence.shares_prompt_with, self.waiting):  # They need no lookups of their own.
-                if (
-                    sibling.request.kv_transfer_params == sequence.request.kv_transfer_params
-                    and sibling.max_cached_tokens >= fork
-                ):
-                    sibling.awaited_prefix = sequence.awaited_prefix
-        return sequence.awaited_prefix is not None
-
-    def _room_for_drafts(self, stream: Sequence, streams: int) -> int:
-        """Drafts never preempt anyone, never outrun the reply, and leave half the step to others."""
-        most = MAX_UNCOMMITTED_TOKENS if self.cache.layout.slot_blocks else MAX_DRAFT_TOKENS
-        count = min(
-            most,
-            stream.request.max_tokens - stream.num_output_tokens - 1,
-            self.config.max_num_batched_tokens // (2 * streams) - 1,
-        )
-        return (
-            count
-            if count > 0
-            and stream.block_table
-            and self.cache.append_slots(stream.block_table, len(stream.tokens) + count)
-            else 0
-        )
-
-    def _saves(self, sequence: Sequence, count: int) -> tuple[SnapshotSave, ...]:
-        due = [
-            position for position in sequence.snapshot_positions if 0 < position - sequence.num_computed_tokens <= count
-        ]
-        savings = {position: policy.saving(position, sequence.snapshot_positions) for position in due}
-        for position in sorted(due, key=savings.__getitem__, reverse=True)[:MAX_SNAPSHOTS_PER_SPAN]:
-            if reserved := self.cache.reserve_snapshot(savings[position]):
-                sequence.snapshot_reservations[position] = reserved
-        sequence.snapshot_reservations = dict(sorted(sequence.snapshot_reservations.items()))
-        return tuple(
-            SnapshotSave(position, reserved[:-1]) for position, reserved in sequence.snapshot_reservations.items()
-        )
+    def _set_running(self, sequence: Sequence, num_computed_tokens: int) -> None:
+        sequence.status = RequestStatus.RUNNING
+        sequence.num_computed_tokens = num_computed_tokens
+        sequence.num_committed_tokens = num_computed_tokens
+        sequence.num_external_tokens = 0
 
 
-def _common_length(first: Sequence, second: Sequence) -> int:
-    if first.shares_prompt_with(second) and len(first.tokens) == len(first.request.prompt):
-        return len(first.tokens)
-    return common_prefix_length(first.keys, second.keys)
+def _divide_token_budget(wanted: dict[Sequence, int], token_budget: int) -> dict[Sequence, int]:
+    """Each prefill's chunk size. `wanted` has the tokens that each could take, oldest first.
 
-
-def _still_waits(sequence: Sequence) -> bool:
-    if not sequence.awaited_prefix:
-        return False
-    leader, fork = sequence.awaited_prefix
-    return leader.block_table is not None and leader.num_computed_tokens < fork and fork in leader.snapshot_positions
-
-
-def _share_out(ready: dict[Sequence, int], budget: int) -> dict[Sequence, int]:
-    """The oldest gets at least half, so it cannot starve. The rest goes to the calls with the least left."""
+    The oldest gets at least half, so it cannot starve. The rest goes to the calls that have the least left to compute,
+    so that a short prompt does not wait for a long one.
+    """
     left_in_call = Counter[Hashable]()
-    for sequence in ready:
+    for sequence in wanted:
         left_in_call[sequence.call] += sequence.num_remaining_tokens
-    counts = dict.fromkeys(ready, 0)
-    for oldest in islice(ready, 1):
-        counts[oldest] = min(ready[oldest], (budget + 1) // 2)
-        budget -= counts[oldest]
-    for sequence in sorted(ready, key=lambda sequence: (left_in_call[sequence.call], sequence.num_remaining_tokens)):
-        more = min(ready[sequence] - counts[sequence], budget)
-        counts[sequence] += more
-        budget -= more
-    return counts
+    chunk_sizes = dict.fromkeys(wanted, 0)
+    for oldest in islice(wanted, 1):
+        chunk_sizes[oldest] = min(wanted[oldest], (token_budget + 1) // 2)
+        token_budget -= chunk_sizes[oldest]
+    for sequence in sorted(wanted, key=lambda sequence: (left_in_call[sequence.call], sequence.num_remaining_tokens)):
+        more = min(wanted[sequence] - chunk_sizes[sequence], token_budget)
+        chunk_sizes[sequence] += more
+        token_budget -= more
+    return chunk_sizes

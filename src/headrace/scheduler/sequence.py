@@ -1,58 +1,75 @@
-"""One request's progress."""
+"""The scheduler's state for one request: its tokens, its blocks, its status, and how far it has been computed."""
 
 import math
 from array import array
 from bisect import bisect_right
 from collections.abc import Container, Hashable, Iterator
+from enum import Enum, auto
 from functools import cached_property
 from operator import attrgetter
+from typing import NamedTuple
 
 from headrace.cache.kv_cache_manager import BlockTable
 from headrace.core.logprobs import NO_LOGPROBS, FlatLogprobsBuilder
 from headrace.core.multimodal import ImagePlaceholder, cache_keys
-from headrace.core.plan import (
-    MAX_NUM_BATCHED_TOKENS,
-    NOT_FINITE,
-    PromptLogprobsRequest,
-    SnapshotSave,
-    Span,
-    SpanResult,
-    TokenLogprobs,
-)
+from headrace.core.plan import NOT_FINITE, PromptLogprobsRequest, SnapshotSave, Span, SpanResult, TokenLogprobs
 from headrace.core.request import EngineOutput, FinishReason, Request
 from headrace.core.tokens import JoinedTokens, Tokens
 from headrace.scheduler.sampling_state import SamplingState
 
-_SPOILT = EngineOutput(finish_reason="error", error="the model's logits were not finite")
+_NOT_FINITE_OUTPUT = EngineOutput(finish_reason="error", error="the model's logits were not finite")
+
+
+class RequestStatus(Enum):
+    WAITING = auto()  # It is in the waiting queue, and has never had blocks.
+    WAITING_FOR_REMOTE_KVS = auto()  # It has blocks, and a KV connector is filling them.
+    RUNNING = auto()
+    PREEMPTED = auto()  # It gave up its blocks, and is back in the waiting queue.
+    FINISHED = auto()
+
+
+class AwaitedPrefix(NamedTuple):
+    """A prefix that a waiting sequence shares with a running one, which has yet to compute it."""
+
+    producer: "Sequence"
+    num_tokens: int
 
 
 class Sequence:
     def __init__(self, request: Request) -> None:
         self.request = request
+        self.status = RequestStatus.WAITING
+        # The sequences of one API call, such as its `n` choices, have the same value here and share one fair share.
         self.call: Hashable = request if request.parent_id is None else request.parent_id
-        self._reply = array("i")
-        self.tokens = JoinedTokens(request.prompt, self._reply)
-        # To a worker that only computes state for another, the reply so far is more prompt.
-        self.num_prompt_tokens = len(request.prompt) + (
-            0 if request.kv_transfer_params.num_tokens_to_send is None else len(request.resumed_output)
-        )
-        self.arrival = 0
-        self.steps_blocked = 0  # That it has spent at the head of the queue, without room.
-        self.blocked_at: int | None = None  # The scheduler's count of releases when it last found no room.
+        self.arrival = 0  # The scheduler numbers sequences in the order that they were added.
+
+        self._output_tokens = array("i")
+        self.tokens = JoinedTokens(request.prompt, self._output_tokens)
+        # A remote prefill computes exactly this many tokens, samples nothing, and keeps its blocks until it is aborted.
+        self._num_prefill_only_tokens = request.kv_transfer_params.num_tokens_to_send
+        self.num_prompt_tokens = len(request.prompt)
+        if self._num_prefill_only_tokens is not None:
+            self.num_prompt_tokens += len(request.resumed_output)
+
         self.block_table: BlockTable | None = None
-        self.num_computed_tokens = 0  # how many of the tokens the state has consumed
-        self.num_committed_tokens = 0  # how many of those are in the stored state; the others wait in its rings
-        self.num_cached_tokens = self.num_prompt_tokens  # the least that it has been admitted with
-        self.snapshot_positions: dict[int, float] = {}  # positions ahead that should get a checkpoint, with its chance
-        self.snapshot_reservations: dict[int, tuple[int, ...]] = {}  # blocks for those that this step saves
-        self.awaited_prefix: tuple[Sequence, int] | None = None  # who is computing its opening, and up to where
-        self.awaits_remote_kv = (
-            request.kv_transfer_params.num_remote_tokens > 0
-        )  # until then, its slot is void and `computed` counts pages
-        self.num_tokens_to_send = request.kv_transfer_params.num_tokens_to_send
-        self._scored = FlatLogprobsBuilder()
+        self.num_computed_tokens = 0  # While a connector loads its state, this counts only the pages that it has.
+        # The state slot holds the recurrent state after this many tokens. Later updates wait in the replay buffers.
+        self.num_committed_tokens = 0
+        self.num_external_tokens = 0  # The length of the prefix that a KV connector is loading.
+        self.num_cached_tokens = self.num_prompt_tokens  # The shortest cache hit of all its admissions so far.
+        self.is_in_flight = False  # Whether it is in a batch whose results have not come back.
+
+        # The positions that should get a snapshot, each with the probability that a later prompt will reuse it.
+        self.snapshot_positions: dict[int, float] = {}
+        self.snapshot_reservations: dict[int, tuple[int, ...]] = {}  # The blocks for those that this step writes.
+
+        self.awaited_prefix: AwaitedPrefix | None = None
+        self.num_steps_blocked = 0  # The steps that it has spent at the head of the waiting queue without room.
+        self.blocked_at: int | None = None  # The scheduler's `_memory_version` when it last could not be admitted.
+
+        self._prompt_logprobs = FlatLogprobsBuilder()
         for token in request.resumed_output:
-            self._append(token)
+            self._append_token(token)
 
     @cached_property
     def sampling_state(self) -> SamplingState:
@@ -60,157 +77,183 @@ class Sequence:
 
     @cached_property
     def prompt_keys(self) -> Tokens:
-        """The prompt as the prefix cache compares it. It is the very same array, unless there are pictures."""
+        """The prompt as the prefix cache compares it. It is the prompt's own array, unless there are images."""
         return cache_keys(self.request.prompt, self.request.images)
 
     @cached_property
     def keys(self) -> JoinedTokens:
-        return JoinedTokens(self.prompt_keys, self._reply)
+        """The prompt and the output so far, as the prefix cache compares them."""
+        return JoinedTokens(self.prompt_keys, self._output_tokens)
+
+    @property
+    def num_target_tokens(self) -> int:
+        """How many tokens must be computed before it can sample its next token, or before a remote prefill is done."""
+        if self._num_prefill_only_tokens is not None:
+            return self._num_prefill_only_tokens
+        return len(self.request.prompt) + len(self._output_tokens)
 
     @property
     def num_remaining_tokens(self) -> int:
         return self.num_target_tokens - self.num_computed_tokens
 
     @property
-    def num_target_tokens(self) -> int:
-        return (
-            len(self.request.prompt) + len(self._reply) if self.num_tokens_to_send is None else self.num_tokens_to_send
-        )
-
-    @property
-    def backlog(self) -> int:
-        """About how many tokens it has yet to compute as a prompt."""
-        is_known = self.block_table and not self.awaits_remote_kv
-        return (
-            0
-            if self.is_decoding
-            else self.num_remaining_tokens
-            if is_known
-            else self.num_target_tokens - self.request.kv_transfer_params.num_expected_cached_tokens
-        )
-
-    @property
     def num_output_tokens(self) -> int:
-        return len(self.request.prompt) + len(self._reply) - self.num_prompt_tokens
+        return len(self.request.prompt) + len(self._output_tokens) - self.num_prompt_tokens
 
     @property
     def is_decoding(self) -> bool:
-        return self.num_remaining_tokens == 1 and self.num_output_tokens > 0 and not self.awaits_remote_kv
+        return self.status is RequestStatus.RUNNING and self.num_remaining_tokens == 1 and self.num_output_tokens > 0
+
+    @property
+    def backlog(self) -> int:
+        """An estimate of the tokens that it still has to prefill. Routers compare workers by the sum of these."""
+        if self.is_decoding:
+            return 0
+        if self.status is RequestStatus.RUNNING:
+            return self.num_remaining_tokens
+        expected = max(self.request.kv_transfer_params.num_expected_cached_tokens, self.num_external_tokens)
+        return self.num_target_tokens - expected
 
     @property
     def max_cached_tokens(self) -> int:
-        """The most tokens that may come from a cache. The last must be computed, and any still to be scored."""
-        if self._is_scoring:
-            return len(self._scored)
-        return len(self.tokens) - 1 if self.num_tokens_to_send is None else self.num_tokens_to_send
+        """The longest cache hit that it can use.
+
+        The last token must be computed to get its logits, and so must every token whose log-probability is still due.
+        """
+        if self._needs_prompt_logprobs:
+            return len(self._prompt_logprobs)
+        if self._num_prefill_only_tokens is not None:
+            return self._num_prefill_only_tokens
+        return len(self.tokens) - 1
 
     def shares_prompt_with(self, other: "Sequence") -> bool:
-        """Whether they are choices for the very same prompt. No token is compared."""
+        """Whether both are choices for the same prompt object. No token is compared."""
         own = self.request
         theirs = other.request
         has_same_images = own.images is theirs.images or not (own.images or theirs.images)
         return own.prompt is theirs.prompt and has_same_images and own.cache_salt == theirs.cache_salt
 
-    def images_ahead(self, encoded: Container[bytes]) -> Iterator[ImagePlaceholder]:
-        """Those that its next step could reach, up to the first that is not encoded."""
-        for placement in self._images_within(min(MAX_NUM_BATCHED_TOKENS, self._computable)):
-            yield placement
-            if placement.image.key not in encoded:
+    def images_ahead(self, encoded: Container[bytes], lookahead: int) -> Iterator[ImagePlaceholder]:
+        """The images within its next `lookahead` tokens, up to and including the first that is not yet encoded."""
+        if self.status is not RequestStatus.RUNNING:
+            return
+        for placeholder in self._images_within(min(lookahead, self.num_remaining_tokens)):
+            yield placeholder
+            if placeholder.image.key not in encoded:
                 return
 
-    def ready(self, encoded: Container[bytes]) -> int:
-        """How many of its remaining tokens need not wait for a picture."""
-        missing = (start for start, image in self.images_ahead(encoded) if image.key not in encoded)
-        return min(self._computable, max(0, next(missing, self.num_target_tokens) - self.num_computed_tokens))
+    def num_schedulable_tokens(self, encoded: Container[bytes], lookahead: int) -> int:
+        """How many of its remaining tokens come before the first image that is not yet encoded."""
+        for start, image in self.images_ahead(encoded, lookahead):
+            if image.key not in encoded:
+                return max(0, start - self.num_computed_tokens)
+        return self.num_remaining_tokens
 
-    def take_state(self) -> None:
-        """Once another worker's has been written into its blocks."""
-        self.num_computed_tokens = self.num_committed_tokens = self.request.kv_transfer_params.num_remote_tokens
-        self.awaits_remote_kv = False
-
-    def prefill_span(self, count: int, saves: tuple[SnapshotSave, ...]) -> Span:
+    def prefill_span(self, num_tokens: int, saves: tuple[SnapshotSave, ...]) -> Span:
+        """The next chunk of a chunked prefill. The last chunk also samples a token."""
         assert self.block_table
-        start, end = self.num_computed_tokens, self.num_computed_tokens + count
-        draws = (self.sampling_state.metadata(),) if end == len(self.tokens) and self.request.max_tokens else ()
-        tokens, scoring = tuple(self.tokens[start:end]), self._scoring(start, end)
-        images = tuple((first, image.key) for first, image in self._images_within(count))
+        start = self.num_computed_tokens
+        end = start + num_tokens
+        samples = end == len(self.tokens) and self.request.max_tokens > 0
         return Span(
-            start, tokens, self.block_table.slot, self.block_table.pages, draws, scoring, saves=saves, images=images
+            start=start,
+            tokens=tuple(self.tokens[start:end]),
+            slot=self.block_table.slot,
+            pages=self.block_table.pages,
+            draws=(self.sampling_state.metadata(),) if samples else (),
+            scoring=self._prompt_logprobs_request(start, end),
+            saves=saves,
+            images=tuple((position, image.key) for position, image in self._images_within(num_tokens)),
         )
 
-    def decode_span(self, drafts: tuple[int, ...], replay_tokens: int) -> Span:
-        """The last token and its drafts. They all wait in the rings if no more than `replay_tokens` then do."""
-        assert self.block_table
-        draws = self.sampling_state.metadata_with_drafts(drafts)
-        drafts = drafts[: len(draws) - 1]
-        tokens, pending = (self.tokens[-1], *drafts), self.num_computed_tokens - self.num_committed_tokens
-        unsettled = pending + len(tokens) if pending + len(tokens) <= replay_tokens else len(drafts)
-        return Span(
-            self.num_computed_tokens,
-            tokens,
-            self.block_table.slot,
-            self.block_table.pages,
-            draws,
-            None,
-            pending,
-            unsettled,
-        )
+    def decode_span(self, draft_tokens: tuple[int, ...], max_replay_tokens: int) -> Span:
+        """The last sampled token, followed by the draft tokens to verify.
 
-    def advance(self, span: Span, result: SpanResult) -> Iterator[EngineOutput]:
-        """Takes in what the span gave, one token at a time: whoever stops early keeps only the tokens that it heard of.
-
-        A draft is accepted when it equals the token drawn at its position, so drafts cannot change the reply.
+        Drafts are never committed to the recurrent state, because they may be rejected. The other tokens also stay in
+        the replay buffers, for as long as no more than `max_replay_tokens` then wait there.
         """
-        drafts = span.drafts
-        self.num_computed_tokens, self.num_committed_tokens = span.end - len(drafts), span.end - span.unsettled
-        self._scored.extend(result.scored)
+        assert self.block_table
+        metadata = self.sampling_state.metadata_with_drafts(draft_tokens)
+        draft_tokens = draft_tokens[: len(metadata) - 1]
+        tokens = (self.tokens[-1], *draft_tokens)
+        num_pending = self.num_computed_tokens - self.num_committed_tokens
+        num_uncommitted = num_pending + len(tokens)
+        if num_uncommitted > max_replay_tokens:
+            num_uncommitted = len(draft_tokens)
+        return Span(
+            start=self.num_computed_tokens,
+            tokens=tokens,
+            slot=self.block_table.slot,
+            pages=self.block_table.pages,
+            draws=metadata,
+            pending=num_pending,
+            unsettled=num_uncommitted,
+        )
+
+    def mark_computed(self, span: Span) -> None:
+        """Counts a span that has run, apart from its drafts. `take_outputs` counts those as they are accepted."""
+        self.num_computed_tokens = span.end - len(span.drafts)
+        self.num_committed_tokens = span.end - span.unsettled
+
+    def take_outputs(self, span: Span, result: SpanResult) -> Iterator[EngineOutput]:
+        """Appends the sampled tokens one at a time, so that a caller that stops early leaves the rest out.
+
+        A draft is accepted only if it equals the token sampled at its position, so drafts cannot change the output.
+        """
+        self._prompt_logprobs.extend(result.scored)
         if not all(math.isfinite(entry.logprob) for entry in result.scored):
-            yield _SPOILT
-        elif self.num_tokens_to_send is None and not self.num_remaining_tokens and not span.draws:
-            yield self._update(None, None)
+            yield _NOT_FINITE_OUTPUT
+        elif self._num_prefill_only_tokens is None and not self.num_remaining_tokens and not span.draws:
+            yield self._output(None, None)  # With `max_tokens` of 0, a request only scores its prompt.
+        drafts = span.drafts
         for index, token in enumerate(result.tokens):
-            logprobs = result.logprobs[index] if result.logprobs else None
-            yield _SPOILT if token == NOT_FINITE else self._update(token, logprobs)
-            if drafts[index : index + 1] != (token,):
+            if token == NOT_FINITE:
+                yield _NOT_FINITE_OUTPUT
+            else:
+                yield self._output(token, result.logprobs[index] if result.logprobs else None)
+            if index >= len(drafts) or drafts[index] != token:
                 return
             self.num_computed_tokens += 1
 
     @property
-    def _computable(self) -> int:
-        return 0 if self.awaits_remote_kv else self.num_remaining_tokens
+    def _needs_prompt_logprobs(self) -> bool:
+        return self.request.params.prompt_logprobs is not None and not self._output_tokens
 
-    @property
-    def _is_scoring(self) -> bool:
-        return self.request.params.prompt_logprobs is not None and not self._reply
-
-    def _append(self, token: int) -> None:
-        self._reply.append(token)
+    def _append_token(self, token: int) -> None:
+        self._output_tokens.append(token)
         self.sampling_state.append(token)
 
-    def _update(self, token: int | None, logprobs: TokenLogprobs | None) -> EngineOutput:
-        scored = self._scored.take() if self._is_scoring else NO_LOGPROBS
-        cached = 0 if self.num_output_tokens else self.num_cached_tokens
+    def _output(self, token: int | None, logprobs: TokenLogprobs | None) -> EngineOutput:
+        prompt_logprobs = self._prompt_logprobs.take() if self._needs_prompt_logprobs else NO_LOGPROBS
+        num_cached_tokens = 0 if self.num_output_tokens else self.num_cached_tokens
         if token is not None:
-            self._append(token)
-        if self.request.grammar_matcher and (failure := self.request.grammar_matcher.failure):
-            return EngineOutput(finish_reason="error", error=failure)
-        finish: FinishReason | None = None
+            self._append_token(token)
+        matcher = self.request.grammar_matcher
+        if matcher and matcher.failure:
+            return EngineOutput(finish_reason="error", error=matcher.failure)
+        finish_reason: FinishReason | None = None
         if token in self.request.stop_tokens:
-            finish = "stop"
+            finish_reason = "stop"
         elif self.num_output_tokens >= self.request.max_tokens:
-            finish = "length"
-        return EngineOutput(token, logprobs, scored, cached, finish)
+            finish_reason = "length"
+        return EngineOutput(token, logprobs, prompt_logprobs, num_cached_tokens, finish_reason)
 
-    def _images_within(self, count: int) -> Iterator[ImagePlaceholder]:
+    def _images_within(self, num_tokens: int) -> Iterator[ImagePlaceholder]:
+        """The images that overlap its next `num_tokens` tokens."""
         images = self.request.images
-        for index in range(bisect_right(images, self.num_computed_tokens, key=attrgetter("end")), len(images)):
-            if not count or images[index].start >= self.num_computed_tokens + count:
+        first = bisect_right(images, self.num_computed_tokens, key=attrgetter("end"))
+        for index in range(first, len(images)):
+            if not num_tokens or images[index].start >= self.num_computed_tokens + num_tokens:
                 return
             yield images[index]
 
-    def _scoring(self, start: int, end: int) -> PromptLogprobsRequest | None:
+    def _prompt_logprobs_request(self, start: int, end: int) -> PromptLogprobsRequest | None:
         """Position p predicts prompt token p + 1. What was scored before a preemption is not scored again."""
-        logprobs, first = self.request.params.prompt_logprobs, max(start, len(self._scored))
-        if logprobs is None or self._reply or not (tokens := self.request.prompt[first + 1 : end + 1]):
+        num_logprobs = self.request.params.prompt_logprobs
+        if num_logprobs is None or self._output_tokens:
             return None
-        return PromptLogprobsRequest(first - start, tuple(tokens), logprobs)
+        first = max(start, len(self._prompt_logprobs))
+        tokens = self.request.prompt[first + 1 : end + 1]
+        if not tokens:
+            return None
+        return PromptLogprobsRequest(first - start, tuple(tokens), num_logprobs)

@@ -1,1 +1,1 @@
-"""Puts a model, an engine and a tokenizer together."""
+"""Puts a model, an engine and a tokenizer together as a service that takes requests."""

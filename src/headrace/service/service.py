@@ -1,6 +1,7 @@
 """A model that takes requests, wherever it runs. The HTTP server and `LLM` are both thin layers over this."""
 
 import secrets
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from headrace.core.errors import ContextLengthError, EngineError, RequestError
 from headrace.core.fields import Json
+from headrace.core.hooks import Hooks
 from headrace.core.request import EngineOutput, GrammarSpec, Request
 from headrace.core.sampling import SamplingParams
 from headrace.engine.metrics import Metrics
@@ -18,13 +20,14 @@ from headrace.models.multimodal import MultimodalProcessor
 from headrace.service.defaults import GenerationDefaults
 from headrace.service.input_processor import InputProcessor, TokenizedPrompt
 from headrace.service.multimodal_prompts import MultimodalPrompts
+from headrace.service.output_processor import OutputProcessor, RequestOutputs
 from headrace.text.grammar import candidate_grammars
 from headrace.text.output import Output
 from headrace.text.output_parser import OutputParser
 from headrace.text.structured_output_manager import StructuredOutputManager, StructuredOutputMatcher
 from headrace.text.tools.formats import HERMES, TOOL_CALL_START
 
-# Receives a job's index and its next piece, on the engine's thread.
+# Receives a job's index and the next piece of its output, on one of the output processor's threads.
 OutputCallback = Callable[[int, Output | EngineError], None]
 
 
@@ -32,7 +35,7 @@ OutputCallback = Callable[[int, Output | EngineError], None]
 class GenerationJob:
     prompt: TokenizedPrompt
     params: SamplingParams
-    keep_special_tokens: bool = False  # whether special tokens appear in the text
+    keep_special_tokens: bool = False  # Whether special tokens appear in the output's text.
 
 
 @dataclass
@@ -49,22 +52,28 @@ class _SharedJobState:
 
 
 class Service(ABC):
-    """Turns jobs into requests, and their updates into text. A subclass runs the requests."""
+    """Turns jobs into engine requests, and the engine's outputs into text. A subclass runs the requests."""
 
     metrics: Metrics
 
     def __init__(self, name: str, folder: Path, config: ModelConfig, media_hosts: Sequence[str]) -> None:
-        self.name, self._sources = name, MediaConnector(media_hosts)
+        self.name = name
+        self.hooks = Hooks()
         self.input_processor = InputProcessor(folder, config.vocab_size, config.max_position_embeddings)
-        self.tokenizer, self._defaults = self.input_processor.tokenizer, GenerationDefaults.read(folder)
-        self._eos_token_ids = self._defaults.eos_token_ids(config, self.input_processor.template, self.tokenizer)
+        self.tokenizer = self.input_processor.tokenizer
+        template = self.input_processor.template
+        self._media_connector = MediaConnector(media_hosts)
+        self._defaults = GenerationDefaults.read(folder)
+        self._eos_token_ids = self._defaults.eos_token_ids(config, template, self.tokenizer)
         self.structured_output_manager = StructuredOutputManager(self.tokenizer, config.vocab_size, self._eos_token_ids)
-        self._tool_call_format = self.input_processor.template.tool_call_format or HERMES
+        self._tool_call_format = template.tool_call_format or HERMES
+        self._output_processor = OutputProcessor()
+        weakref.finalize(self, self._output_processor.close)
 
     @property
     @abstractmethod
     def status(self) -> str:
-        """One of those that /health gives."""
+        """The status that /health reports, such as `ready` or `busy`."""
 
     @property
     def is_alive(self) -> bool:
@@ -72,7 +81,7 @@ class Service(ABC):
 
     @property
     def failure(self) -> EngineError | None:
-        """One that it cannot recover from."""
+        """The error that has stopped the service for good, if there is one."""
         return None
 
     @property
@@ -81,35 +90,44 @@ class Service(ABC):
 
     @abstractmethod
     def num_waiting(self, unfinished: int) -> int:
-        """How many replies wait for memory, when this process has so many unfinished at any stage."""
+        """How many requests are not running, given that this process has `unfinished` of them at any stage."""
 
     @abstractmethod
-    def workers(self) -> list[Json]: ...
+    def workers(self) -> list[Json]:
+        """The processes that run the model, as /workers lists them."""
 
     def start(self, jobs: Sequence[GenerationJob], deliver: OutputCallback) -> Callable[[], None]:
-        """Starts all of the jobs, or none if one is at fault. Returns a function that cancels what is left of them.
+        """Starts all of the jobs, or none if one is invalid. Returns a function that aborts what is left of them.
 
-        It may have a grammar to compile, so it can take a moment.
+        It may have to compile a grammar, so it can take a moment.
         """
-        call = _SharedJobState(parent_id=secrets.randbits(63))
-        requests = [self._build_request(job, call, partial(deliver, index)) for index, job in enumerate(jobs)]
-        self._submit(requests)
-        return lambda: self._cancel(requests)
+        with self.hooks.span("submit"):
+            shared = _SharedJobState(parent_id=secrets.randbits(63))
+            call_outputs = self._output_processor.new_call()
+            started: list[tuple[Request, RequestOutputs]] = []
+            for index, job in enumerate(jobs):
+                outputs = RequestOutputs(call_outputs, self._build_parser(job), partial(deliver, index))
+                started.append((self._build_request(job, shared, outputs), outputs))
+            self._submit([request for request, _ in started])
+        # A request that its parser has finished ends by itself, and so counts as stopped and not as aborted.
+        return lambda: self._cancel([request for request, outputs in started if not outputs.is_finished])
 
     @abstractmethod
     def close(self) -> None:
-        """Fails the requests that are still running, and writes what the disk tier lacks."""
+        """Fails the requests that are still running, and writes what the disk cache lacks."""
 
     @abstractmethod
     def _submit(self, requests: Sequence[Request]) -> None: ...
 
     @abstractmethod
     def _cancel(self, requests: Sequence[Request]) -> None:
-        """They may have ended, and so may the service."""
+        """Aborts these requests. It is no error if they, or the service, have ended already."""
 
-    def _set_limits(self, max_model_len: int, sight: MultimodalProcessor | None, image_tokens: int) -> None:
-        """Once it is known what there is memory for."""
-        multimodal = MultimodalPrompts(sight, self.tokenizer, self._sources, image_tokens) if sight else None
+    def _set_limits(self, max_model_len: int, processor: MultimodalProcessor | None, max_image_tokens: int) -> None:
+        """A subclass calls this once the model has loaded, and it is known how much the memory holds."""
+        multimodal = None
+        if processor:
+            multimodal = MultimodalPrompts(processor, self.tokenizer, self._media_connector, max_image_tokens)
         self.input_processor.set_limits(max_model_len, multimodal)
 
     def _grammar(self, job: GenerationJob, call: _SharedJobState) -> str | None:
@@ -128,10 +146,42 @@ class Service(ABC):
             call.stop_tokens[key] = listed if params.ignore_eos else listed | self._eos_token_ids
         return call.stop_tokens[key]
 
-    def _build_request(
-        self, job: GenerationJob, call: _SharedJobState, deliver: Callable[[Output | EngineError], None]
-    ) -> Request:
-        prompt, params, conversation = job.prompt, self._defaults.fill(job.params), job.prompt.conversation
+    def _build_parser(self, job: GenerationJob) -> OutputParser:
+        prompt = job.prompt
+        return OutputParser(
+            self.tokenizer,
+            prompt.tokens,
+            job.params,
+            prompt.conversation,
+            self._tool_call_format,
+            job.keep_special_tokens,
+        )
+
+    def _build_matcher(self, job: GenerationJob, grammar: str | None, room: int) -> StructuredOutputMatcher | None:
+        """A matcher enforces the grammar, and in a chat also the budget of reasoning tokens."""
+        is_chat = job.prompt.conversation is not None
+        budget = job.params.thinking_token_budget
+        if not grammar and not (is_chat and budget is not None):
+            return None
+        spec = GrammarSpec(
+            grammar,
+            budget=None if budget is None else min(budget, room),
+            is_chat=is_chat,
+            thinking=is_chat and self.tokenizer.ends_in_reasoning(job.prompt.tokens),
+        )
+        return StructuredOutputMatcher(self.structured_output_manager, spec)
+
+    def _banned_tokens(self, job: GenerationJob) -> tuple[int, ...]:
+        """With `tool_choice: none`, the token that opens a tool call is never sampled."""
+        conversation = job.prompt.conversation
+        if conversation is None or conversation.tool_choice != "none":
+            return ()
+        token = self.tokenizer.token_id(TOOL_CALL_START)
+        return () if token is None else (token,)
+
+    def _build_request(self, job: GenerationJob, call: _SharedJobState, outputs: RequestOutputs) -> Request:
+        prompt = job.prompt
+        params = self._defaults.fill(job.params)
         room = self.max_model_len - len(prompt.tokens)
         if room == 0 and params.max_tokens != 0:
             raise ContextLengthError(len(prompt.tokens), self.max_model_len)
@@ -139,38 +189,17 @@ class Service(ABC):
             self.input_processor.token_ids(params.logit_bias, "logit_bias")
             call.checked_biases.add(id(params.logit_bias))
         stop_tokens = self._stop_tokens(params, call)
-        grammar = self._grammar(job, call)
-        opens_call = (
-            self.tokenizer.token_id(TOOL_CALL_START) if conversation and conversation.tool_choice == "none" else None
-        )
-        banned = () if opens_call is None else (opens_call,)
-        num_forbidden = len(stop_tokens) + len(set(banned) - stop_tokens)
+        banned_tokens = self._banned_tokens(job)
+        num_forbidden = len(stop_tokens) + len(set(banned_tokens) - stop_tokens)
         if params.min_tokens and num_forbidden == self.input_processor.vocab_size:
             raise RequestError("min_tokens cannot be met when every token is a stop token", "min_tokens")
-        parser = OutputParser(
-            self.tokenizer, prompt.tokens, params, conversation, self._tool_call_format, job.keep_special_tokens
-        )
-        grammar_matcher, budget = None, params.thinking_token_budget
-        if grammar or (conversation and budget is not None):
-            thinking = bool(conversation) and self.tokenizer.ends_in_reasoning(prompt.tokens)
-            grammar_matcher = StructuredOutputMatcher(
-                self.structured_output_manager,
-                GrammarSpec(grammar, budget and min(budget, room), bool(conversation), thinking),
-            )
+        matcher = self._build_matcher(job, self._grammar(job, call), room)
 
-        def listen(update: EngineOutput) -> bool:
-            if update.error:
-                deliver(EngineError(update.error))
-                return True
-            try:
-                piece = parser.feed(update)
-            except Exception:
-                deliver(EngineError("the reply could not be read; see the server's log"))
-                raise
-            if grammar_matcher and piece.finish_reason:
-                grammar_matcher.release()
-            deliver(piece)
-            return piece.finish_reason is not None
+        def on_output(output: EngineOutput) -> bool:
+            should_stop = outputs.put(output)
+            if matcher and (should_stop or output.finish_reason):
+                matcher.release()
+            return should_stop
 
         return Request(
             prompt.tokens,
@@ -178,11 +207,11 @@ class Service(ABC):
             max_tokens=room if params.max_tokens is None else min(room, params.max_tokens),
             seed=secrets.randbits(64) if params.seed is None else params.seed,
             stop_tokens=stop_tokens,
-            on_output=listen,
+            on_output=on_output,
             cache_salt=params.cache_salt.encode(errors="surrogatepass"),
             message_ends=prompt.message_ends,
             images=prompt.images,
-            grammar_matcher=grammar_matcher,
-            banned_tokens=banned,
+            grammar_matcher=matcher,
+            banned_tokens=banned_tokens,
             parent_id=call.parent_id,
         )

@@ -1,4 +1,4 @@
-"""From a loader to a runner, on one rank or several, that keeps within its memory."""
+"""Loads a model onto one rank or several, and sizes its block pool to fit the memory budget."""
 
 import contextlib
 import gc
@@ -6,14 +6,15 @@ import logging
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from headrace.comm.follower import RankWorker
 from headrace.comm.mesh import Mesh
 from headrace.comm.multiproc_executor import MultiprocExecutor
 from headrace.core.errors import LoadError, RankError
+from headrace.core.hooks import Hooks
 from headrace.core.options import Options
 from headrace.core.state import StateLayout
+from headrace.kv_connector.disk import STAGING_BYTES
 from headrace.layers.build_context import CacheFormats
 from headrace.models.base import Model
 from headrace.models.multimodal import MultimodalProcessor, VisionTower
@@ -28,66 +29,63 @@ from headrace.worker.runner import ModelRunner
 
 log = logging.getLogger(__name__)
 
-KEPT_IMAGE_TOKENS = 16_384  # embeddings, where memory allows
+ENCODER_CACHE_TOKENS = 16_384  # The embeddings of this many image tokens are kept, where memory allows.
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedModel:
     runner: ModelRunner
-    whole: StateLayout  # as one rank would hold the state, and as snapshots do
-    layouts: list[StateLayout]  # this and the next: for each rank
-    weight_bytes: list[int]
-    blocks: int
-    max_model_len: int
-    sight: MultimodalProcessor | None
-    image_tokens: int  # the most of one picture that there is memory for
     rank_executor: MultiprocExecutor | None
-    staged_bytes: int  # that may wait to be sent to other workers; as much again may wait to be taken in
+    whole_layout: StateLayout  # The state as a single rank would hold it, and as it is stored and sent.
+    rank_layouts: list[StateLayout]
+    weight_bytes: list[int]  # For each rank.
+    num_blocks: int
+    max_model_len: int
+    multimodal_processor: MultimodalProcessor | None
+    max_image_tokens: int  # The tokens of the largest image that there is memory for.
+    max_staged_bytes: int  # This much KV state may wait to be sent to other workers, and as much to be taken in.
 
 
 @dataclass(frozen=True)
-class _Share:
-    """One rank's part of the model, loaded."""
+class _ModelSizes:
+    """What is known of a model before its weights are loaded."""
+
+    weight_bytes: list[int]
+    rank_layouts: list[StateLayout]
+    whole_layout: StateLayout
+    multimodal_processor: MultimodalProcessor | None
+
+
+@dataclass(frozen=True)
+class _ModelShard:
+    """One rank's part of the model, with its weights loaded."""
 
     loader: Loader
     mesh: Mesh
     model: Model
 
-    def runner_arguments(self, layout: StateLayout, blocks: int, tokens: int, room: int = 0) -> tuple[Any, ...]:
-        vocabulary = self.loader.architecture.config.vocab_size
-        return self.model, self.loader.ops, layout, blocks, tokens, room, self.mesh, vocabulary
-
-    def runner(self, layout: StateLayout, blocks: int, tokens: int, room: int = 0) -> ModelRunner:
+    def make_runner(
+        self, layout: StateLayout, num_blocks: int, max_model_len: int, image_tokens: int = 0
+    ) -> ModelRunner:
+        arguments = (self.model, self.loader.ops, layout, num_blocks, max_model_len, image_tokens)
         if self.mesh.size == 1:
-            return ModelRunner(self.model, self.loader.ops, layout, blocks, tokens, room)
-        return ParallelModelRunner(*self.runner_arguments(layout, blocks, tokens, room))
+            return ModelRunner(*arguments)
+        return ParallelModelRunner(*arguments, self.mesh, self.loader.architecture.config.vocab_size)
 
     def scratch_bytes(self, layout: StateLayout) -> int:
-        """Staging the model is the one way to learn it, and a pool of one block is enough for that."""
-        return self.runner(layout, 1, 1).scratch_bytes
+        """Only staging the forward pass reveals its scratch size, and a pool of one block is enough for that."""
+        return self.make_runner(layout, num_blocks=1, max_model_len=1).scratch_bytes
 
 
-def start(loader: Loader, tenancy: MemoryContext | None = None) -> Loaded:
-    """Everything that can be checked is checked before the slow step that would waste it."""
+def load_model(loader: Loader, memory: MemoryContext, hooks: Hooks) -> LoadedModel:
+    """Everything that can be checked is checked before the slow step that it would waste."""
     options = loader.options
-    context = loader.architecture.config.max_position_embeddings
-    budget = MemoryBudget.for_device(loader.ops.device, options, context, tenancy or MemoryContext())
-    # Before any download, the least that it could need: a checkpoint may lack its draft layer and its tower.
-    least, layouts = loader.rank_sizes(lean=True)
-    budget.size_block_pool(max(least), 0, layouts[0])
-    weights, layouts = loader.rank_sizes()
-    budget.size_block_pool(max(weights), 0, layouts[0])
-    outline, whole = loader.build_without_weights()
-    if options.speculate == "mtp" and not outline.draft:
-        raise LoadError("--speculate mtp needs a draft layer, and this checkpoint has none")
-    sight = loader.architecture.multimodal_processor(loader.folder.path) if outline.vision_tower else None
-    if options.kv_cache_dtype == "mixed":
-        # On a CPU, the memory of the ranks that have yet to start is free for measuring too.
-        loader.calibrate_cache_formats(budget.total * (options.ranks if loader.ops.device.type == "cpu" else 1))
-        layouts, whole = loader.rank_sizes()[1], loader.build_without_weights()[1]
-    rank_executor = MultiprocExecutor(options, loader.cpus) if options.ranks > 1 else None
+    context_length = loader.architecture.config.max_position_embeddings
+    budget = MemoryBudget.for_device(loader.ops.device, options, context_length, memory)
+    sizes = _check_sizes(loader, budget)
+    rank_executor = MultiprocExecutor(options, loader.cpus, hooks) if options.ranks > 1 else None
     try:
-        return _load(loader, rank_executor, budget, weights, layouts, whole, sight)
+        return _load(loader, rank_executor, budget, sizes)
     except BaseException as error:
         if rank_executor:
             rank_executor.close()
@@ -96,82 +94,159 @@ def start(loader: Loader, tenancy: MemoryContext | None = None) -> Loaded:
         raise
 
 
-def _load(
-    loader: Loader, rank_executor: MultiprocExecutor | None, budget: MemoryBudget, weights: list[int], layouts: list[StateLayout],
-    whole: StateLayout, sight: MultimodalProcessor | None,
-) -> Loaded:  # fmt: skip
-    mesh, layout = rank_executor.mesh if rank_executor else Mesh(), layouts[0]
-    others = (
-        rank_executor.collective_rpc(_load_share, loader.folder, loader.cache_formats, each=layouts)
-        if rank_executor
-        else None
-    )
-    with others or contextlib.nullcontext(list[int]()) as scratches, progress("Loading", weights[0]) as advance:
+def _check_sizes(loader: Loader, budget: MemoryBudget) -> _ModelSizes:
+    """Raises an error if the model cannot fit, or cannot run as the options ask."""
+    options = loader.options
+    # This first check needs no download. It leaves out the MTP layer and the vision tower, which may be absent.
+    min_weight_bytes, layouts = loader.rank_sizes(lean=True)
+    budget.size_block_pool(max(min_weight_bytes), 0, layouts[0])
+    weight_bytes, layouts = loader.rank_sizes()
+    budget.size_block_pool(max(weight_bytes), 0, layouts[0])
 
-        def note(size: int) -> None:
-            advance(size)
+    outline, whole_layout = loader.build_without_weights()
+    if options.speculate == "mtp" and not outline.draft:
+        raise LoadError("--speculate mtp needs a draft layer, and this checkpoint has none")
+    processor = loader.architecture.multimodal_processor(loader.folder.path) if outline.vision_tower else None
+    if options.kv_cache_dtype == "mixed":
+        # On a CPU, the memory of the ranks that have yet to start is free for the calibration too.
+        num_budgets = options.ranks if loader.ops.device.type == "cpu" else 1
+        loader.calibrate_cache_formats(num_budgets * budget.total)
+        _, layouts = loader.rank_sizes()
+        _, whole_layout = loader.build_without_weights()
+    return _ModelSizes(weight_bytes, layouts, whole_layout, processor)
+
+
+def _load(
+    loader: Loader, rank_executor: MultiprocExecutor | None, budget: MemoryBudget, sizes: _ModelSizes
+) -> LoadedModel:
+    layout = sizes.rank_layouts[0]
+    weight_bytes = max(sizes.weight_bytes)
+    processor = sizes.multimodal_processor
+    shard, scratch_bytes = _load_shards(loader, rank_executor, sizes)
+    scratch_bytes += staging_bytes(loader.options, budget, sizes.whole_layout)
+    image_tokens, image_bytes = size_encoder_cache(
+        shard.model.vision_tower,
+        processor,
+        loader.architecture.config.image_embedding_size,
+        allowance=budget.encoder_allowance(weight_bytes, scratch_bytes, layout),
+    )
+    scratch_bytes += image_bytes
+    num_blocks, max_model_len = budget.size_block_pool(weight_bytes, scratch_bytes, layout)
+
+    opening = f"{shard.mesh.size} ranks, and on each: " if rank_executor else ""
+    log.info("%s%s; %s", opening, loader.ops.describe(), budget.describe(weight_bytes, scratch_bytes, layout))
+    if processor and image_tokens < processor.max_image_tokens:
+        message = "There is memory for images of %d tokens, and the model takes %d"
+        log.warning(message, image_tokens, processor.max_image_tokens)
+
+    runner: ModelRunner
+    if rank_executor is None:
+        runner = shard.make_runner(layout, num_blocks, max_model_len, image_tokens)
+    else:
+        if not loader.ops.has_collectives:
+            rank_executor.connect_gloo()
+        with rank_executor.collective_rpc(_make_follower_runner, num_blocks, max_model_len, each=sizes.rank_layouts):
+            runner = DriverModelRunner(
+                rank_executor,
+                sizes.whole_layout,
+                sizes.rank_layouts,
+                shard.model,
+                loader.ops,
+                layout,
+                num_blocks,
+                max_model_len,
+                image_tokens,
+                shard.mesh,
+                loader.architecture.config.vocab_size,
+            )
+        rank_executor.enable_hang_detection()
+    return LoadedModel(
+        runner=runner,
+        rank_executor=rank_executor,
+        whole_layout=sizes.whole_layout,
+        rank_layouts=sizes.rank_layouts,
+        weight_bytes=sizes.weight_bytes,
+        num_blocks=num_blocks,
+        max_model_len=max_model_len,
+        multimodal_processor=processor,
+        max_image_tokens=image_tokens,
+        max_staged_bytes=budget.staged_bytes,
+    )
+
+
+def _load_shards(
+    loader: Loader, rank_executor: MultiprocExecutor | None, sizes: _ModelSizes
+) -> tuple[_ModelShard, int]:
+    """Loads all ranks' weights at once. Returns this rank's shard, and the largest scratch size of any rank."""
+    with contextlib.ExitStack() as stack:
+        follower_scratch_bytes: list[int] = []  # The ranks' answers are in this list once the stack has closed.
+        if rank_executor:
+            follower_scratch_bytes = stack.enter_context(
+                rank_executor.collective_rpc(
+                    _load_follower_shard, loader.folder, loader.cache_formats, each=sizes.rank_layouts
+                )
+            )
+        advance = stack.enter_context(progress("Loading", sizes.weight_bytes[0]))
+
+        def on_progress(num_bytes: int) -> None:
+            advance(num_bytes)
             if rank_executor:
                 rank_executor.check()
 
-        share = _share_of(loader, mesh, note)
-        scratch = share.scratch_bytes(layout)
-    scratch = max([scratch, *scratches]) + staging_bytes(loader.options, budget, whole)
-    allowance = budget.encoder_allowance(max(weights), scratch, layout)
-    room, image_bytes = image_room(
-        share.model.vision_tower, sight, loader.architecture.config.image_embedding_size, allowance
-    )
-    scratch += image_bytes
-    blocks, length = budget.size_block_pool(max(weights), scratch, layout)
-    each = f"{mesh.size} ranks, and on each: " if rank_executor else ""
-    log.info("%s%s; %s", each, loader.ops.describe(), budget.describe(max(weights), scratch, layout))
-    if sight and room < sight.max_image_tokens:
-        log.warning("There is memory for pictures of %d tokens, and the model takes %d", room, sight.max_image_tokens)
-    facts = whole, layouts, weights, blocks, length, sight, room, rank_executor, budget.staged_bytes
-    if not rank_executor:
-        return Loaded(share.runner(layout, blocks, length, room), *facts)
-    if not loader.ops.has_collectives:
-        rank_executor.connect_gloo()
-    with rank_executor.collective_rpc(_open_runner, blocks, length, each=layouts):
-        runner = DriverModelRunner(rank_executor, whole, layouts, *share.runner_arguments(layout, blocks, length, room))
-    rank_executor.enable_hang_detection()
-    return Loaded(runner, *facts)
+        shard = _load_shard(loader, rank_executor.mesh if rank_executor else Mesh(), on_progress)
+        scratch_bytes = shard.scratch_bytes(sizes.rank_layouts[0])
+    return shard, max([scratch_bytes, *follower_scratch_bytes])
 
 
-def _share_of(loader: Loader, mesh: Mesh, advance: Callable[[int], object]) -> _Share:
-    return _Share(loader, mesh, loader.build(ProgressStore(loader.weight_store(mesh), advance), mesh)[0])
+def _load_shard(loader: Loader, mesh: Mesh, on_progress: Callable[[int], object]) -> _ModelShard:
+    model, _ = loader.build(ProgressStore(loader.weight_store(mesh), on_progress), mesh)
+    return _ModelShard(loader, mesh, model)
 
 
-def _load_share(rank_worker: RankWorker, folder: ModelFolder, formats: CacheFormats, layout: StateLayout) -> int:
-    loader = Loader(folder, rank_worker.options, rank_worker.mesh.rank, cache_formats=formats)
-    share = _share_of(loader, rank_worker.mesh, lambda size: None)
-    rank_worker.store(share)
-    return share.scratch_bytes(layout)
+def _load_follower_shard(worker: RankWorker, folder: ModelFolder, formats: CacheFormats, layout: StateLayout) -> int:
+    loader = Loader(folder, worker.options, worker.mesh.rank, cache_formats=formats)
+    shard = _load_shard(loader, worker.mesh, lambda num_bytes: None)
+    worker.store(shard)
+    return shard.scratch_bytes(layout)
 
 
-def _open_runner(rank_worker: RankWorker, blocks: int, length: int, layout: StateLayout) -> None:
-    rank_worker.store(rank_worker.get(_Share).runner(layout, blocks, length))
-    gc.freeze()  # or each full collection would stall the group while it walks torch's objects
+def _make_follower_runner(worker: RankWorker, num_blocks: int, max_model_len: int, layout: StateLayout) -> None:
+    worker.store(worker.get(_ModelShard).make_runner(layout, num_blocks, max_model_len))
+    gc.freeze()  # Each full collection would otherwise stall all ranks while it walks torch's objects.
 
 
-def staging_bytes(options: Options, budget: MemoryBudget, whole: StateLayout) -> int:
-    """For snapshots on their way to and from the disk or other workers."""
+def staging_bytes(options: Options, budget: MemoryBudget, whole_layout: StateLayout) -> int:
+    """The memory for copies of KV state that are on their way to or from the disk cache or other workers."""
     if not options.cache_dir and not budget.staged_bytes:
         return 0
-    # A checkpoint and each rank's share of it. Between workers, one more: each direction's last may overstep its room.
-    checkpoints = (2 + options.context_parallel_size if options.ranks > 1 else 1) + bool(budget.staged_bytes)
-    return checkpoints * whole.serialized_bytes("state") + 2 * budget.staged_bytes
+    num_snapshots = 1
+    if options.ranks > 1:
+        num_snapshots += 1 + options.context_parallel_size  # The ranks' shards exist beside the merged snapshot.
+    if budget.staged_bytes:
+        num_snapshots += 1  # In each direction, the last chunk may pass the limit.
+    total = num_snapshots * whole_layout.serialized_bytes("state") + 2 * budget.staged_bytes
+    if options.cache_dir:
+        # A load may start while a save's files are still queued, so there is room for both.
+        total += whole_layout.serialized_bytes("state") + 2 * STAGING_BYTES
+    return total
 
 
-def image_room(
-    tower: VisionTower | None, sight: MultimodalProcessor | None, width: int, allowance: int
+def size_encoder_cache(
+    tower: VisionTower | None, processor: MultimodalProcessor | None, embedding_size: int, allowance: int
 ) -> tuple[int, int]:
-    """How many tokens' embeddings to keep, and the bytes of those and of encoding the largest picture among them."""
-    if not sight:
+    """How many image tokens' embeddings to keep within `allowance`, and the bytes that this takes.
+
+    The bytes include the scratch for encoding the largest image that fits among those tokens.
+    """
+    if not processor:
         return 0, 0
-    row_bytes, encoding_bytes = 4 * width, tower.scratch_bytes_per_token if tower else 0
+    embedding_bytes = 4 * embedding_size
+    scratch_bytes_per_token = tower.scratch_bytes_per_token if tower else 0
 
-    def size(tokens: int) -> int:
-        return tokens * row_bytes + min(tokens, sight.max_image_tokens) * (encoding_bytes + row_bytes)
+    def total_bytes(num_tokens: int) -> int:
+        largest_image = min(num_tokens, processor.max_image_tokens)
+        return num_tokens * embedding_bytes + largest_image * (scratch_bytes_per_token + embedding_bytes)
 
-    tokens = bisect_right(range(1, max(KEPT_IMAGE_TOKENS, sight.max_image_tokens) + 1), allowance, key=size)
-    return tokens, size(tokens)
+    candidates = range(1, max(ENCODER_CACHE_TOKENS, processor.max_image_tokens) + 1)
+    num_tokens = bisect_right(candidates, allowance, key=total_bytes)
+    return num_tokens, total_bytes(num_tokens)

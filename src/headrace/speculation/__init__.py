@@ -1,1 +1,1 @@
-"""Guessing the next tokens, so that one step can verify several."""
+"""Speculative decoding: proposing draft tokens, so that one step can verify several."""

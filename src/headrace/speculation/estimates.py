@@ -1,52 +1,70 @@
-"""Running estimates: how often guesses are right, and what verifying them costs."""
+"""Running estimates of how often draft tokens are accepted, and of what verifying them costs."""
+
+from typing import NamedTuple
+
+PRIOR_WEIGHT = 3  # An acceptance rate's prior counts as much as this many observed drafts.
 
 
 class AcceptanceRate:
-    """The share of recent guesses that were right, starting from a belief worth a few of them."""
+    """The share of recent draft tokens that were accepted. It starts from a prior, and averages `window` drafts."""
 
-    def __init__(self, belief: float, memory: int) -> None:
-        self.chance, self.count, self._memory = belief, 0, memory
+    def __init__(self, prior: float, window: int) -> None:
+        self.probability = prior
+        self.count = 0
+        self._window = window
 
-    def note(self, right: bool) -> None:
+    def observe(self, was_accepted: bool) -> None:
         self.count += 1
-        self.chance += (right - self.chance) / min(self.count + 3, self._memory)
+        outcome = 1.0 if was_accepted else 0.0
+        self.probability += (outcome - self.probability) / min(self.count + PRIOR_WEIGHT, self._window)
 
 
-DraftToken = tuple[int, AcceptanceRate]  # a token, and the odds that it is right if the guesses before it are
+class DraftToken(NamedTuple):
+    token: int
+    acceptance: AcceptanceRate  # The rate for drafts of its kind, given that all drafts before it are accepted.
 
 
 class StepCosts:
-    """Fits seconds = base + slope * rows to recent steps of about one number of streams."""
+    """Fits `seconds = base + slope * rows` to recent decoding steps of about one batch size."""
 
-    MEMORY = 64
-    # Until steps have differed in their rows, suppose that a step's fixed cost equals that of this many.
-    FIXED_ROWS = 5
-    # That belief weighs as much as this variance of rows. Once all steps are alike, it slowly prevails again, so a
-    # verdict against drafting is tried anew every few hundred steps.
-    BELIEF_WEIGHT = 0.002
+    WINDOW = 64  # The number of steps that the running averages cover.
+    # Until steps have differed in their rows, the prior is that a step's fixed cost equals the cost of this many rows.
+    PRIOR_FIXED_ROWS = 5
+    # The prior weighs as much as this variance of rows. Once all steps are alike it slowly prevails again, so a
+    # decision against speculating is tested anew every few hundred steps.
+    PRIOR_VARIANCE = 0.002
 
-    def __init__(self, streams: int) -> None:
+    def __init__(self, batch_size: int) -> None:
         self._count = 0
-        self._rows = self._tokens = float(streams)
-        self._seconds = 1.0
-        self._rows_variance = self._covariance = self._overhead = 0.0
+        self._mean_rows = float(batch_size)
+        self._mean_tokens = float(batch_size)
+        self._mean_seconds = 1.0
+        self._mean_drafting_seconds = 0.0
+        self._rows_variance = 0.0
+        self._covariance = 0.0
 
-    def note(self, rows: int, seconds: float, tokens: int, drafting_seconds: float) -> None:
+    def observe(self, rows: int, seconds: float, tokens: int, drafting_seconds: float) -> None:
+        """Records a step that ran this many rows and yielded this many tokens."""
         self._count += 1
-        weight = 1 / min(self._count, self.MEMORY)
-        if self._count > 1:  # a stall of the machine says nothing about rows
-            seconds = min(seconds, 2 * self._seconds * max(1.0, rows / self._rows))
-        more_rows, more_seconds = rows - self._rows, seconds - self._seconds
-        self._rows += weight * more_rows
-        self._seconds += weight * more_seconds
-        self._rows_variance = (1 - weight) * (self._rows_variance + weight * more_rows**2)
-        self._covariance = (1 - weight) * (self._covariance + weight * more_rows * more_seconds)
-        self._tokens += weight * (tokens - self._tokens)
-        self._overhead += weight * (drafting_seconds - self._overhead)
+        weight = 1 / min(self._count, self.WINDOW)
+        if self._count > 1:
+            # A stall of the machine says nothing about the cost of a row, so outliers are clipped.
+            seconds = min(seconds, 2 * self._mean_seconds * max(1.0, rows / self._mean_rows))
+        rows_deviation = rows - self._mean_rows
+        seconds_deviation = seconds - self._mean_seconds
+        self._mean_rows += weight * rows_deviation
+        self._mean_seconds += weight * seconds_deviation
+        self._rows_variance = (1 - weight) * (self._rows_variance + weight * rows_deviation**2)
+        self._covariance = (1 - weight) * (self._covariance + weight * rows_deviation * seconds_deviation)
+        self._mean_tokens += weight * (tokens - self._mean_tokens)
+        self._mean_drafting_seconds += weight * (drafting_seconds - self._mean_drafting_seconds)
 
-    def tokens_lost(self, drafting_seconds: float) -> float:
-        """What one more row, and this time to guess it, cost at the present rate. A likelier guess than that pays."""
-        belief = self._seconds / (self._rows + self.FIXED_ROWS)
-        slope = (self._covariance + self.BELIEF_WEIGHT * belief) / (self._rows_variance + self.BELIEF_WEIGHT)
-        slope = min(max(slope, belief / 8), self._seconds / self._rows)
-        return (slope + drafting_seconds) * self._tokens / (self._seconds + self._overhead)
+    def tokens_per_draft(self, drafting_seconds: float) -> float:
+        """The cost of one more draft token, in the tokens that the same time would yield at the present speed.
+
+        A draft is worth verifying if its probability of acceptance is higher than this.
+        """
+        prior = self._mean_seconds / (self._mean_rows + self.PRIOR_FIXED_ROWS)
+        slope = (self._covariance + self.PRIOR_VARIANCE * prior) / (self._rows_variance + self.PRIOR_VARIANCE)
+        slope = min(max(slope, prior / 8), self._mean_seconds / self._mean_rows)
+        return (slope + drafting_seconds) * self._mean_tokens / (self._mean_seconds + self._mean_drafting_seconds)

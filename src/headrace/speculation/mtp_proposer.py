@@ -1,70 +1,86 @@
-"""Guesses from the checkpoint's own multi-token prediction (MTP) layer."""
+"""Draft tokens from the checkpoint's own multi-token prediction (MTP) layer, which the executor runs."""
 
 import logging
 import time
 from collections.abc import Mapping
 from dataclasses import replace
 
-from headrace.core.plan import Runner, Span, StepPlan
+from headrace.core.plan import Executor, Span, StepPlan
 from headrace.core.state import MAX_UNCOMMITTED_TOKENS
+from headrace.scheduler.sampling_budget import within_sampling_budget
 from headrace.scheduler.sequence import Sequence
 from headrace.speculation.estimates import AcceptanceRate, DraftToken
 
 log = logging.getLogger(__name__)
 
-BELIEF, MEMORY = 0.6, 48
-COLLAPSE = 1 / 3  # of the best rate seen, or of the belief if that is higher
+PRIOR_ACCEPTANCE_RATE = 0.6
+ACCEPTANCE_WINDOW = 48
+COLLAPSE_RATIO = 1 / 3  # There is a warning when acceptance falls below this share of the best rate so far.
 
 
 class MtpProposer:
-    """How well a draft layer guesses is a property of the model, so all sequences share these odds."""
+    """How well an MTP layer predicts is a property of the model, so all sequences share its acceptance rates."""
 
-    def __init__(self, worker: Runner) -> None:
-        self._worker = worker
-        self.odds = [AcceptanceRate(BELIEF, MEMORY) for _ in range(MAX_UNCOMMITTED_TOKENS)]  # by depth
-        self.pass_seconds = 0.0
-        self._best, self._collapsed = BELIEF, False
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        # One rate for each position in a run of drafts.
+        self.acceptance = [
+            AcceptanceRate(PRIOR_ACCEPTANCE_RATE, ACCEPTANCE_WINDOW) for _ in range(MAX_UNCOMMITTED_TOKENS)
+        ]
+        self.seconds_per_draft = 0.0
+        self._best_rate = PRIOR_ACCEPTANCE_RATE
+        self._has_collapsed = False
 
-    def guess(self, counts: Mapping[Sequence, int]) -> dict[Sequence, list[DraftToken]]:
-        """One pass for each depth. A guess is drawn with the same noise as the real token, so sampling agrees too."""
+    def propose(self, counts: Mapping[Sequence, int]) -> dict[Sequence, list[DraftToken]]:
+        """Returns up to this many drafts for each sequence, from one pass of the layer for each position.
+
+        A draft is sampled with the same noise as the real token at its position, so they often agree when sampling too.
+        """
         drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in counts}
-        for depth in range(max(counts.values(), default=0)):
-            active = [sequence for sequence, count in counts.items() if count > depth]
-            started = time.perf_counter()
-            results = self._worker.run(StepPlan(tuple(_span(seq, drafts[seq]) for seq in active), drafting=True))
-            seconds = (time.perf_counter() - started) / len(active)
-            self.pass_seconds += (seconds - self.pass_seconds) / (8 if self.pass_seconds < seconds else 2)
-            for sequence, result in zip(active, results, strict=True):
-                drafts[sequence].append(max(result.tokens[0], 0))
-        return {sequence: list(zip(tokens, self.odds, strict=False)) for sequence, tokens in drafts.items()}
+        active = [sequence for sequence, count in counts.items() if count > 0]
+        while active:
+            # A sequence whose grammar mask is late gets no more drafts.
+            spans = {each: _draft_span(each, drafts[each]) for each in within_sampling_budget(active, drafts)}
+            if spans:
+                for sequence, token in zip(spans, self._run(tuple(spans.values())), strict=True):
+                    drafts[sequence].append(token)
+            active = [sequence for sequence in spans if len(drafts[sequence]) < counts[sequence]]
+        return {sequence: list(map(DraftToken, tokens, self.acceptance)) for sequence, tokens in drafts.items()}
 
-    def watch(self) -> None:
+    def warn_of_collapse(self) -> None:
         """Damaged cached state often leaves the text fluent, and shows first as drafts that stop being accepted."""
-        first = self.odds[0]
-        if first.count < MEMORY:
+        first = self.acceptance[0]
+        if first.count < ACCEPTANCE_WINDOW:
             return
-        self._best = max(self._best, first.chance)
-        if first.chance < COLLAPSE * self._best and not self._collapsed:
-            self._collapsed = True
+        self._best_rate = max(self._best_rate, first.probability)
+        threshold = COLLAPSE_RATIO * self._best_rate
+        if first.probability < threshold and not self._has_collapsed:
+            self._has_collapsed = True
             log.warning(
                 "The draft layer's acceptance has collapsed to %.0f%%, where %.0f%% was expected. Unless the weights "
                 "or the prompts are random, this can mean damaged weights or cached state.",
-                100 * first.chance,
-                100 * self._best,
+                100 * first.probability,
+                100 * self._best_rate,
             )
-        self._collapsed &= first.chance < 2 * COLLAPSE * self._best
+        if first.probability >= 2 * threshold:
+            self._has_collapsed = False
+
+    def _run(self, spans: tuple[Span, ...]) -> list[int]:
+        started_at = time.perf_counter()
+        results = self._executor.submit(StepPlan(spans, drafting=True)).result()
+        seconds = (time.perf_counter() - started_at) / len(spans)
+        # The average rises slowly and falls quickly, because a slow pass is more often a stall than a lasting change.
+        window = 8 if seconds > self.seconds_per_draft else 2
+        self.seconds_per_draft += (seconds - self.seconds_per_draft) / window
+        return [max(result.tokens[0], 0) for result in results]  # Logits that are not finite give a negative token.
 
 
-def _span(sequence: Sequence, drafts: list[int]) -> Span:
+def _draft_span(sequence: Sequence, drafts: list[int]) -> Span:
     assert sequence.block_table
-    token, draw = (
-        drafts[-1] if drafts else sequence.tokens[-1],
-        replace(sequence.sampling_state.metadata(drafts), logprobs=None),
-    )
     return Span(
-        sequence.num_computed_tokens + len(drafts),
-        (token,),
-        sequence.block_table.slot,
-        sequence.block_table.pages,
-        (draw,),
+        start=sequence.num_computed_tokens + len(drafts),
+        tokens=(drafts[-1] if drafts else sequence.tokens[-1],),
+        slot=sequence.block_table.slot,
+        pages=sequence.block_table.pages,
+        draws=(replace(sequence.sampling_state.metadata(drafts), logprobs=None),),
     )

@@ -1,51 +1,63 @@
-"""Prompt lookup: where the last tokens have occurred before, guess that what followed them follows again."""
+"""Prompt lookup: where the last few tokens have occurred before, propose the tokens that followed them there."""
 
 from bisect import bisect_right
 
 from headrace.core.tokens import TOKEN_BYTES, TokenView
 from headrace.speculation.estimates import AcceptanceRate, DraftToken
 
-# A longer match is likelier to go on. Each of these lengths, and all up to the next, has its own odds.
-MATCH_LENGTHS, BELIEFS = (2, 3, 5, 8, 16), (0.3, 0.45, 0.6, 0.75, 0.9)
-MEMORY = 16
-SEARCHED_TOKENS = 1 << 16  # the most recent, so that a step's search does not grow with the context
+# A longer match is likelier to go on. Matches are grouped from each of these lengths up to the next, and each group has
+# its own acceptance rate, which starts from the prior below.
+NGRAM_LENGTHS = (2, 3, 5, 8, 16)
+PRIOR_ACCEPTANCE_RATES = (0.3, 0.45, 0.6, 0.75, 0.9)
+ACCEPTANCE_WINDOW = 16
+MAX_SEARCHED_TOKENS = 1 << 16  # Only the most recent are searched, so that a step's cost does not grow with context.
 
 
 class NgramProposer:
-    """One sequence's."""
+    """Follows an n-gram match through one sequence's own tokens, for prompt-lookup drafts."""
 
     def __init__(self) -> None:
-        self._odds = [AcceptanceRate(belief, MEMORY) for belief in BELIEFS]
-        self._source = self._length = self._seen = 0  # the last match's end and length, and the tokens there were
+        self._acceptance = [AcceptanceRate(prior, ACCEPTANCE_WINDOW) for prior in PRIOR_ACCEPTANCE_RATES]
+        self._match_end = 0  # The position after the earlier occurrence, where the drafts are copied from.
+        self._match_length = 0
+        self._num_seen_tokens = 0
 
-    def guess(self, tokens: TokenView, count: int) -> list[DraftToken]:
-        """`count` tokens, or none."""
-        new = tokens[self._seen :] if self._length else None
-        if new and new == tokens[self._source : self._source + len(new)]:
-            self._source, self._length = self._source + len(new), self._length + len(new)
-        else:
-            self._length = 0
-        self._seen = len(tokens)
-        if self._length < MATCH_LENGTHS[-1]:
+    def propose(self, tokens: TokenView, count: int) -> list[DraftToken]:
+        """Returns `count` drafts, or none if the sequence's ending has not occurred before."""
+        self._extend_match(tokens)
+        if self._match_length < NGRAM_LENGTHS[-1]:
             self._search(tokens)
-        if not self._length:
+        if not self._match_length:
             return []
-        period = len(tokens) - self._source  # a match that runs into the present repeats
-        return [
-            (tokens[self._source + ahead % period], self._odds[bisect_right(MATCH_LENGTHS, self._length + ahead) - 1])
-            for ahead in range(count)
-        ]
+        period = len(tokens) - self._match_end  # A copy that reaches the sequence's end starts over.
+        drafts = []
+        for ahead in range(count):
+            group = bisect_right(NGRAM_LENGTHS, self._match_length + ahead) - 1
+            drafts.append(DraftToken(tokens[self._match_end + ahead % period], self._acceptance[group]))
+        return drafts
+
+    def _extend_match(self, tokens: TokenView) -> None:
+        """Keeps the current match if the tokens that are new since the last call went on with it."""
+        new = tokens[self._num_seen_tokens :] if self._match_length else None
+        if new and new == tokens[self._match_end : self._match_end + len(new)]:
+            self._match_end += len(new)
+            self._match_length += len(new)
+        else:
+            self._match_length = 0
+        self._num_seen_tokens = len(tokens)
 
     def _search(self, tokens: TokenView) -> None:
-        """Takes the latest occurrence of the longest ending that has one."""
-        first = max(0, len(tokens) - SEARCHED_TOKENS)
-        text = tokens[first:].tobytes()
-        for length in MATCH_LENGTHS:
-            if length <= self._length:
+        """Takes the latest earlier occurrence of the longest n-gram that the sequence ends with."""
+        first = max(0, len(tokens) - MAX_SEARCHED_TOKENS)
+        data = tokens[first:].tobytes()
+        for length in NGRAM_LENGTHS:
+            if length <= self._match_length:
                 continue
-            ending, at = text[-length * TOKEN_BYTES :], len(text) - TOKEN_BYTES
-            while (at := text.rfind(ending, 0, at)) > 0 and at % TOKEN_BYTES:
-                at += len(ending) - 1
-            if at < 0:
+            ngram = data[-length * TOKEN_BYTES :]
+            offset = data.rfind(ngram, 0, len(data) - TOKEN_BYTES)
+            while offset > 0 and offset % TOKEN_BYTES:  # These bytes straddle tokens, so look further back.
+                offset = data.rfind(ngram, 0, offset + len(ngram) - 1)
+            if offset < 0:
                 return
-            self._source, self._length = first + at // TOKEN_BYTES + length, length
+            self._match_end = first + offset // TOKEN_BYTES + length
+            self._match_length = length

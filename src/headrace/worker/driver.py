@@ -116,9 +116,9 @@ def _run_on_follower(worker: RankWorker, encoded_plan: EncodedPlan, embeddings: 
     runner = worker.get(ParallelModelRunner)
     if embeddings is not None:
         previous = runner.embeddings
-        runner.embeddings = {
-            key: previous[key] if rows is None else torch.from_numpy(rows) for key, rows in embeddings.items()
-        }
+        current = {key: previous[key] if rows is None else torch.from_numpy(rows) for key, rows in embeddings.items()}
+        runner.embeddings.clear()
+        runner.embeddings.update(current)
     runner.run(worker.get_or_create(PlanDecoder).decode(encoded_plan))
 
 

@@ -14,10 +14,10 @@ TURN_SECONDS = 0.05  # The vision tower runs for about this long before the lang
 class VisionEncoder:
     """Encodes one image at a time, and keeps the embeddings in an encoder cache whose keys hash the images' content."""
 
-    def __init__(self, tower: VisionTower, cache_tokens: int) -> None:
-        """The cache holds the embeddings of `cache_tokens` tokens. No single image may have more."""
+    def __init__(self, tower: VisionTower, embeddings: EncoderCache[Tensor]) -> None:
+        """No single image may have more tokens than the cache has room for."""
         self._tower = tower
-        self.embeddings = EncoderCache[Tensor](cache_tokens)
+        self.embeddings = embeddings
         # The image that is being encoded, and the tower's generator for it, which yields wherever it can pause.
         self._current: tuple[ImageInput, Generator[None, None, Tensor]] | None = None
         self.encoded = 0  # The number of images that have been encoded so far.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from headrace.core.multimodal import EncoderCache
 from headrace.core.plan import BlockStorage, SamplingMetadata, Span, SpanResult, StepPlan, StepResult, TokenLogprobs
 from headrace.core.state import StateLayout
 from headrace.models.base import Model
@@ -46,8 +47,8 @@ class ModelRunner:
         self.model = model
         self.ops = ops
         self.hooks = RunnerHooks()
-        self.encoder = VisionEncoder(model.vision_tower, encoder_cache_tokens) if model.vision_tower else None
-        self.embeddings: dict[bytes, Tensor] = self.encoder.embeddings if self.encoder else {}
+        self.embeddings = EncoderCache[Tensor](encoder_cache_tokens)
+        self.encoder = VisionEncoder(model.vision_tower, self.embeddings) if model.vision_tower else None
         self.pool = self._make_pool(layout, num_blocks)
         self._tables = StepTables(layout, max_model_len, model.lm_head.shape.columns)
         self.blocks: BlockStorage = PoolBlockStorage(ops, self.pool, self._tables)

@@ -6,16 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from headrace.cache.kv_cache_manager import KVCacheManager
 from headrace.core.costs import Extent
 from headrace.core.plan import SpanResult, StepPlan, StepResult
 from headrace.core.request import EngineOutput, Request
 from headrace.core.sampling import SamplingParams
 from headrace.core.state import BlockKind, StateLayout
-from headrace.engine.engine import Engine
-from headrace.engine.metrics import Metrics
+from headrace.engine.builder import build_engine
+from headrace.engine.executor import InlineExecutor
 from headrace.feedback.bench.workload import DEFAULT_CONCURRENCY, TraceRequest, Workload
-from headrace.scheduler.scheduler import Scheduler, SchedulerConfig
+from headrace.scheduler.config import SchedulerConfig
 
 MAX_SIMULATED_STEPS = 3000
 DUMMY_VOCAB_SIZE = 32000  # No model reads the tokens. They only have to differ, for the prefix cache.
@@ -50,8 +49,8 @@ class NullBlockStorage:
     def write(self, kind: BlockKind, blocks: Sequence[int], data: memoryview) -> None: ...
 
 
-class _ShapeRecordingWorker:
-    """A worker that records each step's shape, computes nothing, and always samples token 0."""
+class _ShapeRecordingRunner:
+    """A model runner that records each step's shape, computes nothing, and always samples token 0."""
 
     def __init__(self) -> None:
         self.blocks = NullBlockStorage()
@@ -73,11 +72,12 @@ def simulate_steps(workload: Workload, layout: StateLayout, prefix_cache: bool) 
     waiting = deque(deque(turns) for turns in conversations.turns)  # The remaining turns of each idle conversation.
     max_length = max(turn.input_length + turn.output_length for turns in waiting for turn in turns)
 
-    worker = _ShapeRecordingWorker()
+    runner = _ShapeRecordingRunner()
     num_blocks = 8 * concurrency * layout.blocks_for(max_length)
-    cache = KVCacheManager(layout, num_blocks, worker.blocks, prefix_cache)
-    scheduler = Scheduler(cache, SchedulerConfig(replay_tokens=0))
-    engine = Engine(scheduler, worker, Metrics("shapes", scheduler))
+    config = SchedulerConfig(replay_tokens=0)
+    engine = build_engine(
+        "shapes", InlineExecutor(runner), layout, num_blocks, config, enable_prefix_caching=prefix_cache
+    )
     num_running = 0
 
     def on_output(remaining_turns: deque[TraceRequest], output: EngineOutput) -> None:
@@ -87,18 +87,18 @@ def simulate_steps(workload: Workload, layout: StateLayout, prefix_cache: bool) 
             if remaining_turns:
                 waiting.appendleft(remaining_turns)
 
-    while (waiting or num_running) and len(worker.steps) < MAX_SIMULATED_STEPS:
+    while (waiting or num_running) and len(runner.steps) < MAX_SIMULATED_STEPS:
         while waiting and num_running < concurrency:
             turns = waiting.popleft()
             turn = turns.popleft()
             num_running += 1
-            request_key = f"{len(worker.steps)} {num_running}"
+            request_key = f"{len(runner.steps)} {num_running}"
             prompt = array("i", conversations.prompt(turn, request_key, salt="", vocab_size=DUMMY_VOCAB_SIZE))
             engine.add_request(
                 Request(prompt, SamplingParams(), turn.output_length, 0, frozenset(), partial(on_output, turns))
             )
         engine.step()
-    return worker.steps
+    return runner.steps
 
 
 def representative_steps(steps: Sequence[StepShape], group_by_context: bool) -> list[StepShape]:

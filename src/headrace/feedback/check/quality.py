@@ -18,7 +18,7 @@ from headrace.feedback.places import layer_of
 from headrace.feedback.report import Finding, Place, Report, Row
 from headrace.ops.batch import single_span_batch
 from headrace.ops.matrix import Matrix
-from headrace.scheduler.scheduler import SchedulerConfig
+from headrace.scheduler.config import SchedulerConfig
 
 DECODE_TOKENS = 48  # This many tokens at the end of each text are decoded one by one, and the rest are prefilled.
 LOGIT_CHUNK_ROWS = 64  # Logits are computed for this many tokens at a time, to bound their memory.

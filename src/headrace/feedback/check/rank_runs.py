@@ -7,10 +7,12 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from headrace.core.hooks import Hooks
 from headrace.core.plan import PromptLogprobsRequest, Span, StepPlan
 from headrace.feedback.check.checked_model import CheckedModel
 from headrace.service.loading import Loader
-from headrace.service.starting import start
+from headrace.service.memory_budget import MemoryContext
+from headrace.service.starting import load_model
 from headrace.worker.driver import DriverModelRunner
 from headrace.worker.hooks import RunnerListener
 from headrace.worker.runner import ModelRunner
@@ -20,7 +22,8 @@ from headrace.worker.runner import ModelRunner
 def start_ranks(checked: CheckedModel, max_model_len: int) -> Iterator[DriverModelRunner]:
     """Loads the model on all of its ranks, and yields the driver rank's runner."""
     options = checked.target.with_settings(dict(max_model_len=max_model_len, cache_dir=None)).options
-    driver = cast(DriverModelRunner, start(Loader(checked.loader.folder, options)).runner)
+    loaded = load_model(Loader(checked.loader.folder, options), MemoryContext(), Hooks())
+    driver = cast(DriverModelRunner, loaded.runner)
     with contextlib.closing(driver.rank_executor):
         yield driver
 

@@ -10,18 +10,19 @@ from torch import Tensor
 
 from headrace.cache.disk import DiskCache
 from headrace.cache.files import CacheFiles
-from headrace.cache.kv_cache_manager import KVCacheManager
 from headrace.core.errors import EngineError
 from headrace.core.plan import BlockStorage, Span, SpanResult, StepPlan, StepResult
 from headrace.core.request import EngineOutput, Request
 from headrace.core.sampling import SamplingParams
+from headrace.core.state import PAGE_TOKENS
+from headrace.engine.builder import build_engine
 from headrace.engine.engine import Engine
-from headrace.engine.metrics import Metrics
+from headrace.engine.executor import InlineExecutor
 from headrace.feedback.check.checked_model import CheckedModel
 from headrace.feedback.check.states import all_states_after
 from headrace.ops.batch import Batch
-from headrace.scheduler import sequence
-from headrace.scheduler.scheduler import Propose, Scheduler, SchedulerConfig
+from headrace.scheduler.config import SchedulerConfig
+from headrace.scheduler.sequence import Sequence as SchedulerSequence
 from headrace.speculation.mtp_proposer import MtpProposer
 from headrace.speculation.speculator import Speculator
 from headrace.worker.hooks import RunnerListener
@@ -65,7 +66,7 @@ class ReplayRunner(CheckRunner, RunnerListener):
     def __init__(self, checked: CheckedModel, texts: Sequence[Sequence[int]]) -> None:
         super().__init__(checked, num_sequences=2 * len(texts) + 2, max_model_len=max(map(len, texts)))
         self.texts = texts
-        self.step_texts: list[int] = []  # For each span of the running step, the index of its text.
+        self._running: Sequence[SchedulerSequence] = ()  # Those of the engine that `run_requests` drives.
         hidden_size = self.model.lm_head.shape.columns
         self.hidden_states = [torch.zeros(len(text) - 1, hidden_size) for text in texts]
         self.final_states: dict[str, Tensor] = {}  # Every KV cache and recurrent state at the end of the first text.
@@ -86,14 +87,25 @@ class ReplayRunner(CheckRunner, RunnerListener):
         layout = self.pool.layout
         disk_cache = None
         if cache_dir:
-            disk_cache = DiskCache(CacheFiles(cache_dir, UNLIMITED_DISK_BYTES), b"check", layout, self.blocks)
-        cache = KVCacheManager(layout, len(self.pool.memory), self.blocks, prefix_cache, disk_cache)
-        scheduler = _ReplayScheduler(cache, config, self)
-        speculator = Speculator(MtpProposer(_ScriptedDraftRunner(self)), lookup=False, least=3) if speculate else None
-        return Engine(scheduler, self, Metrics("check", scheduler), speculator)
+            disk_cache = DiskCache(CacheFiles(cache_dir, UNLIMITED_DISK_BYTES), b"check", layout)
+        speculator = None
+        if speculate:
+            proposer = MtpProposer(InlineExecutor(_ScriptedDraftRunner(self)))
+            speculator = Speculator(proposer, use_ngram=False, min_draft_tokens=3)
+        return build_engine(
+            "check",
+            InlineExecutor(self),
+            layout,
+            len(self.pool.memory),
+            config,
+            enable_prefix_caching=prefix_cache,
+            disk_cache=disk_cache,
+            speculator=speculator,
+        )
 
     def run_requests(self, engine: Engine, *requests: ReplayRequest) -> None:
         """Runs these requests together until they have finished and the engine has written its disk cache."""
+        self._running = engine.scheduler.running
         errors = []
 
         def listen(update: EngineOutput) -> None:
@@ -121,13 +133,20 @@ class ReplayRunner(CheckRunner, RunnerListener):
     def forward_finished(self, batch: Batch, drafting: bool, hidden: Tensor) -> None:
         if drafting:
             return
-        for text_index, (span, rows) in zip(self.step_texts, batch, strict=True):
+        for span, rows in batch:
+            text_index = self.text_index(span)
             self.hidden_states[text_index][span.start : span.end] = hidden[rows]
             self.num_draft_tokens += len(span.drafts)
             if span.tokens != tuple(self.texts[text_index][span.start : span.end]):
                 self.num_rejections += 1
             if text_index == 0 and span.end == len(self.hidden_states[0]):
                 self.final_states = self._committed_states(span)
+
+    def text_index(self, span: Span) -> int:
+        """A plan names no requests, but the page that a span writes to belongs to one sequence alone."""
+        page = span.pages[span.start // PAGE_TOKENS]
+        (owner,) = (each for each in self._running if each.block_table and page in each.block_table.pages)
+        return owner.request.seed
 
     def _committed_states(self, span: Span) -> dict[str, Tensor]:
         """Reads a sequence's states as they would be with all of its tokens committed, and leaves them unchanged.
@@ -139,19 +158,6 @@ class ReplayRunner(CheckRunner, RunnerListener):
         states = all_states_after(self.pool, replace(span, unsettled=0))
         self.pool.memory[list(span.slot)] = slot_backup
         return states
-
-
-class _ReplayScheduler(Scheduler):
-    """A scheduler that tells the runner which text each span belongs to, which a step's plan does not say."""
-
-    def __init__(self, cache: KVCacheManager, config: SchedulerConfig, runner: ReplayRunner) -> None:
-        super().__init__(cache, config)
-        self._replay_runner = runner
-
-    def schedule(self, propose: Propose | None = None) -> list[tuple[sequence.Sequence, Span]]:
-        scheduled = super().schedule(propose)
-        self._replay_runner.step_texts = [owner.request.seed for owner, _ in scheduled]
-        return scheduled
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from headrace.feedback.check.precision import row_errors
 from headrace.feedback.check.replay import ReplayRequest, ReplayRunner
 from headrace.feedback.report import Finding, Place, Report
 from headrace.ops.native.ops import NativeOps
-from headrace.scheduler.scheduler import SchedulerConfig
+from headrace.scheduler.config import SchedulerConfig
 from headrace.worker.hooks import RunnerListener
 
 # This many tokens are decoded, which fills the replay buffers and a pooled indexer key several times over.
@@ -151,9 +151,8 @@ class _OpDigests(RunnerListener):
         self._digest = digest
         self.table = torch.zeros(len(checked.calls), len(checked.tokens), dtype=torch.int64)  # [calls, positions]
         self._spans: tuple[Span, ...] = ()
-        self._call_index = len(
-            self.table
-        )  # An index past the table means that no forward pass of the model is running.
+        # An index past the table means that no forward pass of the model is running.
+        self._call_index = len(self.table)
 
     def step_started(self, plan: StepPlan) -> None:
         self._spans = plan.spans
@@ -167,8 +166,8 @@ class _OpDigests(RunnerListener):
         if outputs:
             digests = torch.stack([self._digest(rows) for rows in outputs.values()]).sum(0)
             by_span = digests.split([len(span.tokens) for span in self._spans])
-            for text_index, span, span_digests in zip(self._runner.step_texts, self._spans, by_span, strict=True):
-                if text_index == 0:
+            for span, span_digests in zip(self._spans, by_span, strict=True):
+                if self._runner.text_index(span) == 0:
                     self.table[self._call_index, span.start : span.end] = span_digests
         self._call_index += 1
         return result

@@ -13,7 +13,7 @@ from headrace.models.base import ModelConfig
 from headrace.models.registry import Architecture
 from headrace.service.loading import Loader
 from headrace.service.memory_budget import BLOCK_BOOKKEEPING_BYTES, DEFAULT_MEMORY_UTILIZATION, MemoryBudget
-from headrace.service.starting import image_room, staging_bytes
+from headrace.service.starting import size_encoder_cache, staging_bytes
 from headrace.weights.folder import ModelFolder
 from headrace.weights.stores import CountingStore
 from headrace.worker.runner import ModelRunner
@@ -82,7 +82,8 @@ class WorkerDesigner:
         tower = outline.model.vision_tower
         processor = self._loader(options).architecture.multimodal_processor(self._folder.path) if tower else None
         image_allowance = budget.encoder_allowance(outline.weight_bytes, scratch_bytes + reserved_bytes, outline.layout)
-        reserved_bytes += image_room(tower, processor, config.image_embedding_size, image_allowance)[1]
+        _, image_bytes = size_encoder_cache(tower, processor, config.image_embedding_size, image_allowance)
+        reserved_bytes += image_bytes
         num_blocks = budget.size_block_pool(outline.weight_bytes, scratch_bytes + reserved_bytes, outline.layout)[0]
 
         tensor_parallel_only = options.model_copy(update=dict(layer_split=False, context_parallel_size=1))

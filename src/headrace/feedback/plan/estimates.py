@@ -10,7 +10,7 @@ from headrace.core.plan import MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS
 from headrace.feedback.plan.cost_model import SecondsByCause
 from headrace.feedback.plan.design import WorkerDesign
 from headrace.feedback.plan.traffic import TrafficSummary
-from headrace.scheduler.scheduler import SchedulerConfig
+from headrace.scheduler.config import SchedulerConfig
 
 
 @dataclass(frozen=True)

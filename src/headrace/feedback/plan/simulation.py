@@ -10,16 +10,17 @@ from typing import NoReturn
 from headrace.cache.kv_cache_manager import KVCacheManager
 from headrace.cluster.dispatcher import Dispatcher
 from headrace.cluster.endpoint import EndpointConfig, WorkerEndpoint
+from headrace.cluster.kv_transfer import RemoteKVConnector
 from headrace.cluster.messages import Address, KVChunk, Message, Payload
 from headrace.cluster.prefix_index import PrefixIndex
 from headrace.cluster.router import WorkerHandle
 from headrace.core.disagg import Role
-from headrace.core.plan import MAX_NUM_BATCHED_TOKENS, SpanResult, StepPlan, StepResult
+from headrace.core.plan import MAX_NUM_BATCHED_TOKENS, Span, SpanResult, StepPlan, StepResult
 from headrace.core.request import EngineOutput, GrammarSpec, Request
 from headrace.core.sampling import SamplingParams
 from headrace.core.sizes import ceil_div
-from headrace.engine.engine import Engine
-from headrace.engine.metrics import Metrics
+from headrace.engine.builder import build_engine
+from headrace.engine.executor import InlineExecutor
 from headrace.feedback.bench.load import RequestTiming, arrival_times
 from headrace.feedback.bench.shapes import NullBlockStorage
 from headrace.feedback.bench.workload import Workload
@@ -27,7 +28,7 @@ from headrace.feedback.plan.design import WorkerDesign
 from headrace.feedback.plan.device import DeviceProfile
 from headrace.feedback.plan.network import SimulatedNetwork, SimulatedWorker, Timeline
 from headrace.feedback.plan.traffic import Traffic
-from headrace.scheduler.scheduler import Scheduler, SchedulerConfig
+from headrace.scheduler.config import SchedulerConfig
 
 # Up to this many output tokens are simulated one by one. Beyond that, to keep the simulation quick, each simulated
 # step stands for several real ones. That number is the stride.
@@ -61,10 +62,10 @@ class _CostModelRunner:
 
     def __init__(self, design: WorkerDesign, stride: int) -> None:
         self.blocks = NullBlockStorage()
-        self.cache = KVCacheManager(design.layout, design.num_blocks, self.blocks, design.options.prefix_cache)
+        self._block_bytes = design.layout.block_bytes
         self._cost_model = design.cost_model
         self._stride = stride
-        self._num_touched_blocks = 0
+        self.num_touched_blocks = 0
         self._last_step_seconds = 0.0
 
     def run(self, plan: StepPlan) -> StepResult:
@@ -86,9 +87,10 @@ class _CostModelRunner:
             prefill_start=chunk_start,
         )
 
-        # Blocks that are written for the first time cost page faults.
-        new_bytes = (self.cache.num_touched_blocks - self._num_touched_blocks) * self.cache.layout.block_bytes
-        self._num_touched_blocks = self.cache.num_touched_blocks
+        # Blocks that are written for the first time cost page faults. The allocator takes new blocks in order.
+        num_touched_blocks = max(self.num_touched_blocks, *(1 + _highest_block(span) for span in plan.spans))
+        new_bytes = (num_touched_blocks - self.num_touched_blocks) * self._block_bytes
+        self.num_touched_blocks = num_touched_blocks
         page_fault_seconds = new_bytes * self._cost_model.page_fault_seconds_per_byte
         self._last_step_seconds = num_real_steps * sum(step_seconds.values()) + page_fault_seconds
         return [SpanResult([0] * len(span.draws)) for span in plan.spans]
@@ -150,14 +152,22 @@ class Simulation:
             max_prefill_tokens_beside_decode=defaults.max_prefill_tokens_beside_decode * self._stride,
             replay_tokens=0,
         )
-        scheduler = Scheduler(runner.cache, config)
-        engine = Engine(scheduler, runner, Metrics("plan", scheduler))
+        connector = RemoteKVConnector()
+        engine = build_engine(
+            "plan",
+            InlineExecutor(runner),
+            design.layout,
+            design.num_blocks,
+            config,
+            enable_prefix_caching=design.options.prefix_cache,
+            connectors=[connector],
+        )
 
         worker = SimulatedWorker(self._network, Address(role, index), runner.last_step_seconds, poll_seconds=1.0)
         worker.stepper = engine
         endpoint_config = EndpointConfig(b"", dict.fromkeys(design.transfer_bytes, 0), 0)
         worker.endpoint = WorkerEndpoint(
-            engine, endpoint_config, worker.connect, self._timeline.clock, _refuse_structured_output
+            engine, connector, endpoint_config, worker.connect, self._timeline.clock, _refuse_structured_output
         )
 
         link = self._network.connect(self._dispatcher, worker.address)
@@ -165,7 +175,7 @@ class Simulation:
         self._dispatcher.add_worker(
             WorkerHandle(f"{role}-{index}", role, worker.address, link, PrefixIndex(has_recurrent_state))
         )
-        return worker, runner.cache
+        return worker, engine.scheduler.cache
 
     def _on_conversation_arrival(self, conversation: int) -> None:
         if self._num_active_conversations == self._max_concurrency:
@@ -218,6 +228,10 @@ class Simulation:
             self._timeline.at(now, partial(self._send_turn, self._waiting_conversations.popleft(), 0))
         else:
             self._num_active_conversations -= 1
+
+
+def _highest_block(span: Span) -> int:
+    return max((*span.slot, *span.pages, *(block for save in span.saves for block in save.blocks)))
 
 
 def _choose_stride(traffic: Traffic) -> int:

@@ -34,7 +34,7 @@ class ServiceRecorder:
         self._idle_since: int | None = None if service.engine.has_requests else self._start
         self._last_step_was_empty = False
         self._gil_monitor = GilMonitor(self._engine_thread, after_sample=self._stop_at_limits)
-        service.hooks.on_output = self
+        service.hooks.listener = self
 
     def detach(self) -> None:
         """Stops recording, collects the follower ranks' captures, and measures the machine's roofline."""
@@ -43,7 +43,7 @@ class ServiceRecorder:
         self._end = now()
         self._end_idle_interval(self._end)
         self.is_recording = False
-        self._service.hooks.on_output = None
+        self._service.hooks.listener = None
         self._driver.detach()
         self._gil_monitor.stop()
         if self._service.rank_executor:

@@ -3,6 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from headrace.core.multimodal import EncoderCache
 from headrace.worker.encoder import VisionEncoder
 from tests.engine.pictures import IMAGES, SIZES, Seeing, client_of, tower
 from tests.engine.support import ATTENTION_ONLY, HYBRID, count_every_block, make_engine
@@ -17,10 +18,16 @@ PARTS = st.lists(st.sampled_from([*IMAGES, [1], [2] * 40]), min_size=1, max_size
     max_num_batched_tokens=st.sampled_from([7, 512]),
 )
 def test_every_reply_follows_from_its_own_images(prompts, layout, blocks, max_num_batched_tokens):
+    encoder = VisionEncoder(tower, EncoderCache(max(SIZES)))
     engine = make_engine(
-        blocks, layout, Seeing, reuse=True, speculate="lookup", max_num_batched_tokens=max_num_batched_tokens
+        blocks,
+        layout,
+        Seeing,
+        reuse=True,
+        speculate="lookup",
+        encoder=encoder,
+        max_num_batched_tokens=max_num_batched_tokens,
     )
-    engine.encoder = engine.scheduler.encoded = engine.worker.encoder = VisionEncoder(tower, max(SIZES))
     clients = []
     for parts, max_tokens, steps in prompts:
         client = client_of(parts, max_tokens)

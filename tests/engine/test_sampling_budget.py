@@ -5,7 +5,7 @@ from dataclasses import replace
 from tests.engine.support import Client, drain, make_engine
 
 
-class SlowGuide:
+class SlowMatcher:
     failure = ""
 
     def __init__(self, is_ready=True, grown_bytes=0):
@@ -32,7 +32,7 @@ def started(engine, count, **fields):
 
 def test_a_sequence_whose_mask_is_not_ready_sits_out():
     engine = make_engine()
-    grammar_matcher = SlowGuide(is_ready=False)
+    grammar_matcher = SlowMatcher(is_ready=False)
     (slow,) = started(engine, 1, grammar_matcher=grammar_matcher)
     (other,) = started(engine, 1)
     for _ in range(5):
@@ -45,9 +45,9 @@ def test_a_sequence_whose_mask_is_not_ready_sits_out():
 
 def test_choices_with_large_matchers_run_one_at_a_time():
     engine = make_engine()
-    clients = started(engine, 3, grammar_matcher=SlowGuide(grown_bytes=20 << 20), parent_id=1)
+    clients = started(engine, 3, grammar_matcher=SlowMatcher(grown_bytes=20 << 20), parent_id=1)
     drain(engine)
-    assert max(sum(span.start > 0 for span in plan.spans) for plan in engine.worker.plans) == 1
+    assert max(sum(span.start > 0 for span in plan.spans) for plan in engine.executor.runner.plans) == 1
     for client in clients:
         client.check()
 
@@ -55,8 +55,8 @@ def test_choices_with_large_matchers_run_one_at_a_time():
 def test_choices_with_many_edits_share_one_budget(monkeypatch):
     monkeypatch.setattr("headrace.scheduler.sampling_state.SECONDS_PER_EDIT", 0.03)
     engine = make_engine()
-    clients = started(engine, 6, banned=(1,), parent_id=1)
-    (other,) = started(engine, 1, banned=(1,), parent_id=2)
+    clients = started(engine, 6, banned_tokens=(1,), parent_id=1)
+    (other,) = started(engine, 1, banned_tokens=(1,), parent_id=2)
     for _ in range(5):
         engine.step()
     assert [len(client.tokens) for client in [*clients, other]] == [5, 5, 1, 1, 1, 1, 5]

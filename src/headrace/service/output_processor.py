@@ -1,0 +1,112 @@
+"""Detokenises and parses the engine's outputs on other threads, so that no request's text holds up the engine."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from headrace.core.errors import EngineError
+from headrace.core.request import EngineOutput
+from headrace.text.output import Output
+from headrace.text.output_parser import OutputParser
+
+log = logging.getLogger(__name__)
+
+NUM_THREADS = 4  # One call occupies at most one of them, so a call that is slow to parse delays no other.
+
+
+class OutputProcessor:
+    """One service's parsing threads."""
+
+    def __init__(self) -> None:
+        self._ready: SimpleQueue[CallOutputs | None] = SimpleQueue()
+        self._threads = [
+            threading.Thread(target=self._run, name="headrace-output", daemon=True) for _ in range(NUM_THREADS)
+        ]
+        self._starting = threading.Lock()
+        self._has_started = False
+
+    def new_call(self) -> "CallOutputs":
+        with self._starting:
+            if not self._has_started:  # A service that fails to load, or a worker, never needs the threads.
+                self._has_started = True
+                for thread in self._threads:
+                    thread.start()
+        return CallOutputs(self._ready.put)
+
+    def close(self) -> None:
+        """Ends the threads, once they have delivered the outputs that are still queued."""
+        for _ in self._threads:
+            self._ready.put(None)
+
+    def _run(self) -> None:
+        while call := self._ready.get():
+            call.parse_pending()
+            del call  # An idle thread must not keep a finished call's prompt alive.
+
+
+class CallOutputs:
+    """The unparsed outputs of one call's requests. They are parsed in order, by one thread at a time."""
+
+    def __init__(self, schedule: Callable[["CallOutputs"], None]) -> None:
+        self._schedule = schedule
+        self._pending: deque[tuple[RequestOutputs, EngineOutput]] = deque()
+        self._lock = threading.Lock()
+        self._is_scheduled = False
+
+    def put(self, request: "RequestOutputs", output: EngineOutput) -> None:
+        with self._lock:
+            self._pending.append((request, output))
+            if self._is_scheduled:
+                return
+            self._is_scheduled = True
+        self._schedule(self)
+
+    def parse_pending(self) -> None:
+        while True:
+            with self._lock:
+                if not self._pending:
+                    self._is_scheduled = False
+                    return
+                request, output = self._pending.popleft()
+            request.parse(output)
+
+
+class RequestOutputs:
+    """Carries one request's outputs from the engine, through its parser, to its caller.
+
+    A stop string or a finished tool call is found only by the parser, so the engine may compute a step too many. The
+    tokens after the end are dropped here, and the request ends when the engine next hands over an output.
+    """
+
+    def __init__(
+        self, call: CallOutputs, parser: OutputParser, deliver: Callable[[Output | EngineError], None]
+    ) -> None:
+        self._call = call
+        self._parser = parser
+        self._deliver = deliver
+        self.is_finished = False
+
+    def put(self, output: EngineOutput) -> bool:
+        """Runs on the engine's thread. Returns True if the request has finished, so that the engine should stop it."""
+        if self.is_finished:
+            return True
+        self._call.put(self, output)
+        return False
+
+    def parse(self, output: EngineOutput) -> None:
+        if self.is_finished:
+            return
+        piece: Output | EngineError
+        try:
+            piece = EngineError(output.error) if output.error else self._parser.feed(output)
+        except Exception:
+            log.exception("Parsing a request's output failed")
+            piece = EngineError("the reply could not be read; see the server's log")
+        self.is_finished = isinstance(piece, EngineError) or piece.finish_reason is not None
+        try:
+            self._deliver(piece)
+        except Exception:
+            log.exception("Delivering a request's output failed")
+            self.is_finished = True
