@@ -97,7 +97,7 @@ def test_serve_imports_no_instrument_until_a_trace_starts(tmp_path):
         subprocess.Popen(command, stdout=log, stderr=log) as process,
     ):
         try:
-            server = ServerClient(wait_for_url(process, log_path))
+            server = ServerClient(wait_for_url(process, log_path).removesuffix("/v1"))
             reply = json.loads(server.post("/v1/completions", dict(prompt="Hello", max_tokens=2, ignore_eos=True)))
             assert reply["usage"]["completion_tokens"] == 2
             assert fetch_token(server)
