@@ -14,7 +14,7 @@ from tests.engine.support import ATTENTION_ONLY, HYBRID, Client, call_of
 
 
 def running_stages(worker):
-    return [stage for stage in worker.endpoint.stages.values() if stage.sequence.block_table]
+    return [stage for stage in worker.endpoint.stages.values() if stage.sequence and stage.sequence.block_table]
 
 
 def is_encoding(worker):
@@ -31,7 +31,7 @@ def is_sending_kv(worker):
 
 
 def is_receiving_kv(worker):
-    receivers = [stage.taking for stage in running_stages(worker) if stage.taking]
+    receivers = [stage.receiver for stage in running_stages(worker) if stage.receiver]
     return any(receiver.received_bytes and not receiver.is_done for receiver in receivers)
 
 
@@ -88,7 +88,7 @@ def test_a_late_write_cannot_reach_a_pages_next_owner():
     cluster.run(until=lambda: len(delayed) == 8)  # All seven pages and the state snapshot are now in flight.
     worker.on_message = on_message
     (stage,) = worker.endpoint.stages.values()
-    receiver = stage.taking
+    receiver = stage.receiver
     target_blocks = set(stage.sequence.block_table.slot + stage.sequence.block_table.pages)
 
     # The link stays open for now, as it does in effect when its reading thread has the bytes already.
@@ -101,11 +101,11 @@ def test_a_late_write_cannot_reach_a_pages_next_owner():
     assert target_blocks & set(owner.block_table.slot)
     assert target_blocks & set(owner.block_table.pages)
 
-    runner = worker.stepper.worker
+    runner = worker.stepper.executor.runner
     memory_before = runner.memory.copy()
     for link, message, payload in delayed:
         worker.endpoint.on_message(link, message, payload)
-        assert not receiver.receive(message, payload, runner, worker.endpoint._terms.sizes)
+        assert not receiver.receive(message, payload, worker.endpoint.config.chunk_bytes)
     assert (runner.memory == memory_before).all()
     del receiver.link.close
     receiver.link.close()

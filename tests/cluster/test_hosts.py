@@ -67,7 +67,7 @@ def serve_disaggregated(model, disagg, **options):
 
 
 def counter_of(front, name):
-    return front.metrics.registry.get_sample_value(name, {"model_name": front.name})
+    return front.metrics.registry.get_sample_value(name, {"model_name": front.metrics.model_name})
 
 
 @pytest.mark.parametrize(
@@ -109,13 +109,12 @@ def test_structured_output_goes_on_elsewhere_when_its_engine_fails():
         steps = count(1)  # Both decode workers share this count, so only one of them fails.
         for host in (front.cluster_client.hosts["decode-0"], front.cluster_client.hosts["decode-1"]):
 
-            def fail_at_step_100(host=host, after_step=host.endpoint.after_step):
+            def fail_at_step_100(host=host):
                 if host.service.engine.has_requests and next(steps) == 100:
                     host.service.thread.fail("rank 1 has died")
                     host.close()
-                after_step()
 
-            host.service.thread.after_work = fail_at_step_100
+            host.service.thread.call_after_work(fail_at_step_100)
         assert http.post("/v1/completions", json=body).json()["choices"] == expected
         assert "headrace:resumed_requests_total{" + f'model_name="{TOY.name}"}} 1.0' in http.get("/metrics").text
 
