@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks.report import print_table
 from headrace.core.options import Options
-from headrace.core.plan import MAX_NUM_BATCHED_TOKENS, SamplingMetadata, Span
+from headrace.core.plan import DEFAULT_STEP_TOKENS, SamplingMetadata, Span
 from headrace.ops.batch import StatePool, StepTables
 from headrace.ops.matrix import Matrix
 from headrace.ops.memory import reserve
@@ -47,7 +47,7 @@ FORMATS: list[dict[str, Any]] = [
     dict(quantization="none", kv_cache_dtype="fp8"),
     dict(quantization="none", dtype="float32"),
 ]
-STEPS = [1], [3] * 64, [MAX_NUM_BATCHED_TOKENS]  # Each step is a list of its spans' lengths.
+STEPS = [1], [3] * 64, [DEFAULT_STEP_TOKENS]  # Each step is a list of its spans' lengths.
 
 
 class CompileOnlyDriver:
@@ -93,9 +93,8 @@ class UnloadedWeights(CountingStore):
 def run_every_op(ops: TritonOps, config: release.Json, options: Options) -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        loader = Loader(folder, options)
+        loader = Loader(folder, options, load_vision_tower=False)
     loader.ops = ops
-    loader.load_vision_tower = False
     context = loader.architecture.config.max_position_embeddings
     model, layout = loader.build(UnloadedWeights(None))
     pool = StatePool.zeros(layout, 1, ops.device)

@@ -24,8 +24,8 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--require-emulators", action="store_true", help="fail, not skip, without QEMU or its compiler")
-    parser.addoption("--sanitize", action="store_true", help="also run the kernels under the sanitizers")
+    parser.addoption("--require-emulators", action="store_true", help="fail if QEMU or a sanitizer is missing")
+    parser.addoption("--sanitize", action="store_true", help="use the sanitizers on every instruction set and format")
     parser.addoption("--thorough", action="store_true", help="use whole models, and run the agent's long repair")
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from headrace.core.options import Options
-from headrace.core.plan import MAX_NUM_BATCHED_TOKENS, SamplingMetadata, Span, StepPlan
+from headrace.core.plan import DEFAULT_STEP_TOKENS, SamplingMetadata, Span, StepPlan
 from headrace.ops.batch import single_span_batch
 from headrace.service.loading import Loader
 from headrace.weights.stores import CountingStore
@@ -22,7 +22,7 @@ from tests.support import random_tokens
 def build(folder, **options):
     loader = Loader(folder, Options(**options))
     model, layout = loader.build()
-    longest = single_span_batch(layout, (0,) * MAX_NUM_BATCHED_TOKENS, loader.ops.device)
+    longest = single_span_batch(layout, (0,) * DEFAULT_STEP_TOKENS, loader.ops.device)
 
     def batch(rows):
         return longest.tables.fill([replace(longest.spans[0], tokens=tuple(random_tokens(rows)))], longest.pool)
@@ -34,7 +34,7 @@ def build(folder, **options):
 def test_a_replayed_program_equals_its_ops_run_one_by_one(request, name):
     ops, model, batch = build(request.getfixturevalue(name))
     staged = ops.stage(model, batch(1))
-    for rows in (MAX_NUM_BATCHED_TOKENS, 1, 37):
+    for rows in (DEFAULT_STEP_TOKENS, 1, 37):
         assert torch.equal(staged.run(batch(rows)), model(batch(rows)))
 
 

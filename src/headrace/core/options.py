@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
 
+from headrace.core.plan import DEFAULT_MAX_NUM_SEQS
 from headrace.core.sizes import parse_size
 
 MAX_RANKS = 64
@@ -45,6 +46,18 @@ class Options(BaseModel):
         ge=1,
         le=1024,
         description="Compute threads for each rank. Default: its share of the usable physical cores.",
+    )
+    max_num_batched_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        le=32_768,
+        description="The most tokens in one step. Default: from 512 to 8192, by the model's experts and the machine.",
+    )
+    max_num_seqs: int = Field(
+        default=DEFAULT_MAX_NUM_SEQS,
+        ge=1,
+        le=4096,
+        description="The most requests that run at once. Others wait in the queue.",
     )
     quantization: Quantization = Field(
         default="w8a8",

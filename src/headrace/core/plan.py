@@ -10,10 +10,21 @@ from numpy.typing import NDArray
 
 from headrace.core.state import BlockKind
 
-MAX_NUM_BATCHED_TOKENS = 512
-MAX_NUM_SEQS = 256
+DEFAULT_STEP_TOKENS = 512  # A server may choose larger steps: see service/step_size.py.
+DEFAULT_MAX_NUM_SEQS = 256
 MAX_SNAPSHOTS_PER_SPAN = 8
 NOT_FINITE = -1  # The sampler returns this in place of a token if the logits are not finite.
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    """The largest step that a model runner has input tables and scratch memory for."""
+
+    max_num_batched_tokens: int = DEFAULT_STEP_TOKENS
+    max_num_seqs: int = DEFAULT_MAX_NUM_SEQS
+
+
+DEFAULT_STEP_LIMITS = StepLimits()
 
 
 @dataclass(frozen=True, slots=True)

@@ -41,6 +41,11 @@ class ModelConfig(BaseModel):
         """The number of values that the vision tower returns for each token of an image."""
         return self.hidden_size
 
+    @property
+    def active_expert_fraction(self) -> float:
+        """The fraction of the routed experts that one token uses. It is 1 for a dense model."""
+        return 1.0
+
     def tied_tensors(self, prefix: str) -> tuple[str, ...]:
         """Returns the names for `Schema.tied`, given the prefix of the language model's tensors."""
         if not self.tie_word_embeddings:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.core.plan import MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS, MAX_SNAPSHOTS_PER_SPAN, Span
+from headrace.core.plan import DEFAULT_STEP_LIMITS, MAX_SNAPSHOTS_PER_SPAN, Span, StepLimits
 from headrace.core.state import CACHE_LINE, PerSequence, PerToken, StateLayout
 from headrace.ops.memory import DTYPES, reserve
 
@@ -56,21 +56,24 @@ class StepTables:
     A recorded program holds those addresses, and so sees the new contents each time it runs.
     """
 
-    def __init__(self, layout: StateLayout, max_tokens: int, hidden: int = 1) -> None:
-        self.max_tokens = max_tokens
-        self.tokens = torch.zeros(MAX_NUM_BATCHED_TOKENS, dtype=torch.int32)
+    def __init__(
+        self, layout: StateLayout, max_tokens: int, hidden: int = 1, limits: StepLimits = DEFAULT_STEP_LIMITS
+    ) -> None:
+        self.max_tokens = max_tokens  # The length of the longest sequence.
+        self.max_rows = limits.max_num_batched_tokens
+        self.tokens = torch.zeros(self.max_rows, dtype=torch.int32)
         # A row whose token is negative, such as an image's, takes its embedding from `given`. If the vision tower gives
         # M-RoPE offsets, it takes those from `places`.
-        self.given = torch.empty(MAX_NUM_BATCHED_TOKENS, hidden)
-        self.places = torch.zeros(MAX_NUM_BATCHED_TOKENS, MROPE_COLUMNS)
-        self.span_of = torch.zeros(MAX_NUM_BATCHED_TOKENS, dtype=torch.int32)  # The index of each row's span.
+        self.given = torch.empty(self.max_rows, hidden)
+        self.places = torch.zeros(self.max_rows, MROPE_COLUMNS)
+        self.span_of = torch.zeros(self.max_rows, dtype=torch.int32)  # The index of each row's span.
         # Each span's header has the fields of `Span` in native/kernels/arguments.h.
-        self.spans = torch.zeros(MAX_NUM_SEQS, 8, dtype=torch.int32)
+        self.spans = torch.zeros(limits.max_num_seqs, 8, dtype=torch.int32)
         # Each span has a fixed region of `blocks`. It holds the span's block table, which is its state slot and then
         # its pages. From `_snapshots_offset` on it holds each snapshot's position and blocks.
         self._snapshots_offset = layout.blocks_for(max_tokens)
         self._words_per_span = self._snapshots_offset + MAX_SNAPSHOTS_PER_SPAN * (1 + layout.snapshot_blocks)
-        self.blocks = reserve(4 * MAX_NUM_SEQS * self._words_per_span, huge=False).view(torch.int32)
+        self.blocks = reserve(4 * limits.max_num_seqs * self._words_per_span, huge=False).view(torch.int32)
         self._arrays = [table.numpy() for table in (self.tokens, self.span_of, self.spans)]
         self._blocks = self.blocks.numpy()
         self._last_written: dict[int, tuple[tuple[int, ...], tuple[int, ...]]] = {}

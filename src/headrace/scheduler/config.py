@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass
 
-from headrace.core.plan import MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS
+from headrace.core.plan import DEFAULT_MAX_NUM_SEQS, DEFAULT_STEP_TOKENS
+
+# A step that also decodes gives prefill a quarter of the token budget, which bounds the gap between a stream's tokens.
+PREFILL_DIVISOR_BESIDE_DECODE = 4
+MIN_PREFILL_TOKENS_BESIDE_DECODE = 128
 
 
 @dataclass(frozen=True)
 class SchedulerConfig:
-    max_num_batched_tokens: int = MAX_NUM_BATCHED_TOKENS
-    # The prefill tokens in a step that also decodes. This bounds the gap between a decoding request's tokens.
-    max_prefill_tokens_beside_decode: int = 128
-    max_num_seqs: int = MAX_NUM_SEQS
+    max_num_batched_tokens: int = DEFAULT_STEP_TOKENS
+    max_num_seqs: int = DEFAULT_MAX_NUM_SEQS
     # How many decoded tokens may wait in the replay buffers before the state is written. None decides by measurement.
     replay_tokens: int | None = None
 
@@ -18,3 +20,7 @@ class SchedulerConfig:
     def max_running(self) -> int:
         """Every running sequence must be able to decode one token in the same step."""
         return min(self.max_num_seqs, self.max_num_batched_tokens)
+
+    @property
+    def max_prefill_tokens_beside_decode(self) -> int:
+        return max(self.max_num_batched_tokens // PREFILL_DIVISOR_BESIDE_DECODE, MIN_PREFILL_TOKENS_BESIDE_DECODE)

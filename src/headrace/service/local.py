@@ -139,7 +139,7 @@ class LocalService(Service):
             executor,
             loaded.rank_layouts[0],
             loaded.num_blocks,
-            SchedulerConfig(),
+            SchedulerConfig(loaded.step_limits.max_num_batched_tokens, loaded.step_limits.max_num_seqs),
             enable_prefix_caching=self.options.prefix_cache,
             disk_cache=disk_cache,
             connectors=connectors,

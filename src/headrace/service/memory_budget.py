@@ -6,7 +6,7 @@ import torch
 
 from headrace.core.errors import LoadError
 from headrace.core.options import Options
-from headrace.core.plan import MAX_NUM_SEQS
+from headrace.core.plan import DEFAULT_MAX_NUM_SEQS
 from headrace.core.sizes import format_size
 from headrace.core.state import StateLayout
 from headrace.core.system import available_memory, resident_memory
@@ -81,7 +81,8 @@ class MemoryBudget:
         if self._options.memory is None:
             # The prefix cache fills whatever it gets, so leave half to the machine, unless one full context needs more.
             num_blocks = min(num_blocks, max(num_blocks // 2, blocks_per_context))
-        num_blocks = min(num_blocks, MAX_NUM_SEQS * blocks_per_context)
+        # A low --max-num-seqs must not shrink the prefix cache.
+        num_blocks = min(num_blocks, max(self._options.max_num_seqs, DEFAULT_MAX_NUM_SEQS) * blocks_per_context)
 
         required_length = self._options.max_model_len
         if num_blocks < layout.blocks_for(required_length or 1):
@@ -94,6 +95,10 @@ class MemoryBudget:
                 f"and {source} {format_size(self.total)}{_per_rank(self._options)}"
             )
         return num_blocks, min(self.max_model_len, layout.tokens_in(num_blocks))
+
+    def spare_beside_full_context(self, weight_bytes: int, layout: StateLayout) -> int:
+        context_bytes = layout.blocks_for(self.max_model_len) * (layout.block_bytes + BLOCK_BOOKKEEPING_BYTES)
+        return self.remaining_after(weight_bytes + context_bytes)
 
     def encoder_allowance(self, weight_bytes: int, scratch_bytes: int, layout: StateLayout) -> int:
         """Returns the most bytes that the encoder cache and the vision tower's scratch memory may take together."""

@@ -13,6 +13,7 @@ from headrace.comm.multiproc_executor import MultiprocExecutor
 from headrace.core.errors import LoadError, RankError
 from headrace.core.hooks import Hooks
 from headrace.core.options import Options
+from headrace.core.plan import StepLimits
 from headrace.core.state import StateLayout
 from headrace.kv_connector.disk import STAGING_BYTES
 from headrace.layers.build_context import CacheFormats
@@ -21,6 +22,7 @@ from headrace.models.multimodal import MultimodalProcessor, VisionTower
 from headrace.service.loading import Loader
 from headrace.service.memory_budget import MemoryBudget, MemoryContext
 from headrace.service.progress import progress
+from headrace.service.step_size import candidate_limits, choose_limits, ridge_point
 from headrace.weights.folder import ModelFolder
 from headrace.weights.stores import ProgressStore
 from headrace.worker.driver import DriverModelRunner
@@ -41,6 +43,7 @@ class LoadedModel:
     weight_bytes: list[int]  # For each rank.
     num_blocks: int
     max_model_len: int
+    step_limits: StepLimits
     multimodal_processor: MultimodalProcessor | None
     max_image_tokens: int  # The tokens of the largest image that there is memory for.
     max_staged_bytes: int  # This much KV state may wait to be sent to other workers, and as much to be taken in.
@@ -65,16 +68,18 @@ class _ModelShard:
     model: Model
 
     def make_runner(
-        self, layout: StateLayout, num_blocks: int, max_model_len: int, image_tokens: int = 0
+        self, layout: StateLayout, num_blocks: int, max_model_len: int, limits: StepLimits, image_tokens: int = 0
     ) -> ModelRunner:
-        arguments = (self.model, self.loader.ops, layout, num_blocks, max_model_len, image_tokens)
+        arguments = (self.model, self.loader.ops, layout, num_blocks, max_model_len, image_tokens, limits)
         if self.mesh.size == 1:
             return ModelRunner(*arguments)
         return ParallelModelRunner(*arguments, self.mesh, self.loader.architecture.config.vocab_size)
 
-    def scratch_bytes(self, layout: StateLayout) -> int:
+    def scratch_bytes(self, layout: StateLayout, candidates: list[StepLimits]) -> list[int]:
         """Only staging the forward pass reveals its scratch size, and a pool of one block is enough for that."""
-        return self.make_runner(layout, num_blocks=1, max_model_len=1).scratch_bytes
+        return [
+            self.make_runner(layout, num_blocks=1, max_model_len=1, limits=each).scratch_bytes for each in candidates
+        ]
 
 
 def load_model(loader: Loader, memory: MemoryContext, hooks: Hooks) -> LoadedModel:
@@ -122,8 +127,9 @@ def _load(
     layout = sizes.rank_layouts[0]
     weight_bytes = max(sizes.weight_bytes)
     processor = sizes.multimodal_processor
-    shard, scratch_bytes = _load_shards(loader, rank_executor, sizes)
-    scratch_bytes += staging_bytes(loader.options, budget, sizes.whole_layout)
+    shard, scratch_by_limits = _load_shards(loader, rank_executor, sizes)
+    limits = choose_limits(scratch_by_limits, budget.spare_beside_full_context(weight_bytes, layout))
+    scratch_bytes = scratch_by_limits[limits] + staging_bytes(loader.options, budget, sizes.whole_layout)
     image_tokens, image_bytes = size_encoder_cache(
         shard.model.vision_tower,
         processor,
@@ -134,18 +140,23 @@ def _load(
     num_blocks, max_model_len = budget.size_block_pool(weight_bytes, scratch_bytes, layout)
 
     opening = f"{shard.mesh.size} ranks, and on each: " if rank_executor else ""
-    log.info("%s%s; %s", opening, loader.ops.describe(), budget.describe(weight_bytes, scratch_bytes, layout))
+    memory = budget.describe(weight_bytes, scratch_bytes, layout)
+    log.info(
+        "%s%s; %s; steps of up to %d tokens", opening, loader.ops.describe(), memory, limits.max_num_batched_tokens
+    )
     if processor and image_tokens < processor.max_image_tokens:
         message = "There is memory for images of %d tokens, and the model takes %d"
         log.warning(message, image_tokens, processor.max_image_tokens)
 
     runner: ModelRunner
     if rank_executor is None:
-        runner = shard.make_runner(layout, num_blocks, max_model_len, image_tokens)
+        runner = shard.make_runner(layout, num_blocks, max_model_len, limits, image_tokens)
     else:
         if not loader.ops.has_collectives:
             rank_executor.connect_gloo()
-        with rank_executor.collective_rpc(_make_follower_runner, num_blocks, max_model_len, each=sizes.rank_layouts):
+        with rank_executor.collective_rpc(
+            _make_follower_runner, num_blocks, max_model_len, limits, each=sizes.rank_layouts
+        ):
             runner = DriverModelRunner(
                 rank_executor,
                 sizes.whole_layout,
@@ -156,6 +167,7 @@ def _load(
                 num_blocks,
                 max_model_len,
                 image_tokens,
+                limits,
                 shard.mesh,
                 loader.architecture.config.vocab_size,
             )
@@ -168,6 +180,7 @@ def _load(
         weight_bytes=sizes.weight_bytes,
         num_blocks=num_blocks,
         max_model_len=max_model_len,
+        step_limits=limits,
         multimodal_processor=processor,
         max_image_tokens=image_tokens,
         max_staged_bytes=budget.staged_bytes,
@@ -176,14 +189,17 @@ def _load(
 
 def _load_shards(
     loader: Loader, rank_executor: MultiprocExecutor | None, sizes: _ModelSizes
-) -> tuple[_ModelShard, int]:
-    """Loads all ranks' weights at once. Returns this rank's shard, and the largest scratch size of any rank."""
+) -> tuple[_ModelShard, dict[StepLimits, int]]:
+    """Loads all ranks' weights at once. Returns this rank's shard, and the most scratch that each step size needs."""
+    options = loader.options
+    ridge = ridge_point(loader.ops.device.type, options.ranks * (options.threads or 1))
+    candidates = candidate_limits(options, loader.architecture.config, ridge)
     with contextlib.ExitStack() as stack:
-        follower_scratch_bytes: list[int] = []  # The ranks' answers are in this list once the stack has closed.
+        follower_scratch_bytes: list[list[int]] = []  # The ranks' answers are here once the stack has closed.
         if rank_executor:
             follower_scratch_bytes = stack.enter_context(
                 rank_executor.collective_rpc(
-                    _load_follower_shard, loader.folder, loader.cache_formats, each=sizes.rank_layouts
+                    _load_follower_shard, loader.folder, loader.cache_formats, candidates, each=sizes.rank_layouts
                 )
             )
         advance = stack.enter_context(progress("Loading", sizes.weight_bytes[0]))
@@ -194,8 +210,9 @@ def _load_shards(
                 rank_executor.check()
 
         shard = _load_shard(loader, rank_executor.mesh if rank_executor else Mesh(), on_progress)
-        scratch_bytes = shard.scratch_bytes(sizes.rank_layouts[0])
-    return shard, max([scratch_bytes, *follower_scratch_bytes])
+        scratch_bytes = shard.scratch_bytes(sizes.rank_layouts[0], candidates)
+    by_candidate = zip(candidates, scratch_bytes, *follower_scratch_bytes, strict=True)
+    return shard, {limits: max(by_rank) for limits, *by_rank in by_candidate}
 
 
 def _load_shard(loader: Loader, mesh: Mesh, on_progress: Callable[[int], object]) -> _ModelShard:
@@ -203,15 +220,19 @@ def _load_shard(loader: Loader, mesh: Mesh, on_progress: Callable[[int], object]
     return _ModelShard(loader, mesh, model)
 
 
-def _load_follower_shard(worker: RankWorker, folder: ModelFolder, formats: CacheFormats, layout: StateLayout) -> int:
+def _load_follower_shard(
+    worker: RankWorker, folder: ModelFolder, formats: CacheFormats, candidates: list[StepLimits], layout: StateLayout
+) -> list[int]:
     loader = Loader(folder, worker.options, worker.mesh.rank, cache_formats=formats)
     shard = _load_shard(loader, worker.mesh, lambda num_bytes: None)
     worker.store(shard)
-    return shard.scratch_bytes(layout)
+    return shard.scratch_bytes(layout, candidates)
 
 
-def _make_follower_runner(worker: RankWorker, num_blocks: int, max_model_len: int, layout: StateLayout) -> None:
-    worker.store(worker.get(_ModelShard).make_runner(layout, num_blocks, max_model_len))
+def _make_follower_runner(
+    worker: RankWorker, num_blocks: int, max_model_len: int, limits: StepLimits, layout: StateLayout
+) -> None:
+    worker.store(worker.get(_ModelShard).make_runner(layout, num_blocks, max_model_len, limits))
     gc.freeze()  # Each full collection would otherwise stall all ranks while it walks torch's objects.
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from headrace.comm.communicator import MAILBOX_BYTES
 from headrace.comm.mesh import CHANNELS, Mesh
 from headrace.core.hooks import Hooks
-from headrace.core.plan import MAX_NUM_BATCHED_TOKENS, Span, StepPlan
+from headrace.core.plan import Span, StepLimits, StepPlan
 from headrace.core.state import PerToken, StateLayout
 from headrace.models.base import Model
 from headrace.ops.batch import StatePool, StepTables
@@ -47,25 +47,26 @@ class ParallelModelRunner(ModelRunner):
         num_blocks: int,
         max_model_len: int,
         encoder_cache_tokens: int,
+        limits: StepLimits,
         mesh: Mesh,
         vocab_size: int,
     ) -> None:
         self.mesh = mesh
-        super().__init__(model, ops, layout, num_blocks, max_model_len, encoder_cache_tokens)
+        super().__init__(model, ops, layout, num_blocks, max_model_len, encoder_cache_tokens, limits)
         # For each tensor-parallel rank, the columns of its logits that are real tokens and not padding.
         self._logit_columns = [range(len(shard)) for shard in mesh.tensor.shard_ranges(vocab_size, STRIP)]
         self._splits_prompts = mesh.context.size > 1 or mesh.layer_split
         hidden_size = model.lm_head.shape.columns
         # A context-parallel pass needs input tables for the whole segment too, and a scratch set for its own use.
-        self._full_tables = StepTables(layout, max_model_len, hidden_size)
-        self._scratch_tables = StepTables(layout, max_model_len, hidden_size)
+        self._full_tables = StepTables(layout, max_model_len, hidden_size, limits)
+        self._scratch_tables = StepTables(layout, max_model_len, hidden_size, limits)
 
         gathered_logits_bytes = FLOAT32_BYTES * HEAD_ROWS * vocab_size
         self.scratch_bytes += len(CHANNELS) * MAILBOX_BYTES + gathered_logits_bytes
         if self._splits_prompts:
             layer_state_bytes = max((ring.state.parts * ring.state.part_bytes for ring in layout.rings), default=0)
             merge_bytes = (8 + 2 * mesh.context.size) * layer_state_bytes
-            output_bytes = 3 * FLOAT32_BYTES * MAX_NUM_BATCHED_TOKENS * hidden_size
+            output_bytes = 3 * FLOAT32_BYTES * limits.max_num_batched_tokens * hidden_size
             self.scratch_bytes += self._forward.scratch_bytes + merge_bytes + output_bytes
 
     def _make_pool(self, layout: StateLayout, num_blocks: int) -> StatePool:
@@ -80,7 +81,7 @@ class ParallelModelRunner(ModelRunner):
             return super().compute_hidden_states(plan)
 
         outputs: list[list[Tensor]] = [[] for _ in plan.spans]
-        # No other segment depends on a short one that ends its span, so all of those shard one pass at the end.
+        # No other segment depends on a short one that ends its span, so all of those share one pass at the end.
         tails: list[tuple[Span, list[Tensor]]] = []
         for span, span_outputs in zip(plan.spans, outputs, strict=True):
             for segment, is_long in split_into_segments(span, min_tokens):

@@ -6,7 +6,17 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from headrace.core.multimodal import EncoderCache
-from headrace.core.plan import BlockStorage, SamplingMetadata, Span, SpanResult, StepPlan, StepResult, TokenLogprobs
+from headrace.core.plan import (
+    DEFAULT_STEP_LIMITS,
+    BlockStorage,
+    SamplingMetadata,
+    Span,
+    SpanResult,
+    StepLimits,
+    StepPlan,
+    StepResult,
+    TokenLogprobs,
+)
 from headrace.core.state import StateLayout
 from headrace.models.base import Model
 from headrace.ops.batch import Batch, StatePool, StepTables
@@ -42,6 +52,7 @@ class ModelRunner:
         num_blocks: int,
         max_model_len: int,
         encoder_cache_tokens: int = 0,
+        limits: StepLimits = DEFAULT_STEP_LIMITS,
     ) -> None:
         """The encoder cache keeps the embeddings of up to `encoder_cache_tokens` image tokens."""
         self.model = model
@@ -50,7 +61,7 @@ class ModelRunner:
         self.embeddings = EncoderCache[Tensor](encoder_cache_tokens)
         self.encoder = VisionEncoder(model.vision_tower, self.embeddings) if model.vision_tower else None
         self.pool = self._make_pool(layout, num_blocks)
-        self._tables = StepTables(layout, max_model_len, model.lm_head.shape.columns)
+        self._tables = StepTables(layout, max_model_len, model.lm_head.shape.columns, limits)
         self.blocks: BlockStorage = PoolBlockStorage(ops, self.pool, self._tables)
 
         dummy_batch = self.dummy_batch()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from headrace.core.errors import LoadError
-from headrace.core.plan import MAX_NUM_BATCHED_TOKENS
+from headrace.core.plan import DEFAULT_STEP_TOKENS
 from headrace.core.sizes import format_size
 from headrace.core.state import Format
 from headrace.core.system import available_memory
@@ -121,7 +121,7 @@ class CheckedModel:
     def tokens(self) -> list[int]:
         """A text that is long enough to fill the largest step, and to make sparse attention leave tokens out."""
         budget = max(listed.formula.least_entries * listed.formula.tokens_per_entry for listed in self.calls)
-        default_length = max(MAX_NUM_BATCHED_TOKENS + MIN_LENGTH, budget + TOKENS_PAST_BUDGET)
+        default_length = max(DEFAULT_STEP_TOKENS + MIN_LENGTH, budget + TOKENS_PAST_BUDGET)
         length = min(self.max_model_len, self._length or default_length)
         if length < MIN_LENGTH:
             raise LoadError(f"a check needs a context of at least {MIN_LENGTH} tokens, not {length}")

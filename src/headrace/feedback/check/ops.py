@@ -17,7 +17,7 @@ from PIL import Image
 
 from headrace.core.errors import LoadError
 from headrace.core.multimodal import ImageInput
-from headrace.core.plan import MAX_NUM_BATCHED_TOKENS, SamplingMetadata, SnapshotSave, Span, StepPlan
+from headrace.core.plan import DEFAULT_STEP_TOKENS, SamplingMetadata, SnapshotSave, Span, StepPlan
 from headrace.feedback.calls import OpCall, intercept
 from headrace.feedback.check import reproducer
 from headrace.feedback.check.case import OpCase, outputs_and_state
@@ -187,8 +187,8 @@ def _steps(tokens: list[int], runner: CheckRunner) -> Iterator[tuple[Callable[[]
     first_chunk = long(0, FIRST_CHUNK_TOKENS, samples=1, saves=(SnapshotSave(21, snapshot_blocks),))
     yield step(first_chunk, short(0, 5, samples=2, images=((1, _DUMMY_IMAGE_KEY),))), "all"
     last_chunk_start = prompt_length - LAST_CHUNK_TOKENS
-    for start in range(FIRST_CHUNK_TOKENS, last_chunk_start, MAX_NUM_BATCHED_TOKENS):
-        chunk = long(start, min(MAX_NUM_BATCHED_TOKENS, last_chunk_start - start))
+    for start in range(FIRST_CHUNK_TOKENS, last_chunk_start, DEFAULT_STEP_TOKENS):
+        chunk = long(start, min(DEFAULT_STEP_TOKENS, last_chunk_start - start))
         yield step(chunk), "stateless" if start == FIRST_CHUNK_TOKENS else "none"
     yield step(long(last_chunk_start, LAST_CHUNK_TOKENS)), "all"
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.core.plan import MAX_NUM_BATCHED_TOKENS
+from headrace.core.plan import DEFAULT_STEP_TOKENS
 from headrace.core.sizes import format_size
 from headrace.core.state import Format
 from headrace.core.system import available_memory
@@ -115,10 +115,10 @@ class _ModuleComparison:
         checked = self._checked
         batch = single_span_batch(checked.layout, (0,), checked.ops.device, room=len(checked.tokens))
         with intercept(checked.ops, self._handle_call):
-            for start in range(0, len(checked.tokens), MAX_NUM_BATCHED_TOKENS):
+            for start in range(0, len(checked.tokens), DEFAULT_STEP_TOKENS):
                 self._chunk_start = start
                 self._call_index = 0
-                tokens = tuple(checked.tokens[start : start + MAX_NUM_BATCHED_TOKENS])
+                tokens = tuple(checked.tokens[start : start + DEFAULT_STEP_TOKENS])
                 span = replace(batch.spans[0], start=start, tokens=tokens)
                 hidden = checked.model(batch.tables.fill([span], batch.pool))
         return hidden

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.core.plan import MAX_NUM_BATCHED_TOKENS
+from headrace.core.plan import DEFAULT_STEP_TOKENS
 from headrace.feedback.calls import OpCall, intercept
 from headrace.feedback.check.checked_model import CheckedModel, LoadedMatrix, SkippedError
 from headrace.feedback.check.rank_runs import run_steps, start_ranks
@@ -122,7 +122,7 @@ def _hidden_states_on_ranks(checked: CheckedModel, texts: list[list[int]]) -> li
         for text in texts:
             num_inputs = len(text) - 1
             prompt_length = max(1, num_inputs - DECODE_TOKENS)
-            boundaries = [*range(0, prompt_length, MAX_NUM_BATCHED_TOKENS), *range(prompt_length, num_inputs + 1)]
+            boundaries = [*range(0, prompt_length, DEFAULT_STEP_TOKENS), *range(prompt_length, num_inputs + 1)]
             steps = [range(start, end) for start, end in pairwise(boundaries)]
             hidden_states.append(run_steps(driver, text, steps)["output"])
     return hidden_states

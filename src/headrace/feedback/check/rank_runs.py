@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict
 from typing import cast
 
 import torch
 from torch import Tensor
 
 from headrace.core.hooks import Hooks
-from headrace.core.plan import PromptLogprobsRequest, Span, StepPlan
+from headrace.core.plan import DEFAULT_STEP_LIMITS, PromptLogprobsRequest, Span, StepPlan
 from headrace.feedback.check.checked_model import CheckedModel
 from headrace.service.loading import Loader
 from headrace.service.memory_budget import MemoryContext
@@ -21,7 +22,8 @@ from headrace.worker.runner import ModelRunner
 @contextlib.contextmanager
 def start_ranks(checked: CheckedModel, max_model_len: int) -> Iterator[DriverModelRunner]:
     """Loads the model on all of its ranks, and yields the driver rank's runner."""
-    options = checked.target.with_settings(dict(max_model_len=max_model_len, cache_dir=None)).options
+    settings = dict(max_model_len=max_model_len, cache_dir=None) | asdict(DEFAULT_STEP_LIMITS)
+    options = checked.target.with_settings(settings).options
     loaded = load_model(Loader(checked.loader.folder, options), MemoryContext(), Hooks())
     driver = cast(DriverModelRunner, loaded.runner)
     with contextlib.closing(driver.rank_executor):

@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from headrace.core.plan import MAX_NUM_BATCHED_TOKENS
+from headrace.core.plan import DEFAULT_STEP_TOKENS
 from headrace.core.state import BlockKind
 from headrace.feedback.check import rank_checker
 from headrace.feedback.check.checked_model import CheckedModel, SkippedError
@@ -88,7 +88,7 @@ def _run_on_ranks(checked: CheckedModel, single_runner: CheckRunner, check_ops: 
         run = _ParallelRun(outputs | _final_states(single_runner, tokens), op_errors)
 
         if check_ops and driver.ops.same_tokens and driver.mesh.context.size == 1:
-            length = min(len(tokens) - 1, 4 * MAX_NUM_BATCHED_TOKENS)
+            length = min(len(tokens) - 1, 4 * DEFAULT_STEP_TOKENS)
             steps = _steps_between([*range(0, length, OTHER_CHUNK_TOKENS), length])
             run.is_chunk_invariant = torch.equal(run_steps(driver, tokens, steps)["output"], outputs["output"][:length])
         return run
@@ -187,7 +187,7 @@ def _steps(checked: CheckedModel) -> list[range]:
     num_inputs = len(checked.tokens) - 1
     prompt_length = num_inputs - DECODE_TOKENS
     boundaries = {0, max(0, prompt_length - short)}
-    boundaries.update(range(short, prompt_length - short, MAX_NUM_BATCHED_TOKENS))
+    boundaries.update(range(short, prompt_length - short, DEFAULT_STEP_TOKENS))
     boundaries.update(range(prompt_length, num_inputs + 1))
     return _steps_between(sorted(boundaries))
 

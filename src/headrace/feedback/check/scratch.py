@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from headrace.core.costs import Extent
-from headrace.core.plan import MAX_NUM_BATCHED_TOKENS
+from headrace.core.plan import DEFAULT_STEP_TOKENS
 from headrace.core.sizes import format_size
 from headrace.feedback.calls import OpCall
 from headrace.feedback.check.checked_model import CheckedModel
@@ -61,7 +61,7 @@ def check_scratch(checked: CheckedModel, report: Report) -> str:
         if bytes_per_pair < ALARM_BYTES:
             continue
         num_unbounded += 1
-        worst_case = format_size(round(bytes_per_pair * MAX_NUM_BATCHED_TOKENS * checked.max_model_len))
+        worst_case = format_size(round(bytes_per_pair * DEFAULT_STEP_TOKENS * checked.max_model_len))
         report.findings.append(
             Finding(
                 severity="alarm",
@@ -69,7 +69,7 @@ def check_scratch(checked: CheckedModel, report: Report) -> str:
                 title=f"{call.op} needs memory in proportion to its rows times the context",
                 place=Place(op=call.op, layer=call.layer, shape=call.shape, source=call.source),
                 evidence=f"Its largest tensor grows by {bytes_per_pair:.0f} bytes for each row and earlier token. "
-                f"That is {worst_case} for {MAX_NUM_BATCHED_TOKENS} rows at {checked.max_model_len:,} tokens.",
+                f"That is {worst_case} for {DEFAULT_STEP_TOKENS} rows at {checked.max_model_len:,} tokens.",
                 limits=f"It is extrapolated from {length:,} and {2 * length:,} tokens, and sees only torch's memory.",
                 next=checked.target.command("check", "--only", "scratch"),
             )

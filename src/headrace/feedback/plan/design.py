@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from headrace.core.options import Options
+from headrace.core.plan import StepLimits
 from headrace.core.state import StateLayout
+from headrace.core.system import usable_threads
 from headrace.feedback.outline import ModelOutline
 from headrace.feedback.plan.cost_model import StepCostModel
 from headrace.feedback.plan.device import DeviceProfile
@@ -14,6 +16,13 @@ from headrace.models.registry import Architecture
 from headrace.service.loading import Loader
 from headrace.service.memory_budget import BLOCK_BOOKKEEPING_BYTES, DEFAULT_MEMORY_UTILIZATION, MemoryBudget
 from headrace.service.starting import size_encoder_cache, staging_bytes
+from headrace.service.step_size import (
+    ACCELERATOR_RIDGE_POINT,
+    MIN_RIDGE_POINT,
+    candidate_limits,
+    choose_limits,
+    ridge_point,
+)
 from headrace.weights.folder import ModelFolder
 from headrace.weights.stores import CountingStore
 from headrace.worker.runner import ModelRunner
@@ -27,6 +36,7 @@ class WorkerDesign:
     cost_model: StepCostModel
     layout: StateLayout
     transfer_bytes: dict[str, int]  # The size of one page or state snapshot in a KV transfer, by kind of state.
+    step_limits: StepLimits
     num_blocks: int  # The size of the block pool.
     # The remaining fields are for one rank.
     runtime_bytes: int  # Python, the libraries and the tokenizer.
@@ -77,7 +87,14 @@ class WorkerDesigner:
         # Only the workload's longest request has to fit, but the pool is capped as it would be for a real server.
         budget.max_model_len = options.max_model_len or config.max_position_embeddings
 
-        scratch_bytes = ModelRunner(outline.model, outline.recording_ops, outline.layout, 1, 1).scratch_bytes
+        scratch_by_limits = {
+            each: ModelRunner(outline.model, outline.recording_ops, outline.layout, 1, 1, limits=each).scratch_bytes
+            for each in candidate_limits(options, config, self._ridge_point(options))
+        }
+        step_limits = choose_limits(
+            scratch_by_limits, budget.spare_beside_full_context(outline.weight_bytes, outline.layout)
+        )
+        scratch_bytes = scratch_by_limits[step_limits]
         reserved_bytes = staging_bytes(options, budget, unsharded_layout)
         tower = outline.model.vision_tower
         processor = self._loader(options).architecture.multimodal_processor(self._folder.path) if tower else None
@@ -92,6 +109,7 @@ class WorkerDesigner:
             cost_model=StepCostModel(self.outline(tensor_parallel_only), options, self._device, self._measured_ops),
             layout=outline.layout,
             transfer_bytes={str(kind): unsharded_layout.serialized_bytes(kind) for kind in unsharded_layout.stored},
+            step_limits=step_limits,
             num_blocks=num_blocks,
             runtime_bytes=self._runtime_bytes,
             weight_bytes=outline.weight_bytes,
@@ -111,6 +129,13 @@ class WorkerDesigner:
         num_parameters = counter.bytes / (2 if options.dtype == "bfloat16" else 4)
         operations = 2 * num_parameters * tower.patches_per_token
         return operations / self._device.machine.operations_per_second[options.dtype]
+
+    def _ridge_point(self, options: Options) -> float:
+        """Return what `serve` would assume on this machine, or else what the device's profile implies."""
+        if self._measured_ops:
+            return ridge_point(options.device, options.ranks * (options.threads or usable_threads() // options.ranks))
+        ridge = 1e12 * self._device.int8_tops / (2 * self._device.bandwidth)
+        return min(max(ridge, MIN_RIDGE_POINT), ACCELERATOR_RIDGE_POINT)
 
     def _loader(self, options: Options) -> Loader:
         if options not in self._loaders:

@@ -6,7 +6,6 @@ They rank the candidate designs quickly. Only the best design is then simulated.
 from bisect import bisect_right
 from dataclasses import dataclass
 
-from headrace.core.plan import MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS
 from headrace.feedback.plan.cost_model import SecondsByCause
 from headrace.feedback.plan.design import WorkerDesign
 from headrace.feedback.plan.traffic import TrafficSummary
@@ -26,11 +25,12 @@ class ThroughputEstimate:
 
 def estimate_prefill(design: WorkerDesign, traffic: TrafficSummary) -> ThroughputEstimate:
     """Estimate a prefill worker, all of whose steps are full of prompt tokens."""
-    prefill_start = max(0, traffic.prefill_context - MAX_NUM_BATCHED_TOKENS / 2)
+    step_tokens = design.step_limits.max_num_batched_tokens
+    prefill_start = max(0, traffic.prefill_context - step_tokens / 2)
     step = design.cost_model.step_seconds(
-        num_decodes=0, decode_context=0, num_prefill_tokens=MAX_NUM_BATCHED_TOKENS, prefill_start=prefill_start
+        num_decodes=0, decode_context=0, num_prefill_tokens=step_tokens, prefill_start=prefill_start
     )
-    requests_per_step = MAX_NUM_BATCHED_TOKENS / traffic.uncached_tokens
+    requests_per_step = step_tokens / traffic.uncached_tokens
     return ThroughputEstimate(design, requests_per_step / sum(step.values()), _largest_cause(step))
 
 
@@ -42,7 +42,8 @@ def estimate_decode(
     With `with_prefill`, the worker is a replica: its steps also prefill new requests, as fast as others finish.
     """
     prefill_tokens_per_decode = traffic.uncached_tokens / traffic.output_tokens if with_prefill else 0.0
-    max_prefill_tokens = SchedulerConfig().max_prefill_tokens_beside_decode
+    max_prefill_tokens = SchedulerConfig(design.step_limits.max_num_batched_tokens).max_prefill_tokens_beside_decode
+    max_num_seqs = design.step_limits.max_num_seqs
 
     def step(batch_size: int) -> SecondsByCause:
         return design.cost_model.step_seconds(
@@ -58,7 +59,7 @@ def estimate_decode(
     blocks_per_request = design.layout.blocks_for(round(traffic.decode_context))
     batch_size_for_prefill = max_prefill_tokens / max(prefill_tokens_per_decode, 1e-9)
     batch_size_limits = {
-        f"the engine's {MAX_NUM_SEQS} sequences a worker": MAX_NUM_SEQS,
+        f"the engine's {max_num_seqs} sequences a worker": max_num_seqs,
         "memory for the decoding requests' state": design.num_blocks // blocks_per_request,
         f"the {max_prefill_tokens} prompt tokens of a step that also decodes": batch_size_for_prefill,
     }

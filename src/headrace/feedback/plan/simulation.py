@@ -15,7 +15,7 @@ from headrace.cluster.messages import Address, KVChunk, Message, Payload
 from headrace.cluster.prefix_index import PrefixIndex
 from headrace.cluster.router import WorkerHandle
 from headrace.core.disagg import Role
-from headrace.core.plan import MAX_NUM_BATCHED_TOKENS, Span, SpanResult, StepPlan, StepResult
+from headrace.core.plan import Span, SpanResult, StepPlan, StepResult
 from headrace.core.request import EngineOutput, GrammarSpec, Request
 from headrace.core.sampling import SamplingParams
 from headrace.core.sizes import ceil_div
@@ -64,6 +64,7 @@ class _CostModelRunner:
         self.blocks = NullBlockStorage()
         self._block_bytes = design.layout.block_bytes
         self._cost_model = design.cost_model
+        self._step_tokens = design.step_limits.max_num_batched_tokens
         self._stride = stride
         self.num_touched_blocks = 0
         self._last_step_seconds = 0.0
@@ -72,7 +73,7 @@ class _CostModelRunner:
         decodes = [span for span in plan.spans if len(span.tokens) == 1]
         prefills = [span for span in plan.spans if len(span.tokens) > 1]
         num_prefill_tokens = sum(len(span.tokens) for span in prefills)
-        num_real_steps = self._stride if decodes else ceil_div(num_prefill_tokens, MAX_NUM_BATCHED_TOKENS)
+        num_real_steps = self._stride if decodes else ceil_div(num_prefill_tokens, self._step_tokens)
         chunk_tokens = num_prefill_tokens / num_real_steps
 
         # The cost model takes one prefill chunk, so it gets one that is centred on the tokens' mean position.
@@ -146,12 +147,8 @@ class Simulation:
     def _start_worker(self, role: Role, index: int, design: WorkerDesign) -> tuple[SimulatedWorker, KVCacheManager]:
         runner = _CostModelRunner(design, self._stride)
         # A simulated step stands for `stride` real ones, so it may prefill that many times as many tokens.
-        defaults = SchedulerConfig()
-        config = SchedulerConfig(
-            max_num_batched_tokens=defaults.max_num_batched_tokens * self._stride,
-            max_prefill_tokens_beside_decode=defaults.max_prefill_tokens_beside_decode * self._stride,
-            replay_tokens=0,
-        )
+        limits = design.step_limits
+        config = SchedulerConfig(limits.max_num_batched_tokens * self._stride, limits.max_num_seqs, replay_tokens=0)
         connector = RemoteKVConnector()
         engine = build_engine(
             "plan",

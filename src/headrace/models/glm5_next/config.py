@@ -89,6 +89,10 @@ class GlmConfig(ModelConfig):
         merged["vision"] = fields.get("vision_config")
         return GlmConfig.model_validate(merged)
 
+    @property
+    def active_expert_fraction(self) -> float:
+        return self.num_experts_per_tok / self.n_routed_experts
+
     def is_linear_attention(self, layer: int) -> bool:
         return self.layer_types[layer] == "linear_attention"
 

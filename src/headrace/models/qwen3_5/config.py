@@ -128,6 +128,10 @@ class QwenMoeConfig(QwenConfig):
     num_experts: Annotated[int, Field(gt=0, le=MAX_EXPERTS)]
     num_experts_per_tok: PositiveInt
 
+    @property
+    def active_expert_fraction(self) -> float:
+        return self.num_experts_per_tok / self.num_experts
+
     @model_validator(mode="after")
     def _check_experts(self) -> Self:
         if self.num_experts_per_tok > self.num_experts:

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.core.plan import MAX_NUM_BATCHED_TOKENS
 from headrace.core.sizes import round_up
 from headrace.core.state import CACHE_LINE
 from headrace.ops.batch import Batch
@@ -95,11 +94,11 @@ class Program:
     Only its row counts change between runs.
     """
 
-    def __init__(self, runtime: Runtime, recording: Recording, output: Tensor) -> None:
+    def __init__(self, runtime: Runtime, recording: Recording, output: Tensor, max_rows: int) -> None:
         self._runtime = runtime
         self._calls = recording.calls  # This keeps alive every tensor whose address is in the program.
-        offsets, size = _plan_memory(recording, output)
-        self._scratch = reserve(size + workspace_bytes(recording.calls, MAX_NUM_BATCHED_TOKENS))
+        offsets, size = _plan_memory(recording, output, max_rows)
+        self._scratch = reserve(size + workspace_bytes(recording.calls, max_rows))
         self.scratch_bytes = self._scratch.nbytes
 
         def address(tensor: Tensor) -> int:
@@ -115,7 +114,7 @@ class Program:
         self._row_count_indices = np.flatnonzero([isinstance(word, RowCount) for word in words])
         self._counts_per_row = self._words[self._row_count_indices]
         start = self._scratch[address(output) - self._scratch.data_ptr() :]
-        self._output = start.view(output.dtype).as_strided((MAX_NUM_BATCHED_TOKENS, output.shape[1]), output.stride())
+        self._output = start.view(output.dtype).as_strided((max_rows, output.shape[1]), output.stride())
         self._rows = 1
         self._output_rows = self._output[:1]
 
@@ -130,7 +129,7 @@ class Program:
         return self._output_rows
 
 
-def _plan_memory(recording: Recording, output: Tensor) -> tuple[dict[int, int], int]:
+def _plan_memory(recording: Recording, output: Tensor, max_rows: int) -> tuple[dict[int, int], int]:
     """Returns the offset of each recorded tensor, by the address of its storage, and the total size.
 
     A tensor gets the lowest offset that is free from the first call that uses it to the last.
@@ -151,7 +150,7 @@ def _plan_memory(recording: Recording, output: Tensor) -> tuple[dict[int, int], 
             continue
         live = sorted(region for region in live if region[2] >= index)
         start = 0
-        size = round_up(recording.sizes[storage] * MAX_NUM_BATCHED_TOKENS, CACHE_LINE)
+        size = round_up(recording.sizes[storage] * max_rows, CACHE_LINE)
         for region_start, end, _ in live:
             if start + size <= region_start:
                 break

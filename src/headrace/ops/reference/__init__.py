@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from headrace.core.plan import DEFAULT_STEP_TOKENS
 from headrace.ops.batch import Batch
 from headrace.ops.reference.attention import AttentionOps
 from headrace.ops.reference.distributed import DistributedOps
@@ -19,7 +20,11 @@ from headrace.ops.reference.sampling import SamplingOps
 from headrace.ops.types import Staged
 
 # PyTorch allocates as it goes, so the scratch memory that is set aside for it is an allowance and not a measurement.
-SCRATCH_ALLOWANCE = 256 << 20
+SCRATCH_BYTES_PER_ROW = 512 << 10
+
+
+def scratch_allowance(probe: Batch) -> int:
+    return SCRATCH_BYTES_PER_ROW * max(probe.tables.max_rows, DEFAULT_STEP_TOKENS)
 
 
 class OpInterceptor(Protocol):
@@ -73,7 +78,7 @@ class Ops(MatrixOps, RowOps, RecurrentOps, AttentionOps, DistributedOps, Samplin
 
         `probe` is a dummy batch of one row. Every later batch has the same input tables and block pool.
         """
-        return Staged(forward, SCRATCH_ALLOWANCE)
+        return Staged(forward, scratch_allowance(probe))
 
     @contextlib.contextmanager
     def intercept(self, interceptor: OpInterceptor, ops: Iterable[str] | None = None) -> Iterator[None]:

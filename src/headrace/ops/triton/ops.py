@@ -7,7 +7,7 @@ from torch import Tensor
 
 from headrace.comm.mesh import RankGroup
 from headrace.ops.batch import Batch
-from headrace.ops.reference import SCRATCH_ALLOWANCE
+from headrace.ops.reference import scratch_allowance
 from headrace.ops.triton.attention import TritonAttentionOps
 from headrace.ops.triton.delta import TritonDeltaOps
 from headrace.ops.triton.experts import TritonExpertOps
@@ -41,7 +41,7 @@ class TritonOps(
     def stage(self, forward: Callable[[Batch], Tensor], probe: Batch) -> Staged:
         run = GraphRunner(forward, self._prepare, self.capture) if self.capture else forward
         # The allowance is doubled because captured graphs have a memory pool of their own.
-        return Staged(run, 2 * SCRATCH_ALLOWANCE + 4 * MAX_SCORES)
+        return Staged(run, 2 * scratch_allowance(probe) + 4 * MAX_SCORES)
 
     def _prepare(self, batch: Batch) -> bool:
         self._device_tables(batch)

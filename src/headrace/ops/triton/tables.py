@@ -6,12 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.core.plan import MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS
 from headrace.ops.batch import Batch, StepTables
 from headrace.ops.triton.arguments import BLOCK_TABLE, HEADER_WORDS, SNAPSHOT_TABLE
-
-# These are the lengths of `tokens`, `span_of` and `spans`. The block tables follow them in the same buffer.
-_FIXED_SIZES = MAX_NUM_BATCHED_TOKENS, MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS * HEADER_WORDS.value
 
 
 def pinned(values: Tensor, device: torch.device) -> Tensor:
@@ -27,10 +23,9 @@ class DeviceTables:
     """
 
     def __init__(self, tables: StepTables, device: torch.device) -> None:
-        self._words = torch.empty(sum(_FIXED_SIZES) + len(tables.blocks), dtype=torch.int32, device=device)
-        self.arrays = self._words.split(
-            [*_FIXED_SIZES, len(tables.blocks)]
-        )  # They are in the order of `StepArguments`.
+        sizes = [tables.max_rows, tables.max_rows, len(tables.spans) * HEADER_WORDS.value, len(tables.blocks)]
+        self._words = torch.empty(sum(sizes), dtype=torch.int32, device=device)
+        self.arrays = self._words.split(sizes)  # `tokens`, `span_of`, `spans` and `blocks`, as in `StepArguments`.
         self.input_embeddings = torch.empty_like(tables.given, device=device)
         self.input_positions = torch.empty_like(tables.places, device=device)
         self._last_sent: weakref.ref[Batch] | None = None
