@@ -87,10 +87,6 @@ def note_hit(node: TreeNode) -> None:
         node.reuse_probability = FORK
 
 
-def is_live(node: TreeNode, now: int) -> bool:
-    return now - node.used_at <= HALF_LIFE // 2 and resumes_long_conversation(node)
-
-
 def resumes_long_conversation(node: TreeNode) -> bool:
     """Whether a conversation's next turn would recompute many tokens without this snapshot."""
     return node.reuse_probability == TAIL and _num_saved_tokens(node) >= MIN_INTERVAL

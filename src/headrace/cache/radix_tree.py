@@ -34,7 +34,7 @@ class TreeNode:
     lru_key: int | None = None  # Its key in the prefix cache's LRU list.
     num_hits: int = 0
 
-    on_disk: bool = False
+    on_disk: bool = False  # Whether the disk cache has the prefix that ends here.
     block_hash: int = field(init=False)  # A hash of the cache salt and of all tokens up to `end`.
 
     def __post_init__(self) -> None:
