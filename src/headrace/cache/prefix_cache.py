@@ -126,11 +126,11 @@ class PrefixCache:
 
     def record_hit(self, node: TreeNode, num_tokens: int) -> None:
         """Tells the eviction policy that a request of `num_tokens` tokens is about to start from this snapshot."""
-        is_near_end = num_tokens - node.end <= max(policy.TAIL_DISTANCES)
         # A prompt that hardly passes a TAIL snapshot needs it again for its own next turn.
-        if not (is_near_end and node.reuse_probability == policy.TAIL):
-            policy.note_hit(node)
-        self.touch(node)
+        is_near_end = num_tokens - node.end <= max(policy.TAIL_DISTANCES)
+        stays_tail = is_near_end and node.reuse_probability == policy.TAIL
+        policy.note_hit(node)
+        self.touch(node, policy.TAIL if stays_tail else 0.0)
 
     def record_request(self, tokens: TokenView, match: PrefixMatch) -> None:
         """Tells the eviction policy of a request that has just been admitted, whether it hit or missed."""
