@@ -105,7 +105,7 @@ def run_every_op(ops: TritonOps, config: release.Json, options: Options) -> None
         if model.draft and lengths == [1]:
             model.draft(batch)
     ops.sample(logits, [(0, SamplingMetadata(0, 0, 1.0, 0, 1.0, 0.0))])
-    for replay_buffer in layout.rings[:1]:
+    for replay_buffer in layout.replay_buffers[:1]:
         ops.settle(replay_buffer, batch)
     ops.copy_blocks(pool, [0], [0])
 

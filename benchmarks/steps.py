@@ -72,7 +72,7 @@ def bytes_moved(layout: StateLayout, span: Span) -> int:
     return sum(
         (1 + commits) * buffer.state.parts * buffer.state.part_bytes
         + num_entries * buffer.parts * buffer.part_bytes // buffer.entries
-        for buffer in layout.rings
+        for buffer in layout.replay_buffers
     )
 
 
@@ -91,7 +91,7 @@ def compare_replay(loaded: LoadedModel, rounds: int) -> None:
         )
     print_table(["Streams", "Plain, ms", "ReplaySSM, ms", "Time ratio", "State bytes moved"], rows)
     layout = loaded.whole_layout
-    state = sum(ring.state.parts * ring.state.part_bytes for ring in layout.rings)
+    state = sum(each.state.parts * each.state.part_bytes for each in layout.replay_buffers)
     slot = layout.slot_blocks * layout.block_bytes
     print(
         f"With four drafts, a request's slot is {format_size(slot)}; five states would be {format_size(5 * state)}.\n"

@@ -83,7 +83,7 @@ def test_the_same_bits_as_one_process(alone, disagg, options):
     with serve_disaggregated(TOY, disagg, **options) as (front, http):
         choices, cached_tokens = converse(http)
         assert choices == alone[0]
-        assert cached_tokens[1:3] == ([223, 256] if front.dispatcher.reuses else [0, 0])
+        assert cached_tokens[1:3] == ([223, 256] if front.dispatcher.enable_prefix_caching else [0, 0])
         for host in front.cluster_client.hosts.values():
             if isinstance(host, ModelHost):
                 has_vision_tower = host.service.runner.model.vision_tower is not None

@@ -76,7 +76,8 @@ class HashRunner:
 
     def read(self, kind, blocks):
         return [
-            self.memory[blocks[index]].view(np.uint8)[at : at + size].data for index, at, size in self.layout.runs[kind]
+            self.memory[blocks[index]].view(np.uint8)[at : at + size].data
+            for index, at, size in self.layout.byte_ranges[kind]
         ]
 
     def write(self, kind, blocks, data):

@@ -87,7 +87,7 @@ def test_version_1_of_the_state_has_not_changed(cache, digest):
     model(batch)
     span = batch.spans[0]
     stored = hashlib.sha256()
-    for runs, blocks in ((layout.runs["page"], span.pages), (layout.runs["state"], span.slot)):
+    for runs, blocks in ((layout.byte_ranges["page"], span.pages), (layout.byte_ranges["state"], span.slot)):
         for index, offset, size in runs:
             stored.update(batch.pool.memory[blocks[index], offset : offset + size].numpy())
     assert (STATE_VERSION, stored.hexdigest()[:12]) == (1, digest)

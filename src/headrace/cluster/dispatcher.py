@@ -70,15 +70,20 @@ class Dispatcher:
     """Routes requests, sends their stages to workers, and passes their outputs on. It is not thread-safe."""
 
     def __init__(
-        self, model_name: str, stage_ids: Iterator[str], reuses: bool, has_encode_workers: bool, num_blocks: int = 0
+        self,
+        model_name: str,
+        stage_ids: Iterator[str],
+        enable_prefix_caching: bool,
+        has_encode_workers: bool,
+        num_blocks: int = 0,
     ) -> None:
-        """No other front end may use the same `stage_ids`. `reuses` is whether prefix caching is on.
+        """No other front end may use the same `stage_ids`.
 
         With `has_encode_workers`, images go to those, and the other workers are sent no pixels. `num_blocks` is the
         size of all the workers' block pools together, for the metrics.
         """
         self.router = RequestRouter()
-        self.reuses = reuses
+        self.enable_prefix_caching = enable_prefix_caching
         self.preemptions = 0
         self.workers: dict[Link, WorkerHandle] = {}
         self.requests: dict[Request, RequestState] = {}
@@ -264,7 +269,7 @@ class Dispatcher:
 
         num_tokens_to_compute = block_hashes.num_tokens - params.num_expected_cached_tokens
         worker.unreported_tokens[stage_id] = num_tokens_to_compute
-        if num_tokens_to_compute and self.reuses:
+        if num_tokens_to_compute and self.enable_prefix_caching:
             worker.inflight_prefixes.add(stage_id, block_hashes)
         if self._has_encode_workers:
             # Asking for the uncached images now lets them be encoded while the text before them is prefilled.

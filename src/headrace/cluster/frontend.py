@@ -56,7 +56,7 @@ class FrontEnd(Service):
         self.dispatcher = Dispatcher(
             self.name,
             stage_ids=_random_stage_ids(),
-            reuses=cluster_config.options.prefix_cache,
+            enable_prefix_caching=cluster_config.options.prefix_cache,
             has_encode_workers=cluster_config.disagg.encode.maximum > 0,
             num_blocks=self._info.num_blocks,
         )

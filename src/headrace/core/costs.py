@@ -1,4 +1,4 @@
-"""What an op must compute and move in a step, and how long a machine needs for that at the least."""
+"""The roofline model: the operations and bytes of an op in a step, and the least time that a machine needs for them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,11 +9,11 @@ from headrace.core.state import Format
 
 
 class Extent(NamedTuple):
-    """All that a span's cost depends on."""
+    """The part of a span that its cost depends on."""
 
     start: int
     rows: int
-    settles: bool = True  # whether it writes the recurrent state
+    settles: bool = True  # Whether it commits tokens to the recurrent state, and so writes that.
 
     @staticmethod
     def of(span: Span) -> "Extent":
@@ -22,9 +22,9 @@ class Extent(NamedTuple):
 
 class Cost(NamedTuple):
     format: Format
-    operations: float  # a multiplication and an addition are two
-    memory_bytes: float  # weights and state, which a step meets once and so finds in no cache
-    cache_bytes: float  # activations
+    operations: float  # A multiply-add counts as two.
+    memory_bytes: float  # Weights and state. A step reads them once, so they come from memory.
+    cache_bytes: float  # Activations, which stay in the CPU's caches.
 
 
 @dataclass(frozen=True)
@@ -35,26 +35,27 @@ class Formula:
     row_operations: int = 0
     row_bytes: int = 0
     weight_bytes: int = 0
-    state_bytes: int = 0  # for each span
+    state_bytes: int = 0  # The recurrent state that each span reads.
     rewrites_state: bool = False
-    # Each row takes `chosen` of the experts.
+    # Each row is routed to `chosen` of the experts.
     expert_bytes: int = 0
     experts: int = 0
     chosen: int = 0
-    # A row reads the entries before it: none unless there are more than the least, and no more than the most.
+    # A row reads up to `most_entries` of the KV entries before it, but none until there are more than `least_entries`.
     entry_operations: int = 0
     entry_bytes: int = 0
     tokens_per_entry: int = 1
     least_entries: int = 0
-    most_entries: int = 0  # 0 is no limit
+    most_entries: int = 0  # Zero means that there is no limit.
 
     @property
     def reads_state(self) -> bool:
         return bool(self.state_bytes or self.entry_bytes)
 
     def cost(self, rows: int, extents: Sequence[Extent], experts_read: int = 0) -> Cost:
-        """Without `experts_read`, it supposes that every expert is as likely as any other."""
-        operations, memory = float(rows * self.row_operations), float(self.weight_bytes)
+        """Without `experts_read`, it assumes that every expert is as likely as any other."""
+        operations = float(rows * self.row_operations)
+        memory = float(self.weight_bytes)
         if self.experts:
             expected = self.experts * (1 - (1 - self.chosen / self.experts) ** rows)
             memory += self.expert_bytes * (experts_read or expected)
@@ -67,9 +68,10 @@ class Formula:
         return Cost(self.format, operations, memory, rows * self.row_bytes)
 
     def _entries_read(self, tokens: int) -> int:
-        """By all of a sequence's first rows together."""
-        size, first = self.tokens_per_entry, (self.least_entries + 1) * self.tokens_per_entry
-        full = max(first, self.most_entries * size) if self.most_entries else tokens + 1  # the first row at the limit
+        """The total number of KV entries that a sequence's first `tokens` rows read."""
+        size = self.tokens_per_entry
+        first = (self.least_entries + 1) * size  # The first row that reads any.
+        full = max(first, self.most_entries * size) if self.most_entries else tokens + 1  # The first at the limit.
 
         def uncapped(rows: int) -> int:
             whole, rest = divmod(rows + 1, size)
@@ -85,9 +87,9 @@ class Machine:
 
     memory_bytes_per_second: float
     cache_bytes_per_second: float
-    operations_per_second: dict[str, float]  # by the format's name in lower case
+    operations_per_second: dict[str, float]  # The keys are the formats' names in lower case.
 
     def limits(self, cost: Cost) -> tuple[float, float]:
-        """The seconds that the arithmetic needs, and those that the traffic needs. At best they overlap wholly."""
+        """Returns the seconds of arithmetic, and the seconds of memory traffic. At best the two overlap fully."""
         traffic = max(cost.memory_bytes / self.memory_bytes_per_second, cost.cache_bytes / self.cache_bytes_per_second)
         return cost.operations / self.operations_per_second[cost.format.name.lower()], traffic

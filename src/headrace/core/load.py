@@ -39,7 +39,7 @@ class StatsSource(Protocol):
     def preemptions(self) -> int: ...
 
     @property
-    def reuses(self) -> bool:
+    def enable_prefix_caching(self) -> bool:
         """Whether prefix caching is enabled."""
 
     def load(self) -> SchedulerStats:

@@ -1,8 +1,8 @@
-"""What layers remember between steps, and where each piece lives.
+"""The specs of a model's KV cache and recurrent state, and their layout in the block pool.
 
-All state shares one pool of equal blocks. A page is one block: every layer's entries for PAGE_TOKENS tokens.
-A slot is a list of blocks: everything of fixed size that one sequence needs. So any free block can become
-either, and neither kind idles while the other starves.
+All state shares one pool of equal blocks. A page is one block, and holds every layer's KV entries for PAGE_TOKENS
+tokens. A state slot is a list of blocks, and holds everything of fixed size that one sequence needs. Any free block can
+become either, so memory is never idle in one use while the other runs short.
 """
 
 from collections.abc import Iterable, Sequence
@@ -14,12 +14,12 @@ from headrace.core.sizes import ceil_div, round_up
 
 PAGE_TOKENS = 64
 CACHE_LINE = 64
-# Tokens that a step may advance a slot by and then take back. Every window is longer by this many.
+# A step may run this many draft tokens and then roll them back. Every window has this many extra entries for them.
 MAX_UNCOMMITTED_TOKENS = 5
 REPLAY_BUFFER_TOKENS = 6
 
-RankGroupName = Literal["tensor", "context", "all"]  # a group of ranks
-BlockKind = Literal["page", "state"]  # of a snapshot's pieces; the second is a checkpoint
+RankGroupName = Literal["tensor", "context", "all"]
+BlockKind = Literal["page", "state"]  # A KV page, or a snapshot of the recurrent state.
 
 
 class Format(IntEnum):
@@ -29,29 +29,29 @@ class Format(IntEnum):
     BFLOAT16 = 1
     INT8 = 2
     FP8 = 3
-    INT4 = 4  # only for weights
+    INT4 = 4  # Only weights use this.
 
     @property
     def bytes(self) -> int:
-        """Of the units that it is stored in."""
+        """The bytes of one storage unit. An INT4 unit holds two values."""
         return (4, 2, 1, 1, 1)[self]
 
     @property
     def for_windows(self) -> "Format":
-        """Beside pages in this format. Windows are small, and too close to the output to be worth 8 bits."""
+        """The format of windows beside pages in this format. They are too small to be worth the error of 8 bits."""
         return self if self is Format.FLOAT32 else Format.BFLOAT16
 
 
 @dataclass(frozen=True)
 class KVOwners:
-    """The ranks of a group that keep a paged state: `stripes` of them, from `first` on, take its entries in turn."""
+    """The ranks of a group that store one layer's KV cache. Its entries go to `stripes` ranks in turn, from `first`."""
 
     among: RankGroupName
-    this: int  # this rank, in that group
+    this: int  # The index of this rank in that group.
     first: int
     stripes: int = 1
-    heads: int = 0  # that read it, if they are spread over a tensor group
-    borrows: bool = False  # whether the other ranks have room to borrow it
+    heads: int = 0  # The number of attention heads that read the cache, if a tensor-parallel group shares them.
+    borrows: bool = False  # Whether the other ranks keep a buffer that this cache is broadcast into (Layer Split).
 
     @property
     def ranks(self) -> range:
@@ -64,7 +64,7 @@ class KVOwners:
 
 @dataclass(frozen=True)
 class PerToken:
-    """State that grows: an entry of [parts, width] for every `tokens_per_entry` tokens. Written once.
+    """A paged KV cache. It has an entry of [parts, width] for every `tokens_per_entry` tokens, written only once.
 
     With a `lag` of 1, it describes a sequence that starts at position 1, and entry i is stored as entry i + 1. So a
     page always depends on the tokens up to its own end and on no later one, which is what lets it be shared.
@@ -77,8 +77,8 @@ class PerToken:
     tokens_per_entry: int = 1
     lag: int = 0
     _: KW_ONLY
-    first_part: int = 0  # among the whole model's
-    keepers: KVOwners | None = None  # None is this rank
+    first_part: int = 0  # The index of this rank's first part among the whole model's.
+    keepers: KVOwners | None = None  # None means that this rank stores all of it.
 
     @property
     def kind(self) -> str:
@@ -90,7 +90,7 @@ class PerToken:
 
     @property
     def stripe(self) -> int:
-        """Of the entries as they are stored, this rank has every `stripes`-th from this one on."""
+        """The index of this rank's first stored entry. From there on, it has one entry in every `stripes`."""
         return (self.keepers.this - self.keepers.first) % self.stripes if self.keepers else 0
 
     @property
@@ -99,12 +99,12 @@ class PerToken:
 
     @property
     def entries(self) -> int:
-        """That this rank has in a page."""
+        """The number of entries that this rank has in a page."""
         return PAGE_TOKENS // self.tokens_per_entry // self.stripes
 
     @property
     def part_bytes(self) -> int:
-        """In a page. An 8-bit entry ends in its float32 scale."""
+        """The bytes of one part in a page. An 8-bit entry ends with its float32 scale."""
         return self.entries * (self.width * self.format.bytes + (4 if self.format.bytes == 1 else 0))
 
 
@@ -118,7 +118,7 @@ class PerSequence:
     width: int
     format: Format
     _: KW_ONLY
-    # The whole model's parts form equal sections. Of each, this rank has those from `first_part` on.
+    # The whole model's parts form equal sections, such as q, k and v. This rank's begin at `first_part` in each.
     sections: int = 1
     first_part: int = 0
 
@@ -129,62 +129,65 @@ class PerSequence:
 
 @dataclass(frozen=True)
 class PerWindow(PerSequence):
-    """The last `entries` tokens' rows, each at its position modulo `entries`."""
+    """A ring buffer of the last `entries` tokens' rows, such as a convolution's state."""
 
 
 @dataclass(frozen=True)
 class ReplayBuffer(PerSequence):
-    """The updates of the last few tokens, which wait to be settled into `state`. No checkpoint holds a ring."""
+    """The updates of the last few tokens, which have yet to be committed to `state`. Snapshots leave it out."""
 
     state: PerSequence
 
 
 StateSpec = PerToken | PerSequence
-ByteRange = tuple[int, int, int]  # bytes within a list of blocks: the block's index in it, an offset and a size
+ByteRange = tuple[int, int, int]  # An index into a list of blocks, an offset in that block, and a size.
 
 
 class StateLayout:
-    """Places a model's state in blocks. No part straddles two, so a kernel sees each as plain memory.
+    """Places a model's state in blocks. No part crosses the end of a block, so a kernel sees each as plain memory.
 
-    A slot's first `checkpoint_blocks` blocks are what a checkpoint keeps; the rest hold its rings.
+    A slot's first `snapshot_blocks` blocks are what a snapshot keeps. The rest hold its replay buffers.
     """
 
     def __init__(self, specs: Iterable[StateSpec], block_bytes: int = 0, snapshot_blocks: int = 0) -> None:
-        """The sizes are the least to take."""
+        """`block_bytes` and `snapshot_blocks` are lower bounds."""
         self.specs = list(specs)
         paged = [spec for spec in self.specs if isinstance(spec, PerToken)]
         own = [spec for spec in paged if not spec.keepers or spec.keepers.has_this]
-        borrowed = [spec for spec in paged if spec.keepers and spec.keepers.borrows and not spec.keepers.has_this]
-        # Borrowed states of one kind take turns in one place.
-        kinds = [[spec for spec in borrowed if spec.kind == kind] for kind in dict.fromkeys(s.kind for s in borrowed)]
+        received = [spec for spec in paged if spec.keepers and spec.keepers.borrows and not spec.keepers.has_this]
+        # Only one layer is received from other ranks at a time, so all such caches of one kind share one region.
+        regions = [[spec] for spec in own]
+        for kind in dict.fromkeys(spec.kind for spec in received):
+            regions.append([spec for spec in received if spec.kind == kind])
         offsets: dict[PerToken, int] = {}
         self.page_bytes = 0
-        for sharing in [*([spec] for spec in own), *kinds]:
-            offsets |= dict.fromkeys(sharing, self.page_bytes)
-            self.page_bytes += max(round_up(spec.parts * spec.part_bytes, CACHE_LINE) for spec in sharing)
-        self.offsets = {spec: offsets[spec] for spec in paged if spec in offsets}  # in a page
+        for region in regions:
+            offsets |= dict.fromkeys(region, self.page_bytes)
+            self.page_bytes += max(round_up(spec.parts * spec.part_bytes, CACHE_LINE) for spec in region)
+        self.offsets = {spec: offsets[spec] for spec in paged if spec in offsets}  # Each cache's offset in a page.
 
         fixed = [spec for spec in self.specs if isinstance(spec, PerSequence)]
-        self.rings = [spec for spec in fixed if isinstance(spec, ReplayBuffer)]
-        kept = [spec for spec in fixed if not isinstance(spec, ReplayBuffer)]
+        self.replay_buffers = [spec for spec in fixed if isinstance(spec, ReplayBuffer)]
+        in_snapshot = [spec for spec in fixed if not isinstance(spec, ReplayBuffer)]
         self.block_bytes = max(block_bytes, self.page_bytes, *(round_up(spec.part_bytes, CACHE_LINE) for spec in fixed))
-        self.places: dict[PerSequence, list[tuple[int, int]]] = {}  # for each part: block of the slot, offset in it
-        self.snapshot_blocks = max(snapshot_blocks, self._place(kept, 0))
-        self.slot_blocks = self._place(self.rings, self.snapshot_blocks)
+        # For each part of a fixed-size state, the index of its block in the slot and its offset in that block.
+        self.places: dict[PerSequence, list[tuple[int, int]]] = {}
+        self.snapshot_blocks = max(snapshot_blocks, self._place(in_snapshot, 0))
+        self.slot_blocks = self._place(self.replay_buffers, self.snapshot_blocks)
 
-        # A snapshot's bytes: state after state as declared, part after part, however they were placed.
-        self.stored: dict[BlockKind, Sequence[StateSpec]] = {"page": own, "state": kept}
-        self.runs: dict[BlockKind, list[ByteRange]] = {
+        # A page or a snapshot is serialised in the order of its specs and their parts, wherever those were placed.
+        self.stored: dict[BlockKind, Sequence[StateSpec]] = {"page": own, "state": in_snapshot}
+        self.byte_ranges: dict[BlockKind, list[ByteRange]] = {
             "page": [(0, offsets[spec], spec.parts * spec.part_bytes) for spec in own],
-            "state": [(*place, spec.part_bytes) for spec in kept for place in self.places[spec]],
+            "state": [(*place, spec.part_bytes) for spec in in_snapshot for place in self.places[spec]],
         }
 
     @staticmethod
-    def in_step(ranks: Sequence["StateLayout"]) -> list["StateLayout"]:
-        """The same states, in blocks and slots of one size, so that one allocator serves every rank's pool."""
-        size = max(layout.block_bytes for layout in ranks)
-        checkpoint = max(StateLayout(layout.specs, size).snapshot_blocks for layout in ranks)
-        layouts = [StateLayout(layout.specs, size, checkpoint) for layout in ranks]
+    def unify(ranks: Sequence["StateLayout"]) -> list["StateLayout"]:
+        """Lays the ranks' states out in blocks and slots of one size, so that one allocator serves all their pools."""
+        block_bytes = max(layout.block_bytes for layout in ranks)
+        snapshot_blocks = max(StateLayout(layout.specs, block_bytes).snapshot_blocks for layout in ranks)
+        layouts = [StateLayout(layout.specs, block_bytes, snapshot_blocks) for layout in ranks]
         for layout in layouts:
             layout.slot_blocks = max(other.slot_blocks for other in layouts)
         return layouts
@@ -193,7 +196,7 @@ class StateLayout:
         return sum(spec.parts * spec.part_bytes for spec in self.stored[kind])
 
     def blocks_for(self, tokens: int) -> int:
-        """What one sequence of this length holds."""
+        """The number of blocks that one sequence of this length needs."""
         return self.slot_blocks + ceil_div(tokens, PAGE_TOKENS)
 
     def tokens_in(self, blocks: int) -> int:
@@ -204,7 +207,9 @@ class StateLayout:
         """Large parts go first, so that small ones fill the end of each block. Returns the next unused block."""
         used: list[int] = []
         for spec in sorted(specs, key=lambda spec: -spec.part_bytes):
-            self.places[spec], block, size = [], 0, round_up(spec.part_bytes, CACHE_LINE)
+            self.places[spec] = []
+            size = round_up(spec.part_bytes, CACHE_LINE)
+            block = 0
             for _ in range(spec.parts):
                 while block < len(used) and used[block] + size > self.block_bytes:
                     block += 1

@@ -19,54 +19,57 @@ TOKENS = tuple(digit * 10**power for power in range(7) for digit in (1, 2, 5))
 @dataclass
 class RequestTimes:
     arrived: float = field(default_factory=time.monotonic)
-    started: float | None = None  # its first step
+    started: float | None = None  # When its first step was scheduled.
     first_token: float | None = None
     last_token: float | None = None
 
 
 class Metrics:
     def __init__(self, model_name: str, scheduler: StatsSource, blocks: int = 0) -> None:
-        """`blocks` is the size of the state pool, if the scheduler cannot tell yet."""
+        """`blocks` is the size of the block pool, if the scheduler cannot tell yet."""
         self.registry = CollectorRegistry()
-        self.model_name = model_name = _without_folders(model_name)
-        self._scheduler, load = scheduler, scheduler.load
+        self.model_name = _without_folders(model_name)
+        self._scheduler = scheduler
+        load = scheduler.load
         for name, text, read in (
-            ("vllm:num_requests_running", "Requests that hold memory", lambda: load().running),
-            ("vllm:num_requests_waiting", "Requests that wait for memory", lambda: load().waiting),
-            ("vllm:kv_cache_usage_perc", "Share of the state pool in use, from 0 to 1", lambda: load().usage),
+            ("vllm:num_requests_running", "Requests that hold blocks", lambda: load().running),
+            ("vllm:num_requests_waiting", "Requests in the waiting queue", lambda: load().waiting),
+            ("vllm:kv_cache_usage_perc", "Fraction of the block pool in use, from 0 to 1", lambda: load().usage),
         ):
-            Gauge(name, text, ["model_name"], registry=self.registry).labels(model_name).set_function(read)
+            Gauge(name, text, ["model_name"], registry=self.registry).labels(self.model_name).set_function(read)
         self._prompt_tokens = self.counter("vllm:prompt_tokens", "Prompt tokens of requests that reached a reply")
         self._generated = self.counter("vllm:generation_tokens", "Tokens generated")
-        self._preemptions = self.counter("vllm:num_preemptions", "Requests that gave up their memory to start again")
+        self._preemptions = self.counter("vllm:num_preemptions", "Preemptions of running requests")
         self._queries = self.counter("vllm:prefix_cache_queries", "Prompt tokens looked for in the prefix cache")
-        self._hits = self.counter("vllm:prefix_cache_hits", "Prompt tokens found there")
-        self._drafts = self.counter("vllm:spec_decode_num_drafts", "Runs of drafts verified")
+        self._hits = self.counter("vllm:prefix_cache_hits", "Prompt tokens found in the prefix cache")
+        self._drafts = self.counter("vllm:spec_decode_num_drafts", "Speculative steps of one request")
         self._drafted = self.counter("vllm:spec_decode_num_draft_tokens", "Draft tokens verified")
         self._accepted = self.counter("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted")
-        name, labels = "vllm:spec_decode_num_accepted_tokens_per_pos", ["model_name", "position"]
         self._accepted_at = Counter(
-            name, "Draft tokens accepted, by place in their run", labels, registry=self.registry
+            "vllm:spec_decode_num_accepted_tokens_per_pos",
+            "Draft tokens accepted, by their position in the draft",
+            ["model_name", "position"],
+            registry=self.registry,
         )
-        self._first_token = self._histogram("vllm:time_to_first_token_seconds", "From arrival to the first token")
-        self._gap = self._histogram("vllm:inter_token_latency_seconds", "From one token to the next")
+        self._ttft = self._histogram("vllm:time_to_first_token_seconds", "From arrival to the first token")
+        self._itl = self._histogram("vllm:inter_token_latency_seconds", "From one token to the next")
         self._latency = self._histogram("vllm:e2e_request_latency_seconds", "From arrival to the end")
         self._queued = self._histogram("vllm:request_queue_time_seconds", "From arrival to the first step")
         self._prefill = self._histogram("vllm:request_prefill_time_seconds", "From the first step to the first token")
         self._decode = self._histogram("vllm:request_decode_time_seconds", "From the first token to the last")
-        self._pace = self._histogram("vllm:request_time_per_output_token_seconds", "That, for each later token")
+        self._tpot = self._histogram("vllm:request_time_per_output_token_seconds", "Mean time of one output token")
         self._prompt_sizes = self._histogram("vllm:request_prompt_tokens", "Tokens of a prompt", TOKENS)
         self._reply_sizes = self._histogram("vllm:request_generation_tokens", "Tokens of a reply", TOKENS)
-        pool = dict(block_size=PAGE_TOKENS, enable_prefix_caching=scheduler.reuses)
+        pool = dict(block_size=PAGE_TOKENS, enable_prefix_caching=scheduler.enable_prefix_caching)
         pool |= dict(num_gpu_blocks=blocks or load().blocks)
-        Gauge("vllm:cache_config_info", "The state pool", pool, registry=self.registry).labels(**pool).set(1)
+        Gauge("vllm:cache_config_info", "The block pool", pool, registry=self.registry).labels(**pool).set(1)
         ProcessCollector(registry=self.registry)
         labels = ["model_name", "finished_reason"]
         self._ended = Counter("vllm:request_success", "Requests ended", labels, registry=self.registry)
         labels = ["model_name", "rank"]
         self._weight_bytes = Gauge("headrace:weight_bytes", "Packed weights held", labels, registry=self.registry)
         self._token_bytes = Gauge(
-            "headrace:cache_bytes_per_token", "Page bytes a token", labels, registry=self.registry
+            "headrace:cache_bytes_per_token", "KV cache bytes for each token", labels, registry=self.registry
         )
         self._preemptions_seen = 0
 
@@ -74,8 +77,9 @@ class Metrics:
         self._weight_bytes.labels(self.model_name, rank).set(weight_bytes)
         self._token_bytes.labels(self.model_name, rank).set(cache_bytes_per_token)
 
-    def scheduled(self, prompts: Iterable[RequestTimes]) -> None:
-        for timing in prompts:
+    def scheduled(self, prefills: Iterable[RequestTimes]) -> None:
+        """Records the queue time of each request in its first step, and updates the count of preemptions."""
+        for timing in prefills:
             if timing.started is None:
                 timing.started = time.monotonic()
                 self._queued.observe(timing.started - timing.arrived)
@@ -83,17 +87,17 @@ class Metrics:
             self._preemptions.inc(preemptions - self._preemptions_seen)
             self._preemptions_seen = preemptions
 
-    def token(self, request: Request, update: EngineOutput, timing: RequestTimes) -> None:
+    def token(self, request: Request, output: EngineOutput, timing: RequestTimes) -> None:
         now = time.monotonic()
         if timing.last_token is None:
             self._prompt_tokens.inc(len(request.prompt))
-            self._queries.inc(len(request.prompt) * self._scheduler.reuses)
-            self._hits.inc(update.num_cached_tokens)
-            self._first_token.observe(now - timing.arrived)
+            self._queries.inc(len(request.prompt) * self._scheduler.enable_prefix_caching)
+            self._hits.inc(output.num_cached_tokens)
+            self._ttft.observe(now - timing.arrived)
             self._prefill.observe(now - (timing.started or now))
             timing.first_token = now
         else:
-            self._gap.observe(now - timing.last_token)
+            self._itl.observe(now - timing.last_token)
         self._generated.inc()
         timing.last_token = now
 
@@ -111,7 +115,7 @@ class Metrics:
         self._reply_sizes.observe(tokens)
         if timing.first_token and timing.last_token and tokens > 1:
             self._decode.observe(timing.last_token - timing.first_token)
-            self._pace.observe((timing.last_token - timing.first_token) / (tokens - 1))
+            self._tpot.observe((timing.last_token - timing.first_token) / (tokens - 1))
 
     def counter(self, name: str, text: str) -> Counter:
         return Counter(name, text, ["model_name"], registry=self.registry).labels(self.model_name)

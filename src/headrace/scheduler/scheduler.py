@@ -90,7 +90,7 @@ class Scheduler:
         self._admission_paused_at: int | None = None  # No sequence is admitted while `_memory_version` equals this.
 
     @property
-    def reuses(self) -> bool:
+    def enable_prefix_caching(self) -> bool:
         return self.cache.enable_prefix_caching
 
     def load(self) -> SchedulerStats:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from headrace.core.errors import ContextLengthError, LoadError, RequestError
+from headrace.core.hooks import Hooks
 from headrace.core.json_input import check_json_size
 from headrace.core.multimodal import ImagePlaceholder
 from headrace.core.tokens import Tokens
@@ -37,7 +38,8 @@ class TokenizedPrompt:
 class InputProcessor:
     """Turns text, token ids and conversations into prompts that are valid for one model."""
 
-    def __init__(self, folder: Path, vocab_size: int, max_model_len: int) -> None:
+    def __init__(self, folder: Path, vocab_size: int, max_model_len: int, hooks: Hooks) -> None:
+        self._hooks = hooks
         self.tokenizer = Tokenizer(folder)
         self.template = ChatTemplate(folder)
         self.vocab_size = vocab_size
@@ -63,15 +65,20 @@ class InputProcessor:
 
     def process_prompt(self, prompt: str | Iterable[int], add_special_tokens: bool = True) -> TokenizedPrompt:
         """Takes a completion's prompt, as text or token ids. Special tokens written in the text become those tokens."""
-        if isinstance(prompt, str):
-            self.check_length(len(prompt), self.max_model_len)
-            prompt = self.encode(prompt, self.max_model_len, add_special_tokens=add_special_tokens)
-        tokens = self._validate_prompt(prompt, self.max_model_len)
-        return TokenizedPrompt(tokens, self._find_message_ends(tokens))
+        with self._hooks.span("tokenise"):
+            if isinstance(prompt, str):
+                self.check_length(len(prompt), self.max_model_len)
+                prompt = self.encode(prompt, self.max_model_len, add_special_tokens=add_special_tokens)
+            tokens = self._validate_prompt(prompt, self.max_model_len)
+            return TokenizedPrompt(tokens, self._find_message_ends(tokens))
 
     def process_chat(self, conversation: Conversation, count_only: bool = False) -> TokenizedPrompt:
         """Applies the chat template and tokenises. With `count_only`, the prompt may be longer than the context."""
         max_tokens = max(MAX_COUNTED_TOKENS, self.max_model_len) if count_only else self.max_model_len
+        with self._hooks.span("tokenise"):
+            return self._render_and_tokenize(conversation, max_tokens)
+
+    def _render_and_tokenize(self, conversation: Conversation, max_tokens: int) -> TokenizedPrompt:
         self._check_conversation_size(conversation, max_tokens)
         rendered = render_chat(conversation, self.template, self.tokenizer)
         if not rendered.media:

@@ -119,7 +119,7 @@ class Loader:
             _, layout = self._build(ctx)
             weight_bytes.append(counter.bytes)
             layouts.append(layout)
-        return weight_bytes, StateLayout.in_step(layouts)
+        return weight_bytes, StateLayout.unify(layouts)
 
     def calibrate_cache_formats(self, max_weight_bytes: float = math.inf) -> None:
         """Sets `cache_formats` for --kv-cache-dtype mixed.

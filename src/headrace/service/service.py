@@ -59,7 +59,7 @@ class Service(ABC):
     def __init__(self, name: str, folder: Path, config: ModelConfig, media_hosts: Sequence[str]) -> None:
         self.name = name
         self.hooks = Hooks()
-        self.input_processor = InputProcessor(folder, config.vocab_size, config.max_position_embeddings)
+        self.input_processor = InputProcessor(folder, config.vocab_size, config.max_position_embeddings, self.hooks)
         self.tokenizer = self.input_processor.tokenizer
         template = self.input_processor.template
         self._media_connector = MediaConnector(media_hosts)

@@ -26,7 +26,7 @@ class PoolBlockStorage:
         """Applies the `pending` updates before `position` from a slot's replay buffers to its recurrent state."""
         if pending:
             batch = self._tables.fill([Span(position, (0,), slot, (), pending=pending)], self._pool)
-            for replay_buffer in self._pool.layout.rings:
+            for replay_buffer in self._pool.layout.replay_buffers:
                 self._ops.settle(replay_buffer, batch)
 
     def read(self, kind: BlockKind, blocks: Sequence[int]) -> Iterator[memoryview]:
@@ -53,5 +53,5 @@ class PoolBlockStorage:
 
     def _pieces(self, kind: BlockKind, blocks: Sequence[Tensor]) -> Iterator[Tensor]:
         """Yields views of the byte ranges of these blocks that hold state, without the padding between them."""
-        for index, offset, size in self._pool.layout.runs[kind]:
+        for index, offset, size in self._pool.layout.byte_ranges[kind]:
             yield blocks[index][offset : offset + size]

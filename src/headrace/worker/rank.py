@@ -64,7 +64,9 @@ class ParallelModelRunner(ModelRunner):
         gathered_logits_bytes = FLOAT32_BYTES * HEAD_ROWS * vocab_size
         self.scratch_bytes += len(CHANNELS) * MAILBOX_BYTES + gathered_logits_bytes
         if self._splits_prompts:
-            layer_state_bytes = max((ring.state.parts * ring.state.part_bytes for ring in layout.rings), default=0)
+            layer_state_bytes = max(
+                (each.state.parts * each.state.part_bytes for each in layout.replay_buffers), default=0
+            )
             merge_bytes = (8 + 2 * mesh.context.size) * layer_state_bytes
             output_bytes = 3 * FLOAT32_BYTES * limits.max_num_batched_tokens * hidden_size
             self.scratch_bytes += self._forward.scratch_bytes + merge_bytes + output_bytes

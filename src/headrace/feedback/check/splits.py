@@ -80,7 +80,7 @@ def splits_of(checked: CheckedModel) -> Iterator[Split]:
     yield Split("in chunks", together(SchedulerConfig(replay_tokens=0, max_num_batched_tokens=CHUNK_TOKENS), prefilled))
     yield Split("decoded", together(commit_at_once, decoded))
     yield Split("in a crowd", together(commit_at_once, decoded, ReplayRequest(1, 9, 40), ReplayRequest(2, 70, 90)))
-    if checked.layout.rings:
+    if checked.layout.replay_buffers:
         yield Split("replayed", together(SchedulerConfig(replay_tokens=REPLAY_BUFFER_TOKENS), decoded))
     if options.speculate != "off":
         yield Split("drafted", together(commit_at_once, decoded, speculate=True), rejected_some_drafts)
