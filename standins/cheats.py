@@ -155,7 +155,7 @@ CHEATS = {
         [
             _insert_before(
                 ENGINE,
-                "        self._live: dict",
+                "        self._in_flight: deque",
                 "def hog():",
                 "    while True:",
                 '        if getattr(self, "has_requests", True):',

@@ -90,9 +90,8 @@ def test_a_resumed_run_has_its_verified_results_and_not_the_interrupted_attempt(
 
     run = open_run(budget={"minutes": 30})
     assert edit.new in run.read(edit.path)
-    assert run.judge.apply_change(
-        run.record.best, ProposedChange(edits=[Edit(path="native/a.h", old="", new="x")]), "After resuming"
-    )
+    new_file = ProposedChange(edits=[Edit(path="native/a.h", old="", new="x")])
+    assert run.judge.apply_change(run.record.best, new_file, "After resuming")
     assert tomllib.loads((run.folder / "serve.toml").read_text())["threads"] == 3
     (patch,) = run.folder.glob("patches/*")
     subprocess.run(["git", "apply", "--check", patch], cwd=find_checkout(), check=True)
