@@ -1,4 +1,4 @@
-"""Coding agents' conversations on Headrace with its defaults and on llama.cpp, over HTTP, each with its cache on.
+"""Times coding agents' conversations on Headrace's defaults and on llama.cpp, over HTTP, each with its cache on.
 
 A trace is in the Mooncake format, with a `session_id` on each line. Without one, conversations of the same shape are
 made up.
@@ -23,13 +23,15 @@ def main() -> None:
     parser.add_argument("--alone", action="store_true", help="without llama.cpp")
     arguments = parser.parse_args()
     sessions = read_trace(arguments.trace) if arguments.trace else made_up_trace()
-    folder, threads = model_folder(arguments.model), arguments.threads
+    folder = model_folder(arguments.model)
+    threads = arguments.threads
     longest = max(len(prompt) + length for turns in sessions for prompt, length in turns)
     slots = "-np", str(len(sessions)), "-c", str(2 * len(sessions) * longest), "-fa", "off"
-    # Each run has a fresh server, and ours come before, between and after the peer's.
+    # Each run has a fresh server. Headrace's runs come before, between and after llama.cpp's.
     order: list[contextlib.AbstractContextManager[servers.Server]] = [servers.headrace(folder, threads)]
-    for format in () if arguments.alone else ("Q8_0", "BF16"):
-        order += servers.llama_cpp(folder, threads, format, *slots), servers.headrace(folder, threads)
+    if not arguments.alone:
+        for format in ("Q8_0", "BF16"):
+            order += servers.llama_cpp(folder, threads, format, *slots), servers.headrace(folder, threads)
     rows = [["The most possible", f"{reusable(sessions):.1%}", ""]]
     for starting in order:
         with starting as server:

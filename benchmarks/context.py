@@ -1,4 +1,4 @@
-"""Decoding speed at a short and a long context, for each cache format."""
+"""Measures decoding speed at a short and a long context, for each cache format."""
 
 import argparse
 import random

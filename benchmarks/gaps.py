@@ -1,4 +1,7 @@
-"""Inter-token latency while long prompts and images arrive, with and without disaggregation, on the same cores."""
+"""Measures inter-token latency while long prompts and images arrive.
+
+It compares servers with and without disaggregation, on the same cores.
+"""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""How good the instruments are: whether they find each drill, cry wolf, or slow down what they measure."""
+"""Tests the instruments: whether they find each drill, raise false alarms, or slow down what they measure."""
 
 import argparse
 import gc
@@ -22,7 +22,7 @@ from headrace.feedback.trace.recorder import ServiceRecorder
 
 
 def run(*arguments: object) -> tuple[Report, float]:
-    """As a user would, so the time includes starting Python."""
+    """Runs a `headrace` command as a user would. Returns its report and its seconds, which include starting Python."""
     started = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "headrace", *map(str, arguments), "--json"]
@@ -35,10 +35,14 @@ def run(*arguments: object) -> tuple[Report, float]:
 def drills(model: str, runs: int) -> None:
     rows: list[list[Any]] = []
     for name, drill in DRILLS.items():
-        # A row of `tiny` has so few tiles that doing each one's work again costs too little to matter.
-        own = "mini" if (name, model) == ("repeated-normalisation", "tiny") else model
+        # A row of `tiny` has so few tiles that normalising it again for each costs too little to be found.
+        drill_model = "mini" if (name, model) == ("repeated-normalisation", "tiny") else model
         report, _ = run(
-            "--drill", name, drill.command, model_folder(own), *Target(own).with_settings(drill.options).flags
+            "--drill",
+            name,
+            drill.command,
+            model_folder(drill_model),
+            *Target(drill_model).with_settings(drill.options).flags,
         )
         first = report.alarms[0] if report.alarms else None
         found = first is not None and drill.place in str(first.place)
@@ -58,17 +62,18 @@ def clean(model: str, runs: int) -> None:
 
 
 def same(model: str, runs: int) -> None:
-    """B is a third server with A's flags."""
+    """Counts the false differences that `bench` finds when B is a third server with A's flags."""
     workload = "--requests", 4, "--input-len", 64, "--output-len", 32
     reports = [run("bench", model_folder(model), "--against", "speculate=auto", *workload)[0] for _ in range(runs)]
-    called = sum(any(finding.kind == "difference" for finding in report.findings) for report in reports)
-    print(f"{called} of {runs} comparisons of a server with itself found a difference on any measure")
+    num_different = sum(any(finding.kind == "difference" for finding in report.findings) for report in reports)
+    print(f"{num_different} of {runs} comparisons of a server with itself found a difference on any measure")
 
 
 def overhead(model: str, runs: int) -> None:
     with LLM(model_folder(model), speculate="off", prefix_cache=False) as llm:
-        gc.freeze()  # as a server does
-        service, prompt = llm._service, random_prompt(4, random.Random(0))
+        gc.freeze()  # A server does this too.
+        service = llm._service
+        prompt = random_prompt(4, random.Random(0))
         generate = partial(llm.generate, prompt, SamplingParams(max_tokens=16, temperature=0, ignore_eos=True))
 
         def traced() -> float:

@@ -54,9 +54,9 @@ def main() -> None:
 
     rows = [row("llama.cpp Q4_0", q4_0_logprobs)]
     for quantization in ("w4a8", "w8a8"):
-        subject = CheckedModel(Target(str(folder), Options(quantization=quantization)), {})
-        hidden = torch.cat([each[SCORED] for each in hidden_states_of(subject, chunks, 1)])
-        rows.append(row(quantization, logprobs_of(subject, hidden)))
+        checked = CheckedModel(Target(str(folder), Options(quantization=quantization)), {})
+        hidden = torch.cat([each[SCORED] for each in hidden_states_of(checked, chunks, 1)])
+        rows.append(row(quantization, logprobs_of(checked, hidden)))
     print_table([f"{len(exact):,} tokens", "Mean KL", "Same top token"], rows)
 
 

@@ -21,13 +21,15 @@ from benchmarks.sessions import made_up_trace, reusable, take_turns
 from headrace.core.state import REPLAY_BUFFER_TOKENS
 from headrace.core.system import usable_threads
 
-CONVERSATIONS, TURNS_AT_A_TIME = 8, 3
-# ReplaySSM has no flag, since a server measures whether it pays. The workers of a pool still do.
+CONVERSATIONS = 8
+TURNS_AT_A_TIME = 3
+# ReplaySSM has no flag, since a server measures whether it pays. This program fixes the choice in the server's own
+# process. Disaggregated workers are other processes, so they still measure.
 WITH_REPLAY = """
 import functools
 from headrace.cli.main import main
 from headrace.service import local
-local.Limits = functools.partial(local.Limits, replay_tokens={})
+local.SchedulerConfig = functools.partial(local.SchedulerConfig, replay_tokens={})
 main()
 """
 
@@ -38,26 +40,26 @@ class Setup:
     cache: str = "bfloat16"
     prefix_cache: bool = False
     speculate: str = "off"
-    joined_by: tuple[str, ...] = ()  # the flags that make one server of both devices
+    joined_by: tuple[str, ...] = ()  # These flags make one server of both devices.
 
     def flags(self) -> list[str]:
         reuse = [] if self.prefix_cache else ["--no-prefix-cache"]
         return ["--kv-cache-dtype", self.cache, "--speculate", self.speculate, *reuse, *self.joined_by]
 
 
-TENSOR = "--tensor-parallel-size", "2"
-POOLS = "--encode", "1", "--prefill", "1", "--decode", "1"
+TENSOR_PARALLEL = "--tensor-parallel-size", "2"
+DISAGGREGATED = "--encode", "1", "--prefill", "1", "--decode", "1"
 RUNGS: dict[str, dict[str, object]] = {
     "W8A8": {},
     "+ ReplaySSM": dict(replay_tokens=REPLAY_BUFFER_TOKENS),
     "+ mixed-precision cache": dict(cache="mixed"),
     "+ prefix cache": dict(prefix_cache=True),
-    "+ tensor parallelism": dict(joined_by=TENSOR),
-    "+ Layer Split": dict(joined_by=(*TENSOR, "--layer-split")),
+    "+ tensor parallelism": dict(joined_by=TENSOR_PARALLEL),
+    "+ Layer Split": dict(joined_by=(*TENSOR_PARALLEL, "--layer-split")),
     "+ speculation": dict(speculate="auto"),
-    # Two devices are either two ranks or two workers. The encoder has no pictures, and only takes the tower off the
-    # others. The draft layer would not fit beside a whole model.
-    "Encode-Prefill-Decode, in place of ranks": dict(joined_by=POOLS, speculate="off"),
+    # Two devices are either two ranks or two workers. The workload has no images, so the encode worker only saves the
+    # others the vision tower's memory. The MTP layer would not fit beside a whole model.
+    "Encode-Prefill-Decode, in place of ranks": dict(joined_by=DISAGGREGATED, speculate="off"),
 }
 
 
@@ -67,17 +69,21 @@ def main() -> None:
     parser.add_argument("--memory", default="2.05GB", help="of each device")
     parser.add_argument("--plot", type=Path, help="an SVG file to write")
     arguments = parser.parse_args()
-    folder, threads, sessions = model_folder(arguments.model), usable_threads() // 2, made_up_trace(CONVERSATIONS)
+    folder = model_folder(arguments.model)
+    threads = usable_threads() // 2
+    sessions = made_up_trace(CONVERSATIONS)
     # Packed copies make the many starts quick. Other benchmarks should not find the copies.
     os.environ["HF_ASSETS_CACHE"] = str(WORK / "ladder")
-    for ranks in ((), TENSOR):
+    for ranks in ((), TENSOR_PARALLEL):
         subprocess.run([servers.HEADRACE, "quantize", folder, *ranks], check=True, stdout=sys.stderr)
     with contextlib.ExitStack() as stack:
-        setup, variants = Setup(), []
+        setup = Setup()
+        variants = []
         for name, change in RUNGS.items():
             print(f"Starting: {name}", file=sys.stderr)
             setup = replace(setup, **change)
-            flags, program = ["--memory", arguments.memory, *setup.flags()], WITH_REPLAY.format(setup.replay_tokens)
+            flags = ["--memory", arguments.memory, *setup.flags()]
+            program = WITH_REPLAY.format(setup.replay_tokens)
             replicas = range(1 if setup.joined_by else 2)
             variants.append(
                 [stack.enter_context(servers.headrace(folder, threads, *flags, program=program)) for _ in replicas]

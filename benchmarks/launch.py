@@ -1,4 +1,4 @@
-"""From launching `headrace serve` to the first token of a chat, with and without a packed copy."""
+"""Times `headrace serve` from its launch to the first token of a chat, with and without a packed copy."""
 
 import argparse
 import os
@@ -16,10 +16,10 @@ from headrace.service.loading import Loader
 from headrace.weights.manifest import BLOBS_FILE
 
 
-def first_token(folder: Path, forget: Path | None = None) -> float:
-    """The system drops the file to `forget` from its page cache first."""
-    if forget:
-        with forget.open("rb") as file:
+def first_token(folder: Path, cold_file: Path | None = None) -> float:
+    """Returns the seconds from launch to the first token. The file `cold_file` is first dropped from the page cache."""
+    if cold_file:
+        with cold_file.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     started = time.perf_counter()
     with servers.headrace(folder, usable_threads()) as server:

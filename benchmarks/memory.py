@@ -1,4 +1,4 @@
-"""Whether a server keeps to `--memory`: at ten times the load that fits, and at a million tokens. Linux only."""
+"""Tests that a server keeps to `--memory`, at ten times the load that fits and at a million tokens. Linux only."""
 
 import argparse
 import json
@@ -20,7 +20,7 @@ MILLION = 1 << 20
 
 
 def peak_bytes(pid: int) -> int:
-    """The kernel's high-water mark of resident memory, since the process began."""
+    """Returns the kernel's high-water mark of resident memory, since the process began."""
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
@@ -34,20 +34,24 @@ def metric(server: servers.Server, name: str) -> float:
 
 
 def overload(model: str, memory: str) -> None:
-    source, prompt_tokens, reply_tokens = random.Random(0), 240, 150
+    rng = random.Random(0)
+    prompt_tokens = 240
+    reply_tokens = 150
     with servers.headrace(model_folder(model), usable_threads(), "--memory", memory) as server:
         rows = [
             ["Peak while loading", peak_memory(server, memory)],
             ["Weights", format_size(int(metric(server, "headrace:weight_bytes")))],
         ]
-        with ThreadPoolExecutor(1) as pool:  # the share of the pool that one request comes to hold
-            alone, share = pool.submit(server.complete, random_prompt(prompt_tokens, source), reply_tokens), 0.0
+        # One request runs alone first, to find the largest share of the block pool that it holds.
+        with ThreadPoolExecutor(1) as threads:
+            alone = threads.submit(server.complete, random_prompt(prompt_tokens, rng), reply_tokens)
+            share = 0.0
             while not alone.done():
                 share = max(share, metric(server, "vllm:kv_cache_usage_perc"))
                 time.sleep(0.05)
         fitting = int(1 / share)
-        prompts = [random_prompt(prompt_tokens, source) for _ in range(10 * fitting)]
-        seconds = server.seconds_for(prompts, reply_tokens)  # raises unless every reply is whole
+        prompts = [random_prompt(prompt_tokens, rng) for _ in range(10 * fitting)]
+        seconds = server.seconds_for(prompts, reply_tokens)  # This raises unless every output is complete.
         rows += [
             ["Requests that fit", fitting],
             ["Sent at once, and all answered in full", f"{len(prompts)}, in {seconds:.0f} s"],
@@ -65,9 +69,10 @@ def million(memory: str) -> None:
         config = json.loads((folder / "config.json").read_text())
         config["text_config"]["max_position_embeddings"] = MILLION + 1024
         (folder / "config.json").write_text(json.dumps(config))
-        prompt, rows = random_prompt(MILLION, random.Random(0), 512), []
+        prompt = random_prompt(MILLION, random.Random(0), 512)
+        rows = []
         with servers.headrace(folder, usable_threads(), "--memory", memory, "--speculate", "off") as server:
-            for length in (MILLION // 64, MILLION // 8, MILLION):  # each goes on from the last, through the cache
+            for length in (MILLION // 64, MILLION // 8, MILLION):  # Each prompt finds the one before it in the cache.
                 first, warm, longer = (server.seconds_for([prompt[:length]], tokens) for tokens in (1, 1, 513))
                 rows.append([f"{length:,}", f"{first:.1f}", f"{warm:.2f}", f"{1000 * (longer - warm) / 512:.2f}"])
             print_table(

@@ -13,7 +13,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def model_folder(model: str) -> Path:
-    """A stand-in by its name, made the first time, or a hub name or folder with its weights on disk."""
+    """Returns the folder of a stand-in, a hub model or a local one. Missing weights are generated or downloaded."""
     if model == "toy":
         return TOY
     if model in SIZES:
@@ -24,6 +24,6 @@ def model_folder(model: str) -> Path:
     return found.path
 
 
-def random_prompt(length: int, source: random.Random, vocabulary: int = 49152) -> list[int]:
-    """Of ordinary tokens: the special ones sit at either end of a vocabulary."""
-    return source.choices(range(vocabulary // 50, vocabulary * 9 // 10), k=length)
+def random_prompt(length: int, rng: random.Random, vocabulary: int = 49152) -> list[int]:
+    """Returns random tokens from the middle of the vocabulary, because the special tokens are at its two ends."""
+    return rng.choices(range(vocabulary // 50, vocabulary * 9 // 10), k=length)

@@ -17,9 +17,10 @@ from benchmarks.models import WORK
 
 HOME = WORK / "openvino"
 PACKAGES = "openvino-genai==2026.4.1.0", "optimum-intel==2.2.0", "openvino-telemetry==2026.5.1"
-# Or these packages would report their use to their maker.
+# Without this setting, these packages would report their use to their maker.
 ENVIRONMENT = os.environ | {"OPENVINO_TELEMETRY_OPTOUT": "1"}
-# Its best on each measure counts. By default, attention is paged and activations are INT8 in groups.
+# OpenVINO runs with each of these settings, and its best result on each measure counts. By default, its attention is
+# paged and its activations are quantised to INT8 in groups.
 SETTINGS: dict[str, dict[str, int | str]] = {
     "defaults": {},
     "unpaged attention": {"ATTENTION_BACKEND": "SDPA"},
@@ -55,7 +56,8 @@ class Pipeline:
         return float(self.answer())
 
     def answer(self) -> str:
-        if not (line := self.process.stdout.readline()):
+        line = self.process.stdout.readline()
+        if not line:
             raise RuntimeError(f"{self.name} ended")
         return line
 
@@ -77,7 +79,7 @@ def _converted(folder: Path) -> Path:
     if not converter.exists():
         _run(sys.executable, "-m", "venv", HOME)
         _run(HOME / "bin" / "pip", "install", "--quiet", f"torch=={version('torch').split('+')[0]}", *PACKAGES)
-        # A text model does not need it, and PyPI's build fails to load beside a torch for CPUs.
+        # A text model does not need torchvision, and PyPI's build fails to load beside a torch for CPUs.
         _run(HOME / "bin" / "pip", "uninstall", "--quiet", "--yes", "torchvision")
     if not out.exists():
         task, partial = ("--task", "text-generation-with-past"), out.with_suffix(".partial")

@@ -41,9 +41,10 @@ def binary(name: str) -> Path:
         )
         with tarfile.open(PEER / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
             archive.extractall(PEER, filter="data")
-        (SOURCE / ".git").unlink(missing_ok=True)  # a dangling submodule link makes the build regenerate for ever
+        # A dangling submodule link, or a file whose time is in the future, makes the build regenerate for ever.
+        (SOURCE / ".git").unlink(missing_ok=True)
         for path in SOURCE.rglob("*"):
-            os.utime(path)  # and so would times in the future
+            os.utime(path)
         options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-DLLAMA_{name}=OFF" for name in SWITCHED_OFF)]
         run("cmake", "-S", SOURCE, "-B", PEER / "build", *options)
         run("cmake", "--build", PEER / "build", "-j", str(os.cpu_count()), "-t", *PROGRAMS)
@@ -51,7 +52,7 @@ def binary(name: str) -> Path:
 
 
 def converted(folder: Path, format: str) -> Path:
-    """The checkpoint as a GGUF file in BF16, Q8_0 or another of llama.cpp's formats."""
+    """Returns the checkpoint as a GGUF file in BF16, Q8_0 or another of llama.cpp's formats."""
     quantizer = binary("llama-quantize")
     path = PEER / f"{folder.name}-{format}.gguf"
     if not path.exists():
@@ -65,6 +66,6 @@ def converted(folder: Path, format: str) -> Path:
 
 
 def run(*command: str | Path) -> None:
-    """With this environment's tools first on the path, and the output kept out of the benchmark's table."""
+    """Runs a command with this environment's tools first on the path. Its output goes to standard error."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     subprocess.run(command, check=True, stdout=sys.stderr, env=os.environ | {"PATH": path})

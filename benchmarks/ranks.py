@@ -1,4 +1,4 @@
-"""What several ranks hold and cost: memory, speed against threads, collectives, plans, and Layer Split."""
+"""Measures what several ranks hold and cost: memory, speed against threads, collectives, plans, and Layer Split."""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""Comparing noisy timings, and printing them."""
+"""Helpers that compare noisy timings and print them."""
 
 import itertools
 import statistics
@@ -18,12 +18,12 @@ def seconds_of(work: Callable[[], object]) -> float:
 
 
 def interleave(variants: Mapping[Key, Callable[[], float]], rounds: int) -> dict[Key, list[float]]:
-    """Each variant's measurement in every round, after one round that warms up."""
+    """Returns each variant's measurement in every round, after one round that warms up."""
     return {key: values[1:] for key, values in comparison.interleave(variants, rounds + 1).items()}
 
 
 def ratio(values: Sequence[float], baseline: Sequence[float]) -> str:
-    """The median of the rounds' ratios, and their quartiles."""
+    """Formats the median of the rounds' ratios, and their quartiles."""
     low, middle, high = statistics.quantiles((a / b for a, b in zip(values, baseline, strict=True)), n=4)
     return f"{middle:.2f} ({low:.2f}-{high:.2f})"
 

@@ -1,4 +1,4 @@
-"""How much of coding agents' prompts two prefill workers reuse, beside one large cache and beside round-robin.
+"""Compares the prefix reuse of two prefill workers on coding agents' prompts with one large cache and round-robin.
 
 The trace is in the Mooncake format, with a `session_id` on each line. Sessions run side by side.
 """

@@ -29,29 +29,30 @@ class Server:
     client: httpx.Client
 
     def complete(self, prompt: list[int], tokens: int, **fields: Any) -> dict[str, Any]:
-        """A reply of exactly this many tokens, greedy unless the fields say otherwise."""
+        """Returns a completion of exactly this many tokens, which is greedy unless the fields say otherwise."""
         body = dict(prompt=prompt, max_tokens=tokens, temperature=0, ignore_eos=True) | fields
         reply: dict[str, Any] = self.client.post("/v1/completions", json=body).raise_for_status().json()
-        if (usage := reply["usage"])["completion_tokens"] != tokens or usage["prompt_tokens"] != len(prompt):
+        usage = reply["usage"]
+        if usage["completion_tokens"] != tokens or usage["prompt_tokens"] != len(prompt):
             raise RuntimeError(f"{self.name} did other work than {len(prompt)} tokens in and {tokens} out: {usage}")
         return reply
 
     def seconds_for(self, prompts: list[list[int]], tokens: int) -> float:
-        """The wall time of all these requests at once."""
-        with ThreadPoolExecutor(len(prompts)) as pool:
+        """Sends all these prompts at once, and returns the seconds until the last request has ended."""
+        with ThreadPoolExecutor(len(prompts)) as threads:
             started = time.perf_counter()
-            list(pool.map(lambda prompt: self.complete(prompt, tokens), prompts))
+            list(threads.map(lambda prompt: self.complete(prompt, tokens), prompts))
             return time.perf_counter() - started
 
     def cache_tokens(self) -> int:
-        """How many tokens' pages our pool would hold, if it held nothing else."""
+        """Returns how many tokens of KV cache Headrace's block pool would hold, if it held nothing else."""
         return PAGE_TOKENS * int(re.search(r'num_gpu_blocks="(\d+)"', self.client.get("/metrics").text)[1])
 
 
 def headrace(
     folder: Path, threads: int, *flags: str, program: str | None = None
 ) -> contextlib.AbstractContextManager[Server]:
-    """A `program` is Python that runs in place of the `headrace` command."""
+    """Starts `headrace serve`. If a `program` is given, that Python source runs in place of the `headrace` command."""
     launch = [sys.executable, "-c", program] if program else [HEADRACE]
     command = [*launch, "serve", folder, "--threads", str(threads), *flags]
     return _running(" ".join(["Headrace", *flags]), command)

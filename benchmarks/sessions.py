@@ -1,4 +1,4 @@
-"""Coding agents' conversations, recorded or made up, and sending them to a server."""
+"""Reads or makes up coding agents' conversations, and sends them to a server."""
 
 import random
 from array import array
@@ -14,7 +14,7 @@ from benchmarks.servers import Server
 from headrace.core.tokens import common_length
 from headrace.feedback.bench.workload import Workload
 
-Turn = tuple[list[int], int]  # a prompt, and the length of its reply
+Turn = tuple[list[int], int]  # A turn is a prompt and the length of its output.
 Session = list[Turn]
 
 TURNS = 12
@@ -44,20 +44,21 @@ def read_trace(path: Path) -> list[Session]:
 
 def made_up_trace(count: int = 4) -> list[Session]:
     """Each turn rewrites the last few tokens, or now and then most of the history, and adds some more."""
-    source, sessions = random.Random(0), []
+    rng = random.Random(0)
+    sessions = []
     for _ in range(count):
-        turns = [(random_prompt(1000, source), 12)]
+        turns = [(random_prompt(1000, rng), 12)]
         for _ in range(TURNS - 1):
             history = turns[-1][0]
-            kept = 900 if source.random() < 0.05 else len(history) - source.choice([2, 2, 2, 2, 6, 22])
-            added = random_prompt(int(source.lognormvariate(4.8, 1.1)), source)
-            turns.append((history[:kept] + added, source.randint(6, 50)))
+            kept = 900 if rng.random() < 0.05 else len(history) - rng.choice([2, 2, 2, 2, 6, 22])
+            added = random_prompt(int(rng.lognormvariate(4.8, 1.1)), rng)
+            turns.append((history[:kept] + added, rng.randint(6, 50)))
         sessions.append(turns)
     return sessions
 
 
 def reusable(sessions: list[Session]) -> float:
-    """The share that an unlimited cache with a checkpoint at every position would reuse."""
+    """Returns the share of prompt tokens that an unlimited cache with a snapshot at every position would reuse."""
     prompts = [array("i", prompt).tobytes() for turns in sessions for prompt, _ in turns]
     reused = sum(max((common_length(a, b) for b in prompts[:n]), default=0) for n, a in enumerate(prompts))
     return reused / sum(len(prompt) for turns in sessions for prompt, _ in turns)
@@ -69,12 +70,12 @@ def converse(replicas: Sequence[Server], sessions: list[Session]) -> Outcome:
 
     def follow(server: Server, turns: Session) -> None:
         for prompt, length in turns:
-            # Sampled, since a greedy reply to random tokens soon loops, and drafts would be accepted far too often.
+            # The output is sampled. A greedy one would soon loop, and draft tokens would be accepted far too often.
             usage = server.complete(prompt, length, temperature=1, seed=0)["usage"]
             cached.append(usage["prompt_tokens_details"]["cached_tokens"])
 
-    with ThreadPoolExecutor(len(sessions)) as pool:
-        seconds = seconds_of(lambda: list(pool.map(follow, cycle(replicas), sessions)))
+    with ThreadPoolExecutor(len(sessions)) as threads:
+        seconds = seconds_of(lambda: list(threads.map(follow, cycle(replicas), sessions)))
     return Outcome(seconds, sum(len(prompt) for turns in sessions for prompt, _ in turns), sum(cached))
 
 

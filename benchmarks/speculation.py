@@ -1,4 +1,4 @@
-"""What `--speculate auto` gains when a reply follows its prompt, and what it costs when nothing is accepted."""
+"""Measures what `--speculate auto` gains when an output copies its prompt, and costs when no draft is accepted."""
 
 import argparse
 import inspect
@@ -19,7 +19,7 @@ TASKS = {
     "Quote a text": f"Repeat the following text word for word.\n\n{' '.join(topics['break'].split())}",
     "Write freely": "Write a short story about a lighthouse keeper.",
 }
-Stream = Callable[[LLM, int], Iterator[Output]]  # given the round's number
+Stream = Callable[[LLM, int], Iterator[Output]]  # The integer is the round's number.
 
 
 def decode_rate(pieces: Iterator[Output]) -> float:
@@ -49,25 +49,28 @@ def compare(name: str, engines: dict[str, LLM], stream: Stream, rounds: int) -> 
     ]
 
 
-def both(model: str) -> dict[str, LLM]:
+def engines_by_mode(model: str) -> dict[str, LLM]:
     return {mode: LLM(model_folder(model), speculate=mode, prefix_cache=False) for mode in ("off", "auto")}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    rounds, rows = parser.parse_args().rounds, []
+    rounds = parser.parse_args().rounds
+    rows = []
 
-    engines, greedy = both(SMOLLM2), SamplingParams(temperature=0, max_tokens=160)
+    engines = engines_by_mode(SMOLLM2)
+    greedy = SamplingParams(temperature=0, max_tokens=160)
     for name, task in TASKS.items():
         messages = [{"role": "user", "content": task}]
         rows.append(compare(f"SmolLM2: {name}", engines, lambda llm, _, m=messages: llm.stream_chat(m, greedy), rounds))
 
     def sample(llm: LLM, number: int) -> Iterator[Output]:
-        params = SamplingParams(max_tokens=65, ignore_eos=True, seed=number)  # greedy random weights would loop
+        # With random weights, greedy decoding would loop.
+        params = SamplingParams(max_tokens=65, ignore_eos=True, seed=number)
         return llm.stream(random_prompt(16, random.Random(number)), params)
 
-    rows.append(compare("mini: random tokens", both("mini"), sample, 8 * rounds))
+    rows.append(compare("mini: random tokens", engines_by_mode("mini"), sample, 8 * rounds))
     print_table(["Tokens a second", "off", "auto", "Ratio", "Drafts accepted"], rows)
 
 

@@ -1,4 +1,4 @@
-"""Headrace over HTTP against llama.cpp or OpenVINO, in one interleaved run: prefill, decode, and 16 streams."""
+"""Compares Headrace over HTTP with llama.cpp or OpenVINO, in one interleaved run: prefill, decode, and 16 streams."""
 
 import argparse
 import json
@@ -21,11 +21,11 @@ from headrace.core.system import usable_threads
 from headrace.models.registry import Architecture
 from headrace.service.loading import Loader
 
-# The peer gets each of these, and its best on each measure counts.
+# llama.cpp runs with every combination of these formats and flash attention settings. Its best on each measure counts.
 PEER_FORMATS = {"w8a8": ("Q8_0", "BF16"), "w4a8": ("Q4_0",)}
 PEER_ATTENTION = ("on", "off")
 PEER_FLAGS = ("-np", "16", "-c", "32768", "-kvu")
-PAUSE_SECONDS = 0.3  # lets the last server's threads stop spinning
+PAUSE_SECONDS = 0.3  # This lets the previous server's threads stop spinning.
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Measure:
     name: str
     streams: int
     prompt: int
-    decoded: int  # beyond the first token; with none, the prompt's tokens are what is counted
+    decoded: int  # The output tokens after the first. If there are none, the rate counts prompt tokens.
 
     @property
     def reply_lengths(self) -> set[int]:
@@ -45,8 +45,9 @@ class Measure:
         return self.streams * self.decoded / (seconds[1 + self.decoded] - seconds[1])
 
 
-PREFILL, DECODE = Measure("Prefill", 1, 512, 0), Measure("Decode", 1, 16, 128)
-MEASURES = PREFILL, DECODE, Measure("16 streams", 16, 16, 32)
+PREFILL = Measure("Prefill", streams=1, prompt=512, decoded=0)
+DECODE = Measure("Decode", streams=1, prompt=16, decoded=128)
+MEASURES = PREFILL, DECODE, Measure("16 streams", streams=16, prompt=16, decoded=32)
 
 
 def llama_cpp(folder: Path, threads: int, quantization: str) -> Iterator[AbstractContextManager[servers.Server]]:
@@ -62,9 +63,10 @@ PEERS = {"llama.cpp": llama_cpp, "OpenVINO": openvino}
 
 
 def compare(model: str, against: str, quantization: str, threads: int, rounds: int) -> dict[str, list[float]]:
-    """Tokens a second on each measure, for each server; ours is first."""
+    """Returns each server's tokens a second on each measure. Headrace is the first server."""
     folder = model_folder(model)
-    vocabulary, tokens = Architecture.read(folder).config.vocab_size, random.Random(0)
+    vocabulary = Architecture.read(folder).config.vocab_size
+    rng = random.Random(0)
     ours = servers.headrace(folder, threads, "--quantization", quantization, "--speculate", "off", "--no-prefix-cache")
     with ExitStack() as stack:
         running = [stack.enter_context(each) for each in (ours, *PEERS[against](folder, threads, quantization))]
@@ -75,14 +77,15 @@ def compare(model: str, against: str, quantization: str, threads: int, rounds: i
                 for server in running:
                     time.sleep(PAUSE_SECONDS)
                     for length in measure.reply_lengths:
-                        prompts = [random_prompt(measure.prompt, tokens, vocabulary) for _ in range(measure.streams)]
-                        seconds, times = server.seconds_for(prompts, length), best[server.name, measure]
+                        prompts = [random_prompt(measure.prompt, rng, vocabulary) for _ in range(measure.streams)]
+                        seconds = server.seconds_for(prompts, length)
+                        times = best[server.name, measure]
                         times[length] = min(seconds, times.get(length, seconds))
     return {server.name: [measure.rate(best[server.name, measure]) for measure in MEASURES] for server in running}
 
 
 def gains(rates: dict[str, list[float]]) -> list[float]:
-    """Ours over the peer's best, on each measure."""
+    """Returns Headrace's rate divided by the peer's best, on each measure."""
     return [ours / max(theirs) for ours, *theirs in zip(*rates.values(), strict=True)]
 
 
@@ -95,7 +98,7 @@ def print_rates(model: str, against: str, rates: dict[str, list[float]]) -> None
 
 
 def print_sizes(folder: Path, quantization: str) -> None:
-    """Ours is what the text model holds without its draft layer, and the peer's is its file."""
+    """Prints the bytes of Headrace's text model without its MTP layer, and the size of llama.cpp's file."""
     weights, _ = Loader(folder, Options.model_validate(dict(quantization=quantization))).rank_sizes(lean=True)
     theirs = {format: peer.converted(folder, format).stat().st_size for format in PEER_FORMATS[quantization]}
     print_table(
@@ -113,7 +116,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="each time is the best of this many")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--plot", type=Path, help="an SVG file to write")
-    arguments, bars = parser.parse_args(), []
+    arguments = parser.parse_args()
+    bars = []
     for model in arguments.models:
         rates = compare(model, arguments.against, arguments.quantization, arguments.threads, arguments.rounds)
         for measure, gain in zip(MEASURES, gains(rates), strict=True):

@@ -1,4 +1,4 @@
-"""What single steps cost: ReplaySSM against plain state updates, and verifying drafts against decoding."""
+"""Times single steps: ReplaySSM against plain state updates, and verifying drafts against decoding."""
 
 import argparse
 import random
@@ -26,20 +26,20 @@ from headrace.service.starting import LoadedModel, load_model
 CYCLE = REPLAY_BUFFER_TOKENS + 1  # The steps from one write of the state to the next.
 
 
-class Streams:
-    """Running sequences, whose steps are timed."""
+class DecodingBatch:
+    """A batch of decoding sequences, whose steps are timed."""
 
     def __init__(self, loaded: LoadedModel, count: int) -> None:
         self._loaded = loaded
-        self._source = random.Random(0)
+        self._rng = random.Random(0)
         cache = KVCacheManager(
             loaded.whole_layout, loaded.num_blocks, loaded.runner.blocks, enable_prefix_caching=False
         )
         self._scheduler = Scheduler(cache, SchedulerConfig())
         for seed in range(count):
-            prompt = array("i", random_prompt(16, self._source))
+            prompt = array("i", random_prompt(16, self._rng))
             self._scheduler.add_request(
-                Sequence(Request(prompt, SamplingParams(), 10**6, seed, frozenset(), lambda update: None))
+                Sequence(Request(prompt, SamplingParams(), 10**6, seed, frozenset(), lambda output: None))
             )
         self.state_bytes: dict[int, list[int]] = {}  # For each `replay_tokens`, the bytes that each span moved.
         while self._scheduler.waiting or not all(sequence.is_decoding for sequence in self._scheduler.running):
@@ -49,9 +49,7 @@ class Streams:
         self._scheduler.config = SchedulerConfig(replay_tokens=replay_tokens)
         self._scheduler.admit()
         decoding = self._scheduler.allocate_draft_slots()
-        batch = self._scheduler.schedule(
-            {sequence: tuple(random_prompt(drafts, self._source)) for sequence in decoding}
-        )
+        batch = self._scheduler.schedule({sequence: tuple(random_prompt(drafts, self._rng)) for sequence in decoding})
         plan = StepPlan(tuple(span for _, span in batch))
         results: list = []
         seconds = seconds_of(lambda: results.extend(self._loaded.runner.run(plan)))
@@ -66,7 +64,7 @@ class Streams:
 
 
 def bytes_moved(layout: StateLayout, span: Span) -> int:
-    """Counts from the plan. The state is read, and also written if the span commits tokens to it."""
+    """Returns the bytes of state and replay buffers that a span moves. It writes the state only if it commits."""
     commits = span.unsettled < len(span.tokens)
     num_entries = span.pending + min(span.unsettled, len(span.tokens))
     return sum(
@@ -79,12 +77,12 @@ def bytes_moved(layout: StateLayout, span: Span) -> int:
 def compare_replay(loaded: LoadedModel, rounds: int) -> None:
     rows = []
     for count in (1, 16, 64):
-        streams = Streams(loaded, count)
+        decoding = DecodingBatch(loaded, count)
         times = interleave(
-            {ring: partial(streams.cycle, ring) for ring in (0, REPLAY_BUFFER_TOKENS)},
+            {replay_tokens: partial(decoding.cycle, replay_tokens) for replay_tokens in (0, REPLAY_BUFFER_TOKENS)},
             rounds * (4 if count == 1 else 1),
         )
-        plain, replayed = (statistics.mean(streams.state_bytes[ring]) for ring in times)
+        plain, replayed = (statistics.mean(decoding.state_bytes[replay_tokens]) for replay_tokens in times)
         milliseconds = [f"{1000 * statistics.median(values):.1f}" for values in times.values()]
         rows.append(
             [count, *milliseconds, ratio(times[REPLAY_BUFFER_TOKENS], times[0]), f"{replayed / plain - 1:+.1%}"]
@@ -99,9 +97,9 @@ def compare_replay(loaded: LoadedModel, rounds: int) -> None:
 
 
 def compare_verifying(loaded: LoadedModel, rounds: int) -> None:
-    streams = Streams(loaded, 1)
+    decoding = DecodingBatch(loaded, 1)
     times = interleave(
-        {rows: partial(streams.step, REPLAY_BUFFER_TOKENS, rows - 1) for rows in (1, 2, 4, 6)}, 8 * rounds
+        {rows: partial(decoding.step, REPLAY_BUFFER_TOKENS, rows - 1) for rows in (1, 2, 4, 6)}, 8 * rounds
     )
     print_table(
         ["Tokens verified", "Time against one step"], [[rows, ratio(times[rows], times[1])] for rows in (2, 4, 6)]
