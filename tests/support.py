@@ -17,24 +17,25 @@ def ranks(tensor, context=1, layer_split=False):
 
 
 def scored(**fields):
-    """Greedy, with the log-probability of every token of the prompt and the reply."""
+    """Returns greedy sampling parameters that ask for the log-probability of every prompt and output token."""
     defaults = dict(max_tokens=8, temperature=0, ignore_eos=True, logprobs=2, prompt_logprobs=2)
     return SamplingParams(**(defaults | fields))
 
 
 def fingerprint(folder, **options):
-    """An output that changes with any weight."""
+    """Returns an output of the model that would change if any weight did."""
     with LLM(folder, **options) as llm:
         return llm.generate(random_tokens(40), scored())
 
 
 def counter(registry, name, **labels):
+    """Returns the sum of a Prometheus metric's samples that have these labels."""
     samples = (sample for family in registry.collect() for sample in family.samples)
     return sum(sample.value for sample in samples if sample.name == name and labels.items() <= sample.labels.items())
 
 
 def limit_pool(llm, tokens, slots=1):
-    """Leaves an idle model's cache only enough blocks for this many slots and tokens."""
+    """Shrinks an idle model's block pool to just enough blocks for this many state slots and tokens."""
     service = llm._service
     cache = service.engine.scheduler.cache
     num_blocks = cache.layout.blocks_for(tokens) + (slots - 1) * cache.layout.slot_blocks

@@ -1,4 +1,4 @@
-"""Where requests go, and what travels between workers."""
+"""Tests how requests are routed, and what is transferred between workers."""
 
 import pytest
 
@@ -14,23 +14,26 @@ LAYOUTS = pytest.mark.parametrize("layout", [HYBRID, ATTENTION_ONLY], ids=["hybr
 
 
 def pages_sent(cluster):
-    pages, cluster.pieces = [piece.index for _, piece in cluster.pieces if piece.kind == "page"], []
+    """Returns the indices of the pages that have been sent since the last call."""
+    pages = [chunk.index for _, chunk in cluster.pieces if chunk.kind == "page"]
+    cluster.pieces = []
     return pages
 
 
 @LAYOUTS
 @pytest.mark.parametrize("reuse", [True, False])
 @pytest.mark.parametrize("length", [128, 129, 130, 500])
-def test_every_token_is_computed_once_and_the_prompts_last_where_it_decodes(layout, reuse, length):
+def test_every_token_is_computed_once_and_the_last_prompt_token_on_the_decode_worker(layout, reuse, length):
     cluster = Cluster(layout=layout, reuse=reuse)
     assert cluster.serve(Client(text(length), 10)).cached_tokens == 0
     assert (cluster.computed("prefill"), cluster.computed("decode")) == ([length - 1], [10])
     assert cluster.metric("headrace:handoffs_total") == 1 and cluster.metric("headrace:resumed_requests_total") == 0
 
 
-def test_pages_leave_while_later_ones_are_computed():
+def test_pages_are_sent_while_later_ones_are_computed():
     cluster = Cluster()
-    cluster.front.add([(client := Client(text(1000), 2)).request])
+    client = Client(text(1000), 2)
+    cluster.front.add([client.request])
     cluster.run(until=lambda: cluster.computed("prefill") == [999])
     assert len(cluster.pieces) >= 13
     cluster.settle([client])
@@ -58,7 +61,7 @@ def test_state_made_in_decode_serves_the_next_turn(layout, added, at_prefill):
 
 
 @pytest.mark.parametrize("prefill", [0, 2], ids=["replicas", "split"])
-def test_conversations_go_back_to_their_checkpoints_and_round_robin_does_not(prefill):
+def test_conversations_are_routed_to_their_snapshots_unlike_with_round_robin(prefill):
     reused = []
     for router in (None, RoundRobin()):
         cluster = Cluster(prefill=prefill, decode=1 if prefill else 2)
@@ -71,29 +74,30 @@ def test_conversations_go_back_to_their_checkpoints_and_round_robin_does_not(pre
     assert reused == [[492] * 3, [0] * 3]
 
 
-def test_a_busy_worker_lends_its_checkpoint_to_an_idle_one():
+def test_an_idle_worker_fetches_a_cached_prefix_from_a_busy_one():
     cluster = Cluster(prefill=2)
     cluster.serve(Client(text(900), 2))
-    cluster.front.add([(long := Client(text(900)[:-1] + text(3000, 1), 2)).request])
+    long = Client(text(900)[:-1] + text(3000, 1), 2)
+    cluster.front.add([long.request])
     turn = cluster.serve(Client(text(900)[:-2] + text(200, 2), 2))
     long.check()
     assert turn.cached_tokens == 892 and cluster.computed("prefill")[1] == 1097 - 892
 
 
-def test_prompts_that_arrive_together_compute_their_opening_once():
+def test_prompts_that_arrive_together_compute_their_shared_prefix_once():
     cluster = Cluster(prefill=2)
     cluster.serve(*(Client(text(1000) + text(70, seed), 2) for seed in range(1, 4)))
     assert sum(cluster.computed("prefill")) < 1300
 
 
-def test_what_never_decodes_or_is_scored_is_not_handed_off():
+def test_requests_that_never_decode_or_want_prompt_logprobs_are_not_handed_off():
     cluster = Cluster()
     cluster.serve(Client(text(300), 1), Client(text(200, 1), 0, prompt_logprobs=0))
     cluster.serve(Client(text(300), 5, prompt_logprobs=0))
     assert (cluster.computed("prefill"), cluster.computed("decode"), cluster.pieces) == ([500], [304], [])
 
 
-def test_a_image_is_encoded_once_and_text_skips_the_encoder():
+def test_an_image_is_encoded_once_and_text_skips_the_encoder():
     cluster = Cluster(encode=2)
     cluster.serve(Client(text(300), 2))
     assert not any(worker.encoder.encoded for worker in cluster.of("encode"))
@@ -103,7 +107,7 @@ def test_a_image_is_encoded_once_and_text_skips_the_encoder():
     assert not cluster.of("decode")[0].stepper.encoder.embeddings
 
 
-def test_a_image_that_cannot_be_encoded_fails_only_its_request():
+def test_an_image_that_cannot_be_encoded_fails_only_its_request():
     cluster = Cluster(encode=1)
     cluster.of("encode")[0].encoder.embeddings.room = 40
     bad, good = client_of([IMAGES[3], text(99)], 4), client_of([IMAGES[1], text(99)], 4)
@@ -121,23 +125,25 @@ def test_state_of_another_model_is_refused_and_recomputed(caplog):
     assert not cluster.pieces and cluster.computed("decode") == [304] and "other weights" in caplog.text
 
 
-def test_a_loan_that_nobody_comes_for_ends():
+def test_a_cache_lease_that_is_never_fetched_expires():
     cluster = Cluster()
-    first, (lender,), (taker,) = cluster.serve(Client(text(300), 200)), cluster.of("decode"), cluster.of("prefill")
-    taker.is_frozen, began = True, cluster.timeline.now
+    first = cluster.serve(Client(text(300), 200))
+    (sender,) = cluster.of("decode")
+    (receiver,) = cluster.of("prefill")
+    receiver.is_frozen = True
+    began = cluster.timeline.now
     cluster.front.add([Client(text(300) + first.tokens + text(200, 1), 5).request])
     cluster.run()
-    assert (
-        lender.stepper.scheduler.cache.num_used_blocks == 0
-        and cluster.timeline.now - began > endpoint.CACHE_LEASE_SECONDS
-    )
+    assert sender.stepper.scheduler.cache.num_used_blocks == 0
+    assert cluster.timeline.now - began > endpoint.CACHE_LEASE_SECONDS
 
 
-def test_a_draining_worker_finishes_its_streams_and_gets_no_new_ones():
+def test_a_draining_worker_finishes_its_requests_and_gets_no_new_ones():
     cluster = Cluster(decode=2)
-    cluster.front.add([(running := Client(text(20), 50)).request])
+    running = Client(text(20), 50)
+    cluster.front.add([running.request])
     cluster.run(until=lambda: running.tokens)
-    next(member for member in cluster.front.workers.values() if member.load.running).is_draining = True
+    next(worker for worker in cluster.front.workers.values() if worker.load.running).is_draining = True
     cluster.serve(*(Client(text(20), 3) for _ in range(8)))
     running.check()
     assert cluster.computed("decode")[0] == 69
@@ -145,7 +151,8 @@ def test_a_draining_worker_finishes_its_streams_and_gets_no_new_ones():
 
 def test_overload_is_refused_before_any_work():
     cluster = Cluster()
-    cluster.front.add([(long := Client(text(3000), 2)).request])
+    long = Client(text(3000), 2)
+    cluster.front.add([long.request])
     next(iter(cluster.front.workers.values())).token_seconds = dispatcher.MAX_QUEUE_SECONDS / 2000
     with pytest.raises(OverloadError, match="900 seconds"):
         cluster.front.add([Client(text(300, 1), 2).request])

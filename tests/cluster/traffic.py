@@ -1,4 +1,4 @@
-"""Requests that use every stage, and the replies of one process to them."""
+"""Requests that use every stage of a disaggregated service, so that its outputs can be compared with one process's."""
 
 from standins.media import data_url, image_file
 from tests.support import random_tokens
@@ -7,13 +7,14 @@ SCHEMA = {"type": "object", "properties": {"a": {"enum": list(range(50))}}, "req
 LONG = dict(prompt=random_tokens(300, 7), max_tokens=1500, ignore_eos=True, seed=3, temperature=1, logprobs=0)
 
 
-def shown(colour, question):
-    image = {"type": "image_url", "image_url": {"url": data_url(image_file(colour, (280, 280)))}}
+def shown(color, question):
+    """Returns a conversation of one user message, with an image of this colour and a question."""
+    image = {"type": "image_url", "image_url": {"url": data_url(image_file(color, (280, 280)))}}
     return [{"role": "user", "content": [image, {"type": "text", "text": question}]}]
 
 
 def converse(http):
-    """Every reply's choices, to the last bit of each log-probability, and how many of its tokens were cached."""
+    """Sends the requests. Returns each response's choices, with their log-probabilities, and its cached tokens."""
     replies = []
 
     def ask(route, **body):
@@ -27,20 +28,21 @@ def converse(http):
         return prompt + ask("completions", prompt=prompt, **named | body)["token_ids"]
 
     history = complete(random_tokens(200))
-    history = complete(history + random_tokens(9, 1))  # where it decoded
-    complete(history + random_tokens(150, 2), max_tokens=90, temperature=0)  # state goes from decode to prefill
+    history = complete(history + random_tokens(9, 1))  # This stays on the worker that decoded the first turn.
+    # For this turn, the prefill worker fetches the cached prefix from the decode worker.
+    complete(history + random_tokens(150, 2), max_tokens=90, temperature=0)
     complete(random_tokens(200)[:-3] + random_tokens(100, 3), n=2)
     complete(random_tokens(90, 4), echo=True)
     ask("completions", prompt=random_tokens(100, 5), stop=["e"], logprobs=1)
-    for colour, question in (("red", "What colour is this?"), ("blue", "What colour is this?"), ("red", "And now?")):
-        ask("chat/completions", messages=shown(colour, question), logprobs=True, top_logprobs=2)
+    for color, question in (("red", "What colour is this?"), ("blue", "What colour is this?"), ("red", "And now?")):
+        ask("chat/completions", messages=shown(color, question), logprobs=True, top_logprobs=2)
     format = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
     ask(
         "chat/completions", messages=shown("green", "?"), response_format=format, thinking_token_budget=3, logprobs=True
     )
-    return [reply["choices"] for reply in replies], [
-        r["usage"]["prompt_tokens_details"]["cached_tokens"] for r in replies
-    ]
+    choices = [reply["choices"] for reply in replies]
+    cached_tokens = [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies]
+    return choices, cached_tokens
 
 
 def logprobs_of(events):

@@ -34,6 +34,7 @@ ATTENTION_ONLY = StateLayout([PAGES])
 
 
 def fold(state, tokens):
+    """Returns the fake model's state after it has consumed these tokens."""
     for token in tokens:
         state = hash((int(state), int(token)))
     return state
@@ -55,7 +56,7 @@ class HashRunner:
         self.memory = np.zeros((blocks, PAGE_TOKENS), np.int64)
         self.blocks = self
         self.plans = []
-        self.wrong_drafts = 3  # One draft in this many is wrong.
+        self.wrong_draft_interval = 3  # One draft token in this many is wrong.
 
     def run(self, plan):
         if plan.drafting:
@@ -81,43 +82,51 @@ class HashRunner:
         ]
 
     def write(self, kind, blocks, data):
-        for run in self.read(kind, blocks):
-            run[:], data = data[: len(run)], data[len(run) :]
+        for byte_range in self.read(kind, blocks):
+            byte_range[:] = data[: len(byte_range)]
+            data = data[len(byte_range) :]
 
     def _entry(self, span, position):
+        """Returns the block and the offset that hold the state after the token at this position."""
         return span.pages[position // PAGE_TOKENS], position % PAGE_TOKENS
 
     def _replayed(self, slot, position, pending):
+        """Returns the slot's state, with the `pending` tokens in its replay buffer applied."""
         assert self.memory[slot[0], 0] == self.memory[slot[1], -1]
         waiting = [self.memory[slot[2], at % REPLAY_BUFFER_TOKENS] for at in range(position - pending, position)]
         return fold(int(self.memory[slot[0], 0]), waiting)
 
-    def _before(self, span):
+    def _state_before(self, span):
         return int(self.memory[self._entry(span, span.start - 1)]) if span.start else 0
 
     def _draft(self, span):
-        self.memory[self._entry(span, span.start)] = state = fold(self._before(span), span.tokens)
-        return SpanResult([next_token(state + (state // 7 % self.wrong_drafts == 0))])
+        self.memory[self._entry(span, span.start)] = state = fold(self._state_before(span), span.tokens)
+        return SpanResult([next_token(state + (state // 7 % self.wrong_draft_interval == 0))])
 
     def _advance(self, span):
-        state, settled, states = self._before(span), span.end - span.unsettled, []
+        state = self._state_before(span)
+        num_committed = span.end - span.unsettled
+        states = []
         assert span.unsettled <= REPLAY_BUFFER_TOKENS or not span.slot
-        assert settled > span.start or settled == span.start - span.pending
+        assert num_committed > span.start or num_committed == span.start - span.pending
         if span.slot and span.start:
             assert self._replayed(span.slot, span.start, span.pending) == state
         for at, token in enumerate(span.tokens, span.start):
             self.memory[self._entry(span, at)] = state = fold(state, [token])
             states.append(state)
-            if span.slot and at >= settled:
+            if span.slot and at >= num_committed:
                 self.memory[span.slot[2], at % REPLAY_BUFFER_TOKENS] = token
-        for position, blocks in [(settled, span.slot[:2]), *((save.position, save.blocks) for save in span.saves)]:
+        for position, blocks in [
+            (num_committed, span.slot[:2]),
+            *((save.position, save.blocks) for save in span.saves),
+        ]:
             if position > span.start:
                 self.memory[list(blocks)] = states[position - span.start - 1]
         result = SpanResult([next_token(state) for state in states[len(states) - len(span.draws) :]])
-        if scoring := span.scoring:
-            rows = enumerate(scoring.tokens, scoring.first_row)
+        if span.scoring:
+            rows = enumerate(span.scoring.tokens, span.scoring.first_row)
             result.scored = [TokenLogprobs(token, as_logprob(states[row]), ()) for row, token in rows]
-        if span.draws:  # The last page says nothing about the others, so the result sums them all.
+        if span.draws:  # The token depends only on the last page, so a checksum of all pages is its log-probability.
             checksum = self.memory[list(span.pages)].ravel()[: span.end - len(span.drafts)].sum()
             result.logprobs = [TokenLogprobs(0, int(checksum), ())] + [None] * len(span.drafts)
         return result
@@ -201,22 +210,24 @@ def metric(engine, name):
 class Client:
     """A request and its outputs, which `check` compares with what the hash gives."""
 
-    def __init__(self, prompt, max_tokens, stop_tokens=(), salt=b"", boundaries=(), **params):
+    def __init__(self, prompt, max_tokens, stop_tokens=(), salt=b"", message_ends=(), **params):
         self.updates = []
-        settings = (
-            SamplingParams(**params),
-            max_tokens,
-            0,
-            frozenset(stop_tokens),
-            self.updates.append,
-            salt,
-            boundaries,
+        self.request = Request(
+            prompt=array("i", prompt),
+            params=SamplingParams(**params),
+            max_tokens=max_tokens,
+            seed=0,
+            stop_tokens=frozenset(stop_tokens),
+            on_output=self.updates.append,
+            cache_salt=salt,
+            message_ends=message_ends,
         )
-        self.request = self.sent = Request(array("i", prompt), *settings)
+        # `check` reads `request`. A test sends `sent`, which differs from it if the prompt has image placeholders.
+        self.sent = self.request
 
     @property
     def tokens(self):
-        return [update.token for update in self.updates if update.token is not None]
+        return [output.token for output in self.updates if output.token is not None]
 
     @property
     def finish_reason(self):
@@ -227,30 +238,31 @@ class Client:
         return self.updates[0].num_cached_tokens
 
     def check(self):
-        """Every token is right, and the reply ends where it should."""
-        request, states = self.request, [0]
+        """Asserts that every token is right, and that the output ends where it should."""
+        request = self.request
+        states = [0]
         for token in request.prompt:
             states.append(fold(states[-1], [token]))
         if self.finish_reason != "abort":
             assert (len(self.tokens) == request.max_tokens) or self.tokens[-1] in request.stop_tokens
-            scored = [(entry.token, entry.logprob) for update in self.updates for entry in update.prompt_logprobs]
+            scored = [(entry.token, entry.logprob) for output in self.updates for entry in output.prompt_logprobs]
             wanted = zip(request.prompt[1:], map(as_logprob, states[1:]), strict=False)
             assert scored == ([] if request.params.prompt_logprobs is None else list(wanted))
-        for update in self.updates[: len(self.tokens)]:
-            assert update.token == next_token(states[-1])
-            assert update.logprobs is None or update.logprobs.logprob == np.array(states).sum()
-            states.append(fold(states[-1], [update.token]))
+        for output in self.updates[: len(self.tokens)]:
+            assert output.token == next_token(states[-1])
+            assert output.logprobs is None or output.logprobs.logprob == np.array(states).sum()
+            states.append(fold(states[-1], [output.token]))
         assert len(self.tokens) <= request.max_tokens and not request.stop_tokens.intersection(self.tokens[:-1])
-        assert [update.finish_reason is None for update in self.updates] == [True] * (len(self.updates) - 1) + [False]
+        assert [output.finish_reason is None for output in self.updates] == [True] * (len(self.updates) - 1) + [False]
 
 
 def call_of(parent_id, clients):
-    """Makes them the requests of one call. Those with equal prompts hold the very same one, as `n` choices do."""
+    """Makes the clients' requests parts of one call. Equal prompts become one shared object, as with `n` choices."""
     first = clients[0].sent
     for client in clients:
-        shared = (
-            dict(prompt=first.prompt, images=first.images) if client.request.prompt == clients[0].request.prompt else {}
-        )
+        shared = {}
+        if client.request.prompt == clients[0].request.prompt:
+            shared = dict(prompt=first.prompt, images=first.images)
         is_sent_as_it_is = client.sent is client.request
         client.sent = replace(client.sent, parent_id=parent_id, **shared)
         if is_sent_as_it_is:
@@ -258,8 +270,8 @@ def call_of(parent_id, clients):
     return clients
 
 
-def drain(engine, most_steps=100_000):
-    for _ in range(most_steps):
+def drain(engine, max_steps=100_000):
+    for _ in range(max_steps):
         if not engine.has_requests:
             return
         engine.step()
@@ -267,7 +279,7 @@ def drain(engine, most_steps=100_000):
 
 
 def serve(engine, *clients):
-    """Runs them together, checks them, and returns the last."""
+    """Runs the clients' requests together, checks their outputs, and returns the last client."""
     for client in clients:
         engine.add_request(client.request)
     drain(engine)
@@ -277,14 +289,18 @@ def serve(engine, *clients):
 
 
 def count_every_block(engine):
-    """Each block is either free, or in the radix tree, or owned by one running sequence."""
-    cache, owned, idle = engine.scheduler.cache, [], 0
+    """Asserts that each block is either free, or in the radix tree, or owned by one running sequence."""
+    cache = engine.scheduler.cache
+    owned = []
+    idle = 0
     block_tables = [sequence.block_table for sequence in engine.scheduler.running]
-    tips = Counter(block_table.last_node for block_table in block_tables)
+    num_tables_by_last_node = Counter(block_table.last_node for block_table in block_tables)
     nodes = list(cache.prefix_cache._roots.values())
     for node in nodes:
         nodes += node.children.values()
-        assert node.ref_count == tips[node] + sum(child.ref_count > 0 for child in node.children.values())
+        assert node.ref_count == num_tables_by_last_node[node] + sum(
+            child.ref_count > 0 for child in node.children.values()
+        )
         assert node.ref_count or node.children or node.snapshot is not None
         if node.parent:
             owned += [node.page, *(node.snapshot or ())]

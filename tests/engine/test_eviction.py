@@ -1,4 +1,4 @@
-"""What the prefix cache keeps when it cannot keep everything."""
+"""Tests what the prefix cache keeps when it cannot keep everything."""
 
 import random
 
@@ -37,12 +37,12 @@ def count_hits(engine, conversations, turn):
 @pytest.mark.parametrize(("overload", "is_shuffled"), [(1.25, False), (1.5, False), (2, False), (2, True)])
 def test_conversations_that_take_turns_are_reused_in_proportion_to_the_room(layout, overload, is_shuffled):
     engine = engine_with_room(layout)
-    source = random.Random(0)
+    rng = random.Random(0)
     conversations = list(range(round(NUM_FITTING * overload)))
     hits = []
     for turn in range(6):
         if is_shuffled:
-            source.shuffle(conversations)
+            rng.shuffle(conversations)
         hits.append(count_hits(engine, conversations, turn))
     assert hits[0] == 0
     assert sum(hits[1:]) >= 0.8 * NUM_FITTING * len(hits[1:])

@@ -1,4 +1,4 @@
-"""One request's trouble ends that request, and every request hears of its end."""
+"""A failure ends only the requests that it affects, and each of those gets a final output."""
 
 from dataclasses import replace
 from queue import SimpleQueue
@@ -13,20 +13,20 @@ from tests.engine.support import Client, HashRunner, drain, make_engine
 POISON = 666
 
 
-class Raising(HashRunner):
+class RaisingRunner(HashRunner):
     def run(self, plan):
         if any(POISON in span.tokens for span in plan.spans):
             raise MemoryError
         return super().run(plan)
 
 
-class NotFinite(HashRunner):
+class NonFiniteRunner(HashRunner):
     def _advance(self, span):
         result = super()._advance(span)
         return replace(result, tokens=[NOT_FINITE]) if POISON in span.tokens else result
 
 
-@pytest.mark.parametrize(("runner", "max_num_seqs"), [(Raising, 1), (NotFinite, 2)])
+@pytest.mark.parametrize(("runner", "max_num_seqs"), [(RaisingRunner, 1), (NonFiniteRunner, 2)])
 def test_a_failure_spares_other_requests(runner, max_num_seqs):
     engine = make_engine(runner=runner, reuse=True, max_num_seqs=max_num_seqs)
     bad = Client([POISON], 5)
@@ -39,27 +39,27 @@ def test_a_failure_spares_other_requests(runner, max_num_seqs):
     assert engine.scheduler.cache.num_used_blocks == 0
 
 
-@pytest.mark.parametrize("listener", [lambda update: 1 / 0, lambda update: True])
-def test_a_listener_that_fails_or_has_had_enough_ends_its_request(listener):
+@pytest.mark.parametrize("on_output", [lambda output: 1 / 0, lambda output: True])
+def test_an_output_callback_that_raises_or_asks_to_stop_ends_its_request(on_output):
     engine = make_engine()
-    engine.add_request(replace(Client([1], 50).request, on_output=listener))
+    engine.add_request(replace(Client([1], 50).request, on_output=on_output))
     engine.step()
     assert not engine.has_requests
     assert engine.scheduler.cache.num_used_blocks == 0
 
 
 def test_a_dead_engine_fails_its_requests_and_refuses_more(monkeypatch):
-    engine, heard = make_engine(), SimpleQueue()
+    engine, outputs = make_engine(), SimpleQueue()
     monkeypatch.setattr(engine.scheduler, "schedule", lambda propose: 1 / 0)
-    thread, request = EngineThread(engine), replace(Client([1], 5).request, on_output=heard.put)
+    thread, request = EngineThread(engine), replace(Client([1], 5).request, on_output=outputs.put)
     thread.submit(lambda: engine.add_request(request))
-    assert heard.get(timeout=60).error == "the engine has stopped"
+    assert outputs.get(timeout=60).error == "the engine has stopped"
     assert not thread.alive
     with pytest.raises(EngineError):
         thread.submit(lambda: engine.add_request(request))
 
 
-def test_a_failed_step_tells_its_callers_nothing_of_each_other(caplog):
+def test_the_error_of_a_failed_step_reveals_no_other_requests_tokens(caplog):
     def fail(plan):
         raise ValueError(f"bad tokens: {[span.tokens for span in plan.spans]}")
 

@@ -1,4 +1,4 @@
-"""One call may fill an idle engine, and must then share it."""
+"""One call may fill an idle engine, and must share it once other calls arrive."""
 
 import random
 import tracemalloc
@@ -60,17 +60,17 @@ def abort_and_check(engine, clients):
 @pytest.mark.parametrize(
     ("count", "blocks"), [(256, 2000), (1024, 2000), (256, 200)], ids=["places", "queue", "memory"]
 )
-def test_hello_is_answered_beside_a_call_that_never_ends(count, blocks, reuse):
+def test_a_short_request_is_answered_beside_a_call_that_never_ends(count, blocks, reuse):
     engine = make_engine(blocks, reuse=reuse)
     endless = add(engine, choices(1, count, [1, 2], ENDLESS))
     run(engine, 12)
     assert len(engine.scheduler.running) == min(256, blocks // (HYBRID.blocks_for(2) + 1))
 
-    (hello,) = add(engine, [Client(random_tokens(100), 3)])
+    (short,) = add(engine, [Client(random_tokens(100), 3)])
     run(engine, 3)
-    assert hello.finish_reason == "length"
+    assert short.finish_reason == "length"
     assert engine.scheduler.preemptions <= 2
-    abort_and_check(engine, [hello, *endless])
+    abort_and_check(engine, [short, *endless])
 
 
 def test_calls_end_up_with_equal_shares_and_then_leave_each_other_alone():
@@ -86,7 +86,7 @@ def test_calls_end_up_with_equal_shares_and_then_leave_each_other_alone():
     abort_and_check(engine, clients)
 
 
-def test_the_largest_call_pays_when_replies_outgrow_the_pool():
+def test_the_largest_call_is_preempted_when_outputs_outgrow_the_block_pool():
     engine = make_engine(60)
     endless = add(engine, choices(1, 8, [1], 1000))
     run(engine, 1)
@@ -111,26 +111,26 @@ def test_requests_that_fit_pass_a_huge_prompt_that_does_not():
     (first,) = add(engine, [Client(random_tokens(3500), ENDLESS)])
     run(engine, 8)
     (huge,) = add(engine, [Client(random_tokens(4000, 1), 1)])
-    for _ in range(2):  # Also once the huge one has run out of patience.
-        (hello,) = add(engine, [Client([1], 1)])
+    for _ in range(2):  # The second time, the huge prompt has waited for PATIENCE_STEPS.
+        (short,) = add(engine, [Client([1], 1)])
         run(engine, 1)
-        assert hello.finish_reason == "length"
+        assert short.finish_reason == "length"
         run(engine, PATIENCE_STEPS)
     assert not huge.updates and engine.scheduler.preemptions == 0
     abort_and_check(engine, [first, huge])
 
 
 @pytest.mark.parametrize("parent_id", [None, 1], ids=["many callers", "one call"])
-def test_those_who_pass_a_huge_prompt_cannot_starve_it(parent_id):
+def test_requests_that_pass_a_huge_prompt_cannot_starve_it(parent_id):
     engine = make_engine(100)
     (first,) = add(engine, [Client(random_tokens(1000), 20)])
     (huge,) = add(engine, [Client(random_tokens(5600, 1), 1)])
-    passers = add(engine, call_of(parent_id, [Client([1], ENDLESS) for _ in range(6)]))
+    overtaking = add(engine, call_of(parent_id, [Client([1], ENDLESS) for _ in range(6)]))
     run(engine, 5)
-    assert all(passer.tokens for passer in passers) and not huge.updates
+    assert all(client.tokens for client in overtaking) and not huge.updates
     run(engine, PATIENCE_STEPS + 50)
     assert huge.finish_reason == "length"
-    abort_and_check(engine, [first, huge, *passers])
+    abort_and_check(engine, [first, huge, *overtaking])
 
 
 def test_nobody_is_preempted_for_a_prompt_that_would_still_not_fit():
@@ -189,36 +189,36 @@ def test_a_lease_for_another_worker_is_given_up_before_any_request_is_preempted(
 
 @pytest.mark.parametrize("seed", range(60))
 def test_any_mix_of_calls_keeps_its_tokens_and_serves_a_newcomer_at_once(seed):
-    source = random.Random(seed)
-    layout = source.choice([HYBRID, ATTENTION_ONLY])
+    rng = random.Random(seed)
+    layout = rng.choice([HYBRID, ATTENTION_ONLY])
     engine = make_engine(
-        blocks=source.choice([50, 80, 200]),
+        blocks=rng.choice([50, 80, 200]),
         layout=layout,
-        reuse=source.random() < 0.7,
-        speculate=source.choice([None, "lookup", "mtp"]),
-        max_num_seqs=source.choice([5, 9, 30]),
+        reuse=rng.random() < 0.7,
+        speculate=rng.choice([None, "lookup", "mtp"]),
+        max_num_seqs=rng.choice([5, 9, 30]),
     )
     clients = []
-    for parent_id in range(source.randint(1, 3)):  # The oldest sequence of each leaves room for a newcomer.
-        opening = random_tokens(source.choice([1, 70, 200]), source.randint(0, 1), 3)
-        is_batch = source.random() < 0.4
+    for parent_id in range(rng.randint(1, 3)):  # The oldest sequence of each leaves room for a newcomer.
+        shared_prefix = random_tokens(rng.choice([1, 70, 200]), rng.randint(0, 1), 3)
+        is_batch = rng.random() < 0.4
         call = []
-        for index in range(source.choice([1, 3, 25])):
-            ending = random_tokens(source.randint(1, 100), index, 3) if is_batch else []
-            call.append(Client(opening + ending, source.randint(1, 80)))
+        for index in range(rng.choice([1, 3, 25])):
+            suffix = random_tokens(rng.randint(1, 100), index, 3) if is_batch else []
+            call.append(Client(shared_prefix + suffix, rng.randint(1, 80)))
         clients += add(engine, call_of(parent_id, call))
-        for _ in range(source.choice([0, 3, 30])):
+        for _ in range(rng.choice([0, 3, 30])):
             engine.step()
             count_every_block(engine)
-        if source.random() < 0.3:
-            engine.abort_request(source.choice(clients).sent)
+        if rng.random() < 0.3:
+            engine.abort_request(rng.choice(clients).sent)
 
-    hello = Client([7], 1)
-    sequence = engine.add_request(hello.request)
+    short = Client([7], 1)
+    sequence = engine.add_request(short.request)
     engine.step()
     assert sequence not in engine.scheduler.waiting
     count_every_block(engine)
     drain(engine)
-    for client in [*clients, hello]:
+    for client in [*clients, short]:
         client.check()
     assert engine.scheduler.cache.num_used_blocks == 0

@@ -1,4 +1,4 @@
-"""Tokens and log-probabilities that are kept without copies or Python objects, against plain lists."""
+"""Compares the containers that hold tokens and log-probabilities without copies or Python objects with plain lists."""
 
 import tracemalloc
 from array import array
@@ -32,11 +32,11 @@ def test_flat_logprobs_read_as_the_list_that_they_were_made_from(positions, part
     assert flat != [*positions, TokenLogprobs(1, 0.0, ())]
     with pytest.raises(IndexError):
         flat[len(positions)]
-    message = OutputReady("leg", EngineOutput(1, prompt_logprobs=flat))
+    message = OutputReady("stage", EngineOutput(1, prompt_logprobs=flat))
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=OutputReady) == message
 
 
-class ScoringWorker(HashRunner):
+class ScoringRunner(HashRunner):
     def run(self, plan):
         (span,) = plan.spans
         scored = [
@@ -46,8 +46,8 @@ class ScoringWorker(HashRunner):
         return [SpanResult(scored=scored)]
 
 
-def test_a_prompts_logprobs_take_few_bytes_an_entry():
-    engine = make_engine(100, runner=ScoringWorker, max_num_batched_tokens=32)
+def test_prompt_logprobs_take_few_bytes_per_entry():
+    engine = make_engine(100, runner=ScoringRunner, max_num_batched_tokens=32)
     client = Client([1] * 4001, 0, prompt_logprobs=19)
     tracemalloc.start()
     try:

@@ -1,11 +1,11 @@
-"""The real scheduler, cache and encoder with pictures, against a worker whose state hashes what it was shown."""
+"""Tests the real scheduler, cache and encoder on images, with a model runner that hashes their embeddings."""
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.core.multimodal import EncoderCache
 from headrace.worker.encoder import VisionEncoder
-from tests.engine.pictures import IMAGES, SIZES, Seeing, client_of, tower
+from tests.engine.pictures import IMAGES, SIZES, MultimodalHashRunner, client_of, fake_vision_tower
 from tests.engine.support import ATTENTION_ONLY, HYBRID, count_every_block, make_engine
 
 PARTS = st.lists(st.sampled_from([*IMAGES, [1], [2] * 40]), min_size=1, max_size=4)
@@ -18,11 +18,11 @@ PARTS = st.lists(st.sampled_from([*IMAGES, [1], [2] * 40]), min_size=1, max_size
     max_num_batched_tokens=st.sampled_from([7, 512]),
 )
 def test_every_reply_follows_from_its_own_images(prompts, layout, blocks, max_num_batched_tokens):
-    encoder = VisionEncoder(tower, EncoderCache(max(SIZES)))
+    encoder = VisionEncoder(fake_vision_tower, EncoderCache(max(SIZES)))
     engine = make_engine(
         blocks,
         layout,
-        Seeing,
+        MultimodalHashRunner,
         reuse=True,
         speculate="lookup",
         encoder=encoder,

@@ -1,4 +1,4 @@
-"""What the cache hits. Every reply is also checked to be right."""
+"""Tests which prompts hit in the prefix cache and the disk cache. Every output is also checked to be right."""
 
 import logging
 import shutil
@@ -22,6 +22,7 @@ def computed_tokens(engine):
 
 
 def other(length, seed):
+    """Returns tokens whose first differs from all of PROMPT's, and from the first for any other seed."""
     return [500 + seed, *random_tokens(length - 1, seed)]
 
 
@@ -29,16 +30,16 @@ def other(length, seed):
 def test_cached_tokens_are_exactly_those_not_computed(layout):
     engine = make_engine(layout=layout, reuse=True)
     first = serve(engine, Client(PROMPT, 20))
-    for prompt, least in (
-        (PROMPT + first.tokens + other(50, 1), 1019),  # the conversation goes on: all but the reply's last token
-        (PROMPT, 992),  # asked again
-        (PROMPT[:995] + other(50, 2), 992),  # the template rewrote the tail
+    for prompt, min_cached_tokens in (
+        (PROMPT + first.tokens + other(50, 1), 1019),  # A next turn hits all but the output's last token.
+        (PROMPT, 992),  # The same prompt is sent again.
+        (PROMPT[:995] + other(50, 2), 992),  # The template has rewritten the last tokens.
         (PROMPT[:970] + other(50, 3), 968),
-        (PROMPT[:700] + other(50, 4), 448),  # an edit further back
+        (PROMPT[:700] + other(50, 4), 448),  # The history was edited further back.
     ):
         before = computed_tokens(engine)
         client = serve(engine, Client(prompt, 1))
-        assert least <= client.cached_tokens == len(prompt) - (computed_tokens(engine) - before)
+        assert min_cached_tokens <= client.cached_tokens == len(prompt) - (computed_tokens(engine) - before)
     assert metric(engine, "vllm:prefix_cache_hits_total") == metric(engine, "vllm:prompt_tokens_total") - (
         computed_tokens(engine) - 19
     )
@@ -46,7 +47,7 @@ def test_cached_tokens_are_exactly_those_not_computed(layout):
 
 def test_message_ends_get_snapshots():
     engine = make_engine(reuse=True)
-    serve(engine, Client(PROMPT, 5, boundaries=[1, 301, 460, 997]))
+    serve(engine, Client(PROMPT, 5, message_ends=[1, 301, 460, 997]))
     assert [serve(engine, Client(PROMPT[:end] + other(40, 1), 1)).cached_tokens for end in (998, 465, 305)] == [
         997,
         460,
@@ -55,20 +56,20 @@ def test_message_ends_get_snapshots():
 
 
 @LAYOUTS
-def test_a_shared_opening_is_reused_by_the_third_request(layout):
+def test_a_shared_prefix_is_reused_by_the_third_request(layout):
     engine = make_engine(layout=layout, reuse=True)
     assert [serve(engine, Client(PROMPT[:480] + other(100, n), 3)).cached_tokens for n in range(3)][2] == 480
 
 
 @LAYOUTS
-def test_requests_that_arrive_together_compute_their_opening_once(layout):
+def test_requests_that_arrive_together_compute_their_shared_prefix_once(layout):
     engine, clients = make_engine(200, layout, reuse=True), [Client(PROMPT[:700] + other(30, n), 1) for n in range(5)]
     serve(engine, *clients)
     assert [client.cached_tokens for client in clients] == [0, 700, 700, 700, 700]
     assert computed_tokens(engine) == 700 + 5 * 30
 
 
-def test_waiting_followers_do_not_hold_up_other_requests():
+def test_requests_that_wait_for_a_shared_prefix_do_not_hold_up_others():
     engine, short = make_engine(3000, reuse=True), Client([7], 1)
     for client in [*(Client(PROMPT * 10, 1) for _ in range(40)), short]:
         engine.add_request(client.request)
@@ -77,15 +78,15 @@ def test_waiting_followers_do_not_hold_up_other_requests():
     assert short.finish_reason == "length"
 
 
-def test_a_follower_goes_on_when_its_leader_is_cancelled():
-    engine, leader, follower = make_engine(reuse=True), Client(PROMPT, 1), Client(PROMPT, 1)
-    engine.add_request(leader.request)
-    engine.add_request(follower.request)
+def test_a_request_goes_on_when_the_one_computing_its_prefix_is_cancelled():
+    engine, computing, waiting = make_engine(reuse=True), Client(PROMPT, 1), Client(PROMPT, 1)
+    engine.add_request(computing.request)
+    engine.add_request(waiting.request)
     engine.step()
-    engine.abort_request(leader.request)
+    engine.abort_request(computing.request)
     drain(engine)
-    follower.check()
-    assert (follower.cached_tokens, computed_tokens(engine)) == (512, 1000)
+    waiting.check()
+    assert (waiting.cached_tokens, computed_tokens(engine)) == (512, 1000)
 
 
 @LAYOUTS
@@ -146,8 +147,8 @@ def test_a_newcomer_waits_a_while_before_it_evicts_a_live_conversation(running_t
     assert (serve(engine, Client(PROMPT, 1)).cached_tokens > 900) == kept
 
 
-def stored(folder, layout=HYBRID, limit=10**9):
-    """A new engine on a folder where another has left PROMPT."""
+def restarted_engine(folder, layout=HYBRID, limit=10**9):
+    """Returns a new engine whose disk cache is a folder in which an earlier engine has stored PROMPT."""
     engine = make_engine(layout=layout, reuse=True, disk=(folder, limit))
     serve(engine, Client(PROMPT, 5))
     flush_disk_cache(engine)
@@ -156,7 +157,7 @@ def stored(folder, layout=HYBRID, limit=10**9):
 
 @LAYOUTS
 def test_the_disk_survives_a_restart(layout, tmp_path):
-    assert serve(stored(tmp_path, layout), Client(PROMPT, 5)).cached_tokens >= 960
+    assert serve(restarted_engine(tmp_path, layout), Client(PROMPT, 5)).cached_tokens >= 960
 
 
 @LAYOUTS
@@ -188,7 +189,7 @@ def flip_a_bit(path, others):
     ids=["corrupt", "torn", "too-long", "another-valid-file"],
 )
 def test_a_bad_file_is_a_miss_and_a_warning(tmp_path, caplog, kind, damage):
-    engine, contents = stored(tmp_path), {path: path.read_bytes() for path in tmp_path.glob(f"*.{kind}")}
+    engine, contents = restarted_engine(tmp_path), {path: path.read_bytes() for path in tmp_path.glob(f"*.{kind}")}
     for path in contents:
         damage(path, contents)
     assert serve(engine, Client(PROMPT, 5)).cached_tokens == 0
@@ -207,20 +208,20 @@ def test_a_folder_that_is_deleted_under_a_running_server_fills_again(tmp_path):
     assert [hit > 900 for hit in hits] == [False, True, False, True]
 
 
-def test_a_smaller_limit_after_a_restart_keeps_a_snapshots_beginning(tmp_path):
-    stored(tmp_path, ATTENTION_ONLY)
+def test_a_smaller_limit_after_a_restart_keeps_the_beginning_of_a_stored_prefix(tmp_path):
+    restarted_engine(tmp_path, ATTENTION_ONLY)
     engine = make_engine(layout=ATTENTION_ONLY, reuse=True, disk=(tmp_path, 12 * files.FILE_SYSTEM_BLOCK_BYTES))
     assert serve(engine, Client(PROMPT, 1)).cached_tokens == 12 * 64
 
 
-def test_reading_a_snapshot_does_not_push_it_off_a_small_disk(tmp_path):
+def test_reading_a_stored_prefix_does_not_push_it_off_a_small_disk(tmp_path):
     engine = make_engine(24, reuse=True, disk=(tmp_path, 25 * files.FILE_SYSTEM_BLOCK_BYTES))
     assert [serve(engine, Client(prompt, 1)).cached_tokens for prompt in (PROMPT, other(1000, 1), PROMPT)][2] > 900
 
 
 def test_a_full_disk_costs_only_the_caching(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(files, "open", lambda *arguments, **options: open("/dev/full", "wb"), raising=False)  # noqa: PTH123, SIM115
-    engine = stored(tmp_path)
+    engine = restarted_engine(tmp_path)
     assert [record.levelno for record in caplog.records] == [logging.WARNING]
     assert "No space left" in caplog.text and list(tmp_path.iterdir()) == []
     assert [serve(engine, Client(PROMPT, 5)).cached_tokens for _ in range(2)] == [0, 992]
@@ -230,7 +231,7 @@ def test_the_size_limit_drops_the_oldest_and_leaves_other_files_alone(tmp_path, 
     (tmp_path / "notes.txt").write_text("mine")
     (tmp_path / "loop").symlink_to("loop")
     limit = 30 * files.FILE_SYSTEM_BLOCK_BYTES
-    engine = stored(tmp_path, limit=limit)
+    engine = restarted_engine(tmp_path, limit=limit)
     serve(engine, Client(other(1000, 1), 5))
     flush_disk_cache(engine)
     assert len(list(tmp_path.iterdir())) <= 30 + 2
@@ -245,12 +246,15 @@ def test_version_1_of_the_files_has_not_changed(tmp_path):
     folder.write(name := files.FileName("0" * 32, 5, "ab" * 16, "page"), b"xyz")
     checksum = bytes.fromhex("bb1793eb32211039c1b48a241fd22fb5")
     assert (tmp_path / str(name)).read_bytes() == b"HEADRACE\1\0\0\0" + b"\xab" * 16 + b"\1\1\0xyz" + checksum
-    stored(tmp_path / "tier")
-    assert (tmp_path / "tier" / "19efd05dbd9645f1b73a14035c69720f-64-39ec8304d74b33b8e8245dbf63d93c86.page").exists()
+    restarted_engine(tmp_path / "cache")
+    assert (tmp_path / "cache" / "19efd05dbd9645f1b73a14035c69720f-64-39ec8304d74b33b8e8245dbf63d93c86.page").exists()
 
 
-def on_ranks(folder, layout, rank_layout):
-    """An engine that also reads what `stored` leaves, which is filed as the first release filed one rank's state."""
+def engine_on_ranks(folder, layout, rank_layout):
+    """Returns an engine with this layout of ranks, which also reads the files that `restarted_engine` stores.
+
+    Those have the legacy identity, under which the first release stored one rank's state.
+    """
     disk = DiskCache(files.CacheFiles(folder, 10**9, rank_layout), repr(rank_layout).encode(), layout, b"fake")
     return make_engine(layout=layout, reuse=True, disk=disk)
 
@@ -258,20 +262,20 @@ def on_ranks(folder, layout, rank_layout):
 @LAYOUTS
 @pytest.mark.parametrize("rank_layout", [(2, 1, False), (1, 2, False), (1, 2, True)], ids=str)
 def test_legacy_files_hit_only_on_the_ranks_that_wrote_them_and_others_leave_them_whole(tmp_path, layout, rank_layout):
-    stored(tmp_path, layout)
+    restarted_engine(tmp_path, layout)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    engine = on_ranks(tmp_path, layout, rank_layout)
+    engine = engine_on_ranks(tmp_path, layout, rank_layout)
     assert serve(engine, Client(PROMPT, 5)).cached_tokens == 0
     flush_disk_cache(engine)
     assert all(path.read_bytes() == data for path, data in before.items())
     for each in (rank_layout, (1, 1, False)):
-        assert serve(on_ranks(tmp_path, layout, each), Client(PROMPT, 5)).cached_tokens >= 960
+        assert serve(engine_on_ranks(tmp_path, layout, each), Client(PROMPT, 5)).cached_tokens >= 960
 
 
 @pytest.mark.parametrize("header_was_read", [False, True])
-def test_a_legacy_snapshot_with_one_page_from_other_ranks_ends_before_that_page(tmp_path, header_was_read):
-    stored(tmp_path, ATTENTION_ONLY)
-    engine = on_ranks(tmp_path, ATTENTION_ONLY, (1, 1, False))
+def test_a_legacy_prefix_with_one_page_from_other_ranks_ends_before_that_page(tmp_path, header_was_read):
+    restarted_engine(tmp_path, ATTENTION_ONLY)
+    engine = engine_on_ranks(tmp_path, ATTENTION_ONLY, (1, 1, False))
     if header_was_read:
         assert engine.scheduler.connectors[0].disk.match(b"", array("i", PROMPT), 999).num_tokens >= 960
     path = sorted(tmp_path.iterdir(), key=lambda path: -path.stat().st_mtime_ns)[3]  # The first page is the newest.

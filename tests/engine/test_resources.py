@@ -1,4 +1,4 @@
-"""State layout, sizes, and what the machine allows."""
+"""Tests the state layout, the parsing of sizes, and the detection of the machine's cores and memory."""
 
 import os
 from itertools import pairwise
@@ -29,12 +29,12 @@ def test_no_state_overlaps_another_or_leaves_its_block(paged, fixed):
 @pytest.mark.parametrize(
     ("text", "size"), [("123", 123), ("8GB", 8 * 10**9), ("8g", 8 * 10**9), (" 1.5 GiB ", 3 << 29), ("512Mi", 1 << 29)]
 )
-def test_sizes(text, size):
+def test_sizes_are_parsed_with_their_units(text, size):
     assert parse_size(text) == size
 
 
 @pytest.mark.parametrize("text", ["", "GB", "-1GB", "1,5GB", "80%", "8 gigs"])
-def test_what_is_not_a_size(text):
+def test_malformed_sizes_are_rejected(text):
     with pytest.raises(ValueError, match="not a size"):
         parse_size(text)
 
@@ -57,8 +57,8 @@ CGROUPS = {
 }
 
 
-def machine(root, files, monkeypatch):
-    """16 hardware threads on 8 cores, of which the process may use 12 on 8."""
+def fake_machine(root, files, monkeypatch):
+    """Fakes a machine with 16 hardware threads on 8 cores. The process may use 12 threads, which cover all 8 cores."""
     siblings = {
         f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 8},{n % 8 + 8}" for n in range(16)
     }
@@ -70,10 +70,10 @@ def machine(root, files, monkeypatch):
 
 
 def test_one_thread_for_each_physical_core(tmp_path, monkeypatch):
-    assert usable_threads(machine(tmp_path, {}, monkeypatch)) == 8
+    assert usable_threads(fake_machine(tmp_path, {}, monkeypatch)) == 8
 
 
 @pytest.mark.parametrize("version", CGROUPS)
-def test_a_containers_limits(tmp_path, monkeypatch, version):
-    root = machine(tmp_path, CGROUPS[version], monkeypatch)
+def test_cgroup_limits_bound_threads_and_memory(tmp_path, monkeypatch, version):
+    root = fake_machine(tmp_path, CGROUPS[version], monkeypatch)
     assert (usable_threads(root), available_memory(root), memory_limit(root)) == (3, 4000, 5000)

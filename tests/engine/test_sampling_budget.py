@@ -1,4 +1,4 @@
-"""A call with costly sampling makes its own choices wait, and nobody else."""
+"""A call with costly sampling delays its own choices, and no other call."""
 
 from dataclasses import replace
 
@@ -22,7 +22,7 @@ class SlowMatcher:
         pass
 
 
-def started(engine, count, **fields):
+def add_requests(engine, count, **fields):
     clients = [Client([70, 71], 5) for _ in range(count)]
     for client in clients:
         client.request = replace(client.request, **fields)
@@ -30,11 +30,11 @@ def started(engine, count, **fields):
     return clients
 
 
-def test_a_sequence_whose_mask_is_not_ready_sits_out():
+def test_a_sequence_whose_mask_is_not_ready_is_not_scheduled():
     engine = make_engine()
     grammar_matcher = SlowMatcher(is_ready=False)
-    (slow,) = started(engine, 1, grammar_matcher=grammar_matcher)
-    (other,) = started(engine, 1)
+    (slow,) = add_requests(engine, 1, grammar_matcher=grammar_matcher)
+    (other,) = add_requests(engine, 1)
     for _ in range(5):
         engine.step()
     assert (len(slow.tokens), other.finish_reason) == (0, "length")
@@ -45,18 +45,18 @@ def test_a_sequence_whose_mask_is_not_ready_sits_out():
 
 def test_choices_with_large_matchers_run_one_at_a_time():
     engine = make_engine()
-    clients = started(engine, 3, grammar_matcher=SlowMatcher(grown_bytes=20 << 20), parent_id=1)
+    clients = add_requests(engine, 3, grammar_matcher=SlowMatcher(grown_bytes=20 << 20), parent_id=1)
     drain(engine)
     assert max(sum(span.start > 0 for span in plan.spans) for plan in engine.executor.runner.plans) == 1
     for client in clients:
         client.check()
 
 
-def test_choices_with_many_edits_share_one_budget(monkeypatch):
+def test_choices_with_many_logit_edits_share_one_budget(monkeypatch):
     monkeypatch.setattr("headrace.scheduler.sampling_state.SECONDS_PER_EDIT", 0.03)
     engine = make_engine()
-    clients = started(engine, 6, banned_tokens=(1,), parent_id=1)
-    (other,) = started(engine, 1, banned_tokens=(1,), parent_id=2)
+    clients = add_requests(engine, 6, banned_tokens=(1,), parent_id=1)
+    (other,) = add_requests(engine, 1, banned_tokens=(1,), parent_id=2)
     for _ in range(5):
         engine.step()
     assert [len(client.tokens) for client in [*clients, other]] == [5, 5, 1, 1, 1, 1, 5]

@@ -1,3 +1,5 @@
+"""Tests chunked prefill, preemption, logit edits and the choice of whether to use ReplaySSM."""
+
 import math
 import random
 import statistics
@@ -10,15 +12,15 @@ from tests.engine.support import HYBRID, Client, drain, make_engine, metric
 from tests.support import random_tokens
 
 
-def test_a_long_prompt_never_stalls_a_running_stream():
-    engine, stream, long = make_engine(), Client([1], 100), Client(random_tokens(2000), 1)
-    engine.add_request(stream.request)
+def test_a_long_prompt_never_stalls_a_decoding_request():
+    engine, decoding, long = make_engine(), Client([1], 100), Client(random_tokens(2000), 1)
+    engine.add_request(decoding.request)
     engine.step()
     engine.add_request(long.request)
     while not long.updates:
-        before = len(stream.tokens)
+        before = len(decoding.tokens)
         engine.step()
-        assert len(stream.tokens) == before + 1
+        assert len(decoding.tokens) == before + 1
         assert sum(len(span.tokens) for span in engine.executor.runner.plans[-1].spans) <= 1 + 128
 
 
@@ -47,7 +49,7 @@ def test_the_youngest_is_preempted_and_resumes():
     assert metric(engine, "vllm:num_preemptions_total") >= 1
 
 
-def test_penalties_bias_and_min_tokens_become_edits():
+def test_penalties_bias_and_min_tokens_become_logit_edits():
     params = dict(
         repetition_penalty=1.5, presence_penalty=0.25, frequency_penalty=0.5, logit_bias={60: 3.0}, min_tokens=30
     )
@@ -62,9 +64,9 @@ def test_penalties_bias_and_min_tokens_become_edits():
 
 
 @pytest.mark.parametrize(("replay_seconds", "share"), [(0.9, 7 / 8), (1.0, 1 / 8), (1.1, 1 / 8)])
-def test_replaying_becomes_the_rule_only_where_it_measures_faster(replay_seconds, share):
-    choice, noise, replayed = ReplayTuner(), random.Random(0), []
+def test_replaying_becomes_the_default_only_where_it_measures_faster(replay_seconds, share):
+    tuner, noise, replayed = ReplayTuner(), random.Random(0), []
     for _ in range(60 * STEPS_PER_ROUND * ROUNDS_PER_TRIAL):
-        replayed.append(choice.max_replay_tokens(16) > 0)
-        choice.observe(16, (replay_seconds if replayed[-1] else 1.0) * noise.uniform(0.8, 1.2))
+        replayed.append(tuner.max_replay_tokens(16) > 0)
+        tuner.observe(16, (replay_seconds if replayed[-1] else 1.0) * noise.uniform(0.8, 1.2))
     assert statistics.mean(replayed[len(replayed) // 2 :]) == pytest.approx(share)

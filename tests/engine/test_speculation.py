@@ -1,3 +1,5 @@
+"""Tests how much `--speculate auto` drafts, and what the n-gram proposer proposes."""
+
 from array import array
 from types import SimpleNamespace
 
@@ -10,9 +12,10 @@ from tests.engine.support import Client, HashRunner, make_engine, metric, serve
 
 
 class TimedRunner(HashRunner):
-    """Keeps a clock of its own: a step takes 1, each more row `row_cost`, and a draft pass 0.05."""
+    """Keeps a fake clock. A step takes 1, plus `row_cost` for each row after its first, and an MTP pass takes 0.05."""
 
-    now, row_cost = 0.0, 0.1
+    now = 0.0
+    row_cost = 0.1
 
     def run(self, plan):
         self.now += 0.05 if plan.drafting else 1 + self.row_cost * (sum(len(span.tokens) for span in plan.spans) - 1)
@@ -28,42 +31,43 @@ def engine(monkeypatch):
     return engine
 
 
-def time_a_token(engine, tokens=1000):
+def time_per_token(engine, tokens=1000):
     started = engine.executor.runner.now
     serve(engine, Client([1], tokens))
     return (engine.executor.runner.now - started) / tokens
 
 
 def test_auto_drafts_deeply_when_that_pays(engine):
-    engine.executor.runner.wrong_drafts = 1000
-    assert time_a_token(engine) < 0.32  # the best possible is 1.75 / 6
+    engine.executor.runner.wrong_draft_interval = 1000
+    assert time_per_token(engine) < 0.32  # The best possible is 1.75 / 6.
     assert metric(engine, "vllm:spec_decode_num_accepted_tokens_total") > 800
 
 
 def test_auto_stops_when_nothing_is_accepted_warns_and_recovers(engine, caplog):
-    engine.executor.runner.wrong_drafts = 1000
-    time_a_token(engine)
+    engine.executor.runner.wrong_draft_interval = 1000
+    time_per_token(engine)
     assert not caplog.text
-    engine.executor.runner.wrong_drafts = 1
-    time_a_token(engine, 200)
+    engine.executor.runner.wrong_draft_interval = 1
+    time_per_token(engine, 200)
     assert caplog.text.count("acceptance has collapsed") == 1
-    assert time_a_token(engine) < 1.01
-    engine.executor.runner.wrong_drafts = 1000
-    assert time_a_token(engine, 4000) < 0.6
+    assert time_per_token(engine) < 1.01
+    engine.executor.runner.wrong_draft_interval = 1000
+    assert time_per_token(engine, 4000) < 0.6
 
 
-def test_auto_stops_when_rows_are_as_dear_as_steps(engine):
+def test_auto_stops_when_a_row_costs_as_much_as_a_step(engine):
     engine.executor.runner.row_cost = 1.0
-    time_a_token(engine, 200)
-    assert time_a_token(engine) < 1.03
+    time_per_token(engine, 200)
+    assert time_per_token(engine) < 1.03
 
 
-def test_a_failing_drafter_harms_no_request(engine, monkeypatch):
+def test_a_failing_proposer_harms_no_request(engine, monkeypatch):
     monkeypatch.setattr(engine.executor.runner, "_draft", lambda span: 1 / 0)
     assert serve(engine, Client([1], 20)).finish_reason == "length"
 
 
-@given(tokens=st.lists(st.sampled_from([0, 1, 256, 65536]), min_size=1, max_size=60))  # whose bytes match out of line
+# The bytes of these tokens also match at offsets that are not the boundaries of tokens.
+@given(tokens=st.lists(st.sampled_from([0, 1, 256, 65536]), min_size=1, max_size=60))
 def test_lookup_continues_the_latest_longest_match(tokens):
     matches = [
         (length, end)
@@ -71,11 +75,11 @@ def test_lookup_continues_the_latest_longest_match(tokens):
         for end in range(length, len(tokens))
         if tokens[end - length : end] == tokens[-length:]
     ]
-    guessed = [token for token, _ in NgramProposer().propose(array("i", tokens), 4)]
-    assert guessed == ((tokens[max(matches)[1] :] * 4)[:4] if matches else [])
+    draft_tokens = [token for token, _ in NgramProposer().propose(array("i", tokens), 4)]
+    assert draft_tokens == ((tokens[max(matches)[1] :] * 4)[:4] if matches else [])
 
 
-def test_lookup_follows_a_long_quotation_past_later_look_alikes():
+def test_lookup_follows_a_long_quotation_past_later_partial_matches():
     text, lookup = [*range(40), 30, 31, 99, 98], NgramProposer()
     for length in range(2, 39):
         assert lookup.propose(array("i", text + text[:length]), 1)[0][0] == length

@@ -1,4 +1,4 @@
-"""Any traffic, with every feature, under memory pressure."""
+"""A property test of the engine: random traffic, with every feature, under memory pressure."""
 
 import tempfile
 from pathlib import Path
@@ -22,13 +22,13 @@ from tests.support import random_tokens
 ARRIVALS = st.lists(
     st.fixed_dictionaries(
         dict(
-            # It begins as some earlier conversation did, less a few or many tokens, and goes on with new ones.
+            # A prompt is an earlier conversation (`parent`), less its last `dropped` tokens, plus `added` new ones.
             parent=st.integers(0, 20),
             dropped=st.sampled_from([0, 0, 1, 2, 9, 40, 100, 1000]),
             added=st.sampled_from([0, 1, 5, 63, 64, 150, 300]),
             reply=st.integers(0, 90),
             steps_before=st.sampled_from([0, 0, 1, 3, 10, 200]),
-            abort=st.none() | st.none() | st.integers(0, 20),  # of some earlier request
+            abort=st.none() | st.none() | st.integers(0, 20),  # This picks a request to abort.
             stops=st.sampled_from([(), (), (0,)]),
             salt=st.sampled_from([b"", b"", b"", b"other"]),
             call=st.sampled_from([None, 0, 0, 1]),
