@@ -329,7 +329,8 @@ void attention(ThreadPool& thread_pool, AttentionArguments args, Workspace works
       min<int64_t>(heads_per_kv_head, batch.rows * args.keys.parts * STRIP < thread_pool.threads ? STRIP : PANEL);
   const int64_t head_groups = ceil_div(heads_per_kv_head, heads);
 
-  // Group the rows into runs that fill a panel of queries. A sparse row has its own keys, so it is a run by itself.
+  // Group each sequence's consecutive query rows into runs, so that a run's queries (at most PANEL) read each key once.
+  // A row with sparse attention selects its own keys, so it is a run by itself.
   int32_t* starts = workspace.allocate<int32_t>(batch.rows + 1);
   int64_t runs = 0;
   int64_t longest_run = 0;

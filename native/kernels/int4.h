@@ -36,7 +36,7 @@ class Int4Group {
   }
 };
 
-// Dequantises a strip of INT4 weights, and writes it to `out` as a strip of INT8 weights.
+// Expands one strip of INT4 weights (STRIP output channels by `columns` inputs) to INT8, and writes it to `out`.
 INLINE void dequantize_strip(const char* strip, int64_t columns, char* out) {
   const int64_t lines = columns / 8;
   const int64_t group_lines = hadamard_size(columns) / 8;

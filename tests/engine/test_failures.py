@@ -71,3 +71,20 @@ def test_the_error_of_a_failed_step_reveals_no_other_requests_tokens(caplog):
     engine.step()
     assert clients[1].updates[-1].error == "the step failed with ValueError; see the log"
     assert "12345" in caplog.text
+
+
+def test_a_request_gets_its_error_even_if_freeing_it_stops_the_engine(monkeypatch):
+    engine = make_engine(reuse=True)
+    monkeypatch.setattr(engine.executor.runner, "settle", lambda *arguments: 1 / 0)
+    outputs = SimpleQueue()
+    request = replace(Client([1], 1).request, on_output=outputs.put)
+    EngineThread(engine).submit(lambda: engine.add_request(request))
+    assert outputs.get(timeout=60).error == "the engine has stopped"
+
+
+def test_callbacks_run_on_an_idle_thread_so_that_a_workers_leases_can_expire():
+    thread = EngineThread(make_engine())
+    calls = SimpleQueue()
+    thread.call_after_work(lambda: calls.put("called"))
+    assert calls.get(timeout=60) == "called"
+    thread.close()

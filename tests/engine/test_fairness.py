@@ -174,7 +174,7 @@ def test_a_lease_for_another_worker_is_given_up_before_any_request_is_preempted(
     num_blocks = layout.blocks_for(60) + layout.blocks_for(100) + layout.snapshot_blocks + 1
     engine = make_engine(num_blocks, layout, reuse=True, connectors=[connector])
     cached = serve(engine, Client(random_tokens(100, 1), 1)).request
-    (running,) = add(engine, [Client(random_tokens(60), 190)])
+    (running,) = add(engine, [Client(random_tokens(60), layout.tokens_in(num_blocks) - 60)])
     run(engine, 1)
     wanted = replace(cached, kv_transfer_params=KVTransferParams(num_tokens_to_send=100, is_cache_only=True))
     lease = CacheLease(engine.scheduler.cache, wanted, num_spare_blocks=0)

@@ -214,9 +214,9 @@ def test_a_smaller_limit_after_a_restart_keeps_the_beginning_of_a_stored_prefix(
     assert serve(engine, Client(PROMPT, 1)).cached_tokens == 12 * 64
 
 
-def test_reading_a_stored_prefix_does_not_push_it_off_a_small_disk(tmp_path):
-    engine = make_engine(24, reuse=True, disk=(tmp_path, 25 * files.FILE_SYSTEM_BLOCK_BYTES))
-    assert [serve(engine, Client(prompt, 1)).cached_tokens for prompt in (PROMPT, other(1000, 1), PROMPT)][2] > 900
+def test_a_queued_write_does_not_push_a_prefix_off_a_small_disk_while_it_is_read(tmp_path):
+    engine = restarted_engine(tmp_path, limit=25 * files.FILE_SYSTEM_BLOCK_BYTES)
+    assert serve(engine, Client(other(500, 1), 1), Client(PROMPT, 1)).cached_tokens > 900
 
 
 def test_a_full_disk_costs_only_the_caching(tmp_path, caplog, monkeypatch):

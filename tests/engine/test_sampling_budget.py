@@ -38,6 +38,7 @@ def test_a_sequence_whose_mask_is_not_ready_is_not_scheduled():
     for _ in range(5):
         engine.step()
     assert (len(slow.tokens), other.finish_reason) == (0, "length")
+    assert engine.step()  # False would make the engine's thread sleep, although the mask is on its way.
     grammar_matcher.is_ready = True
     drain(engine)
     slow.check()

@@ -7,7 +7,7 @@ import pytest
 from headrace import LLM
 from headrace.core.options import Options
 from headrace.core.plan import StepLimits
-from headrace.service.step_size import candidate_limits, choose_limits, ridge_point
+from headrace.service.token_budget import candidate_limits, choose_limits, ridge_point
 from tests.support import random_tokens, ranks, scored
 
 

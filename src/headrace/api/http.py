@@ -65,7 +65,7 @@ def json_response(content: Any, status: int = 200) -> Response:
 
 
 def large_json_response(content: Any) -> Response:
-    """Returns a response that is sent in chunks if it is large. It writes the first, so call it off the event loop."""
+    """Streams large JSON in chunks. It serialises the first chunk before it returns, so call it off the event loop."""
     chunks = in_chunks(iter_json(content))
     first = next(chunks)
     if len(first) < CHUNK_BYTES:

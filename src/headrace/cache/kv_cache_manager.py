@@ -72,7 +72,10 @@ class KVCacheManager:
         return events
 
     def match_prefix(self, tokens: TokenView, limit: int, salt: bytes) -> PrefixMatch:
-        """The longest cached prefix of at most `limit` tokens. The match is valid until the cache changes."""
+        """The longest cached prefix of at most `limit` tokens, like vLLM's `get_computed_blocks`.
+
+        The match is valid until the cache changes, which even a failed `allocate_slots` may do.
+        """
         needs_snapshot = self.layout.snapshot_blocks > 0
         return match_prefix(self.prefix_cache.root(salt), tokens, limit, needs_snapshot)
 
@@ -224,7 +227,10 @@ class KVCacheManager:
         self.num_releases += 1
 
     def cache_full_pages(self, block_table: BlockTable, tokens: TokenView, num_computed_tokens: int) -> None:
-        """Gives the radix tree the pages that are now full. Where it has one already, the sequence uses that one."""
+        """Gives the radix tree the pages that are now full, like vLLM's `cache_blocks`.
+
+        Where the tree has a page for those tokens already, the sequence switches to that one.
+        """
         while self.enable_prefix_caching and block_table.last_node.end + PAGE_TOKENS <= num_computed_tokens:
             parent = block_table.last_node
             index = parent.end // PAGE_TOKENS

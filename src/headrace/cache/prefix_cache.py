@@ -28,18 +28,18 @@ class KVCacheEvent(NamedTuple):
     parent_block_hash: int
     block_hash: int
     num_tokens: int
-    holds: Literal["nothing", "page", "checkpoint"]  # The last means that it has a snapshot as well as its page.
+    holds: Literal["nothing", "page", "snapshot"]  # A node with a snapshot also has its page.
 
     @staticmethod
     def of(node: TreeNode, is_removed: bool = False) -> "KVCacheEvent":
         assert node.parent
-        holds: Literal["nothing", "page", "checkpoint"]
+        holds: Literal["nothing", "page", "snapshot"]
         if is_removed:
             holds = "nothing"
         elif node.snapshot is None:
             holds = "page"
         else:
-            holds = "checkpoint"
+            holds = "snapshot"
         return KVCacheEvent(node.parent.block_hash, node.block_hash, node.end - node.parent.end, holds)
 
 

@@ -57,7 +57,8 @@ class ReuseDistances:
         num_edges = BUCKETS_PER_DOUBLING * int(math.log2(MAX_AGE)) + 1
         self._edges = sorted({0, *(round(2 ** (index / BUCKETS_PER_DOUBLING)) for index in range(num_edges))})
         self._buckets = [_AgeBucket(start, stop) for start, stop in pairwise(self._edges)]
-        # When each conversation that is away was last admitted, by its block hash, oldest first.
+        # A conversation is "away" until its next turn arrives. This maps the block hash of each such conversation to
+        # the request count at its last admission, oldest first.
         self._last_seen: OrderedDict[int, int] = OrderedDict()
         self._last_seen_times: list[int] = []  # The same times in a list, so that they can be bisected.
         self._hit_densities: dict[int, float] = {}  # Results by bucket index, valid until the next request.

@@ -67,7 +67,7 @@ class _Stage:
     lease: CacheLease | None = None
     previous: tuple[Address, str] | None = None  # The worker and the stage that it pulls KV state from.
     sends_kv: bool = False
-    block_table: BlockTable | None = None  # The first that it was given.
+    block_table: BlockTable | None = None  # The one last seen. If it differs now, the stage has lost its blocks.
     started_at: float | None = None
     receiver: KVReceiver | None = None
     sender: KVSender | None = None
@@ -111,6 +111,10 @@ class WorkerEndpoint:
         self._unreported_events: dict[Link, list[Event]] = {}  # For each front end.
         self._reported_stats: SchedulerStats | None = None
         self._reported_preemptions = 0
+
+    @property
+    def has_transfers(self) -> bool:
+        return bool(self._transferring)
 
     def on_message(self, link: Link, message: Message, payload: Payload) -> None:
         match message:
@@ -195,7 +199,8 @@ class WorkerEndpoint:
         stage.block_table = stage.block_table or stage.kv.block_table
         has_lost_blocks = stage.kv.block_table is not stage.block_table
         is_receiving = sequence in self._connector.loading and stage.started_at is None
-        if has_lost_blocks and (is_receiving or (stage.sends_kv and stage.started_at is not None)):
+        is_sending = stage.sends_kv and stage.started_at is not None
+        if has_lost_blocks and ((is_receiving and stage.receiver) or is_sending):
             self._fail(stage, "its memory was needed by other requests")
             return
         if has_lost_blocks:

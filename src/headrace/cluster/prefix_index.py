@@ -87,7 +87,7 @@ class PrefixIndex:
         else:
             self._pages.add(block_hash)
 
-        has_snapshot = holds == "checkpoint"
+        has_snapshot = holds == "snapshot"
         had_snapshot = block_hash in self._snapshots
         if has_snapshot and not had_snapshot:
             self._snapshots.add(block_hash)

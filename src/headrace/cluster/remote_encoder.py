@@ -139,6 +139,10 @@ class EncoderEndpoint:
             self._encode_first_image()
         return True
 
+    @property
+    def has_transfers(self) -> bool:
+        return False
+
     def after_step(self) -> None:
         """Reports the load to every front end, if it has changed."""
         load = self.load()

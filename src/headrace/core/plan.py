@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from headrace.core.state import BlockKind
 
-DEFAULT_STEP_TOKENS = 512  # A server may choose larger steps: see service/step_size.py.
+DEFAULT_STEP_TOKENS = 512  # A server may choose larger steps: see service/token_budget.py.
 DEFAULT_MAX_NUM_SEQS = 256
 MAX_SNAPSHOTS_PER_SPAN = 8
 NOT_FINITE = -1  # The sampler returns this in place of a token if the logits are not finite.

@@ -93,7 +93,11 @@ class Engine:
             self._in_flight.popleft().future.exception()  # This waits, since the batch still writes to its blocks.
         for request, state in list(self._requests.items()):
             is_state_known = keep_in_cache and not state.sequence.is_in_flight
-            self._emit(request, EngineOutput(finish_reason="error", error=error), is_state_known)
+            try:
+                self._emit(request, EngineOutput(finish_reason="error", error=error), is_state_known)
+            except Exception:
+                log.exception("Freeing a request failed")
+                keep_in_cache = False
 
     def take_draft_results(self) -> list[tuple[int, int]]:
         """The drafts verified and accepted, for each sequence and step. None are recorded before the first call."""
@@ -109,11 +113,14 @@ class Engine:
     def step(self) -> bool:
         """Returns False if there was nothing to do, because every request waits for another worker."""
         with self.hooks.span("step"):
+            with self.hooks.span("schedule"):
+                self.scheduler.admit()
             has_encoded = self._encode_images(self.encoder) if self.encoder else False
             has_submitted = self._submit_batch()
             if not self._in_flight:
                 # A connector that ends its work may let a sequence run, so any work of theirs calls for another step.
-                return self._poll_connectors(IDLE_CONNECTOR_SECONDS, may_block=not has_encoded) or has_encoded
+                is_busy = has_encoded or self.scheduler.has_deferred_sequences
+                return self._poll_connectors(IDLE_CONNECTOR_SECONDS, may_block=not is_busy) or is_busy
             if not has_submitted or len(self._in_flight) == self.executor.max_concurrent_batches:
                 self._finish_batch(self._in_flight.popleft())
             self._poll_connectors(CONNECTOR_TIME_SHARE * self._last_step_seconds, may_block=False)
@@ -127,7 +134,6 @@ class Engine:
 
     def _submit_batch(self) -> bool:
         with self.hooks.span("schedule"):
-            self.scheduler.admit()
             proposal = self._propose_drafts()
             batch = self.scheduler.schedule(proposal.draft_tokens if proposal else {})
         prefills = (sequence for sequence, _ in batch if not sequence.num_output_tokens)
@@ -239,5 +245,10 @@ class Engine:
 
     def _finish_request(self, request: Request, reason: FinishReason, keep_in_cache: bool) -> None:
         state = self._requests.pop(request)
-        self.scheduler.finish_request(state.sequence, keep_in_cache)
+        try:
+            self.scheduler.finish_request(state.sequence, keep_in_cache)
+        except Exception:
+            # The engine is about to stop, but `stop` no longer knows of this request.
+            request.on_output(EngineOutput(finish_reason="error", error="the engine has stopped"))
+            raise
         self.metrics.ended(reason, state.times, len(request.prompt), state.sequence.num_output_tokens)

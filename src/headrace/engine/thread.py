@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Protocol, TypeVar
@@ -14,6 +14,7 @@ from headrace.core.errors import EngineError, RankError
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.1  # The pause after a step that had nothing to do. Any submitted task ends it early.
+IDLE_POLL_SECONDS = 1.0  # Without requests, the callbacks still run this often, so that their timeouts expire.
 # A step counts as stuck once it has taken STUCK_SECONDS, and also STUCK_FACTOR times as long as any step before it.
 STUCK_SECONDS = 120.0
 STUCK_FACTOR = 4
@@ -78,7 +79,7 @@ class EngineThread:
         return future
 
     def call_after_work(self, callback: Task) -> None:
-        """From now on, calls this on the engine's thread after each step, and whenever the task queue runs empty."""
+        """From now on, calls this on the engine's thread after each step, each run of tasks and each idle pause."""
         self._after_work.append(callback)
 
     def fail(self, cause: str) -> None:
@@ -112,8 +113,11 @@ class EngineThread:
         # The tasks that are still queued may add requests, which must get their error too.
         while not self._tasks.empty():
             task = self._tasks.get()
-            if task:
-                task()
+            try:
+                if task:
+                    task()
+            except Exception:
+                log.exception("A task failed while the engine was stopping")
         self._engine.stop(self._stop_message, keep_in_cache=is_healthy)
         with contextlib.suppress(RankError):
             while is_healthy and self._engine.tidy():  # This writes what the disk cache still lacks.
@@ -121,17 +125,25 @@ class EngineThread:
 
     def _serve(self) -> None:
         while True:
-            if self._tasks.empty() and (self._step() if self._engine.has_requests else self._engine.tidy()):
+            has_worked = self._step() if self._engine.has_requests else self._engine.tidy()
+            if has_worked and self._tasks.empty():
                 continue
-            try:
-                task = self._tasks.get(timeout=POLL_SECONDS if self._engine.has_requests else None)
-            except Empty:
-                continue
-            if task is None:
-                return
-            task()
-            if self._tasks.empty():
-                self._run_callbacks()
+            for task in self._take_tasks():
+                if task is None:
+                    return
+                task()
+            self._run_callbacks()
+
+    def _take_tasks(self) -> Iterator[Task | None]:
+        """Waits briefly for a task, and yields it and those queued behind it. Later ones wait for the next step."""
+        try:
+            first = self._tasks.get(timeout=POLL_SECONDS if self._engine.has_requests else IDLE_POLL_SECONDS)
+        except Empty:
+            return
+        num_queued = self._tasks.qsize()
+        yield first
+        for _ in range(num_queued):
+            yield self._tasks.get()
 
     def _step(self) -> bool:
         started_at = time.monotonic()

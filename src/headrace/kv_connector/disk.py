@@ -123,6 +123,8 @@ class DiskConnector(KVConnector):
 
     def _read_into(self, sequence: Sequence, block_table: BlockTable, prefix: StoredPrefix) -> Steps[bool]:
         """Returns False if a file was damaged, or if the sequence lost its blocks."""
+        if sequence.block_table is not block_table:
+            return False  # It was preempted while this load was queued, and may be running again with other blocks.
         index = sequence.num_computed_tokens // PAGE_TOKENS  # The pages before this one were in the prefix cache.
         names = deque(prefix.pages[index:])
         if self.disk.layout.snapshot_blocks:

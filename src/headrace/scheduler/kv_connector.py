@@ -25,8 +25,9 @@ class KVConnector(ABC):
     def get_num_matched_tokens(self, sequence: Sequence, num_local_tokens: int) -> int | None:
         """The length of the longest prefix of the sequence whose state this can load, or 0 if there is none.
 
-        The prefix cache has `num_local_tokens` already. None means that the scheduler should ask again after a load
-        has ended, because this prefix is on its way into the prefix cache for another sequence.
+        Unlike vLLM's `get_num_new_matched_tokens`, it includes the `num_local_tokens` that the prefix cache has. None
+        means that the scheduler should ask again after a load has ended, because this prefix is on its way into the
+        prefix cache for another sequence.
         """
 
     @abstractmethod

@@ -45,7 +45,7 @@ class SamplingState:
             self._request.grammar_matcher.note(token)
 
     def prepare(self, drafts: Sequence[int] = ()) -> bool:
-        """Whether `metadata` can be called without waiting for a grammar's mask."""
+        """Starts computing the grammar mask that follows `drafts`, waits briefly, and returns whether it is ready."""
         if not self._request.grammar_matcher:
             return True
         start = time.perf_counter()

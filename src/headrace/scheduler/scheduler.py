@@ -78,9 +78,10 @@ class Scheduler:
         self.cache = cache
         self.config = config
         self.connectors = list(connectors)
-        self.running: list[Sequence] = []  # The sequences that hold blocks, oldest first.
+        self.running: list[Sequence] = []  # Those that hold blocks, even if a connector still fills them. Oldest first.
         self.waiting: list[Sequence] = []  # Oldest first.
         self.preemptions = 0
+        self.has_deferred_sequences = False  # Whether the last batch left one out to wait for its grammar mask.
         self.replay_tuner = ReplayTuner()
         self._encoded_images = encoded_images
         self._num_arrivals = 0
@@ -165,7 +166,10 @@ class Scheduler:
         return slots
 
     def schedule(self, draft_tokens: Mapping[Sequence, tuple[int, ...]]) -> ScheduledBatch:
-        """The next batch. Every decoding sequence gets its token, and chunked prefills share the rest of the budget."""
+        """The next batch, from the sequences that `admit` has started.
+
+        Every decoding sequence gets its token, and chunked prefills share the rest of the budget.
+        """
         decoding: list[Sequence] = []
         prefilling: list[Sequence] = []
         for sequence in self._schedulable():
@@ -174,9 +178,10 @@ class Scheduler:
         if replay_tokens is None:
             replay_tokens = self.replay_tuner.max_replay_tokens(len(decoding))
 
+        self.has_deferred_sequences = False
         batch = []
         token_budget = self.config.max_num_batched_tokens
-        for sequence in within_sampling_budget(decoding):
+        for sequence in self._within_sampling_budget(decoding):
             span = sequence.decode_span(draft_tokens.get(sequence, ()), replay_tokens)
             batch.append((sequence, span))
             token_budget -= len(span.tokens)
@@ -215,11 +220,18 @@ class Scheduler:
             and sequence not in self._without_slots
         ]
 
+    def _within_sampling_budget(self, sequences: list[Sequence]) -> Iterator[Sequence]:
+        num_deferred = len(sequences)
+        for sequence in within_sampling_budget(sequences):
+            num_deferred -= 1
+            yield sequence
+        self.has_deferred_sequences |= num_deferred > 0
+
     def _schedule_prefills(self, sequences: list[Sequence], token_budget: int) -> Iterator[tuple[Sequence, Span]]:
         lookahead = self.config.max_num_batched_tokens
         wanted = {sequence: sequence.num_schedulable_tokens(self._encoded_images, lookahead) for sequence in sequences}
-        chunk_sizes = _divide_token_budget(wanted, token_budget)
-        for sequence in within_sampling_budget([sequence for sequence in sequences if chunk_sizes[sequence]]):
+        chunk_sizes = _divide_token_budget({each: count for each, count in wanted.items() if count}, token_budget)
+        for sequence in self._within_sampling_budget([sequence for sequence in sequences if chunk_sizes.get(sequence)]):
             num_tokens = chunk_sizes[sequence]
             yield sequence, sequence.prefill_span(num_tokens, self._reserve_snapshots(sequence, num_tokens))
 
@@ -259,7 +271,7 @@ class Scheduler:
         sequence.status = RequestStatus.PREEMPTED
         insort(self.waiting, sequence, key=attrgetter("arrival"))
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _preempt_request(self, sequence: Sequence) -> None:
         """Its state goes to the prefix cache, so it resumes from whatever of that has not been evicted by then."""
         self._requeue(sequence)
         self.preemptions += 1
@@ -285,7 +297,7 @@ class Scheduler:
                 if victims is None:
                     shares = Shares(self.running, self.cache, self.config.max_running)
                     victims = chain(shares.victims(), reversed(shares.oldest_of_each_call()))
-                self._preempt(next(victims))
+                self._preempt_request(next(victims))
 
     # Admission.
 
@@ -347,27 +359,27 @@ class Scheduler:
         # A call's first sequence does not wait for the cache's sake while another call runs several.
         is_outnumbered = not num_running[sequence.call] and max(num_running.values(), default=0) > 1
         is_patient = bool(self.running) and not is_overdue and not is_outnumbered
-        block_table = self._allocate(sequence, hit, is_patient) if has_place else None
-        if block_table is None:
-            if has_place and self._waits_for_disk_writes(sequence, hit):
-                return _Admission.SOON
-            victims = self._victims_needed(sequence, hit, num_running, is_overdue)
-            if not victims:
-                return _Admission.BLOCKED
-            if self._must_drain():
-                return _Admission.SOON
-            for victim in victims:
-                self._preempt(victim)
-                num_running[victim.call] -= 1
-            hit = self._look_up(sequence)
-            if hit is None:
-                return _Admission.BLOCKED
-            block_table = self._allocate(sequence, hit, is_patient=False)
-            if block_table is None:
-                return _Admission.SOON if self._waits_for_disk_writes(sequence, hit) else _Admission.BLOCKED
-        num_running[sequence.call] += 1
-        self._start(sequence, block_table, hit)
-        return _Admission.DONE
+        if has_place and self._allocate_and_start(sequence, hit, num_running, is_patient):
+            return _Admission.DONE
+        # A failed allocation may have evicted the matched pages, and a preemption adds some, so look up again.
+        hit = self._look_up(sequence)
+        if hit is None:
+            return _Admission.BLOCKED
+        if has_place and self._waits_for_disk_writes(sequence, hit):
+            return _Admission.SOON
+        victims = self._victims_needed(sequence, hit, num_running, is_overdue)
+        if not victims:
+            return _Admission.BLOCKED
+        if self._must_drain():
+            return _Admission.SOON
+        for victim in victims:
+            self._preempt_request(victim)
+            num_running[victim.call] -= 1
+        hit = self._look_up(sequence)
+        if hit and self._allocate_and_start(sequence, hit, num_running, is_patient=False):
+            return _Admission.DONE
+        hit = self._look_up(sequence)
+        return _Admission.SOON if hit and self._waits_for_disk_writes(sequence, hit) else _Admission.BLOCKED
 
     def _look_up(self, sequence: Sequence) -> _CacheHit | None:
         """The longest prefix that the prefix cache or a connector has. None if a connector asks it to try later."""
@@ -386,10 +398,17 @@ class Scheduler:
             return _CacheHit(local)
         return _CacheHit(self.cache.match_pages(sequence.keys, longest, salt), best_connector, longest)
 
-    def _allocate(self, sequence: Sequence, hit: _CacheHit, is_patient: bool) -> BlockTable | None:
+    def _allocate_and_start(
+        self, sequence: Sequence, hit: _CacheHit, num_running: Counter[Hashable], is_patient: bool
+    ) -> bool:
         """A spare page for each running sequence keeps the newcomer from being preempted as soon as it starts."""
         num_prefills = sum(not other.is_decoding for other in self.running) if is_patient else None
-        return self.cache.allocate_slots(hit.local, sequence.num_target_tokens, len(self.running), num_prefills)
+        block_table = self.cache.allocate_slots(hit.local, sequence.num_target_tokens, len(self.running), num_prefills)
+        if block_table is None:
+            return False
+        num_running[sequence.call] += 1
+        self._start(sequence, block_table, hit)
+        return True
 
     def _waits_for_disk_writes(self, sequence: Sequence, hit: _CacheHit) -> bool:
         """Pauses admission if the sequence would fit, but for snapshots that cannot be evicted until they are saved."""

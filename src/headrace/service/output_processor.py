@@ -13,7 +13,9 @@ from headrace.text.output_parser import OutputParser
 
 log = logging.getLogger(__name__)
 
-NUM_THREADS = 4  # One call occupies at most one of them, so a call that is slow to parse delays no other.
+# An API call occupies at most one thread, and gives it up after OUTPUTS_PER_TURN, so a slow one barely delays others.
+NUM_THREADS = 4
+OUTPUTS_PER_TURN = 64
 
 
 class OutputProcessor:
@@ -51,11 +53,11 @@ class CallOutputs:
 
     def __init__(self, schedule: Callable[["CallOutputs"], None]) -> None:
         self._schedule = schedule
-        self._pending: deque[tuple[RequestOutputs, EngineOutput]] = deque()
+        self._pending: deque[tuple[RequestParser, EngineOutput]] = deque()
         self._lock = threading.Lock()
         self._is_scheduled = False
 
-    def put(self, request: "RequestOutputs", output: EngineOutput) -> None:
+    def put(self, request: "RequestParser", output: EngineOutput) -> None:
         with self._lock:
             self._pending.append((request, output))
             if self._is_scheduled:
@@ -64,16 +66,17 @@ class CallOutputs:
         self._schedule(self)
 
     def parse_pending(self) -> None:
-        while True:
+        for _ in range(OUTPUTS_PER_TURN):
             with self._lock:
                 if not self._pending:
                     self._is_scheduled = False
                     return
                 request, output = self._pending.popleft()
             request.parse(output)
+        self._schedule(self)
 
 
-class RequestOutputs:
+class RequestParser:
     """Carries one request's outputs from the engine, through its parser, to its caller.
 
     A stop string or a finished tool call is found only by the parser, so the engine may compute a step too many. The

@@ -20,7 +20,7 @@ from headrace.models.multimodal import MultimodalProcessor
 from headrace.service.defaults import GenerationDefaults
 from headrace.service.input_processor import InputProcessor, TokenizedPrompt
 from headrace.service.multimodal_prompts import MultimodalPrompts
-from headrace.service.output_processor import OutputProcessor, RequestOutputs
+from headrace.service.output_processor import OutputProcessor, RequestParser
 from headrace.text.grammar import candidate_grammars
 from headrace.text.output import Output
 from headrace.text.output_parser import OutputParser
@@ -104,9 +104,9 @@ class Service(ABC):
         with self.hooks.span("submit"):
             shared = _SharedJobState(parent_id=secrets.randbits(63))
             call_outputs = self._output_processor.new_call()
-            started: list[tuple[Request, RequestOutputs]] = []
+            started: list[tuple[Request, RequestParser]] = []
             for index, job in enumerate(jobs):
-                outputs = RequestOutputs(call_outputs, self._build_parser(job), partial(deliver, index))
+                outputs = RequestParser(call_outputs, self._build_parser(job), partial(deliver, index))
                 started.append((self._build_request(job, shared, outputs), outputs))
             self._submit([request for request, _ in started])
         # A request that its parser has finished ends by itself, and so counts as stopped and not as aborted.
@@ -179,7 +179,7 @@ class Service(ABC):
         token = self.tokenizer.token_id(TOOL_CALL_START)
         return () if token is None else (token,)
 
-    def _build_request(self, job: GenerationJob, call: _SharedJobState, outputs: RequestOutputs) -> Request:
+    def _build_request(self, job: GenerationJob, call: _SharedJobState, outputs: RequestParser) -> Request:
         prompt = job.prompt
         params = self._defaults.fill(job.params)
         room = self.max_model_len - len(prompt.tokens)

@@ -22,7 +22,7 @@ from headrace.models.multimodal import MultimodalProcessor, VisionTower
 from headrace.service.loading import Loader
 from headrace.service.memory_budget import MemoryBudget, MemoryContext
 from headrace.service.progress import progress
-from headrace.service.step_size import candidate_limits, choose_limits, ridge_point
+from headrace.service.token_budget import candidate_limits, choose_limits, ridge_point
 from headrace.weights.folder import ModelFolder
 from headrace.weights.stores import ProgressStore
 from headrace.worker.driver import DriverModelRunner

@@ -151,6 +151,7 @@ class ModelRunner:
         return self.ops.linear(hidden, self.model.lm_head)
 
     def _sample(self, logits: Tensor, requests: list[LogitsRequest]) -> None:
+        """Runs the sampler, which is the back end's `sample` op, on the rows that want a token."""
         to_sample = [(index, request.sampling) for index, request in enumerate(requests) if request.sampling]
         if not to_sample:
             return

@@ -119,7 +119,7 @@ class CheckedModel:
 
     @cached_property
     def tokens(self) -> list[int]:
-        """A text that is long enough to fill the largest step, and to make sparse attention leave tokens out."""
+        """A text that is long enough to fill a step of 512, and to make sparse attention leave tokens out."""
         budget = max(listed.formula.least_entries * listed.formula.tokens_per_entry for listed in self.calls)
         default_length = max(DEFAULT_STEP_TOKENS + MIN_LENGTH, budget + TOKENS_PAST_BUDGET)
         length = min(self.max_model_len, self._length or default_length)

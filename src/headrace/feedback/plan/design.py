@@ -16,7 +16,7 @@ from headrace.models.registry import Architecture
 from headrace.service.loading import Loader
 from headrace.service.memory_budget import BLOCK_BOOKKEEPING_BYTES, DEFAULT_MEMORY_UTILIZATION, MemoryBudget
 from headrace.service.starting import size_encoder_cache, staging_bytes
-from headrace.service.step_size import (
+from headrace.service.token_budget import (
     ACCELERATOR_RIDGE_POINT,
     MIN_RIDGE_POINT,
     candidate_limits,

@@ -111,6 +111,10 @@ class SimulatedLink:
 class PolledEndpoint(MessageHandler, Protocol):
     """The part of a worker that talks to other processes. The engine's thread polls it between steps."""
 
+    @property
+    def has_transfers(self) -> bool:
+        """Whether it needs polling even if the engine has no requests."""
+
     def after_step(self) -> None: ...
 
 
@@ -176,6 +180,7 @@ class SimulatedWorker:
         # No step could run, so the worker sleeps until a message arrives or the poll timer fires.
         self.endpoint.after_step()
         self._is_iteration_scheduled = False
-        if self.stepper.has_requests and not self._is_poll_scheduled:
+        is_waiting = self.stepper.has_requests or self.endpoint.has_transfers
+        if is_waiting and not self._is_poll_scheduled:
             self._is_poll_scheduled = True
             self._timeline.at(self._timeline.now + self._poll_seconds, self._on_poll_timer)

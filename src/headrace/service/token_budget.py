@@ -33,7 +33,7 @@ def ridge_point(device_type: str, num_cores: int) -> int:
 def candidate_limits(options: Options, config: ModelConfig, ridge: float) -> list[StepLimits]:
     """The step sizes to choose among, smallest first. The last is the best, if there is memory for it.
 
-    With that one, even the smaller chunk of prefill that runs beside decoding requests reaches the ridge point.
+    With that one, even the smaller chunk of prefill that runs beside decoding requests is near the ridge point.
     """
     if options.max_num_batched_tokens:
         return [StepLimits(options.max_num_batched_tokens, options.max_num_seqs)]
