@@ -10,8 +10,7 @@ import numpy as np
 from PIL import Image
 
 from headrace.api.http import MAX_BODY_BYTES
-from headrace.core.json_input import MAX_NODES, MAX_OBJECTS, MAX_VALUES
-from headrace.service.input_processor import MAX_TEXT_CHARACTERS
+from headrace.core.json_input import MAX_BACKSLASHES, MAX_NODES, MAX_OBJECTS, MAX_TEXT_CHARACTERS, MAX_VALUES
 from standins.media import data_url, encode_image, video_file
 
 CHAT = "/v1/chat/completions"
@@ -80,8 +79,9 @@ def json_cases() -> Iterator[Case]:
         "most floats": lambda: listed("0.1", VALUES),
         "long integers": lambda: listed("9" * 4000, 3900),
         "20-digit integers": lambda: listed("9" * 20, 790_000),
-        "escapes": lambda: '"' + repeated("a\\n", BODY) + '🙂"',
-        "half emoji": lambda: '"' + repeated("\\ud83d", BODY) + '"',
+        "escapes": lambda: '"' + ("a" * 13 + "\\n") * MAX_BACKSLASHES + '🙂"',
+        "too many escapes": lambda: '"' + repeated("a\\n", BODY) + '🙂"',
+        "half emoji": lambda: '"' + "\\ud83d" * MAX_BACKSLASHES + '"',
         "ASCII with one emoji": lambda: '"' + repeated("a", BODY) + '🙂"',
         "Chinese": lambda: '"' + repeated("你", BODY // 3) + '"',
         "white space": lambda: repeated(" ", BODY) + "0",
@@ -97,6 +97,7 @@ TEXTS = {
     "words with one emoji": lambda: repeated("The same tokens under any load. ", CHARACTERS - 10) + "🙂 <think>",
     "spaces": lambda: repeated(" ", CHARACTERS) + "a",
     "emoji": lambda: repeated("🙂", CHARACTERS // 4),
+    "a whole body of ASCII": lambda: repeated("a", BODY - 1000),
     "a whole body": lambda: repeated("a", BODY - 1000) + "🙂",
 }
 

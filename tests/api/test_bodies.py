@@ -93,8 +93,9 @@ def test_a_compressed_body_gets_a_415(http):
         ("{}", 100_000, "100,000 JSON objects"),
         ("0", 2_100_001, "2,100,000 JSON values"),
         ("9" * 4000, 4001, "digits"),
+        ('"' + "\\n" * 1001 + '"', 4000, "backslashes"),
     ],
-    ids=["arrays", "objects", "numbers", "digits"],
+    ids=["arrays", "objects", "numbers", "digits", "escapes"],
 )
 def test_too_many_values_are_refused_unparsed(http, monkeypatch, item, count, cause):
     items = f"[{','.join([item] * count)}]"
@@ -104,6 +105,13 @@ def test_too_many_values_are_refused_unparsed(http, monkeypatch, item, count, ca
     monkeypatch.setattr(json_input, "from_json", None)
     in_body = http.post("/v1/completions", content=f'{{"prompt": "a", "unknown": {items}}}')
     assert in_body.status_code == 400 and cause in in_body.text
+
+
+def test_only_ascii_may_fill_a_body(http):
+    text = "a" * 4_000_001
+    assert http.post("/tokenize", json={"prompt": "a", "unknown": [text, {"key": text}]}).status_code == 200
+    response = http.post("/tokenize", json={"prompt": "a", "unknown": [text + "🙂", {"key": text + "é"}]})
+    assert response.status_code == 400 and "8,000,000 characters" in response.text
 
 
 def test_brackets_in_text_are_not_values(http):

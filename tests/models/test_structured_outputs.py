@@ -111,5 +111,4 @@ def test_same_tokens_when_masks_are_late(monkeypatch):
         expected = llm.chat(chat, params)
         verdicts = cycle([True, True, False, True, False])
         monkeypatch.setattr(StructuredOutputMatcher, "prepare", lambda grammar_matcher, drafts: next(verdicts))
-        monkeypatch.setattr("headrace.engine.thread.WAITING_SECONDS", 0.001)
         assert llm.chat(chat, params).logprobs == expected.logprobs

@@ -12,7 +12,13 @@ from pydantic import BaseModel, ValidationError
 
 from headrace.api.json_output import CHUNK_BYTES, dump_json, in_chunks, iter_json
 from headrace.core.errors import RequestError, as_request_error
-from headrace.core.json_input import check_json_size, parse_json
+from headrace.core.json_input import (
+    MAX_TEXT_CHARACTERS,
+    check_json_size,
+    check_text_length,
+    count_wide_characters,
+    parse_json,
+)
 from headrace.core.sizes import format_size
 
 MAX_BODY_BYTES = 64_000_000
@@ -54,6 +60,8 @@ def parse_body(body_type: type[Body], body: bytes | bytearray) -> Body:
         fields = parse_json(body)
     except ValueError as error:
         raise RequestError(f"the body is not valid JSON: {error}") from error
+    if len(body) > MAX_TEXT_CHARACTERS:
+        check_text_length(count_wide_characters(fields))
     try:
         return body_type.model_validate(fields)
     except ValidationError as error:

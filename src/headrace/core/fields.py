@@ -10,6 +10,7 @@ from headrace.core.errors import RequestError
 MAX_NESTING = 64
 
 Json = dict[str, Any]
+TemplateKwargs = Annotated[Json, Field(max_length=1024)]
 Item = TypeVar("Item")
 # Validation stops at the first wrong item, so a million wrong items are refused as quickly as one.
 FailFastList = Annotated[list[Item], Field(fail_fast=True)]

@@ -116,8 +116,9 @@ class DiskConnector(KVConnector):
     def _load(self, sequence: Sequence, block_table: BlockTable, prefix: StoredPrefix) -> Steps[None]:
         self._io.submit(self.disk.touch, prefix)
         has_succeeded = yield from self._read_into(sequence, block_table, prefix)
+        yield None  # A step may run between the snapshot's copy into the slot and its copy into the prefix cache.
         self._loading.remove(prefix.pages[-1])
-        if has_succeeded:
+        if has_succeeded and sequence.block_table is block_table:
             self._cache_loaded_prefix(sequence, block_table, prefix)
         self._finished.append(FinishedLoad(sequence, block_table, has_succeeded))
 

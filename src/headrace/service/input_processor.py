@@ -10,7 +10,7 @@ import numpy as np
 
 from headrace.core.errors import ContextLengthError, LoadError, RequestError
 from headrace.core.hooks import Hooks
-from headrace.core.json_input import check_json_size
+from headrace.core.json_input import check_json_size, check_text_length
 from headrace.core.multimodal import ImagePlaceholder
 from headrace.core.tokens import Tokens
 from headrace.service.multimodal_prompts import MultimodalPrompts
@@ -20,8 +20,6 @@ from headrace.text.template import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
 
 MAX_COUNTED_TOKENS = 4_000_000  # The limit on a prompt that is only counted, and so need not fit the context.
-# The limit on all of a request's text. A million tokens are about four million characters.
-MAX_TEXT_CHARACTERS = 12_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +106,7 @@ class InputProcessor:
         min_tokens = num_characters // self.tokenizer.max_token_length
         if min_tokens > max_tokens:
             raise ContextLengthError(min_tokens, max_tokens, is_exact=False)
-        _check_num_characters(num_characters)
+        check_text_length(num_characters)
 
     def token_ids(self, tokens: Iterable[int], field: str) -> Tokens:
         """Returns the ids as an array, or raises a RequestError about `field` if one is not in the vocabulary."""
@@ -129,7 +127,7 @@ class InputProcessor:
         self.check_length(sum(map(len, _strings_in(conversation))), max_tokens)
         # Text that spells special tokens grows when they are escaped, and a template copies it several times.
         escaped = map(self.tokenizer.escape_special_tokens, _strings_in(conversation))
-        _check_num_characters(sum(map(len, escaped)))
+        check_text_length(sum(map(len, escaped)))
         calls = (call for message in conversation.messages for call in message.tool_calls)
         arguments = (call.arguments.encode(errors="replace") for call in calls)
         check_json_size(arguments, "the arguments of a request's tool calls")
@@ -146,12 +144,6 @@ class InputProcessor:
         is_special = np.isin(np.frombuffer(tokens, np.int32), list(self.tokenizer.special_token_ids))
         positions = np.flatnonzero(is_special).astype(np.int32) + 1
         return array("i", positions.tobytes())
-
-
-def _check_num_characters(count: int) -> None:
-    if count > MAX_TEXT_CHARACTERS:
-        message = f"the request's text may have at most {MAX_TEXT_CHARACTERS:,} characters"
-        raise RequestError(message, "prompt", "context_length_exceeded")
 
 
 def _strings_in(value: Any) -> Iterator[str]:

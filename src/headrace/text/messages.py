@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, model_validator
 
 from headrace.core.errors import RequestError
-from headrace.core.fields import FailFastList, Json, RequestModel, string_as_list
+from headrace.core.fields import FailFastList, Json, RequestModel, TemplateKwargs, string_as_list
 from headrace.text.conversation import (
     MAX_MESSAGES,
     MAX_TOOLS,
@@ -210,7 +210,7 @@ class ChatFields(RequestModel):
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
     continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: TemplateKwargs = {}
 
     def conversation(self) -> Conversation:
         choice = self.tool_choice

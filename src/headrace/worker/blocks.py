@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-import torch
 from torch import Tensor
 
 from headrace.core.plan import Span
@@ -31,14 +30,14 @@ class PoolBlockStorage:
 
     def read(self, kind: BlockKind, blocks: Sequence[int]) -> Iterator[memoryview]:
         """Yields the bytes of a page or a state snapshot in pieces, in the order in which they are stored."""
-        host_blocks = self._on_host(blocks)
-        return (piece.numpy().data for piece in self._pieces(kind, host_blocks))
+        return self._pieces(kind, self._on_host(blocks))
 
     def write(self, kind: BlockKind, blocks: Sequence[int], data: memoryview) -> None:
         """Fills blocks with a page or a state snapshot whose bytes `read` gave."""
+        data = data.cast("B")
         host_blocks = self._on_host(blocks)
         for piece in self._pieces(kind, host_blocks):
-            piece.copy_(torch.frombuffer(data, dtype=torch.uint8, count=len(piece)))
+            piece[:] = data[: len(piece)]
             data = data[len(piece) :]
         # If the pool is in host memory, each block is copied onto itself here, which costs nothing.
         for block, contents in zip(blocks, host_blocks, strict=True):
@@ -51,7 +50,8 @@ class PoolBlockStorage:
         """
         return [self._pool.memory[block].cpu() for block in blocks]
 
-    def _pieces(self, kind: BlockKind, blocks: Sequence[Tensor]) -> Iterator[Tensor]:
+    def _pieces(self, kind: BlockKind, blocks: Sequence[Tensor]) -> Iterator[memoryview]:
         """Yields views of the byte ranges of these blocks that hold state, without the padding between them."""
+        views = [block.numpy().data for block in blocks]  # Slicing a tensor thousands of times would take a whole step.
         for index, offset, size in self._pool.layout.byte_ranges[kind]:
-            yield blocks[index][offset : offset + size]
+            yield views[index][offset : offset + size]

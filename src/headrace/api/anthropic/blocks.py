@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from headrace.api.anthropic.tools import OfferedTool
 from headrace.core.fields import FailFastList, RequestModel, string_as_list
@@ -136,14 +136,18 @@ class ToolResultBlock(RequestModel):
         return Message("tool", content, tool_call_id=self.tool_use_id)
 
 
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json_text(value)
+
+
 class ToolUseBlock(RequestModel):
     type: Literal["tool_use", "server_tool_use", "mcp_tool_use"]
     id: str = ""
     name: str
-    input: Any = {}
+    input: Annotated[Any, AfterValidator(_as_text)] = "{}"  # Only the text is kept, since an input may be large.
 
     def read(self) -> ToolCall:
-        return ToolCall(self.id, self.name, self.input if isinstance(self.input, str) else json_text(self.input))
+        return ToolCall(self.id, self.name, self.input)
 
 
 class ThinkingBlock(RequestModel):

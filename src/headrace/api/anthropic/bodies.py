@@ -9,7 +9,7 @@ from headrace.api.anthropic.history import MessageParam, read_turns
 from headrace.api.anthropic.tools import OfferedTool, read_tools
 from headrace.api.bodies import GenerationBody
 from headrace.core.errors import RequestError
-from headrace.core.fields import FailFastList, Json, RequestModel, string_as_list
+from headrace.core.fields import FailFastList, Json, RequestModel, TemplateKwargs, string_as_list
 from headrace.core.sampling import SamplingParams
 from headrace.core.structured_outputs import StructuredOutputs
 from headrace.text.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, Effort, Message
@@ -56,7 +56,7 @@ class MessagesBody(GenerationBody):
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # This is the older name of `output_config.format`.
-    chat_template_kwargs: Json = {}
+    chat_template_kwargs: TemplateKwargs = {}
 
     @property
     def shows_thinking(self) -> bool:

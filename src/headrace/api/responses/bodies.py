@@ -11,7 +11,7 @@ from headrace.api.responses.history import History
 from headrace.api.responses.items import InputItem, Reasoning, TextOptions, UnknownInputItem
 from headrace.api.responses.tools import AnyTool, ToolReference, reject_unsupported_tools
 from headrace.core.errors import RequestError
-from headrace.core.fields import FailFastList, Json, RequestModel, string_as_list
+from headrace.core.fields import FailFastList, RequestModel, TemplateKwargs, string_as_list
 from headrace.core.sampling import SamplingParams
 from headrace.text.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, Message, ToolChoice
 
@@ -56,7 +56,7 @@ class ResponsesBody(GenerationBody):
     reasoning: Reasoning = Reasoning()
     text: TextOptions = TextOptions()
     include: FailFastList[str] = []
-    chat_template_kwargs: Json = {}
+    chat_template_kwargs: TemplateKwargs = {}
 
     @cached_property
     def history(self) -> History:

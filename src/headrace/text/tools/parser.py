@@ -56,7 +56,7 @@ class ToolCallParser:
         forbidden: Collection[str] = (),
     ) -> None:
         self._format = format
-        self._schemas = {tool.name: tool.parameters for tool in tools}
+        self._tools = tools
         self._listener = listener
         self._allow_parallel = allow_parallel
         self._forbidden = forbidden
@@ -148,7 +148,8 @@ class ToolCallParser:
             separator = ", " if has_arguments else "{"
             emit(f"{separator}{quoted(key)}: ")
             has_arguments = True
-            value = _ValueWriter(argument_types(self._schemas.get(name, {}), key), self._tag_texts, emit)
+            schema = next((tool.parameters for tool in reversed(self._tools) if tool.name == name), {})
+            value = _ValueWriter(argument_types(schema, key), self._tag_texts, emit)
             match = yield from reader.read_until(value_end, value.add)
             value.end()
         emit("}" if has_arguments else "{}")
