@@ -27,6 +27,7 @@ from headrace.scheduler.sequence import Sequence
 # A transfer queues files for the I/O thread up to these limits. A single file may be larger than STAGING_BYTES.
 STAGING_BYTES = 16 << 20
 MAX_STAGED_FILES = 64
+COPY_SLICE_BYTES = 1 << 20  # A copy within the block pool lets a step run after about this much.
 
 Result = TypeVar("Result")
 Steps = Generator[Future[Any] | None, None, Result]
@@ -116,10 +117,9 @@ class DiskConnector(KVConnector):
     def _load(self, sequence: Sequence, block_table: BlockTable, prefix: StoredPrefix) -> Steps[None]:
         self._io.submit(self.disk.touch, prefix)
         has_succeeded = yield from self._read_into(sequence, block_table, prefix)
-        yield None  # A step may run between the snapshot's copy into the slot and its copy into the prefix cache.
+        if has_succeeded:
+            yield from self._cache_loaded_prefix(sequence, block_table, prefix)
         self._loading.remove(prefix.pages[-1])
-        if has_succeeded and sequence.block_table is block_table:
-            self._cache_loaded_prefix(sequence, block_table, prefix)
         self._finished.append(FinishedLoad(sequence, block_table, has_succeeded))
 
     def _read_into(self, sequence: Sequence, block_table: BlockTable, prefix: StoredPrefix) -> Steps[bool]:
@@ -130,6 +130,10 @@ class DiskConnector(KVConnector):
         names = deque(prefix.pages[index:])
         if self.disk.layout.snapshot_blocks:
             names.append(prefix.snapshot)
+            # A snapshot is written in one go, which page faults would make slow. So its blocks are touched first.
+            state = block_table.slot[: self._cache.layout.snapshot_blocks]
+            if not (yield from self._copy_in_slices(sequence, block_table, block_table.pages[-1:] * len(state), state)):
+                return False
         reads: deque[tuple[FileName, Future[memoryview | None]]] = deque()
         while names or reads:
             while names and len(reads) < self._num_staged_files():
@@ -150,14 +154,30 @@ class DiskConnector(KVConnector):
                 self._cache.cache_full_pages(block_table, sequence.keys, min(index * PAGE_TOKENS, prefix.num_tokens))
         return True
 
-    def _cache_loaded_prefix(self, sequence: Sequence, block_table: BlockTable, prefix: StoredPrefix) -> None:
+    def _cache_loaded_prefix(self, sequence: Sequence, block_table: BlockTable, prefix: StoredPrefix) -> Steps[None]:
         """Copies the snapshot into the prefix cache, so that other requests for this prefix need not read it again."""
         reserved = self._cache.reserve_snapshot(prefix.num_tokens)
-        if reserved:
-            self._cache.storage.copy(block_table.slot[: len(reserved) - 1], reserved[:-1])
+        if not reserved:
+            return
+        sequence.snapshot_reservations = {prefix.num_tokens: reserved}  # The scheduler frees these with the sequence.
+        state = block_table.slot[: len(reserved) - 1]
+        if (yield from self._copy_in_slices(sequence, block_table, state, reserved[:-1])):
+            sequence.snapshot_reservations = {}
             node = self._cache.add_snapshot(block_table, sequence.keys, prefix.num_tokens, reserved, policy.TAIL)
             if node is not self._saving_node:  # A save in progress still reads that node's blocks.
                 self._cache.finish_saving(node, is_on_disk=True)
+
+    def _copy_in_slices(
+        self, sequence: Sequence, block_table: BlockTable, source: tuple[int, ...], target: tuple[int, ...]
+    ) -> Steps[bool]:
+        """Returns False, and copies no more, once the sequence has lost its blocks."""
+        count = max(1, COPY_SLICE_BYTES // self._cache.layout.block_bytes)
+        for start in range(0, len(source), count):
+            yield None
+            if sequence.block_table is not block_table:
+                return False
+            self._cache.storage.copy(source[start : start + count], target[start : start + count])
+        return True
 
     # Saving.
 
