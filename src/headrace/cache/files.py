@@ -110,7 +110,7 @@ class CacheFiles:
         except OSError:
             pass  # A read-only folder can still be read.
 
-    def write(self, name: FileName, payload: bytes) -> bool:
+    def write(self, name: FileName, payload: bytes | memoryview) -> bool:
         if self.is_backing_off:
             return False
         size = self.size_on_disk(len(payload))

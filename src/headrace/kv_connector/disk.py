@@ -14,6 +14,8 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
+
 from headrace.cache import policy
 from headrace.cache.disk import DiskCache, StoredPrefix
 from headrace.cache.files import FileName
@@ -27,7 +29,7 @@ from headrace.scheduler.sequence import Sequence
 # A transfer queues files for the I/O thread up to these limits. A single file may be larger than STAGING_BYTES.
 STAGING_BYTES = 16 << 20
 MAX_STAGED_FILES = 64
-COPY_SLICE_BYTES = 1 << 20  # A copy within the block pool lets a step run after about this much.
+COPY_SLICE_BYTES = 1 << 20  # A long copy lets a step run after about this much.
 
 Result = TypeVar("Result")
 Steps = Generator[Future[Any] | None, None, Result]
@@ -200,7 +202,7 @@ class DiskConnector(KVConnector):
         for name, blocks in [*files, (prefix.snapshot, node.snapshot or ())]:
             if not blocks or name in self.disk.files:
                 continue
-            payload = b"".join(self._cache.storage.read(name.kind, blocks))
+            payload = yield from _join_in_slices(list(self._cache.storage.read(name.kind, blocks)))
             writes.append(self._io.submit(self.disk.files.write, name, payload))
             del payload
             yield writes[0] if len(writes) >= self._num_staged_files() else None
@@ -217,3 +219,17 @@ class DiskConnector(KVConnector):
             return None
         self.disk.touch(prefix)
         return prefix
+
+
+def _join_in_slices(pieces: list[memoryview]) -> Steps[memoryview]:
+    """Copies the pieces into one buffer, and lets steps run meanwhile. The pieces must not change until it is done."""
+    payload = np.empty(sum(map(len, pieces)), np.uint8).data
+    offset = 0
+    next_pause = COPY_SLICE_BYTES
+    for piece in pieces:
+        payload[offset : offset + len(piece)] = piece
+        offset += len(piece)
+        if offset >= next_pause:
+            next_pause = offset + COPY_SLICE_BYTES
+            yield None
+    return payload
