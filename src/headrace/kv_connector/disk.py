@@ -97,7 +97,7 @@ class DiskConnector(KVConnector):
             return self._loads[0]
         if self._save is None and self._cache.unsaved_snapshots:
             self._saving_node = next(iter(self._cache.unsaved_snapshots))
-            self._save = _Transfer("disk write", self._save_and_unlock(self._saving_node))
+            self._save = _Transfer("disk write", self._save_snapshot(self._saving_node))
         return self._save
 
     def _advance(self, transfer: _Transfer) -> None:
@@ -132,7 +132,8 @@ class DiskConnector(KVConnector):
         names = deque(prefix.pages[index:])
         if self.disk.layout.snapshot_blocks:
             names.append(prefix.snapshot)
-            # A snapshot is written in one go, which page faults would make slow. So its blocks are touched first.
+            # The snapshot is later copied in without a pause, and page faults would make that take a whole step.
+            # So the slot's blocks are first faulted in, in slices, by filling them with copies of an arbitrary page.
             state = block_table.slot[: self._cache.layout.snapshot_blocks]
             if not (yield from self._copy_in_slices(sequence, block_table, block_table.pages[-1:] * len(state), state)):
                 return False
@@ -183,7 +184,7 @@ class DiskConnector(KVConnector):
 
     # Saving.
 
-    def _save_and_unlock(self, node: TreeNode) -> Steps[None]:
+    def _save_snapshot(self, node: TreeNode) -> Steps[None]:
         is_on_disk = False
         if is_worth_saving(node) and not self.disk.files.is_backing_off:
             is_on_disk = yield from self._write_prefix(node)

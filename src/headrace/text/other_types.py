@@ -75,6 +75,11 @@ def wrap_unknown_types(models: Any, default: str | None = None) -> BeforeValidat
     return BeforeValidator(wrap)
 
 
+def arguments_text(arguments: Any) -> str:
+    """Returns a tool call's arguments as text. Clients send either the JSON text or the parsed value."""
+    return arguments if isinstance(arguments, str) else json_text(arguments)
+
+
 def json_text(value: Any) -> str:
     """Serialises a value from a request's body. `json.dumps` would hold the GIL several times as long."""
     return to_json(value).decode()

@@ -8,7 +8,7 @@ from headrace.api.anthropic.tools import OfferedTool
 from headrace.core.fields import FailFastList, RequestModel, string_as_list
 from headrace.text.conversation import Content, Media, Message, ToolCall, UnsupportedContent
 from headrace.text.messages import CALL_FAILED
-from headrace.text.other_types import UnknownItem, json_text, wrap_unknown_types
+from headrace.text.other_types import UnknownItem, arguments_text, wrap_unknown_types
 from headrace.text.tools.toolset import Toolset
 
 
@@ -136,15 +136,12 @@ class ToolResultBlock(RequestModel):
         return Message("tool", content, tool_call_id=self.tool_use_id)
 
 
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json_text(value)
-
-
 class ToolUseBlock(RequestModel):
     type: Literal["tool_use", "server_tool_use", "mcp_tool_use"]
     id: str = ""
     name: str
-    input: Annotated[Any, AfterValidator(_as_text)] = "{}"  # Only the text is kept, since an input may be large.
+    # Only the text is kept, so that a large input is not held twice.
+    input: Annotated[Any, AfterValidator(arguments_text)] = "{}"
 
     def read(self) -> ToolCall:
         return ToolCall(self.id, self.name, self.input)

@@ -9,7 +9,14 @@ from headrace.core.fields import FailFastList, Json, RequestModel, string_as_lis
 from headrace.core.structured_outputs import StructuredOutputs
 from headrace.text.conversation import MAX_TOOLS, Content, Effort, Media, Message, ToolCall, UnsupportedContent
 from headrace.text.messages import CUSTOM_INPUT, ROLES, RefusalPart
-from headrace.text.other_types import UnknownItem, UnknownPart, json_text, readable_json, wrap_unknown_types
+from headrace.text.other_types import (
+    UnknownItem,
+    UnknownPart,
+    arguments_text,
+    json_text,
+    readable_json,
+    wrap_unknown_types,
+)
 
 # These fields identify an item, and tell the model nothing.
 _ID_FIELDS = ("type", "id", "call_id", "agent")
@@ -90,7 +97,7 @@ class CallItem(RequestModel):
 
     def read(self) -> list[Message]:
         arguments = {CUSTOM_INPUT: self.input} if self.type == "custom_tool_call" else self.arguments
-        text = arguments if isinstance(arguments, str) else json_text(arguments)
+        text = arguments_text(arguments)
         return [Message("assistant", tool_calls=[ToolCall(self.call_id, flat_name(self.namespace, self.name), text)])]
 
 
