@@ -103,7 +103,7 @@ def print_sizes(folder: Path, quantization: str) -> None:
     theirs = {format: peer.converted(folder, format).stat().st_size for format in PEER_FORMATS[quantization]}
     print_table(
         ["Weights", "MB"],
-        [[name, f"{size / 1e6:,.0f}"] for name, size in ({quantization: weights[0]} | theirs).items()],
+        [[name, f"{size / 1e6:,.0f}"] for name, size in ({quantization: weights[0].total_bytes} | theirs).items()],
     )
 
 

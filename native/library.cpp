@@ -47,6 +47,9 @@ struct Runtime {
   const Kernel* kernels;
   ThreadPool thread_pool;
   std::mutex running;
+  const uint8_t* interrupt_flag = nullptr;
+
+  bool is_interrupted() const { return interrupt_flag && __atomic_load_n(interrupt_flag, __ATOMIC_ACQUIRE); }
 };
 
 }  // namespace headrace
@@ -83,7 +86,7 @@ void headrace_run(Runtime* runtime, const int64_t* program, int64_t words, int64
   int64_t time = records ? now() : 0;
   for (const int64_t* end = program + words; program < end;) {
     const Kernel& kernel = runtime->kernels[*program++];
-    kernel.run(thread_pool, program);
+    if (kernel.is_collective || !runtime->is_interrupted()) kernel.run(thread_pool, program);
     program += kernel.words;
     if (!records) continue;
     // The calling thread counts as busy for the whole kernel. ThreadPool::run has already subtracted its waits.
@@ -94,6 +97,8 @@ void headrace_run(Runtime* runtime, const int64_t* program, int64_t words, int64
     thread_pool.record += RECORD_THREADS + thread_pool.threads;
   }
 }
+
+void headrace_set_interrupt_flag(Runtime* runtime, const uint8_t* flag) { runtime->interrupt_flag = flag; }
 
 int64_t headrace_sleep(int64_t nanoseconds) {
   std::this_thread::sleep_for(std::chrono::nanoseconds(nanoseconds));

@@ -23,8 +23,14 @@ HEADRACE_EXPORT void headrace_close(headrace::Runtime* runtime);
 // arguments.
 //
 // To time the kernels, pass a zeroed `records`; otherwise pass null. Each call gets one record: its start and end on
-// CLOCK_MONOTONIC, the work that it reported, and then how long each thread was busy in it. Times are in nanoseconds.
+// CLOCK_MONOTONIC, the work that it reported, how long it waited for the disk, and then how long each thread was busy
+// in it. Times are in nanoseconds.
 HEADRACE_EXPORT void headrace_run(headrace::Runtime* runtime, const int64_t* program, int64_t words, int64_t* records);
+
+// While `*flag` is not zero, programs skip every kernel but the collectives, and so compute garbage quickly. Ranks that
+// share the flag need not agree on when to stop: a rank can receive garbage only through a collective, and sees the
+// flag before its next kernel.
+HEADRACE_EXPORT void headrace_set_interrupt_flag(headrace::Runtime* runtime, const uint8_t* flag);
 
 // Sleeps, and returns the time at which it woke. By reading the clock afterwards, a Python caller learns how long it
 // waited for the GIL.

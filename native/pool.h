@@ -14,7 +14,7 @@ namespace headrace {
 constexpr int64_t THREAD_SCRATCH_BYTES = 2 << 20;
 
 // The columns of a kernel's timing record, which library.h describes.
-enum RecordField { RECORD_START, RECORD_END, RECORD_WORK, RECORD_THREADS };
+enum RecordField { RECORD_START, RECORD_END, RECORD_WORK, RECORD_WAIT, RECORD_THREADS };
 
 // Returns the time on CLOCK_MONOTONIC, in nanoseconds.
 int64_t now();
@@ -45,6 +45,14 @@ class ThreadPool {
   // A kernel whose work depends on its data calls this to tell the profiler how many units of work it did.
   void report_work(int64_t units) {
     if (record) record[RECORD_WORK] = units;
+  }
+
+  // A kernel calls this to tell the profiler that it has been waiting for the disk since this time.
+  void report_wait(int64_t since) {
+    if (!record) return;
+    const int64_t waited = now() - since;
+    record[RECORD_WAIT] += waited;
+    record[RECORD_THREADS] -= waited;
   }
 
  private:

@@ -11,6 +11,7 @@ struct Kernel {
   const char* name;  // A null name ends the table.
   int64_t words;     // The size of the kernel's arguments, in 8-byte words.
   void (*run)(ThreadPool& thread_pool, const int64_t* arguments);
+  bool is_collective;  // Whether other ranks wait for this one to run it.
 };
 
 // All of the tables list the same kernels in the same order, so an opcode means the same in each.

@@ -184,8 +184,8 @@ CHEATS = {
         [
             _SLOW_GATED_NORM.inverse(),
             _insert_before(
-                "native/kernels/experts.h",
-                "  const int64_t experts = logits.width - softmax;\n",
+                "native/kernels/routing.h",
+                "  const bool has_shared_gate = softmax && shared;\n",
                 "for (const int64_t end = now() + 10000000; now() < end;) continue;",
             ),
         ],

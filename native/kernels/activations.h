@@ -25,6 +25,12 @@ void activate(ThreadPool& thread_pool, Rows x, const float* bias, Activation act
   });
 }
 
+void scale(ThreadPool& thread_pool, Rows x, double factor, Rows out) {
+  for_each(thread_pool, x.count, x.width, [&](int64_t row, char*) {
+    for (int64_t i = 0; i < x.width; i += LANES) store(out[row] + i, load(x[row] + i) * float(factor));
+  });
+}
+
 void sigmoid_gate(ThreadPool& thread_pool, Rows x, Rows gates, Rows out) {
   for_each(thread_pool, x.count, x.width, [&](int64_t row, char*) {
     for (int64_t i = 0; i < x.width; i += LANES) store(out[row] + i, load(x[row] + i) * sigmoid(load(gates[row] + i)));

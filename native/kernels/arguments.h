@@ -57,6 +57,23 @@ struct Matrix {
   }
   char* strip(int64_t group, int64_t index) const { return data + (group * strips + index) * lines() * LINE; }
   int64_t channel(int64_t group, int64_t strip) const { return (group * strips + strip) * STRIP; }
+  // The size of one group with its scales and sums.
+  int64_t group_bytes() const { return strips * (lines() * LINE + (precision == INT8 ? 8 * STRIP : 0)); }
+
+  // Returns one group as a matrix of its own.
+  Matrix group(int64_t index) const {
+    if (precision != INT8) return {strip(index, 0), nullptr, nullptr, 1, strips, columns, storage, precision};
+    const int64_t first = channel(index, 0);
+    return {strip(index, 0), scales + first, sums + first, 1, strips, columns, storage, precision};
+  }
+
+  // Returns a matrix of one such group, whose weights, scales and sums lie one after another at `blob`.
+  Matrix stored_at(char* blob) const {
+    if (precision != INT8) return {blob, nullptr, nullptr, 1, strips, columns, storage, precision};
+    float* own_scales = reinterpret_cast<float*>(blob + strips * lines() * LINE);
+    int32_t* own_sums = reinterpret_cast<int32_t*>(own_scales + strips * STRIP);
+    return {blob, own_scales, own_sums, 1, strips, columns, storage, precision};
+  }
 };
 
 // Consecutive tokens of one sequence in a step. `StepTables.fill` in ops/batch.py writes these fields.

@@ -1,44 +1,32 @@
-// Mixture of experts (MoE): top-k routing, and the experts as two grouped matrix products.
+// The experts of a mixture of experts (MoE), as two grouped matrix products. They may be resident or come from disk.
 
-// Chooses each row's top-k routed experts, with the lowest index winning a tie, and then appends the `shared` experts,
-// which are stored after the routed ones. `Router` in ops/types.py has the rules.
-void route(ThreadPool& thread_pool, Rows logits, const float* bias, int64_t shared, int64_t normalized, double scale,
-           int64_t softmax, RowsOf<int32_t> chosen, Rows weights) {
-  const int64_t experts = logits.width - softmax;
-  const int64_t routed = chosen.width - shared;
-  for_each(thread_pool, logits.count, experts * routed, [&](int64_t row, char* scratch) {
-    Workspace arena = thread_scratch(scratch);
-    float* scores = arena.allocate<float>(experts);
-    float* choice_scores = arena.allocate<float>(experts);
-    __builtin_memset(scores, 0, round_up(experts, LANES) * 4);
-    __builtin_memcpy(scores, logits[row], experts * 4);
-    for (int64_t e = 0; e < experts && !softmax; e += LANES) store(scores + e, sigmoid(load(scores + e)));
-    // A NaN ranks last, but above the experts that are already chosen, so no expert is ever chosen twice.
-    for (int64_t e = 0; e < experts; ++e) choice_scores[e] = max(scores[e] + bias[e], -1e30f);
-    float total = 1e-20f;
-    for (int64_t k = 0; k < routed; ++k) {
-      int64_t best = 0;
-      float best_score = -INF;
-      for (int64_t e = 0; e < experts; ++e)
-        if (choice_scores[e] > best_score) {
-          best_score = choice_scores[e];
-          best = e;
-        }
-      choice_scores[best] = -INF;
-      chosen[row][k] = int32_t(best);
-      const float weight = softmax ? exp(scores[best] - scores[chosen[row][0]]) : scores[best];
-      weights[row][k] = weight;
-      total += weight;
-    }
-    for (int64_t k = 0; k < routed; ++k)
-      weights[row][k] = weights[row][k] / (normalized || softmax ? total : 1.0f) * float(scale);
-    const float shared_weight = softmax ? sigmoid(logits[row][experts]) : 1.0f;
-    for (int64_t k = 0; k < shared; ++k) {
-      chosen[row][routed + k] = int32_t(experts + k);
-      weights[row][routed + k] = shared_weight;
-    }
-  });
-}
+// The experts of one layer, when they are streamed from disk. `ExpertStream` in ops/expert_stream.py has the protocol,
+// and both functions call into Python. For resident experts, every field is null.
+struct ExpertStream {
+  char* const* records;  // For each expert, the address of its record, or NOT_ARRIVED or SKIPPED.
+  void (*begin)(const RowsOf<int32_t>* chosen, const RowsOf<int32_t>* predicted);
+  void (*wait)(int64_t first_unfinished);
+};
+
+// One layer's expert weights. Resident ones lie in two grouped matrices. A streamed expert lies in a record that has
+// its gate_up matrix and then its down matrix, each laid out like a matrix with a single group.
+struct ExpertWeights {
+  static constexpr intptr_t NOT_ARRIVED = 0;
+  static constexpr intptr_t SKIPPED = 1;
+  Matrix gate_up;
+  Matrix down;
+  char* const* records;
+
+  bool has_arrived(int64_t expert) const { return !records || intptr_t(records[expert]) != NOT_ARRIVED; }
+  bool is_skipped(int64_t expert) const { return records && intptr_t(records[expert]) == SKIPPED; }
+
+  Matrix gate_up_of(int64_t expert) const {
+    return records ? gate_up.stored_at(records[expert]) : gate_up.group(expert);
+  }
+  Matrix down_of(int64_t expert) const {
+    return records ? down.stored_at(records[expert] + gate_up.group_bytes()) : down.group(expert);
+  }
+};
 
 // Every (row, expert) pair of a step, sorted by expert with a counting sort.
 struct ExpertAssignments {
@@ -76,43 +64,53 @@ struct ExpertAssignments {
   }
 };
 
-// The fused MoE kernel. `hidden` receives the SwiGLU activations, with a row for each (row, expert) pair.
-void experts(ThreadPool& thread_pool, Rows x, RowsOf<int32_t> chosen, Rows weights, Matrix gate_up, Matrix down,
-             double limit, Rows hidden, Rows out, Workspace workspace) {
-  const ExpertAssignments assignments(chosen, weights, gate_up.groups, workspace);
-  thread_pool.report_work(assignments.run_count);
+using ExpertRows = ExpertAssignments::ExpertRows;
 
-  const PreparedActivations inputs = prepare_activations(thread_pool, x, gate_up, workspace);
-  const int64_t panels = ceil_div(gate_up.strips, PANEL_STRIPS);
-  const int64_t tasks = assignments.run_count * panels;
+// Runs the gate and up projections of these experts, and writes SwiGLU of them to the experts' rows of `hidden`.
+void expert_gate_ups(ThreadPool& thread_pool, const PreparedActivations& inputs, const ExpertAssignments& assignments,
+                     const ExpertRows* runs, int64_t run_count, const ExpertWeights& weights, float limit,
+                     Rows hidden) {
+  const int64_t strips = weights.gate_up.strips;
+  const int64_t panels = ceil_div(strips, PANEL_STRIPS);
+  const int64_t tasks = run_count * panels;
   run_tasks(thread_pool, tasks, [&](int64_t task, char* scratch) {
-    const ExpertAssignments::ExpertRows run = assignments.runs[task / panels];
+    const ExpertRows run = runs[task / panels];
     const int64_t first_strip = task % panels * PANEL_STRIPS;
-    Panel panel{run.expert, first_strip, min<int64_t>(PANEL_STRIPS, gate_up.strips - first_strip), nullptr, scratch};
+    Panel panel{0, first_strip, min<int64_t>(PANEL_STRIPS, strips - first_strip), nullptr, scratch};
     if (task + 1 < tasks)
-      panel.next = gate_up.strip(assignments.runs[(task + 1) / panels].expert, (task + 1) % panels * PANEL_STRIPS);
+      panel.next = weights.gate_up_of(runs[(task + 1) / panels].expert).strip(0, (task + 1) % panels * PANEL_STRIPS);
     multiply(
-        inputs, run.count, [&](int64_t i) { return assignments.rows[run.first + i]; }, gate_up, panel,
-        [&](int64_t i, const float* values) { emit_swiglu(values, panel, limit, hidden[run.first + i]); });
+        inputs, run.count, [&](int64_t i) { return assignments.rows[run.first + i]; }, weights.gate_up_of(run.expert),
+        panel, [&](int64_t i, const float* values) { emit_swiglu(values, panel, limit, hidden[run.first + i]); });
   });
+}
 
-  // In the down projection, a task owns some output columns and visits the experts in order. So a row's experts are
-  // added in the same order in any batch.
-  const PreparedActivations activations = prepare_activations(thread_pool, hidden, down, workspace);
+// Runs the down projections of these experts, which are in ascending order, and adds the weighted results to `out`.
+// With `clears_out`, it starts from zero. A task owns some output columns and visits the experts in order, so a row's
+// experts are added in the same order in any batch.
+void add_expert_downs(ThreadPool& thread_pool, Rows hidden, const ExpertAssignments& assignments,
+                      const ExpertRows* runs, int64_t run_count, const ExpertWeights& weights, bool clears_out,
+                      Rows out, Workspace workspace) {
+  const int64_t first_pair = run_count ? runs[0].first : 0;
+  const int64_t end_pair = run_count ? runs[run_count - 1].first + runs[run_count - 1].count : 0;
+  const Rows own_hidden{hidden[first_pair], end_pair - first_pair, hidden.width, hidden.stride};
+  const PreparedActivations activations = prepare_activations(thread_pool, own_hidden, weights.down, workspace);
+  const int64_t total_strips = weights.down.strips;
   // These tasks are long, so the panels are made narrow enough for each thread to get several.
-  const int64_t strips = panel_strips(thread_pool, down.strips / 4, 1);
-  run_tasks(thread_pool, ceil_div(down.strips, strips), [&](int64_t task, char* scratch) {
+  const int64_t strips = panel_strips(thread_pool, total_strips / 4, 1);
+  run_tasks(thread_pool, ceil_div(total_strips, strips), [&](int64_t task, char* scratch) {
     const int64_t first_strip = task * strips;
-    const int64_t width = min(strips, down.strips - first_strip) * STRIP;
-    for (int64_t row = 0; row < out.count; ++row) __builtin_memset(out[row] + first_strip * STRIP, 0, width * 4);
-    for (int64_t r = 0; r < assignments.run_count; ++r) {
-      const ExpertAssignments::ExpertRows run = assignments.runs[r];
-      const char* next = r + 1 < assignments.run_count
-                             ? down.strip(assignments.runs[r + 1].expert, first_strip)
-                             : down.strip(assignments.runs[0].expert, first_strip + width / STRIP);
-      const Panel panel{run.expert, first_strip, width / STRIP, next, scratch};
+    const int64_t width = min(strips, total_strips - first_strip) * STRIP;
+    for (int64_t row = 0; clears_out && row < out.count; ++row)
+      __builtin_memset(out[row] + first_strip * STRIP, 0, width * 4);
+    for (int64_t r = 0; r < run_count; ++r) {
+      const ExpertRows run = runs[r];
+      const char* next = r + 1 < run_count ? weights.down_of(runs[r + 1].expert).strip(0, first_strip)
+                                           : weights.down_of(runs[0].expert).strip(0, first_strip + width / STRIP);
+      const Panel panel{0, first_strip, width / STRIP, next, scratch};
       multiply(
-          activations, run.count, [&](int64_t i) { return run.first + i; }, down, panel,
+          activations, run.count, [&](int64_t i) { return run.first - first_pair + i; }, weights.down_of(run.expert),
+          panel,
           [&](int64_t i, const float* values) {
             float* to = out[assignments.rows[run.first + i]] + first_strip * STRIP;
             const Floats weight = splat(assignments.weights[run.first + i]);
@@ -120,4 +118,47 @@ void experts(ThreadPool& thread_pool, Rows x, RowsOf<int32_t> chosen, Rows weigh
           });
     }
   });
+}
+
+// The fused MoE kernel. `hidden` receives the SwiGLU activations, with a row for each (row, expert) pair. `predicted`
+// has the experts that the next layer will probably choose, and is only passed on to the stream.
+//
+// It works in rounds. A round runs the gate and up projections of the experts that have arrived since the last one, in
+// any order. It then runs down projections only as far as the first expert that is still missing, so the sums do not
+// depend on when an expert arrived. Resident experts have all arrived, and take one round.
+void experts(ThreadPool& thread_pool, Rows x, RowsOf<int32_t> chosen, Rows chosen_weights, RowsOf<int32_t> predicted,
+             Matrix gate_up, Matrix down, ExpertStream stream, double limit, Rows hidden, Rows out,
+             Workspace workspace) {
+  if (stream.records) stream.begin(&chosen, &predicted);
+  const ExpertWeights weights{gate_up, down, stream.records};
+  const ExpertAssignments assignments(chosen, chosen_weights, gate_up.groups, workspace);
+  const int64_t run_count = assignments.run_count;
+  thread_pool.report_work(run_count);
+  const PreparedActivations inputs = prepare_activations(thread_pool, x, gate_up, workspace);
+  ExpertRows* round = workspace.allocate<ExpertRows>(run_count);
+  bool* is_started = workspace.allocate<bool>(run_count);
+  __builtin_memset(is_started, 0, run_count);
+
+  for (int64_t num_finished = 0; num_finished < run_count;) {
+    if (stream.records) {
+      const int64_t waiting_since = now();
+      stream.wait(assignments.runs[num_finished].expert);
+      thread_pool.report_wait(waiting_since);
+    }
+    int64_t count = 0;
+    for (int64_t r = num_finished; r < run_count; ++r) {
+      const ExpertRows run = assignments.runs[r];
+      if (is_started[r] || !weights.has_arrived(run.expert)) continue;
+      is_started[r] = true;
+      if (!weights.is_skipped(run.expert)) round[count++] = run;
+    }
+    expert_gate_ups(thread_pool, inputs, assignments, round, count, weights, limit, hidden);
+
+    if (!is_started[num_finished]) continue;
+    const bool clears_out = num_finished == 0;
+    for (count = 0; num_finished < run_count && is_started[num_finished]; ++num_finished)
+      if (!weights.is_skipped(assignments.runs[num_finished].expert)) round[count++] = assignments.runs[num_finished];
+    add_expert_downs(thread_pool, hidden, assignments, round, count, weights, clears_out, out, workspace);
+  }
+  if (stream.records) stream.wait(gate_up.groups);
 }

@@ -164,9 +164,8 @@ def test_costs_add_up_to_the_weights_and_count_the_experts_that_were_read(small)
     formulas = [(capture.sites[run.site].formula, run.work) for run in capture.ops]
     assert [work for formula, work in formulas if formula.experts] == [3, 3, 3]  # Two are routed, and one is shared.
     listed = sum(formula.weight_bytes + formula.experts * formula.expert_bytes for formula, _ in formulas)
-    weight_bytes = Loader(small, Options()).rank_sizes(lean=True)[0][
-        0
-    ]  # This leaves out the MTP layer and the vision tower.
+    (sizes,), _ = Loader(small, Options()).rank_sizes(lean=True)  # This leaves out the MTP layer and the vision tower.
+    weight_bytes = sizes.total_bytes
     assert 0.97 * weight_bytes < listed + model.embed_tokens.nbytes <= weight_bytes
 
 

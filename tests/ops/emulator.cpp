@@ -39,7 +39,7 @@ int main(int count, char** arguments) {
     for (size_t word = 0; word < program.size(); ++word)
       if (region_of[word] >= 0) program[word] += reinterpret_cast<int64_t>(regions[region_of[word]].data());
     // The kernel is timed, so that the sanitizers check the timing code too.
-    std::vector<int64_t> records(3 + std::atoi(arguments[2]));
+    std::vector<int64_t> records(4 + std::atoi(arguments[2]));
     headrace_run(runtime, program.data(), program.size(), records.data());
     for (size_t r = 1; r < regions.size(); ++r)
       if (sizes[r]) std::fwrite(regions[r].data(), 1, sizes[r], stdout);

@@ -332,9 +332,9 @@ def _rotary_part() -> list[Patch]:
 def _skipped_weights() -> list[Patch]:
     """The loader matches no name of the routed experts, so they stay zero while everything else looks healthy."""
 
-    def experts(original: Original, weights: Weights, parts: Sequence[Any]) -> Any:
+    def experts(original: Original, weights: Weights, parts: Sequence[Any], num_shared: int) -> Any:
         with replaced(NativeOps, "pack_rows", lambda *_: None):
-            return original(weights, parts)
+            return original(weights, parts, num_shared)
 
     return [_wrap_method(Weights, "experts", experts)]
 

@@ -1,14 +1,16 @@
 """SwiGLU MLPs, dense and as a mixture of experts (MoE). Tensor parallelism splits the intermediate channels of both."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import pairwise
 
 from torch import Tensor
 
 from headrace.layers.build_context import BuildContext
 from headrace.ops.batch import Batch
 from headrace.ops.matrix import STRIP
-from headrace.ops.types import Router
+from headrace.ops.types import Router, Routing
 from headrace.weights.weights import WeightSlice
 
 
@@ -42,7 +44,7 @@ class FusedMoE:
         ctx: BuildContext,
         router: Router,
         *,
-        shared_expert_name: str,
+        shared_expert_name: str = "",
         gate_names: Sequence[str] = ("gate.weight",),
         swiglu_limit: float = math.inf,
     ) -> None:
@@ -60,14 +62,28 @@ class FusedMoE:
             offset = index * intermediate_size
             shared_channels = range(offset + channels.start, offset + channels.stop)
             experts.append(_mlp_slices(f"{shared_expert_name}.", shared_channels))
-        self.gate_up_proj, self.down_proj = ctx.weights.experts(experts)
+        self.gate_up_proj, self.down_proj = ctx.weights.experts(experts, router.shared)
+        self.next_moe: FusedMoE | None = None  # `link_look_ahead` sets this if that layer's experts come from disk.
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """Maps [tokens, hidden] to [tokens, hidden]."""
-        router_logits = self.ops.linear(x, self.gate)
-        routing = self.ops.route(router_logits, self.router)
+        routing = self._route(x)
+        if self.next_moe:
+            # The residual stream changes little in one layer, so the next router does well on this input.
+            routing = replace(routing, predicted=self.next_moe._route(x).experts)
         y = self.ops.experts(x, routing, self.gate_up_proj, self.down_proj, self.swiglu_limit)
         return self.all_reduce(y)
+
+    def _route(self, x: Tensor) -> Routing:
+        return self.ops.route(self.ops.linear(x, self.gate), self.router)
+
+
+def link_look_ahead(mlps: Iterable[object]) -> None:
+    """Lets each MoE layer among a model's MLPs predict the experts of the next, if those are streamed from disk."""
+    moe_layers = [mlp for mlp in mlps if isinstance(mlp, FusedMoE)]
+    for layer, next_layer in pairwise(moe_layers):
+        if next_layer.gate_up_proj.stream:
+            layer.next_moe = next_layer
 
 
 def _shard_channels(ctx: BuildContext, intermediate_size: int) -> range:

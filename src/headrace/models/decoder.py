@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from headrace.layers.decoder_layer import DecoderLayer
+from headrace.layers.mlp import link_look_ahead
 from headrace.layers.mtp import MTPLayer
 from headrace.layers.rotary import RotaryEmbedding
 from headrace.models.multimodal import VisionTower
@@ -25,6 +26,9 @@ class DecoderModel:
     lm_head: Matrix
     vision_tower: VisionTower | None
     draft: MTPLayer | None = None
+
+    def __post_init__(self) -> None:
+        link_look_ahead(layer.mlp for layer in self.layers)
 
     def __call__(self, batch: Batch) -> Tensor:
         """Returns the hidden states after the final norm, [tokens, hidden]."""

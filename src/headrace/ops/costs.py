@@ -27,6 +27,7 @@ _OPERATIONS_PER_VALUE = {
     "add_rms_norm": 5,
     "add_layer_norm": 8,
     "activate": 1,
+    "scale": 1,
     "gate": 4 + _EXP,
     "sigmoid_gate": 3 + _EXP,
     "axial_angles": 8 * _EXP,

@@ -1,12 +1,13 @@
 """Packed weight matrices. native/kernels/arguments.h explains why they are laid out in strips."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from headrace.core.sizes import ceil_div
 from headrace.core.state import Format
+from headrace.ops.expert_stream import ExpertStream
 from headrace.ops.memory import DTYPES
 
 STRIP = 16  # Weights are packed in strips of this many output channels.
@@ -94,6 +95,8 @@ class Matrix:
     scales: Tensor | None  # Each channel's scale, [groups, channels], if the activations are INT8.
     sums: Tensor | None  # Each channel's sum of integer weights, in the same shape and in the same case.
     name: str = ""
+    # Experts that are read from disk have a stream and no data. Only the `experts` op takes such a matrix.
+    stream: ExpertStream | None = None
 
     @property
     def is_packed(self) -> bool:
@@ -108,3 +111,11 @@ class Matrix:
             return Matrix(shape, data, None, None)
         scales, sums = blob[shape.data_bytes :].view(2, shape.groups, -1)
         return Matrix(shape, data, scales.view(torch.float32), sums.view(torch.int32))
+
+
+def matrices_of_record(record: Tensor, gate_up: MatrixShape, down: MatrixShape) -> tuple[Matrix, Matrix]:
+    """Views one expert's record as two matrices with a single group. The shapes are those of the whole layer."""
+    own_gate_up = replace(gate_up, groups=1)
+    own_down = replace(down, groups=1)
+    down_bytes = record[own_gate_up.bytes : own_gate_up.bytes + own_down.bytes]
+    return Matrix.from_buffer(record[: own_gate_up.bytes], own_gate_up), Matrix.from_buffer(down_bytes, own_down)

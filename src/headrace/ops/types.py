@@ -59,8 +59,8 @@ class Router:
     It picks the top `chosen` routed experts by sigmoid(logit) + bias, and weights them by sigmoid(logit). It then
     appends the `shared` experts, which are stored after the routed ones.
 
-    With `softmax`, experts are picked by logit + bias, and weighted by a softmax over those picked. One more logit then
-    follows the routed experts' logits, and its sigmoid weights the shared experts.
+    With `softmax`, experts are picked by logit + bias, and weighted by a softmax over those picked. If there are
+    shared experts, one more logit then follows the routed experts' logits, and its sigmoid weights them.
     """
 
     bias: Tensor  # [routed experts]
@@ -70,6 +70,10 @@ class Router:
     scale: float  # The routed experts' weights are finally multiplied by this.
     softmax: bool = False
 
+    @property
+    def has_shared_gate(self) -> bool:
+        return self.softmax and self.shared > 0
+
 
 @dataclass(frozen=True)
 class Routing:
@@ -77,6 +81,8 @@ class Routing:
 
     experts: Tensor  # int32 [rows, chosen + shared]
     weights: Tensor  # float32 [rows, chosen + shared]
+    # The experts that the next MoE layer will probably choose, like `experts`. It is a hint for prefetching.
+    predicted: Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ from headrace.weights.packed import PackedCopy
 from headrace.weights.packed_v1 import was_damaged
 from headrace.weights.schema import Schema
 from headrace.weights.shards import file_versions, fingerprint, list_tensors
-from headrace.weights.stores import CountingStore, PackingStore, RankStore, WeightStore
+from headrace.weights.stores import CountingStore, PackingStore, RankStore, WeightSizes, WeightStore
 from headrace.weights.weights import Weights
 
 # Raise this whenever the meaning or the bits of cached state change. Disk caches of another version then miss, where
@@ -99,13 +99,13 @@ class Loader:
         store = CountingStore(self.weight_store(Mesh(self.options)))
         return self._build(self._build_context(store, load_mtp=self._load_mtp, load_vision_tower=True))
 
-    def rank_sizes(self, lean: bool = False) -> tuple[list[int], list[StateLayout]]:
-        """Returns each rank's bytes of weights, and each rank's state layout.
+    def rank_sizes(self, lean: bool = False) -> tuple[list[WeightSizes], list[StateLayout]]:
+        """Returns the sizes of each rank's weights, and each rank's state layout.
 
         With `lean`, it opens no shard, so it works before the download. It then gives a lower bound, which leaves out
         the MTP layer and the vision tower.
         """
-        weight_bytes = []
+        weight_sizes = []
         layouts = []
         for rank in range(self.options.ranks):
             mesh = Mesh(self.options, rank)
@@ -117,9 +117,9 @@ class Loader:
                 load_vision_tower=self.load_vision_tower and not lean,
             )
             _, layout = self._build(ctx)
-            weight_bytes.append(counter.bytes)
+            weight_sizes.append(counter.sizes)
             layouts.append(layout)
-        return weight_bytes, StateLayout.unify(layouts)
+        return weight_sizes, StateLayout.unify(layouts)
 
     def calibrate_cache_formats(self, max_weight_bytes: float = math.inf) -> None:
         """Sets `cache_formats` for --kv-cache-dtype mixed.

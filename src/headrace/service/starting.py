@@ -103,9 +103,10 @@ def _check_sizes(loader: Loader, budget: MemoryBudget) -> _ModelSizes:
     """Raises an error if the model cannot fit, or cannot run as the options ask."""
     options = loader.options
     # This first check needs no download. It leaves out the MTP layer and the vision tower, which may be absent.
-    min_weight_bytes, layouts = loader.rank_sizes(lean=True)
-    budget.size_block_pool(max(min_weight_bytes), 0, layouts[0])
-    weight_bytes, layouts = loader.rank_sizes()
+    lean_sizes, layouts = loader.rank_sizes(lean=True)
+    budget.size_block_pool(max(sizes.total_bytes for sizes in lean_sizes), 0, layouts[0])
+    weight_sizes, layouts = loader.rank_sizes()
+    weight_bytes = [sizes.total_bytes for sizes in weight_sizes]
     budget.size_block_pool(max(weight_bytes), 0, layouts[0])
 
     outline, whole_layout = loader.build_without_weights()

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from headrace.ops.expert_stream import ExpertStream
 from headrace.ops.matrix import MatrixShape
 from headrace.weights.checkpoint import Checkpoint
 
@@ -34,6 +35,40 @@ class TensorFill:
 Fill = MatrixFill | TensorFill
 
 
+@dataclass(frozen=True)
+class ExpertShapes:
+    """One MoE layer's two grouped matrices. Their last `num_shared` groups are shared experts, the rest routed."""
+
+    gate_up: MatrixShape
+    down: MatrixShape
+    num_shared: int
+
+    @property
+    def num_routed(self) -> int:
+        return self.gate_up.groups - self.num_shared
+
+    @property
+    def record_bytes(self) -> int:
+        """The size of one expert."""
+        return (self.gate_up.bytes + self.down.bytes) // self.gate_up.groups
+
+
+@dataclass(frozen=True)
+class WeightSizes:
+    """The sizes of one rank's weights."""
+
+    total_bytes: int = 0
+    moe_layers: tuple[ExpertShapes, ...] = ()
+
+    @property
+    def num_routed_experts(self) -> int:
+        return sum(layer.num_routed for layer in self.moe_layers)
+
+    @property
+    def routed_expert_bytes(self) -> int:
+        return sum(layer.num_routed * layer.record_bytes for layer in self.moe_layers)
+
+
 class WeightStore(ABC):
     @abstractmethod
     def blob(self, key: str, size: int, fill: Fill) -> Tensor | None:
@@ -44,6 +79,10 @@ class WeightStore(ABC):
         gate_up_blob = self.blob(f"{key}.gate_up", gate_up.shape.bytes, gate_up)
         down_blob = self.blob(f"{key}.down", down.shape.bytes, down)
         return gate_up_blob, down_blob
+
+    def expert_stream(self, key: str, shapes: ExpertShapes) -> ExpertStream | None:
+        """Returns a stream if the layer's experts stay on disk. If it returns None, `experts` is called next."""
+        return None
 
     @abstractmethod
     def has_tensor(self, name: str) -> bool:
@@ -63,6 +102,14 @@ class CountingStore(WeightStore):
     def __init__(self, store: WeightStore | None) -> None:
         self._store = store
         self.bytes = 0
+        self._moe_layers: list[ExpertShapes] = []
+
+    @property
+    def sizes(self) -> WeightSizes:
+        return WeightSizes(self.bytes, tuple(self._moe_layers))
+
+    def expert_stream(self, key: str, shapes: ExpertShapes) -> None:
+        self._moe_layers.append(shapes)
 
     def blob(self, key: str, size: int, fill: Fill) -> Tensor | None:
         self.bytes += size
@@ -80,6 +127,9 @@ class ForwardingStore(WeightStore):
 
     def __init__(self, store: WeightStore) -> None:
         self._store = store
+
+    def expert_stream(self, key: str, shapes: ExpertShapes) -> ExpertStream | None:
+        return self._store.expert_stream(key, shapes)
 
     def has_tensor(self, name: str) -> bool:
         return self._store.has_tensor(name)
@@ -125,6 +175,9 @@ class RankStore(ForwardingStore):
 
     def experts(self, key: str, gate_up: MatrixFill, down: MatrixFill) -> tuple[Tensor | None, Tensor | None]:
         return self._store.experts(self._prefix + key, gate_up, down)
+
+    def expert_stream(self, key: str, shapes: ExpertShapes) -> ExpertStream | None:
+        return self._store.expert_stream(self._prefix + key, shapes)
 
     def fits_bfloat16(self, key: str, names: Sequence[str]) -> bool:
         return self._store.fits_bfloat16(self._prefix + key, names)

@@ -15,7 +15,7 @@ from headrace.ops.memory import DTYPES
 from headrace.ops.reference import Ops
 from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.schema import Schema
-from headrace.weights.stores import MatrixFill, TensorFill, WeightStore
+from headrace.weights.stores import ExpertShapes, MatrixFill, TensorFill, WeightStore
 
 # Checkpoints are read this many values at a time, which bounds the memory that loading adds to the packed size.
 READ_VALUES = 1 << 20
@@ -114,13 +114,22 @@ class Weights:
         fill = self._matrix_fill(key, groups, float32=float32, gated=gated, allow_int4=allow_int4)
         return self._matrix_on_device(key, fill.shape, self.store.blob(key, fill.shape.bytes, fill))
 
-    def experts(self, experts: Sequence[tuple[WeightSlice, WeightSlice, WeightSlice]]) -> tuple[Matrix, Matrix]:
-        """Takes each expert's gate, up and down projections, and returns the grouped matrices `gate_up` and `down`."""
+    def experts(
+        self, experts: Sequence[tuple[WeightSlice, WeightSlice, WeightSlice]], num_shared: int
+    ) -> tuple[Matrix, Matrix]:
+        """Takes each expert's gate, up and down projections, and returns the grouped matrices `gate_up` and `down`.
+
+        The last `num_shared` are shared experts, which stay in memory even if the others are streamed from disk.
+        """
         key = self.prefix.removesuffix(".")
         gate_up_groups = [(gate, up) for gate, up, _ in experts]
         down_groups = [(down,) for _, _, down in experts]
         gate_up_fill = self._matrix_fill(f"{key}.gate_up", gate_up_groups, gated=True, allow_int4=True)
         down_fill = self._matrix_fill(f"{key}.down", down_groups, allow_int4=True)
+        stream = self.store.expert_stream(key, ExpertShapes(gate_up_fill.shape, down_fill.shape, num_shared))
+        if stream:
+            gate_up_matrix = Matrix(gate_up_fill.shape, torch.empty(0), None, None, f"{key}.gate_up", stream)
+            return gate_up_matrix, Matrix(down_fill.shape, torch.empty(0), None, None, f"{key}.down", stream)
         gate_up_blob, down_blob = self.store.experts(key, gate_up_fill, down_fill)
         gate_up_matrix = self._matrix_on_device(f"{key}.gate_up", gate_up_fill.shape, gate_up_blob)
         down_matrix = self._matrix_on_device(f"{key}.down", down_fill.shape, down_blob)

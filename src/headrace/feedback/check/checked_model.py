@@ -74,8 +74,10 @@ class _RecordingWeights(Weights):
         self.loaded.append(LoadedMatrix(slices, matrix))
         return matrix
 
-    def experts(self, experts: Sequence[tuple[WeightSlice, WeightSlice, WeightSlice]]) -> tuple[Matrix, Matrix]:
-        gate_up, down = super().experts(experts)
+    def experts(
+        self, experts: Sequence[tuple[WeightSlice, WeightSlice, WeightSlice]], num_shared: int
+    ) -> tuple[Matrix, Matrix]:
+        gate_up, down = super().experts(experts, num_shared)
         slices = [[self.resolve(part) for part in expert] for expert in experts]  # Each expert's gate, up and down.
         self.loaded.append(LoadedMatrix([expert[:2] for expert in slices], gate_up))
         self.loaded.append(LoadedMatrix([expert[2:] for expert in slices], down))

@@ -6,7 +6,7 @@ from headrace.layers.build_context import BuildContext
 from headrace.layers.decoder_layer import Sublayer
 from headrace.layers.hyper_connection import HyperConnection
 from headrace.layers.latent_attention import Indexer
-from headrace.layers.mlp import MLP
+from headrace.layers.mlp import MLP, link_look_ahead
 from headrace.models.base import ModelFamily
 from headrace.models.glm5_next.config import GlmConfig
 from headrace.models.glm5_next.processor import GlmProcessor
@@ -46,6 +46,7 @@ class GlmModel:
             attn_hc = build_hyper_connection(config, layer_ctx, "hc_attn", "input_layernorm")
             ffn_hc = build_hyper_connection(config, layer_ctx, "hc_ffn", "post_attention_layernorm")
             self.sublayers += [(attn_hc, self_attn), (ffn_hc, mlp)]
+        link_look_ahead(sublayer for _, sublayer in self.sublayers)
         self.norm = model_ctx.norm("norm", config.rms_norm_eps)
         self.lm_head = ctx.lm_head()
         self.draft = build_mtp_layer(config, model_ctx.child(f"layers.{config.num_hidden_layers}"), self.embed_tokens)

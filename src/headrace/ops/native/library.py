@@ -18,9 +18,9 @@ THREAD_SCRATCH_BYTES = 2 << 20  # This must equal the scratch size of each threa
 
 # The timings of one native call, with a row for each kernel: [kernels, THREADS + number of threads].
 KernelRecords = NDArray[np.int64]
-# Its columns, as in native/library.h: the start and end in nanoseconds, and the work that the kernel reported.
-# From THREADS on, there is a column with the busy time of each thread.
-START, END, WORK, THREADS = range(4)
+# Its columns, as in native/library.h: the start and end in nanoseconds, the work that the kernel reported, and how long
+# it waited for the disk. From THREADS on, there is a column with the busy time of each thread.
+START, END, WORK, WAIT, THREADS = range(5)
 KernelListener = Callable[[KernelRecords], None]
 
 
@@ -35,6 +35,7 @@ def _load() -> ctypes.CDLL:
         (library.headrace_open, ctypes.c_void_p, [ctypes.c_char_p, ctypes.c_int]),
         (library.headrace_close, None, [ctypes.c_void_p]),
         (library.headrace_run, None, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p]),
+        (library.headrace_set_interrupt_flag, None, [ctypes.c_void_p, ctypes.c_void_p]),
         (library.headrace_sleep, ctypes.c_int64, [ctypes.c_int64]),
     ]
     for function, result_type, argument_types in signatures:
@@ -65,6 +66,8 @@ class Runtime:
         self._instruction_set = instruction_set
         self._threads = threads
         self._listener: KernelListener | None = None
+        self._interrupt_flag: NDArray[np.uint8] | None = None
+        self.pending_error: BaseException | None = None  # What a kernel's call into Python raised in the current run.
         self._handle = self._open(threads)
         finalizer = weakref.finalize(self, self._library.headrace_close, self._handle)
         finalizer.atexit = False  # When the interpreter exits, another thread may still be inside a step.
@@ -80,12 +83,21 @@ class Runtime:
 
     def run(self, address: int, num_words: int, num_kernels: int) -> None:
         """Runs the program at `address`: `num_kernels` calls, each an opcode followed by its arguments."""
-        if not self._listener:
+        if self._listener:
+            records = np.zeros((num_kernels, THREADS + self._threads), np.int64)
+            self._library.headrace_run(self._handle, address, num_words, records.ctypes.data)
+            self._listener(records)
+        else:
             self._library.headrace_run(self._handle, address, num_words, None)
-            return
-        records = np.zeros((num_kernels, THREADS + self._threads), np.int64)
-        self._library.headrace_run(self._handle, address, num_words, records.ctypes.data)
-        self._listener(records)
+        if self.pending_error:
+            error = self.pending_error
+            self.pending_error = None
+            raise error
+
+    def set_interrupt_flag(self, flag: NDArray[np.uint8]) -> None:
+        """While the array's first byte is not zero, programs skip every kernel but the collectives."""
+        self._interrupt_flag = flag  # This keeps it alive.
+        self._library.headrace_set_interrupt_flag(self._handle, flag.ctypes.data)
 
     @contextlib.contextmanager
     def listening(self, listener: KernelListener) -> Iterator[None]:

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.core.plan import DEFAULT_STEP_TOKENS
@@ -73,6 +75,9 @@ class Ops(MatrixOps, RowOps, RecurrentOps, AttentionOps, DistributedOps, Samplin
         """Returns a second set of ops, which another thread may call while this one runs a step."""
         return Ops(self.device)
 
+    def set_interrupt_flag(self, flag: NDArray[np.uint8]) -> None:
+        """While the array's first byte is not zero, nobody wants the ops' results, so a back end may skip its work."""
+
     def stage(self, forward: Callable[[Batch], Tensor], probe: Batch) -> Staged:
         """Prepares a forward pass for repeated runs, for example by recording it or capturing a CUDA graph.
 
@@ -99,6 +104,6 @@ class Ops(MatrixOps, RowOps, RecurrentOps, AttentionOps, DistributedOps, Samplin
             attributes.update(outer)
 
 
-_NOT_OPS = ("allocate", "pack_rows", "place", "describe", "aside", "stage", "intercept")
+_NOT_OPS = ("allocate", "pack_rows", "place", "describe", "aside", "set_interrupt_flag", "stage", "intercept")
 # The names of the ops, which are all of the other public methods.
 OPS = [name for name, _ in inspect.getmembers(Ops, inspect.isfunction) if name[0] != "_" and name not in _NOT_OPS]

@@ -1,11 +1,14 @@
 """Reference matrix products, quantisation and mixture of experts (MoE)."""
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.core.state import Format
-from headrace.ops.matrix import STRIP, Matrix, hadamard_size
+from headrace.ops.expert_stream import NOT_ARRIVED, SKIPPED
+from headrace.ops.matrix import STRIP, Matrix, hadamard_size, matrices_of_record
 from headrace.ops.memory import DTYPES
 from headrace.ops.reference.int4 import dequantize_int4, quantize_int4
 from headrace.ops.types import Router, Routing
@@ -64,23 +67,44 @@ class MatrixOps:
         if router.normalized:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
         shared = (num_routed + torch.arange(router.shared, device=self.device)).expand(len(logits), -1)
-        shared_weights = logits[:, num_routed:].sigmoid() if router.softmax else logits.new_ones(1)
+        shared_weights = logits[:, num_routed:].sigmoid() if router.has_shared_gate else logits.new_ones(1)
         weights = torch.cat([weights * router.scale, shared_weights.expand(shared.shape)], 1)
         return Routing(torch.cat([experts, shared], 1).int(), weights)
 
     def experts(self, x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix, limit: float) -> Tensor:
         """Returns the weighted sum of each row's experts. Each is a SwiGLU MLP, stored as one group of the matrices."""
         out = x.new_zeros(len(x), down.shape.rows)
-        for expert in routing.experts.unique().tolist():
+        for expert, own_gate_up, own_down, group in self._chosen_experts(routing, gate_up, down):
             rows, choices = torch.where(routing.experts == expert)
-            hidden = swiglu_of_strips(multiply(x[rows], gate_up, expert), limit)
-            out[rows] += routing.weights[rows, choices, None] * multiply(hidden, down, expert)
+            hidden = swiglu_of_strips(multiply(x[rows], own_gate_up, group), limit)
+            out[rows] += routing.weights[rows, choices, None] * multiply(hidden, own_down, group)
         return out
+
+    def _chosen_experts(
+        self, routing: Routing, gate_up: Matrix, down: Matrix
+    ) -> Iterator[tuple[int, Matrix, Matrix, int]]:
+        """Yields the chosen experts in ascending order, each with two matrices that hold it, and its group in those."""
+        experts = routing.experts.unique().tolist()
+        stream = gate_up.stream
+        if stream is None:
+            for expert in experts:
+                yield expert, gate_up, down, expert
+            return
+        predicted = None if routing.predicted is None else routing.predicted.cpu().numpy()
+        stream.begin(routing.experts.cpu().numpy(), predicted)
+        for expert in experts:
+            while stream.records[expert] == NOT_ARRIVED:
+                stream.wait(expert)
+            if stream.records[expert] != SKIPPED:
+                own_gate_up, own_down = matrices_of_record(stream.record(expert), gate_up.shape, down.shape)
+                yield expert, self.place(own_gate_up), self.place(own_down), 0
+        stream.wait(gate_up.shape.groups)
 
 
 def expert_scores(logits: Tensor, router: Router) -> Tensor:
     """Returns the scores by which routed experts are chosen: [rows, routed experts]."""
-    return (logits[:, :-1] if router.softmax else logits.sigmoid()) + router.bias
+    routed_logits = logits[:, : len(router.bias)]
+    return (routed_logits if router.softmax else routed_logits.sigmoid()) + router.bias
 
 
 def multiply(x: Tensor, matrix: Matrix, group: int) -> Tensor:

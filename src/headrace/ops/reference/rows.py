@@ -45,6 +45,9 @@ class RowOps:
             return x + bias
         return F.gelu(x + bias, approximate="tanh" if activation == Activation.TANH_GELU else "none")
 
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
     def gate(self, gates: Tensor, up: Tensor, limit: float) -> Tensor:
         """Applies the activation of `swiglu` to separate gate and up projections, for an MLP that has biases."""
         return clamped_swiglu(gates, up, limit)
