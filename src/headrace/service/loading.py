@@ -151,6 +151,16 @@ class Loader:
         """Writes a packed copy to `out`, or else to the default place, where `weight_store` will find it."""
         return self._packed_copies.store(out)
 
+    def require_packed_copy(self) -> PackedCopy:
+        """Returns a packed copy that experts can be streamed from, and makes one in the default place if there is none.
+
+        From then on, the loader takes all its weights from that copy.
+        """
+        copy = self._packed_copies.require(self.ops.allocate)
+        self._packed_copy = copy
+        self.__dict__.pop("_weights_fingerprint", None)
+        return copy
+
     def weight_store(self, mesh: Mesh | None = None) -> WeightStore:
         """Returns the store for one rank's shard, or for the whole model if there is no `mesh`.
 

@@ -4,18 +4,21 @@ import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 from torch import Tensor
 
 from headrace.core.errors import LoadError
 from headrace.core.files import read_json
 from headrace.core.options import Options
+from headrace.core.sizes import format_size
 from headrace.ops.memory import reserve
 from headrace.service.progress import progress
 from headrace.weights import packed_v1
 from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.folder import ModelFolder
 from headrace.weights.manifest import (
+    BLOBS_FILE,
     MANIFEST_FILE,
     VERSION,
     DamagedCopyError,
@@ -24,9 +27,9 @@ from headrace.weights.manifest import (
     checksum_of,
     is_packed,
 )
-from headrace.weights.packed import PackedCopy
+from headrace.weights.packed import BlobFile, PackedCopy
 from headrace.weights.packed_v1 import InspectingStore, ManifestV1
-from headrace.weights.packed_writer import write_copy
+from headrace.weights.packed_writer import write_copy, writer_lock
 from headrace.weights.shards import fingerprint
 from headrace.weights.stores import CountingStore, DiscardingStore, PackingStore, ProgressStore, WeightStore
 
@@ -75,11 +78,39 @@ class PackedCopies:
         log.info("Using the packed copy in %s", place)
         return copy
 
+    def require(self, allocate: Callable[[int], Tensor]) -> PackedCopy:
+        """Opens a copy of the current version. If there is none, it makes one, or waits for the process that does."""
+        path = self._folder.path
+        if is_packed(path):
+            if isinstance(read_manifest(path), ManifestV1):
+                raise LoadError(
+                    f"experts cannot be streamed from {path}, a packed copy of version 1; upgrade it with "
+                    f"`headrace quantize {path}`"
+                )
+            return cast(PackedCopy, self.find(allocate))
+        place = self._default_place()
+        if not _is_current(place):
+            with writer_lock(place, wait=True):
+                if not _is_current(place):
+                    log.info("The experts will be streamed from disk, which needs a packed copy")
+                    if _version_1_at(place) and not self._folder.has_shards():
+                        self._upgrade(place, place)
+                    else:
+                        self._pack(place)
+        return self._open(place, read_manifest(place), allocate)
+
     def store(self, out: Path | None) -> Path:
         """Packs the checkpoint, or upgrades a copy of version 1. Returns the new copy's folder."""
-        if is_packed(self._folder.path):
-            return self._upgrade((out or self._folder.path).expanduser().resolve())
-        out = out.expanduser().resolve() if out else self._default_place()
+        path = self._folder.path
+        out = (out or (path if is_packed(path) else self._default_place())).expanduser().resolve()
+        with writer_lock(out, wait=False):
+            if is_packed(path):
+                self._upgrade(path, out)
+            else:
+                self._pack(out)
+        return out
+
+    def _pack(self, out: Path) -> None:
         origin = self._packing_store()
         flags = {name: getattr(self._options, name) for name in PACKING_FLAGS}
         manifest = Manifest(**flags, source="")
@@ -90,10 +121,8 @@ class PackedCopies:
         if old and old.recipe == manifest.recipe:
             origin = InspectingStore(out, old, origin)
         self._write(origin, manifest, out, size)
-        return out
 
-    def _upgrade(self, out: Path) -> Path:
-        path = self._folder.path
+    def _upgrade(self, path: Path, out: Path) -> None:
         old = read_manifest(path)
         if not isinstance(old, ManifestV1):
             raise LoadError(f"{path} is already a packed copy of the current version")
@@ -105,9 +134,9 @@ class PackedCopies:
         header = old.model_dump(include={*PACKING_FLAGS, "source"})
         manifest = Manifest(**header, unverified=copy.manifest.unverified)
         self._write(copy, manifest, out, self._size_of(manifest, copy))
-        return out
 
     def _write(self, origin: WeightStore, manifest: Manifest, out: Path, size: int) -> None:
+        log.info("Writing a packed copy of %s to %s", format_size(size), out)
         with progress("Packing", size) as advance, write_copy(self._folder.path, origin, manifest, out, size) as writer:
             self._request_all_weights(manifest, ProgressStore(writer, advance))
             if isinstance(origin, InspectingStore) and origin.fault:
@@ -179,6 +208,16 @@ def read_manifest(folder: Path) -> Manifest | ManifestV1:
             "`headrace quantize` again"
         )
     return Manifest.parse(fields, path)
+
+
+def _is_current(folder: Path) -> bool:
+    """Returns whether the folder holds a copy of the current version, with a sound manifest and the right size."""
+    try:
+        manifest = read_manifest(folder)
+        BlobFile(folder / BLOBS_FILE, manifest.size)
+    except DamagedCopyError:
+        return False
+    return isinstance(manifest, Manifest)
 
 
 def _version_1_at(folder: Path) -> ManifestV1 | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import logging
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,8 @@ from headrace.weights.manifest import (
 )
 from headrace.weights.packed import expert_records, record_size
 from headrace.weights.stores import Fill, MatrixFill, WeightStore
+
+log = logging.getLogger(__name__)
 
 
 class PackedWriter(WeightStore):
@@ -101,29 +104,48 @@ def write_copy(source: Path, origin: WeightStore, manifest: Manifest, out: Path,
 
 
 @contextlib.contextmanager
+def writer_lock(out: Path, wait: bool) -> Iterator[None]:
+    """Keeps other processes from writing `out`. If one is writing it, this waits or raises."""
+    work = out.with_name(f".{out.name}.partial")
+    while True:
+        try:
+            work.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise LoadError(f"cannot write the packed copy {out}: {error}") from error
+        with _open_descriptor(work) as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError as error:
+                if not wait:
+                    raise LoadError(f"another process is writing {out}") from error
+                log.info("Waiting for another process, which is writing %s", out)
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            if not work.exists() or not os.path.samestat(work.stat(), os.fstat(lock)):
+                continue  # The last holder removed the folder that was locked.
+            try:
+                yield
+            finally:
+                shutil.rmtree(work, ignore_errors=True)
+            return
+
+
+@contextlib.contextmanager
 def _staging(out: Path) -> Iterator[Path]:
     """Provides an empty folder that becomes `out` if all goes well. It first clears what a killed writer left."""
     work = out.with_name(f".{out.name}.partial")
-    work.mkdir(parents=True, exist_ok=True)
-    with _open_descriptor(work) as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise LoadError(f"another process is writing {out}") from error
-        try:
-            for leftover in work.iterdir():
-                shutil.rmtree(leftover)
-            (work / "new").mkdir()
-            yield work / "new"
-            _sync(work / "new")
-            if out.exists():
-                out.rename(work / "old")
-            (work / "new").rename(out)
-            _sync(out.parent)
-        finally:
-            if not out.exists() and (work / "old").exists():  # It was interrupted between the two renames.
-                (work / "old").rename(out)
-            shutil.rmtree(work, ignore_errors=True)
+    try:
+        for leftover in work.iterdir():
+            shutil.rmtree(leftover)
+        (work / "new").mkdir()
+        yield work / "new"
+        _sync(work / "new")
+        if out.exists():
+            out.rename(work / "old")
+        (work / "new").rename(out)
+        _sync(out.parent)
+    finally:
+        if not out.exists() and (work / "old").exists():  # It was interrupted between the two renames.
+            (work / "old").rename(out)
 
 
 @contextlib.contextmanager
