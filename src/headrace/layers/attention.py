@@ -16,6 +16,7 @@ class Attention:
 
     `q_norm` and `k_norm` are applied to each head before RoPE. With `output_gate`, as in Qwen3.5, q_proj also gives a
     gate whose sigmoid multiplies the attention's output. `lag` is 1 in an MTP layer, as `PerToken` explains.
+    `scaling` multiplies the scores, and is 1 / sqrt(head_dim) by default.
     """
 
     def __init__(
@@ -26,6 +27,7 @@ class Attention:
         num_heads: int,
         num_kv_heads: int,
         head_dim: int,
+        scaling: float | None = None,
         qkv_bias: bool = False,
         q_norm: Norm | None = None,
         k_norm: Norm | None = None,
@@ -36,7 +38,7 @@ class Attention:
         self.all_reduce = ctx.all_reduce
         self.rotary_emb = rotary_emb
         self.head_dim = head_dim
-        self.scaling = head_dim**-0.5
+        self.scaling = head_dim**-0.5 if scaling is None else scaling
         self.q_norm = q_norm
         self.k_norm = k_norm
         self.output_gate = output_gate

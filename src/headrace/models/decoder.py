@@ -26,6 +26,7 @@ class DecoderModel:
     lm_head: Matrix
     vision_tower: VisionTower | None
     draft: MTPLayer | None = None
+    embedding_multiplier: float = 1.0
 
     def __post_init__(self) -> None:
         link_look_ahead(layer.mlp for layer in self.layers)
@@ -34,6 +35,8 @@ class DecoderModel:
         """Returns the hidden states after the final norm, [tokens, hidden]."""
         self.rotary_emb.update(batch)
         residual = self.ops.embed(self.embed_tokens, batch)  # [tokens, hidden]
+        if self.embedding_multiplier != 1:
+            residual = self.ops.scale(residual, self.embedding_multiplier)
         x = self.ops.rms_norm(residual, self.layers[0].input_layernorm)
         # Each layer ends by applying the norm that follows it.
         next_norms = [layer.input_layernorm for layer in self.layers[1:]] + [self.norm]

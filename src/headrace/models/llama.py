@@ -13,7 +13,7 @@ from headrace.models.base import MAX_LAYERS, ModelFamily
 from headrace.models.decoder import DecoderModel
 from headrace.models.multimodal import VisionTower
 from headrace.models.rope import RopeModelConfig
-from headrace.weights.schema import Schema, TensorSpec, weight_specs, with_prefix
+from headrace.weights.schema import Schema, Tensors, TensorSpec, weight_specs, with_prefix
 
 
 class LlamaConfig(RopeModelConfig):
@@ -68,6 +68,21 @@ class Qwen3Config(LlamaConfig):
 
 def schema(config: LlamaConfig, prefix: str = "model") -> Schema:
     """Lists the checkpoint's tensors. `prefix` is the name of the language model among transformers' modules."""
+    return schema_with_mlp(config, with_prefix("mlp", mlp_tensors(config)), prefix)
+
+
+def mlp_tensors(config: LlamaConfig) -> Tensors:
+    return weight_specs(
+        {
+            "gate_proj": (config.intermediate_size, config.hidden_size),
+            "up_proj": (config.intermediate_size, config.hidden_size),
+            "down_proj": (config.hidden_size, config.intermediate_size),
+        }
+    )
+
+
+def schema_with_mlp(config: LlamaConfig, mlp: Tensors, prefix: str = "model") -> Schema:
+    """Lists the tensors of a model that has Llama's attention and norms, and in each layer the tensors of `mlp`."""
     hidden_size = config.hidden_size
     q_size = config.num_attention_heads * config.head_size
     kv_size = config.num_kv_heads * config.head_size
@@ -79,11 +94,9 @@ def schema(config: LlamaConfig, prefix: str = "model") -> Schema:
             "self_attn.v_proj": (kv_size, hidden_size),
             "self_attn.o_proj": (hidden_size, q_size),
             "post_attention_layernorm": (hidden_size,),
-            "mlp.gate_proj": (config.intermediate_size, hidden_size),
-            "mlp.up_proj": (config.intermediate_size, hidden_size),
-            "mlp.down_proj": (hidden_size, config.intermediate_size),
         }
     )
+    layer |= mlp
     if config.has_qk_norm:
         layer["self_attn.q_norm.weight"] = TensorSpec((config.head_size,))
         layer["self_attn.k_norm.weight"] = TensorSpec((config.head_size,))

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from headrace.core.errors import LoadError, describe_validation_error
 from headrace.core.files import read_json
 from headrace.layers.build_context import BuildContext
-from headrace.models import llama
+from headrace.models import granitemoe, llama
 from headrace.models.base import Model, ModelConfig, ModelFamily
 from headrace.models.glm5_next import model as glm5_next
 from headrace.models.idefics3 import model as idefics3
@@ -27,6 +27,7 @@ FAMILIES: dict[str, ModelFamily[Any]] = {
     "qwen3": llama.QWEN3,
     "qwen2": llama.QWEN2,
     "llama": llama.LLAMA,
+    "granitemoe": granitemoe.FAMILY,
     "idefics3": idefics3.FAMILY,
 }
 
