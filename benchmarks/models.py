@@ -4,8 +4,10 @@ import random
 from pathlib import Path
 
 from headrace.weights.folder import ModelFolder
+from headrace.weights.manifest import is_packed
 from headrace.weights.shards import INDEX_FILE
 from standins import TOY
+from standins.full import FULL, generate_packed
 from standins.generate import SIZES, generate
 
 WORK = Path(__file__).resolve().parent.parent / "build" / "benchmarks"
@@ -16,8 +18,10 @@ def model_folder(model: str) -> Path:
     """Returns the folder of a stand-in, a hub model or a local one. Missing weights are generated or downloaded."""
     if model == "toy":
         return TOY
+    folder = WORK / model
+    if model == "full":
+        return folder if is_packed(folder) else generate_packed(FULL, folder)
     if model in SIZES:
-        folder = WORK / model
         return folder if (folder / INDEX_FILE).exists() else generate(SIZES[model], folder)
     found = ModelFolder.find(model)
     found.shards()

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from huggingface_hub import hf_hub_download
 from tokenizers import AddedToken, Tokenizer
 
 from headrace.core.sizes import round_up
@@ -16,6 +17,20 @@ ADDED_TOKENS = [
     f"<{slash}{tag}>" for tag in ("think", "tool_call", "tool_response", "arg_key", "arg_value") for slash in ("", "/")
 ]
 ADDED_TOKENS += ["<|image|>", "<|video|>"]
+
+
+def load_tokenizer(path: Path | None = None) -> Tokenizer:
+    """The default is SmolLM2's tokenizer, from the hub."""
+    return Tokenizer.from_file(str(path or hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")))
+
+
+def pad_vocabulary(tokenizer: Tokenizer, size: int) -> Tokenizer:
+    """Adds made-up words to a BPE tokenizer until it has `size` tokens. They decode, but no text encodes to them."""
+    vocabulary = tokenizer.get_vocab()
+    vocabulary |= {f"Ġword{token}": token for token in range(len(vocabulary), size)}
+    fields = json.loads(tokenizer.to_str())
+    fields["model"]["vocab"] = vocabulary
+    return Tokenizer.from_str(json.dumps(fields))
 
 
 def write_small_files(size: Json, tokenizer: Tokenizer, out: Path) -> Json:

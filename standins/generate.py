@@ -1,27 +1,24 @@
 """Write a checkpoint of GLM-5.3-Flash's or Qwen3.5's architecture with random weights, under the released tensor names.
 
-The weights are drawn so that every mechanism matters to the logits: norms are not 1, the stream mixers are not
-uniform, and the linear-attention gates keep some channels alive for thousands of tokens. Transformers' own
-initialisation makes norms 1 and several terms zero, which hides mistakes.
+The size `full` is written as a packed copy, and the others as safetensors.
 """
 
 import argparse
 import json
-import math
 import re
 from collections import defaultdict
 from pathlib import Path
 
 import torch
-from huggingface_hub import hf_hub_download
 from safetensors.torch import save_file
-from tokenizers import Tokenizer
 
 from headrace.models.registry import Architecture
 from headrace.weights.schema import TensorSpec
 from headrace.weights.shards import INDEX_FILE
 from standins import qwen
-from standins.files import write_small_files
+from standins.distributions import random_tensor
+from standins.files import load_tokenizer, write_small_files
+from standins.full import FULL, generate_packed
 from standins.release import Json
 
 # "mini" and "slice" keep the release's head sizes and top-k budgets.
@@ -86,40 +83,10 @@ SIZES: dict[str, Json] = {
 }
 SIZES |= qwen.SIZES
 
-# A gain of 4 takes about 1% of the MLPs' activations past the clamp at 10.
-GAINS = {"gate_proj": 4.0, "up_proj": 4.0, "down_proj": 0.01, "o_proj": 0.3, "out_proj": 0.3, "lm_head": 3.0}
-# Tensors with these suffixes are drawn from a normal distribution with this standard deviation, or from a range.
-NORMAL_STDS = {
-    "A_log": 0.2,
-    "_base": 0.5,
-    "correction_bias": 0.02,
-    "_ape": 1.0,
-    "embed_tokens.weight": 1.0,
-    ".bias": 0.1,
-}
-UNIFORM_RANGES = {"dt_bias": (-11.0, 2.0), "_scale": (0.3, 1.0)}
-
-
-def random_tensor(name: str, spec: TensorSpec, generator: torch.Generator) -> torch.Tensor:
-    values = torch.empty(spec.shape)
-    uniform_suffix = next(filter(name.endswith, UNIFORM_RANGES), None)
-    normal_suffix = next(filter(name.endswith, NORMAL_STDS), None)
-    if uniform_suffix:
-        values.uniform_(*UNIFORM_RANGES[uniform_suffix], generator=generator)
-    elif normal_suffix:
-        values.normal_(0, NORMAL_STDS[normal_suffix], generator=generator)
-    elif len(spec.shape) == 1:
-        values.normal_(1, 0.1, generator=generator)
-    else:
-        gain = 1.0 if spec.optional_module == "vision tower" else GAINS.get(name.split(".")[-2], 1.0)
-        values.normal_(0, gain / math.prod(spec.shape[1:]) ** 0.5, generator=generator)
-    return values if spec.dtype == "F32" else values.bfloat16()
-
 
 def generate(size: Json, out: Path, seed: int = 0, tokenizer_file: Path | None = None) -> Path:
     """Writes a shard for each layer and one for the rest. The index comes last, so it marks a complete checkpoint."""
-    tokenizer_file = tokenizer_file or Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json"))
-    tokenizer = Tokenizer.from_file(str(tokenizer_file))
+    tokenizer = load_tokenizer(tokenizer_file)
     is_qwen = "qwen" in size
     if is_qwen:
         qwen.write_small_files(size, tokenizer, out)
@@ -150,11 +117,14 @@ def generate(size: Json, out: Path, seed: int = 0, tokenizer_file: Path | None =
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("size", choices=SIZES)
+    parser.add_argument("size", choices=[*SIZES, "full"])
     parser.add_argument("out", type=Path)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    print(generate(SIZES[arguments.size], arguments.out, arguments.seed))
+    if arguments.size == "full":
+        print(generate_packed(FULL, arguments.out, arguments.seed))
+    else:
+        print(generate(SIZES[arguments.size], arguments.out, arguments.seed))
 
 
 if __name__ == "__main__":
