@@ -40,6 +40,19 @@ MODELS = {
         vocab_size=49152,
         max_position_embeddings=8192,
     ),
+    "Granite-3.1-1B-A400M": dict(
+        model_type="granitemoe",
+        num_hidden_layers=1,
+        hidden_size=1024,
+        intermediate_size=512,
+        num_attention_heads=16,
+        num_key_value_heads=8,
+        num_local_experts=32,
+        num_experts_per_tok=8,
+        embedding_multiplier=12.0,
+        vocab_size=49155,
+        max_position_embeddings=131072,
+    ),
 }
 FORMATS: list[dict[str, Any]] = [
     dict(),

@@ -4,7 +4,7 @@ import torch
 from headrace.core.plan import Span
 from headrace.core.state import Format, PerToken, StateLayout
 from headrace.ops.batch import StatePool, StepTables
-from headrace.ops.types import Activation, Norm, StreamGates
+from headrace.ops.types import Activation, Norm, Router, StreamGates
 from tests.ops.support import CPU, matches_reference
 
 # This epsilon is large enough that the result shows if a kernel leaves it out or uses another.
@@ -26,6 +26,25 @@ def test_embed_and_take_rows(backend, dtype):
     batch.tables.set_input_embeddings(1, x[:1])
     assert torch.equal(backend.embed(table, batch), torch.stack([table[3].float(), x[0], table[0].float()]))
     matches_reference(backend, lambda ops: (ops.embed(table, batch, 4), ops.take_rows(x, [8, 2])), tolerance=0)
+
+
+def test_scale(backend):
+    x = torch.randn(70, 96)[:, :80]
+    assert torch.equal(backend.scale(x, 0.22), x * 0.22)
+
+
+def test_a_softmax_router_without_a_shared_expert(backend):
+    logits = 3 * torch.randn(20, 32)
+    router = Router(bias=torch.zeros(32), chosen=8, shared=0, normalized=True, scale=0.5, softmax=True)
+    top_logits, top_experts = logits.topk(8)
+
+    def run(ops):
+        routing = ops.route(logits, router)
+        assert torch.equal(routing.experts.long(), top_experts)
+        torch.testing.assert_close(routing.weights, 0.5 * top_logits.softmax(1))
+        return routing.experts, routing.weights
+
+    matches_reference(backend, run)
 
 
 def test_norms(backend):

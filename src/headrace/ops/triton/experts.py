@@ -34,6 +34,7 @@ class TritonExpertOps(TritonMatrixOps):
             WIDTH=width,
             NORMALIZED=router.normalized,
             SOFTMAX=router.softmax,
+            SHARED_GATE=router.has_shared_gate,
             EXPERTS=num_experts,
             BLOCK_ROWS=block_rows,
             BLOCK_EXPERTS=next_power_of_two(num_experts),
@@ -97,6 +98,7 @@ def route_kernel(
     WIDTH: constexpr,
     NORMALIZED: constexpr,
     SOFTMAX: constexpr,
+    SHARED_GATE: constexpr,
     EXPERTS: constexpr,
     BLOCK_ROWS: constexpr,
     BLOCK_EXPERTS: constexpr,
@@ -120,9 +122,10 @@ def route_kernel(
             choice == index, tl.sum(tl.where(expert == best, scores, 0.0), 1)[:, None], chosen_scores
         )
         choice_scores = tl.where(expert == best, float("-inf"), choice_scores)
-    shared_weight = tl.full([BLOCK_ROWS, 1], 1.0, tl.float32)
     if SOFTMAX:
         chosen_scores = tl.exp(chosen_scores - tl.max(chosen_scores, 1)[:, None])
+    shared_weight = tl.full([BLOCK_ROWS, 1], 1.0, tl.float32)
+    if SHARED_GATE:
         shared_weight = sigmoid(tl.load(logits.data + row * logits.stride + EXPERTS, row < rows, 0.0))
     if NORMALIZED or SOFTMAX:
         chosen_scores /= tl.sum(chosen_scores, 1)[:, None] + 1e-20

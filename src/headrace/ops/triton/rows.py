@@ -1,4 +1,4 @@
-"""Ops that treat each row by itself: the embedding lookup, norms and rotary position embeddings (RoPE)."""
+"""Ops that treat each row by itself: the embedding lookup, scaling, norms and rotary position embeddings (RoPE)."""
 
 import torch
 import triton.language as tl
@@ -22,6 +22,16 @@ class TritonRowOps(KernelLauncher):
     def take_rows(self, x: Tensor, rows: list[int]) -> Tensor:
         indices = self._to_device(torch.tensor(rows, dtype=torch.int32))
         return self._gather(x, indices, input_embeddings=None, rows=len(rows), copies=1)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        rows, width = x.shape
+        out = self._new(rows, width)
+        columns = column_tile(width)
+        block_rows = row_tile(rows, columns)
+        grid = ceil_div(rows, block_rows), ceil_div(width, columns)
+        sizes = dict(WIDTH=width, BLOCK_ROWS=block_rows, BLOCK_COLUMNS=columns)
+        self._launch(scale_kernel, grid, Rows.of(x), float(factor), Rows.of(out), rows, **sizes)
+        return out
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self._normalize(x, norm)
@@ -121,6 +131,17 @@ def gather_rows_kernel(
         x += tl.load(input_embeddings.data + row * input_embeddings.stride + column, mask & (index < 0), 0.0)
     for copy in tl.static_range(COPIES):
         tl.store(out.data + row * out.stride + copy * WIDTH + column, x, mask)
+
+
+@kernel
+def scale_kernel(
+    x: Rows, factor: tensor, out: Rows, rows: tensor, WIDTH: constexpr, BLOCK_ROWS: constexpr, BLOCK_COLUMNS: constexpr
+) -> None:
+    row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    column = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
+    mask = (row < rows) & (column < WIDTH)
+    values = tl.load(x.data + row * x.stride + column, mask, 0.0)
+    tl.store(out.data + row * out.stride + column, values * factor, mask)
 
 
 @kernel
