@@ -101,7 +101,7 @@ def parse(format, text, has_tag_tokens=True, sizes=(), is_complete=True):
     characters = {
         tag: parser.tag_characters.get(tokenizer(has_tag_tokens).token_id(tag), tag) for tag in TOOL_CALL_TAGS
     }
-    text = re.sub("|".join(TOOL_CALL_TAGS), lambda found: characters[found[0]], text)
+    text = re.sub("|".join(map(re.escape, TOOL_CALL_TAGS)), lambda found: characters[found[0]], text)
     for size in sizes:
         parser.feed(text[:size])
         text = text[size:]

@@ -25,7 +25,7 @@ from headrace.text.grammar import candidate_grammars
 from headrace.text.output import Output
 from headrace.text.output_parser import OutputParser
 from headrace.text.structured_output_manager import StructuredOutputManager, StructuredOutputMatcher
-from headrace.text.tools.formats import HERMES, TOOL_CALL_START
+from headrace.text.tools.formats import GRANITE_CALLS_START, HERMES, TOOL_CALL_START
 
 # Receives a job's index and the next piece of its output, on one of the output processor's threads.
 OutputCallback = Callable[[int, Output | EngineError], None]
@@ -176,8 +176,8 @@ class Service(ABC):
         conversation = job.prompt.conversation
         if conversation is None or conversation.tool_choice != "none":
             return ()
-        token = self.tokenizer.token_id(TOOL_CALL_START)
-        return () if token is None else (token,)
+        tokens = map(self.tokenizer.token_id, (TOOL_CALL_START, GRANITE_CALLS_START))
+        return tuple(token for token in tokens if token is not None)
 
     def _build_request(self, job: GenerationJob, call: _SharedJobState, outputs: RequestParser) -> Request:
         prompt = job.prompt

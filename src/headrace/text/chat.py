@@ -15,6 +15,8 @@ from headrace.text.template import EFFORTS, ChatTemplate
 from headrace.text.tokenizer import Tokenizer
 from headrace.text.tools.arguments import parse_arguments
 from headrace.text.tools.fallback import describe_tools_in_messages
+from headrace.text.tools.formats import GRANITE
+from headrace.text.tools.granite import rename_tool_role, write_calls_as_text
 
 # These are arguments of transformers' renderer itself, which a request's `chat_template_kwargs` must not set.
 _RESERVED_KWARGS = {
@@ -48,7 +50,11 @@ def render_chat(conversation: Conversation, template: ChatTemplate, tokenizer: T
     kwargs = writer.escape(_template_kwargs(conversation, template))
     history = place_injected_messages(conversation.messages, template, kwargs)
     continued = history.pop() if conversation.continue_final_message else None
-    messages = [writer.write(message) for message in history]
+    if template.tool_call_format is GRANITE:
+        messages = [writer.write(write_calls_as_text(message)) for message in history]
+        messages = rename_tool_role(messages, template.source)
+    else:
+        messages = [writer.write(message) for message in history]
     if template.sorts_tool_results:
         messages = sort_tool_results(messages)
     if conversation.tools:

@@ -16,7 +16,7 @@ from headrace.text.gbnf import gbnf_to_lark
 from headrace.text.json_schema import rewrite_schema
 from headrace.text.tokenizer import Tokenizer
 from headrace.text.tools.arguments import argument_types, quoted
-from headrace.text.tools.formats import TOOL_CALL_TAGS, TaggedFormat, ToolCallFormat, tag_token_ids
+from headrace.text.tools.formats import TOOL_CALL_TAGS, JsonListFormat, TaggedFormat, ToolCallFormat, tag_token_ids
 
 MAX_GRAMMAR_CHARACTERS = 16 * MAX_SCHEMA_CHARACTERS
 
@@ -98,9 +98,10 @@ class _GrammarBuilder:
             opening = self._literal(format.before_name + tool.name + format.after_name)
             alternatives.append(f"{opening} {arguments}")
         call = self._rule(f"({' | '.join(alternatives)}) {self._literal(format.end)}")
-        if allow_parallel:
-            return f"{call} ({self._literal(format.between_calls)} {call})*"
-        return call
+        calls = f"{call} ({self._literal(format.between_calls)} {call})*" if allow_parallel else call
+        if isinstance(format, JsonListFormat):
+            return f"{self._literal(format.before_calls)} {calls} {self._literal(format.after_calls)}"
+        return calls
 
     def _tagged_arguments(self, format: TaggedFormat, tool: Tool, parameters: Json) -> str:
         """Matches a tool's arguments in the order of its schema. `parameters` is that schema, rewritten."""
@@ -146,7 +147,7 @@ class _GrammarBuilder:
     def _literal(self, text: str) -> str:
         """Matches fixed text of a tool call format. A tag that has a token of its own matches only that token."""
         terms = []
-        for piece in re.split(f"({'|'.join(TOOL_CALL_TAGS)})", text):
+        for piece in re.split(f"({'|'.join(map(re.escape, TOOL_CALL_TAGS))})", text):
             if piece in self._tag_token_ids:
                 terms.append(f"<[{self._tag_token_ids[piece]}]>")
             elif piece:

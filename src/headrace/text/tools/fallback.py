@@ -6,7 +6,7 @@ from itertools import groupby
 
 from headrace.text.conversation import Content, Conversation, Message, ToolCall, check_template_value
 from headrace.text.tools.arguments import parse_arguments
-from headrace.text.tools.formats import HERMES
+from headrace.text.tools.formats import HERMES, JsonFormat
 
 
 def describe_tools_in_messages(conversation: Conversation) -> Conversation:
@@ -18,11 +18,11 @@ def describe_tools_in_messages(conversation: Conversation) -> Conversation:
             continue
         for message in group:
             content = [part for part in message.content if part]
-            content += [_format_call(call) for call in message.tool_calls]
+            content += [format_call(call, HERMES) for call in message.tool_calls]
             messages.append(replace(message, content=content, tool_calls=()))
     if conversation.tools:
         definitions = "\n".join(json.dumps(tool.definition(), ensure_ascii=False) for tool in conversation.tools)
-        example = _format_call(ToolCall(id="", name="NAME", arguments='{"KEY": "VALUE"}'))
+        example = format_call(ToolCall(id="", name="NAME", arguments='{"KEY": "VALUE"}'), HERMES)
         instructions = f"You can call these tools:\n{definitions}\n\nTo call one, write:\n{example}"
         system_content: Content = ()
         if messages[0].role == "system":
@@ -31,11 +31,11 @@ def describe_tools_in_messages(conversation: Conversation) -> Conversation:
     return replace(conversation, messages=messages, tools=(), tool_choice="auto", forced_tool=None)
 
 
-def _format_call(call: ToolCall) -> str:
+def format_call(call: ToolCall, format: JsonFormat) -> str:
     values = parse_arguments(call.arguments)
     check_template_value(values, "a tool call's arguments")
     arguments = json.dumps(values, ensure_ascii=False)
-    return f"{HERMES.before_name}{call.name}{HERMES.after_name}{arguments}{HERMES.end}"
+    return f"{format.before_name}{call.name}{format.after_name}{arguments}{format.end}"
 
 
 def _format_result(message: Message) -> Content:

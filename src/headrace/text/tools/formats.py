@@ -1,12 +1,21 @@
-"""The formats in which models write a tool call. Each starts with <tool_call> and ends with </tool_call>."""
+"""The formats in which models write a tool call. Each starts with <tool_call>, and most end with </tool_call>."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 TOOL_CALL_START = "<tool_call>"
 TOOL_CALL_END = "</tool_call>"
+GRANITE_CALLS_START = "<|tool_call|>"
 # A vocabulary may have a token of its own for each of these tags.
-TOOL_CALL_TAGS = (TOOL_CALL_START, TOOL_CALL_END, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
+TOOL_CALL_TAGS = (
+    TOOL_CALL_START,
+    TOOL_CALL_END,
+    "<arg_key>",
+    "</arg_key>",
+    "<arg_value>",
+    "</arg_value>",
+    GRANITE_CALLS_START,
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,20 @@ class JsonFormat:
     between_calls: str = "\n"
 
 
+@dataclass(frozen=True)
+class JsonListFormat(JsonFormat):
+    """Granite 3's format, in which one tag is followed by a JSON list of such objects.
+
+    Its templates ask for the tag <|tool_call|>, but Granite 3.1 writes <tool_call>. The parser takes either.
+    """
+
+    before_calls: str = f"{TOOL_CALL_START}["
+    before_name: str = '{"name": "'
+    end: str = "}"
+    between_calls: str = ", "
+    after_calls: str = "]"
+
+
 ToolCallFormat = TaggedFormat | JsonFormat
 
 GLM = TaggedFormat(
@@ -55,10 +78,13 @@ QWEN = TaggedFormat(
     between_calls="\n",
 )
 HERMES = JsonFormat()
+GRANITE = JsonListFormat()
 
 
 def detect_tool_call_format(template_source: str) -> ToolCallFormat | None:
     """Returns the format that a chat template writes, or None if it does not support tools."""
+    if GRANITE_CALLS_START in template_source and "<|start_of_role|>" in template_source:
+        return GRANITE
     if TOOL_CALL_START not in template_source or "tools" not in template_source:
         return None
     if "<arg_key>" in template_source:

@@ -10,8 +10,16 @@ import regex
 from headrace.text.conversation import TOOL_NAME, Tool
 from headrace.text.tokenizer import Tokenizer
 from headrace.text.tools.arguments import argument_types, may_be_non_string, parse_arguments, quoted, value_to_json
-from headrace.text.tools.formats import TOOL_CALL_END, TOOL_CALL_START, TaggedFormat, ToolCallFormat, tag_token_ids
-from headrace.text.tools.reader import END, FIRST_TAG_CODE, IncrementalReader, Parsing
+from headrace.text.tools.formats import (
+    GRANITE_CALLS_START,
+    TOOL_CALL_END,
+    TOOL_CALL_START,
+    JsonListFormat,
+    TaggedFormat,
+    ToolCallFormat,
+    tag_token_ids,
+)
+from headrace.text.tools.reader import END, FIRST_TAG_CODE, IncrementalReader, Match, Parsing
 
 SPACE = r"\s{0,16}"  # It is bounded, so that a long run of white space is not held back and searched again and again.
 MAX_UNDECIDED_CHARACTERS = 64  # A value that may still be other than a string at this length is not streamed.
@@ -94,9 +102,14 @@ class ToolCallParser:
 
     def _parse(self) -> Parsing[None]:
         reader = self._reader
-        call_or_end = f"{SPACE}{self._pattern(TOOL_CALL_START)}|{END}"
+        is_list = isinstance(self._format, JsonListFormat)
+        opening = self._pattern(TOOL_CALL_START)
+        if is_list:
+            opening = rf"(?:{opening}|{self._pattern(GRANITE_CALLS_START)}){SPACE}\["
+        comma: Match | None = None  # In a list of calls, the comma that begins the next one.
         while True:
-            match = yield from reader.read_until(call_or_end, self._emit_text)
+            match = comma or (yield from reader.read_until(f"{SPACE}{opening}|{END}", self._emit_text))
+            comma = None
             if match[0].endswith(END):
                 return
             reader.recorded = [match[0]]
@@ -113,6 +126,9 @@ class ToolCallParser:
             if not self._allow_parallel:
                 self.is_done = True
                 return
+            if is_list:
+                comma = yield from reader.try_read(f"{SPACE},")
+                yield from reader.try_read(rf"{SPACE}\]")
             yield from reader.try_read(f"{SPACE}(?={END})")  # The white space after the last call is dropped.
             self._in_call = False
 
@@ -161,7 +177,7 @@ class ToolCallParser:
         return f"{optional_tags}(?={END})"
 
     def _parse_json_call(self) -> Parsing[None]:
-        """Parses what follows <tool_call> in Hermes's format."""
+        """Parses what follows <tool_call> in Hermes's format, or one item of the list in Granite's."""
         reader = self._reader
         emit = self._listener.on_arguments
         match = yield from reader.try_read(_JSON_CALL_START)
@@ -170,6 +186,8 @@ class ToolCallParser:
                 return
             self._start_call(match["name"])
             yield from self._read_json_object(lambda text: emit(self._restore_tags(text)))
+            if isinstance(self._format, JsonListFormat):
+                yield from self._read_json_object(lambda text: None, depth=1)
         else:
             # An object with its fields in another order cannot be streamed, so it is read whole.
             is_object = yield from reader.try_read(rf"{SPACE}(?=\{{)")
@@ -184,15 +202,19 @@ class ToolCallParser:
             self._start_call(name)
             arguments = fields.get("arguments") or fields.get("parameters") or {}
             emit(arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False))
+        if isinstance(self._format, JsonListFormat):
+            return
         # Without its closing tag, a call ends where the next one opens.
         call_end = f"{self._pattern(TOOL_CALL_END)}|(?={self._pattern(TOOL_CALL_START)}|{END})"
         yield from reader.read_until(call_end, lambda text: None)
 
-    def _read_json_object(self, on_text: Callable[[str], object]) -> Parsing[None]:
-        """Reads up to the brace that closes the first one. Outside a string, </tool_call> also ends the object."""
+    def _read_json_object(self, on_text: Callable[[str], object], depth: int = 0) -> Parsing[None]:
+        """Reads up to the end of an object, of which `depth` opening braces have been read.
+
+        Outside a string, </tool_call> also ends the object.
+        """
         outside_string = rf'[{{}}"]|(?={self._pattern(TOOL_CALL_END)}|{END})'
         inside_string = rf'\\[^{END}]|"|(?={END})'
-        depth = 0
         in_string = False
         while True:
             match = yield from self._reader.read_until(inside_string if in_string else outside_string, on_text)
