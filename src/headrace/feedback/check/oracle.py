@@ -22,6 +22,7 @@ from headrace.feedback.check.checked_model import CheckedModel, SkippedError
 from headrace.feedback.check.precision import FLOAT32_MODULE_TOLERANCE, ROUNDOFF, row_errors
 from headrace.feedback.check.top_k import TOP_K_OPS, tie_margins
 from headrace.feedback.report import Finding, Place, Report
+from headrace.models.granitemoe import GraniteMoeConfig
 from headrace.ops.batch import single_span_batch
 
 # Two top-k scores this close count as a tie. A score is a sum of thousands of float32 products, and the two programs
@@ -186,10 +187,12 @@ def _run_transformers(checked: CheckedModel) -> dict[str, Tensor]:
         with warnings.catch_warnings(action="ignore"):
             model = auto_class.from_pretrained(checked.loader.folder.path, dtype=torch.float32)
             for name, module in model.named_modules():
-                if name.endswith(("norm", "self_attn", "linear_attn", "mlp")) and ".indexer" not in name:
+                if name.endswith(("norm", "self_attn", "linear_attn", "mlp", "moe")) and ".indexer" not in name:
                     module.register_forward_hook(partial(save_output, name))
             output = model(torch.tensor([checked.tokens]), logits_to_keep=NUM_LOGIT_ROWS, use_cache=False)
     except Exception as error:  # For example, it reads some checkpoint formats only on a GPU.
         first_line = str(error).partition("\n")[0]
         raise SkippedError(f"transformers cannot run it: {first_line}") from error
+    if isinstance(architecture.config, GraniteMoeConfig):
+        outputs["model.norm"] /= architecture.config.logits_scaling  # Headrace folds this into the final norm.
     return outputs | {"lm_head": output.logits[0]}
