@@ -33,7 +33,7 @@ class DecodingBatch:
         self._loaded = loaded
         self._rng = random.Random(0)
         cache = KVCacheManager(
-            loaded.whole_layout, loaded.num_blocks, loaded.runner.blocks, enable_prefix_caching=False
+            loaded.whole_layout, loaded.placement.num_blocks, loaded.runner.blocks, enable_prefix_caching=False
         )
         self._scheduler = Scheduler(cache, SchedulerConfig())
         for seed in range(count):

@@ -183,6 +183,8 @@ class Dispatcher:
         self.metrics.scheduled(())  # With no requests to time, this only brings the preemption counter up to date.
         for num_drafts, num_accepted in report.draft_results:
             self.metrics.verified(num_drafts, num_accepted)
+        if report.expert_stats.queries:
+            self.metrics.streamed_experts(report.expert_stats)
         for change in report.changes:
             worker.prefix_index.apply(change)
         for event in report.events:

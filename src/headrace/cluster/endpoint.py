@@ -111,6 +111,7 @@ class WorkerEndpoint:
         self._unreported_events: dict[Link, list[Event]] = {}  # For each front end.
         self._reported_stats: SchedulerStats | None = None
         self._reported_preemptions = 0
+        self._reported_expert_stats = engine.expert_stats
 
     @property
     def has_transfers(self) -> bool:
@@ -316,7 +317,8 @@ class WorkerEndpoint:
         cache_events = self._cache.take_events()
         draft_results = self.engine.take_draft_results()
         preemptions = scheduler.preemptions - self._reported_preemptions
-        has_news = cache_events or draft_results or preemptions or stats != self._reported_stats
+        expert_stats = self.engine.expert_stats - self._reported_expert_stats
+        has_news = cache_events or draft_results or preemptions or expert_stats.queries or stats != self._reported_stats
         queue = scheduler.queue()
         for link, events in self._unreported_events.items():
             if events or has_news:
@@ -328,8 +330,10 @@ class WorkerEndpoint:
                     preemptions=preemptions,
                     draft_results=draft_results,
                     queue=queue,
+                    expert_stats=expert_stats,
                 )
                 link.send(report)
                 self._unreported_events[link] = []
         self._reported_stats = stats
         self._reported_preemptions = scheduler.preemptions
+        self._reported_expert_stats = self.engine.expert_stats

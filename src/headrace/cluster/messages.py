@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 
 from headrace.cache.prefix_cache import KVCacheEvent
-from headrace.core.load import CallQueue, SchedulerStats
+from headrace.core.load import CallQueue, ExpertCacheStats, SchedulerStats
 from headrace.core.request import EngineOutput, GrammarSpec, KVTransferParams
 from headrace.core.state import BlockKind
 
@@ -158,6 +158,7 @@ class WorkerReport(_WireMessage, frozen=True):
     preemptions: int = 0
     draft_results: list[tuple[int, int]] = []  # For each verification, the draft tokens proposed and accepted.
     queue: CallQueue = CallQueue()
+    expert_stats: ExpertCacheStats = ExpertCacheStats()
 
 
 class EncodeDone(_WireMessage, frozen=True):

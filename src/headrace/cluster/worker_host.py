@@ -13,7 +13,7 @@ from headrace.cluster.channel import Channel, ChannelServer
 from headrace.cluster.endpoint import EndpointConfig, WorkerEndpoint
 from headrace.cluster.kv_transfer import RemoteKVConnector
 from headrace.cluster.membership import WorkerInfo
-from headrace.cluster.messages import Address, Connect, Link, Message, Payload, SharedSampling
+from headrace.cluster.messages import AbortRequest, Address, Connect, Link, Message, Payload, SharedSampling
 from headrace.cluster.remote_encoder import EncoderEndpoint, RemoteEncoder
 from headrace.comm.mesh import Mesh
 from headrace.core.errors import EngineError
@@ -26,7 +26,8 @@ from headrace.engine.thread import EngineThread
 from headrace.service.loading import Loader
 from headrace.service.local import LocalService
 from headrace.service.memory_budget import MemoryBudget, MemoryContext
-from headrace.service.starting import LoadedModel, size_encoder_cache
+from headrace.service.placement import size_encoder_cache
+from headrace.service.starting import LoadedModel
 from headrace.text.structured_output_manager import StructuredOutputMatcher
 from headrace.weights.folder import ModelFolder
 from headrace.weights.stores import CountingStore
@@ -145,11 +146,11 @@ class ModelHost(WorkerHost):
         page_bytes_per_token = [layout.page_bytes / PAGE_TOKENS for layout in loaded.rank_layouts]
         info = WorkerInfo(
             model_identity=service.loader.identity(StateLayout([])),
-            max_image_tokens=loaded.max_image_tokens if loaded.multimodal_processor else None,
+            max_image_tokens=loaded.placement.image_tokens if loaded.multimodal_processor else None,
             state_identity=service.loader.identity(whole),
-            max_model_len=loaded.max_model_len,
+            max_model_len=loaded.placement.max_model_len,
             has_recurrent_state=whole.snapshot_blocks > 0,
-            num_blocks=loaded.num_blocks,
+            num_blocks=loaded.placement.num_blocks,
             rank_sizes=tuple(zip(loaded.weight_bytes, page_bytes_per_token, strict=True)),
         )
         chunk_bytes = {str(kind): whole.serialized_bytes(kind) for kind in whole.stored}
@@ -172,6 +173,10 @@ class ModelHost(WorkerHost):
         if isinstance(message, SharedSampling) and message.rules and message.rules.grammar:
             # The grammar is compiled here, on the link's thread, so that no decoding request waits for it.
             self.service.structured_output_manager.compile(message.rules.grammar)
+        if isinstance(message, AbortRequest) and isinstance(self.endpoint, WorkerEndpoint):
+            stage = self.endpoint.stages.get(message.stage_id)
+            if stage and stage.sequence:
+                self.service.engine.interrupt(stage.sequence.request)
         super().on_message(link, message, payload)
 
     def close(self) -> None:

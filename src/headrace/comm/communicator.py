@@ -25,7 +25,8 @@ MAILBOX_BYTES = MAILBOX_HEADER_BYTES + 2 * COLLECTIVE_BUFFER_BYTES
 # The byte offsets of the shared region's sections. It starts with a 64-bit flag that is set once the group has failed.
 _CAUSE_OFFSET = 8
 _HEARTBEATS_OFFSET = 4096
-_MAILBOXES_OFFSET = 8192
+_CANCEL_FLAGS_OFFSET = 8192
+_MAILBOXES_OFFSET = 16384
 
 GLOO_POLL_SECONDS = 1e-4
 GLOO_CONNECT_TIMEOUT = timedelta(seconds=30)
@@ -33,6 +34,8 @@ GLOO_CONNECT_TIMEOUT = timedelta(seconds=30)
 
 class SharedRegion:
     """The memory that every rank maps. It holds the failure flag and its cause, the heartbeats, and the mailboxes.
+
+    It also has the flags of the running step's cancelled spans, which worker/dropped_spans.py describes.
 
     It has no name in the file system, so it is freed with the last process that maps it, however that process ends.
     """
@@ -42,6 +45,7 @@ class SharedRegion:
         self._memory = mmap.mmap(fd, 0)
         self.failed = torch.frombuffer(self._memory, dtype=torch.int64, count=1)  # Native collectives poll this flag.
         self.heartbeats = np.frombuffer(self._memory, np.int64, count=num_ranks, offset=_HEARTBEATS_OFFSET)
+        self.cancel_flags = np.frombuffer(self._memory, np.uint8)[_CANCEL_FLAGS_OFFSET:_MAILBOXES_OFFSET]
         self.mailboxes = torch.frombuffer(self._memory, dtype=torch.uint8, offset=_MAILBOXES_OFFSET)
 
     @staticmethod

@@ -32,6 +32,22 @@ class CallQueue:
     backlog: int = 0  # The prompt tokens that they have yet to compute.
 
 
+@dataclass(frozen=True, slots=True)
+class ExpertCacheStats:
+    """What an expert cache has done since its start, or in some interval."""
+
+    queries: int = 0  # Each expert that a layer needs in a step counts once.
+    hits: int = 0  # The queries for which nothing was read, not even ahead of time.
+    read_bytes: int = 0
+    wait_seconds: float = 0.0  # The time for which steps had nothing to compute until a read ended.
+
+    def __add__(self, other: "ExpertCacheStats") -> "ExpertCacheStats":
+        return ExpertCacheStats(*(getattr(self, name) + getattr(other, name) for name in self.__slots__))
+
+    def __sub__(self, other: "ExpertCacheStats") -> "ExpertCacheStats":
+        return ExpertCacheStats(*(getattr(self, name) - getattr(other, name) for name in self.__slots__))
+
+
 class StatsSource(Protocol):
     """What the metrics read from: one engine's scheduler, or a front end's dispatcher."""
 

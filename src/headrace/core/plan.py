@@ -157,6 +157,7 @@ class SpanResult:
     tokens: list[int] = field(default_factory=list)  # One sampled token for each of the span's `draws`.
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # One for each of those, if it asked for them.
     scored: list[TokenLogprobs] = field(default_factory=list)  # The prompt log-probabilities that it asked for.
+    error: str | None = None  # If set, the span dropped out of the step. Its state and the other fields are garbage.
 
 
 StepResult = list[SpanResult]

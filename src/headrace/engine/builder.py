@@ -1,10 +1,11 @@
 """The one place where an engine is assembled. Serving, the instruments, the planner and the tests all come here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from headrace.cache.disk import DiskCache
 from headrace.cache.kv_cache_manager import KVCacheManager
 from headrace.core.hooks import Hooks
+from headrace.core.load import ExpertCacheStats
 from headrace.core.multimodal import ImageEncoder
 from headrace.core.plan import Executor
 from headrace.core.state import StateLayout
@@ -30,6 +31,7 @@ def build_engine(
     speculator: Speculator | None = None,
     encoder: ImageEncoder | None = None,
     hooks: Hooks | None = None,
+    read_expert_stats: Callable[[], ExpertCacheStats] | None = None,
 ) -> Engine:
     """`name` labels the metrics. `layout` and `num_blocks` describe the block pool of the executor's runner."""
     hooks = hooks or Hooks()
@@ -40,4 +42,4 @@ def build_engine(
         # The first connector wins a tie, and a read from this machine's disk costs another worker nothing.
         connectors = [DiskConnector(disk_cache, cache, hooks), *connectors]
     scheduler = Scheduler(cache, config, connectors, encoded_images=() if encoder is None else encoder)
-    return Engine(scheduler, executor, Metrics(name, scheduler), speculator, encoder, hooks)
+    return Engine(scheduler, executor, Metrics(name, scheduler), speculator, encoder, hooks, read_expert_stats)

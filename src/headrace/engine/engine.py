@@ -3,12 +3,14 @@
 import logging
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from headrace.core.errors import RankError
 from headrace.core.hooks import Hooks
+from headrace.core.load import ExpertCacheStats
 from headrace.core.multimodal import EncodingError, ImageEncoder
 from headrace.core.plan import Executor, Span, SpanResult, StepPlan, StepResult
 from headrace.core.request import EngineOutput, FinishReason, Request
@@ -24,6 +26,9 @@ AVERAGED_STEPS = 8
 # Between two steps, the KV connectors may copy for this share of the last step's time.
 CONNECTOR_TIME_SHARE = 0.25
 IDLE_CONNECTOR_SECONDS = 0.02  # They get this long at a time when there is nothing to run.
+# An aborted request's span of at least this many tokens leaves a running step. A shorter one finishes, which is quick,
+# and keeps the request's state for the prefix cache.
+MIN_INTERRUPTED_TOKENS = 32
 
 
 @dataclass
@@ -31,6 +36,7 @@ class _RequestState:
     sequence: Sequence
     times: RequestTimes
     is_aborted: bool = False  # Set for a request in flight, which ends when its batch comes back.
+    is_abort_coming: bool = False  # Another thread sets this, and the engine's thread sees it in the middle of a step.
 
 
 class _SubmittedBatch(NamedTuple):
@@ -38,6 +44,7 @@ class _SubmittedBatch(NamedTuple):
     proposal: Proposal | None
     future: Future[StepResult]
     submitted_at: float
+    wait_seconds_before: float  # The expert cache's total wait for the disk when the batch was submitted.
 
 
 class Engine:
@@ -51,7 +58,9 @@ class Engine:
         speculator: Speculator | None,
         encoder: ImageEncoder | None,
         hooks: Hooks,
+        read_expert_stats: Callable[[], ExpertCacheStats] | None = None,
     ) -> None:
+        """`read_expert_stats` is given if the model's experts are streamed from disk."""
         self.scheduler = scheduler
         self.executor = executor
         self.metrics = metrics
@@ -59,6 +68,11 @@ class Engine:
         self.encoder = encoder
         self.hooks = hooks
         self.token_seconds = 0.0  # A running average of the time that one prefill token takes.
+        self.expert_stats = ExpertCacheStats()
+        self.last_progress_at = 0.0  # The last time at which a running step was seen to advance.
+        self._read_expert_stats = read_expert_stats
+        self._is_stop_coming = False
+        self._submitting: ScheduledBatch = []
         self._requests: dict[Request, _RequestState] = {}
         self._in_flight: deque[_SubmittedBatch] = deque()
         self._last_step_seconds = 0.0
@@ -86,6 +100,29 @@ class Engine:
                 state.is_aborted = True
             else:
                 self._emit(request, EngineOutput(finish_reason="abort"))
+
+    def interrupt(self, request: Request | None = None) -> None:
+        """Tells a running step that `abort_request` is about to be called, or without a request, `stop`.
+
+        This is the one method that any thread may call. Only a step that streams experts, which can take minutes, asks.
+        """
+        if request is None:
+            self._is_stop_coming = True
+        elif state := self._requests.get(request):
+            state.is_abort_coming = True
+
+    def poll_cancelled(self, plan: StepPlan) -> list[int]:
+        """The model runner calls this as a step advances. Returns the indices of the spans that it should drop."""
+        self.last_progress_at = time.monotonic()
+        self._record_expert_stats()
+        if plan.drafting:
+            return []
+        return [
+            index
+            for index, (sequence, span) in enumerate(self._submitting)
+            if len(span.tokens) >= MIN_INTERRUPTED_TOKENS
+            and (self._is_stop_coming or self._requests[sequence.request].is_abort_coming)
+        ]
 
     def stop(self, error: str, keep_in_cache: bool) -> None:
         """Fails every request. `keep_in_cache` is False if the engine stops because something has broken."""
@@ -141,8 +178,11 @@ class Engine:
         if not batch:
             return False
         submitted_at = time.perf_counter()
+        wait_seconds_before = self.expert_stats.wait_seconds
+        self._submitting = batch
         future = self.executor.submit(StepPlan(tuple(span for _, span in batch)))
-        self._in_flight.append(_SubmittedBatch(batch, proposal, future, submitted_at))
+        self._submitting = []
+        self._in_flight.append(_SubmittedBatch(batch, proposal, future, submitted_at, wait_seconds_before))
         return True
 
     def _propose_drafts(self) -> Proposal | None:
@@ -177,8 +217,10 @@ class Engine:
         seconds = now - max(submitted.submitted_at, self._last_finished_at)
         self._last_finished_at = now
         self._record_step_time(batch, seconds)
-        if self.speculator and submitted.proposal:
-            self.speculator.observe(submitted.proposal, batch, results, seconds)
+        self._record_expert_stats()
+        if self.speculator and submitted.proposal and not any(result.error for result in results):
+            disk_seconds = min(seconds, self.expert_stats.wait_seconds - submitted.wait_seconds_before)
+            self.speculator.observe(submitted.proposal, batch, results, seconds, disk_seconds)
         for (sequence, span), result in zip(batch, results, strict=True):
             self._process_result(sequence, span, result)
 
@@ -191,8 +233,20 @@ class Engine:
             if num_tokens >= len(batch) + MIN_TIMED_PREFILL_TOKENS:
                 self.token_seconds += (seconds / num_tokens - self.token_seconds) / AVERAGED_STEPS
 
+    def _record_expert_stats(self) -> None:
+        if self._read_expert_stats:
+            stats = self._read_expert_stats()
+            self.metrics.streamed_experts(stats - self.expert_stats)
+            self.expert_stats = stats
+
     def _process_result(self, sequence: Sequence, span: Span, result: SpanResult) -> None:
         request = sequence.request
+        if result.error:
+            if self._requests[request].is_abort_coming:
+                self._emit(request, EngineOutput(finish_reason="abort"), keep_in_cache=False)
+            else:
+                self._emit(request, EngineOutput(finish_reason="error", error=result.error))
+            return
         self.scheduler.update_from_output(sequence, span)
         if self._requests[request].is_aborted:
             self._emit(request, EngineOutput(finish_reason="abort"))
@@ -226,13 +280,15 @@ class Engine:
                     self._emit(sequence.request, failure, keep_in_cache=True)
             return True
 
-    def _emit(self, request: Request, output: EngineOutput, keep_in_cache: bool = False) -> None:
-        """Hands an output to the request's callback. A request that fails keeps its state only with `keep_in_cache`."""
+    def _emit(self, request: Request, output: EngineOutput, keep_in_cache: bool | None = None) -> None:
+        """Hands an output to the request's callback. By default, a request keeps its state unless it fails."""
+        if keep_in_cache is None:
+            keep_in_cache = not output.error
         if output.token is not None:
             self.metrics.token(request, output, self._requests[request].times)
         # Blocks are freed before the last output goes out, so whoever hears of the end also sees them free.
         if output.finish_reason:
-            self._finish_request(request, output.finish_reason, keep_in_cache or not output.error)
+            self._finish_request(request, output.finish_reason, keep_in_cache)
         reason: FinishReason | None = None
         try:
             if request.on_output(output):

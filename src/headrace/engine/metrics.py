@@ -8,7 +8,7 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from headrace.core.load import StatsSource
+from headrace.core.load import ExpertCacheStats, StatsSource
 from headrace.core.request import EngineOutput, FinishReason, Request
 from headrace.core.state import PAGE_TOKENS
 
@@ -71,6 +71,10 @@ class Metrics:
         self._token_bytes = Gauge(
             "headrace:cache_bytes_per_token", "KV cache bytes for each token", labels, registry=self.registry
         )
+        self._expert_bytes = self.counter("headrace:expert_read_bytes", "Bytes of experts read from disk")
+        self._expert_queries = self.counter("headrace:expert_cache_queries", "Experts looked for in the expert cache")
+        self._expert_hits = self.counter("headrace:expert_cache_hits", "Experts found there, and not just prefetched")
+        self._expert_wait = self.counter("headrace:expert_wait_seconds", "Time that steps waited for experts' reads")
         self._preemptions_seen = 0
 
     def describe_rank(self, rank: int, weight_bytes: int, cache_bytes_per_token: float) -> None:
@@ -107,6 +111,12 @@ class Metrics:
         self._accepted.inc(accepted)
         for position in range(accepted):
             self._accepted_at.labels(self.model_name, position).inc()
+
+    def streamed_experts(self, since_last_call: ExpertCacheStats) -> None:
+        self._expert_bytes.inc(since_last_call.read_bytes)
+        self._expert_queries.inc(since_last_call.queries)
+        self._expert_hits.inc(since_last_call.hits)
+        self._expert_wait.inc(since_last_call.wait_seconds)
 
     def ended(self, reason: FinishReason, timing: RequestTimes, prompt_tokens: int, tokens: int) -> None:
         self._ended.labels(self.model_name, reason).inc()

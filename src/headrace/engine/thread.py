@@ -15,7 +15,8 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.1  # The pause after a step that had nothing to do. Any submitted task ends it early.
 IDLE_POLL_SECONDS = 1.0  # Without requests, the callbacks still run this often, so that their timeouts expire.
-# A step counts as stuck once it has taken STUCK_SECONDS, and also STUCK_FACTOR times as long as any step before it.
+# A step counts as stuck once it has shown no progress for STUCK_SECONDS, and also for STUCK_FACTOR times as long as any
+# step before it. Only a step that streams experts shows progress before its end.
 STUCK_SECONDS = 120.0
 STUCK_FACTOR = 4
 
@@ -39,7 +40,8 @@ class Steppable(Protocol):
 class EngineThread:
     """Runs submitted tasks between steps. Every request that it accepts gets a last output, whatever happens."""
 
-    def __init__(self, engine: Steppable) -> None:
+    def __init__(self, engine: Steppable, last_progress_at: Callable[[], float] = lambda: 0.0) -> None:
+        self._last_progress_at = last_progress_at
         self.alive = True
         self.failure: RankError | None = None
         self._engine = engine
@@ -56,7 +58,7 @@ class EngineThread:
         started_at = self._step_started_at
         if started_at is None:
             return False
-        return time.monotonic() - started_at > max(STUCK_SECONDS, STUCK_FACTOR * self._longest_step)
+        return self._seconds_without_progress(started_at) > max(STUCK_SECONDS, STUCK_FACTOR * self._longest_step)
 
     def submit(self, task: Task) -> None:
         """Queues a task for the engine's thread. If the task raises an exception, the engine stops."""
@@ -150,9 +152,12 @@ class EngineThread:
         self._step_started_at = started_at
         has_worked = self._engine.step()
         self._step_started_at = None
-        self._longest_step = max(self._longest_step, time.monotonic() - started_at)
+        self._longest_step = max(self._longest_step, self._seconds_without_progress(started_at))
         self._run_callbacks()
         return has_worked
+
+    def _seconds_without_progress(self, step_started_at: float) -> float:
+        return time.monotonic() - max(step_started_at, self._last_progress_at())
 
     def _run_callbacks(self) -> None:
         for callback in self._after_work:

@@ -39,6 +39,11 @@ def open_backend(options: Options, rank: int = 0) -> Ops:
     return Ops(device)
 
 
+def can_stream_experts(ops: Ops) -> bool:
+    """Returns whether the back end's `experts` op takes weights that stay on disk."""
+    return ops.device.type == "cpu" and type(ops) in (NativeOps, Ops)
+
+
 def _load_triton(interpreted: bool) -> None:
     """Imports Triton in the right mode. It decides at import whether to compile kernels or to interpret them."""
     if "triton" not in sys.modules and interpreted:

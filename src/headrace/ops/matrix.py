@@ -1,5 +1,6 @@
 """Packed weight matrices. native/kernels/arguments.h explains why they are laid out in strips."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -119,3 +120,22 @@ def matrices_of_record(record: Tensor, gate_up: MatrixShape, down: MatrixShape) 
     own_down = replace(down, groups=1)
     down_bytes = record[own_gate_up.bytes : own_gate_up.bytes + own_down.bytes]
     return Matrix.from_buffer(record[: own_gate_up.bytes], own_gate_up), Matrix.from_buffer(down_bytes, own_down)
+
+
+def load_experts(gate_up: Matrix, down: Matrix, experts: Sequence[int]) -> tuple[Matrix, Matrix]:
+    """Reads some experts of two streamed matrices, and returns them as the groups of two packed matrices."""
+    assert gate_up.stream
+    pairs = [matrices_of_record(gate_up.stream.load(expert), gate_up.shape, down.shape) for expert in experts]
+
+    def stack(whole: Matrix, parts: Sequence[Matrix]) -> Matrix:
+        scales = [part.scales for part in parts if part.scales is not None]
+        sums = [part.sums for part in parts if part.sums is not None]
+        return Matrix(
+            replace(whole.shape, groups=len(parts)),
+            torch.cat([part.data for part in parts]),
+            torch.cat(scales) if scales else None,
+            torch.cat(sums) if sums else None,
+            whole.name,
+        )
+
+    return stack(gate_up, [pair[0] for pair in pairs]), stack(down, [pair[1] for pair in pairs])

@@ -15,6 +15,11 @@ class SchedulerConfig:
     max_num_seqs: int = DEFAULT_MAX_NUM_SEQS
     # How many decoded tokens may wait in the replay buffers before the state is written. None decides by measurement.
     replay_tokens: int | None = None
+    # If experts are streamed from disk, this is how many decode steps read as much as one long prefill step does. Such
+    # a step costs about the same whatever its size. So it takes the whole token budget even beside decoding sequences,
+    # and those then get up to this many steps without any prefill. It also ends with a snapshot, so that a request that
+    # is cancelled and sent again loses only one step.
+    decode_steps_per_prefill: int = 0
 
     @property
     def max_running(self) -> int:
@@ -23,4 +28,6 @@ class SchedulerConfig:
 
     @property
     def max_prefill_tokens_beside_decode(self) -> int:
+        if self.decode_steps_per_prefill:
+            return self.max_num_batched_tokens
         return max(self.max_num_batched_tokens // PREFILL_DIVISOR_BESIDE_DECODE, MIN_PREFILL_TOKENS_BESIDE_DECODE)

@@ -44,8 +44,8 @@ class LocalService(Service):
         make_remote_encoder: Callable[[Loader, LoadedModel], ImageEncoder] | None = None,
     ) -> None:
         """The last two are for a worker of a cluster. With `make_remote_encoder`, no vision tower is loaded."""
-        self.options = options
         self.loader = loader = Loader(model, options, load_vision_tower=make_remote_encoder is None)
+        self.options = options = loader.options
         if isinstance(model, ModelFolder):
             model = model.hub_name or model.path
         super().__init__(name or str(model), loader.folder.path, loader.architecture.config, media_hosts)
@@ -62,12 +62,12 @@ class LocalService(Service):
                 encoder = make_remote_encoder(loader, loaded)
             self.engine = self._build_engine(files, connectors, encoder)
             self.metrics = self.engine.metrics
-            self.thread = EngineThread(self.engine)
+            self.thread = EngineThread(self.engine, lambda: self.engine.last_progress_at)
             on_failure.callback(self.thread.close)
             if self.rank_executor:
                 self.rank_executor.register_failure_callback(self.thread.fail)
             on_failure.pop_all()
-        self._set_limits(loaded.max_model_len, loaded.multimodal_processor, loaded.max_image_tokens)
+        self._set_limits(loaded.placement.max_model_len, loaded.multimodal_processor, loaded.placement.image_tokens)
 
     @property
     def status(self) -> str:
@@ -97,6 +97,7 @@ class LocalService(Service):
         return [worker]
 
     def close(self) -> None:
+        self.engine.interrupt()
         self.thread.close()
         if self.rank_executor:
             self.rank_executor.close()
@@ -115,6 +116,8 @@ class LocalService(Service):
             for request in requests:
                 self.engine.abort_request(request)
 
+        for request in requests:
+            self.engine.interrupt(request)
         with contextlib.suppress(EngineError):
             self.thread.submit(abort)
 
@@ -134,19 +137,30 @@ class LocalService(Service):
                 use_ngram=self.options.speculate != "mtp",
                 min_draft_tokens=0 if self.options.speculate == "auto" else 1,
             )
+        placement = loaded.placement
+        is_streaming = placement.num_expert_slots is not None
+        active_fraction = self.loader.architecture.config.active_expert_fraction
+        config = SchedulerConfig(
+            placement.step_limits.max_num_batched_tokens,
+            placement.step_limits.max_num_seqs,
+            decode_steps_per_prefill=round(1 / active_fraction) if is_streaming else 0,
+        )
         engine = build_engine(
             self.name,
             executor,
             loaded.rank_layouts[0],
-            loaded.num_blocks,
-            SchedulerConfig(loaded.step_limits.max_num_batched_tokens, loaded.step_limits.max_num_seqs),
+            placement.num_blocks,
+            config,
             enable_prefix_caching=self.options.prefix_cache,
             disk_cache=disk_cache,
             connectors=connectors,
             speculator=speculator,
             encoder=encoder,
             hooks=self.hooks,
+            read_expert_stats=loaded.runner.expert_stats if is_streaming else None,
         )
+        if loaded.runner.dropped_spans:
+            loaded.runner.dropped_spans.poll_cancelled = engine.poll_cancelled
         for rank, layout in enumerate(loaded.rank_layouts):
             engine.metrics.describe_rank(rank, loaded.weight_bytes[rank], layout.page_bytes / PAGE_TOKENS)
         return engine

@@ -70,15 +70,18 @@ class MemoryBudget:
     def remaining_after(self, num_bytes: int) -> int:
         return self.total - self._runtime_bytes - num_bytes
 
-    def size_block_pool(self, weight_bytes: int, scratch_bytes: int, layout: StateLayout) -> tuple[int, int]:
+    def size_block_pool(
+        self, weight_bytes: int, scratch_bytes: int, layout: StateLayout, takes_all: bool = False
+    ) -> tuple[int, int]:
         """Returns the number of blocks in the pool, and the longest sequence that they allow.
 
         It raises LoadError if not even one request fits: one of --max-model-len tokens, or a short one without that.
+        With `takes_all`, the pool gets all that is left, even if there is no --memory.
         """
         spare_bytes = self.remaining_after(weight_bytes + scratch_bytes)
         num_blocks = spare_bytes // (layout.block_bytes + BLOCK_BOOKKEEPING_BYTES)
         blocks_per_context = layout.blocks_for(self.max_model_len)
-        if self._options.memory is None:
+        if self._options.memory is None and not takes_all:
             # The prefix cache fills whatever it gets, so leave half to the machine, unless one full context needs more.
             num_blocks = min(num_blocks, max(num_blocks // 2, blocks_per_context))
         # A low --max-num-seqs must not shrink the prefix cache.
@@ -91,7 +94,7 @@ class MemoryBudget:
             source = "this machine has room for" if self._options.memory is None else "--memory gives"
             raise LoadError(
                 f"the model does not fit: it needs at least {format_size(self.total - spare_bytes + request_bytes)} "
-                f"({self._describe_fixed(weight_bytes, scratch_bytes)}, {format_size(request_bytes)} for {request}), "
+                f"({self.describe_fixed(weight_bytes, scratch_bytes)}, {format_size(request_bytes)} for {request}), "
                 f"and {source} {format_size(self.total)}{_per_rank(self._options)}"
             )
         return num_blocks, min(self.max_model_len, layout.tokens_in(num_blocks))
@@ -100,28 +103,28 @@ class MemoryBudget:
         context_bytes = layout.blocks_for(self.max_model_len) * (layout.block_bytes + BLOCK_BOOKKEEPING_BYTES)
         return self.remaining_after(weight_bytes + context_bytes)
 
+    def spare_beside_one_request(self, num_bytes: int, layout: StateLayout) -> int:
+        """Returns what is left after `num_bytes` and the one request that must fit. It is negative if they do not."""
+        return self.remaining_after(num_bytes + self._required_state_bytes(layout))
+
     def encoder_allowance(self, weight_bytes: int, scratch_bytes: int, layout: StateLayout) -> int:
         """Returns the most bytes that the encoder cache and the vision tower's scratch memory may take together."""
-        spare_bytes = self.remaining_after(weight_bytes + scratch_bytes + self._required_state_bytes(layout))
-        return int(ENCODER_FRACTION * spare_bytes)
+        return int(ENCODER_FRACTION * self.spare_beside_one_request(weight_bytes + scratch_bytes, layout))
 
-    def describe(self, weight_bytes: int, scratch_bytes: int, layout: StateLayout) -> str:
-        """Returns the line about memory that start-up prints."""
-        num_blocks, length = self.size_block_pool(weight_bytes, scratch_bytes, layout)
-        pool = f"up to {format_size(num_blocks * layout.block_bytes)} of state"
-        text = f"{self._describe_fixed(weight_bytes, scratch_bytes)}, {pool}; context of {length:,} tokens"
-        if length < self.max_model_len:
-            text += f", cut from {self.max_model_len:,} by memory"
-        return text
+    def describe_fixed(self, weight_bytes: int, scratch_bytes: int, expert_cache_bytes: int = 0) -> str:
+        """Lists all but the block pool."""
+        sizes = {
+            "weights": weight_bytes,
+            "cached experts": expert_cache_bytes,
+            "scratch": scratch_bytes,
+            "Python and libraries": self._runtime_bytes,
+        }
+        return ", ".join(f"{format_size(size)} of {name}" for name, size in sizes.items() if size)
 
     def _required_state_bytes(self, layout: StateLayout) -> int:
         """Returns the size of the blocks of the one request that must fit."""
         num_blocks = layout.blocks_for(self._options.max_model_len or 1)
         return num_blocks * (layout.block_bytes + BLOCK_BOOKKEEPING_BYTES)
-
-    def _describe_fixed(self, weight_bytes: int, scratch_bytes: int) -> str:
-        sizes = {"weights": weight_bytes, "scratch": scratch_bytes, "Python and libraries": self._runtime_bytes}
-        return ", ".join(f"{format_size(size)} of {name}" for name, size in sizes.items() if size)
 
 
 def _free_device_memory(device: torch.device, options: Options) -> int:

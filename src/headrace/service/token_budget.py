@@ -21,6 +21,7 @@ MAX_CPU_RIDGE_POINT = 64
 ACCELERATOR_RIDGE_POINT = 256
 # A step above the default size may take this fraction of the memory that the weights and one full context leave.
 EXTRA_SCRATCH_FRACTION = 1 / 8
+MEMORY_OVER_DISK_BANDWIDTH = 16  # This is typical of a workstation with one NVMe disk.
 
 
 def ridge_point(device_type: str, num_cores: int) -> int:
@@ -28,6 +29,14 @@ def ridge_point(device_type: str, num_cores: int) -> int:
     if device_type != "cpu":
         return ACCELERATOR_RIDGE_POINT
     return min(max(num_cores, MIN_RIDGE_POINT), MAX_CPU_RIDGE_POINT)
+
+
+def streaming_ridge_point(ridge: float, uncached_fraction: float) -> float:
+    """The ridge point when this fraction of the experts comes from disk, given the one for weights in memory.
+
+    Such a server gives prefill the whole step even beside decoding requests, so it needs no margin for those.
+    """
+    return ridge * max(1.0, MEMORY_OVER_DISK_BANDWIDTH * min(uncached_fraction, 1.0) / PREFILL_DIVISOR_BESIDE_DECODE)
 
 
 def candidate_limits(options: Options, config: ModelConfig, ridge: float) -> list[StepLimits]:
@@ -42,8 +51,10 @@ def candidate_limits(options: Options, config: ModelConfig, ridge: float) -> lis
     return [StepLimits(DEFAULT_STEP_TOKENS << shift, options.max_num_seqs) for shift in range(num_doublings + 1)]
 
 
-def choose_limits(scratch_bytes: Mapping[StepLimits, int], spare_bytes: int) -> StepLimits:
+def choose_limits(
+    scratch_bytes: Mapping[StepLimits, int], spare_bytes: int, fraction: float = EXTRA_SCRATCH_FRACTION
+) -> StepLimits:
     """The largest candidate that memory allows. `spare_bytes` is what the weights and one full context leave."""
     smallest, *larger = scratch_bytes
-    allowance = scratch_bytes[smallest] + EXTRA_SCRATCH_FRACTION * (spare_bytes - scratch_bytes[smallest])
+    allowance = scratch_bytes[smallest] + fraction * (spare_bytes - scratch_bytes[smallest])
     return next((limits for limits in reversed(larger) if scratch_bytes[limits] <= allowance), smallest)

@@ -25,7 +25,11 @@ class DraftToken(NamedTuple):
 
 
 class StepCosts:
-    """Fits `seconds = base + slope * rows` to recent decoding steps of about one batch size."""
+    """Fits `seconds = base + slope * rows` to recent decoding steps of about one batch size.
+
+    The time that steps wait for experts from disk is kept out of the fit, and counted as proportional to the rows. A
+    draft's row reads its own experts, and those that it shares with the row before would have been cached anyway.
+    """
 
     WINDOW = 64  # The number of steps that the running averages cover.
     # Until steps have differed in their rows, the prior is that a step's fixed cost equals the cost of this many rows.
@@ -40,13 +44,18 @@ class StepCosts:
         self._mean_tokens = float(batch_size)
         self._mean_seconds = 1.0
         self._mean_drafting_seconds = 0.0
+        self._mean_disk_seconds = 0.0
         self._rows_variance = 0.0
         self._covariance = 0.0
 
-    def observe(self, rows: int, seconds: float, tokens: int, drafting_seconds: float) -> None:
+    def observe(
+        self, rows: int, seconds: float, tokens: int, drafting_seconds: float, disk_seconds: float = 0.0
+    ) -> None:
         """Records a step that ran this many rows and yielded this many tokens."""
         self._count += 1
         weight = 1 / min(self._count, self.WINDOW)
+        self._mean_disk_seconds += weight * (disk_seconds - self._mean_disk_seconds)
+        seconds -= disk_seconds
         if self._count > 1:
             # A stall of the machine says nothing about the cost of a row, so outliers are clipped.
             seconds = min(seconds, 2 * self._mean_seconds * max(1.0, rows / self._mean_rows))
@@ -67,4 +76,6 @@ class StepCosts:
         prior = self._mean_seconds / (self._mean_rows + self.PRIOR_FIXED_ROWS)
         slope = (self._covariance + self.PRIOR_VARIANCE * prior) / (self._rows_variance + self.PRIOR_VARIANCE)
         slope = min(max(slope, prior / 8), self._mean_seconds / self._mean_rows)
-        return (slope + drafting_seconds) * self._mean_tokens / (self._mean_seconds + self._mean_drafting_seconds)
+        row_seconds = slope + self._mean_disk_seconds / self._mean_rows
+        step_seconds = self._mean_seconds + self._mean_disk_seconds + self._mean_drafting_seconds
+        return (row_seconds + drafting_seconds) * self._mean_tokens / step_seconds

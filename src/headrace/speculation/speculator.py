@@ -61,9 +61,14 @@ class Speculator:
         return proposal
 
     def observe(
-        self, proposal: Proposal, batch: list[tuple[Sequence, Span]], results: list[SpanResult], seconds: float
+        self,
+        proposal: Proposal,
+        batch: list[tuple[Sequence, Span]],
+        results: list[SpanResult],
+        seconds: float,
+        disk_seconds: float = 0.0,
     ) -> None:
-        """Updates the estimates from a step that has run.
+        """Updates the estimates from a step that has run. For `disk_seconds` of its time, it waited for experts.
 
         Every candidate up to the first wrong one is scored. That includes the one after the last verified draft,
         because the step sampled a token at its position too.
@@ -79,7 +84,7 @@ class Speculator:
                         break
         if len(batch) == len(proposal.candidates):  # The step held only decoding sequences.
             rows = sum(len(span.tokens) for _, span in batch)
-            self._costs_for(len(batch)).observe(rows, seconds, num_tokens, proposal.seconds)
+            self._costs_for(len(batch)).observe(rows, seconds, num_tokens, proposal.seconds, disk_seconds)
         if self._mtp:
             self._mtp.warn_of_collapse()
 

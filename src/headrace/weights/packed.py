@@ -14,7 +14,7 @@ from torch import Tensor
 
 from headrace.core.errors import LoadError
 from headrace.ops.matrix import Matrix, MatrixShape
-from headrace.weights.manifest import BLOBS_FILE, DamagedCopyError, Manifest, checksum_of
+from headrace.weights.manifest import BLOBS_FILE, DamagedCopyError, ExpertTable, Manifest, checksum_of
 from headrace.weights.stores import Fill, MatrixFill, WeightStore
 
 READ_THREADS = 8
@@ -27,7 +27,8 @@ class PackedCopy(WeightStore):
     def __init__(self, folder: Path, manifest: Manifest, allocate: Callable[[int], Tensor]) -> None:
         self.manifest = manifest
         self._allocate = allocate
-        self._file = BlobFile(folder / BLOBS_FILE, manifest.size)
+        self.blobs_path = folder / BLOBS_FILE
+        self._file = BlobFile(self.blobs_path, manifest.size)
 
     def blob(self, key: str, size: int, fill: Fill) -> Tensor:
         entry = self.manifest.blobs.get(key)
@@ -41,15 +42,19 @@ class PackedCopy(WeightStore):
     def experts(self, key: str, gate_up: MatrixFill, down: MatrixFill) -> tuple[Tensor | None, Tensor | None]:
         shapes = gate_up.shape, down.shape
         count = gate_up.shape.groups
-        table = self.manifest.experts.get(key)
-        if table is None or len(table.offsets) != count or table.record_size != record_size(shapes):
-            raise self._damaged(f"the experts of {key} are not what its config.json calls for")
+        table = self.expert_table(key, *shapes)
         blobs = self._allocate(gate_up.shape.bytes), self._allocate(down.shape.bytes)
         checksums = self._file.read_records(table.offsets, expert_records(blobs, shapes))
         for expert in range(count):
             if checksums[expert] != table.checksums[expert]:
                 raise self._damaged(f"the checksum of expert {expert} of {key} is wrong")
         return blobs
+
+    def expert_table(self, key: str, gate_up: MatrixShape, down: MatrixShape) -> ExpertTable:
+        table = self.manifest.experts.get(key)
+        if table is None or len(table.offsets) != gate_up.groups or table.record_size != record_size([gate_up, down]):
+            raise self._damaged(f"the experts of {key} are not what its config.json calls for")
+        return table
 
     def has_tensor(self, name: str) -> bool:
         return name in self.manifest.blobs

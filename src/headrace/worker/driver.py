@@ -5,6 +5,7 @@ To the engine, the whole group of ranks looks like a single model runner.
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from headrace.comm.follower import RankWorker
 from headrace.comm.multiproc_executor import MultiprocExecutor
 from headrace.core.errors import RankError
+from headrace.core.load import ExpertCacheStats
 from headrace.core.plan import BlockStorage, StepPlan, StepResult
 from headrace.core.state import BlockKind, StateLayout
 from headrace.ranks import state_shards
@@ -43,12 +45,24 @@ class DriverModelRunner(ParallelModelRunner):
         self.blocks = DistributedBlockStorage(rank_executor, self.blocks, full_layout, rank_layouts)
         self._plan_encoder = PlanEncoder()
         self._follower_image_keys: set[bytes] = set()
+        self._followers_expert_stats = ExpertCacheStats()
 
-    def run(self, plan: StepPlan) -> StepResult:
+    def expert_stats(self) -> ExpertCacheStats:
+        """Adds up all ranks' counts. Their waits overlap, so the time is the mean."""
+        total = super().expert_stats() + self._followers_expert_stats
+        return replace(total, wait_seconds=total.wait_seconds / self.mesh.size)
+
+    def run_shard(self, plan: StepPlan) -> StepResult:
         embeddings = self._embeddings_to_send(plan)
         encoded_plan = self._plan_encoder.encode(plan)
-        with self.rank_executor.collective_rpc(_run_on_follower, encoded_plan, embeddings):
-            return super().run(plan)
+        with self.rank_executor.collective_rpc(_run_on_follower, encoded_plan, embeddings) as reports:
+            results = super().run_shard(plan)
+        if self.expert_cache:
+            self._followers_expert_stats = sum((stats for stats, _ in reports), ExpertCacheStats())
+            for _, errors in reports:
+                for index, error in errors.items():
+                    results[index].error = results[index].error or error
+        return results
 
     def _embeddings_to_send(self, plan: StepPlan) -> StepEmbeddings | None:
         """Returns the image embeddings that the followers should now hold, or None if those stay as they are.
@@ -112,14 +126,18 @@ class DistributedBlockStorage:
             self._local.write(kind, blocks, memoryview(shards[0]))
 
 
-def _run_on_follower(worker: RankWorker, encoded_plan: EncodedPlan, embeddings: StepEmbeddings | None) -> None:
+def _run_on_follower(worker: RankWorker, encoded_plan: EncodedPlan, embeddings: StepEmbeddings | None) -> Any:
+    """If experts are streamed, it returns the cache's statistics, and the error of each span that dropped out."""
     runner = worker.get(ParallelModelRunner)
     if embeddings is not None:
         previous = runner.embeddings
         current = {key: previous[key] if rows is None else torch.from_numpy(rows) for key, rows in embeddings.items()}
         runner.embeddings.clear()
         runner.embeddings.update(current)
-    runner.run(worker.get_or_create(PlanDecoder).decode(encoded_plan))
+    results = runner.run_shard(worker.get_or_create(PlanDecoder).decode(encoded_plan))
+    if runner.expert_cache is None:
+        return None
+    return runner.expert_stats(), {index: result.error for index, result in enumerate(results) if result.error}
 
 
 def _copy_on_follower(worker: RankWorker, source: Sequence[int], target: Sequence[int]) -> None:

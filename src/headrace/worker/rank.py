@@ -7,7 +7,9 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.comm.communicator import MAILBOX_BYTES
@@ -71,6 +73,10 @@ class ParallelModelRunner(ModelRunner):
             output_bytes = 3 * FLOAT32_BYTES * limits.max_num_batched_tokens * hidden_size
             self.scratch_bytes += self._forward.scratch_bytes + merge_bytes + output_bytes
 
+    def _make_cancel_flags(self) -> NDArray[np.uint8]:
+        assert self.mesh.tensor.link
+        return self.mesh.tensor.link.shared_region.cancel_flags
+
     def _make_pool(self, layout: StateLayout, num_blocks: int) -> StatePool:
         pool = super()._make_pool(layout, num_blocks)
         if self.mesh.layer_split:
@@ -109,6 +115,8 @@ class ParallelModelRunner(ModelRunner):
         shard = group.shard_range(len(span.tokens))
         local_span = replace(span, start=span.start + shard.start, tokens=span.tokens[shard.start : shard.stop])
         batch = self._prepare_batch([local_span])
+        if self.dropped_spans:
+            self.dropped_spans.start_forward(batch)
         with contextlib.ExitStack() as stack:
             if isinstance(self.pool, LayerSplitPool):
                 stack.enter_context(self.pool.broadcasting(span))

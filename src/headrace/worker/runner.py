@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
+from headrace.core.load import ExpertCacheStats
 from headrace.core.multimodal import EncoderCache
 from headrace.core.plan import (
     DEFAULT_STEP_LIMITS,
@@ -19,9 +22,11 @@ from headrace.core.plan import (
 )
 from headrace.core.state import StateLayout
 from headrace.models.base import Model
+from headrace.offload.cache import ExpertCache
 from headrace.ops.batch import Batch, StatePool, StepTables
 from headrace.ops.reference import Ops
 from headrace.worker.blocks import PoolBlockStorage
+from headrace.worker.dropped_spans import DroppedSpans
 from headrace.worker.encoder import VisionEncoder
 from headrace.worker.hooks import RunnerHooks
 
@@ -63,6 +68,9 @@ class ModelRunner:
         self.pool = self._make_pool(layout, num_blocks)
         self._tables = StepTables(layout, max_model_len, model.lm_head.shape.columns, limits)
         self.blocks: BlockStorage = PoolBlockStorage(ops, self.pool, self._tables)
+        self.expert_cache: ExpertCache | None = None
+        self.dropped_spans: DroppedSpans | None = None  # Spans drop out only where experts are streamed.
+        self._max_num_seqs = limits.max_num_seqs
 
         dummy_batch = self.dummy_batch()
         self._forward = ops.stage(model, dummy_batch)
@@ -79,6 +87,16 @@ class ModelRunner:
         """Whether the model has an MTP layer for speculative decoding."""
         return self._draft_forward is not None
 
+    def attach_expert_cache(self, cache: ExpertCache) -> None:
+        """Takes the cache through which the model's experts go. Steps can then be cancelled, or fail span by span."""
+        self.expert_cache = cache
+        self.dropped_spans = DroppedSpans(self._make_cancel_flags())
+        cache.observer = self.dropped_spans
+        self.ops.set_interrupt_flag(self.dropped_spans.cancel_flags)
+
+    def expert_stats(self) -> ExpertCacheStats:
+        return self.expert_cache.stats if self.expert_cache else ExpertCacheStats()
+
     def dummy_batch(self) -> Batch:
         """Returns a batch of one row, with which a forward pass may be recorded but not run.
 
@@ -88,6 +106,16 @@ class ModelRunner:
 
     def run(self, plan: StepPlan) -> StepResult:
         """Runs the forward pass and then samples. Returns one result for each span of the plan, in order."""
+        try:
+            return self.run_shard(plan)
+        finally:
+            if self.dropped_spans:
+                self.dropped_spans.clear_flags()
+
+    def run_shard(self, plan: StepPlan) -> StepResult:
+        """Runs this rank's part of a step."""
+        if self.dropped_spans:
+            self.dropped_spans.start_step(plan)
         for listener in self.hooks.listeners:
             listener.step_started(plan)
         try:
@@ -98,6 +126,8 @@ class ModelRunner:
             requests = _logits_requests(plan.spans, results)
             for first in range(0, len(requests), HEAD_ROWS):
                 self._run_head(hidden, requests[first : first + HEAD_ROWS])
+            if self.dropped_spans:
+                self.dropped_spans.finish_step(results)
             return results
         finally:
             for listener in self.hooks.listeners:
@@ -111,6 +141,8 @@ class ModelRunner:
         """Runs the model, or with `drafting` its MTP layer. The result is valid until the next forward pass."""
         for listener in self.hooks.listeners:
             listener.forward_started(drafting)
+        if self.dropped_spans:
+            self.dropped_spans.start_forward(batch)
         if self.hooks.enforce_eager:
             hidden = self.model.draft(batch) if drafting and self.model.draft else self.model(batch)
         elif drafting and self._draft_forward:
@@ -120,6 +152,9 @@ class ModelRunner:
         for listener in self.hooks.listeners:
             listener.forward_finished(batch, drafting, hidden)
         return hidden
+
+    def _make_cancel_flags(self) -> NDArray[np.uint8]:
+        return np.zeros(1 + self._max_num_seqs, np.uint8)
 
     def _make_pool(self, layout: StateLayout, num_blocks: int) -> StatePool:
         return StatePool.zeros(layout, num_blocks, self.ops.device)

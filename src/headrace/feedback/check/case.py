@@ -15,7 +15,7 @@ from headrace.feedback.check.states import state_after, state_name
 from headrace.feedback.dummy_inputs import layout_of
 from headrace.ops.batch import MROPE_COLUMNS, Batch, StatePool, StepTables
 from headrace.ops.costs import IN_PLACE_ARGUMENTS, activation_arguments
-from headrace.ops.matrix import Matrix
+from headrace.ops.matrix import Matrix, load_experts
 from headrace.ops.reference import Ops
 from headrace.ops.reference.state_access import read_slot, write_slot
 from headrace.ops.types import Routing, Selection
@@ -178,11 +178,13 @@ def _keep_routed_experts(arguments: dict[str, Any]) -> dict[str, Any]:
         smaller = map_tensors(matrix, lambda tensor: tensor[used_experts])
         return replace(smaller, shape=replace(matrix.shape, groups=len(used_experts)))
 
-    return {
-        "routing": replace(arguments["routing"], experts=renumbered.int()),
-        "gate_up": keep_used(arguments["gate_up"]),
-        "down": keep_used(arguments["down"]),
-    }
+    if arguments["gate_up"].stream:
+        gate_up, down = load_experts(arguments["gate_up"], arguments["down"], used_experts.tolist())
+    else:
+        gate_up = keep_used(arguments["gate_up"])
+        down = keep_used(arguments["down"])
+    routing = replace(arguments["routing"], experts=renumbered.int(), predicted=None)
+    return {"routing": routing, "gate_up": gate_up, "down": down}
 
 
 def _copy_state(call: OpCall, pool: StatePool, spans: Sequence[Span]) -> tuple[tuple[Span, ...], Tensor]:

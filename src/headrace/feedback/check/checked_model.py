@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from headrace.comm.mesh import Mesh
 from headrace.core.errors import LoadError
 from headrace.core.plan import DEFAULT_STEP_TOKENS
 from headrace.core.sizes import format_size
@@ -17,13 +18,17 @@ from headrace.feedback.calls import ListedCall, list_calls
 from headrace.feedback.check.precision import FLOAT32_MODULE_TOLERANCE, MARGIN, ROUNDOFF
 from headrace.feedback.check.texts import Texts
 from headrace.feedback.target import Target
+from headrace.offload.cache import slot_bytes_for
+from headrace.ops.backends import can_stream_experts
 from headrace.ops.batch import single_span_batch
 from headrace.ops.matrix import Matrix
 from headrace.service.loading import Loader
+from headrace.service.model_shards import open_store
+from headrace.service.placement import MIN_EXPERT_SLOTS, bytes_in_memory
 from headrace.service.progress import progress
 from headrace.text.tokenizer import Tokenizer
 from headrace.weights.manifest import is_packed
-from headrace.weights.stores import CountingStore, ProgressStore
+from headrace.weights.stores import CountingStore, ProgressStore, WeightSizes
 from headrace.weights.weights import ResolvedSlice, Weights, WeightSlice
 
 MIN_LENGTH = 256  # The stages need a text of at least this many tokens.
@@ -31,6 +36,7 @@ MIN_LENGTH = 256  # The stages need a text of at least this many tokens.
 # at every offset within a pooled key.
 TOKENS_PAST_BUDGET = 96
 MAX_CHARACTERS_PER_TOKEN = 16
+EXPERT_CACHE_FRACTION = 1 / 4
 
 
 class SkippedError(Exception):
@@ -52,11 +58,22 @@ class LoadedMatrix(NamedTuple):
     matrix: Matrix
 
 
+class StreamedExperts(NamedTuple):
+    """One layer's experts, which the model reads from disk."""
+
+    slices: list[list[ResolvedSlice]]  # Each expert's gate, up and down projections.
+    gate_up: Matrix
+    down: Matrix
+
+
+LoadedWeight = LoadedTensor | LoadedMatrix | StreamedExperts
+
+
 @dataclass(frozen=True)
 class _RecordingWeights(Weights):
     """A weight reader that also lists everything that it loads."""
 
-    loaded: list[LoadedTensor | LoadedMatrix] = field(default_factory=list)
+    loaded: list[LoadedWeight] = field(default_factory=list)
 
     def floats(self, name: str) -> Tensor:
         tensor = super().floats(name)
@@ -79,16 +96,22 @@ class _RecordingWeights(Weights):
     ) -> tuple[Matrix, Matrix]:
         gate_up, down = super().experts(experts, num_shared)
         slices = [[self.resolve(part) for part in expert] for expert in experts]  # Each expert's gate, up and down.
-        self.loaded.append(LoadedMatrix([expert[:2] for expert in slices], gate_up))
-        self.loaded.append(LoadedMatrix([expert[2:] for expert in slices], down))
+        if gate_up.stream:
+            self.loaded.append(StreamedExperts(slices, gate_up, down))
+        else:
+            self.loaded.append(LoadedMatrix([expert[:2] for expert in slices], gate_up))
+            self.loaded.append(LoadedMatrix([expert[2:] for expert in slices], down))
         return gate_up, down
 
 
 class CheckedModel:
     """A loaded model with its back end, its tokenizer and the texts to check it on."""
 
-    def __init__(self, target: Target, texts: Texts, length: int | None = None) -> None:
-        """`length` is the number of tokens in `tokens`. By default it is chosen to suit the model."""
+    def __init__(self, target: Target, texts: Texts, length: int | None = None, may_stream: bool = False) -> None:
+        """`length` is the number of tokens in `tokens`. By default it is chosen to suit the model.
+
+        With `may_stream`, experts that do not fit in memory stay on disk, as they do for `serve`.
+        """
         self.target = target
         self.texts = texts
         self._length = length
@@ -98,17 +121,33 @@ class CheckedModel:
 
         tally = CountingStore(self.loader.weight_store())
         self.loader.build(tally)
-        if self.ops.device.type == "cpu" and tally.bytes > available_memory():
+        sizes = tally.sizes
+        num_slots = self._expert_slots(sizes) if may_stream else None
+        self.streams_experts = num_slots is not None
+        weight_bytes = bytes_in_memory(sizes, num_slots)
+        if self.ops.device.type == "cpu" and weight_bytes > available_memory():
             free = format_size(available_memory())
-            raise LoadError(f"its weights need {format_size(tally.bytes)}, and {free} is free")
+            raise LoadError(f"its weights need {format_size(weight_bytes)}, and {free} is free")
+        store, _ = open_store(self.loader, Mesh(), sizes, num_slots)
         if target.options.kv_cache_dtype == "mixed":
             self.loader.calibrate_cache_formats()
-        self.loaded_weights: list[LoadedTensor | LoadedMatrix] = []  # In the order in which they were loaded.
+        self.loaded_weights: list[LoadedWeight] = []  # In the order in which they were loaded.
         reader = partial(_RecordingWeights, loaded=self.loaded_weights)
-        with progress("Loading", tally.bytes) as advance:
-            self.model, self.layout = self.loader.build(
-                ProgressStore(self.loader.weight_store(), advance), reader=reader
-            )
+        with progress("Loading", bytes_in_memory(sizes, 0 if self.streams_experts else None)) as advance:
+            self.model, self.layout = self.loader.build(ProgressStore(store, advance), reader=reader)
+
+    def _expert_slots(self, sizes: WeightSizes) -> int | None:
+        """The expert cache gets only a part of the spare memory, because the stages need room for several runs."""
+        memory = min(self.target.options.memory or available_memory(), available_memory())
+        if sizes.total_bytes <= memory or not sizes.moe_layers or not can_stream_experts(self.ops):
+            return None
+        spare_bytes = max(0, memory - bytes_in_memory(sizes, 0))
+        return max(MIN_EXPERT_SLOTS, int(EXPERT_CACHE_FRACTION * spare_bytes) // slot_bytes_for(sizes.moe_layers))
+
+    @property
+    def step_tokens(self) -> int:
+        """The size of the largest step. Each step reads most streamed experts, so those take the text in one."""
+        return max(DEFAULT_STEP_TOKENS, len(self.tokens)) if self.streams_experts else DEFAULT_STEP_TOKENS
 
     @cached_property
     def calls(self) -> list[ListedCall]:

@@ -6,6 +6,7 @@ The reference gets the very same inputs, so an error in one op is not blamed on 
 import io
 import logging
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -41,6 +42,9 @@ DECODE_TOKENS = 12  # The text's last tokens are kept for the decode steps.
 MAX_SAMPLED_ROWS = 48
 MAX_SAMPLED_ROWS_OF_LARGE_EXPERTS = 4
 LARGE_EXPERTS_BYTES = 16 << 20
+# The reference would take hours for a model that is larger than memory. There, only one call in this many is checked,
+# among a step's calls of one op with one shape.
+STREAMED_CALL_INTERVAL = 20
 # These ops take a list of row numbers, so a case of theirs cannot be cut down to some of its rows.
 _OPS_WITH_ROW_LISTS = ("take_rows", "sample", "log_probabilities")
 _DUMMY_IMAGE_KEY = b""
@@ -86,8 +90,13 @@ def check_ops(checked: CheckedModel, report: Report, only: str | None, folder: P
     summaries: dict[str, _OpSummary] = {}
     findings: dict[str, Finding] = {}
 
+    calls_in_step = Counter[tuple[str, str]]()
+    interval = STREAMED_CALL_INTERVAL if checked.streams_experts else 1
+
     def check_call(which_ops: CheckedOps, call: OpCall, run: Callable[..., Any]) -> Any:
-        is_wanted = which_ops == "all" or not call.states
+        is_due = calls_in_step[call.op, call.shape] % interval == 0
+        calls_in_step[call.op, call.shape] += 1
+        is_wanted = is_due and (which_ops == "all" or not call.states)
         if not is_wanted or only not in (None, call.op) or call.op == "copy_blocks":
             return run(*call.arguments.values())
         place = call.place
@@ -104,7 +113,8 @@ def check_ops(checked: CheckedModel, report: Report, only: str | None, folder: P
     image_shape = (3, checked.loader.architecture.config.image_embedding_size)
     generator = torch.Generator().manual_seed(0)
     runner.embeddings[_DUMMY_IMAGE_KEY] = torch.randint(-4, 5, image_shape, generator=generator).float()
-    for step, which_ops in _steps(checked.tokens, runner):
+    for step, which_ops in _steps(checked.tokens, runner, checked.step_tokens):
+        calls_in_step.clear()
         if which_ops == "none":
             step()
         else:
@@ -149,7 +159,9 @@ def run_and_judge(call: OpCall, run: Callable[..., Any]) -> tuple[Any, OpCase, O
     return result, case, judge(case, outputs)
 
 
-def _steps(tokens: list[int], runner: CheckRunner) -> Iterator[tuple[Callable[[], object], CheckedOps]]:
+def _steps(
+    tokens: list[int], runner: CheckRunner, step_tokens: int
+) -> Iterator[tuple[Callable[[], object], CheckedOps]]:
     """Yields steps that take a long and a short sequence through prefill, decoding and speculative decoding."""
     layout = runner.pool.layout
     prompt_length = len(tokens) - DECODE_TOKENS
@@ -187,9 +199,10 @@ def _steps(tokens: list[int], runner: CheckRunner) -> Iterator[tuple[Callable[[]
     first_chunk = long(0, FIRST_CHUNK_TOKENS, samples=1, saves=(SnapshotSave(21, snapshot_blocks),))
     yield step(first_chunk, short(0, 5, samples=2, images=((1, _DUMMY_IMAGE_KEY),))), "all"
     last_chunk_start = prompt_length - LAST_CHUNK_TOKENS
-    for start in range(FIRST_CHUNK_TOKENS, last_chunk_start, DEFAULT_STEP_TOKENS):
-        chunk = long(start, min(DEFAULT_STEP_TOKENS, last_chunk_start - start))
-        yield step(chunk), "stateless" if start == FIRST_CHUNK_TOKENS else "none"
+    second_chunk_end = min(FIRST_CHUNK_TOKENS + DEFAULT_STEP_TOKENS, last_chunk_start)
+    yield step(long(FIRST_CHUNK_TOKENS, second_chunk_end - FIRST_CHUNK_TOKENS)), "stateless"
+    for start in range(second_chunk_end, last_chunk_start, step_tokens):
+        yield step(long(start, min(step_tokens, last_chunk_start - start))), "none"
     yield step(long(last_chunk_start, LAST_CHUNK_TOKENS)), "all"
 
     # One decoded token stays uncommitted in the replay buffers.

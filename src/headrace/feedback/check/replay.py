@@ -11,7 +11,7 @@ from torch import Tensor
 from headrace.cache.disk import DiskCache
 from headrace.cache.files import CacheFiles
 from headrace.core.errors import EngineError
-from headrace.core.plan import BlockStorage, Span, SpanResult, StepPlan, StepResult
+from headrace.core.plan import BlockStorage, Span, SpanResult, StepLimits, StepPlan, StepResult
 from headrace.core.request import EngineOutput, Request
 from headrace.core.sampling import SamplingParams
 from headrace.core.state import PAGE_TOKENS
@@ -41,7 +41,8 @@ class CheckRunner(ModelRunner):
         """The pool has room for `num_sequences` sequences of `max_model_len` tokens, by default the checked text's."""
         max_model_len = max_model_len or len(checked.tokens)
         num_blocks = num_sequences * checked.layout.blocks_for(max_model_len)
-        super().__init__(checked.model, checked.ops, checked.layout, num_blocks, max_model_len)
+        limits = StepLimits(checked.step_tokens)
+        super().__init__(checked.model, checked.ops, checked.layout, num_blocks, max_model_len, limits=limits)
         self.poison_pool()
 
     def poison_pool(self) -> None:

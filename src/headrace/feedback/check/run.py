@@ -54,8 +54,10 @@ def check(target: Target, options: CheckOptions) -> Report:
         _run_stage("ops", partial(check_reproducer, target), report)
         return report
 
-    checked = CheckedModel(target, _read_texts(options.text), options.length)
+    checked = CheckedModel(target, _read_texts(options.text), options.length, may_stream=True)
     report.setup = dict(backend=checked.ops.describe(), tokens=len(checked.tokens))
+    if checked.streams_experts:
+        report.setup["experts"] = "read from disk"
     # A stage adds its findings and tables to the report, and returns a line that sums up its result.
     stages: dict[str, Callable[[CheckedModel, Report], str]] = {
         "ops": partial(check_ops, only=options.op, folder=options.folder),

@@ -6,7 +6,7 @@ requests, speculative decoding, or resuming from a cache. Each is compared with 
 
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,11 @@ def splits_of(checked: CheckedModel) -> Iterator[Split]:
     decoded = ReplayRequest(0, length - DECODE_TOKENS, length)
     cached_length = (length - UNCACHED_TOKENS) | 1  # It is made odd, so that it falls on no boundary.
     cache_filler = ReplayRequest(0, cached_length - 7, cached_length + 1)
-    commit_at_once = SchedulerConfig(replay_tokens=0)
+    default = SchedulerConfig(checked.step_tokens)
+    commit_at_once = replace(default, replay_tokens=0)
+    with_replay = replace(default, replay_tokens=REPLAY_BUFFER_TOKENS)
+    # Every chunk reads most streamed experts, so such a model gets only two.
+    chunk_tokens = (length // 2 + 1) | 1 if checked.streams_experts else CHUNK_TOKENS
 
     def together(
         config: SchedulerConfig, *requests: ReplayRequest, speculate: bool = False
@@ -59,7 +63,7 @@ def splits_of(checked: CheckedModel) -> Iterator[Split]:
         return lambda runner: runner.run_requests(runner.new_engine(config, speculate=speculate), *requests)
 
     def from_prefix_cache(runner: ReplayRunner) -> None:
-        engine = runner.new_engine(SchedulerConfig(replay_tokens=REPLAY_BUFFER_TOKENS), prefix_cache=True)
+        engine = runner.new_engine(with_replay, prefix_cache=True)
         runner.run_requests(engine, cache_filler)
         runner.run_requests(engine, prefilled)
 
@@ -67,7 +71,7 @@ def splits_of(checked: CheckedModel) -> Iterator[Split]:
         with tempfile.TemporaryDirectory() as folder:
             for request in (cache_filler, prefilled):
                 # Each request gets a new engine, so the second one can find its prefix only on disk.
-                engine = runner.new_engine(SchedulerConfig(), prefix_cache=True, cache_dir=Path(folder))
+                engine = runner.new_engine(default, prefix_cache=True, cache_dir=Path(folder))
                 runner.run_requests(engine, request)
 
     def hit_the_cache(runner: ReplayRunner) -> bool:
@@ -77,11 +81,11 @@ def splits_of(checked: CheckedModel) -> Iterator[Split]:
         return 0 < runner.num_rejections < runner.num_draft_tokens
 
     yield Split("whole", together(commit_at_once, prefilled))
-    yield Split("in chunks", together(SchedulerConfig(replay_tokens=0, max_num_batched_tokens=CHUNK_TOKENS), prefilled))
+    yield Split("in chunks", together(replace(commit_at_once, max_num_batched_tokens=chunk_tokens), prefilled))
     yield Split("decoded", together(commit_at_once, decoded))
     yield Split("in a crowd", together(commit_at_once, decoded, ReplayRequest(1, 9, 40), ReplayRequest(2, 70, 90)))
     if checked.layout.replay_buffers:
-        yield Split("replayed", together(SchedulerConfig(replay_tokens=REPLAY_BUFFER_TOKENS), decoded))
+        yield Split("replayed", together(with_replay, decoded))
     if options.speculate != "off":
         yield Split("drafted", together(commit_at_once, decoded, speculate=True), rejected_some_drafts)
     if options.prefix_cache:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from headrace.core.state import Format
-from headrace.feedback.check.checked_model import CheckedModel, LoadedMatrix
+from headrace.feedback.check.checked_model import CheckedModel, LoadedMatrix, StreamedExperts
 from headrace.feedback.check.precision import FLOAT32_MODULE_TOLERANCE, MARGIN, ROUNDOFF, row_errors
 from headrace.feedback.report import Finding, Place, Report
-from headrace.ops.matrix import Matrix
+from headrace.ops.matrix import Matrix, load_experts
 from headrace.ops.memory import FORMATS
 from headrace.weights.weights import ResolvedSlice
 
@@ -32,6 +32,11 @@ def check_weights(checked: CheckedModel, report: Report) -> str:
     for loaded in checked.loaded_weights:
         if isinstance(loaded, LoadedMatrix):
             compared += _compare_matrix(checked, loaded.slices, loaded.matrix)
+        elif isinstance(loaded, StreamedExperts):
+            for expert, slices in enumerate(loaded.slices):
+                gate_up, down = load_experts(loaded.gate_up, loaded.down, [expert])
+                compared += _compare_matrix(checked, [slices[:2]], checked.ops.place(gate_up))
+                compared += _compare_matrix(checked, [slices[2:]], checked.ops.place(down))
         else:
             compared.append(_compare_tensor(checked, loaded.name, loaded.tensor))
     wrong = [weight for weight in compared if weight.error > weight.tolerance]

@@ -15,7 +15,8 @@ from headrace.models.base import ModelConfig
 from headrace.models.registry import Architecture
 from headrace.service.loading import Loader
 from headrace.service.memory_budget import BLOCK_BOOKKEEPING_BYTES, DEFAULT_MEMORY_UTILIZATION, MemoryBudget
-from headrace.service.starting import size_encoder_cache, staging_bytes
+from headrace.service.placement import size_encoder_cache
+from headrace.service.starting import staging_bytes
 from headrace.service.token_budget import (
     ACCELERATOR_RIDGE_POINT,
     MIN_RIDGE_POINT,

@@ -18,9 +18,23 @@ DISPATCH = "dispatch"
 SCHEDULING = "scheduling"
 GIL = "idle: GIL"
 DISK = "idle: disk"
+EXPERT_READS = "idle: experts from disk"
 NO_REQUESTS = "idle: no requests"
 UNACCOUNTED = "unaccounted"
-CAUSES = (COMPUTE, MEMORY, COLLECTIVES, THREADS_IDLE, RANKS, DISPATCH, SCHEDULING, GIL, DISK, NO_REQUESTS, UNACCOUNTED)
+CAUSES = (
+    COMPUTE,
+    MEMORY,
+    COLLECTIVES,
+    THREADS_IDLE,
+    RANKS,
+    DISPATCH,
+    SCHEDULING,
+    GIL,
+    DISK,
+    EXPERT_READS,
+    NO_REQUESTS,
+    UNACCOUNTED,
+)
 
 # The cause of an interval's self time, by the interval's name. That of any other interval is SCHEDULING.
 _CAUSE_BY_INTERVAL = {
@@ -123,6 +137,8 @@ def attribute_time(capture: Capture) -> TimeAttribution:
             causes[RANKS] += waited
             causes[COLLECTIVES] += duration - waited
         else:
+            causes[EXPERT_READS] += event.disk_wait
+            duration -= event.disk_wait
             idle = max(0, duration - sum(event.busy) // len(event.busy))
             limit = op_totals.add(event, idle)
             causes[limit] += duration - idle
@@ -164,7 +180,7 @@ class _OpTotalsBuilder:
         )
         totals.calls += 1
         totals.rows += run.rows
-        totals.seconds += (run.end - run.start) / 1e9
+        totals.seconds += (run.end - run.start - run.disk_wait) / 1e9
         totals.idle_seconds += idle_nanoseconds / 1e9
         totals.least_seconds += max(compute_seconds, memory_seconds)
         totals.operations += cost.operations

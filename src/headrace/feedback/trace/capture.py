@@ -62,6 +62,7 @@ class OpRun(NamedTuple):
     end: int
     work: int  # What the kernel reported: how many experts it read, or for a collective, how long it waited.
     busy: list[int]  # The time for which each kernel thread worked.
+    disk_wait: int = 0  # The time for which the call waited for experts from disk.
 
 
 class HttpRequestTimes(NamedTuple):

@@ -10,6 +10,7 @@ from headrace.feedback.target import Target
 from headrace.feedback.trace.attribution import (
     CAUSES,
     DISPATCH,
+    EXPERT_READS,
     GIL,
     SCHEDULING,
     UNACCOUNTED,
@@ -18,7 +19,7 @@ from headrace.feedback.trace.attribution import (
     attribute_time,
     phase_of,
 )
-from headrace.feedback.trace.capture import ENGINE, NO_SITE, Capture, Interval
+from headrace.feedback.trace.capture import ENGINE, NO_PASS, NO_SITE, Capture, Interval
 from headrace.feedback.trace.gil_stalls import gil_holders
 from headrace.feedback.trace.ranks import rank_findings, rank_table
 
@@ -55,6 +56,7 @@ def analyze(capture: Capture, target: Target) -> Report:
     weighted += _python_findings(attribution, capture, target)
     weighted += _gil_findings(attribution, capture, target)
     weighted.append(_disk_finding(attribution, target))
+    weighted.append(_expert_reads_finding(attribution, capture, target))
     if capture.followers:
         weighted += rank_findings(attribution, capture, target)
     weighted.sort(key=lambda pair: -pair[0])
@@ -174,6 +176,26 @@ def _disk_finding(attribution: TimeAttribution, target: Target) -> WeightedFindi
         place=Place(thread=ENGINE, source="headrace/cache/files.py"),
         evidence="The engine's thread read or wrote stored prefixes while requests were decoding, and no op ran.",
         limits="It does not count the prefills that those stored prefixes saved.",
+        next=target.command("trace"),
+    )
+    return seconds, finding
+
+
+def _expert_reads_finding(attribution: TimeAttribution, capture: Capture, target: Target) -> WeightedFinding:
+    """Describes the time for which steps had nothing to compute until an expert arrived from disk."""
+    seconds = attribution.causes[EXPERT_READS] / 1e9
+    waits = Counter[str]()
+    for run in capture.ops:
+        if run.disk_wait:
+            waits[phase_of(None if run.pass_index == NO_PASS else capture.passes[run.pass_index])] += run.disk_wait
+    by_phase = ", ".join(f"{units.seconds(time / 1e9)} in {phase}" for phase, time in waits.most_common())
+    finding = Finding(
+        severity="note",
+        kind="experts",
+        title=_title("Steps wait for experts from disk", seconds, attribution),
+        place=Place(op="experts", source="headrace/offload/cache.py"),
+        evidence=f"No kernel ran for {by_phase}. More --memory caches more experts, and a faster disk shortens each wait.",
+        limits="It includes the expert cache's own Python. Reads that overlapped with other ops are not counted.",
         next=target.command("trace"),
     )
     return seconds, finding

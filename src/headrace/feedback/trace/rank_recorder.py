@@ -19,7 +19,7 @@ from headrace.feedback.trace.capture import ENGINE, NO_PASS, CallSite, Interval,
 from headrace.feedback.trace.gil_monitor import thread_name
 from headrace.ops import costs
 from headrace.ops.batch import Batch
-from headrace.ops.native.library import END, START, THREADS, WORK, KernelRecords
+from headrace.ops.native.library import END, START, THREADS, WAIT, WORK, KernelRecords
 from headrace.ops.native.ops import NativeOps
 from headrace.worker.hooks import RunnerListener
 from headrace.worker.runner import ModelRunner
@@ -161,9 +161,10 @@ class RankRecorder(RunnerListener):
         ends = launch.records[last_kernels, END].tolist()
         work = np.add.reduceat(launch.records[:, WORK], first_kernels).tolist()
         busy = np.add.reduceat(launch.records[:, THREADS:], first_kernels).tolist()
+        waits = np.add.reduceat(launch.records[:, WAIT], first_kernels).tolist()
         return [
-            OpRun(site, launch.pass_index, launch.rows, starts[index], ends[index], work[index], busy[index])
-            for index, site in enumerate(launch.sites)
+            OpRun(site, launch.pass_index, launch.rows, *columns)
+            for site, *columns in zip(launch.sites, starts, ends, work, busy, waits, strict=True)
         ]
 
     def _list_sites(self, forward: Callable[[], object]) -> list[int]:
@@ -177,7 +178,8 @@ class RankRecorder(RunnerListener):
         index = len(self._sites)
         self._sites.append(CallSite(place, listed.formula, listed.num_kernels))
         self._site_indices[call.op, call.layer, call.source] = index
-        self.weights |= {matrix.name: matrix.data for matrix in call.matrices.values() if matrix.name != "head"}
+        resident = [matrix for matrix in call.matrices.values() if not matrix.stream]
+        self.weights |= {matrix.name: matrix.data for matrix in resident if matrix.name != "head"}
         return index
 
 

@@ -1,0 +1,319 @@
+"""The expert cache: it gets each layer's chosen experts into slots of memory while the `experts` kernel runs.
+
+All of its methods run on the thread that runs the step. Only the reader has other threads.
+"""
+
+import logging
+import time
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from queue import Empty
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from headrace.core.errors import EngineError
+from headrace.core.load import ExpertCacheStats
+from headrace.core.sizes import round_up
+from headrace.offload.look_ahead import LookAhead
+from headrace.offload.policy import NO_SLOT, SlotTable
+from headrace.offload.reader import Read, Record, RecordReader
+from headrace.ops.expert_stream import NOT_ARRIVED, SKIPPED
+from headrace.ops.memory import reserve
+from headrace.weights.manifest import RECORD_ALIGNMENT, DamagedCopyError
+from headrace.weights.stores import ExpertShapes
+
+log = logging.getLogger(__name__)
+
+# Experts that have been read and not yet used may fill this fraction of the slots, or MIN_STAGED if that is more. It
+# bounds what a long prefill evicts.
+STAGED_FRACTION = 1 / 4
+MIN_STAGED = 16
+# A wait for the disk wakes this often. That uses a little CPU, which tells the other ranks that this one has not hung.
+WAKE_SECONDS = 0.5
+
+
+class StepObserver(Protocol):
+    """What the cache asks and tells the model runner about the rows of the forward pass that is running."""
+
+    def live_rows(self) -> NDArray[np.bool_] | None:
+        """Returns which rows' results are still wanted, or None if all are. Each call shows that the step advances."""
+
+    def fail_rows(self, rows: NDArray[np.bool_], cause: str) -> None:
+        """These rows have gone without one of their experts."""
+
+
+@dataclass(frozen=True)
+class CachedLayer:
+    """One MoE layer's routed experts on disk."""
+
+    index: int  # Among the model's MoE layers.
+    name: str
+    records: Sequence[Record]
+    addresses: NDArray[np.int64]  # The table that the kernel reads, with an entry for each routed expert.
+
+
+@dataclass
+class _LayerPass:
+    """The progress of the one `experts` op that is running. All lists of experts are in ascending order."""
+
+    layer: CachedLayer
+    chosen: NDArray[np.int32]
+    without_slot: deque[int] = field(default_factory=deque)
+    held: set[int] = field(default_factory=set)  # These have pinned slots until the kernel has finished with them.
+    undelivered: list[int] = field(default_factory=list)  # These are held, but the kernel has not been told of them.
+    to_prefetch: deque[int] = field(default_factory=deque)  # These are experts of the next layer.
+
+
+def slot_bytes_for(layers: Sequence[ExpertShapes]) -> int:
+    return round_up(max(layer.record_bytes for layer in layers), RECORD_ALIGNMENT)
+
+
+class ExpertCache:
+    """One rank's cache, which all MoE layers share. Its slots take no memory until they are first filled."""
+
+    def __init__(self, reader: RecordReader, num_slots: int, shapes: Sequence[ExpertShapes]) -> None:
+        self.reader = reader
+        self.layers: list[CachedLayer] = []
+        self.observer: StepObserver | None = None  # Without one, a read that fails raises an error.
+        num_experts = max(layer.num_routed for layer in shapes)
+        self.slots = SlotTable(num_slots, len(shapes), num_experts)
+        self.look_ahead: LookAhead | None = LookAhead(len(shapes), num_experts)
+        self._slot_bytes = slot_bytes_for(shapes)
+        self._memory = reserve(num_slots * self._slot_bytes)
+        self._buffer = self._memory.numpy().data
+        self._address = self._memory.data_ptr()
+        self._max_staged = min(max(int(STAGED_FRACTION * num_slots), MIN_STAGED), num_experts, max(1, num_slots // 2))
+
+        self._pass: _LayerPass | None = None
+        self._reads: dict[int, Read] = {}  # The reads that have not been collected, by key. Each pins its slot.
+        self._staged: set[int] = set()  # The keys that were read for this layer or the next, and are not yet used.
+        self._prefetched: set[int] = set()  # These keys of the next layer are pinned until that layer begins.
+        self._num_queries = 0
+        self._num_hits = 0
+        self._wait_seconds = 0.0
+        weakref.finalize(self, reader.close).atexit = False
+
+    @property
+    def stats(self) -> ExpertCacheStats:
+        return ExpertCacheStats(self._num_queries, self._num_hits, self.reader.bytes_read, self._wait_seconds)
+
+    def add_layer(self, name: str, records: Sequence[Record], addresses: NDArray[np.int64]) -> CachedLayer:
+        """Layers are added in the order in which a forward pass runs them."""
+        self.layers.append(CachedLayer(len(self.layers), name, records, addresses))
+        return self.layers[-1]
+
+    def slot_memory(self, layer: CachedLayer, expert: int) -> Tensor:
+        start = self.slots.slot_of(self._key(layer, expert)) * self._slot_bytes
+        return self._memory[start : start + self._slot_bytes]
+
+    def begin(self, layer: CachedLayer, chosen: NDArray[np.int32], predicted: NDArray[np.int32] | None) -> None:
+        """Starts a layer. `chosen` and `predicted` have only routed experts, as [rows, choices]."""
+        self._release_below(self.slots.num_experts)  # An op that ended with an exception has left its slots pinned.
+        self._pass = None
+        self._collect_reads()
+        live_rows = self.observer.live_rows() if self.observer else None
+        live_chosen = chosen if live_rows is None else chosen[live_rows]
+        counts = np.bincount(live_chosen.ravel(), minlength=self.slots.num_experts)
+        needed: list[int] = np.flatnonzero(counts).tolist()
+        if needed:
+            self.slots.record_use(layer.index, counts / len(live_chosen))
+        layer.addresses.fill(SKIPPED)
+        layer.addresses[needed] = NOT_ARRIVED
+
+        keys = [self._key(layer, expert) for expert in needed]
+        self._settle_prefetches(set(keys))
+        layer_pass = self._pass = _LayerPass(layer, chosen)
+        # The cached experts are pinned first, so that this layer's reads do not evict them. Some slots must stay
+        # unpinned, or the lowest expert could be left without one.
+        max_held = self.slots.num_slots - max(1, self._max_staged // 2)
+        for expert, key in zip(needed, keys, strict=True):
+            if self._is_cached(key) and len(layer_pass.held) < max_held:
+                self._hold(layer_pass, expert)
+            else:
+                layer_pass.without_slot.append(expert)
+        self._num_queries += len(needed)
+        self._start_reads(layer_pass)
+
+        if self.look_ahead:
+            self.look_ahead.observe(layer.index, live_chosen)
+            if predicted is not None:
+                live_predicted = predicted if live_rows is None else predicted[live_rows]
+                layer_pass.to_prefetch.extend(self.look_ahead.likely_experts(layer.index + 1, live_predicted))
+                self._start_reads(layer_pass)
+
+    def wait(self, first_unfinished: int) -> None:
+        """Unpins the experts below this one, and then waits until it can give the kernel at least one more."""
+        layer_pass = self._pass
+        assert layer_pass
+        self._release_below(first_unfinished)
+        live_rows = self.observer.live_rows() if self.observer else None
+        if live_rows is not None and not live_rows.any():
+            self._abandon(layer_pass)
+            return
+        self._collect_reads()
+        self._start_reads(layer_pass)
+        addresses = layer_pass.layer.addresses
+        while first_unfinished < len(addresses) and addresses[first_unfinished] == NOT_ARRIVED:
+            if self._deliver(layer_pass):
+                return
+            self._wait_for_read()
+            self._start_reads(layer_pass)
+
+    def _key(self, layer: CachedLayer, expert: int) -> int:
+        return layer.index * self.slots.num_experts + expert
+
+    def _is_cached(self, key: int) -> bool:
+        """Returns whether the expert is in its slot, or on its way there."""
+        read = self._reads.get(key)
+        return self.slots.slot_of(key) != NO_SLOT and not (read and read.is_cancelled)
+
+    def _settle_prefetches(self, needed_keys: set[int]) -> None:
+        """Now that the router has chosen, this hurries the prefetches that were right, and drops the others."""
+        for key in sorted(self._prefetched):
+            self.slots.unpin(key)
+            read = self._reads.get(key)
+            if read and key in needed_keys:
+                self.reader.promote(read)
+            elif read:
+                self.reader.cancel(read)
+        self._prefetched.clear()
+        self._staged &= needed_keys
+
+    def _hold(self, layer_pass: _LayerPass, expert: int) -> None:
+        key = self._key(layer_pass.layer, expert)
+        self.slots.pin(key)
+        layer_pass.held.add(expert)
+        layer_pass.undelivered.append(expert)
+        if key not in self._staged:  # A prefetched expert is no hit, because its bytes were read all the same.
+            self._num_hits += 1
+
+    def _release_below(self, end: int) -> None:
+        if self._pass is None:
+            return
+        for expert in [expert for expert in self._pass.held if expert < end]:
+            self._release(self._pass, expert)
+
+    def _release(self, layer_pass: _LayerPass, expert: int) -> None:
+        key = self._key(layer_pass.layer, expert)
+        layer_pass.held.remove(expert)
+        self.slots.unpin(key)
+        self._staged.discard(key)
+        if key in self._reads:
+            self.reader.cancel(self._reads[key])
+
+    def _abandon(self, layer_pass: _LayerPass) -> None:
+        """Skips the rest of a layer whose results nobody wants. The kernel may still use what it has been given."""
+        for expert in layer_pass.undelivered:
+            self._release(layer_pass, expert)
+        layer_pass.layer.addresses[[*layer_pass.undelivered, *layer_pass.without_slot]] = SKIPPED
+        layer_pass.undelivered.clear()
+        layer_pass.without_slot.clear()
+        layer_pass.to_prefetch.clear()
+
+    def _start_reads(self, layer_pass: _LayerPass) -> None:
+        """Gives slots to this layer's experts in ascending order, and then to the next layer's likely ones."""
+        while layer_pass.without_slot:
+            expert = layer_pass.without_slot[0]
+            key = self._key(layer_pass.layer, expert)
+            if not self._is_cached(key):
+                # The kernel can release nothing before it has had the lowest expert, so that one passes the limit.
+                is_lowest = expert < min(layer_pass.held, default=self.slots.num_experts)
+                has_room = is_lowest or len(self._staged) < self._max_staged
+                if not has_room or not self._start_read(layer_pass.layer, expert, is_prefetch=False):
+                    return
+            self._hold(layer_pass, layer_pass.without_slot.popleft())
+
+        while layer_pass.to_prefetch and len(self._staged) < self._max_staged:
+            next_layer = self.layers[layer_pass.layer.index + 1]
+            expert = layer_pass.to_prefetch[0]
+            key = self._key(next_layer, expert)
+            if self.slots.slot_of(key) == NO_SLOT:
+                if not self._start_read(next_layer, expert, is_prefetch=True):
+                    return
+                self.slots.pin(key)
+                self._prefetched.add(key)
+            layer_pass.to_prefetch.popleft()
+
+    def _start_read(self, layer: CachedLayer, expert: int, is_prefetch: bool) -> bool:
+        """Returns False if the read has to wait for a slot, or for a cancelled read of the same expert to end."""
+        key = self._key(layer, expert)
+        slot = NO_SLOT if key in self._reads else self.slots.allocate(key)
+        if slot == NO_SLOT:
+            return False
+        start = slot * self._slot_bytes
+        read = Read(key, layer.records[expert], self._buffer[start : start + self._slot_bytes])
+        self.slots.pin(key)
+        self._reads[key] = read
+        self._staged.add(key)
+        self.reader.submit(read, is_prefetch)
+        return True
+
+    def _deliver(self, layer_pass: _LayerPass) -> bool:
+        """Enters experts that have arrived in the kernel's table, and returns whether there were any.
+
+        The kernel gets only a part of the staged ones at a time, so that the disk can refill the others' slots.
+        """
+        num_staged_left = max(1, self._max_staged // 4)
+        undelivered = []
+        for expert in sorted(layer_pass.undelivered):
+            key = self._key(layer_pass.layer, expert)
+            is_staged = key in self._staged
+            if key in self._reads or (is_staged and not num_staged_left):
+                undelivered.append(expert)
+                continue
+            if is_staged:
+                num_staged_left -= 1
+            layer_pass.layer.addresses[expert] = self._address + self.slots.slot_of(key) * self._slot_bytes
+        has_delivered = len(undelivered) < len(layer_pass.undelivered)
+        layer_pass.undelivered = undelivered
+        return has_delivered
+
+    def _wait_for_read(self) -> None:
+        assert self._reads, "the kernel waits for an expert that nothing is reading"
+        started_at = time.perf_counter()
+        try:
+            self._finish_read(self.reader.finished.get(timeout=WAKE_SECONDS))
+        except Empty:
+            return
+        finally:
+            self._wait_seconds += time.perf_counter() - started_at
+        self._collect_reads()
+
+    def _collect_reads(self) -> None:
+        while not self.reader.finished.empty():
+            self._finish_read(self.reader.finished.get())
+
+    def _finish_read(self, read: Read) -> None:
+        key = read.key
+        del self._reads[key]
+        self.slots.unpin(key)
+        if not read.error and not read.is_cancelled:
+            return
+        layer_index, expert = divmod(key, self.slots.num_experts)
+        layer_pass = self._pass
+        is_needed = layer_pass is not None and layer_pass.layer.index == layer_index and expert in layer_pass.held
+        if layer_pass and is_needed:
+            self._release(layer_pass, expert)
+        if key in self._prefetched:  # If its layer wants it after all, it is read again.
+            self._prefetched.remove(key)
+            self.slots.unpin(key)
+        self._staged.discard(key)
+        self.slots.discard(key)
+        if layer_pass and is_needed:
+            self._fail_expert(layer_pass, expert, str(read.error))
+
+    def _fail_expert(self, layer_pass: _LayerPass, expert: int, error: str) -> None:
+        layer_pass.undelivered.remove(expert)
+        layer_pass.layer.addresses[expert] = SKIPPED
+        cause = f"expert {expert} of {layer_pass.layer.name}: {error}"
+        damage = DamagedCopyError(self.reader.file.path, cause)
+        if self.observer is None:
+            raise EngineError(str(damage))
+        log.error("%s", damage)
+        # Clients are not told the path.
+        self.observer.fail_rows((layer_pass.chosen == expert).any(1), f"the weights on disk are damaged ({cause})")

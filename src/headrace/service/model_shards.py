@@ -1,0 +1,122 @@
+"""Builds each rank's shard of the model, with its experts in memory, on disk, or with no weights at all."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from headrace.comm.follower import RankWorker
+from headrace.comm.mesh import Mesh
+from headrace.comm.multiproc_executor import MultiprocExecutor
+from headrace.core.plan import StepLimits
+from headrace.core.state import StateLayout
+from headrace.layers.build_context import CacheFormats
+from headrace.models.base import Model
+from headrace.offload.cache import ExpertCache
+from headrace.offload.store import StreamingStore
+from headrace.service.loading import Loader
+from headrace.service.progress import progress
+from headrace.weights.folder import ModelFolder
+from headrace.weights.stores import CountingStore, ProgressStore, RankStore, WeightSizes, WeightStore
+from headrace.worker.rank import ParallelModelRunner
+from headrace.worker.runner import ModelRunner
+
+
+@dataclass(frozen=True)
+class ShardRecipe:
+    """What one rank needs to know to build its shard."""
+
+    sizes: WeightSizes
+    layout: StateLayout
+    with_weights: bool = True  # A shard without weights can be staged but not run.
+    num_expert_slots: int | None = None  # If set, the routed experts stay on disk.
+
+
+@dataclass(frozen=True)
+class ModelShard:
+    """One rank's part of the model."""
+
+    loader: Loader
+    mesh: Mesh
+    model: Model
+    layout: StateLayout
+    expert_cache: ExpertCache | None
+
+    def make_runner(
+        self, num_blocks: int, max_model_len: int, limits: StepLimits, image_tokens: int = 0
+    ) -> ModelRunner:
+        arguments = (self.model, self.loader.ops, self.layout, num_blocks, max_model_len, image_tokens, limits)
+        if self.mesh.size == 1:
+            return ModelRunner(*arguments)
+        return ParallelModelRunner(*arguments, self.mesh, self.loader.architecture.config.vocab_size)
+
+    def scratch_bytes(self, candidates: list[StepLimits]) -> list[int]:
+        """Only staging the forward pass reveals its scratch size, and a pool of one block is enough for that."""
+        return [self.make_runner(num_blocks=1, max_model_len=1, limits=each).scratch_bytes for each in candidates]
+
+
+def open_store(
+    loader: Loader, mesh: Mesh, sizes: WeightSizes, num_expert_slots: int | None
+) -> tuple[WeightStore, ExpertCache | None]:
+    """Returns the store of a rank's weights, and the cache through which its experts go if they stay on disk."""
+    if num_expert_slots is None:
+        return loader.weight_store(mesh), None
+    store = StreamingStore(loader.require_packed_copy(), sizes, num_expert_slots)
+    return RankStore(store, mesh.tensor.rank), store.cache
+
+
+def build_shards(loader: Loader, rank_executor: MultiprocExecutor | None, recipes: Sequence[ShardRecipe]) -> ModelShard:
+    """Builds all ranks' shards at once, and returns the driver's. Each follower keeps its own."""
+    own = recipes[0]
+    with contextlib.ExitStack() as stack:
+        if rank_executor:
+            stack.enter_context(
+                rank_executor.collective_rpc(_build_on_follower, loader.folder, loader.cache_formats, each=recipes)
+            )
+        num_bytes = own.sizes.total_bytes
+        if own.num_expert_slots is not None:
+            num_bytes -= own.sizes.routed_expert_bytes
+        advance = stack.enter_context(progress("Loading", num_bytes)) if own.with_weights else None
+
+        def on_progress(num_bytes: int) -> None:
+            if advance:
+                advance(num_bytes)
+            if rank_executor:
+                rank_executor.check()
+
+        return _build(loader, rank_executor.mesh if rank_executor else Mesh(), own, on_progress)
+
+
+def measure_scratch(
+    shard: ModelShard, rank_executor: MultiprocExecutor | None, candidates: list[StepLimits]
+) -> dict[StepLimits, int]:
+    """Returns the most scratch memory that any rank needs for each step size."""
+    if rank_executor is None:
+        return dict(zip(candidates, shard.scratch_bytes(candidates), strict=True))
+    with rank_executor.collective_rpc(_scratch_on_follower, candidates) as followers_bytes:
+        own_bytes = shard.scratch_bytes(candidates)
+    return {limits: max(by_rank) for limits, *by_rank in zip(candidates, own_bytes, *followers_bytes, strict=True)}
+
+
+def make_follower_runner(worker: RankWorker, num_blocks: int, max_model_len: int, limits: StepLimits) -> None:
+    shard = worker.get(ModelShard)
+    runner = shard.make_runner(num_blocks, max_model_len, limits)
+    if shard.expert_cache:
+        runner.attach_expert_cache(shard.expert_cache)
+    worker.store(runner)
+    gc.freeze()  # Each full collection would otherwise stall all ranks while it walks torch's objects.
+
+
+def _build(loader: Loader, mesh: Mesh, recipe: ShardRecipe, on_progress: Callable[[int], object]) -> ModelShard:
+    store, expert_cache = open_store(loader, mesh, recipe.sizes, recipe.num_expert_slots)
+    model, _ = loader.build(ProgressStore(store, on_progress) if recipe.with_weights else CountingStore(store), mesh)
+    return ModelShard(loader, mesh, model, recipe.layout, expert_cache)
+
+
+def _build_on_follower(worker: RankWorker, folder: ModelFolder, formats: CacheFormats, recipe: ShardRecipe) -> None:
+    loader = Loader(folder, worker.options, worker.mesh.rank, cache_formats=formats)
+    worker.store(_build(loader, worker.mesh, recipe, lambda num_bytes: None))
+
+
+def _scratch_on_follower(worker: RankWorker, candidates: list[StepLimits]) -> list[int]:
+    return worker.get(ModelShard).scratch_bytes(candidates)

@@ -1,0 +1,164 @@
+"""Decides where a rank's weights live, and how the rest of its memory is divided. It needs only sizes.
+
+If the whole model fits beside one request, all of it is resident. Otherwise the routed experts stay on disk, and what
+the other weights leave is shared by the expert cache, the block pool and a step's scratch memory.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from headrace.core.options import Options
+from headrace.core.plan import StepLimits
+from headrace.core.state import StateLayout
+from headrace.models.base import ModelConfig
+from headrace.models.multimodal import MultimodalProcessor, VisionTower
+from headrace.offload.cache import slot_bytes_for
+from headrace.service.memory_budget import BLOCK_BOOKKEEPING_BYTES, MemoryBudget
+from headrace.service.token_budget import candidate_limits, choose_limits, streaming_ridge_point
+from headrace.weights.stores import WeightSizes
+
+ENCODER_CACHE_TOKENS = 16_384  # The embeddings of this many image tokens are kept, where memory allows.
+MIN_EXPERT_SLOTS = 16  # With fewer, reading and computing could hardly overlap.
+# When experts are streamed, every prefill step reads most of them. So larger steps get more memory than otherwise.
+STREAMING_SCRATCH_FRACTION = 1 / 3
+# A prefix that is not cached costs minutes of reading, while the last third of the expert cache saves about a tenth of
+# the reads. So the block pool takes up to a third, until it holds a few long conversations. Beyond that it has a tenth.
+MAX_POOL_FRACTION = 1 / 3
+MIN_POOL_FRACTION = 1 / 10
+CONVERSATION_TOKENS = 131_072
+NUM_CONVERSATIONS = 2
+SNAPSHOTS_PER_CONVERSATION = 4
+
+# It returns the most scratch memory that any rank needs for each of these step sizes.
+ScratchMeasure = Callable[[list[StepLimits]], Mapping[StepLimits, int]]
+
+
+@dataclass(frozen=True)
+class ModelSizes:
+    """What is known of a model before its weights are loaded."""
+
+    config: ModelConfig
+    weights: Sequence[WeightSizes]  # For each rank.
+    layout: StateLayout  # The first rank's. Every rank's blocks have the same size.
+    staging_bytes: int = 0  # For KV state on its way to or from the disk cache or other workers.
+    vision_tower: VisionTower | None = None  # It need not have its weights.
+    multimodal_processor: MultimodalProcessor | None = None
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How one rank's memory is used. With several ranks, the sizes are those of the fullest."""
+
+    weights: WeightSizes
+    num_expert_slots: int | None  # The size of the expert cache, or None if every expert is resident.
+    step_limits: StepLimits
+    scratch_bytes: int  # For the activations of a step.
+    reserved_bytes: int  # For images, and for KV state on its way to or from the disk cache or other workers.
+    image_tokens: int  # The size of the encoder cache.
+    num_blocks: int
+    max_model_len: int
+
+    @property
+    def weight_bytes(self) -> int:
+        """The weights in memory, with the expert cache."""
+        return bytes_in_memory(self.weights, self.num_expert_slots)
+
+    @property
+    def cached_fraction(self) -> float:
+        """The fraction of the routed experts that is in memory."""
+        return 1.0 if self.num_expert_slots is None else self.num_expert_slots / self.weights.num_routed_experts
+
+
+def bytes_in_memory(weights: WeightSizes, num_expert_slots: int | None) -> int:
+    if num_expert_slots is None:
+        return weights.total_bytes
+    return weights.total_bytes - weights.routed_expert_bytes + num_expert_slots * slot_bytes_for(weights.moe_layers)
+
+
+def min_weight_bytes(weights: Sequence[WeightSizes], can_stream: bool) -> int:
+    """Returns the least memory that the fullest rank's weights can do with."""
+    resident_bytes = max(each.total_bytes for each in weights)
+    if not can_stream or not weights[0].moe_layers:
+        return resident_bytes
+    return min(resident_bytes, max(bytes_in_memory(each, MIN_EXPERT_SLOTS) for each in weights))
+
+
+def place(
+    options: Options,
+    budget: MemoryBudget,
+    sizes: ModelSizes,
+    ridge: float,
+    measure_scratch: ScratchMeasure,
+    can_stream: bool,
+) -> Placement:
+    """`ridge` is the machine's ridge point for weights in memory. It raises LoadError if the model cannot fit."""
+    fullest = max(sizes.weights, key=lambda each: each.total_bytes)
+    scratch_by_limits = measure_scratch(candidate_limits(options, sizes.config, ridge))
+    limits = choose_limits(scratch_by_limits, budget.spare_beside_full_context(fullest.total_bytes, sizes.layout))
+    scratch_bytes = scratch_by_limits[limits]
+    is_too_large = (
+        budget.spare_beside_one_request(fullest.total_bytes + scratch_bytes + sizes.staging_bytes, sizes.layout) < 0
+    )
+    least_bytes = min_weight_bytes(sizes.weights, can_stream)
+    is_streamed = is_too_large and least_bytes < fullest.total_bytes
+
+    if is_streamed:
+        spare_bytes = budget.spare_beside_one_request(least_bytes + sizes.staging_bytes, sizes.layout)
+        uncached_fraction = 1 - spare_bytes / fullest.routed_expert_bytes
+        candidates = candidate_limits(options, sizes.config, streaming_ridge_point(ridge, uncached_fraction))
+        scratch_by_limits = measure_scratch(candidates)
+        limits = choose_limits(scratch_by_limits, spare_bytes, STREAMING_SCRATCH_FRACTION)
+        scratch_bytes = scratch_by_limits[limits]
+
+    weight_bytes = least_bytes if is_streamed else fullest.total_bytes
+    image_tokens, image_bytes = size_encoder_cache(
+        sizes.vision_tower,
+        sizes.multimodal_processor,
+        sizes.config.image_embedding_size,
+        allowance=budget.encoder_allowance(weight_bytes, scratch_bytes + sizes.staging_bytes, sizes.layout),
+    )
+    reserved_bytes = sizes.staging_bytes + image_bytes
+
+    num_slots = None
+    if is_streamed:
+        spare_bytes = budget.spare_beside_one_request(weight_bytes + scratch_bytes + reserved_bytes, sizes.layout)
+        cache_bytes = max(0, spare_bytes - _extra_pool_bytes(options, budget, sizes.layout, spare_bytes))
+        slot_bytes = max(slot_bytes_for(each.moe_layers) for each in sizes.weights)
+        num_slots = min(MIN_EXPERT_SLOTS + cache_bytes // slot_bytes, fullest.num_routed_experts)
+        fullest = max(sizes.weights, key=lambda each: bytes_in_memory(each, num_slots))
+        weight_bytes = bytes_in_memory(fullest, num_slots)
+    num_blocks, max_model_len = budget.size_block_pool(
+        weight_bytes, scratch_bytes + reserved_bytes, sizes.layout, takes_all=is_streamed
+    )
+    return Placement(fullest, num_slots, limits, scratch_bytes, reserved_bytes, image_tokens, num_blocks, max_model_len)
+
+
+def _extra_pool_bytes(options: Options, budget: MemoryBudget, layout: StateLayout, spare_bytes: int) -> int:
+    """Returns how much of `spare_bytes` the block pool gets, beyond the one request that must fit."""
+    conversation_blocks = layout.blocks_for(min(budget.max_model_len, CONVERSATION_TOKENS))
+    if options.prefix_cache:
+        conversation_blocks += SNAPSHOTS_PER_CONVERSATION * layout.snapshot_blocks
+    wanted_bytes = NUM_CONVERSATIONS * conversation_blocks * (layout.block_bytes + BLOCK_BOOKKEEPING_BYTES)
+    return int(min(max(wanted_bytes, MIN_POOL_FRACTION * spare_bytes), MAX_POOL_FRACTION * spare_bytes))
+
+
+def size_encoder_cache(
+    tower: VisionTower | None, processor: MultimodalProcessor | None, embedding_size: int, allowance: int
+) -> tuple[int, int]:
+    """How many image tokens' embeddings to keep within `allowance`, and the bytes that this takes.
+
+    The bytes include the scratch for encoding the largest image that fits among those tokens.
+    """
+    if not processor:
+        return 0, 0
+    embedding_bytes = 4 * embedding_size
+    scratch_bytes_per_token = tower.scratch_bytes_per_token if tower else 0
+
+    def total_bytes(num_tokens: int) -> int:
+        largest_image = min(num_tokens, processor.max_image_tokens)
+        return num_tokens * embedding_bytes + largest_image * (scratch_bytes_per_token + embedding_bytes)
+
+    candidates = range(1, max(ENCODER_CACHE_TOKENS, processor.max_image_tokens) + 1)
+    num_tokens = bisect_right(candidates, allowance, key=total_bytes)
+    return num_tokens, total_bytes(num_tokens)

@@ -1,0 +1,60 @@
+"""The lines that start-up prints about where the weights live and how the memory is divided."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from headrace.core.sizes import format_size
+from headrace.core.state import StateLayout
+from headrace.offload.estimates import ExpertReads
+from headrace.service.memory_budget import MemoryBudget
+from headrace.service.placement import Placement, bytes_in_memory
+
+
+def describe_memory(placement: Placement, budget: MemoryBudget, layout: StateLayout) -> str:
+    weight_bytes = placement.weight_bytes
+    cache_bytes = 0
+    if placement.num_expert_slots is not None:
+        weight_bytes = bytes_in_memory(placement.weights, 0)
+        cache_bytes = placement.weight_bytes - weight_bytes
+    fixed = budget.describe_fixed(weight_bytes, placement.scratch_bytes + placement.reserved_bytes, cache_bytes)
+    pool = f"up to {format_size(placement.num_blocks * layout.block_bytes)} of state"
+    text = f"{fixed}, {pool}; context of {placement.max_model_len:,} tokens"
+    if placement.max_model_len < budget.max_model_len:
+        text += f", cut from {budget.max_model_len:,} by memory"
+    return f"{text}; steps of up to {placement.step_limits.max_num_batched_tokens} tokens"
+
+
+def describe_streaming(
+    placement: Placement, memory: int, active_fraction: float, path: Path, disk_bytes_per_second: float
+) -> list[str]:
+    """`memory` is the rank's budget, and `disk_bytes_per_second` its share of the disk."""
+    weights = placement.weights
+    reads = ExpertReads(weights.routed_expert_bytes, active_fraction, placement.cached_fraction)
+    step_tokens = placement.step_limits.max_num_batched_tokens
+
+    def decode_rate(cached_fraction: float) -> str:
+        return _format_rate(disk_bytes_per_second, replace(reads, cached_fraction=cached_fraction).decode_bytes())
+
+    prefill_rate = _format_rate(disk_bytes_per_second * step_tokens, reads.prefill_bytes(step_tokens))
+    lines = [
+        f"The {weights.num_routed_experts:,} routed experts ({format_size(weights.routed_expert_bytes)}) are read from "
+        f"{path}, and {placement.num_expert_slots:,} of them ({placement.cached_fraction:.0%}) are cached in memory",
+        f"The disk gives {format_size(round(disk_bytes_per_second))}/s. Expect it to allow about "
+        f"{decode_rate(placement.cached_fraction)} tokens a second in decode, and {prefill_rate} in a long prefill",
+    ]
+    resident_memory = memory + weights.total_bytes - placement.weight_bytes
+    more = f"With --memory {_as_flag(resident_memory)}, every expert would be in memory"
+    if 2 * memory < resident_memory:
+        # The block pool and larger steps take a part of any extra memory.
+        cached_fraction = placement.cached_fraction + 0.8 * memory / weights.routed_expert_bytes
+        more = f"With --memory {_as_flag(2 * memory)}, decode would be about {decode_rate(cached_fraction)}. {more}"
+    return [*lines, more]
+
+
+def _format_rate(bytes_per_second: float, num_bytes: float) -> str:
+    rate = bytes_per_second / max(num_bytes, 1)
+    return f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
+
+
+def _as_flag(size: int) -> str:
+    return format_size(size).replace(" ", "")

@@ -1,0 +1,29 @@
+"""Starting a model with some of its experts cached, whatever its memory."""
+
+import contextlib
+from dataclasses import replace
+
+import pytest
+
+from headrace import LLM
+from headrace.service import starting
+
+
+@contextlib.contextmanager
+def streamed(folder, fraction, **options):
+    """The stand-ins' experts are too small a part of their memory for --memory to choose such fractions."""
+    place = starting.place
+
+    def place_on_disk(*arguments):
+        placement = place(*arguments)
+        return replace(placement, num_expert_slots=max(1, round(fraction * placement.weights.num_routed_experts)))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(starting, "place", place_on_disk)
+        llm = LLM(folder, **options)
+    with llm:
+        yield llm
+
+
+def cache_of(llm):
+    return llm._service.runner.expert_cache
