@@ -132,7 +132,7 @@ def test_two_tensor_ranks_keep_the_toys_answers_and_the_same_tokens(toy_llm, tmp
     """The model is loaded from a packed copy, and runs under W8A8 with a quantised KV cache."""
     copy = Loader(TOY, Options(tensor_parallel_size=2)).store_packed(tmp_path / "packed")
     with pytest.raises(LoadError, match="was packed with --tensor-parallel-size 2"):
-        LLM(copy)
+        LLM(copy, tensor_parallel_size=1)
     random.seed(0)
     chats = [task()[:-1] for task in (dialogues.greet, dialogues.repeat, dialogues.count, dialogues.far_recall) * 5]
     sampling = dict(max_tokens=70, temperature=1.0, seed=5, prompt_logprobs=None)

@@ -157,11 +157,11 @@ def test_the_default_place_is_found_until_the_source_changes(toy_copy, caplog):
     (place / BLOBS_FILE).write_bytes(b"")
     assert fingerprint(toy_copy) == expected
     assert "Loading the checkpoint itself" in caplog.text
-    caplog.clear()
     store(toy_copy, None)
+    caplog.clear()
     (toy_copy / "model.safetensors").touch()
     assert fingerprint(toy_copy) == expected
-    assert "packed copy" not in caplog.text
+    assert "Using the packed copy" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -192,7 +192,7 @@ from headrace.core.options import Options
 from headrace.service.loading import Loader
 from headrace.weights import packed_writer
 
-packed_writer._sync = lambda *arguments: os._exit(9)
+packed_writer.sync = lambda *arguments: os._exit(9)
 Loader(sys.argv[1], Options(quantization="none")).store_packed(Path(sys.argv[2]))
 """
 
@@ -209,7 +209,7 @@ def test_a_full_disk_leaves_nothing(tmp_path, monkeypatch):
     def fail(*arguments):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(packed_writer, "_sync", fail)
+    monkeypatch.setattr(packed_writer, "sync", fail)
     with pytest.raises(LoadError, match="No space left"):
         store(TOY, tmp_path / "packed")
     assert list(tmp_path.iterdir()) == []

@@ -58,7 +58,7 @@ def reply_as_first_release(folder, cache_dir, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Loader, "disk_identities", lambda loader, whole: (loader.identity(whole), None))
         patch.setattr(packed_v1, "_is_consistent", lambda *arguments: True)
-        patch.setattr(packed_v1, "_save", lambda *arguments: None)
+        patch.setattr(packed_v1, "save_asset", lambda *arguments: None)
         return reply(folder, cache_dir=cache_dir)
 
 

@@ -14,6 +14,7 @@ from pydantic.fields import FieldInfo
 from headrace.core.disagg import DisaggConfig
 from headrace.core.errors import LoadError, describe_validation_error
 from headrace.core.options import Options
+from headrace.service.model_options import options_for
 
 Model = Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.", show_default=False)]
 Command = Callable[..., None]
@@ -30,16 +31,21 @@ def with_flags(
     fields = {name: model.model_fields[name] for name in names or model.model_fields}
 
     def decorate(command: Command) -> Command:
+        takes_context = "context" in inspect.signature(command).parameters
+
         @functools.wraps(command)
         def run(**values: Any) -> None:
-            # A flag at its default is left out, so that `model_fields_set` tells which ones were changed.
-            changed = {}
-            for name, field in fields.items():
-                value = values.pop(name)
-                if value != field.default:
-                    changed[name] = value
+            context = values["context"] if takes_context else values.pop("context")
+            flags = {name: values.pop(name) for name in fields}
             try:
-                values[parameter] = model(**changed)
+                if model is Options:
+                    # A flag that is given at its default value still counts, since a packed copy may have another.
+                    given = {name: value for name, value in flags.items() if _is_given(context, name)}
+                    values[parameter] = options_for(values["model"], given)
+                else:
+                    # A flag at its default is left out, so that `model_fields_set` tells which ones were changed.
+                    changed = {name: value for name, value in flags.items() if value != fields[name].default}
+                    values[parameter] = model(**changed)
             except ValidationError as error:
                 fault = describe_validation_error(error, max_faults=1)
                 raise LoadError("--" + fault.replace("_", "-")) from error
@@ -47,6 +53,8 @@ def with_flags(
 
         # Typer builds a command's flags from its signature and annotations.
         parameters = [each for each in inspect.signature(command).parameters.values() if each.name != parameter]
+        if not takes_context:
+            parameters.append(inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context))
         parameters += [_flag_parameter(name, field, panel) for name, field in fields.items()]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {each.name: each.annotation for each in parameters}
@@ -61,6 +69,12 @@ def with_options(*names: str) -> Callable[[Command], Command]:
 
 
 with_disagg_config = with_flags("disagg", DisaggConfig, panel="Workers")
+
+
+def _is_given(context: typer.Context, name: str) -> bool:
+    """Returns whether a flag's value comes from the command line, the environment or a configuration file."""
+    source = context.get_parameter_source(name)
+    return source is not None and source.name != "DEFAULT"
 
 
 def _flag_parameter(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:

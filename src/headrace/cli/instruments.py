@@ -143,7 +143,6 @@ def bench(
 @with_disagg_config
 @with_workload
 def plan(
-    context: typer.Context,
     model: Model,
     options: Options,
     disagg: DisaggConfig,
@@ -169,10 +168,8 @@ def plan(
     """Plan capacity: simulate a service from config.json alone, and choose its parallelism, formats and workers."""
     from headrace.feedback.plan import run
 
-    # The planner leaves alone every option that the user gave, even at its default value.
-    sources = {name: context.get_parameter_source(name) for name in Options.model_fields}
-    given = {name for name, source in sources.items() if source and source.name != "DEFAULT"}
-    request = run.PlanRequest(profile, demand, image_tokens, as_given, given)
+    # The planner leaves alone every option that the user gave, even at its default value, and a packed copy's flags.
+    request = run.PlanRequest(profile, demand, image_tokens, as_given, options.model_fields_set)
     run_and_report(lambda: run.plan(Target(model, options, disagg=disagg), workload, request), as_json, html)
 
 

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
+from headrace.cli import copies
 from headrace.cli.config import apply_config
 from headrace.cli.extras import require_for
 from headrace.cli.flags import Model, with_disagg_config, with_options
@@ -165,7 +166,8 @@ def quantize(
 ) -> None:
     """Quantise a model and store it as a packed copy, which starts in seconds.
 
-    Given a packed copy of version 1, it upgrades it.
+    A hub model is packed while it downloads, and an interrupted run resumes. Given a packed copy of version 1, it
+    upgrades it.
     """
     from headrace.service.loading import Loader
 
@@ -173,6 +175,9 @@ def quantize(
     size = sum(path.stat().st_size for path in folder.iterdir())
     log.info("Packed into %s", format_size(size))
     print(folder)
+
+
+app.add_typer(copies.commands, name="copies")
 
 
 def main() -> None:

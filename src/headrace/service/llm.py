@@ -11,10 +11,10 @@ import torch
 from pydantic import ValidationError
 
 from headrace.core.errors import EngineError, LoadError, describe_validation_error
-from headrace.core.options import Options
 from headrace.core.sampling import SamplingParams
 from headrace.service.chat_keywords import parse_chat_keywords
 from headrace.service.local import LocalService
+from headrace.service.model_options import options_for
 from headrace.service.service import GenerationJob
 from headrace.text.output import Output
 
@@ -31,7 +31,7 @@ class LLM:
 
     def __init__(self, model: str | Path, **options: Any) -> None:
         try:
-            self._open_service: LocalService | None = LocalService(model, Options(**options))
+            self._open_service: LocalService | None = LocalService(model, options_for(model, options))
         except ValidationError as error:
             raise LoadError(describe_validation_error(error)) from error
         self._close_service = weakref.finalize(self, self._service.close)

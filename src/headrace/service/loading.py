@@ -24,10 +24,12 @@ from headrace.ops.reference import Ops
 from headrace.ranks.context_parallel import ContextParallelOps
 from headrace.ranks.kv_owners import KVOwnerOps
 from headrace.service import kv_calibration
-from headrace.service.packed_copies import PACKING_FLAGS, PackedCopies, verify_small_files
+from headrace.service.model_options import options_for
+from headrace.service.packed_copies import PackedCopies, verify_small_files
 from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.folder import ModelFolder
-from headrace.weights.manifest import ManifestHeader, is_packed
+from headrace.weights.hub import DownloadingStore
+from headrace.weights.manifest import PackingFlags, is_packed
 from headrace.weights.packed import PackedCopy
 from headrace.weights.packed_v1 import was_damaged
 from headrace.weights.schema import Schema
@@ -62,6 +64,8 @@ class Loader:
         self.folder = model if isinstance(model, ModelFolder) else ModelFolder.find(model)
         verify_small_files(self.folder.path)
         self.architecture = Architecture.read(self.folder.path)
+        if is_packed(self.folder.path):
+            options = options_for(self.folder.path, options.model_dump(exclude_unset=True))
 
         # The driver rank chooses every rank's CPUs and the number of threads before it pins itself, since pinning hides
         # the other CPUs from it. Follower ranks are already pinned.
@@ -102,8 +106,8 @@ class Loader:
     def rank_sizes(self, lean: bool = False) -> tuple[list[WeightSizes], list[StateLayout]]:
         """Returns the sizes of each rank's weights, and each rank's state layout.
 
-        With `lean`, it opens no shard, so it works before the download. It then gives a lower bound, which leaves out
-        the MTP layer and the vision tower.
+        With `lean`, it needs only config.json, and not even the shards' headers. It then gives a lower bound, which
+        leaves out the MTP layer and the vision tower.
         """
         weight_sizes = []
         layouts = []
@@ -134,9 +138,10 @@ class Loader:
             counter = CountingStore(self.weight_store())
             build_with_bf16_caches(counter, self.ops)
             if counter.bytes > max_weight_bytes:
+                remedy = "more --memory" if self.ops.device.type == "cpu" else "--device cpu"
                 raise LoadError(
-                    f"measuring for --kv-cache-dtype mixed needs {format_size(counter.bytes)} on one device; start "
-                    "once with --device cpu, and the choice is kept"
+                    f"measuring for --kv-cache-dtype mixed needs all {format_size(counter.bytes)} of weights in memory "
+                    f"on one device; start once with {remedy}, and the choice is kept, or use --kv-cache-dtype int8"
                 )
             return build_with_bf16_caches(self.weight_store(), ops)
 
@@ -164,7 +169,8 @@ class Loader:
     def weight_store(self, mesh: Mesh | None = None) -> WeightStore:
         """Returns the store for one rank's shard, or for the whole model if there is no `mesh`.
 
-        That is a packed copy if there is one for this tensor-parallel size, and otherwise the checkpoint.
+        That is a packed copy if there is one for this tensor-parallel size, and otherwise the checkpoint. A hub
+        model's is downloaded only when its first blob is asked for.
         """
         tensor_group = (mesh or Mesh()).tensor
         if self._packed_copy:
@@ -176,6 +182,9 @@ class Loader:
                     f"{self.folder.path} was packed with --tensor-parallel-size {packed_size}; another size, `check` "
                     "and measuring for `mixed` need its source"
                 )
+        if self.folder.needs_download():
+            headers = PackingStore(self._packed_copies.checkpoint_headers(), self.ops.allocate)
+            return DownloadingStore(headers, lambda: PackingStore(self.checkpoint, self.ops.allocate))
         return PackingStore(self.checkpoint, self.ops.allocate)
 
     def identity(self, full_layout: StateLayout) -> bytes:
@@ -255,12 +264,17 @@ class Loader:
             load_vision_tower=load_vision_tower and mesh.rank == 0,
         )
 
-    def _request_all_weights(self, header: ManifestHeader, store: WeightStore) -> None:
-        """Asks the store for every blob that a packed copy with this header holds, by building each rank's shard."""
-        options = self.options.on_one_rank.model_copy(update=header.model_dump(include=set(PACKING_FLAGS)))
+    def _request_all_weights(self, flags: PackingFlags, store: WeightStore, reader: WeightsFactory) -> None:
+        """Asks the store for every blob that a packed copy with these flags holds, by building each rank's shard."""
+        options = self.options.on_one_rank.model_copy(update=flags.model_dump())
         for rank in range(options.tensor_parallel_size):
             ctx = self._build_context(
-                RankStore(store, rank), mesh=Mesh(options, rank), load_mtp=True, load_vision_tower=True, options=options
+                RankStore(store, rank),
+                mesh=Mesh(options, rank),
+                load_mtp=True,
+                load_vision_tower=True,
+                reader=reader,
+                options=options,
             )
             self._build(ctx)
 
@@ -275,9 +289,9 @@ class Loader:
             raise LoadError(f"the weights in {self.folder.path} changed while they were being loaded; start again")
         return result
 
-    @property
+    @cached_property
     def _packed_copies(self) -> PackedCopies:
-        return PackedCopies(self.folder, self.options, lambda: self.checkpoint, self._request_all_weights)
+        return PackedCopies(self.folder, self.architecture, self.options, self._request_all_weights)
 
     @cached_property
     def _packed_copy(self) -> PackedCopy | None:

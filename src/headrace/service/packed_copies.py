@@ -2,9 +2,8 @@
 
 import logging
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import cast
 
 from torch import Tensor
 
@@ -12,11 +11,15 @@ from headrace.core.errors import LoadError
 from headrace.core.files import read_json
 from headrace.core.options import Options
 from headrace.core.sizes import format_size
+from headrace.models.registry import Architecture
 from headrace.ops.memory import reserve
 from headrace.service.progress import progress
 from headrace.weights import packed_v1
 from headrace.weights.checkpoint import Checkpoint
+from headrace.weights.default_place import DefaultPlace
 from headrace.weights.folder import ModelFolder
+from headrace.weights.hub import HubShards
+from headrace.weights.hub_packing import HubPacker
 from headrace.weights.manifest import (
     BLOBS_FILE,
     MANIFEST_FILE,
@@ -24,50 +27,45 @@ from headrace.weights.manifest import (
     DamagedCopyError,
     Manifest,
     ManifestHeader,
+    PackingFlags,
     checksum_of,
     is_packed,
 )
 from headrace.weights.packed import BlobFile, PackedCopy
 from headrace.weights.packed_v1 import InspectingStore, ManifestV1
-from headrace.weights.packed_writer import write_copy, writer_lock
-from headrace.weights.shards import fingerprint
-from headrace.weights.stores import CountingStore, DiscardingStore, PackingStore, ProgressStore, WeightStore
+from headrace.weights.packed_writer import PackedWriter, Staging, writing
+from headrace.weights.packing_plan import PackingPlan, PlanningWeights
+from headrace.weights.shards import StoredTensor, fingerprint, list_tensors
+from headrace.weights.stores import PackingStore, ProgressStore, WeightStore
+from headrace.weights.weights import Weights
 
 log = logging.getLogger(__name__)
-
-PACKING_FLAGS = ("quantization", "dtype", "tensor_parallel_size")
 
 
 class PackedCopies:
     """The packed copies of the model in `folder`.
 
-    `checkpoint` opens the model's checkpoint, which may download it. `request_all_weights` asks a store for every
-    rank's weights, in the formats that a header names.
+    `request_all_weights` asks a store for every rank's weights, in the formats that the flags name, through a class of
+    `Weights`.
     """
 
     def __init__(
         self,
         folder: ModelFolder,
+        architecture: Architecture,
         options: Options,
-        checkpoint: Callable[[], Checkpoint],
-        request_all_weights: Callable[[ManifestHeader, WeightStore], None],
+        request_all_weights: Callable[[PackingFlags, WeightStore, type[Weights]], None],
     ) -> None:
         self._folder = folder
-        self._options = options
-        self._checkpoint = checkpoint
+        self._architecture = architecture
+        self._flags = PackingFlags.model_validate(options, from_attributes=True)
         self._request_all_weights = request_all_weights
 
     def find(self, allocate: Callable[[int], Tensor]) -> PackedCopy | None:
         """Opens the model's folder if that is a packed copy, or else a usable copy in the default place, if any."""
-        path = self._folder.path
-        if is_packed(path):
-            manifest = read_manifest(path)
-            if (manifest.quantization, manifest.dtype) != (self._options.quantization, self._options.dtype):
-                raise LoadError(
-                    f"{path} was packed with --quantization {manifest.quantization} --dtype {manifest.dtype}"
-                )
-            return self._open(path, manifest, allocate)
-        place = self._default_place()
+        if is_packed(self._folder.path):
+            return self._open_given_copy(allocate)
+        place = self._default_place.find()
         if not is_packed(place):
             return None
         try:
@@ -75,6 +73,7 @@ class PackedCopies:
         except LoadError as error:
             log.warning("Loading the checkpoint itself: %s", error)
             return None
+        self._default_place.write_note(place)
         log.info("Using the packed copy in %s", place)
         return copy
 
@@ -82,66 +81,102 @@ class PackedCopies:
         """Opens a copy of the current version. If there is none, it makes one, or waits for the process that does."""
         path = self._folder.path
         if is_packed(path):
-            if isinstance(read_manifest(path), ManifestV1):
+            if _version_1_at(path):
                 raise LoadError(
                     f"experts cannot be streamed from {path}, a packed copy of version 1; upgrade it with "
                     f"`headrace quantize {path}`"
                 )
-            return cast(PackedCopy, self.find(allocate))
-        place = self._default_place()
-        if not _is_current(place):
-            with writer_lock(place, wait=True):
-                if not _is_current(place):
+            return self._open_given_copy(allocate)
+        place = self._default_place.find()
+        if not _current_version_at(place):
+            with writing(place.resolve(), wait=True) as staging:
+                if not _current_version_at(place):
                     log.info("The experts will be streamed from disk, which needs a packed copy")
-                    if _version_1_at(place) and not self._folder.has_shards():
-                        self._upgrade(place, place)
+                    self._default_place.write_note(place)
+                    if _version_1_at(place) and self._folder.needs_download():
+                        self._upgrade(place, staging)
                     else:
-                        self._pack(place)
+                        self._pack(staging)
         return self._open(place, read_manifest(place), allocate)
 
     def store(self, out: Path | None) -> Path:
         """Packs the checkpoint, or upgrades a copy of version 1. Returns the new copy's folder."""
         path = self._folder.path
-        out = (out or (path if is_packed(path) else self._default_place())).expanduser().resolve()
-        with writer_lock(out, wait=False):
-            if is_packed(path):
-                self._upgrade(path, out)
-            else:
-                self._pack(out)
-        return out
+        if is_packed(path):
+            with writing((out or path).expanduser().resolve(), wait=False) as staging:
+                self._upgrade(path, staging)
+            return staging.out
+        if out is None:
+            out = self._default_place.find()
+            existing = _current_version_at(out)
+            if existing and not existing.unverified and self._folder.needs_download():
+                log.info("These weights are packed already. To download and pack them again, add -o %s", out)
+                return out
+            self._default_place.write_note(out)
+        with writing(out.expanduser().resolve(), wait=False) as staging:
+            self._pack(staging)
+        return staging.out
 
-    def _pack(self, out: Path) -> None:
-        origin = self._packing_store()
-        flags = {name: getattr(self._options, name) for name in PACKING_FLAGS}
-        manifest = Manifest(**flags, source="")
-        size = self._size_of(manifest, origin)  # This refuses a model that cannot be packed, before the slow steps.
-        manifest.source = fingerprint(self._folder.shards())
+    def checkpoint_headers(self) -> Checkpoint:
+        """Returns the checkpoint without downloading it. It knows its tensors, but may be unable to read them."""
+        return self._open_checkpoint(
+            self._hub_shards.tensors if self._folder.needs_download() else list_tensors(self._folder.shards())
+        )
+
+    def _pack(self, staging: Staging) -> None:
+        # Planning refuses a model that cannot be packed, before the slow steps.
+        needs_download = self._folder.needs_download()
+        checkpoint = self.checkpoint_headers()
+        manifest = Manifest(**self._flags.model_dump(), source="")
+        plan = PackingPlan(checkpoint, manifest)
+        self._request_all_weights(self._flags, plan, PlanningWeights)
+        log.info("Writing a packed copy of %s to %s", format_size(manifest.size), staging.out)
+        if needs_download:
+            config = repr(self._architecture.fields).encode()
+            HubPacker(self._hub_shards, plan, staging, self._open_checkpoint, config).run()
+        else:
+            staging.clear()
+            staging.check_space(manifest.size)
+            staging.create_blobs(manifest.size)
+            manifest.source = fingerprint(self._folder.shards())
+            with progress("Packing", manifest.size) as advance, staging.blobs.open("r+b") as file:
+                plan.write_all(file, checkpoint, advance)
+
         # Whether the copy that is replaced was damaged decides whether the state in old disk caches can be trusted.
-        old = _version_1_at(out)
+        old = _version_1_at(staging.out)
         if old and old.recipe == manifest.recipe:
-            origin = InspectingStore(out, old, origin)
-        self._write(origin, manifest, out, size)
+            inspector = InspectingStore(staging.out, old, PackedCopy(staging.new, manifest, reserve))
+            self._inspect(old, inspector)
+            if inspector.fault:
+                log.warning("The copy of version 1 that this one replaces did not match the checkpoint")
+        manifest.replaces_damaged = packed_v1.was_damaged(manifest.recipe)
+        staging.publish(self._folder.path, manifest)
 
-    def _upgrade(self, path: Path, out: Path) -> None:
+    def _upgrade(self, path: Path, staging: Staging) -> None:
         old = read_manifest(path)
         if not isinstance(old, ManifestV1):
             raise LoadError(f"{path} is already a packed copy of the current version")
-        for name in PACKING_FLAGS:
-            if getattr(self._options, name) not in (getattr(old, name), Options.model_fields[name].default):
-                flag = f"--{name.replace('_', '-')} {getattr(old, name)}"
+        for name, value in old.flags:
+            if getattr(self._flags, name) != value:
+                flag = f"--{name.replace('_', '-')} {value}"
                 raise LoadError(f"{path} was packed with {flag}; another value needs its source")
+        log.info("Writing a packed copy of %s to %s", format_size(old.size), staging.out)
+        staging.clear()
+        staging.check_space(old.size)
         copy = self._open(path, old, reserve)
-        header = old.model_dump(include={*PACKING_FLAGS, "source"})
-        manifest = Manifest(**header, unverified=copy.manifest.unverified)
-        self._write(copy, manifest, out, self._size_of(manifest, copy))
+        manifest = Manifest(**old.flags.model_dump(), source=old.source, unverified=copy.manifest.unverified)
+        staging.create_blobs(0)
+        with progress("Packing", old.size) as advance, staging.blobs.open("r+b") as file:
+            self._request_all_weights(old.flags, ProgressStore(PackedWriter(copy, manifest, file), advance), Weights)
+        manifest.replaces_damaged = packed_v1.was_damaged(manifest.recipe)
+        staging.publish(self._folder.path, manifest)
 
-    def _write(self, origin: WeightStore, manifest: Manifest, out: Path, size: int) -> None:
-        log.info("Writing a packed copy of %s to %s", format_size(size), out)
-        with progress("Packing", size) as advance, write_copy(self._folder.path, origin, manifest, out, size) as writer:
-            self._request_all_weights(manifest, ProgressStore(writer, advance))
-            if isinstance(origin, InspectingStore) and origin.fault:
-                log.warning("The copy of version 1 that this one replaces did not match the checkpoint")
-            manifest.replaces_damaged = packed_v1.was_damaged(manifest.recipe)
+    def _open_given_copy(self, allocate: Callable[[int], Tensor]) -> PackedCopy:
+        path = self._folder.path
+        manifest = read_manifest(path)
+        if (manifest.quantization, manifest.dtype) != (self._flags.quantization, self._flags.dtype):
+            raise LoadError(f"{path} was packed with --quantization {manifest.quantization} --dtype {manifest.dtype}")
+        return self._open(path, manifest, allocate)
 
     def _open(self, path: Path, manifest: Manifest | ManifestV1, allocate: Callable[[int], Tensor]) -> PackedCopy:
         if isinstance(manifest, Manifest):
@@ -161,22 +196,22 @@ class PackedCopies:
 
     def _inspect(self, header: ManifestHeader, inspector: WeightStore) -> None:
         with progress("Inspecting", header.size) as advance:
-            self._request_all_weights(header, DiscardingStore(ProgressStore(inspector, advance)))
-
-    def _size_of(self, header: ManifestHeader, store: WeightStore) -> int:
-        counter = CountingStore(store)
-        self._request_all_weights(header, counter)
-        return counter.bytes
+            self._request_all_weights(header.flags, ProgressStore(inspector, advance), Weights)
 
     def _packing_store(self) -> WeightStore:
         """This store frees each blob's memory once the blob is dropped, so it can pack a model larger than memory."""
-        return PackingStore(self._checkpoint(), reserve)
+        return PackingStore(self.checkpoint_headers(), reserve)
 
-    def _default_place(self) -> Path:
-        settings = f"{self._options.quantization} {self._options.dtype}"
-        if self._options.tensor_parallel_size > 1:
-            settings += f" {self._options.tensor_parallel_size}"
-        return self._folder.asset("packed", settings)
+    def _open_checkpoint(self, tensors: dict[str, StoredTensor]) -> Checkpoint:
+        return Checkpoint(tensors, self._architecture.schema, self._architecture.fp8_block)
+
+    @cached_property
+    def _hub_shards(self) -> HubShards:
+        return HubShards(self._folder)
+
+    @cached_property
+    def _default_place(self) -> DefaultPlace:
+        return DefaultPlace(self._folder, self._flags)
 
 
 def verify_small_files(folder: Path) -> None:
@@ -210,14 +245,14 @@ def read_manifest(folder: Path) -> Manifest | ManifestV1:
     return Manifest.parse(fields, path)
 
 
-def _is_current(folder: Path) -> bool:
-    """Returns whether the folder holds a copy of the current version, with a sound manifest and the right size."""
+def _current_version_at(folder: Path) -> Manifest | None:
+    """Returns the manifest of a copy of the current version, unless it is damaged or the copy has the wrong size."""
     try:
         manifest = read_manifest(folder)
         BlobFile(folder / BLOBS_FILE, manifest.size)
     except DamagedCopyError:
-        return False
-    return isinstance(manifest, Manifest)
+        return None
+    return manifest if isinstance(manifest, Manifest) else None
 
 
 def _version_1_at(folder: Path) -> ManifestV1 | None:

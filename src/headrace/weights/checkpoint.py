@@ -56,6 +56,10 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._locations
 
+    def stored_names(self, name: str) -> tuple[str, ...]:
+        """Returns the names of the stored tensors that `read` needs for one of the schema's."""
+        return self._locations[name].stored_names
+
     def is_bfloat16(self, name: str) -> bool:
         return self._locations[name].stored.dtype == "BF16"
 

@@ -2,6 +2,9 @@
 
 import contextlib
 import hashlib
+import logging
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +14,8 @@ from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-def
 
 from headrace.core.errors import LoadError
 from headrace.weights.shards import INDEX_FILE, shard_names
+
+log = logging.getLogger(__name__)
 
 SMALL_FILES = [
     "config.json",
@@ -55,20 +60,26 @@ class ModelFolder:
 
         The path changes whenever the model's files or `settings` do.
         """
-        digest = hashlib.sha256(f"{settings} {self.path.resolve()}".encode())
+        identity = f"{settings} {self.path.resolve()}"
         # A hub model needs no more, since its path names its commit. Its weights need not even be on this disk.
         if not self.hub_name:
-            for path in sorted(self.path.iterdir()):
-                if path.name in SMALL_FILES or path.suffix in (".safetensors", ".bin"):
-                    with contextlib.suppress(OSError):
-                        status = path.stat()
-                        digest.update(f"{path.name} {status.st_size} {status.st_mtime_ns}".encode())
+            identity += self._describe_weights_and(SMALL_FILES)
+        digest = hashlib.sha256(identity.encode())
         name = Path(self.hub_name or self.path.resolve()).name
         return assets_folder(kind) / f"{name}-{digest.hexdigest()[:16]}"
+
+    def weights_version(self) -> str:
+        """Returns a value that changes whenever the weight files do. For a hub model, that is its commit."""
+        if self.hub_name:
+            return self.path.name
+        return hashlib.sha256(f"{self.path.resolve()} {self._describe_weights_and([INDEX_FILE])}".encode()).hexdigest()
 
     def has_shards(self) -> bool:
         """Returns whether the weight files are on this disk."""
         return all((self.path / name).exists() for name in shard_names(self.path))
+
+    def needs_download(self) -> bool:
+        return self.hub_name is not None and not self.has_shards()
 
     def shards(self) -> list[Path]:
         """Returns the paths of the weight files, after downloading them if necessary."""
@@ -78,14 +89,41 @@ class ModelFolder:
             _download(self.hub_name, names, revision=self.path.name)
         return [self.path / name for name in names]
 
+    def _describe_weights_and(self, other_files: list[str]) -> str:
+        description = ""
+        for path in sorted(self.path.iterdir()):
+            if path.name in other_files or path.suffix in (".safetensors", ".bin"):
+                with contextlib.suppress(OSError):
+                    status = path.stat()
+                    description += f"{path.name} {status.st_size} {status.st_mtime_ns}"
+        return description
+
 
 def assets_folder(kind: str) -> Path:
     return Path(constants.HF_ASSETS_CACHE) / "headrace" / kind
 
 
-def _download(name: str, files: list[str], revision: str | None = None) -> Path:
+def save_asset(path: Path, content: bytes) -> None:
+    """Writes a small file in one step. Failing is only a warning, because its contents can be worked out again."""
+    temporary = path.with_suffix(f".{os.getpid()}.tmp")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary.write_bytes(content)
+        temporary.rename(path)
+    except OSError as error:
+        log.warning("Cannot save %s: %s", path, error)
+
+
+def _download(name: str, files: list[str], revision: str | None = None) -> Path:
+    with hub_errors(name):
         return Path(snapshot_download(name, allow_patterns=files, revision=revision))
+
+
+@contextlib.contextmanager
+def hub_errors(name: str) -> Iterator[None]:
+    """Turns whatever the hub's client raises about the model `name` into a LoadError."""
+    try:
+        yield
     except GatedRepoError as error:
         raise LoadError(f"{name} is gated: accept its terms on the hub, then run `hf auth login`") from error
     except (HFValidationError, RepositoryNotFoundError) as error:

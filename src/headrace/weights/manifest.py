@@ -1,6 +1,7 @@
 """The manifest of a packed copy: where each weight lies, and its checksum. docs/models.md describes the format."""
 
 import json
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
@@ -10,6 +11,7 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError, mo
 
 from headrace.core.errors import LoadError, describe_validation_error
 from headrace.core.options import Dtype, Quantization
+from headrace.core.sizes import round_up
 
 VERSION = 2
 MANIFEST_FILE = "packed.json"
@@ -55,6 +57,17 @@ class ExpertTable(BaseModel):
         return self
 
 
+class PackingFlags(BaseModel):
+    """The options that decide the bytes of a packed copy."""
+
+    quantization: Quantization
+    dtype: Dtype
+    tensor_parallel_size: PositiveInt
+
+    def __str__(self) -> str:
+        return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in self)
+
+
 class ManifestHeader(BaseModel):
     """The fields that every version of the manifest has."""
 
@@ -66,6 +79,10 @@ class ManifestHeader(BaseModel):
     source: str  # The fingerprint of the checkpoint's shards.
     size: NonNegativeInt = 0  # The size of BLOBS_FILE.
     float32: list[str] = []  # The keys of weights that BF16 would not have held without loss.
+
+    @property
+    def flags(self) -> PackingFlags:
+        return PackingFlags.model_validate(self, from_attributes=True)
 
     @property
     def recipe(self) -> tuple[str, str, str, int]:
@@ -91,13 +108,19 @@ class Manifest(ManifestHeader):
         except ValidationError as error:
             raise DamagedCopyError(path, describe_validation_error(error)) from error
 
+    def append(self, size: int, alignment: int) -> int:
+        """Adds room for `size` bytes, padded at both ends to multiples of `alignment`. Returns their offset."""
+        offset = round_up(self.size, alignment)
+        self.size = round_up(offset + size, alignment)
+        return offset
+
     def serialize(self) -> bytes:
         contents = self.model_dump(mode="json")
         return json.dumps(contents | {"checksum": _json_checksum(contents)}, separators=(",", ":")).encode()
 
 
 def is_packed(folder: Path) -> bool:
-    return (folder / MANIFEST_FILE).exists()
+    return os.path.exists(folder / MANIFEST_FILE)  # noqa: PTH110  # Path.exists raises if the folder is forbidden.
 
 
 def checksum_of(pieces: Iterable[bytes | memoryview]) -> str:

@@ -22,7 +22,7 @@ from headrace.core.files import read_json
 from headrace.core.state import CACHE_LINE, Format
 from headrace.ops.matrix import STRIP, Matrix, MatrixShape, hadamard_size
 from headrace.ops.memory import reserve
-from headrace.weights.folder import assets_folder
+from headrace.weights.folder import assets_folder, save_asset
 from headrace.weights.manifest import (
     BLOBS_FILE,
     MANIFEST_FILE,
@@ -66,8 +66,8 @@ class PackedCopyV1(PackedCopy):
 class InspectingStore(WeightStore):
     """A store that checks each blob of a version 1 copy, and takes its checksum.
 
-    Given a `source` that packs the checkpoint, it compares every byte and returns the source's blobs. Without one, it
-    can check only that sums match their weights and that floats are finite, and it returns the copy's blobs.
+    Given a `source` of the checkpoint's blobs, it compares every byte. Without one, it can check only that sums match
+    their weights and that floats are finite. It keeps no blob, so it can check a model that is larger than memory.
     """
 
     def __init__(self, folder: Path, manifest: ManifestV1, source: WeightStore | None) -> None:
@@ -85,18 +85,14 @@ class InspectingStore(WeightStore):
             self._file = None
             self._report_damage(DamagedCopyError(folder / MANIFEST_FILE, "its blobs overlap or are misaligned"))
 
-    def blob(self, key: str, size: int, fill: Fill) -> Tensor | None:
-        expected = self._source.blob(key, size, fill) if self._source else None
-        stored = self._read(key, size)
-        if stored is None:
-            return expected
-        if expected is None:
-            if not _is_consistent(stored, fill):
-                self._report_damaged_blob(key, f"{key} fails its sums, or holds values that are not finite")
-            return stored
-        if checksum_of([expected.numpy().data]) != self._entries[key].checksum:
-            self._report_damaged_blob(key, f"{key} differs from the checkpoint")
-        return expected
+    def blob(self, key: str, size: int, fill: Fill) -> None:
+        self._inspect(key, size, fill, self._source.blob(key, size, fill) if self._source else None)
+
+    def experts(self, key: str, gate_up: MatrixFill, down: MatrixFill) -> tuple[None, None]:
+        expected = self._source.experts(key, gate_up, down) if self._source else (None, None)
+        self._inspect(f"{key}.gate_up", gate_up.shape.bytes, gate_up, expected[0])
+        self._inspect(f"{key}.down", down.shape.bytes, down, expected[1])
+        return None, None
 
     def has_tensor(self, name: str) -> bool:
         return self._source.has_tensor(name) if self._source else name in self._manifest.blobs
@@ -116,6 +112,16 @@ class InspectingStore(WeightStore):
         if not self._source:
             manifest.unverified = checksum_of(entry.checksum.encode() for entry in self._entries.values())
         return manifest
+
+    def _inspect(self, key: str, size: int, fill: Fill, expected: Tensor | None) -> None:
+        stored = self._read(key, size)
+        if stored is None:
+            return
+        if expected is None:
+            if not _is_consistent(stored, fill):
+                self._report_damaged_blob(key, f"{key} fails its sums, or holds values that are not finite")
+        elif checksum_of([expected.numpy().data]) != self._entries[key].checksum:
+            self._report_damaged_blob(key, f"{key} differs from the checkpoint")
 
     def _read(self, key: str, size: int) -> Tensor | None:
         if not self._file:
@@ -138,7 +144,7 @@ class InspectingStore(WeightStore):
         self._report_damage(DamagedCopyError(self._folder / BLOBS_FILE, cause), taints_state=not is_head)
 
     def _report_damage(self, fault: DamagedCopyError, taints_state: bool = True) -> None:
-        """With a source, the inspection goes on after damage, because the source's blobs can be returned instead."""
+        """With a source, the inspection goes on after damage, since later damage may taint cached state."""
         self.fault = self.fault or fault
         if taints_state:
             record_damage(self._manifest)
@@ -169,7 +175,7 @@ def open_copy(
         inspector = InspectingStore(folder, manifest, source() if source else None)
         build(inspector)
         checked = inspector.finish()
-        _save(path, checked.serialize())
+        save_asset(path, checked.serialize())
     return PackedCopyV1(folder, checked, allocate)
 
 
@@ -179,7 +185,7 @@ def record_damage(header: ManifestHeader) -> None:
     That release ran damaged copies, and filed their state as if the weights had been sound.
     """
     if not was_damaged(header.recipe):
-        _save(_damage_marker(header.recipe), b"")
+        save_asset(_damage_marker(header.recipe), b"")
 
 
 def was_damaged(recipe: tuple[str, str, str, int]) -> bool:
@@ -189,16 +195,6 @@ def was_damaged(recipe: tuple[str, str, str, int]) -> bool:
 
 def _damage_marker(recipe: tuple[str, str, str, int]) -> Path:
     return assets_folder("damaged") / checksum_of([repr(recipe).encode()])
-
-
-def _save(path: Path, content: bytes) -> None:
-    temporary = path.with_suffix(f".{os.getpid()}.tmp")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        temporary.write_bytes(content)
-        temporary.rename(path)
-    except OSError as error:
-        log.warning("Cannot keep what was found about a packed copy of version 1: %s", error)
 
 
 def _blobs_are_disjoint(manifest: ManifestV1) -> bool:

@@ -67,103 +67,141 @@ class PackedWriter(WeightStore):
         return fits
 
     def _append(self, buffers: Sequence[memoryview], alignment: int) -> int:
-        """Writes the buffers, padded with zeros at both ends to multiples of `alignment`. Returns their offset."""
-        self._file.write(bytes(-self._file.tell() % alignment))
-        offset = self._file.tell()
-        for buffer in buffers:
-            self._file.write(buffer)
-        self._file.write(bytes(-self._file.tell() % alignment))
-        self._manifest.size = self._file.tell()
+        offset = self._manifest.append(sum(map(len, buffers)), alignment)
+        self._file.seek(offset)
+        self._file.writelines(buffers)
+        self._file.truncate(self._manifest.size)
         return offset
 
 
-@contextlib.contextmanager
-def write_copy(source: Path, origin: WeightStore, manifest: Manifest, out: Path, size: int) -> Iterator[PackedWriter]:
-    """Provides the store to build the model with. `out` appears, by one rename, only once all of it is on disk.
+class Staging:
+    """The hidden folder in which a copy is made. Whoever writes to it must hold the `writer_lock`."""
 
-    The weights come from `origin`, and the small files from the folder `source`.
-    """
+    def __init__(self, out: Path) -> None:
+        self.out = out
+        self.work = out.with_name(f".{out.name}.partial")
+        self.new = self.work / "new"  # This folder becomes `out`.
+        self.blobs = self.new / BLOBS_FILE
+        self.journal = self.work / "journal.json"  # While this file exists, the work is kept for a run that resumes it.
+
+    def clear(self) -> None:
+        """Deletes what an earlier run left."""
+        self.journal.unlink(missing_ok=True)
+        for leftover in self.work.iterdir():
+            if leftover.is_dir():
+                shutil.rmtree(leftover)
+            else:
+                leftover.unlink()
+
+    def check_space(self, copy_bytes: int, shard_bytes: int = 0) -> None:
+        available = shutil.disk_usage(self.work).free + disk_bytes(self.work)
+        if available < copy_bytes + shard_bytes:
+            needed = format_size(copy_bytes)
+            if shard_bytes:
+                needed += f", and {format_size(shard_bytes)} more for shards while it is written"
+            raise LoadError(f"the packed copy needs {needed}, and {self.out.parent} has {format_size(available)}")
+
+    def create_blobs(self, size: int) -> None:
+        """Creates a file of zeros, which on most file systems takes no space until it is written."""
+        self.new.mkdir()
+        with self.blobs.open("wb") as file:
+            file.truncate(size)
+        sync(self.new)
+
+    def publish(self, source: Path, manifest: Manifest) -> None:
+        """Adds the manifest and the small files of the folder `source`. `out` then appears by one rename."""
+        sync(self.blobs)
+        contents = {name: (source / name).read_bytes() for name in SMALL_FILES if (source / name).exists()}
+        manifest.files = {name: checksum_of([contents[name]]) for name in CHECKSUMMED_FILES if name in contents}
+        contents[MANIFEST_FILE] = manifest.serialize()
+        for name, content in contents.items():
+            with open_and_sync(self.new / name) as file:
+                file.write(content)
+        sync(self.new)
+        old = self.work / "old"
+        try:
+            if self.out.exists():
+                self.out.rename(old)
+            self.new.rename(self.out)
+            sync(self.out.parent)
+        finally:
+            if not self.out.exists() and old.exists():  # It was interrupted between the two renames.
+                old.rename(self.out)
+        self.journal.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def writing(out: Path, wait: bool) -> Iterator[Staging]:
+    """Takes the `writer_lock` for a new copy, and turns the file system's errors into a LoadError."""
     try:
-        own_files = {MANIFEST_FILE, BLOBS_FILE, *SMALL_FILES} if is_packed(out) else set()
-        if out.exists() and (out.is_file() or any(path.name not in own_files for path in out.iterdir())):
+        if holds_other_files(out):
             raise LoadError(f"{out} already holds something other than a packed copy; choose another place")
-        with _staging(out) as staging:
-            free = shutil.disk_usage(staging).free
-            if free < size:
-                raise LoadError(f"the packed copy needs {format_size(size)}, and {out.parent} has {format_size(free)}")
-            with _open_and_sync(staging / BLOBS_FILE) as file:
-                yield PackedWriter(origin, manifest, file)
-            contents = {name: (source / name).read_bytes() for name in SMALL_FILES if (source / name).exists()}
-            manifest.files = {name: checksum_of([contents[name]]) for name in CHECKSUMMED_FILES if name in contents}
-            contents[MANIFEST_FILE] = manifest.serialize()
-            for name, content in contents.items():
-                with _open_and_sync(staging / name) as file:
-                    file.write(content)
+        with writer_lock(out, wait):
+            yield Staging(out)
     except OSError as error:
         raise LoadError(f"cannot write the packed copy {out}: {error}") from error
 
 
 @contextlib.contextmanager
 def writer_lock(out: Path, wait: bool) -> Iterator[None]:
-    """Keeps other processes from writing `out`. If one is writing it, this waits or raises."""
-    work = out.with_name(f".{out.name}.partial")
-    while True:
-        try:
-            work.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise LoadError(f"cannot write the packed copy {out}: {error}") from error
-        with _open_descriptor(work) as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError as error:
-                if not wait:
-                    raise LoadError(f"another process is writing {out}") from error
-                log.info("Waiting for another process, which is writing %s", out)
-                fcntl.flock(lock, fcntl.LOCK_EX)
-            if not work.exists() or not os.path.samestat(work.stat(), os.fstat(lock)):
-                continue  # The last holder removed the folder that was locked.
-            try:
-                yield
-            finally:
-                shutil.rmtree(work, ignore_errors=True)
-            return
-
-
-@contextlib.contextmanager
-def _staging(out: Path) -> Iterator[Path]:
-    """Provides an empty folder that becomes `out` if all goes well. It first clears what a killed writer left."""
-    work = out.with_name(f".{out.name}.partial")
+    """Keeps other processes from writing or removing `out`. If one is writing it, this waits or raises."""
+    staging = Staging(out)
+    descriptor = None
+    while descriptor is None:
+        descriptor = _lock_work_folder(staging, wait)
     try:
-        for leftover in work.iterdir():
-            shutil.rmtree(leftover)
-        (work / "new").mkdir()
-        yield work / "new"
-        _sync(work / "new")
-        if out.exists():
-            out.rename(work / "old")
-        (work / "new").rename(out)
-        _sync(out.parent)
+        yield
     finally:
-        if not out.exists() and (work / "old").exists():  # It was interrupted between the two renames.
-            (work / "old").rename(out)
+        if not staging.journal.exists():
+            shutil.rmtree(staging.work, ignore_errors=True)
+        os.close(descriptor)
+
+
+def _lock_work_folder(staging: Staging, wait: bool) -> int | None:
+    """Returns the descriptor that holds the lock, or None if the last holder has removed the folder meanwhile."""
+    staging.work.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as on_failure:
+        descriptor = os.open(staging.work, os.O_RDONLY)
+        on_failure.callback(os.close, descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            if not wait:
+                raise LoadError(f"another process is writing {staging.out}") from error
+            log.info("Waiting for another process, which is writing %s", staging.out)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        if os.path.samestat(staging.work.stat(), os.fstat(descriptor)):
+            on_failure.pop_all()
+            return descriptor
+    return None
+
+
+def holds_other_files(out: Path) -> bool:
+    """Returns whether replacing `out` would lose anything but a packed copy."""
+    own_files = {MANIFEST_FILE, BLOBS_FILE, *SMALL_FILES} if is_packed(out) else set()
+    return out.exists() and (out.is_file() or any(path.name not in own_files for path in out.iterdir()))
+
+
+def disk_bytes(folder: Path) -> int:
+    """Returns the space that a folder's files take, which leaves out the parts of them that were never written."""
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):  # A writer may have deleted it since.
+                total += 512 * Path(parent, name).lstat().st_blocks
+    return total
 
 
 @contextlib.contextmanager
-def _open_and_sync(path: Path) -> Iterator[BinaryIO]:
+def open_and_sync(path: Path) -> Iterator[BinaryIO]:
     with path.open("wb") as file:
         yield file
-    _sync(path)
+    sync(path)
 
 
-def _sync(path: Path) -> None:
-    with _open_descriptor(path) as descriptor:
-        os.fsync(descriptor)
-
-
-@contextlib.contextmanager
-def _open_descriptor(path: Path) -> Iterator[int]:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        yield descriptor
+        os.fsync(descriptor)
     finally:
         os.close(descriptor)

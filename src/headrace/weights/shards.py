@@ -6,6 +6,7 @@ memory of loading, so this reads byte ranges itself.
 
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,11 +65,15 @@ def shard_names(folder: Path) -> list[str]:
 
 
 def list_tensors(paths: list[Path]) -> dict[str, StoredTensor]:
+    return merge_headers(map(read_header, paths))
+
+
+def merge_headers(headers: Iterable[dict[str, StoredTensor]]) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
-    for path in paths:
-        for name, tensor in _read_header(path).items():
+    for header in headers:
+        for name, tensor in header.items():
             if name in tensors:
-                raise LoadError(f"{name} is in both {tensors[name].path.name} and {path.name}")
+                raise LoadError(f"{name} is in both {tensors[name].path.name} and {tensor.path.name}")
             tensors[name] = tensor
     return tensors
 
@@ -99,7 +104,7 @@ def _is_file_name(name: object) -> bool:
     return isinstance(name, str) and Path(name).name == name
 
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
+def read_header(path: Path) -> dict[str, StoredTensor]:
     """A safetensors file has 8 bytes that give the header's length, then the header in JSON, and then the data."""
     try:
         file_size = path.stat().st_size
