@@ -17,7 +17,7 @@ from headrace.weights.schema import Schema, Tensors, TensorSpec, weight_specs, w
 
 
 class LlamaConfig(RopeModelConfig):
-    rope_types_without_identity = ("default", "linear", "llama3")
+    rope_types_without_identity: ClassVar[tuple[str, ...]] = ("default", "linear", "llama3")
     has_qkv_bias: ClassVar[bool] = False
     has_qk_norm: ClassVar[bool] = False
 
