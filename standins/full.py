@@ -9,6 +9,7 @@ import math
 import os
 import shutil
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
@@ -69,11 +70,13 @@ class RandomCheckpoint(Checkpoint):
         if std is None:
             return random_tensor(name, replace(spec, shape=shape), self._generator)
         std *= math.prod(factor for suffix, factor in STD_FACTORS.items() if name.endswith(suffix))
-        # Adding two windows of the pool is much faster than drawing new values, and two sums are hardly ever equal.
+        # Adding two windows of the pool is much faster than drawing new values.
         count = math.prod(shape)
         first, second = torch.randint(POOL_VALUES - count, (2,), generator=self._generator).tolist()
         values = self._pool[first : first + count] + self._pool[second : second + count]
-        return values.mul_(std / math.sqrt(2)).view(shape)
+        # Without a random sign for each column, rows of different tensors that share a window would be correlated.
+        signs = torch.randint(2, shape[1:], generator=self._generator) * 2 - 1
+        return values.view(shape).mul_(signs * (std / math.sqrt(2)))
 
 
 class StripPool:
@@ -173,11 +176,14 @@ def generate_packed(size: Json, out: Path, seed: int = 0, tokenizer_file: Path |
     vocab_size = configuration(**size)["text_config"]["vocab_size"]
     write_small_files(size, pad_vocabulary(load_tokenizer(tokenizer_file), vocab_size - NUM_RESERVED_TOKENS), out)
 
-    options = Options(quantization="w4a8", speculate="mtp")
-    loader = Loader(out, options)
-    _check_disk_space(loader, out)
+    # The work is many small steps. On a busy machine, threads that wait for each other make it several times slower.
+    options = Options(quantization="w4a8", speculate="mtp", threads=1)
     manifest = Manifest(quantization=options.quantization, dtype=options.dtype, source="")
-    with (out / BLOBS_FILE).open("wb") as file:
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())  # The loader changes this for the process.
+        loader = Loader(out, options)
+        _check_disk_space(loader, out)
+        file = stack.enter_context((out / BLOBS_FILE).open("wb"))
         loader.build(RandomCopyWriter(loader.architecture.schema, loader.ops, manifest, file, seed))
         file.flush()
         os.fsync(file.fileno())
