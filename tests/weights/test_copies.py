@@ -1,5 +1,6 @@
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from typer.testing import CliRunner
@@ -7,6 +8,7 @@ from typer.testing import CliRunner
 from headrace import LLM, LoadError, SamplingParams
 from headrace.cli.main import app
 from headrace.core.options import Options
+from headrace.feedback.target import Target
 from headrace.service.loading import Loader
 from headrace.weights import default_place
 from headrace.weights.manifest import BLOBS_FILE
@@ -56,6 +58,12 @@ def test_every_command_takes_a_packed_folders_flags(unusual, command, monkeypatc
         assert stopped.value.args[0] == FLAGS | changed
 
 
+def test_a_variant_of_a_packed_folder_is_started_with_the_flags_that_it_claims(unusual):
+    target = Target(str(TOY)).with_settings({"model": unusual})
+    assert target.options.quantization == "w4a8" and target.flags == []
+    assert target.with_settings({"quantization": "w8a8"}).flags == ["--quantization", "w8a8"]
+
+
 def test_an_edited_template_takes_effect_and_keeps_the_copy(toy_copy):
     place = store(toy_copy, None)
     (toy_copy / "chat_template.jinja").write_text("{{ messages[0].content }}")
@@ -93,6 +101,17 @@ def test_streaming_repacks_a_version_1_copy_in_the_default_place_and_refuses_a_g
     loader.rank_sizes()
     copy = loader.require_packed_copy()
     assert copy.manifest.experts and loader.weight_store()._store is copy
+
+
+def test_writers_take_turns_although_each_removes_the_folder_that_it_locked(tmp_path):
+    def write(_):
+        with writer_lock(tmp_path / "copy", wait=True):
+            (tmp_path / "busy").mkdir()  # This raises if another writer is in here.
+            (tmp_path / "busy").rmdir()
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(write, range(300)))
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_copies_are_listed_and_removed_without_disturbing_a_reader(toy_copy, assets):

@@ -127,11 +127,13 @@ def test_fp8_tensors_and_scales_in_any_shards_are_fetched_once_for_two_ranks(hub
     assert hub.downloads == dict.fromkeys(SHARDS, 1)
 
 
-def test_shards_in_the_hubs_cache_are_used_and_kept(hub, expected):
+def test_shards_in_the_hubs_cache_are_used_and_kept(hub, expected, caplog):
     cached = hf_hub_download(NAME, SHARDS[2])
     assert contents(store(NAME, None)) == expected
     assert hub.downloads == dict.fromkeys(SHARDS, 1)
     assert load_file(cached)
+    Loader(NAME, Options(quantization="w4a8")).rank_sizes()
+    assert "To use the packed copy that you have, give --quantization w8a8" in caplog.text
 
 
 def test_a_killed_run_resumes_and_gives_the_same_bytes(hub, expected):
@@ -188,6 +190,24 @@ def interrupted_run(hub, out):
     with pytest.raises(LoadError, match="corrupt"):
         store(NAME, out)
     hub.on_download = lambda name, content: None
+
+
+def test_ctrl_c_stops_a_stalled_download_and_the_run_resumes(hub, expected):
+    released = threading.Event()
+
+    def interrupt_at_the_third(name, content):
+        if name == SHARDS[2] and not released.is_set():
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            released.wait()
+
+    hub.on_download = interrupt_at_the_third
+    previous_handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores SIGINT.
+    with pytest.raises(KeyboardInterrupt):
+        store(NAME, None)
+    signal.signal(signal.SIGINT, previous_handler)
+    released.set()
+    assert contents(store(NAME, None)) == expected
+    assert hub.downloads == dict.fromkeys(SHARDS, 1) | {SHARDS[2]: 2}
 
 
 @pytest.mark.parametrize("harm", ["blobs", "flags"])

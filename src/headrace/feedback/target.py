@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from headrace.core.disagg import DisaggConfig
 from headrace.core.errors import LoadError, describe_validation_error
 from headrace.core.options import Options
+from headrace.service.model_options import packed_flags
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,8 @@ class Target:
 
     @property
     def flags(self) -> list[str]:
-        """The command-line flags for every option that differs from its default."""
-        defaults = dict(Options()) | dict(DisaggConfig())
+        """The command-line flags for every option that differs from its default, or from a packed copy's own."""
+        defaults = dict(Options()) | dict(DisaggConfig()) | packed_flags(self.name)
         flags = []
         for name, value in (*self.options, *self.disagg):
             if value == defaults[name]:
@@ -59,6 +60,8 @@ class Target:
         name = str(changes.pop("url", None) or changes.pop("model", self.name))
         # A running server has its own options, so a URL inherits none.
         inherited = {} if "url" in settings else dict(self.options) | dict(self.disagg)
+        if name != self.name:
+            inherited |= packed_flags(name)
         values = inherited | changes
         disagg_values = {key: value for key, value in values.items() if key in DisaggConfig.model_fields}
         option_values = {key: value for key, value in values.items() if key not in DisaggConfig.model_fields}

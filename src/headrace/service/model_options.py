@@ -13,9 +13,14 @@ def options_for(model: str | Path, given: Mapping[str, Any]) -> Options:
 
     A given value that differs from the copy's is kept here, and is refused when the weights are opened.
     """
+    return Options(**(packed_flags(model) | dict(given)))
+
+
+def packed_flags(model: str | Path) -> dict[str, Any]:
+    """Returns the options that made `model`, or none if it is not a packed copy."""
     folder = Path(model).expanduser()
     if not is_packed(folder):
-        return Options(**given)
+        return {}
     from headrace.service.packed_copies import read_manifest  # This imports torch, which bad flags need not wait for.
 
-    return Options(**(read_manifest(folder).flags.model_dump() | dict(given)))
+    return read_manifest(folder).flags.model_dump()

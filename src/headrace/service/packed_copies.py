@@ -67,6 +67,7 @@ class PackedCopies:
             return self._open_given_copy(allocate)
         place = self._default_place.find()
         if not is_packed(place):
+            self._mention_other_copies()
             return None
         try:
             copy = self._open(place, read_manifest(place), allocate)
@@ -91,6 +92,7 @@ class PackedCopies:
         if not _current_version_at(place):
             with writing(place.resolve(), wait=True) as staging:
                 if not _current_version_at(place):
+                    self._mention_other_copies()
                     log.info("The experts will be streamed from disk, which needs a packed copy")
                     self._default_place.write_note(place)
                     if _version_1_at(place) and self._folder.needs_download():
@@ -170,6 +172,12 @@ class PackedCopies:
             self._request_all_weights(old.flags, ProgressStore(PackedWriter(copy, manifest, file), advance), Weights)
         manifest.replaces_damaged = packed_v1.was_damaged(manifest.recipe)
         staging.publish(self._folder.path, manifest)
+
+    def _mention_other_copies(self) -> None:
+        """A user who forgot a flag would otherwise learn of it only after a long download."""
+        if self._folder.needs_download():
+            for flags in self._default_place.other_flags():
+                log.warning("These flags need a download. To use the packed copy that you have, give %s", flags)
 
     def _open_given_copy(self, allocate: Callable[[int], Tensor]) -> PackedCopy:
         path = self._folder.path

@@ -70,6 +70,11 @@ class DefaultPlace:
                 log.warning("Cannot tell whether %s is a copy of these weights: %s", place, error)
         return own
 
+    def other_flags(self) -> list[PackingFlags]:
+        """Returns the flags of this model's finished copies that were made with other flags."""
+        copies = [copy for copy in list_copies() if copy.model == self._note.model and copy.is_finished]
+        return [copy.flags for copy in copies if copy.flags and copy.flags != self._flags]
+
     def write_note(self, place: Path) -> None:
         if _read_note(place) != self._note:
             save_asset(_note_path(place), self._note.model_dump_json().encode())

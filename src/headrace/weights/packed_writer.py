@@ -22,7 +22,6 @@ from headrace.weights.manifest import (
     ExpertTable,
     Manifest,
     checksum_of,
-    is_packed,
 )
 from headrace.weights.packed import expert_records, record_size
 from headrace.weights.stores import Fill, MatrixFill, WeightStore
@@ -159,9 +158,11 @@ def writer_lock(out: Path, wait: bool) -> Iterator[None]:
 
 def _lock_work_folder(staging: Staging, wait: bool) -> int | None:
     """Returns the descriptor that holds the lock, or None if the last holder has removed the folder meanwhile."""
-    staging.work.mkdir(parents=True, exist_ok=True)
+    staging.out.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):  # `exist_ok` would raise if the folder were removed at this moment.
+        staging.work.mkdir()
     with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as on_failure:
-        descriptor = os.open(staging.work, os.O_RDONLY)
+        descriptor = os.open(staging.work, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         on_failure.callback(os.close, descriptor)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -178,8 +179,13 @@ def _lock_work_folder(staging: Staging, wait: bool) -> int | None:
 
 def holds_other_files(out: Path) -> bool:
     """Returns whether replacing `out` would lose anything but a packed copy."""
-    own_files = {MANIFEST_FILE, BLOBS_FILE, *SMALL_FILES} if is_packed(out) else set()
-    return out.exists() and (out.is_file() or any(path.name not in own_files for path in out.iterdir()))
+    names = set()
+    with contextlib.suppress(FileNotFoundError):  # One listing decides, because another process may be renaming it.
+        if out.is_file():
+            return True
+        names = {path.name for path in out.iterdir()}
+    own_files = {MANIFEST_FILE, BLOBS_FILE, *SMALL_FILES} if MANIFEST_FILE in names else set()
+    return not names <= own_files
 
 
 def disk_bytes(folder: Path) -> int:
