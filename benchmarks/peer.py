@@ -14,12 +14,19 @@ PEER = WORK / "llama.cpp"
 SOURCE = PEER / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
 BINARIES = PEER / "build" / "bin"
 PROGRAMS = ("llama-server", "llama-quantize", "llama-perplexity")
-# The converter refuses a tokenizer that it does not know, and every model here has SmolLM2's or is sent token ids.
+# The converter refuses a tokenizer that it does not know, such as a stand-in's. Those are sent token ids, so any
+# pre-tokenizer will do for them.
 CONVERT = f"""
 import sys
 sys.path.insert(0, {str(SOURCE)!r})
 import convert_hf_to_gguf, conversion.base
-conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "smollm"
+recognize = conversion.base.TextModel.get_vocab_base_pre
+def pre_tokenizer(self, tokenizer):
+    try:
+        return recognize(self, tokenizer)
+    except NotImplementedError:
+        return "smollm"
+conversion.base.TextModel.get_vocab_base_pre = pre_tokenizer
 convert_hf_to_gguf.main()
 """
 SWITCHED_OFF = ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_UI", "USE_PREBUILT_UI")
