@@ -81,7 +81,9 @@ def test_a_service_is_sized_for_its_demand_and_priced(run_plan):
 
 
 def test_a_model_too_large_for_one_device_gets_more_ranks_or_a_refusal(run_plan, llama, tmp_path):
-    shutil.copy(llama / "config.json", tmp_path)
+    config = json.loads((llama / "config.json").read_text())
+    config["num_hidden_layers"] = 30  # Half of the weights must outweigh the buffers that a second rank needs.
+    (tmp_path / "config.json").write_text(json.dumps(config))
     whole = run_plan(as_given=True).tables["pools"][0]
     tight = dict(memory=round((whole["scratch_bytes"] + 0.9 * whole["weight_bytes"]) / 0.9))
     assert {row["ranks"] for row in run_plan(device=tight).tables["pools"]} == {"2 tensor"}

@@ -25,14 +25,16 @@ SAMPLED_ROW_OPS = (("linear", "head"), ("sample", ""))
 class ModelOutline:
     """The shapes, op calls and weight size of the first rank's shard of a model."""
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, threads: int = 1) -> None:
+        """The size of a staged forward pass's scratch memory depends on `threads`."""
         self.ops = loader.ops
         # The native back end can record a forward pass without running it, which gives every shape without a weight.
-        self.recording_ops = NativeOps(1)
-        recording_loader = copy.copy(loader)
-        recording_loader.ops = self.recording_ops
+        self.recording_ops = NativeOps(threads)
+        self.recording_loader = copy.copy(loader)
+        self.recording_loader.ops = self.recording_ops
         tally = CountingStore(None)
-        self.model, self.layout = recording_loader.build(tally, Mesh(loader.options))
+        self.model, self.layout = self.recording_loader.build(tally, Mesh(loader.options))
+        self.weight_sizes = tally.sizes
         self.weight_bytes = tally.bytes
 
         self.calls: dict[OpKey, ListedCall] = {}  # The first call of each kind in a step.

@@ -24,6 +24,8 @@ TITLES = {
     "op_times": "Ops alone",
     "attempts": "Attempts",
     "plan": "The service, simulated",
+    "single_request": "One request alone, predicted",
+    "placement": "Where a rank's weights live",
     "pools": "Its worker groups, and each rank's memory",
     "candidates": "Layouts, by estimate",
     "loads": "The simulated workers under load",

@@ -30,6 +30,8 @@ def plan_plots(report: Report) -> Iterator[Plot]:
     layout_bars = {}
     for index, row in enumerate(tables.get("candidates", [])):
         label = f"prefill {row['prefill']}; decode {row['decode']}; {row['cache']}"
+        if row.get("weights") == "w4a8":
+            label += "; w4a8"
         series = "chosen" if index == 0 else "others"
         layout_bars[label] = {series: row["device_tokens_per_second"]}
     if layout_bars:

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
+from dataclasses import dataclass
 from functools import cache
 
 from headrace.core.costs import Cost, Extent
@@ -10,6 +11,7 @@ from headrace.feedback.calls import ListedCall
 from headrace.feedback.outline import SAMPLED_ROW_OPS, ModelOutline
 from headrace.feedback.plan.device import DeviceProfile
 from headrace.feedback.plan.timings import MeasuredOps
+from headrace.offload.estimates import ExpertReads
 
 # The causes of a step's time, as reports name them.
 COMPUTE = "compute"
@@ -17,10 +19,15 @@ BANDWIDTH = "memory bandwidth"
 COLLECTIVES = "links"
 LAUNCHES = "kernel launches"
 PYTHON = "Python"
+DISK = "disk"
 
 # Python's overhead, as `trace` measures it on a server CPU.
 PYTHON_SECONDS_PER_STEP = 400e-6
 PYTHON_SECONDS_PER_DECODE = 60e-6
+# A step that streams experts takes the longer of its reads and its other work, plus this fraction of the shorter.
+# In decode, reads overlap only the experts that have arrived and, through look-ahead, a part of the other ops.
+DECODE_UNOVERLAPPED_FRACTION = 0.35
+PREFILL_UNOVERLAPPED_FRACTION = 0.1
 CONTEXT_ROUNDING_BASE = 1.04  # Context lengths are rounded to powers of this, so that most steps' costs are cached.
 # Only a layer's KV owner ranks run the first op of each pair, and the other ranks wait for them. It therefore costs
 # time as often as the second op runs, however few times the first rank calls it.
@@ -29,14 +36,28 @@ _OWNER_OP_TO_MERGE_OP = {"attend_stripe": "merge_stripes", "shortlist_pools": "m
 SecondsByCause = dict[str, float]
 
 
+@dataclass(frozen=True)
+class ExpertStreaming:
+    """How one rank reads its experts from disk."""
+
+    reads: ExpertReads
+    disk_bandwidth: float  # The rank's share of the machine's disk.
+
+
 class StepCostModel:
     def __init__(
-        self, outline: ModelOutline, options: Options, device: DeviceProfile, measured_ops: MeasuredOps | None
+        self,
+        outline: ModelOutline,
+        options: Options,
+        device: DeviceProfile,
+        measured_ops: MeasuredOps | None,
+        streaming: ExpertStreaming | None,
     ) -> None:
         """`outline` must be built without Layer Split, whose broadcasts are assumed to overlap with compute.
 
         With `measured_ops`, the roofline time of each op is corrected by its measured time on this machine.
         """
+        self.streaming = streaming
         self._outline = outline
         self._device = device
         self._machine = device.machine
@@ -99,7 +120,15 @@ class StepCostModel:
                 seconds[LAUNCHES] += num_calls * listed.num_kernels * self._device.launch_microseconds / 1e6
         seconds[COLLECTIVES] = self._collective_seconds(num_rows, num_prefill_tokens)
         seconds[PYTHON] = PYTHON_SECONDS_PER_STEP + PYTHON_SECONDS_PER_DECODE * num_decodes
-        return seconds
+        if not self.streaming:
+            return seconds
+        if prefill_rows:
+            read_bytes = self.streaming.reads.prefill_bytes(num_rows)
+            unoverlapped_fraction = PREFILL_UNOVERLAPPED_FRACTION
+        else:
+            read_bytes = self.streaming.reads.decode_bytes(num_decodes)
+            unoverlapped_fraction = DECODE_UNOVERLAPPED_FRACTION
+        return _overlap_reads(seconds, read_bytes / self.streaming.disk_bandwidth, unoverlapped_fraction)
 
     def _add_op(
         self, seconds: SecondsByCause, listed: ListedCall, cost: Cost, rows: int, num_calls: int, is_decode: bool
@@ -126,6 +155,13 @@ class StepCostModel:
                     num_collectives += num_calls
             sent_bytes += bytes_per_peer * (self._context_parallel_size - 1)
         return sent_bytes / self._device.link_bandwidth + num_collectives * self._device.link_microseconds / 1e6
+
+
+def _overlap_reads(work: SecondsByCause, read_seconds: float, unoverlapped_fraction: float) -> SecondsByCause:
+    """The longer of the reads and the other work counts in full, so that a report names it as the limit."""
+    if read_seconds < sum(work.values()):
+        return work | {DISK: unoverlapped_fraction * read_seconds}
+    return {cause: unoverlapped_fraction * seconds for cause, seconds in work.items()} | {DISK: read_seconds}
 
 
 def _round_context(num_tokens: float) -> int:

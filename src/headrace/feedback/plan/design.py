@@ -1,32 +1,30 @@
 """Works out one worker's memory and step times for a set of options and a device, without loading any weights."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
+from headrace.comm.mesh import Mesh
 from headrace.core.options import Options
 from headrace.core.plan import StepLimits
 from headrace.core.state import StateLayout
 from headrace.core.system import usable_threads
 from headrace.feedback.outline import ModelOutline
-from headrace.feedback.plan.cost_model import StepCostModel
+from headrace.feedback.plan.cost_model import ExpertStreaming, StepCostModel
 from headrace.feedback.plan.device import DeviceProfile
 from headrace.feedback.plan.timings import MeasuredOps
 from headrace.models.base import ModelConfig
 from headrace.models.registry import Architecture
+from headrace.offload.estimates import ExpertReads
+from headrace.scheduler.config import SchedulerConfig
 from headrace.service.loading import Loader
 from headrace.service.memory_budget import BLOCK_BOOKKEEPING_BYTES, DEFAULT_MEMORY_UTILIZATION, MemoryBudget
-from headrace.service.placement import size_encoder_cache
+from headrace.service.model_shards import ModelShard
+from headrace.service.placement import ModelSizes, Placement, place
 from headrace.service.starting import staging_bytes
-from headrace.service.token_budget import (
-    ACCELERATOR_RIDGE_POINT,
-    MIN_RIDGE_POINT,
-    candidate_limits,
-    choose_limits,
-    ridge_point,
-)
+from headrace.service.token_budget import ACCELERATOR_RIDGE_POINT, MIN_RIDGE_POINT, ridge_point
 from headrace.weights.folder import ModelFolder
 from headrace.weights.stores import CountingStore
-from headrace.worker.runner import ModelRunner
 
 
 @dataclass(frozen=True)
@@ -37,32 +35,45 @@ class WorkerDesign:
     cost_model: StepCostModel
     layout: StateLayout
     transfer_bytes: dict[str, int]  # The size of one page or state snapshot in a KV transfer, by kind of state.
-    step_limits: StepLimits
-    num_blocks: int  # The size of the block pool.
-    # The remaining fields are for one rank.
-    runtime_bytes: int  # Python, the libraries and the tokenizer.
-    weight_bytes: int
-    scratch_bytes: int  # The activations of a step.
-    reserved_bytes: int  # Set aside for the vision tower, the encoder cache and the buffers of KV transfers.
+    placement: Placement
+    scheduler_config: SchedulerConfig
+    runtime_bytes: int  # One rank's Python, libraries and tokenizer.
+
+    @property
+    def is_streaming(self) -> bool:
+        return self.placement.num_expert_slots is not None
 
     def peak_bytes(self, num_touched_blocks: int) -> int:
         """Return a rank's resident memory. A block takes no memory until it is first written."""
         pool_bytes = num_touched_blocks * (self.layout.block_bytes + BLOCK_BOOKKEEPING_BYTES)
-        return self.runtime_bytes + self.weight_bytes + self.scratch_bytes + pool_bytes
+        return self.runtime_bytes + self.placement.weight_bytes + self.placement.scratch_bytes + pool_bytes
 
 
 class WorkerDesigner:
-    """Makes designs for one model on one device. It builds the model without weights once for each set of options."""
+    """Makes designs for one model on one device. It builds the model without weights once for each set of options.
+
+    `disk_bandwidth` is called only for a design that streams experts. If it is None, no design does.
+    """
 
     def __init__(
-        self, folder: ModelFolder, device: DeviceProfile, measured_ops: MeasuredOps | None, runtime_bytes: int
+        self,
+        folder: ModelFolder,
+        device: DeviceProfile,
+        measured_ops: MeasuredOps | None,
+        runtime_bytes: int,
+        disk_bandwidth: Callable[[], float] | None,
     ) -> None:
         self._folder = folder
         self._device = device
         self._measured_ops = measured_ops
         self._runtime_bytes = runtime_bytes
+        self._disk_bandwidth = disk_bandwidth
         self._loaders: dict[Options, Loader] = {}
         self._outlines: dict[Options, ModelOutline] = {}
+
+    @property
+    def can_stream(self) -> bool:
+        return self._disk_bandwidth is not None and self.config.active_expert_fraction < 1
 
     @cached_property
     def config(self) -> ModelConfig:
@@ -70,53 +81,83 @@ class WorkerDesigner:
 
     def outline(self, options: Options) -> ModelOutline:
         if options not in self._outlines:
-            self._outlines[options] = ModelOutline(self._loader(options))
+            self._outlines[options] = ModelOutline(self._loader(options), self._threads(options) or 1)
         return self._outlines[options]
 
-    def design(self, options: Options, max_request_length: int, transfers_kv: bool) -> WorkerDesign:
-        """Divide the device's memory as `serve` would, and raise LoadError as it would if a request does not fit."""
-        config = self.config
-        outline = self.outline(options)
+    def design(
+        self, options: Options, max_request_length: int, transfers_kv: bool, ranks_per_disk: int | None
+    ) -> WorkerDesign:
+        """Divide the device's memory as `serve` would, and raise LoadError as it would if a request does not fit.
+
+        `ranks_per_disk` counts the ranks of all the workers on one machine. If it is None, experts are not streamed.
+        The design's options have a --max-model-len if the longest request would not fit without one.
+        """
+        can_stream = self.can_stream and ranks_per_disk is not None
+        placement, layout = self._place(options, transfers_kv, can_stream)
+        if placement.max_model_len < max_request_length and not options.max_model_len:
+            options = options.model_copy(update=dict(max_model_len=max_request_length))
+            placement, layout = self._place(options, transfers_kv, can_stream)
+
+        outline = self.outline(options.model_copy(update=dict(layer_split=False, context_parallel_size=1)))
+        streaming = None
+        decode_steps_per_prefill = 0
+        if placement.num_expert_slots is not None:
+            assert self._disk_bandwidth and ranks_per_disk
+            active_fraction = self.config.active_expert_fraction
+            reads = ExpertReads(_forward_pass_expert_bytes(outline), active_fraction, placement.cached_fraction)
+            streaming = ExpertStreaming(reads, self._disk_bandwidth() / ranks_per_disk)
+            decode_steps_per_prefill = round(1 / active_fraction)
+
+        limits = placement.step_limits
         unsharded_layout = self.outline(options.on_one_rank).layout
-
-        memory = options.memory or int(DEFAULT_MEMORY_UTILIZATION * self._device.memory)
-        max_model_len = options.max_model_len or max_request_length
-        limits = options.model_copy(update=dict(memory=memory, max_model_len=max_model_len))
-        budget = MemoryBudget(
-            limits, config.max_position_embeddings, self._device.memory, self._runtime_bytes, transfers_kv
-        )
-        # Only the workload's longest request has to fit, but the pool is capped as it would be for a real server.
-        budget.max_model_len = options.max_model_len or config.max_position_embeddings
-
-        scratch_by_limits = {
-            each: ModelRunner(outline.model, outline.recording_ops, outline.layout, 1, 1, limits=each).scratch_bytes
-            for each in candidate_limits(options, config, self._ridge_point(options))
-        }
-        step_limits = choose_limits(
-            scratch_by_limits, budget.spare_beside_full_context(outline.weight_bytes, outline.layout)
-        )
-        scratch_bytes = scratch_by_limits[step_limits]
-        reserved_bytes = staging_bytes(options, budget, unsharded_layout)
-        tower = outline.model.vision_tower
-        processor = self._loader(options).architecture.multimodal_processor(self._folder.path) if tower else None
-        image_allowance = budget.encoder_allowance(outline.weight_bytes, scratch_bytes + reserved_bytes, outline.layout)
-        _, image_bytes = size_encoder_cache(tower, processor, config.image_embedding_size, image_allowance)
-        reserved_bytes += image_bytes
-        num_blocks = budget.size_block_pool(outline.weight_bytes, scratch_bytes + reserved_bytes, outline.layout)[0]
-
-        tensor_parallel_only = options.model_copy(update=dict(layer_split=False, context_parallel_size=1))
         return WorkerDesign(
             options=options,
-            cost_model=StepCostModel(self.outline(tensor_parallel_only), options, self._device, self._measured_ops),
-            layout=outline.layout,
+            cost_model=StepCostModel(outline, options, self._device, self._measured_ops, streaming),
+            layout=layout,
             transfer_bytes={str(kind): unsharded_layout.serialized_bytes(kind) for kind in unsharded_layout.stored},
-            step_limits=step_limits,
-            num_blocks=num_blocks,
+            placement=placement,
+            scheduler_config=SchedulerConfig(
+                limits.max_num_batched_tokens, limits.max_num_seqs, decode_steps_per_prefill=decode_steps_per_prefill
+            ),
             runtime_bytes=self._runtime_bytes,
-            weight_bytes=outline.weight_bytes,
-            scratch_bytes=scratch_bytes,
-            reserved_bytes=reserved_bytes,
         )
+
+    def _place(self, options: Options, transfers_kv: bool, can_stream: bool) -> tuple[Placement, StateLayout]:
+        """Return start-up's placement, and the first rank's state layout."""
+        outline = self.outline(options)
+        loader = outline.recording_loader
+        weights = [outline.weight_sizes]
+        layouts = [outline.layout]
+        for rank in range(1, options.ranks):
+            counter = CountingStore(None)
+            _, rank_layout = loader.build(counter, Mesh(loader.options, rank))
+            weights.append(counter.sizes)
+            layouts.append(rank_layout)
+        layout = StateLayout.unify(layouts)[0]
+
+        memory = options.memory or int(DEFAULT_MEMORY_UTILIZATION * self._device.memory)
+        budget = MemoryBudget(
+            options.model_copy(update=dict(memory=memory)),
+            self.config.max_position_embeddings,
+            self._device.memory,
+            self._runtime_bytes,
+            transfers_kv,
+        )
+        tower = outline.model.vision_tower
+        sizes = ModelSizes(
+            self.config,
+            weights,
+            layout,
+            staging_bytes=staging_bytes(options, budget, self.outline(options.on_one_rank).layout),
+            vision_tower=tower,
+            multimodal_processor=loader.architecture.multimodal_processor(self._folder.path) if tower else None,
+        )
+        shard = ModelShard(loader, Mesh(loader.options), outline.model, layout, expert_cache=None)
+
+        def measure_scratch(candidates: list[StepLimits]) -> dict[StepLimits, int]:
+            return dict(zip(candidates, shard.scratch_bytes(candidates), strict=True))
+
+        return place(options, budget, sizes, self._ridge_point(options), measure_scratch, can_stream), layout
 
     def seconds_per_image_token(self, options: Options) -> float | None:
         """Return the vision tower's time for one image token on one device, or None if the model has no tower.
@@ -132,11 +173,20 @@ class WorkerDesigner:
         return operations / self._device.machine.operations_per_second[options.dtype]
 
     def _ridge_point(self, options: Options) -> float:
-        """Return what `serve` would assume on this machine, or else what the device's profile implies."""
-        if self._measured_ops:
-            return ridge_point(options.device, options.ranks * (options.threads or usable_threads() // options.ranks))
+        """Return what `serve` would assume on this machine or the profile's CPU, or else what the profile implies."""
+        threads = self._threads(options)
+        if threads:
+            return ridge_point(options.device, options.ranks * threads)
         ridge = 1e12 * self._device.int8_tops / (2 * self._device.bandwidth)
         return min(max(ridge, MIN_RIDGE_POINT), ACCELERATOR_RIDGE_POINT)
+
+    def _threads(self, options: Options) -> int | None:
+        """Return a rank's threads, or None if the profile does not say that its device is a CPU."""
+        if self._measured_ops:
+            return options.threads or max(1, usable_threads() // options.ranks)
+        if self._device.cores:
+            return options.threads or self._device.cores
+        return None
 
     def _loader(self, options: Options) -> Loader:
         if options not in self._loaders:
@@ -144,3 +194,10 @@ class WorkerDesigner:
             on_cpu = options.model_copy(update=dict(device="cpu", backend="native", threads=1))
             self._loaders[options] = Loader(self._folder, on_cpu)
         return self._loaders[options]
+
+
+def _forward_pass_expert_bytes(outline: ModelOutline) -> int:
+    """Return the size of a rank's routed experts without the MTP layer's, which only drafts read."""
+    sizes = outline.weight_sizes
+    num_layers_run = sum(count for (op, _), count in outline.counts.items() if op == "experts")
+    return sizes.routed_expert_bytes * num_layers_run // len(sizes.moe_layers)

@@ -13,6 +13,8 @@ from headrace.feedback.dummy_inputs import Arena, cold_arena_bytes
 from headrace.feedback.machine import measure_machine
 from headrace.ops.backends import open_backend
 
+MAX_CORES = 1024
+
 Efficiency = Annotated[float, Field(gt=0, le=1)]
 TeraOps = Annotated[float, Field(ge=1e-3, le=1e6)]
 
@@ -38,6 +40,9 @@ class DeviceProfile(BaseModel):
     compute_efficiency: Efficiency = 0.6
     memory_efficiency: Efficiency = 0.8
     price_per_hour: PositiveFloat | None = None
+    # These two describe a CPU. All the devices of a node share its disk.
+    cores: Annotated[int, Field(ge=1, le=MAX_CORES)] | None = None
+    disk_bandwidth: Size | None = None
 
     @property
     def machine(self) -> Machine:

@@ -10,11 +10,13 @@ from headrace.feedback import units
 from headrace.feedback.bench.workload import Workload
 from headrace.feedback.plan.design import WorkerDesign
 from headrace.feedback.plan.device import DeviceProfile
+from headrace.feedback.plan.estimates import estimate_single_request
 from headrace.feedback.plan.search import MAX_PREFILL_UTILIZATION, MIN_SLO_ATTAINMENT, CandidateLayout, LoadTrial
 from headrace.feedback.plan.simulation import Deployment
 from headrace.feedback.plan.traffic import TrafficSummary
 from headrace.feedback.report import Finding, Report, Row
 from headrace.feedback.target import Target
+from headrace.service.placement import bytes_in_memory
 
 ENCODER_UTILIZATION = 0.7  # There are enough encode workers for each to be busy for this fraction of the time.
 
@@ -69,10 +71,12 @@ def add_sizing(
     traffic: TrafficSummary,
     demand: float | None,
     encode_seconds: float,
+    targets_are_required: bool,
 ) -> None:
     """Add the result of a search: the best of `candidates`, scaled up to serve `demand` tokens a second.
 
     `trials` are that layout's simulations, in order of rate. `encode_seconds` is one request's time in the encoder.
+    Without `targets_are_required`, it is only a note that no layout meets them.
     """
     best = candidates[0]
     tokens_per_request = traffic.prompt_tokens + traffic.output_tokens
@@ -80,7 +84,11 @@ def add_sizing(
     report.tables["loads"] = [_trial_row(trial, tokens_per_request) for trial in trials]
     passed = [trial for trial in trials if trial.meets_targets]
     if not passed:
-        report.findings.append(_no_layout_alarm(report, target, best, trials))
+        finding = _no_layout_alarm(report, target, best, trials)
+        if not targets_are_required:
+            title = "No layout meets the default latency targets, so no service was sized"
+            finding = finding.model_copy(update=dict(severity="note", title=title))
+        report.findings.append(finding)
         return
 
     # The service is counted as copies of the simulated deployment, each at the highest rate that met the targets.
@@ -136,6 +144,66 @@ def add_sizing(
             next=_serve_command(target, deployment, worker_counts),
         )
     )
+
+
+def add_single_request(report: Report, target: Target, design: WorkerDesign, traffic: TrafficSummary) -> None:
+    """Add where one worker keeps its weights, and the speeds that a request gets from it alone."""
+    placement = design.placement
+    weights = placement.weights
+    streaming = design.cost_model.streaming
+    estimate = estimate_single_request(design, traffic)
+    step_tokens = placement.step_limits.max_num_batched_tokens
+    resident_bytes = bytes_in_memory(weights, 0) if streaming else weights.total_bytes
+    cache_bytes = placement.weight_bytes - resident_bytes
+    placement_row: Row = dict(
+        weights=design.options.quantization,
+        resident_bytes=resident_bytes,
+        on_disk_bytes=weights.total_bytes - resident_bytes,
+        expert_cache_bytes=cache_bytes,
+        cached_experts_share=placement.cached_fraction,
+        context_tokens=placement.max_model_len,
+        step_tokens=step_tokens,
+        disk_bytes_per_second=streaming.disk_bandwidth if streaming else None,
+    )
+    speed_row: Row = dict(
+        prefill_tokens_per_second=estimate.long_prefill_tokens_per_second,
+        decode_tokens_per_second=1 / estimate.tpot_seconds,
+        ttft_seconds=estimate.ttft_seconds,
+        seconds=estimate.seconds,
+        decode_limit=estimate.decode_bottleneck,
+    )
+    report.tables = dict(single_request=[speed_row], placement=[placement_row]) | report.tables
+
+    evidence = f"A rank keeps {format_size(resident_bytes)} of {design.options.quantization} weights in memory"
+    limits = "This is a prediction from a cost model, for a request that runs alone and without drafts."
+    if streaming:
+        evidence += (
+            f". It reads {format_size(weights.routed_expert_bytes)} of routed experts from disk at "
+            f"{format_size(round(streaming.disk_bandwidth))}/s, and caches {placement.cached_fraction:.0%} of them "
+            f"in {format_size(cache_bytes)}"
+        )
+        limits += " It assumes a warm expert cache, and a trained router, which often repeats its recent choices."
+    else:
+        evidence += ", which is all of them"
+    evidence += (
+        f". The context is {placement.max_model_len:,} tokens, and a step has up to {step_tokens:,}. "
+        f"A request with {traffic.uncached_tokens:,.0f} new prompt tokens and {traffic.output_tokens:,.0f} reply "
+        f"tokens takes {units.seconds(estimate.seconds)}, and has its first token after "
+        f"{units.seconds(estimate.ttft_seconds)}."
+    )
+    if design.options.quantization != target.options.quantization:
+        limits += f" It chose w4a8 for speed, which is less accurate than --quantization {target.options.quantization}."
+    finding = Finding(
+        severity="note",
+        kind="plan",
+        title=f"Predicted: one request decodes {units.number(1 / estimate.tpot_seconds)} tokens a second, "
+        f"and a long prompt prefills at {units.number(estimate.long_prefill_tokens_per_second)}",
+        evidence=evidence,
+        limits=limits,
+        next=replace(target.single_process, options=design.options).command("serve"),
+    )
+    report.findings.insert(0, finding)
+    report.sort_findings()
 
 
 def _no_layout_alarm(report: Report, target: Target, best: CandidateLayout, trials: Sequence[LoadTrial]) -> Finding:
@@ -205,9 +273,9 @@ def _worker_group_row(role: Role, design: WorkerDesign, num_workers: int, trial:
         ranks=_describe_parallelism(design),
         devices=num_workers * design.options.ranks,
         runtime_bytes=design.runtime_bytes,
-        weight_bytes=design.weight_bytes,
-        scratch_bytes=design.scratch_bytes + design.reserved_bytes,
-        state_bytes=design.num_blocks * design.layout.block_bytes,
+        weight_bytes=design.placement.weight_bytes,
+        scratch_bytes=design.placement.scratch_bytes + design.placement.reserved_bytes,
+        state_bytes=design.placement.num_blocks * design.layout.block_bytes,
         peak_bytes=design.peak_bytes(trial.result.max_touched_blocks[role]),
         busy_share=trial.utilization[role],
     )
@@ -220,6 +288,7 @@ def _candidate_row(candidate: CandidateLayout, tokens_per_request: float) -> Row
     return dict(
         prefill=_describe_parallelism(prefill.design) if prefill else "in decode",
         decode=_describe_parallelism(decode.design),
+        weights=options.quantization,
         cache=options.dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype,
         device_tokens_per_second=tokens_per_request / candidate.device_seconds_per_request,
         decode_limit=decode.bottleneck,

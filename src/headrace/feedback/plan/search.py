@@ -1,7 +1,8 @@
 """The planner's search.
 
 It ranks layouts by estimate: the KV cache format, each role's parallelism, and whether to disaggregate prefill from
-decode. It then simulates the best layout, to find the highest request rate that meets the latency targets.
+decode. Only if no layout holds all the weights in memory does it try experts on disk, and 4-bit weights. It then
+simulates the best layout, to find the highest request rate that meets the latency targets.
 """
 
 import logging
@@ -18,7 +19,12 @@ from headrace.feedback.bench.load import RoundMetrics, summarize_timings
 from headrace.feedback.bench.workload import Workload
 from headrace.feedback.plan.design import WorkerDesign, WorkerDesigner
 from headrace.feedback.plan.device import DeviceProfile
-from headrace.feedback.plan.estimates import ThroughputEstimate, estimate_decode, estimate_prefill
+from headrace.feedback.plan.estimates import (
+    ThroughputEstimate,
+    estimate_decode,
+    estimate_prefill,
+    estimate_single_request,
+)
 from headrace.feedback.plan.simulation import Deployment, Simulation, SimulationResult, WorkerGroup
 from headrace.feedback.plan.traffic import Traffic, TrafficSummary
 
@@ -46,12 +52,16 @@ class CandidateLayout:
     @property
     def cost(self) -> float:
         """The figure that layouts are ranked by. It is infinite if the layout cannot meet the TPOT target."""
+        return self.device_seconds_per_request * self.complexity_penalty
+
+    @property
+    def complexity_penalty(self) -> float:
         penalty = 1.0
         if self.estimates["decode"].design.options.kv_cache_dtype == "int8":
             penalty *= COMPLEXITY_PENALTY
         if "prefill" in self.estimates:
             penalty *= COMPLEXITY_PENALTY
-        return self.device_seconds_per_request * penalty
+        return penalty
 
     def deployment(self) -> Deployment:
         """Return a small deployment to simulate, in which prefill and decode have about the same capacity."""
@@ -102,21 +112,42 @@ def rank_candidates(
     kv_cache_dtypes = [options.kv_cache_dtype]
     if "kv_cache_dtype" not in fixed_options and designer.config.supports_int8_kv_cache:
         kv_cache_dtypes.append("int8")
+    errors = [LoadError(f"a node of {device.per_node} devices cannot hold so many ranks")]
 
-    candidates = []
-    last_error = LoadError(f"a node of {device.per_node} devices cannot hold so many ranks")
-    for kv_cache_dtype in kv_cache_dtypes:
-        with_dtype = options.model_copy(update={"kv_cache_dtype": kv_cache_dtype})
-        designs = []
-        for parallel_options in _parallel_configs(designer, with_dtype, fixed_options, device):
-            try:
-                designs.append(designer.design(parallel_options, traffic.max_length, transfers_kv=True))
-            except LoadError as error:
-                last_error = error
-        candidates += _candidates_from_designs(designs, traffic, workload.slo_tpot)
+    def candidates_for(quantization: str, may_stream: bool) -> list[CandidateLayout]:
+        candidates = []
+        for kv_cache_dtype in kv_cache_dtypes:
+            with_formats = options.model_copy(update=dict(quantization=quantization, kv_cache_dtype=kv_cache_dtype))
+            designs = []
+            for each in _parallel_configs(designer, with_formats, fixed_options, device):
+                # A service puts as many workers on a node as it has room for.
+                ranks_per_disk = device.per_node // each.ranks * each.ranks if may_stream else None
+                try:
+                    designs.append(
+                        designer.design(each, traffic.max_length, transfers_kv=True, ranks_per_disk=ranks_per_disk)
+                    )
+                except LoadError as error:
+                    errors.append(error)
+            candidates += _candidates_from_designs(designs, traffic, workload.slo_tpot)
+        return candidates
+
+    def cost_then_latency(candidate: CandidateLayout) -> tuple[float, float]:
+        """Among layouts that miss the TPOT target, the best is the one that serves a single request soonest."""
+        seconds = estimate_single_request(candidate.estimates["decode"].design, traffic).seconds
+        return candidate.cost, seconds * candidate.complexity_penalty
+
+    resident = candidates_for(options.quantization, may_stream=False)
+    if resident:
+        return sorted(resident, key=lambda candidate: candidate.cost)
+    if not designer.can_stream:
+        raise errors[-1]
+
+    candidates = candidates_for(options.quantization, may_stream=True)
+    if "quantization" not in fixed_options and options.quantization != "w4a8":
+        candidates += candidates_for("w4a8", may_stream=True)
     if not candidates:
-        raise last_error
-    return sorted(candidates, key=lambda candidate: candidate.cost)
+        raise errors[-1]
+    return sorted(candidates, key=cost_then_latency)
 
 
 def _candidates_from_designs(

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from typing import NoReturn
@@ -15,7 +15,7 @@ from headrace.cluster.messages import Address, KVChunk, Message, Payload
 from headrace.cluster.prefix_index import PrefixIndex
 from headrace.cluster.router import WorkerHandle
 from headrace.core.disagg import Role
-from headrace.core.plan import Span, SpanResult, StepPlan, StepResult
+from headrace.core.plan import SpanResult, StepPlan, StepResult
 from headrace.core.request import EngineOutput, GrammarSpec, Request
 from headrace.core.sampling import SamplingParams
 from headrace.core.sizes import ceil_div
@@ -60,13 +60,16 @@ class SimulationResult:
 class _CostModelRunner:
     """Takes the model runner's place. It looks up each step's time in the cost model, and always samples token 0."""
 
+    cache: KVCacheManager  # The caller sets this once it has built the engine.
+
     def __init__(self, design: WorkerDesign, stride: int) -> None:
         self.blocks = NullBlockStorage()
         self._block_bytes = design.layout.block_bytes
         self._cost_model = design.cost_model
-        self._step_tokens = design.step_limits.max_num_batched_tokens
+        self._step_tokens = design.scheduler_config.max_num_batched_tokens
+        self._is_streaming = design.is_streaming
         self._stride = stride
-        self.num_touched_blocks = 0
+        self._num_touched_blocks = 0
         self._last_step_seconds = 0.0
 
     def run(self, plan: StepPlan) -> StepResult:
@@ -74,26 +77,26 @@ class _CostModelRunner:
         prefills = [span for span in plan.spans if len(span.tokens) > 1]
         num_prefill_tokens = sum(len(span.tokens) for span in prefills)
         num_real_steps = self._stride if decodes else ceil_div(num_prefill_tokens, self._step_tokens)
-        chunk_tokens = num_prefill_tokens / num_real_steps
+        # A worker that streams experts keeps a chunk in one step, and the other steps of the stride only decode.
+        num_mixed_steps = 1 if self._is_streaming else num_real_steps
+        chunk_tokens = num_prefill_tokens / num_mixed_steps
 
         # The cost model takes one prefill chunk, so it gets one that is centred on the tokens' mean position.
         chunk_start = 0.0
         if prefills:
             position_sum = sum((span.start + span.end) / 2 * len(span.tokens) for span in prefills)
             chunk_start = max(0, position_sum / num_prefill_tokens - chunk_tokens / 2)
-        step_seconds = self._cost_model.step_seconds(
-            num_decodes=len(decodes),
-            decode_context=sum(span.start for span in decodes) / max(1, len(decodes)),
-            num_prefill_tokens=chunk_tokens,
-            prefill_start=chunk_start,
-        )
+        decode_context = sum(span.start for span in decodes) / max(1, len(decodes))
+        mixed_step = self._cost_model.step_seconds(len(decodes), decode_context, chunk_tokens, chunk_start)
+        seconds = num_mixed_steps * sum(mixed_step.values())
+        if num_real_steps > num_mixed_steps:
+            decode_step = self._cost_model.step_seconds(len(decodes), decode_context, 0, 0)
+            seconds += (num_real_steps - num_mixed_steps) * sum(decode_step.values())
 
-        # Blocks that are written for the first time cost page faults. The allocator takes new blocks in order.
-        num_touched_blocks = max(self.num_touched_blocks, *(1 + _highest_block(span) for span in plan.spans))
-        new_bytes = (num_touched_blocks - self.num_touched_blocks) * self._block_bytes
-        self.num_touched_blocks = num_touched_blocks
-        page_fault_seconds = new_bytes * self._cost_model.page_fault_seconds_per_byte
-        self._last_step_seconds = num_real_steps * sum(step_seconds.values()) + page_fault_seconds
+        # Blocks that are written for the first time cost page faults.
+        new_bytes = (self.cache.num_touched_blocks - self._num_touched_blocks) * self._block_bytes
+        self._num_touched_blocks = self.cache.num_touched_blocks
+        self._last_step_seconds = seconds + new_bytes * self._cost_model.page_fault_seconds_per_byte
         return [SpanResult([0] * len(span.draws)) for span in plan.spans]
 
     def last_step_seconds(self) -> float:
@@ -146,19 +149,17 @@ class Simulation:
 
     def _start_worker(self, role: Role, index: int, design: WorkerDesign) -> tuple[SimulatedWorker, KVCacheManager]:
         runner = _CostModelRunner(design, self._stride)
-        # A simulated step stands for `stride` real ones, so it may prefill that many times as many tokens.
-        limits = design.step_limits
-        config = SchedulerConfig(limits.max_num_batched_tokens * self._stride, limits.max_num_seqs, replay_tokens=0)
         connector = RemoteKVConnector()
         engine = build_engine(
             "plan",
             InlineExecutor(runner),
             design.layout,
-            design.num_blocks,
-            config,
+            design.placement.num_blocks,
+            _scheduler_config(design, self._stride),
             enable_prefix_caching=design.options.prefix_cache,
             connectors=[connector],
         )
+        runner.cache = engine.scheduler.cache
 
         worker = SimulatedWorker(self._network, Address(role, index), runner.last_step_seconds, poll_seconds=1.0)
         worker.stepper = engine
@@ -227,8 +228,12 @@ class Simulation:
             self._num_active_conversations -= 1
 
 
-def _highest_block(span: Span) -> int:
-    return max((*span.slot, *span.pages, *(block for save in span.saves for block in save.blocks)))
+def _scheduler_config(design: WorkerDesign, stride: int) -> SchedulerConfig:
+    """Return the server's configuration, for steps that each stand for `stride` real ones."""
+    config = replace(design.scheduler_config, replay_tokens=0)
+    if design.is_streaming:
+        return replace(config, decode_steps_per_prefill=ceil_div(config.decode_steps_per_prefill, stride))
+    return replace(config, max_num_batched_tokens=config.max_num_batched_tokens * stride)
 
 
 def _choose_stride(traffic: Traffic) -> int:

@@ -1,0 +1,59 @@
+"""Prints what `headrace plan` predicts for GLM-5.3-Flash on typical workstations. It loads no weights."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from benchmarks.report import print_table
+from headrace.core.options import Options
+from headrace.feedback import units
+from headrace.feedback.bench.workload import Workload
+from headrace.feedback.plan.run import PlanRequest, plan
+from headrace.feedback.target import Target
+from standins import release
+
+INT8_TOPS_PER_CORE = 0.4  # A little under the least that docs/performance.md measures for a core with AVX-512 VNNI.
+AGENT_TURN = Workload(input_len=2000, output_len=200, concurrency=1, requests=1)
+# Each has the gigabytes of RAM and of --memory, the cores, and the gigabytes a second of memory and of the disk.
+MACHINES = [(32, 26, 8, 60, 3.5), (64, 56, 16, 80, 7), (128, 116, 32, 150, 7), (256, 240, 32, 150, 7)]
+
+
+def predict(folder: Path, machine: tuple[int, int, int, int, float], quantization: str) -> list[str]:
+    ram, memory, cores, bandwidth, disk_bandwidth = machine
+    fields = dict(
+        memory=f"{ram}GB",
+        bandwidth=f"{bandwidth}GB",
+        int8_tops=INT8_TOPS_PER_CORE * cores,
+        cores=cores,
+        disk_bandwidth=f"{disk_bandwidth}GB",
+        per_node=1,
+    )
+    profile = folder / "device.toml"
+    profile.write_text("\n".join(f"{name} = {json.dumps(value)}" for name, value in fields.items()))
+    target = Target(str(folder), Options(memory=f"{memory}GB", quantization=quantization))
+    tables = plan(target, AGENT_TURN, PlanRequest(profile, as_given=True)).tables
+    (placement,) = tables["placement"]
+    (speeds,) = tables["single_request"]
+    return [
+        f"{ram} GB, {cores} cores, {bandwidth} GB/s, disk {disk_bandwidth} GB/s",
+        f"`--memory {memory}GB --quantization {quantization}`",
+        f"{placement['cached_experts_share']:.0%}",
+        f"{placement['context_tokens']:,}",
+        f"{placement['step_tokens']:,}",
+        f"{speeds['prefill_tokens_per_second']:.0f}",
+        f"{speeds['decode_tokens_per_second']:.1f}",
+        units.seconds(round(speeds["seconds"])),
+    ]
+
+
+def main() -> None:
+    header = ["Machine", "Flags", "Experts in memory", "Context", "Step", "Prefill", "Decode", "A turn of 2,000 + 200"]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "config.json").write_text(json.dumps(release.configuration()))
+        (folder / "processor_config.json").write_text(json.dumps(dict(image_processor=release.IMAGE_PROCESSOR)))
+        print_table(header, (predict(folder, machine, each) for machine in MACHINES for each in ("w4a8", "w8a8")))
+
+
+if __name__ == "__main__":
+    main()
