@@ -11,7 +11,7 @@ THREAD_COUNTS = (1, 4, 16)
 
 
 def read_rate(path: Path, offsets: list[int], size: int, threads: int, seconds: float) -> float:
-    """Returns the bytes a second at which these threads read `size` bytes with O_DIRECT, from random ones of `offsets`."""
+    """Returns the bytes a second at which these threads read `size` bytes with O_DIRECT, at random `offsets`."""
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
     buffers = [mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) for _ in range(threads)]
     for buffer in buffers:

@@ -27,6 +27,7 @@ class Server:
     name: str
     pid: int
     client: httpx.Client
+    log: Path | None = None  # The file that has its output while it runs.
 
     def complete(self, prompt: list[int], tokens: int, **fields: Any) -> dict[str, Any]:
         """Returns a completion of exactly this many tokens, which is greedy unless the fields say otherwise."""
@@ -43,6 +44,12 @@ class Server:
             started = time.perf_counter()
             list(threads.map(lambda prompt: self.complete(prompt, tokens), prompts))
             return time.perf_counter() - started
+
+    def metric(self, name: str) -> float:
+        return float(re.search(rf"^{name}\S* (\S+)$", self.client.get("/metrics").text, re.MULTILINE)[1])
+
+    def peak_memory(self) -> int:
+        return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{self.pid}/status").read_text())[1])
 
     def cache_tokens(self) -> int:
         """Returns how many tokens of KV cache Headrace's block pool would hold, if it held nothing else."""
@@ -84,7 +91,7 @@ def _running(name: str, command: list[str | Path]) -> Iterator[Server]:
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"{name} did not start; see {log}")
                 time.sleep(0.02)
-            yield Server(name, process.pid, client)
+            yield Server(name, process.pid, client, log)
         finally:
             process.terminate()
     log.unlink()

@@ -26,9 +26,6 @@ class Outcome:
     prompt_tokens: int = 0
     cached_tokens: int = 0
 
-    def __add__(self, other: "Outcome") -> "Outcome":
-        return Outcome(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
-
     @property
     def reused(self) -> float:
         return self.cached_tokens / self.prompt_tokens
@@ -42,13 +39,13 @@ def read_trace(path: Path) -> list[Session]:
     ]
 
 
-def made_up_trace(count: int = 4) -> list[Session]:
+def made_up_trace(count: int = 4, num_turns: int = TURNS) -> list[Session]:
     """Each turn rewrites the last few tokens, or now and then most of the history, and adds some more."""
     rng = random.Random(0)
     sessions = []
     for _ in range(count):
         turns = [(random_prompt(1000, rng), 12)]
-        for _ in range(TURNS - 1):
+        for _ in range(num_turns - 1):
             history = turns[-1][0]
             kept = 900 if rng.random() < 0.05 else len(history) - rng.choice([2, 2, 2, 2, 6, 22])
             added = random_prompt(int(rng.lognormvariate(4.8, 1.1)), rng)
@@ -77,12 +74,3 @@ def converse(replicas: Sequence[Server], sessions: list[Session]) -> Outcome:
     with ThreadPoolExecutor(len(sessions)) as threads:
         seconds = seconds_of(lambda: list(threads.map(follow, cycle(replicas), sessions)))
     return Outcome(seconds, sum(len(prompt) for turns in sessions for prompt, _ in turns), sum(cached))
-
-
-def take_turns(variants: Sequence[Sequence[Server]], sessions: list[Session], turns: int) -> list[Outcome]:
-    """Each variant gets a few turns of every session and then waits for the others, so all meet the same noise."""
-    outcomes = [Outcome()] * len(variants)
-    for number, first in enumerate(range(0, max(map(len, sessions)), turns)):
-        for index in sorted(range(len(variants)), reverse=bool(number % 2)):
-            outcomes[index] += converse(variants[index], [session[first : first + turns] for session in sessions])
-    return outcomes

@@ -20,6 +20,7 @@ from headrace.feedback.trace.workers import analyze_workers
 from headrace.service.memory_budget import MemoryContext
 from standins import TOY
 from tests.cluster.traffic import LONG, converse, logprobs_of, shown
+from tests.offload.support import caching_experts
 from tests.support import FLOAT32, random_tokens
 
 SECRET = b"secret"
@@ -88,6 +89,14 @@ def test_the_same_bits_as_one_process(alone, disagg, options):
             if isinstance(host, ModelHost):
                 has_vision_tower = host.service.runner.model.vision_tower is not None
                 assert has_vision_tower == ("encode" not in disagg)
+
+
+def test_workers_stream_experts_with_the_same_bits_and_report_their_reads(alone):
+    with contextlib.ExitStack() as stack:
+        with caching_experts(0.25):
+            front, http = stack.enter_context(serve_disaggregated(TOY, dict(prefill=1, decode=1)))
+        assert converse(http)[0] == alone[0]
+        assert counter_of(front, "headrace:expert_read_bytes_total") > 0
 
 
 def test_qwen_is_encoded_prefilled_and_decoded_apart_with_the_same_bits(qwen_moe):

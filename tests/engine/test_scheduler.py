@@ -8,7 +8,7 @@ from array import array
 import pytest
 
 from headrace.scheduler.replay import ROUNDS_PER_TRIAL, STEPS_PER_ROUND, ReplayTuner
-from tests.engine.support import HYBRID, Client, drain, make_engine, metric
+from tests.engine.support import HYBRID, Client, drain, make_engine, metric, serve
 from tests.support import random_tokens
 
 
@@ -70,3 +70,14 @@ def test_replaying_becomes_the_default_only_where_it_measures_faster(replay_seco
         replayed.append(tuner.max_replay_tokens(16) > 0)
         tuner.observe(16, (replay_seconds if replayed[-1] else 1.0) * noise.uniform(0.8, 1.2))
     assert statistics.mean(replayed[len(replayed) // 2 :]) == pytest.approx(share)
+
+
+def test_with_experts_on_disk_whole_prefill_steps_alternate_with_runs_of_decode_steps():
+    engine = make_engine(blocks=200, max_num_batched_tokens=600, decode_steps_per_prefill=4)
+    decoding = Client([1], 40)
+    engine.add_request(decoding.request)
+    engine.step()
+    serve(engine, Client([2] * 1500, 1))
+    decoding.check()
+    rows = [sum(len(span.tokens) for span in plan.spans) for plan in engine.executor.runner.plans]
+    assert rows[1:13] == [600, 1, 1, 1, 1, 600, 1, 1, 1, 1, 303, 1]

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from headrace.core.load import ExpertCacheStats
 from headrace.speculation.ngram_proposer import NGRAM_LENGTHS, NgramProposer
 from tests.engine.support import Client, HashRunner, make_engine, metric, serve
 
@@ -16,8 +17,13 @@ class TimedRunner(HashRunner):
 
     now = 0.0
     row_cost = 0.1
+    disk_cost = 0.0  # Each row also waits this long for its experts.
+    disk_seconds = 0.0
 
     def run(self, plan):
+        waited = 0.0 if plan.drafting else self.disk_cost * sum(len(span.tokens) for span in plan.spans)
+        self.disk_seconds += waited
+        self.now += waited
         self.now += 0.05 if plan.drafting else 1 + self.row_cost * (sum(len(span.tokens) for span in plan.spans) - 1)
         return super().run(plan)
 
@@ -59,6 +65,15 @@ def test_auto_stops_when_a_row_costs_as_much_as_a_step(engine):
     engine.executor.runner.row_cost = 1.0
     time_per_token(engine, 200)
     assert time_per_token(engine) < 1.03
+
+
+@pytest.mark.parametrize("wrong_draft_interval", [1, 3])
+def test_auto_stops_within_a_few_steps_when_drafts_read_their_own_experts(engine, wrong_draft_interval):
+    runner = engine.executor.runner
+    runner.disk_cost = 10.0
+    runner.wrong_draft_interval = wrong_draft_interval
+    engine._read_expert_stats = lambda: ExpertCacheStats(wait_seconds=runner.disk_seconds)
+    assert time_per_token(engine, 40) < 1.08 * 11  # A step without drafts takes 11.
 
 
 def test_a_failing_proposer_harms_no_request(engine, monkeypatch):

@@ -49,6 +49,7 @@ ENGINES = st.fixed_dictionaries(
         executor=st.sampled_from([InlineExecutor, PipelinedExecutor]),
         max_num_seqs=st.integers(1, 6),
         replay_tokens=st.sampled_from([None, 2, 6]),
+        decode_steps_per_prefill=st.sampled_from([0, 0, 5]),
     )
 )
 

@@ -10,7 +10,7 @@ from headrace.service import starting
 
 
 @contextlib.contextmanager
-def streamed(folder, fraction, **options):
+def caching_experts(fraction):
     """The stand-ins' experts are too small a part of their memory for --memory to choose such fractions."""
     place = starting.place
 
@@ -20,9 +20,12 @@ def streamed(folder, fraction, **options):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(starting, "place", place_on_disk)
-        llm = LLM(folder, **options)
-    with llm:
-        yield llm
+        yield
+
+
+def streamed(folder, fraction, **options):
+    with caching_experts(fraction):
+        return LLM(folder, **options)
 
 
 def cache_of(llm):

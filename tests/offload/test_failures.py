@@ -120,7 +120,7 @@ def test_damage_on_a_follower_rank_fails_the_request_and_not_the_ranks(own_model
         copy = llm._service.loader.require_packed_copy()
         offset = copy.manifest.experts[f"1/{cache_of(llm).layers[0].name}"].offsets[0]
         flip(copy.blobs_path, offset)
-        with pytest.raises(EngineError, match="expert 0 of 1/.*its checksum is wrong"):
+        with pytest.raises(EngineError, match=r"expert 0 of 1/.*its checksum is wrong"):
             llm.generate(PROMPT[::-1], PARAMS)
         flip(copy.blobs_path, offset)
         assert llm.generate(PROMPT, PARAMS) == sound
@@ -149,7 +149,7 @@ def test_a_file_system_that_refuses_direct_reads(tmp_path, monkeypatch):
 
 
 def at_each_layer(monkeypatch, action):
-    """Calls action(layer index) just before each MoE layer of this process begins. Returns the list of those indices."""
+    """Calls action(layer index) before each MoE layer of this process begins. Returns the list of those indices."""
     begin = ExpertCache.begin
     indices = []
 

@@ -29,6 +29,7 @@ from headrace.weights.stores import ExpertShapes
 
 log = logging.getLogger(__name__)
 
+MIN_SLOTS = 16  # With fewer, reading and computing could hardly overlap.
 # Experts that have been read and not yet used may fill this fraction of the slots, or MIN_STAGED if that is more. It
 # bounds what a long prefill evicts.
 STAGED_FRACTION = 1 / 4

@@ -19,7 +19,9 @@ from headrace.layers.build_context import BuildContext, CacheFormats
 from headrace.models.base import Model
 from headrace.models.multimodal import VisionTower
 from headrace.models.registry import Architecture
-from headrace.ops.backends import open_backend
+from headrace.offload.cache import MIN_SLOTS
+from headrace.offload.store import StreamingStore
+from headrace.ops.backends import can_stream_experts, open_backend
 from headrace.ops.reference import Ops
 from headrace.ranks.context_parallel import ContextParallelOps
 from headrace.ranks.kv_owners import KVOwnerOps
@@ -128,7 +130,8 @@ class Loader:
     def calibrate_cache_formats(self, max_weight_bytes: float = math.inf) -> None:
         """Sets `cache_formats` for --kv-cache-dtype mixed.
 
-        Unless an earlier start saved its choice, this loads the whole model on one device, in `max_weight_bytes`.
+        Unless an earlier start saved its choice, this loads the whole model on one device, in `max_weight_bytes`. If
+        it is larger, its experts are read from disk.
         """
 
         def build_with_bf16_caches(store: WeightStore, ops: Ops) -> tuple[Model, StateLayout]:
@@ -137,13 +140,15 @@ class Loader:
         def build_for_calibration(ops: Ops) -> tuple[Model, StateLayout]:
             counter = CountingStore(self.weight_store())
             build_with_bf16_caches(counter, self.ops)
-            if counter.bytes > max_weight_bytes:
-                remedy = "more --memory" if self.ops.device.type == "cpu" else "--device cpu"
-                raise LoadError(
-                    f"measuring for --kv-cache-dtype mixed needs all {format_size(counter.bytes)} of weights in memory "
-                    f"on one device; start once with {remedy}, and the choice is kept, or use --kv-cache-dtype int8"
-                )
-            return build_with_bf16_caches(self.weight_store(), ops)
+            if counter.bytes <= max_weight_bytes:
+                return build_with_bf16_caches(self.weight_store(), ops)
+            # The packed copy of several tensor-parallel ranks has no whole experts.
+            if counter.sizes.moe_layers and can_stream_experts(self.ops) and self.options.tensor_parallel_size == 1:
+                return build_with_bf16_caches(StreamingStore(self.require_packed_copy(), counter.sizes, MIN_SLOTS), ops)
+            raise LoadError(
+                f"measuring for --kv-cache-dtype mixed needs {format_size(counter.bytes)} on one device; start once "
+                "with --device cpu and one rank, and the choice is kept"
+            )
 
         asset = self.folder.asset("formats", f"{self.options.quantization} {self.options.dtype}")
         formats = kv_calibration.load_or_calibrate(

@@ -13,13 +13,12 @@ from headrace.core.plan import StepLimits
 from headrace.core.state import StateLayout
 from headrace.models.base import ModelConfig
 from headrace.models.multimodal import MultimodalProcessor, VisionTower
-from headrace.offload.cache import slot_bytes_for
+from headrace.offload.cache import MIN_SLOTS, slot_bytes_for
 from headrace.service.memory_budget import BLOCK_BOOKKEEPING_BYTES, MemoryBudget
 from headrace.service.token_budget import candidate_limits, choose_limits, streaming_ridge_point
 from headrace.weights.stores import WeightSizes
 
 ENCODER_CACHE_TOKENS = 16_384  # The embeddings of this many image tokens are kept, where memory allows.
-MIN_EXPERT_SLOTS = 16  # With fewer, reading and computing could hardly overlap.
 # When experts are streamed, every prefill step reads most of them. So larger steps get more memory than otherwise.
 STREAMING_SCRATCH_FRACTION = 1 / 3
 # A prefix that is not cached costs minutes of reading, while the last third of the expert cache saves about a tenth of
@@ -81,7 +80,7 @@ def min_weight_bytes(weights: Sequence[WeightSizes], can_stream: bool) -> int:
     resident_bytes = max(each.total_bytes for each in weights)
     if not can_stream or not weights[0].moe_layers:
         return resident_bytes
-    return min(resident_bytes, max(bytes_in_memory(each, MIN_EXPERT_SLOTS) for each in weights))
+    return min(resident_bytes, max(bytes_in_memory(each, MIN_SLOTS) for each in weights))
 
 
 def place(
@@ -112,11 +111,11 @@ def place(
         scratch_bytes = scratch_by_limits[limits]
 
     weight_bytes = least_bytes if is_streamed else fullest.total_bytes
+    image_allowance = budget.encoder_allowance(weight_bytes, scratch_bytes + sizes.staging_bytes, sizes.layout)
+    if is_streamed:
+        image_allowance //= 2  # The memory for images lies idle most of the time, and the expert cache would not.
     image_tokens, image_bytes = size_encoder_cache(
-        sizes.vision_tower,
-        sizes.multimodal_processor,
-        sizes.config.image_embedding_size,
-        allowance=budget.encoder_allowance(weight_bytes, scratch_bytes + sizes.staging_bytes, sizes.layout),
+        sizes.vision_tower, sizes.multimodal_processor, sizes.config.image_embedding_size, image_allowance
     )
     reserved_bytes = sizes.staging_bytes + image_bytes
 
@@ -125,7 +124,7 @@ def place(
         spare_bytes = budget.spare_beside_one_request(weight_bytes + scratch_bytes + reserved_bytes, sizes.layout)
         cache_bytes = max(0, spare_bytes - _extra_pool_bytes(options, budget, sizes.layout, spare_bytes))
         slot_bytes = max(slot_bytes_for(each.moe_layers) for each in sizes.weights)
-        num_slots = min(MIN_EXPERT_SLOTS + cache_bytes // slot_bytes, fullest.num_routed_experts)
+        num_slots = min(MIN_SLOTS + cache_bytes // slot_bytes, fullest.num_routed_experts)
         fullest = max(sizes.weights, key=lambda each: bytes_in_memory(each, num_slots))
         weight_bytes = bytes_in_memory(fullest, num_slots)
     num_blocks, max_model_len = budget.size_block_pool(

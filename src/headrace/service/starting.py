@@ -92,7 +92,7 @@ def _check_sizes(loader: Loader, budget: MemoryBudget) -> _Outline:
     if options.kv_cache_dtype == "mixed":
         # On a CPU, the memory of the ranks that have yet to start is free for the calibration too.
         num_budgets = options.ranks if loader.ops.device.type == "cpu" else 1
-        loader.calibrate_cache_formats(num_budgets * budget.total)
+        loader.calibrate_cache_formats(num_budgets * budget.remaining_after(0))
         _, layouts = loader.rank_sizes()
         _, whole_layout = loader.build_without_weights()
     sizes = ModelSizes(

@@ -40,6 +40,7 @@ class StepCosts:
 
     def __init__(self, batch_size: int) -> None:
         self._count = 0
+        self._mean_sequences = float(batch_size)
         self._mean_rows = float(batch_size)
         self._mean_tokens = float(batch_size)
         self._mean_seconds = 1.0
@@ -49,9 +50,9 @@ class StepCosts:
         self._covariance = 0.0
 
     def observe(
-        self, rows: int, seconds: float, tokens: int, drafting_seconds: float, disk_seconds: float = 0.0
+        self, sequences: int, rows: int, tokens: int, seconds: float, disk_seconds: float, drafting_seconds: float
     ) -> None:
-        """Records a step that ran this many rows and yielded this many tokens."""
+        """Records a step that ran this many rows and yielded this many tokens. `seconds` includes `disk_seconds`."""
         self._count += 1
         weight = 1 / min(self._count, self.WINDOW)
         self._mean_disk_seconds += weight * (disk_seconds - self._mean_disk_seconds)
@@ -65,6 +66,7 @@ class StepCosts:
         self._mean_seconds += weight * seconds_deviation
         self._rows_variance = (1 - weight) * (self._rows_variance + weight * rows_deviation**2)
         self._covariance = (1 - weight) * (self._covariance + weight * rows_deviation * seconds_deviation)
+        self._mean_sequences += weight * (sequences - self._mean_sequences)
         self._mean_tokens += weight * (tokens - self._mean_tokens)
         self._mean_drafting_seconds += weight * (drafting_seconds - self._mean_drafting_seconds)
 
@@ -77,5 +79,9 @@ class StepCosts:
         slope = (self._covariance + self.PRIOR_VARIANCE * prior) / (self._rows_variance + self.PRIOR_VARIANCE)
         slope = min(max(slope, prior / 8), self._mean_seconds / self._mean_rows)
         row_seconds = slope + self._mean_disk_seconds / self._mean_rows
-        step_seconds = self._mean_seconds + self._mean_disk_seconds + self._mean_drafting_seconds
-        return (row_seconds + drafting_seconds) * self._mean_tokens / step_seconds
+        step_seconds = self._mean_seconds + self._mean_disk_seconds
+        present_speed = self._mean_tokens / (step_seconds + self._mean_drafting_seconds)
+        # Rejected drafts lower the present speed, which must not make further drafts look cheap.
+        num_drafts = self._mean_rows - self._mean_sequences
+        speed_without_drafts = self._mean_sequences / (step_seconds - num_drafts * row_seconds)
+        return (row_seconds + drafting_seconds) * max(present_speed, speed_without_drafts)

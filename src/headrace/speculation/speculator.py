@@ -84,7 +84,7 @@ class Speculator:
                         break
         if len(batch) == len(proposal.candidates):  # The step held only decoding sequences.
             rows = sum(len(span.tokens) for _, span in batch)
-            self._costs_for(len(batch)).observe(rows, seconds, num_tokens, proposal.seconds, disk_seconds)
+            self._costs_for(len(batch)).observe(len(batch), rows, num_tokens, seconds, disk_seconds, proposal.seconds)
         if self._mtp:
             self._mtp.warn_of_collapse()
 

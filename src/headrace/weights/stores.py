@@ -156,13 +156,6 @@ class ProgressStore(ForwardingStore):
         return blobs
 
 
-class DiscardingStore(ForwardingStore):
-    """Asks another store for each blob and drops it, so that a model larger than memory can be checked."""
-
-    def blob(self, key: str, size: int, fill: Fill) -> None:
-        self._store.blob(key, size, fill)
-
-
 class RankStore(ForwardingStore):
     """One tensor-parallel rank's view of a store that has all ranks' blobs. The keys of rank r > 0 begin with `r/`."""
 

@@ -72,9 +72,12 @@ class ModelRunner:
         self.dropped_spans: DroppedSpans | None = None  # Spans drop out only where experts are streamed.
         self._max_num_seqs = limits.max_num_seqs
 
-        dummy_batch = self.dummy_batch()
-        self._forward = ops.stage(model, dummy_batch)
-        self._draft_forward = ops.stage(model.draft, dummy_batch) if model.draft else None
+        # A draft pass has one row for each sequence, so it gets smaller tables, and with them less scratch memory.
+        draft_limits = StepLimits(min(limits.max_num_batched_tokens, limits.max_num_seqs), limits.max_num_seqs)
+        self._draft_tables = StepTables(layout, max_model_len, model.lm_head.shape.columns, draft_limits)
+
+        self._forward = ops.stage(model, self.dummy_batch())
+        self._draft_forward = ops.stage(model.draft, self.dummy_batch(drafting=True)) if model.draft else None
 
         head = model.lm_head.shape
         head_bytes = FLOAT32_BYTES * HEAD_ROWS * (head.channels + 2 * head.columns)
@@ -97,12 +100,13 @@ class ModelRunner:
     def expert_stats(self) -> ExpertCacheStats:
         return self.expert_cache.stats if self.expert_cache else ExpertCacheStats()
 
-    def dummy_batch(self) -> Batch:
+    def dummy_batch(self, drafting: bool = False) -> Batch:
         """Returns a batch of one row, with which a forward pass may be recorded but not run.
 
         It overwrites the step's input tables, so call it only between steps.
         """
-        return self._tables.fill([Span(0, (0,), (), ())], self.pool)
+        tables = self._draft_tables if drafting else self._tables
+        return tables.fill([Span(0, (0,), (), ())], self.pool)
 
     def run(self, plan: StepPlan) -> StepResult:
         """Runs the forward pass and then samples. Returns one result for each span of the plan, in order."""
@@ -135,7 +139,8 @@ class ModelRunner:
 
     def compute_hidden_states(self, plan: StepPlan) -> Tensor:
         """Advances the spans' KV cache and recurrent state, and returns the LM head's input: [tokens, hidden]."""
-        return self._run_forward(self._prepare_batch(plan.spans), plan.drafting)
+        tables = self._draft_tables if plan.drafting else self._tables
+        return self._run_forward(self._prepare_batch(plan.spans, tables), plan.drafting)
 
     def _run_forward(self, batch: Batch, drafting: bool) -> Tensor:
         """Runs the model, or with `drafting` its MTP layer. The result is valid until the next forward pass."""

@@ -18,13 +18,13 @@ from headrace.feedback.calls import ListedCall, list_calls
 from headrace.feedback.check.precision import FLOAT32_MODULE_TOLERANCE, MARGIN, ROUNDOFF
 from headrace.feedback.check.texts import Texts
 from headrace.feedback.target import Target
-from headrace.offload.cache import slot_bytes_for
+from headrace.offload.cache import MIN_SLOTS, slot_bytes_for
 from headrace.ops.backends import can_stream_experts
 from headrace.ops.batch import single_span_batch
 from headrace.ops.matrix import Matrix
 from headrace.service.loading import Loader
 from headrace.service.model_shards import open_store
-from headrace.service.placement import MIN_EXPERT_SLOTS, bytes_in_memory
+from headrace.service.placement import bytes_in_memory
 from headrace.service.progress import progress
 from headrace.text.tokenizer import Tokenizer
 from headrace.weights.manifest import is_packed
@@ -130,7 +130,7 @@ class CheckedModel:
             raise LoadError(f"its weights need {format_size(weight_bytes)}, and {free} is free")
         store, _ = open_store(self.loader, Mesh(), sizes, num_slots)
         if target.options.kv_cache_dtype == "mixed":
-            self.loader.calibrate_cache_formats()
+            self.loader.calibrate_cache_formats(max_weight_bytes=weight_bytes)
         self.loaded_weights: list[LoadedWeight] = []  # In the order in which they were loaded.
         reader = partial(_RecordingWeights, loaded=self.loaded_weights)
         with progress("Loading", bytes_in_memory(sizes, 0 if self.streams_experts else None)) as advance:
@@ -142,7 +142,7 @@ class CheckedModel:
         if sizes.total_bytes <= memory or not sizes.moe_layers or not can_stream_experts(self.ops):
             return None
         spare_bytes = max(0, memory - bytes_in_memory(sizes, 0))
-        return max(MIN_EXPERT_SLOTS, int(EXPERT_CACHE_FRACTION * spare_bytes) // slot_bytes_for(sizes.moe_layers))
+        return max(MIN_SLOTS, int(EXPERT_CACHE_FRACTION * spare_bytes) // slot_bytes_for(sizes.moe_layers))
 
     @property
     def step_tokens(self) -> int:

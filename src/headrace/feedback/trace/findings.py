@@ -194,7 +194,7 @@ def _expert_reads_finding(attribution: TimeAttribution, capture: Capture, target
         kind="experts",
         title=_title("Steps wait for experts from disk", seconds, attribution),
         place=Place(op="experts", source="headrace/offload/cache.py"),
-        evidence=f"No kernel ran for {by_phase}. More --memory caches more experts, and a faster disk shortens each wait.",
+        evidence=f"No kernel ran for {by_phase}. More --memory or a faster disk would shorten that.",
         limits="It includes the expert cache's own Python. Reads that overlapped with other ops are not counted.",
         next=target.command("trace"),
     )
