@@ -26,16 +26,15 @@ FLOAT32 = Options(quantization="none", dtype="float32", kv_cache_dtype="float32"
 FLOAT32_CHUNKS = 2  # Headrace runs in float32 on only this many chunks.
 
 
-def llama_cpp_logprobs(folder: Path, format: str) -> tuple[list[list[int]], Tensor]:
+def llama_cpp_logprobs(folder: Path, format: str, max_chunks: int) -> tuple[list[list[int]], Tensor]:
     """Runs llama-perplexity, and returns its chunks of tokens and their log-probabilities from the file it writes."""
     with tempfile.TemporaryDirectory() as name:
         text = Path(name, "text")
         dump = Path(name, "logits")
         text.write_text("\n".join(each[:CHARACTERS] for texts in standard_texts().values() for each in texts))
         model = peer.converted(folder, format)
-        peer.run(
-            peer.binary("llama-perplexity"), "-m", model, "-f", text, "-c", str(CONTEXT), "--kl-divergence-base", dump
-        )
+        sizes = ["-c", str(CONTEXT), "--chunks", str(max_chunks)]
+        peer.run(peer.binary("llama-perplexity"), "-m", model, "-f", text, *sizes, "--kl-divergence-base", dump)
         data = dump.read_bytes()
     _, vocabulary, chunks = np.frombuffer(data, np.int32, 3, len("_logits_"))
     tokens = np.frombuffer(data, np.int32, chunks * CONTEXT, 20).reshape(chunks, -1)
@@ -88,13 +87,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=SMOLLM2, help="a hub name or a folder, with weights in BF16")
     parser.add_argument("--formats", nargs="+", default=["Q4_0"], help="llama.cpp's formats, such as Q8_0 and Q4_K_M")
+    parser.add_argument("--chunks", type=int, default=-1, help="score only this many chunks of 512 tokens")
     arguments = parser.parse_args()
     folder = model_folder(arguments.model)
 
     rows = []
     exact = None
     for format in arguments.formats:
-        chunks, logprobs = llama_cpp_logprobs(folder, format)
+        chunks, logprobs = llama_cpp_logprobs(folder, format, arguments.chunks)
         if exact is None:
             exact = transformers_logprobs(folder, chunks)
         rows.append(table_row(f"llama.cpp {format}", exact, logprobs, peer.converted(folder, format).stat().st_size))
