@@ -29,8 +29,8 @@ TURNS = 6
 WITH_REPLAY = """
 import functools
 from headrace.cli.main import main
-from headrace.service import local
-local.SchedulerConfig = functools.partial(local.SchedulerConfig, replay_tokens={})
+from headrace.service import placement
+placement.SchedulerConfig = functools.partial(placement.SchedulerConfig, replay_tokens={})
 main()
 """
 

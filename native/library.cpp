@@ -78,15 +78,17 @@ Runtime* headrace_open(const char* instruction_set, int threads) {
 
 void headrace_close(Runtime* runtime) { delete runtime; }
 
-void headrace_run(Runtime* runtime, const int64_t* program, int64_t words, int64_t* records) {
+bool headrace_run(Runtime* runtime, const int64_t* program, int64_t words, int64_t* records) {
   std::lock_guard<std::mutex> lock(runtime->running);
   FlushDenormals flush;
   ThreadPool& thread_pool = runtime->thread_pool;
   thread_pool.record = records;
+  thread_pool.has_failed = false;
   int64_t time = records ? now() : 0;
   for (const int64_t* end = program + words; program < end;) {
     const Kernel& kernel = runtime->kernels[*program++];
     if (kernel.is_collective || !runtime->is_interrupted()) kernel.run(thread_pool, program);
+    if (thread_pool.has_failed) return false;
     program += kernel.words;
     if (!records) continue;
     // The calling thread counts as busy for the whole kernel. ThreadPool::run has already subtracted its waits.
@@ -96,6 +98,7 @@ void headrace_run(Runtime* runtime, const int64_t* program, int64_t words, int64
     thread_pool.record[RECORD_THREADS] += thread_pool.record[RECORD_END] - thread_pool.record[RECORD_START];
     thread_pool.record += RECORD_THREADS + thread_pool.threads;
   }
+  return true;
 }
 
 void headrace_set_interrupt_flag(Runtime* runtime, const uint8_t* flag) { runtime->interrupt_flag = flag; }

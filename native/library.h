@@ -20,12 +20,12 @@ HEADRACE_EXPORT headrace::Runtime* headrace_open(const char* instruction_set, in
 HEADRACE_EXPORT void headrace_close(headrace::Runtime* runtime);
 
 // Runs a program of `words` 8-byte words. A program is a list of calls, each an opcode followed by its kernel's
-// arguments.
+// arguments. It returns false if it ended early, because a kernel's call into Python raised an exception.
 //
 // To time the kernels, pass a zeroed `records`; otherwise pass null. Each call gets one record: its start and end on
 // CLOCK_MONOTONIC, the work that it reported, how long it waited for the disk, and then how long each thread was busy
 // in it. Times are in nanoseconds.
-HEADRACE_EXPORT void headrace_run(headrace::Runtime* runtime, const int64_t* program, int64_t words, int64_t* records);
+HEADRACE_EXPORT bool headrace_run(headrace::Runtime* runtime, const int64_t* program, int64_t words, int64_t* records);
 
 // While `*flag` is not zero, programs skip every kernel but the collectives, and so compute garbage quickly. Ranks that
 // share the flag need not agree on when to stop: a rank can receive garbage only through a collective, and sees the

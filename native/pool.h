@@ -41,6 +41,7 @@ class ThreadPool {
   // This points to the current kernel's timing record while a program is timed, and is null otherwise. It changes with
   // every kernel, so it shares a cache line only with `task_` and `closure_`, which change as often.
   alignas(128) int64_t* record = nullptr;
+  bool has_failed = false;  // A kernel sets this to end the program.
 
   // A kernel whose work depends on its data calls this to tell the profiler how many units of work it did.
   void report_work(int64_t units) {

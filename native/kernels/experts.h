@@ -3,9 +3,27 @@
 // The experts of one layer, when they are streamed from disk. `ExpertStream` in ops/expert_stream.py has the protocol,
 // and both functions call into Python. For resident experts, every field is null.
 struct ExpertStream {
-  char* const* records;  // For each expert, the address of its record, or NOT_ARRIVED or SKIPPED.
-  void (*begin)(const RowsOf<int32_t>* chosen, const RowsOf<int32_t>* predicted);
-  void (*wait)(int64_t first_unfinished);
+  char* const* addresses;  // For each expert, the address of its record, or NOT_ARRIVED or SKIPPED.
+  // Each sets `*has_returned` unless it raises an exception, which can also strike before its first line.
+  void (*call_begin)(bool* has_returned, const RowsOf<int32_t>* chosen, const RowsOf<int32_t>* predicted);
+  void (*call_wait)(bool* has_returned, int64_t first_unfinished);
+
+  // These two return false if the program must end.
+  bool begin(ThreadPool& thread_pool, RowsOf<int32_t> chosen, RowsOf<int32_t> predicted) const {
+    bool has_returned = false;
+    call_begin(&has_returned, &chosen, &predicted);
+    thread_pool.has_failed = !has_returned;
+    return has_returned;
+  }
+
+  bool wait(ThreadPool& thread_pool, int64_t first_unfinished) const {
+    const int64_t waiting_since = now();
+    bool has_returned = false;
+    call_wait(&has_returned, first_unfinished);
+    thread_pool.report_wait(waiting_since);
+    thread_pool.has_failed = !has_returned;
+    return has_returned;
+  }
 };
 
 // One layer's expert weights. Resident ones lie in two grouped matrices. A streamed expert lies in a record that has
@@ -15,16 +33,16 @@ struct ExpertWeights {
   static constexpr intptr_t SKIPPED = 1;
   Matrix gate_up;
   Matrix down;
-  char* const* records;
+  char* const* addresses;
 
-  bool has_arrived(int64_t expert) const { return !records || intptr_t(records[expert]) != NOT_ARRIVED; }
-  bool is_skipped(int64_t expert) const { return records && intptr_t(records[expert]) == SKIPPED; }
+  bool has_arrived(int64_t expert) const { return !addresses || intptr_t(addresses[expert]) != NOT_ARRIVED; }
+  bool is_skipped(int64_t expert) const { return addresses && intptr_t(addresses[expert]) == SKIPPED; }
 
   Matrix gate_up_of(int64_t expert) const {
-    return records ? gate_up.stored_at(records[expert]) : gate_up.group(expert);
+    return addresses ? gate_up.stored_at(addresses[expert]) : gate_up.group(expert);
   }
   Matrix down_of(int64_t expert) const {
-    return records ? down.stored_at(records[expert] + gate_up.group_bytes()) : down.group(expert);
+    return addresses ? down.stored_at(addresses[expert] + gate_up.group_bytes()) : down.group(expert);
   }
 };
 
@@ -129,8 +147,8 @@ void add_expert_downs(ThreadPool& thread_pool, Rows hidden, const ExpertAssignme
 void experts(ThreadPool& thread_pool, Rows x, RowsOf<int32_t> chosen, Rows chosen_weights, RowsOf<int32_t> predicted,
              Matrix gate_up, Matrix down, ExpertStream stream, double limit, Rows hidden, Rows out,
              Workspace workspace) {
-  if (stream.records) stream.begin(&chosen, &predicted);
-  const ExpertWeights weights{gate_up, down, stream.records};
+  if (stream.addresses && !stream.begin(thread_pool, chosen, predicted)) return;
+  const ExpertWeights weights{gate_up, down, stream.addresses};
   const ExpertAssignments assignments(chosen, chosen_weights, gate_up.groups, workspace);
   const int64_t run_count = assignments.run_count;
   thread_pool.report_work(run_count);
@@ -140,11 +158,7 @@ void experts(ThreadPool& thread_pool, Rows x, RowsOf<int32_t> chosen, Rows chose
   __builtin_memset(is_started, 0, run_count);
 
   for (int64_t num_finished = 0; num_finished < run_count;) {
-    if (stream.records) {
-      const int64_t waiting_since = now();
-      stream.wait(assignments.runs[num_finished].expert);
-      thread_pool.report_wait(waiting_since);
-    }
+    if (stream.addresses && !stream.wait(thread_pool, assignments.runs[num_finished].expert)) return;
     int64_t count = 0;
     for (int64_t r = num_finished; r < run_count; ++r) {
       const ExpertRows run = assignments.runs[r];
@@ -160,5 +174,5 @@ void experts(ThreadPool& thread_pool, Rows x, RowsOf<int32_t> chosen, Rows chose
       if (!weights.is_skipped(assignments.runs[num_finished].expert)) round[count++] = assignments.runs[num_finished];
     add_expert_downs(thread_pool, hidden, assignments, round, count, weights, clears_out, out, workspace);
   }
-  if (stream.records) stream.wait(gate_up.groups);
+  if (stream.addresses) stream.wait(thread_pool, gate_up.groups);
 }

@@ -57,12 +57,12 @@ def run_layer(stream, layer, chosen, predicted=None):
     while unfinished:
         stream.wait(unfinished[0])
         for expert in unfinished:
-            if stream.records[expert] not in (NOT_ARRIVED, SKIPPED):
-                assert stream.record(expert).data_ptr() == stream.records[expert]
+            if stream.addresses[expert] not in (NOT_ARRIVED, SKIPPED):
+                assert stream.record(expert).data_ptr() == stream.addresses[expert]
                 assert stream.record(expert).numpy().tobytes() == contents(layer, expert)
-        while unfinished and stream.records[unfinished[0]] != NOT_ARRIVED:
+        while unfinished and stream.addresses[unfinished[0]] != NOT_ARRIVED:
             expert = unfinished.pop(0)
-            if stream.records[expert] != SKIPPED:
+            if stream.addresses[expert] != SKIPPED:
                 used.append(expert)
     stream.wait(EXPERTS)
     return used
@@ -72,7 +72,7 @@ def choose(rng, rows):
     return np.array([rng.sample(range(EXPERTS), CHOSEN) for _ in range(rows)], np.int32)
 
 
-class Observer:
+class FakeStep:
     def __init__(self, rows, polls_until_cancelled):
         self.failed = np.zeros(rows, bool)
         self.polls_left = polls_until_cancelled
@@ -82,7 +82,7 @@ class Observer:
         return np.zeros_like(self.failed) if self.polls_left < 0 else ~self.failed
 
     def fail_rows(self, rows, cause):
-        assert "expert 7 of layer 1: its checksum is wrong" in cause
+        assert "expert 7 of layer 1 from disk: its checksum is wrong" in cause
         self.failed |= rows
 
 
@@ -95,15 +95,15 @@ def test_every_live_row_gets_all_its_experts_with_the_right_bytes(path, seed, nu
         cache, streams = open_cache(path, num_slots, DAMAGED)
         for _ in range(8):
             rows = rng.choice([1, 1, 2, 30])
-            observer = cache.observer = Observer(rows, rng.choice([1000, 1000, rng.randrange(12)]))
+            step = cache.step = FakeStep(rows, rng.choice([1000, 1000, rng.randrange(12)]))
             choices = [choose(rng, rows) for _ in streams]
             for layer, stream in enumerate(streams):
                 predicted = rng.choice([choices[layer + 1], choose(rng, rows)]) if layer + 1 < LAYERS else None
                 used = run_layer(stream, layer, choices[layer], predicted)
-                if observer.polls_left >= 0:
-                    assert set(choices[layer][~observer.failed].ravel()) <= set(used)
-            if observer.polls_left >= 0:
-                assert (observer.failed == (choices[1] == DAMAGED[1]).any(1)).all()
+                if step.polls_left >= 0:
+                    assert set(choices[layer][~step.failed].ravel()) <= set(used)
+            if step.polls_left >= 0:
+                assert (step.failed == (choices[1] == DAMAGED[1]).any(1)).all()
         while cache._reads:
             cache._wait_for_read()
     assert cache.slots.num_pinned == 0

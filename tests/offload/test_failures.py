@@ -12,12 +12,18 @@ from types import SimpleNamespace
 import pytest
 
 from headrace import LLM
+from headrace.comm.mesh import Mesh
 from headrace.core.errors import EngineError
+from headrace.core.options import Options
 from headrace.core.request import Request
 from headrace.engine import engine, thread
 from headrace.offload.cache import ExpertCache
 from headrace.offload.reader import DirectFile
+from headrace.ops.batch import single_span_batch
+from headrace.ops.native import callbacks
 from headrace.service.defaults import GenerationDefaults
+from headrace.service.loading import Loader
+from headrace.service.model_shards import open_store
 from tests.offload.support import cache_of, streamed
 from tests.support import random_tokens, ranks, scored
 
@@ -77,9 +83,7 @@ def test_damage_fails_only_the_requests_that_chose_the_expert(own_model, caplog)
         assert llm._service.engine.scheduler.cache.num_used_blocks == 0
     errors = [output.error for (output,) in outputs if output.error]
     assert 0 < len(errors) < len(prompts)
-    assert set(errors) == {
-        f"the weights on disk are damaged (expert 3 of {cache.layers[1].name}: its checksum is wrong)"
-    }
+    assert set(errors) == {f"cannot read expert 3 of {cache.layers[1].name} from disk: its checksum is wrong"}
     assert all(after[0].error or after == before for before, after in zip(sound, outputs, strict=True))
     assert f"{cache.reader.file.path} is damaged" in caplog.text
 
@@ -92,7 +96,7 @@ def test_a_failed_read_leaves_nothing_in_either_cache(small, expected, monkeypat
     with streamed(small, 0.5) as llm:
         with monkeypatch.context() as patch:
             patch.setattr(DirectFile, "read", fail)
-            with pytest.raises(EngineError, match="reading it failed: Input/output error"):
+            with pytest.raises(EngineError, match="from disk: Input/output error"):
                 llm.generate(PROMPT, PARAMS)
         output = llm.generate(PROMPT, PARAMS)
     assert output == expected
@@ -196,6 +200,28 @@ def test_a_long_prompt_that_is_cancelled_and_sent_again_loses_one_step(small, mo
             llm._service._submit(requests)
             wait()
         assert llm.generate(prompt, PARAMS).cached_tokens == 1200
+
+
+def test_a_restart_in_a_long_prompt_resumes_from_the_disk_cache(small, monkeypatch, tmp_path):
+    prompt = random_tokens(2000)
+    options = dict(speculate="off", max_num_batched_tokens=600, cache_dir=tmp_path)
+    with streamed(small, 0.25, **options) as llm, monkeypatch.context() as patch:
+        layers = at_each_layer(patch, lambda _: layers.count(0) == 3 and llm._service.engine.interrupt())
+        with pytest.raises(EngineError, match="the engine has stopped"):
+            llm.generate(prompt, PARAMS)
+    with streamed(small, 0.25, **options) as llm:
+        assert llm.generate(prompt, PARAMS).cached_tokens == 1200
+
+
+def test_a_callback_that_never_ran_ends_the_program(small, monkeypatch):
+    """Ctrl-C can strike a callback before its first line."""
+    real_function = callbacks._WaitFunction
+    monkeypatch.setattr(callbacks, "_WaitFunction", lambda _: real_function(lambda *_: None))
+    loader = Loader(small, Options())
+    (sizes,), _ = loader.rank_sizes()
+    model, layout = loader.build(open_store(loader, Mesh(), sizes, 4)[0])
+    with pytest.raises(KeyboardInterrupt):
+        model(single_span_batch(layout, (1, 2), loader.ops.device))
 
 
 def test_a_step_that_advances_is_not_stuck_and_one_that_stands_still_is(small, monkeypatch):

@@ -73,9 +73,17 @@ def test_experts_go_to_disk_only_when_they_do_not_fit(model, resident, caplog, t
     assert len(list(assets_folder("packed").glob("placed-*"))) == 1
 
 
-def test_too_little_memory_even_for_that_is_refused(model, resident):
+def test_too_little_memory_even_for_that_is_refused_before_anything_is_packed(model, resident, tmp_path):
     with pytest.raises(LoadError, match="does not fit: it needs at least"):
-        LLM(model, max_model_len=256, memory=resident[1] - 12_000_000)
+        LLM(shutil.copytree(model, tmp_path / "refused"), max_model_len=256, memory=resident[1] - 12_000_000)
+    assert not list(assets_folder("packed").glob("refused-*"))
+
+
+def test_a_model_that_just_fits_streams_experts_to_keep_a_useful_context(model, resident, monkeypatch):
+    monkeypatch.setattr("headrace.service.placement.MIN_RESIDENT_CONTEXT", 2048)
+    with LLM(model, memory=resident[1]) as llm:
+        assert llm._service.runner.expert_cache
+        assert llm.max_model_len >= 2048
 
 
 def test_mixed_cache_formats_are_measured_with_experts_on_disk(model, tmp_path):

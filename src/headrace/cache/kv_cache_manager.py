@@ -189,10 +189,15 @@ class KVCacheManager:
         positions = policy.snapshot_positions(
             num_prompt_tokens, message_ends, num_cached_tokens, match.num_shared_tokens, self.layout
         )
-        if match.num_tokens in positions and match.node.snapshot is not None:  # This one exists already.
-            self.prefix_cache.touch(match.node, positions[match.num_tokens])
-            self._queue_for_saving(match.node)
+        if match.num_tokens in positions:  # This one may exist already.
+            self.promote_snapshot(match.node, positions[match.num_tokens])
         return positions
+
+    def promote_snapshot(self, node: TreeNode, probability: float) -> None:
+        """If the node has a snapshot, this raises its probability of reuse, which may send it to the disk cache."""
+        if node.snapshot is not None:
+            self.prefix_cache.touch(node, probability)
+            self._queue_for_saving(node)
 
     def reserve_snapshot(self, expected_saving: float) -> tuple[int, ...] | None:
         """Blocks for a step to save a snapshot into, unless they would evict one that should save more tokens.

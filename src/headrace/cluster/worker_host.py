@@ -80,6 +80,9 @@ class WorkerHost:
         self.server.close()
         for link in list(self._links):
             link.close()
+        self._close_engine()
+
+    def _close_engine(self) -> None:
         self._thread.close()
 
     def on_message(self, link: Link, message: Message, payload: Payload) -> None:
@@ -173,14 +176,23 @@ class ModelHost(WorkerHost):
         if isinstance(message, SharedSampling) and message.rules and message.rules.grammar:
             # The grammar is compiled here, on the link's thread, so that no decoding request waits for it.
             self.service.structured_output_manager.compile(message.rules.grammar)
-        if isinstance(message, AbortRequest) and isinstance(self.endpoint, WorkerEndpoint):
-            stage = self.endpoint.stages.get(message.stage_id)
-            if stage and stage.sequence:
-                self.service.engine.interrupt(stage.sequence.request)
+        if isinstance(message, AbortRequest):
+            self._interrupt_stages(link, message.stage_id)
         super().on_message(link, message, payload)
 
-    def close(self) -> None:
-        super().close()
+    def on_disconnect(self, link: Link) -> None:
+        self._interrupt_stages(link)
+        super().on_disconnect(link)
+
+    def _interrupt_stages(self, frontend: Link, stage_id: str | None = None) -> None:
+        """Tells a running step that one of a front end's stages, or all of them, are about to be aborted."""
+        assert isinstance(self.endpoint, WorkerEndpoint)
+        stages = self.endpoint.stages  # The engine's thread may change this meanwhile.
+        for stage in [stages.get(stage_id)] if stage_id else list(stages.values()):
+            if stage and stage.sequence and stage.frontend is frontend:
+                self.service.engine.interrupt(stage.sequence.request)
+
+    def _close_engine(self) -> None:
         self.service.close()
 
 

@@ -39,7 +39,10 @@ class Options(BaseModel):
     )
     memory: Size | None = Field(
         default=None,
-        description="All the memory for one rank, such as 8GB. Default: the model, and about half of what is left.",
+        description=(
+            "All the memory for one rank, such as 8GB. Experts that do not fit are read from disk. Default: the model, "
+            "and about half of what is left."
+        ),
     )
     threads: int | None = Field(
         default=None,

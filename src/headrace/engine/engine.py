@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple
+from weakref import WeakSet
 
 from headrace.core.errors import RankError
 from headrace.core.hooks import Hooks
@@ -36,7 +37,6 @@ class _RequestState:
     sequence: Sequence
     times: RequestTimes
     is_aborted: bool = False  # Set for a request in flight, which ends when its batch comes back.
-    is_abort_coming: bool = False  # Another thread sets this, and the engine's thread sees it in the middle of a step.
 
 
 class _SubmittedBatch(NamedTuple):
@@ -71,7 +71,9 @@ class Engine:
         self.expert_stats = ExpertCacheStats()
         self.last_progress_at = 0.0  # The last time at which a running step was seen to advance.
         self._read_expert_stats = read_expert_stats
-        self._is_stop_coming = False
+        # Other threads set these two, and the engine's thread reads them in the middle of a step.
+        self._is_shutdown_requested = False
+        self._abort_requested = WeakSet[Request]()
         self._submitting: ScheduledBatch = []
         self._requests: dict[Request, _RequestState] = {}
         self._in_flight: deque[_SubmittedBatch] = deque()
@@ -107,9 +109,9 @@ class Engine:
         This is the one method that any thread may call. Only a step that streams experts, which can take minutes, asks.
         """
         if request is None:
-            self._is_stop_coming = True
-        elif state := self._requests.get(request):
-            state.is_abort_coming = True
+            self._is_shutdown_requested = True
+        else:
+            self._abort_requested.add(request)
 
     def poll_cancelled(self, plan: StepPlan) -> list[int]:
         """The model runner calls this as a step advances. Returns the indices of the spans that it should drop."""
@@ -121,7 +123,7 @@ class Engine:
             index
             for index, (sequence, span) in enumerate(self._submitting)
             if len(span.tokens) >= MIN_INTERRUPTED_TOKENS
-            and (self._is_stop_coming or self._requests[sequence.request].is_abort_coming)
+            and (self._is_shutdown_requested or sequence.request in self._abort_requested)
         ]
 
     def stop(self, error: str, keep_in_cache: bool) -> None:
@@ -242,10 +244,7 @@ class Engine:
     def _process_result(self, sequence: Sequence, span: Span, result: SpanResult) -> None:
         request = sequence.request
         if result.error:
-            if self._requests[request].is_abort_coming:
-                self._emit(request, EngineOutput(finish_reason="abort"), keep_in_cache=False)
-            else:
-                self._emit(request, EngineOutput(finish_reason="error", error=result.error))
+            self._drop_request(sequence, result.error)
             return
         self.scheduler.update_from_output(sequence, span)
         if self._requests[request].is_aborted:
@@ -260,6 +259,17 @@ class Engine:
             self._emit(request, output)
             if request not in self._requests:
                 break
+
+    def _drop_request(self, sequence: Sequence, error: str) -> None:
+        """Ends a request whose span has dropped out of a step, which has left its own state half written."""
+        self.scheduler.keep_last_snapshot(sequence)
+        if sequence.request in self._abort_requested:
+            output = EngineOutput(finish_reason="abort")
+        elif self._is_shutdown_requested:
+            output = EngineOutput(finish_reason="error", error="the engine has stopped")
+        else:
+            output = EngineOutput(finish_reason="error", error=error)
+        self._emit(sequence.request, output, keep_in_cache=False)
 
     def _encode_images(self, encoder: ImageEncoder) -> bool:
         """An image is encoded only when a prefill is about to reach it, so never if it lies within a cache hit."""

@@ -21,7 +21,7 @@ from headrace.core.load import ExpertCacheStats
 from headrace.core.sizes import round_up
 from headrace.offload.look_ahead import LookAhead
 from headrace.offload.policy import NO_SLOT, SlotTable
-from headrace.offload.reader import Read, Record, RecordReader
+from headrace.offload.reader import WRONG_CHECKSUM, Read, Record, RecordReader
 from headrace.ops.expert_stream import NOT_ARRIVED, SKIPPED
 from headrace.ops.memory import reserve
 from headrace.weights.manifest import RECORD_ALIGNMENT, DamagedCopyError
@@ -30,15 +30,15 @@ from headrace.weights.stores import ExpertShapes
 log = logging.getLogger(__name__)
 
 MIN_SLOTS = 16  # With fewer, reading and computing could hardly overlap.
-# Experts that have been read and not yet used may fill this fraction of the slots, or MIN_STAGED if that is more. It
-# bounds what a long prefill evicts.
-STAGED_FRACTION = 1 / 4
-MIN_STAGED = 16
+# Experts that have been read and not yet used may fill this fraction of the slots, or MIN_READ_AHEAD if that is more.
+# It bounds what a long prefill evicts.
+READ_AHEAD_FRACTION = 1 / 4
+MIN_READ_AHEAD = 16
 # A wait for the disk wakes this often. That uses a little CPU, which tells the other ranks that this one has not hung.
 WAKE_SECONDS = 0.5
 
 
-class StepObserver(Protocol):
+class StepControl(Protocol):
     """What the cache asks and tells the model runner about the rows of the forward pass that is running."""
 
     def live_rows(self) -> NDArray[np.bool_] | None:
@@ -64,9 +64,9 @@ class _LayerPass:
 
     layer: CachedLayer
     chosen: NDArray[np.int32]
-    without_slot: deque[int] = field(default_factory=deque)
-    held: set[int] = field(default_factory=set)  # These have pinned slots until the kernel has finished with them.
-    undelivered: list[int] = field(default_factory=list)  # These are held, but the kernel has not been told of them.
+    waiting_for_slot: deque[int] = field(default_factory=deque)
+    pinned: set[int] = field(default_factory=set)  # Their slots stay pinned until the kernel has finished with them.
+    undelivered: list[int] = field(default_factory=list)  # These are pinned, but the kernel has not been told of them.
     to_prefetch: deque[int] = field(default_factory=deque)  # These are experts of the next layer.
 
 
@@ -80,7 +80,7 @@ class ExpertCache:
     def __init__(self, reader: RecordReader, num_slots: int, shapes: Sequence[ExpertShapes]) -> None:
         self.reader = reader
         self.layers: list[CachedLayer] = []
-        self.observer: StepObserver | None = None  # Without one, a read that fails raises an error.
+        self.step: StepControl | None = None  # Without one, a read that fails raises an error.
         num_experts = max(layer.num_routed for layer in shapes)
         self.slots = SlotTable(num_slots, len(shapes), num_experts)
         self.look_ahead: LookAhead | None = LookAhead(len(shapes), num_experts)
@@ -88,11 +88,13 @@ class ExpertCache:
         self._memory = reserve(num_slots * self._slot_bytes)
         self._buffer = self._memory.numpy().data
         self._address = self._memory.data_ptr()
-        self._max_staged = min(max(int(STAGED_FRACTION * num_slots), MIN_STAGED), num_experts, max(1, num_slots // 2))
+        self._max_read_ahead = min(
+            max(int(READ_AHEAD_FRACTION * num_slots), MIN_READ_AHEAD), num_experts, max(1, num_slots // 2)
+        )
 
         self._pass: _LayerPass | None = None
         self._reads: dict[int, Read] = {}  # The reads that have not been collected, by key. Each pins its slot.
-        self._staged: set[int] = set()  # The keys that were read for this layer or the next, and are not yet used.
+        self._read_ahead: set[int] = set()  # The keys that were read for this layer or the next, and are not yet used.
         self._prefetched: set[int] = set()  # These keys of the next layer are pinned until that layer begins.
         self._num_queries = 0
         self._num_hits = 0
@@ -117,7 +119,7 @@ class ExpertCache:
         self._release_below(self.slots.num_experts)  # An op that ended with an exception has left its slots pinned.
         self._pass = None
         self._collect_reads()
-        live_rows = self.observer.live_rows() if self.observer else None
+        live_rows = self.step.live_rows() if self.step else None
         live_chosen = chosen if live_rows is None else chosen[live_rows]
         counts = np.bincount(live_chosen.ravel(), minlength=self.slots.num_experts)
         needed: list[int] = np.flatnonzero(counts).tolist()
@@ -131,12 +133,12 @@ class ExpertCache:
         layer_pass = self._pass = _LayerPass(layer, chosen)
         # The cached experts are pinned first, so that this layer's reads do not evict them. Some slots must stay
         # unpinned, or the lowest expert could be left without one.
-        max_held = self.slots.num_slots - max(1, self._max_staged // 2)
+        max_pinned = self.slots.num_slots - max(1, self._max_read_ahead // 2)
         for expert, key in zip(needed, keys, strict=True):
-            if self._is_cached(key) and len(layer_pass.held) < max_held:
-                self._hold(layer_pass, expert)
+            if self._is_cached(key) and len(layer_pass.pinned) < max_pinned:
+                self._pin(layer_pass, expert)
             else:
-                layer_pass.without_slot.append(expert)
+                layer_pass.waiting_for_slot.append(expert)
         self._num_queries += len(needed)
         self._start_reads(layer_pass)
 
@@ -152,7 +154,7 @@ class ExpertCache:
         layer_pass = self._pass
         assert layer_pass
         self._release_below(first_unfinished)
-        live_rows = self.observer.live_rows() if self.observer else None
+        live_rows = self.step.live_rows() if self.step else None
         if live_rows is not None and not live_rows.any():
             self._abandon(layer_pass)
             return
@@ -183,27 +185,27 @@ class ExpertCache:
             elif read:
                 self.reader.cancel(read)
         self._prefetched.clear()
-        self._staged &= needed_keys
+        self._read_ahead &= needed_keys
 
-    def _hold(self, layer_pass: _LayerPass, expert: int) -> None:
+    def _pin(self, layer_pass: _LayerPass, expert: int) -> None:
         key = self._key(layer_pass.layer, expert)
         self.slots.pin(key)
-        layer_pass.held.add(expert)
+        layer_pass.pinned.add(expert)
         layer_pass.undelivered.append(expert)
-        if key not in self._staged:  # A prefetched expert is no hit, because its bytes were read all the same.
+        if key not in self._read_ahead:  # A prefetched expert is no hit, because its bytes were read all the same.
             self._num_hits += 1
 
     def _release_below(self, end: int) -> None:
         if self._pass is None:
             return
-        for expert in [expert for expert in self._pass.held if expert < end]:
+        for expert in [expert for expert in self._pass.pinned if expert < end]:
             self._release(self._pass, expert)
 
     def _release(self, layer_pass: _LayerPass, expert: int) -> None:
         key = self._key(layer_pass.layer, expert)
-        layer_pass.held.remove(expert)
+        layer_pass.pinned.remove(expert)
         self.slots.unpin(key)
-        self._staged.discard(key)
+        self._read_ahead.discard(key)
         if key in self._reads:
             self.reader.cancel(self._reads[key])
 
@@ -211,25 +213,25 @@ class ExpertCache:
         """Skips the rest of a layer whose results nobody wants. The kernel may still use what it has been given."""
         for expert in layer_pass.undelivered:
             self._release(layer_pass, expert)
-        layer_pass.layer.addresses[[*layer_pass.undelivered, *layer_pass.without_slot]] = SKIPPED
+        layer_pass.layer.addresses[[*layer_pass.undelivered, *layer_pass.waiting_for_slot]] = SKIPPED
         layer_pass.undelivered.clear()
-        layer_pass.without_slot.clear()
+        layer_pass.waiting_for_slot.clear()
         layer_pass.to_prefetch.clear()
 
     def _start_reads(self, layer_pass: _LayerPass) -> None:
         """Gives slots to this layer's experts in ascending order, and then to the next layer's likely ones."""
-        while layer_pass.without_slot:
-            expert = layer_pass.without_slot[0]
+        while layer_pass.waiting_for_slot:
+            expert = layer_pass.waiting_for_slot[0]
             key = self._key(layer_pass.layer, expert)
             if not self._is_cached(key):
-                # The kernel can release nothing before it has had the lowest expert, so that one passes the limit.
-                is_lowest = expert < min(layer_pass.held, default=self.slots.num_experts)
-                has_room = is_lowest or len(self._staged) < self._max_staged
+                # The lowest expert may exceed the limit. The kernel releases nothing before it, and would deadlock.
+                is_lowest = expert < min(layer_pass.pinned, default=self.slots.num_experts)
+                has_room = is_lowest or len(self._read_ahead) < self._max_read_ahead
                 if not has_room or not self._start_read(layer_pass.layer, expert, is_prefetch=False):
                     return
-            self._hold(layer_pass, layer_pass.without_slot.popleft())
+            self._pin(layer_pass, layer_pass.waiting_for_slot.popleft())
 
-        while layer_pass.to_prefetch and len(self._staged) < self._max_staged:
+        while layer_pass.to_prefetch and len(self._read_ahead) < self._max_read_ahead:
             next_layer = self.layers[layer_pass.layer.index + 1]
             expert = layer_pass.to_prefetch[0]
             key = self._key(next_layer, expert)
@@ -250,25 +252,25 @@ class ExpertCache:
         read = Read(key, layer.records[expert], self._buffer[start : start + self._slot_bytes])
         self.slots.pin(key)
         self._reads[key] = read
-        self._staged.add(key)
+        self._read_ahead.add(key)
         self.reader.submit(read, is_prefetch)
         return True
 
     def _deliver(self, layer_pass: _LayerPass) -> bool:
         """Enters experts that have arrived in the kernel's table, and returns whether there were any.
 
-        The kernel gets only a part of the staged ones at a time, so that the disk can refill the others' slots.
+        The kernel gets only a part of those that were read at a time, so that the disk can refill the others' slots.
         """
-        num_staged_left = max(1, self._max_staged // 4)
+        num_reads_left = max(1, self._max_read_ahead // 4)
         undelivered = []
         for expert in sorted(layer_pass.undelivered):
             key = self._key(layer_pass.layer, expert)
-            is_staged = key in self._staged
-            if key in self._reads or (is_staged and not num_staged_left):
+            was_read = key in self._read_ahead
+            if key in self._reads or (was_read and not num_reads_left):
                 undelivered.append(expert)
                 continue
-            if is_staged:
-                num_staged_left -= 1
+            if was_read:
+                num_reads_left -= 1
             layer_pass.layer.addresses[expert] = self._address + self.slots.slot_of(key) * self._slot_bytes
         has_delivered = len(undelivered) < len(layer_pass.undelivered)
         layer_pass.undelivered = undelivered
@@ -297,13 +299,13 @@ class ExpertCache:
             return
         layer_index, expert = divmod(key, self.slots.num_experts)
         layer_pass = self._pass
-        is_needed = layer_pass is not None and layer_pass.layer.index == layer_index and expert in layer_pass.held
+        is_needed = layer_pass is not None and layer_pass.layer.index == layer_index and expert in layer_pass.pinned
         if layer_pass and is_needed:
             self._release(layer_pass, expert)
         if key in self._prefetched:  # If its layer wants it after all, it is read again.
             self._prefetched.remove(key)
             self.slots.unpin(key)
-        self._staged.discard(key)
+        self._read_ahead.discard(key)
         self.slots.discard(key)
         if layer_pass and is_needed:
             self._fail_expert(layer_pass, expert, str(read.error))
@@ -311,10 +313,14 @@ class ExpertCache:
     def _fail_expert(self, layer_pass: _LayerPass, expert: int, error: str) -> None:
         layer_pass.undelivered.remove(expert)
         layer_pass.layer.addresses[expert] = SKIPPED
-        cause = f"expert {expert} of {layer_pass.layer.name}: {error}"
-        damage = DamagedCopyError(self.reader.file.path, cause)
-        if self.observer is None:
-            raise EngineError(str(damage))
-        log.error("%s", damage)
+        name = f"expert {expert} of {layer_pass.layer.name}"
+        path = self.reader.file.path
+        if error == WRONG_CHECKSUM:
+            details = str(DamagedCopyError(path, f"{name}: {error}"))
+        else:
+            details = f"cannot read {name} from {path}: {error}"
+        if self.step is None:
+            raise EngineError(details)
+        log.error("%s", details)
         # Clients are not told the path.
-        self.observer.fail_rows((layer_pass.chosen == expert).any(1), f"the weights on disk are damaged ({cause})")
+        self.step.fail_rows((layer_pass.chosen == expert).any(1), f"cannot read {name} from disk: {error}")

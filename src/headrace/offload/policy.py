@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 HALF_LIVES = (2, 32)  # In steps.
 _DECAYS = 0.5 ** (1 / np.array(HALF_LIVES)[:, None])
+# Uses that are older than this many steps say little about the next. Such experts leave first, in LRU order.
+HORIZON_STEPS = 4 * max(HALF_LIVES)
 _MIN_PROBABILITY = 1e-12
 NO_SLOT = -1
 
@@ -29,6 +31,8 @@ class SlotTable:
         # For each key, the expected number of whole steps that will pass without a use.
         self._idle_steps = np.full(num_layers * num_experts, 1 / _MIN_PROBABILITY)
         self._current_layer = 0
+        self._clock = 0  # It counts visits to layers.
+        self._last_uses = np.zeros(num_layers * num_experts, np.int64)
         self._slot_of_key = [NO_SLOT] * (num_layers * num_experts)
         self._key_of_slot = np.zeros(num_slots, np.int64)
         self._pin_counts = np.zeros(num_slots, np.int64)
@@ -47,6 +51,8 @@ class SlotTable:
         probabilities = np.maximum(averages.mean(0), _MIN_PROBABILITY)
         first_key = layer * self.num_experts
         self._idle_steps[first_key : first_key + self.num_experts] = 1 / probabilities - 1
+        self._clock += 1
+        self._last_uses[first_key + np.flatnonzero(use)] = self._clock
 
     def slot_of(self, key: int) -> int:
         return self._slot_of_key[key]
@@ -71,11 +77,14 @@ class SlotTable:
         self._pin_counts[self._slot_of_key[key]] -= 1
 
     def _evict(self) -> int:
-        layers_ahead = (self._key_of_slot // self.num_experts - self._current_layer - 1) % self._num_layers
-        next_uses = self._idle_steps[self._key_of_slot] + layers_ahead / self._num_layers
-        next_uses[self._pin_counts > 0] = -1
-        slot = int(next_uses.argmax())
-        if self._pin_counts[slot]:
+        candidates = np.flatnonzero(self._pin_counts == 0)
+        if not len(candidates):
             return NO_SLOT
-        self._slot_of_key[self._key_of_slot[slot]] = NO_SLOT
-        return slot
+        keys = self._key_of_slot[candidates]
+        last_uses = self._last_uses[keys]
+        victim = last_uses.argmin()
+        if self._clock - last_uses[victim] <= HORIZON_STEPS * self._num_layers:
+            layers_ahead = (keys // self.num_experts - self._current_layer - 1) % self._num_layers
+            victim = (self._idle_steps[keys] + layers_ahead / self._num_layers).argmax()
+        self._slot_of_key[keys[victim]] = NO_SLOT
+        return int(candidates[victim])

@@ -20,6 +20,7 @@ READ_THREADS = 4
 # The threads share one record in chunks of this size. So records arrive one after another and not all at the end, and
 # a prefetch that turns out wrong can be dropped half-way.
 CHUNK_BYTES = 2 << 20
+WRONG_CHECKSUM = "its checksum is wrong"
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,7 +165,7 @@ class RecordReader:
         try:
             self.file.read(record.offset + start, read.buffer[start:end])
         except OSError as error:
-            read.error = f"reading it failed: {error.strerror}"
+            read.error = str(error.strerror)
 
         with self._has_work:
             self.bytes_read += end - start
@@ -173,6 +174,6 @@ class RecordReader:
         if is_last:
             is_whole = not read.is_cancelled and not read.error
             if is_whole and not record.matches(read.buffer):
-                read.error = "its checksum is wrong"
+                read.error = WRONG_CHECKSUM
             self.finished.put(read)
         return True

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from headrace.core.errors import LoadError
 from headrace.offload.cache import ExpertCache
 from headrace.offload.reader import READ_THREADS, DirectFile, Read, Record, RecordReader
 from headrace.ops.expert_stream import ExpertStream
@@ -25,15 +26,15 @@ class LayerStream:
     def __init__(self, cache: ExpertCache, name: str, records: list[Record], shared: list[Tensor]) -> None:
         """`records` has the routed experts and then the shared ones, whose bytes are in `shared`."""
         self._cache = cache
-        self._disk_records = records
+        self._records = records
         self._shared = shared
         self._shared_addresses = [expert.data_ptr() for expert in shared]
         self._num_routed = len(records) - len(shared)
-        self.records = np.zeros(len(records), np.int64)
-        self._layer = cache.add_layer(name, records[: self._num_routed], self.records[: self._num_routed])
+        self.addresses = np.zeros(len(records), np.int64)
+        self._layer = cache.add_layer(name, records[: self._num_routed], self.addresses[: self._num_routed])
 
     def begin(self, chosen: NDArray[np.int32], predicted: NDArray[np.int32] | None) -> None:
-        self.records[self._num_routed :] = self._shared_addresses
+        self.addresses[self._num_routed :] = self._shared_addresses
         num_choices = chosen.shape[1] - len(self._shared)
         self._cache.begin(
             self._layer, chosen[:, :num_choices], None if predicted is None else predicted[:, :num_choices]
@@ -48,9 +49,7 @@ class LayerStream:
         return self._cache.slot_memory(self._layer, expert)
 
     def load(self, expert: int) -> Tensor:
-        return _load_record(
-            self._cache.reader.file, self._disk_records[expert], f"expert {expert} of {self._layer.name}"
-        )
+        return _load_record(self._cache.reader.file, self._records[expert], f"expert {expert} of {self._layer.name}")
 
 
 class StreamingStore(ForwardingStore):
@@ -105,7 +104,7 @@ def _load_record(file: DirectFile, record: Record, name: str) -> Tensor:
     try:
         file.read(record.offset, buffer)
     except OSError as error:
-        raise DamagedCopyError(file.path, f"{name}: reading it failed: {error.strerror}") from error
+        raise LoadError(f"cannot read {name} from {file.path}: {error.strerror}") from error
     if not record.matches(buffer):
         raise DamagedCopyError(file.path, f"{name}: its checksum is wrong")
     return memory

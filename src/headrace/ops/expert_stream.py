@@ -16,10 +16,10 @@ class ExpertStream(Protocol):
 
     An expert is a record: its gate_up matrix and then its down matrix, each laid out like a matrix with one group.
     The op calls `begin`, then `wait` whenever the lowest expert that it still needs has not arrived, and at last
-    `wait` with the number of experts. Only those calls change `records`.
+    `wait` with the number of experts. Only those calls change `addresses`.
     """
 
-    records: NDArray[np.int64]  # For each expert, routed or shared, the address of its record.
+    addresses: NDArray[np.int64]  # For each expert, routed or shared, the address of its record.
 
     def begin(self, chosen: NDArray[np.int32], predicted: NDArray[np.int32] | None) -> None:
         """Starts to fetch the experts in `chosen`, [rows, experts of a row].

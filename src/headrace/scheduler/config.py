@@ -22,12 +22,16 @@ class SchedulerConfig:
     decode_steps_per_prefill: int = 0
 
     @property
+    def streams_experts(self) -> bool:
+        return self.decode_steps_per_prefill > 0
+
+    @property
     def max_running(self) -> int:
         """Every running sequence must be able to decode one token in the same step."""
         return min(self.max_num_seqs, self.max_num_batched_tokens)
 
     @property
     def max_prefill_tokens_beside_decode(self) -> int:
-        if self.decode_steps_per_prefill:
+        if self.streams_experts:
             return self.max_num_batched_tokens
         return max(self.max_num_batched_tokens // PREFILL_DIVISOR_BESIDE_DECODE, MIN_PREFILL_TOKENS_BESIDE_DECODE)

@@ -86,7 +86,7 @@ class Scheduler:
         self._encoded_images = encoded_images
         self._num_arrivals = 0
         self._num_finished_loads = 0
-        self._decode_steps_owed = 0  # Prefill pauses for this many steps, for as long as any sequence decodes.
+        self._decode_only_steps_left = 0  # Prefill pauses for these, unless nothing decodes any more.
         self._without_slots: set[Sequence] = set()  # These sit out this step, because their next block is not free yet.
         self._is_draining = False  # Whether a preemption waits for the batches in flight to come back.
         self._admission_paused_at: int | None = None  # No sequence is admitted while `_memory_version` equals this.
@@ -139,6 +139,11 @@ class Scheduler:
             self.waiting.remove(sequence)
         sequence.status = RequestStatus.FINISHED
 
+    def keep_last_snapshot(self, sequence: Sequence) -> None:
+        """For a sequence whose step is lost: the snapshot from before that step now counts as its end."""
+        match = self.cache.match_prefix(sequence.keys, sequence.num_computed_tokens, sequence.request.cache_salt)
+        self.cache.promote_snapshot(match.node, policy.END)
+
     def admit(self) -> None:
         """Gives running sequences the blocks for their next step, and then starts as many waiting ones as fit."""
         self._is_draining = False
@@ -188,13 +193,13 @@ class Scheduler:
             token_budget -= len(span.tokens)
         if decoding:
             token_budget = min(token_budget, self.config.max_prefill_tokens_beside_decode)
-        if decoding and self._decode_steps_owed:
-            self._decode_steps_owed -= 1
+        if decoding and self._decode_only_steps_left:
+            self._decode_only_steps_left -= 1
         elif prefilling:
             prefills = list(self._schedule_prefills(prefilling, token_budget))
             batch += prefills
             num_tokens = sum(len(span.tokens) for _, span in prefills) if decoding else 0
-            self._decode_steps_owed = min(num_tokens, self.config.decode_steps_per_prefill)
+            self._decode_only_steps_left = min(num_tokens, self.config.decode_steps_per_prefill)
         for sequence, _ in batch:
             sequence.is_in_flight = True
         return batch
@@ -246,7 +251,7 @@ class Scheduler:
         start = sequence.num_computed_tokens
         positions = sequence.snapshot_positions
         is_cut_short = num_tokens < sequence.num_remaining_tokens
-        if positions and is_cut_short and self.config.decode_steps_per_prefill and num_tokens >= policy.MIN_INTERVAL:
+        if positions and is_cut_short and self.config.streams_experts and num_tokens >= policy.MIN_INTERVAL:
             positions.setdefault(start + num_tokens, policy.ASIDE)
         savings = {at: policy.saving(at, positions) for at in positions if start < at <= start + num_tokens}
         reservations = {}

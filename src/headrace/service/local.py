@@ -21,7 +21,6 @@ from headrace.engine.engine import Engine
 from headrace.engine.executor import InlineExecutor
 from headrace.engine.metrics import RequestTimes
 from headrace.engine.thread import EngineThread
-from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.kv_connector import KVConnector
 from headrace.service.loading import Loader
 from headrace.service.memory_budget import MemoryContext
@@ -139,18 +138,12 @@ class LocalService(Service):
             )
         placement = loaded.placement
         is_streaming = placement.num_expert_slots is not None
-        active_fraction = self.loader.architecture.config.active_expert_fraction
-        config = SchedulerConfig(
-            placement.step_limits.max_num_batched_tokens,
-            placement.step_limits.max_num_seqs,
-            decode_steps_per_prefill=round(1 / active_fraction) if is_streaming else 0,
-        )
         engine = build_engine(
             self.name,
             executor,
             loaded.rank_layouts[0],
             placement.num_blocks,
-            config,
+            placement.scheduler_config,
             enable_prefix_caching=self.options.prefix_cache,
             disk_cache=disk_cache,
             connectors=connectors,

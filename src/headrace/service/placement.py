@@ -1,12 +1,12 @@
 """Decides where a rank's weights live, and how the rest of its memory is divided. It needs only sizes.
 
-If the whole model fits beside one request, all of it is resident. Otherwise the routed experts stay on disk, and what
-the other weights leave is shared by the expert cache, the block pool and a step's scratch memory.
+If the whole model fits beside a request of useful length, all of it is resident. Otherwise the routed experts stay on
+disk, and what the other weights leave is shared by the expert cache, the block pool and a step's scratch memory.
 """
 
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from headrace.core.options import Options
 from headrace.core.plan import StepLimits
@@ -14,11 +14,13 @@ from headrace.core.state import StateLayout
 from headrace.models.base import ModelConfig
 from headrace.models.multimodal import MultimodalProcessor, VisionTower
 from headrace.offload.cache import MIN_SLOTS, slot_bytes_for
+from headrace.scheduler.config import SchedulerConfig
 from headrace.service.memory_budget import BLOCK_BOOKKEEPING_BYTES, MemoryBudget
 from headrace.service.token_budget import candidate_limits, choose_limits, streaming_ridge_point
 from headrace.weights.stores import WeightSizes
 
 ENCODER_CACHE_TOKENS = 16_384  # The embeddings of this many image tokens are kept, where memory allows.
+MIN_RESIDENT_CONTEXT = 16_384  # Experts go to disk to make room for a context of this many tokens.
 # When experts are streamed, every prefill step reads most of them. So larger steps get more memory than otherwise.
 STREAMING_SCRATCH_FRACTION = 1 / 3
 # A prefix that is not cached costs minutes of reading, while the last third of the expert cache saves about a tenth of
@@ -50,6 +52,7 @@ class Placement:
     """How one rank's memory is used. With several ranks, the sizes are those of the fullest."""
 
     weights: WeightSizes
+    active_expert_fraction: float  # The fraction of the routed experts that one token uses.
     num_expert_slots: int | None  # The size of the expert cache, or None if every expert is resident.
     step_limits: StepLimits
     scratch_bytes: int  # For the activations of a step.
@@ -67,6 +70,13 @@ class Placement:
     def cached_fraction(self) -> float:
         """The fraction of the routed experts that is in memory."""
         return 1.0 if self.num_expert_slots is None else self.num_expert_slots / self.weights.num_routed_experts
+
+    @property
+    def scheduler_config(self) -> SchedulerConfig:
+        config = SchedulerConfig(self.step_limits.max_num_batched_tokens, self.step_limits.max_num_seqs)
+        if self.num_expert_slots is None:
+            return config
+        return replace(config, decode_steps_per_prefill=round(1 / self.active_expert_fraction))
 
 
 def bytes_in_memory(weights: WeightSizes, num_expert_slots: int | None) -> int:
@@ -96,11 +106,11 @@ def place(
     scratch_by_limits = measure_scratch(candidate_limits(options, sizes.config, ridge))
     limits = choose_limits(scratch_by_limits, budget.spare_beside_full_context(fullest.total_bytes, sizes.layout))
     scratch_bytes = scratch_by_limits[limits]
-    is_too_large = (
-        budget.spare_beside_one_request(fullest.total_bytes + scratch_bytes + sizes.staging_bytes, sizes.layout) < 0
-    )
     least_bytes = min_weight_bytes(sizes.weights, can_stream)
-    is_streamed = is_too_large and least_bytes < fullest.total_bytes
+    other_bytes = scratch_bytes + sizes.staging_bytes
+    is_streamed = _should_stream(
+        options, budget, sizes.layout, fullest.total_bytes + other_bytes, least_bytes + other_bytes
+    )
 
     if is_streamed:
         spare_bytes = budget.spare_beside_one_request(least_bytes + sizes.staging_bytes, sizes.layout)
@@ -130,7 +140,33 @@ def place(
     num_blocks, max_model_len = budget.size_block_pool(
         weight_bytes, scratch_bytes + reserved_bytes, sizes.layout, takes_all=is_streamed
     )
-    return Placement(fullest, num_slots, limits, scratch_bytes, reserved_bytes, image_tokens, num_blocks, max_model_len)
+    return Placement(
+        weights=fullest,
+        active_expert_fraction=sizes.config.active_expert_fraction,
+        num_expert_slots=num_slots,
+        step_limits=limits,
+        scratch_bytes=scratch_bytes,
+        reserved_bytes=reserved_bytes,
+        image_tokens=image_tokens,
+        num_blocks=num_blocks,
+        max_model_len=max_model_len,
+    )
+
+
+def _should_stream(
+    options: Options, budget: MemoryBudget, layout: StateLayout, resident_bytes: int, streamed_bytes: int
+) -> bool:
+    """The sizes are those of all but the block pool, with every expert resident and with the smallest expert cache."""
+    if streamed_bytes >= resident_bytes:
+        return False
+    spare_if_resident = budget.spare_beside_one_request(resident_bytes, layout)
+    if spare_if_resident < 0 or options.max_model_len:
+        return spare_if_resident < 0
+    # Otherwise a little more memory could make a model resident, and cut its context from long to almost nothing.
+    context_blocks = layout.blocks_for(min(budget.max_model_len, MIN_RESIDENT_CONTEXT)) - layout.blocks_for(1)
+    context_bytes = context_blocks * (layout.block_bytes + BLOCK_BOOKKEEPING_BYTES)
+    pool_if_streamed = MAX_POOL_FRACTION * budget.spare_beside_one_request(streamed_bytes, layout)
+    return spare_if_resident < context_bytes <= pool_if_streamed
 
 
 def _extra_pool_bytes(options: Options, budget: MemoryBudget, layout: StateLayout, spare_bytes: int) -> int:

@@ -80,8 +80,6 @@ def _check_sizes(loader: Loader, budget: MemoryBudget) -> _Outline:
     # This first check needs no download. It leaves out the MTP layer and the vision tower, which may be absent.
     weights, layouts = loader.rank_sizes(lean=True)
     budget.size_block_pool(min_weight_bytes(weights, can_stream), 0, layouts[0])
-    if budget.spare_beside_one_request(max(each.total_bytes for each in weights), layouts[0]) < 0:
-        loader.require_packed_copy()  # This spares a hub model the download of its whole checkpoint.
     weights, layouts = loader.rank_sizes()
     budget.size_block_pool(min_weight_bytes(weights, can_stream), 0, layouts[0])
 
@@ -135,7 +133,7 @@ def _report(shard: ModelShard, placement: Placement, budget: MemoryBudget, sizes
     if shard.expert_cache:
         path = shard.expert_cache.reader.file.path.parent
         disk_speed = measure_disk(shard.expert_cache) / num_ranks
-        for line in describe_streaming(placement, budget.total, sizes.config.active_expert_fraction, path, disk_speed):
+        for line in describe_streaming(placement, budget.total, path, disk_speed):
             log.info("%s%s", "On each rank: " if num_ranks > 1 else "", line)
     processor = sizes.multimodal_processor
     if processor and placement.image_tokens < processor.max_image_tokens:

@@ -24,12 +24,10 @@ def describe_memory(placement: Placement, budget: MemoryBudget, layout: StateLay
     return f"{text}; steps of up to {placement.step_limits.max_num_batched_tokens} tokens"
 
 
-def describe_streaming(
-    placement: Placement, memory: int, active_fraction: float, path: Path, disk_bytes_per_second: float
-) -> list[str]:
+def describe_streaming(placement: Placement, memory: int, path: Path, disk_bytes_per_second: float) -> list[str]:
     """`memory` is the rank's budget, and `disk_bytes_per_second` its share of the disk."""
     weights = placement.weights
-    reads = ExpertReads(weights.routed_expert_bytes, active_fraction, placement.cached_fraction)
+    reads = ExpertReads(weights.routed_expert_bytes, placement.active_expert_fraction, placement.cached_fraction)
     step_tokens = placement.step_limits.max_num_batched_tokens
 
     def decode_rate(cached_fraction: float) -> str:
@@ -47,7 +45,8 @@ def describe_streaming(
     if 2 * memory < resident_memory:
         # The block pool and larger steps take a part of any extra memory.
         cached_fraction = placement.cached_fraction + 0.8 * memory / weights.routed_expert_bytes
-        more = f"With --memory {_as_flag(2 * memory)}, decode would be about {decode_rate(cached_fraction)}. {more}"
+        doubled = f"With --memory {_as_flag(2 * memory)}, it would allow about {decode_rate(cached_fraction)} in decode"
+        more = f"{doubled}. {more}"
     return [*lines, more]
 
 

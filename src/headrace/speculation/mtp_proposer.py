@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 
+from headrace.core.errors import EngineError
 from headrace.core.plan import Executor, Span, StepPlan
 from headrace.core.state import MAX_UNCOMMITTED_TOKENS
 from headrace.scheduler.sampling_budget import within_sampling_budget
@@ -68,6 +69,9 @@ class MtpProposer:
     def _run(self, spans: tuple[Span, ...]) -> list[int]:
         started_at = time.perf_counter()
         results = self._executor.submit(StepPlan(spans, drafting=True)).result()
+        for result in results:
+            if result.error:
+                raise EngineError(result.error)
         seconds = (time.perf_counter() - started_at) / len(spans)
         # The average rises slowly and falls quickly, because a slow pass is more often a stall than a lasting change.
         window = 8 if seconds > self.seconds_per_draft else 2

@@ -19,6 +19,7 @@ from typing import BinaryIO
 
 from pydantic import BaseModel, ValidationError
 
+from headrace.core.errors import LoadError
 from headrace.core.sizes import format_size
 from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.hub import HubShards
@@ -132,6 +133,11 @@ class HubPacker:
     def _resumable_journal(self) -> Journal | None:
         with contextlib.suppress(FileNotFoundError, ValidationError):
             saved = Journal.model_validate_json(self._staging.journal.read_bytes())
+            if saved.job != self._journal.job and saved.num_packed_shards:
+                raise LoadError(
+                    f"{self._staging.work} holds {saved.num_packed_shards} shards of a copy that was begun with other "
+                    "flags, weights or another version of Headrace. Repeat that command, or delete the folder"
+                )
             sizes = {self._staging.blobs: self._plan.manifest.size}
             for (shard, last_use), names in self._kept.items():
                 if shard < saved.num_packed_shards <= last_use:

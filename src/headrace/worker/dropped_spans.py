@@ -15,7 +15,7 @@ CANCELLED = "the step was interrupted"
 
 
 class DroppedSpans:
-    """The expert cache's `StepObserver` on one rank.
+    """The expert cache's `StepControl` on one rank.
 
     `cancel_flags` are bytes that all ranks share. The first is set once every span is cancelled, which makes the back
     end skip the rest of the step. Then there is one for each span. Only the driver rank writes them.

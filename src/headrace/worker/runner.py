@@ -94,7 +94,7 @@ class ModelRunner:
         """Takes the cache through which the model's experts go. Steps can then be cancelled, or fail span by span."""
         self.expert_cache = cache
         self.dropped_spans = DroppedSpans(self._make_cancel_flags())
-        cache.observer = self.dropped_spans
+        cache.step = self.dropped_spans
         self.ops.set_interrupt_flag(self.dropped_spans.cancel_flags)
 
     def expert_stats(self) -> ExpertCacheStats:

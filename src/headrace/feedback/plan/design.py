@@ -100,15 +100,12 @@ class WorkerDesigner:
 
         outline = self.outline(options.model_copy(update=dict(layer_split=False, context_parallel_size=1)))
         streaming = None
-        decode_steps_per_prefill = 0
         if placement.num_expert_slots is not None:
             assert self._disk_bandwidth and ranks_per_disk
             active_fraction = self.config.active_expert_fraction
             reads = ExpertReads(_forward_pass_expert_bytes(outline), active_fraction, placement.cached_fraction)
             streaming = ExpertStreaming(reads, self._disk_bandwidth() / ranks_per_disk)
-            decode_steps_per_prefill = round(1 / active_fraction)
 
-        limits = placement.step_limits
         unsharded_layout = self.outline(options.on_one_rank).layout
         return WorkerDesign(
             options=options,
@@ -116,9 +113,6 @@ class WorkerDesigner:
             layout=layout,
             transfer_bytes={str(kind): unsharded_layout.serialized_bytes(kind) for kind in unsharded_layout.stored},
             placement=placement,
-            scheduler_config=SchedulerConfig(
-                limits.max_num_batched_tokens, limits.max_num_seqs, decode_steps_per_prefill=decode_steps_per_prefill
-            ),
             runtime_bytes=self._runtime_bytes,
         )
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.ops.expert_stream import SKIPPED, ExpertStream
+from headrace.ops.expert_stream import ExpertStream
 from headrace.ops.native.library import Runtime
 
 
@@ -21,8 +21,8 @@ class _Rows(ctypes.Structure):
         return np.ndarray((self.count, self.width), np.int32, memoryview(values), strides=(4 * self.stride, 4))
 
 
-_BeginFunction = ctypes.CFUNCTYPE(None, ctypes.POINTER(_Rows), ctypes.POINTER(_Rows))
-_WaitFunction = ctypes.CFUNCTYPE(None, ctypes.c_int64)
+_BeginFunction = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_bool), ctypes.POINTER(_Rows), ctypes.POINTER(_Rows))
+_WaitFunction = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_bool), ctypes.c_int64)
 
 
 class Address(int):
@@ -37,16 +37,14 @@ def stream_words(stream: ExpertStream | None, runtime: Runtime) -> tuple[int, in
         return 0, 0, 0
 
     def guarded(call: Callable[..., None]) -> Callable[..., None]:
-        """An exception cannot cross the kernel. So the program runs on without experts, and the runtime raises it."""
+        """An exception cannot cross the kernel. So the program ends, and the runtime then raises it."""
 
-        def run(*arguments: Any) -> None:
+        def run(has_returned: Any, *arguments: Any) -> None:
             try:
-                if runtime.pending_error is None:
-                    call(*arguments)
-                    return
+                call(*arguments)
+                has_returned[0] = True
             except BaseException as error:
                 runtime.pending_error = error
-            stream.records.fill(SKIPPED)
 
         return run
 
@@ -55,7 +53,7 @@ def stream_words(stream: ExpertStream | None, runtime: Runtime) -> tuple[int, in
 
     begin_function = _BeginFunction(guarded(begin))
     wait_function = _WaitFunction(guarded(stream.wait))
-    return stream.records.ctypes.data, _address_of(begin_function), _address_of(wait_function)
+    return stream.addresses.ctypes.data, _address_of(begin_function), _address_of(wait_function)
 
 
 def _address_of(function: Any) -> Address:

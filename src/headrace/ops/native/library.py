@@ -34,7 +34,7 @@ def _load() -> ctypes.CDLL:
         (library.headrace_kernel, ctypes.c_char_p, [ctypes.c_int, ctypes.POINTER(ctypes.c_int64)]),
         (library.headrace_open, ctypes.c_void_p, [ctypes.c_char_p, ctypes.c_int]),
         (library.headrace_close, None, [ctypes.c_void_p]),
-        (library.headrace_run, None, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p]),
+        (library.headrace_run, ctypes.c_bool, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p]),
         (library.headrace_set_interrupt_flag, None, [ctypes.c_void_p, ctypes.c_void_p]),
         (library.headrace_sleep, ctypes.c_int64, [ctypes.c_int64]),
     ]
@@ -83,16 +83,15 @@ class Runtime:
 
     def run(self, address: int, num_words: int, num_kernels: int) -> None:
         """Runs the program at `address`: `num_kernels` calls, each an opcode followed by its arguments."""
-        if self._listener:
-            records = np.zeros((num_kernels, THREADS + self._threads), np.int64)
-            self._library.headrace_run(self._handle, address, num_words, records.ctypes.data)
-            self._listener(records)
-        else:
-            self._library.headrace_run(self._handle, address, num_words, None)
-        if self.pending_error:
-            error = self.pending_error
+        records = np.zeros((num_kernels, THREADS + self._threads), np.int64) if self._listener else None
+        records_address = None if records is None else records.ctypes.data
+        if not self._library.headrace_run(self._handle, address, num_words, records_address):
+            # Only a signal handler's exception can strike a callback before it is ready to catch one.
+            error = self.pending_error or KeyboardInterrupt()
             self.pending_error = None
             raise error
+        if self._listener and records is not None:
+            self._listener(records)
 
     def set_interrupt_flag(self, flag: NDArray[np.uint8]) -> None:
         """While the array's first byte is not zero, programs skip every kernel but the collectives."""

@@ -93,9 +93,9 @@ class MatrixOps:
         predicted = None if routing.predicted is None else routing.predicted.cpu().numpy()
         stream.begin(routing.experts.cpu().numpy(), predicted)
         for expert in experts:
-            while stream.records[expert] == NOT_ARRIVED:
+            while stream.addresses[expert] == NOT_ARRIVED:
                 stream.wait(expert)
-            if stream.records[expert] != SKIPPED:
+            if stream.addresses[expert] != SKIPPED:
                 own_gate_up, own_down = matrices_of_record(stream.record(expert), gate_up.shape, down.shape)
                 yield expert, self.place(own_gate_up), self.place(own_down), 0
         stream.wait(gate_up.shape.groups)
