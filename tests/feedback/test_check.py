@@ -40,8 +40,8 @@ def test_a_right_model_passes_every_stage(small, tmp_path):
     assert not report.alarms and not report.skipped and not list(tmp_path.iterdir())
     assert tuple(row["stage"] for row in report.tables["stages"]) == tuple(name for name in STAGES if name != "ranks")
     unchecked = OP_PARAMETERS.keys() - vars(DistributedOps).keys() - {row["op"] for row in report.tables["op_errors"]}
-    # The `splits` stage covers `copy_blocks`, and only other model families use the other four ops.
-    assert unchecked == {"copy_blocks", "rotary_angles", "place_tokens", "axial_angles", "sigmoid_gate"}
+    # The `splits` stage covers `copy_blocks`, and only other model families use the other five ops.
+    assert unchecked == {"copy_blocks", "rotary_angles", "place_tokens", "axial_angles", "sigmoid_gate", "scale"}
     assert [row["error"] for row in report.tables["splits"]] == [0] * 8
     assert sum(row["share"] for row in report.tables["layer_errors"]) == pytest.approx(1)
 

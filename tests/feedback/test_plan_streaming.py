@@ -58,7 +58,7 @@ def test_the_placement_is_that_of_a_real_start(is_streamed):
     planned = design(memory)
     with LLM(TOY, memory=memory, threads=2) as llm:
         assert planned.placement == llm._service.loaded.placement
-        assert planned.scheduler_config == llm._service.engine.scheduler.config
+        assert planned.placement.scheduler_config == llm._service.engine.scheduler.config
     assert planned.is_streaming == is_streamed
 
 

@@ -18,11 +18,11 @@ ENDLESS = SamplingParams(max_tokens=100_000, ignore_eos=True)
 
 
 def make_steps_hang(rank_worker):
-    rank_worker.get(ModelRunner).run = lambda plan: time.sleep(1000)
+    rank_worker.get(ModelRunner).run_shard = lambda plan: time.sleep(1000)
 
 
 def make_steps_raise(rank_worker):
-    rank_worker.get(ModelRunner).run = lambda plan: 1 / 0
+    rank_worker.get(ModelRunner).run_shard = lambda plan: 1 / 0
 
 
 @pytest.mark.parametrize(

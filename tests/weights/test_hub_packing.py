@@ -210,15 +210,20 @@ def test_ctrl_c_stops_a_stalled_download_and_the_run_resumes(hub, expected):
     assert hub.downloads == dict.fromkeys(SHARDS, 1) | {SHARDS[2]: 2}
 
 
-@pytest.mark.parametrize("harm", ["blobs", "flags"])
-def test_work_that_cannot_be_trusted_is_started_again(hub, sharded, tmp_path, harm):
+def test_work_that_cannot_be_trusted_is_started_again(hub, sharded, tmp_path):
     staging = Staging(tmp_path / "out")
     interrupted_run(hub, staging.out)
-    flags = dict(dtype="float32") if harm == "flags" else {}
-    if not flags:
-        staging.blobs.write_bytes(b"")
-    assert contents(store(NAME, staging.out, **flags)) == contents(store(sharded, tmp_path / "local", **flags))
+    staging.blobs.write_bytes(b"")
+    assert contents(store(NAME, staging.out)) == contents(store(sharded, tmp_path / "local"))
     assert hub.downloads[SHARDS[0]] == 2
+
+
+def test_work_that_was_begun_with_other_flags_is_kept(hub, tmp_path):
+    interrupted_run(hub, tmp_path / "out")
+    with pytest.raises(LoadError, match="holds 2 shards of a copy that was begun with other flags"):
+        store(NAME, tmp_path / "out", dtype="float32")
+    store(NAME, tmp_path / "out")
+    assert hub.downloads[SHARDS[0]] == 1
 
 
 def test_an_unfinished_copy_can_be_removed(hub, assets):

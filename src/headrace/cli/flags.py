@@ -41,7 +41,7 @@ def with_flags(
                 if model is Options:
                     # A flag that is given at its default value still counts, since a packed copy may have another.
                     given = {name: value for name, value in flags.items() if _is_given(context, name)}
-                    values[parameter] = options_for(values["model"], given)
+                    values[parameter] = options_for(values["model"], given) if values["model"] else Options(**given)
                 else:
                     # A flag at its default is left out, so that `model_fields_set` tells which ones were changed.
                     changed = {name: value for name, value in flags.items() if value != fields[name].default}

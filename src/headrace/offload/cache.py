@@ -83,7 +83,7 @@ class ExpertCache:
         self.step: StepControl | None = None  # Without one, a read that fails raises an error.
         num_experts = max(layer.num_routed for layer in shapes)
         self.slots = SlotTable(num_slots, len(shapes), num_experts)
-        self.look_ahead: LookAhead | None = LookAhead(len(shapes), num_experts)
+        self._look_ahead = LookAhead(len(shapes), num_experts)
         self._slot_bytes = slot_bytes_for(shapes)
         self._memory = reserve(num_slots * self._slot_bytes)
         self._buffer = self._memory.numpy().data
@@ -142,12 +142,11 @@ class ExpertCache:
         self._num_queries += len(needed)
         self._start_reads(layer_pass)
 
-        if self.look_ahead:
-            self.look_ahead.observe(layer.index, live_chosen)
-            if predicted is not None:
-                live_predicted = predicted if live_rows is None else predicted[live_rows]
-                layer_pass.to_prefetch.extend(self.look_ahead.likely_experts(layer.index + 1, live_predicted))
-                self._start_reads(layer_pass)
+        self._look_ahead.observe(layer.index, live_chosen)
+        if predicted is not None:
+            live_predicted = predicted if live_rows is None else predicted[live_rows]
+            layer_pass.to_prefetch.extend(self._look_ahead.likely_experts(layer.index + 1, live_predicted))
+            self._start_reads(layer_pass)
 
     def wait(self, first_unfinished: int) -> None:
         """Unpins the experts below this one, and then waits until it can give the kernel at least one more."""

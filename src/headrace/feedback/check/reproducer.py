@@ -49,6 +49,7 @@ TYPES_BY_TAG: dict[str, Any] = {
 _TAGS_BY_TYPE = {stored_type: tag for tag, stored_type in TYPES_BY_TAG.items()}
 # A file stores a dataclass's fields under their own names, except for these, which are listed by tag and field name.
 _STORED_FIELD_NAMES = {("Span", "images"): "pictures"}
+_UNSTORED_FIELDS = {("Matrix", "stream"), ("Routing", "predicted")}  # A case holds its experts itself.
 _FIELD_NAMES = {(tag, stored_name): name for (tag, name), stored_name in _STORED_FIELD_NAMES.items()}
 
 
@@ -82,6 +83,7 @@ def _encode(value: Any) -> Any:
         stored_fields = {
             _STORED_FIELD_NAMES.get((tag, field.name), field.name): _encode(getattr(value, field.name))
             for field in fields(value)
+            if (tag, field.name) not in _UNSTORED_FIELDS
         }
         return {"kind": tag, "fields": stored_fields}
     if isinstance(value, bytes):

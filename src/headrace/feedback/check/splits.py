@@ -4,6 +4,8 @@ A split is one way in which serving may divide a sequence's work: chunked prefil
 requests, speculative decoding, or resuming from a cache. Each is compared with the same text prefilled whole and alone.
 """
 
+import gc
+import logging
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -25,6 +27,8 @@ from headrace.feedback.report import Finding, Place, Report
 from headrace.ops.native.ops import NativeOps
 from headrace.scheduler.config import SchedulerConfig
 from headrace.worker.hooks import RunnerListener
+
+log = logging.getLogger(__name__)
 
 # This many tokens are decoded, which fills the replay buffers and a pooled indexer key several times over.
 DECODE_TOKENS = 30
@@ -104,9 +108,8 @@ def splits_of(checked: CheckedModel) -> Iterator[Split]:
 
 def check_splits(checked: CheckedModel, report: Report) -> str:
     baseline, *splits = splits_of(checked)
-    expected = _new_runner(checked)
-    baseline.run(expected)
-    if not expected.hidden_states[0].isfinite().all():
+    expected = _run_split(checked, baseline)
+    if not expected["output"].isfinite().all():
         report.findings.append(_not_finite_finding(checked, baseline))
         return "the model's output is not finite"
 
@@ -115,14 +118,8 @@ def check_splits(checked: CheckedModel, report: Report) -> str:
     table = report.tables["splits"] = []
     num_equal = 0
     for split in splits:
-        actual = _new_runner(checked)
-        split.run(actual)
-        if not split.was_exercised(actual):
-            raise EngineError(f"the engine did not run the text {split.name} when it was set up to")
-        errors_by_row = {
-            name: row_errors(actual.final_states[name], state) for name, state in expected.final_states.items()
-        }
-        errors_by_row["output"] = row_errors(actual.hidden_states[0], expected.hidden_states[0])
+        actual = _run_split(checked, split)
+        errors_by_row = {name: row_errors(actual[name], values) for name, values in expected.items()}
         # On a back end that does not promise the same bits, a flipped near-tie may move any single row a long way, so
         # the median row is compared.
         errors = {
@@ -139,6 +136,18 @@ def check_splits(checked: CheckedModel, report: Report) -> str:
             num_equal += 1
     how_closely = "bit for bit" if is_exact else f"within {tolerance:.0e}"
     return f"{num_equal} of {len(splits)} equal the whole {how_closely}, outputs and state"
+
+
+def _run_split(checked: CheckedModel, split: Split) -> dict[str, Tensor]:
+    """Returns every state at the end of the text, by its name, and then the hidden states as "output"."""
+    gc.collect()  # An earlier runner is in a reference cycle, and a large model's block pool takes gigabytes.
+    if checked.streams_experts:
+        log.info("Running the text %s", split.name)
+    runner = _new_runner(checked)
+    split.run(runner)
+    if not split.was_exercised(runner):
+        raise EngineError(f"the engine did not run the text {split.name} when it was set up to")
+    return runner.final_states | {"output": runner.hidden_states[0]}
 
 
 def _new_runner(checked: CheckedModel) -> ReplayRunner:

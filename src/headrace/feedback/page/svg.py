@@ -21,7 +21,20 @@ GREEN = "#009e73"
 RED = "#d55e00"
 BROWN = "#8c564b"
 LIGHT_GRAY = "#b0b0b0"
-PALETTE = (BLUE, "#e69f00", GREEN, "#cc79a7", "#56b4e9", RED, "#c9b900", "#7b4fa3", BROWN, "#666666", LIGHT_GRAY)
+PALETTE = (
+    BLUE,
+    "#e69f00",
+    GREEN,
+    "#cc79a7",
+    "#56b4e9",
+    RED,
+    "#c9b900",
+    "#7b4fa3",
+    BROWN,
+    "#17757a",
+    "#666666",
+    LIGHT_GRAY,
+)
 FOREGROUND = "#1c2128"  # Text and lines are drawn in this colour, which `Plot.to_svg` replaces with the page's own.
 
 WIDTH = 960  # Sizes are in points, and the page shows about one pixel for each.

@@ -16,7 +16,6 @@ from headrace.feedback.plan.timings import MeasuredOps
 from headrace.models.base import ModelConfig
 from headrace.models.registry import Architecture
 from headrace.offload.estimates import ExpertReads
-from headrace.scheduler.config import SchedulerConfig
 from headrace.service.loading import Loader
 from headrace.service.memory_budget import BLOCK_BOOKKEEPING_BYTES, DEFAULT_MEMORY_UTILIZATION, MemoryBudget
 from headrace.service.model_shards import ModelShard
@@ -36,7 +35,6 @@ class WorkerDesign:
     layout: StateLayout
     transfer_bytes: dict[str, int]  # The size of one page or state snapshot in a KV transfer, by kind of state.
     placement: Placement
-    scheduler_config: SchedulerConfig
     runtime_bytes: int  # One rank's Python, libraries and tokenizer.
 
     @property

@@ -49,7 +49,7 @@ def estimate_single_request(design: WorkerDesign, traffic: TrafficSummary) -> Si
 
 def estimate_prefill(design: WorkerDesign, traffic: TrafficSummary) -> ThroughputEstimate:
     """Estimate a prefill worker, all of whose steps are full of prompt tokens."""
-    step_tokens = design.scheduler_config.max_num_batched_tokens
+    step_tokens = design.placement.scheduler_config.max_num_batched_tokens
     prefill_start = max(0, traffic.prefill_context - step_tokens / 2)
     step = design.cost_model.step_seconds(
         num_decodes=0, decode_context=0, num_prefill_tokens=step_tokens, prefill_start=prefill_start
@@ -66,8 +66,8 @@ def estimate_decode(
     With `with_prefill`, the worker is a replica: its steps also prefill new requests, as fast as others finish.
     """
     prefill_tokens_per_decode = traffic.uncached_tokens / traffic.output_tokens if with_prefill else 0.0
-    max_prefill_tokens = design.scheduler_config.max_prefill_tokens_beside_decode
-    max_num_seqs = design.scheduler_config.max_num_seqs
+    max_prefill_tokens = design.placement.scheduler_config.max_prefill_tokens_beside_decode
+    max_num_seqs = design.placement.scheduler_config.max_num_seqs
 
     def step(batch_size: int, num_prefilling: int) -> SecondsByCause:
         if with_prefill and design.is_streaming:
@@ -113,7 +113,7 @@ def estimate_decode(
 
 def _prefill_one_prompt(design: WorkerDesign, traffic: TrafficSummary) -> SecondsByCause:
     """Return the time of the steps that prefill an average prompt's uncached tokens, and nothing else."""
-    step_tokens = design.scheduler_config.max_num_batched_tokens
+    step_tokens = design.placement.scheduler_config.max_num_batched_tokens
     num_full_steps, last_tokens = divmod(round(traffic.uncached_tokens), step_tokens)
     total = defaultdict[str, float](float)
     for num_steps, num_tokens in ((num_full_steps, step_tokens), (1, last_tokens)):

@@ -66,7 +66,7 @@ class _CostModelRunner:
         self.blocks = NullBlockStorage()
         self._block_bytes = design.layout.block_bytes
         self._cost_model = design.cost_model
-        self._step_tokens = design.scheduler_config.max_num_batched_tokens
+        self._step_tokens = design.placement.scheduler_config.max_num_batched_tokens
         self._is_streaming = design.is_streaming
         self._stride = stride
         self._num_touched_blocks = 0
@@ -230,7 +230,7 @@ class Simulation:
 
 def _scheduler_config(design: WorkerDesign, stride: int) -> SchedulerConfig:
     """Return the server's configuration, for steps that each stand for `stride` real ones."""
-    config = replace(design.scheduler_config, replay_tokens=0)
+    config = replace(design.placement.scheduler_config, replay_tokens=0)
     if design.is_streaming:
         return replace(config, decode_steps_per_prefill=ceil_div(config.decode_steps_per_prefill, stride))
     return replace(config, max_num_batched_tokens=config.max_num_batched_tokens * stride)

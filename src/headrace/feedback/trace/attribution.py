@@ -137,8 +137,9 @@ def attribute_time(capture: Capture) -> TimeAttribution:
             causes[RANKS] += waited
             causes[COLLECTIVES] += duration - waited
         else:
-            causes[EXPERT_READS] += event.disk_wait
-            duration -= event.disk_wait
+            if event.disk_wait:
+                causes[EXPERT_READS] += event.disk_wait
+                duration -= event.disk_wait
             idle = max(0, duration - sum(event.busy) // len(event.busy))
             limit = op_totals.add(event, idle)
             causes[limit] += duration - idle
