@@ -2,7 +2,7 @@
 
 It sends a long prompt, its reply and a second turn, and compares the server's reads with a plain reader's in between.
 The weights are random, and layers share their experts' bytes in the file. The cache does not know that, and every
-miss is a real read. It takes about half an hour on two cores, and needs 30 GB of disk.
+miss is a real read. It takes about a quarter of an hour on two cores, and needs 30 GB of disk.
 """
 
 import argparse
@@ -15,13 +15,14 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import servers
 from benchmarks.disk import THREAD_COUNTS, read_rate
 from benchmarks.models import model_folder, random_prompt
-from benchmarks.report import print_table
+from benchmarks.report import print_table, seconds_of
 from headrace.core.sizes import parse_size, round_up
 from headrace.core.system import usable_threads
 from headrace.weights.manifest import BLOBS_FILE, MANIFEST_FILE, RECORD_ALIGNMENT
@@ -144,6 +145,22 @@ def compare_decode(server: servers.Server, plain: PlainReader, rounds: int, toke
     )
 
 
+def compare_contention(server: servers.Server, plain: PlainReader, tokens: int, rng: random.Random) -> None:
+    """Shows how much a plain reader and decode's compute slow each other. The server must have stopped reading."""
+
+    def token_seconds() -> float:
+        return seconds_of(lambda: server.complete(random_prompt(1, rng), tokens, temperature=1)) / tokens
+
+    print(f"Decode's compute alone: {token_seconds():.2f} s a token. The plain reader: {plain.rate() / 1e9:.1f} GB/s.")
+    rates = []
+    with ThreadPoolExecutor(1) as thread:
+        decoding = thread.submit(token_seconds)
+        while not decoding.done():
+            rates.append(plain.rate())
+    # The last probe ran partly alone.
+    print(f"Both at once: {decoding.result():.2f} s and {statistics.mean(rates[:-1] or rates) / 1e9:.1f} GB/s.")
+
+
 def _median_and_range(values: tuple[float, ...]) -> str:
     return f"{statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f})"
 
@@ -169,8 +186,7 @@ def main() -> None:
         print(f"Peak resident memory: {peak / 1e9:.2f} GB, {peak / parse_size(arguments.memory):.1%} of --memory.")
 
         os.kill(server.pid, signal.SIGUSR2)
-        decode = measure(server, lambda: server.complete(random_prompt(1, rng), arguments.tokens, temperature=1))
-        print(f"Decode's compute alone: {arguments.tokens / decode.seconds:.2f} tokens a second.", flush=True)
+        compare_contention(server, plain, arguments.tokens, rng)
         if arguments.length:
             compute = measure(server, lambda: server.complete(random_prompt(arguments.length, rng), 1))
             ratio = prefill_seconds / max(compute.seconds, read_seconds)

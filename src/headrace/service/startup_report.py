@@ -36,7 +36,7 @@ def describe_streaming(placement: Placement, memory: int, path: Path, disk_bytes
     prefill_rate = _format_rate(disk_bytes_per_second * step_tokens, reads.prefill_bytes(step_tokens))
     lines = [
         f"The {weights.num_routed_experts:,} routed experts ({format_size(weights.routed_expert_bytes)}) are read from "
-        f"{path}, and {placement.num_expert_slots:,} of them ({placement.cached_fraction:.0%}) are cached in memory",
+        f"{path}, and {placement.num_expert_slots:,} of them ({placement.cached_fraction:.1%}) are cached in memory",
         f"The disk gives {format_size(round(disk_bytes_per_second))}/s. Expect it to allow about "
         f"{decode_rate(placement.cached_fraction)} tokens a second in decode, and {prefill_rate} in a long prefill",
     ]
