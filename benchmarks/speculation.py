@@ -35,7 +35,7 @@ def compare(name: str, engines: dict[str, LLM], stream: Stream, rounds: int) -> 
     def count(kind: str) -> float:
         service = engines["auto"]._service
         return service.metrics.registry.get_sample_value(
-            f"vllm:spec_decode_num_{kind}_tokens_total", {"model_name": service.name}
+            f"vllm:spec_decode_num_{kind}_tokens_total", {"model_name": service.metrics.model_name}
         )
 
     before = count("accepted"), count("draft")
