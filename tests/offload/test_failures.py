@@ -249,3 +249,12 @@ def test_an_exception_in_the_cache_fails_the_step_and_not_the_next(small, expect
             with pytest.raises(EngineError, match="ZeroDivisionError"):
                 llm.generate(PROMPT, PARAMS)
         assert llm.generate(PROMPT, PARAMS) == expected
+
+
+def test_damage_in_the_draft_layer_switches_drafting_off_and_changes_no_token(own_model, expected):
+    with streamed(own_model, 0.1, speculate="mtp") as llm:
+        cache = cache_of(llm)
+        for record in cache.layers[-1].records:
+            flip(cache.reader.file.path, record.offset)
+        assert llm.generate(PROMPT, PARAMS) == expected
+        assert llm._service.engine.speculator is None
