@@ -19,7 +19,7 @@ from torch import Tensor
 
 from headrace.core.errors import LoadError
 from headrace.core.options import Options
-from headrace.core.sizes import format_size, round_up
+from headrace.core.sizes import format_size
 from headrace.core.state import CACHE_LINE
 from headrace.ops.matrix import STRIP, Matrix, MatrixShape, hadamard_size
 from headrace.ops.memory import reserve
@@ -162,10 +162,8 @@ class RandomCopyWriter(WeightStore):
     def _append(self, tensors: Sequence[Tensor], alignment: int) -> BlobEntry:
         buffers = [tensor.numpy().data.cast("B") for tensor in tensors]
         size = sum(map(len, buffers))
-        offset = round_up(self._manifest.size, alignment)
-        end = round_up(offset + size, alignment)
-        self._file.writelines([bytes(offset - self._manifest.size), *buffers, bytes(end - offset - size)])
-        self._manifest.size = end
+        offset = self._manifest.append(size, alignment)
+        self._file.writelines([bytes(offset - self._file.tell()), *buffers, bytes(self._manifest.size - offset - size)])
         return BlobEntry(offset, size, checksum_of(buffers))
 
 

@@ -104,9 +104,10 @@ class Engine:
                 self._emit(request, EngineOutput(finish_reason="abort"))
 
     def interrupt(self, request: Request | None = None) -> None:
-        """Tells a running step that `abort_request` is about to be called, or without a request, `stop`.
+        """Asks the running step to drop a request's long span early. Without a request, it asks that of every span.
 
-        This is the one method that any thread may call. Only a step that streams experts, which can take minutes, asks.
+        The caller must then have `abort_request` or `stop` called. This is the one method that any thread may call.
+        It affects only steps that stream experts, which can take minutes.
         """
         if request is None:
             self._is_shutdown_requested = True

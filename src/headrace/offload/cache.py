@@ -175,7 +175,7 @@ class ExpertCache:
         return self.slots.slot_of(key) != NO_SLOT and not (read and read.is_cancelled)
 
     def _settle_prefetches(self, needed_keys: set[int]) -> None:
-        """Now that the router has chosen, this hurries the prefetches that were right, and drops the others."""
+        """Now that the router has chosen, this promotes the prefetches that were right, and cancels the rest."""
         for key in sorted(self._prefetched):
             self.slots.unpin(key)
             read = self._reads.get(key)

@@ -28,7 +28,7 @@ class ExpertStream(Protocol):
         """
 
     def wait(self, first_unfinished: int) -> None:
-        """Takes back the records below this expert. If any others are still to come, it waits until one arrives."""
+        """Releases the experts below this one. If this one has not arrived, it waits until some expert does."""
 
     def record(self, expert: int) -> Tensor:
         """Returns the bytes of an expert that has arrived."""

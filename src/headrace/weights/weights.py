@@ -127,13 +127,10 @@ class Weights:
         gate_up_fill = self._matrix_fill(f"{key}.gate_up", gate_up_groups, gated=True, allow_int4=True)
         down_fill = self._matrix_fill(f"{key}.down", down_groups, allow_int4=True)
         stream = self.store.expert_stream(key, ExpertShapes(gate_up_fill.shape, down_fill.shape, num_shared))
-        if stream:
-            gate_up_matrix = Matrix(gate_up_fill.shape, torch.empty(0), None, None, f"{key}.gate_up", stream)
-            return gate_up_matrix, Matrix(down_fill.shape, torch.empty(0), None, None, f"{key}.down", stream)
-        gate_up_blob, down_blob = self.store.experts(key, gate_up_fill, down_fill)
+        gate_up_blob, down_blob = (None, None) if stream else self.store.experts(key, gate_up_fill, down_fill)
         gate_up_matrix = self._matrix_on_device(f"{key}.gate_up", gate_up_fill.shape, gate_up_blob)
         down_matrix = self._matrix_on_device(f"{key}.down", down_fill.shape, down_blob)
-        return gate_up_matrix, down_matrix
+        return replace(gate_up_matrix, stream=stream), replace(down_matrix, stream=stream)
 
     def resolve(self, weight_slice: str | WeightSlice) -> ResolvedSlice:
         """A plain name stands for the whole tensor."""

@@ -146,7 +146,7 @@ class CheckedModel:
 
     @property
     def step_tokens(self) -> int:
-        """The size of the largest step. Each step reads most streamed experts, so those take the text in one."""
+        """The size of the largest step. Every step reads most streamed experts, so one takes the whole text."""
         return max(DEFAULT_STEP_TOKENS, len(self.tokens)) if self.streams_experts else DEFAULT_STEP_TOKENS
 
     @cached_property

@@ -94,8 +94,9 @@ def check_ops(checked: CheckedModel, report: Report, only: str | None, folder: P
     interval = STREAMED_CALL_INTERVAL if checked.streams_experts else 1
 
     def check_call(which_ops: CheckedOps, call: OpCall, run: Callable[..., Any]) -> Any:
-        is_due = calls_in_step[call.op, call.shape] % interval == 0
-        calls_in_step[call.op, call.shape] += 1
+        kind = call.op, call.shape
+        is_due = calls_in_step[kind] % interval == 0
+        calls_in_step[kind] += 1
         is_wanted = is_due and (which_ops == "all" or not call.states)
         if not is_wanted or only not in (None, call.op) or call.op == "copy_blocks":
             return run(*call.arguments.values())

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from headrace.comm.mesh import Mesh
 from headrace.core.options import Options
-from headrace.core.plan import StepLimits
 from headrace.core.state import StateLayout
 from headrace.core.system import usable_threads
 from headrace.feedback.outline import ModelOutline
@@ -18,7 +17,7 @@ from headrace.models.registry import Architecture
 from headrace.offload.estimates import ExpertReads
 from headrace.service.loading import Loader
 from headrace.service.memory_budget import BLOCK_BOOKKEEPING_BYTES, DEFAULT_MEMORY_UTILIZATION, MemoryBudget
-from headrace.service.model_shards import ModelShard
+from headrace.service.model_shards import ModelShard, measure_scratch
 from headrace.service.placement import ModelSizes, Placement, place
 from headrace.service.starting import staging_bytes
 from headrace.service.token_budget import ACCELERATOR_RIDGE_POINT, MIN_RIDGE_POINT, ridge_point
@@ -145,11 +144,8 @@ class WorkerDesigner:
             multimodal_processor=loader.architecture.multimodal_processor(self._folder.path) if tower else None,
         )
         shard = ModelShard(loader, Mesh(loader.options), outline.model, layout, expert_cache=None)
-
-        def measure_scratch(candidates: list[StepLimits]) -> dict[StepLimits, int]:
-            return dict(zip(candidates, shard.scratch_bytes(candidates), strict=True))
-
-        return place(options, budget, sizes, self._ridge_point(options), measure_scratch, can_stream), layout
+        measure = partial(measure_scratch, shard, None)
+        return place(options, budget, sizes, self._ridge_point(options), measure, can_stream), layout
 
     def seconds_per_image_token(self, options: Options) -> float | None:
         """Return the vision tower's time for one image token on one device, or None if the model has no tower.
