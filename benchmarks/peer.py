@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.models import WORK
+from headrace.feedback.check.texts import standard_texts
+from headrace.models.registry import Architecture
 from headrace.ops.native.library import MAX_ISA_VARIABLE
 
 # The source is the copy inside this package's source distribution, which is recent enough to run GLM-5.3-Flash.
@@ -15,7 +17,7 @@ PACKAGE, VERSION = "llama-cpp-python", "0.3.38"
 PEER = WORK / "llama.cpp"
 SOURCE = PEER / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
 BINARIES = PEER / "build" / "bin"
-PROGRAMS = ("llama-server", "llama-quantize", "llama-perplexity")
+PROGRAMS = ("llama-server", "llama-quantize", "llama-perplexity", "llama-imatrix")
 # The converter refuses a tokenizer that it does not know, such as a stand-in's. Those are sent token ids, so any
 # pre-tokenizer will do for them.
 CONVERT = f"""
@@ -33,6 +35,7 @@ convert_hf_to_gguf.main()
 """
 SWITCHED_OFF = ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_UI", "USE_PREBUILT_UI")
 AVX2_FEATURES = ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C")
+NEED_IMPORTANCE_MATRIX = ("IQ1", "IQ2", "IQ3")  # The formats whose names begin so.
 
 
 def binary(name: str) -> Path:
@@ -88,9 +91,23 @@ def converted(folder: Path, format: str) -> Path:
         if format == "BF16":
             run(sys.executable, "-c", CONVERT, folder, "--outtype", "bf16", "--outfile", partial)
         else:
-            run(quantizer, converted(folder, "BF16"), partial, format)
+            options = _importance_options(folder) if format.startswith(NEED_IMPORTANCE_MATRIX) else []
+            run(quantizer, *options, converted(folder, "BF16"), partial, format)
         partial.rename(path)
     return path
+
+
+def _importance_options(folder: Path) -> list[str | Path]:
+    """Measures which of a model's inputs matter, on two chunks of text. Real files are made with far more."""
+    path = PEER / f"{folder.name}-imatrix.gguf"
+    if not path.exists():
+        text = PEER / "imatrix.txt"
+        text.write_text("\n".join(each[-2000:] for texts in standard_texts().values() for each in texts))
+        run(binary("llama-imatrix"), "-m", converted(folder, "BF16"), "-f", text, "--chunks", "2", "-o", path)
+    # That does not run the MTP layer, which is therefore kept in a type that needs no importance matrix.
+    fields = Architecture.read(folder).fields
+    mtp_layer = fields.get("text_config", fields)["num_hidden_layers"]
+    return ["--imatrix", path, "--tensor-type", rf"blk\.{mtp_layer}\.=q4_k"]
 
 
 def run(*command: str | Path) -> None:

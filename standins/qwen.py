@@ -92,6 +92,13 @@ _EXPERTS: Json = dict(
 SIZES: dict[str, Json] = {
     "qwen-tiny": dict(qwen=_TINY | dict(tie_word_embeddings=True, linear_num_value_heads=2, num_key_value_heads=1)),
     "qwen-tiny-moe": dict(qwen=_TINY | _EXPERTS),
+    # This is the smallest whose matrices llama.cpp's K-quants and I-quants accept: their widths are multiples of 256.
+    "qwen-256": dict(
+        qwen=_TINY
+        | _EXPERTS
+        | dict(hidden_size=256, moe_intermediate_size=256, shared_expert_intermediate_size=256, num_hidden_layers=8)
+        | dict(linear_key_head_dim=128, linear_value_head_dim=128)
+    ),
     "qwen-0.8b": dict(qwen={}),
 }
 
