@@ -63,6 +63,12 @@ class RandomCheckpoint(Checkpoint):
         self._generator = generator
         self._pool = torch.randn(POOL_VALUES, generator=generator)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._schema.tensors
+
+    def is_bfloat16(self, name: str) -> bool:
+        return False
+
     def read(self, name: str, rows: range) -> Tensor:
         spec = self._schema.tensors[name]
         shape = (len(rows), *spec.shape[1:])

@@ -11,8 +11,8 @@ from transformers import AutoModelForImageTextToText
 
 from headrace import LLM, LoadError
 from headrace.models.registry import Architecture
-from headrace.weights.checkpoint import _to_float32
 from headrace.weights.quantization_config import read_fp8_block
+from headrace.weights.safetensors_checkpoint import _to_float32
 from standins import TOY
 from standins.release import FP8, configuration
 from tests.support import FLOAT32, edit_json, fingerprint, scored
@@ -92,7 +92,7 @@ def test_transformers_spelling(tmp_path, spellings):
     ids=["block-fp8", "channel-int8", "compressed-block-fp8"],
 )
 def test_eight_bit_checkpoints(tmp_path, spellings, spelling, quantize, settings, monkeypatch):
-    monkeypatch.setattr("headrace.weights.weights.READ_VALUES", 48 * 128)  # Reads then end inside FP8 blocks.
+    monkeypatch.setattr("headrace.weights.checkpoint.READ_VALUES", 48 * 128)  # Reads then end inside FP8 blocks.
     stored = dict(spellings[spelling])
     plain = dict(spellings[spelling])
     for name, weight in spellings[spelling].items():

@@ -30,11 +30,12 @@ class Format(IntEnum):
     INT8 = 2
     FP8 = 3
     INT4 = 4  # Only weights use this.
+    GGUF = 5  # Only weights use this. They are in any of a GGUF file's types, as ops/gguf_matrix.py describes.
 
     @property
     def bytes(self) -> int:
         """The bytes of one storage unit. An INT4 unit holds two values."""
-        return (4, 2, 1, 1, 1)[self]
+        return (4, 2, 1, 1, 1, 1)[self]
 
     @property
     def for_windows(self) -> "Format":

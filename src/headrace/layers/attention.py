@@ -8,7 +8,7 @@ from headrace.layers.build_context import BuildContext, head_channels, nth_range
 from headrace.layers.rotary import RotaryEmbedding
 from headrace.ops.batch import Batch
 from headrace.ops.types import Activation, Norm
-from headrace.weights.weights import WeightSlice
+from headrace.weights.checkpoint import WeightSlice
 
 
 class Attention:

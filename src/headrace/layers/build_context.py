@@ -21,7 +21,8 @@ from headrace.ops.matrix import STRIP, Matrix
 from headrace.ops.reference import Ops
 from headrace.ops.types import Norm
 from headrace.ranks.kv_owners import owners_of_per_head_cache, owners_of_shared_cache
-from headrace.weights.weights import Weights, WeightSlice
+from headrace.weights.checkpoint import WeightSlice
+from headrace.weights.weights import Weights
 
 
 @dataclass(frozen=True)

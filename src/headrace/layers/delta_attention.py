@@ -6,7 +6,7 @@ from torch import Tensor
 from headrace.layers.build_context import BuildContext, head_channels
 from headrace.ops.batch import Batch
 from headrace.ops.types import Decay
-from headrace.weights.weights import WeightSlice
+from headrace.weights.checkpoint import WeightSlice
 
 
 class KimiDeltaAttention:

@@ -8,7 +8,7 @@ from headrace.layers.build_context import BuildContext, nth_range
 from headrace.layers.decoder_layer import Sublayer
 from headrace.ops.batch import Batch
 from headrace.ops.types import Norm, StreamGates
-from headrace.weights.weights import WeightSlice
+from headrace.weights.checkpoint import WeightSlice
 
 # The projection to the gates has 24 rows, too few to divide among threads. So it is cut into slices of at most this
 # many columns, whose partial sums `read_streams` adds up.

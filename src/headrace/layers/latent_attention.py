@@ -8,7 +8,7 @@ from torch import Tensor
 from headrace.layers.build_context import BuildContext, head_channels, nth_range
 from headrace.ops.batch import Batch
 from headrace.ops.types import Selection
-from headrace.weights.weights import WeightSlice
+from headrace.weights.checkpoint import WeightSlice
 
 INDEXER_NORM_EPS = 1e-6  # The architecture fixes this. It is not the configuration's rms_norm_eps.
 

@@ -11,7 +11,7 @@ from headrace.layers.build_context import BuildContext
 from headrace.ops.batch import Batch
 from headrace.ops.matrix import STRIP
 from headrace.ops.types import Router, Routing
-from headrace.weights.weights import WeightSlice
+from headrace.weights.checkpoint import WeightSlice
 
 
 class MLP:
@@ -22,7 +22,7 @@ class MLP:
         self.all_reduce = ctx.all_reduce
         self.swiglu_limit = swiglu_limit
         intermediate_size = ctx.weights.shape("gate_proj.weight")[0]
-        gate, up, down = _mlp_slices("", _shard_channels(ctx, intermediate_size))
+        gate, up, down = _mlp_slices("", _shard_channels(ctx, intermediate_size, "down_proj.weight"))
         self.gate_up_proj = ctx.weights.matrix("gate_up", gate, up, gated=True, allow_int4=True)
         self.down_proj = ctx.weights.matrix("down", down, allow_int4=True)
 
@@ -56,7 +56,7 @@ class FusedMoE:
 
         num_routed_experts = len(router.bias)
         intermediate_size = ctx.weights.shape("experts.0.gate_proj.weight")[0]
-        channels = _shard_channels(ctx, intermediate_size)
+        channels = _shard_channels(ctx, intermediate_size, "experts.0.down_proj.weight")
         experts = [_mlp_slices(f"experts.{index}.", channels) for index in range(num_routed_experts)]
         for index in range(router.shared):
             offset = index * intermediate_size
@@ -86,13 +86,13 @@ def link_look_ahead(mlps: Iterable[object]) -> None:
             layer.next_moe = next_layer
 
 
-def _shard_channels(ctx: BuildContext, intermediate_size: int) -> range:
+def _shard_channels(ctx: BuildContext, intermediate_size: int, down_name: str) -> range:
     """Returns this rank's intermediate channels.
 
     W8A8 rotates up to 64 columns together, and fewer spread outliers less well. So a rank gets a multiple of 64 or of
-    32 channels, if there are enough for every rank.
+    32 channels, if there are enough for every rank. In a GGUF file, it gets whole quantisation blocks.
     """
-    for unit in (64, 32):
+    for unit in (max(64, ctx.weights.block_size(down_name)), 32):
         if intermediate_size % unit == 0 and intermediate_size >= unit * ctx.mesh.tensor.size:
             return ctx.shard(intermediate_size, "MLP channels", unit)
     return ctx.shard(intermediate_size, "MLP channels", STRIP)

@@ -9,8 +9,9 @@ from headrace.layers.build_context import BuildContext
 from headrace.layers.decoder_layer import DecoderLayer
 from headrace.layers.rotary import RotaryEmbedding
 from headrace.ops.batch import Batch
+from headrace.ops.matrix import Table, table_width
 from headrace.ops.types import Norm
-from headrace.weights.weights import WeightSlice
+from headrace.weights.checkpoint import WeightSlice
 
 # A part of a state must lie within one block, so the saved hidden state is cut into parts no wider than this.
 MAX_PART_WIDTH = 512
@@ -30,7 +31,7 @@ class MTPLayer:
         self,
         ctx: BuildContext,
         *,
-        embed_tokens: Tensor,
+        embed_tokens: Table,
         enorm: Norm,
         hnorm: Norm,
         eh_proj_name: str,
@@ -49,7 +50,7 @@ class MTPLayer:
         self.rotary_emb = rotary_emb
 
         # eh_proj([e, h]) is computed as e_proj(e) + h_proj(h), so that the inputs need not be concatenated.
-        hidden_size = embed_tokens.shape[1]
+        hidden_size = table_width(embed_tokens)
         e_columns = range(hidden_size)
         h_columns = range(hidden_size, 2 * hidden_size)
         self.e_proj = ctx.weights.matrix("from_token", WeightSlice(eh_proj_name, columns=e_columns))

@@ -19,7 +19,7 @@ from headrace.layers.build_context import BuildContext, nth_range
 from headrace.ops.batch import Batch, single_span_batch
 from headrace.ops.matrix import STRIP
 from headrace.ops.types import Activation, Norm
-from headrace.weights.weights import WeightSlice
+from headrace.weights.checkpoint import WeightSlice
 
 CHUNK_PATCHES = 256
 

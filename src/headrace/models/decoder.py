@@ -11,7 +11,7 @@ from headrace.layers.mtp import MTPLayer
 from headrace.layers.rotary import RotaryEmbedding
 from headrace.models.multimodal import VisionTower
 from headrace.ops.batch import Batch
-from headrace.ops.matrix import Matrix
+from headrace.ops.matrix import Matrix, Table
 from headrace.ops.reference import Ops
 from headrace.ops.types import Norm
 
@@ -19,7 +19,7 @@ from headrace.ops.types import Norm
 @dataclass(eq=False, kw_only=True)
 class DecoderModel:
     ops: Ops
-    embed_tokens: Tensor  # [vocabulary, hidden]
+    embed_tokens: Table
     rotary_emb: RotaryEmbedding
     layers: Sequence[DecoderLayer]
     norm: Norm

@@ -85,6 +85,30 @@ class MatrixShape:
         within = row % (self.rows // 2)
         return (within // STRIP * 2 + half) * STRIP + within % STRIP
 
+    def view(self, blob: Tensor) -> "Matrix":
+        """Views a buffer of `bytes` bytes as a matrix: the weights, then the scales, then the sums."""
+        data = blob[: self.data_bytes].view(self.dtype)
+        data = data.view(self.groups, self.strips, -1, STRIP, 4 // self.storage.bytes)
+        if self.precision is not Format.INT8:
+            return Matrix(self, data, None, None)
+        scales, sums = blob[self.data_bytes :].view(2, self.groups, -1)
+        return Matrix(self, data, scales.view(torch.float32), sums.view(torch.int32))
+
+    def view_records(self, records: list[Tensor], groups: list[int], offset: int) -> "Matrix":
+        """Returns a matrix of these groups, each of which starts at `offset` in its record. One alone is not copied."""
+        one_group = replace(self, groups=1)
+        parts = [one_group.view(record[offset : offset + one_group.bytes]) for record in records]
+        if len(parts) == 1:
+            return parts[0]
+        scales = [part.scales for part in parts if part.scales is not None]
+        sums = [part.sums for part in parts if part.sums is not None]
+        return Matrix(
+            replace(self, groups=len(groups)),
+            torch.cat([part.data for part in parts]),
+            torch.cat(scales) if scales else None,
+            torch.cat(sums) if sums else None,
+        )
+
 
 @dataclass(frozen=True)
 class Matrix:
@@ -92,6 +116,7 @@ class Matrix:
 
     shape: MatrixShape
     # As packed, this is [groups, strips, lines, 16, the columns in a 4-byte word]. `Ops.place` may rearrange it.
+    # With a `GgufShape` it is plain bytes.
     data: Tensor
     scales: Tensor | None  # Each channel's scale, [groups, channels], if the activations are INT8.
     sums: Tensor | None  # Each channel's sum of integer weights, in the same shape and in the same case.
@@ -105,37 +130,28 @@ class Matrix:
 
     @staticmethod
     def from_buffer(blob: Tensor, shape: MatrixShape) -> "Matrix":
-        """Views a buffer of `shape.bytes` bytes as a matrix: the weights, then the scales, then the sums."""
-        data = blob[: shape.data_bytes].view(shape.dtype)
-        data = data.view(shape.groups, shape.strips, -1, STRIP, 4 // shape.storage.bytes)
-        if shape.precision is not Format.INT8:
-            return Matrix(shape, data, None, None)
-        scales, sums = blob[shape.data_bytes :].view(2, shape.groups, -1)
-        return Matrix(shape, data, scales.view(torch.float32), sums.view(torch.int32))
+        return shape.view(blob)
 
 
-def matrices_of_record(record: Tensor, gate_up: MatrixShape, down: MatrixShape) -> tuple[Matrix, Matrix]:
-    """Views one expert's record as two matrices with a single group. The shapes are those of the whole layer."""
-    own_gate_up = replace(gate_up, groups=1)
-    own_down = replace(down, groups=1)
-    down_bytes = record[own_gate_up.bytes : own_gate_up.bytes + own_down.bytes]
-    return Matrix.from_buffer(record[: own_gate_up.bytes], own_gate_up), Matrix.from_buffer(down_bytes, own_down)
+# An embedding table, [vocabulary, hidden]. That of a GGUF file is a matrix, so that it can stay quantised.
+Table = Tensor | Matrix
+
+
+def table_width(table: Table) -> int:
+    return table.shape.columns if isinstance(table, Matrix) else table.shape[1]
+
+
+def matrices_of_records(
+    records: list[Tensor], experts: list[int], gate_up: MatrixShape, down: MatrixShape
+) -> tuple[Matrix, Matrix]:
+    """Views these experts' records as the groups of two matrices. The shapes are those of the whole layer."""
+    down_offset = gate_up.bytes // gate_up.groups
+    return gate_up.view_records(records, experts, 0), down.view_records(records, experts, down_offset)
 
 
 def load_experts(gate_up: Matrix, down: Matrix, experts: Sequence[int]) -> tuple[Matrix, Matrix]:
     """Reads some experts of two streamed matrices, and returns them as the groups of two packed matrices."""
     assert gate_up.stream
-    pairs = [matrices_of_record(gate_up.stream.load(expert), gate_up.shape, down.shape) for expert in experts]
-
-    def stack(whole: Matrix, parts: Sequence[Matrix]) -> Matrix:
-        scales = [part.scales for part in parts if part.scales is not None]
-        sums = [part.sums for part in parts if part.sums is not None]
-        return Matrix(
-            replace(whole.shape, groups=len(parts)),
-            torch.cat([part.data for part in parts]),
-            torch.cat(scales) if scales else None,
-            torch.cat(sums) if sums else None,
-            whole.name,
-        )
-
-    return stack(gate_up, [pair[0] for pair in pairs]), stack(down, [pair[1] for pair in pairs])
+    records = [gate_up.stream.load(expert) for expert in experts]
+    own_gate_up, own_down = matrices_of_records(records, list(experts), gate_up.shape, down.shape)
+    return replace(own_gate_up, name=gate_up.name), replace(own_down, name=down.name)

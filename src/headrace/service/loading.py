@@ -35,6 +35,7 @@ from headrace.weights.hub import DownloadingStore
 from headrace.weights.manifest import PackingFlags, is_packed
 from headrace.weights.packed import PackedCopy
 from headrace.weights.packed_v1 import was_damaged
+from headrace.weights.safetensors_checkpoint import SafetensorsCheckpoint
 from headrace.weights.schema import Schema
 from headrace.weights.shards import file_versions, fingerprint, list_tensors
 from headrace.weights.stores import CountingStore, PackingStore, RankStore, WeightSizes, WeightStore
@@ -243,7 +244,7 @@ class Loader:
         shards = self.folder.shards()
         tensors = list_tensors(shards)
         self._shard_versions = file_versions(shards)
-        return Checkpoint(tensors, self.architecture.schema, self.architecture.fp8_block)
+        return SafetensorsCheckpoint(tensors, self.architecture.schema, self.architecture.fp8_block)
 
     def _build(self, ctx: BuildContext) -> tuple[Model, StateLayout]:
         model = self.architecture.build(ctx)

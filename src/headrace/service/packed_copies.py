@@ -15,7 +15,6 @@ from headrace.models.registry import Architecture
 from headrace.ops.memory import reserve
 from headrace.service.progress import progress
 from headrace.weights import packed_v1
-from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.default_place import DefaultPlace
 from headrace.weights.folder import ModelFolder
 from headrace.weights.hub import HubShards
@@ -35,6 +34,7 @@ from headrace.weights.packed import BlobFile, PackedCopy
 from headrace.weights.packed_v1 import InspectingStore, ManifestV1
 from headrace.weights.packed_writer import PackedWriter, Staging, writing
 from headrace.weights.packing_plan import PackingPlan, PlanningWeights
+from headrace.weights.safetensors_checkpoint import SafetensorsCheckpoint
 from headrace.weights.shards import StoredTensor, fingerprint, list_tensors
 from headrace.weights.stores import PackingStore, ProgressStore, WeightStore
 from headrace.weights.weights import Weights
@@ -119,7 +119,7 @@ class PackedCopies:
             self._pack(staging)
         return staging.out
 
-    def checkpoint_headers(self) -> Checkpoint:
+    def checkpoint_headers(self) -> SafetensorsCheckpoint:
         """Returns the checkpoint without downloading it. It knows its tensors, but may be unable to read them."""
         return self._open_checkpoint(
             self._hub_shards.tensors if self._folder.needs_download() else list_tensors(self._folder.shards())
@@ -210,8 +210,8 @@ class PackedCopies:
         """This store frees each blob's memory once the blob is dropped, so it can pack a model larger than memory."""
         return PackingStore(self.checkpoint_headers(), reserve)
 
-    def _open_checkpoint(self, tensors: dict[str, StoredTensor]) -> Checkpoint:
-        return Checkpoint(tensors, self._architecture.schema, self._architecture.fp8_block)
+    def _open_checkpoint(self, tensors: dict[str, StoredTensor]) -> SafetensorsCheckpoint:
+        return SafetensorsCheckpoint(tensors, self._architecture.schema, self._architecture.fp8_block)
 
     @cached_property
     def _hub_shards(self) -> HubShards:

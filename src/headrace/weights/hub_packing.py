@@ -21,11 +21,11 @@ from pydantic import BaseModel, ValidationError
 
 from headrace.core.errors import LoadError
 from headrace.core.sizes import format_size
-from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.hub import HubShards
 from headrace.weights.manifest import checksum_of
 from headrace.weights.packed_writer import Staging, open_and_sync, sync
 from headrace.weights.packing_plan import Entry, PackingPlan, Piece
+from headrace.weights.safetensors_checkpoint import SafetensorsCheckpoint
 from headrace.weights.shards import StoredTensor, read_header
 from headrace.weights.xxh3 import ResumableXxh3
 
@@ -52,7 +52,7 @@ class HubPacker:
         shards: HubShards,
         plan: PackingPlan,
         staging: Staging,
-        open_checkpoint: Callable[[dict[str, StoredTensor]], Checkpoint],
+        open_checkpoint: Callable[[dict[str, StoredTensor]], SafetensorsCheckpoint],
         config: bytes,
     ) -> None:
         self._shards = shards

@@ -11,11 +11,11 @@ from typing import BinaryIO
 
 from headrace.core.state import CACHE_LINE
 from headrace.ops.memory import reserve
-from headrace.weights.checkpoint import Checkpoint
+from headrace.weights.checkpoint import Checkpoint, WeightSlice
 from headrace.weights.manifest import RECORD_ALIGNMENT, BlobEntry, ExpertTable, Manifest, checksum_of
 from headrace.weights.packed import READ_BYTES, record_size
 from headrace.weights.stores import Fill, MatrixFill, PackingStore, WeightStore
-from headrace.weights.weights import Weights, WeightSlice
+from headrace.weights.weights import Weights
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from headrace.ops.expert_stream import ExpertStream
 from headrace.ops.matrix import MatrixShape
-from headrace.weights.checkpoint import Checkpoint
+from headrace.weights.checkpoint import Checkpoint, QuantizedCheckpoint
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,11 @@ class WeightSizes:
 
 
 class WeightStore(ABC):
+    @property
+    def gguf(self) -> QuantizedCheckpoint | None:
+        """The checkpoint, if it is a GGUF file. Its types decide the matrices' shapes."""
+        return None
+
     @abstractmethod
     def blob(self, key: str, size: int, fill: Fill) -> Tensor | None:
         """Returns the `size` bytes that `fill` would write. A store whose model will never be run returns None."""
@@ -122,6 +127,10 @@ class CountingStore(WeightStore):
         self._moe_layers: list[ExpertShapes] = []
 
     @property
+    def gguf(self) -> QuantizedCheckpoint | None:
+        return self._store.gguf if self._store else None
+
+    @property
     def sizes(self) -> WeightSizes:
         return WeightSizes(self.bytes, tuple(self._moe_layers))
 
@@ -145,6 +154,10 @@ class ForwardingStore(WeightStore):
 
     def __init__(self, store: WeightStore) -> None:
         self._store = store
+
+    @property
+    def gguf(self) -> QuantizedCheckpoint | None:
+        return self._store.gguf
 
     def chunks(self, key: str, size: int, fill: TensorFill) -> Iterator[memoryview]:
         return self._store.chunks(key, size, fill)
@@ -206,6 +219,10 @@ class PackingStore(WeightStore):
     def __init__(self, checkpoint: Checkpoint, allocate: Callable[[int], Tensor]) -> None:
         self._checkpoint = checkpoint
         self._allocate = allocate
+
+    @property
+    def gguf(self) -> QuantizedCheckpoint | None:
+        return self._checkpoint if isinstance(self._checkpoint, QuantizedCheckpoint) else None
 
     def blob(self, key: str, size: int, fill: Fill) -> Tensor:
         blob = self._allocate(size)

@@ -2,59 +2,22 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.core.errors import LoadError
 from headrace.core.state import Format
-from headrace.ops.matrix import STRIP, Matrix, MatrixShape
+from headrace.ops.gguf_matrix import GgufType, block_size
+from headrace.ops.matrix import STRIP, Matrix, MatrixShape, Table
 from headrace.ops.memory import DTYPES
 from headrace.ops.reference import Ops
-from headrace.weights.checkpoint import Checkpoint
+from headrace.weights.checkpoint import Checkpoint, ResolvedSlice, WeightSlice, row_chunks
+from headrace.weights.gguf.layout import GgufFill, lay_out
+from headrace.weights.gguf.tensor import StoredSlice
 from headrace.weights.schema import Schema
 from headrace.weights.stores import ExpertShapes, MatrixFill, TensorFill, WeightStore
-
-# Checkpoints are read this many values at a time, which bounds the memory that loading adds to the packed size.
-READ_VALUES = 1 << 20
-
-
-@dataclass(frozen=True)
-class WeightSlice:
-    """Some rows and columns of a checkpoint's matrix. None means all of them, and columns past the last are zeros."""
-
-    name: str
-    rows: range | None = None
-    columns: range | None = None
-    transposed: bool = False
-
-
-@dataclass(frozen=True)
-class ResolvedSlice:
-    """A `WeightSlice` with the tensor's full name, and with explicit rows and columns."""
-
-    name: str
-    rows: range
-    columns: range
-    transposed: bool
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        if self.transposed:
-            return len(self.columns), len(self.rows)
-        return len(self.rows), len(self.columns)
-
-    def read(self, checkpoint: Checkpoint, stored_columns: int) -> Iterator[Tensor]:
-        """Yields the slice's values a few rows at a time. `stored_columns` is the width of the whole tensor."""
-        chunks = [self.rows] if self.transposed else _row_chunks(self.rows, stored_columns)
-        for rows in chunks:
-            values = checkpoint.read(self.name, rows).flatten(1)[:, self.columns.start : self.columns.stop]
-            padding = len(self.columns) - values.shape[1]
-            if padding:
-                values = F.pad(values, (0, padding))
-            yield values.T if self.transposed else values
 
 
 @dataclass(frozen=True)
@@ -70,6 +33,8 @@ class Weights:
     precision: Format  # The format of quantised matrices. With INT4, those that do not allow it are stored in INT8.
     dtype: Format  # The format of weights that are not quantised.
     prefix: str = ""
+    # A GGUF file's embedding table, by its name in the file. A tied LM head is the same matrix. Children share this.
+    gguf_tables: dict[str, Matrix] = field(default_factory=dict)
 
     def child(self, name: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -86,9 +51,23 @@ class Weights:
         """Loads a small tensor, such as a bias or a norm's weight, in float32."""
         return self._plain_tensor(name, Format.FLOAT32)
 
-    def table(self, name: str) -> Tensor:
-        """Loads an embedding table. It is in BF16, unless `dtype` is float32 and BF16 would lose bits."""
+    def block_size(self, name: str) -> int:
+        """Returns how many of a matrix's columns share a quantisation block, and so cannot be divided among ranks."""
+        stored = self._locate(self.resolve(name))
+        return block_size(stored.tensor.type) if stored else 1
+
+    def table(self, name: str) -> Table:
+        """Loads an embedding table. It is in BF16, unless `dtype` is float32 and BF16 would lose bits.
+
+        A GGUF file's table keeps its type.
+        """
         key = self.prefix + name
+        stored = self._locate(self.resolve(name))
+        fill = lay_out(key, [[stored]], gated=False) if stored else None
+        if stored and fill:
+            table = self._load(key, fill)
+            self.gguf_tables[stored.tensor.name] = table
+            return table
         needs_float32 = self.dtype is Format.FLOAT32 and not self.store.fits_bfloat16(key, [key])
         return self._plain_tensor(name, Format.FLOAT32 if needs_float32 else Format.BFLOAT16)
 
@@ -111,8 +90,10 @@ class Weights:
         projection and then an up projection. With `allow_int4`, --quantization w4a8 stores the weights in 4 bits.
         """
         key = self.prefix + label
-        fill = self._matrix_fill(key, groups, float32=float32, gated=gated, allow_int4=allow_int4)
-        return self._matrix_on_device(key, fill.shape, self.store.blob(key, fill.shape.bytes, fill))
+        tied_table = self._tied_table(groups)
+        if tied_table:
+            return replace(tied_table, name=key)
+        return self._load(key, self._matrix_fill(key, groups, float32=float32, gated=gated, allow_int4=allow_int4))
 
     def experts(
         self, experts: Sequence[tuple[WeightSlice, WeightSlice, WeightSlice]], num_shared: int
@@ -124,8 +105,8 @@ class Weights:
         key = self.prefix.removesuffix(".")
         gate_up_groups = [(gate, up) for gate, up, _ in experts]
         down_groups = [(down,) for _, _, down in experts]
-        gate_up_fill = self._matrix_fill(f"{key}.gate_up", gate_up_groups, gated=True, allow_int4=True)
-        down_fill = self._matrix_fill(f"{key}.down", down_groups, allow_int4=True)
+        gate_up_fill = self._matrix_fill(f"{key}.gate_up", gate_up_groups, gated=True, allow_int4=True, experts=True)
+        down_fill = self._matrix_fill(f"{key}.down", down_groups, allow_int4=True, experts=True)
         stream = self.store.expert_stream(key, ExpertShapes(gate_up_fill.shape, down_fill.shape, num_shared))
         gate_up_blob, down_blob = (None, None) if stream else self.store.experts(key, gate_up_fill, down_fill)
         gate_up_matrix = self._matrix_on_device(f"{key}.gate_up", gate_up_fill.shape, gate_up_blob)
@@ -153,9 +134,47 @@ class Weights:
         float32: bool = False,
         gated: bool = False,
         allow_int4: bool = False,
+        experts: bool = False,
     ) -> MatrixFill:
         resolved = [[self.resolve(weight_slice) for weight_slice in group] for group in groups]
-        precision = Format.FLOAT32 if float32 else self.precision
+        _check_widths(key, resolved[0], gated)
+        if float32:
+            return self._packing_fill(key, resolved, Format.FLOAT32, gated)
+        if not self._keeps_stored_values:
+            return self._packing_fill(key, resolved, self.precision, gated, allow_int4)
+
+        located = [[self._locate(weight_slice) for weight_slice in group] for group in resolved]
+        types = {stored.tensor.type if stored else None for group in located for stored in group}
+        # Packing loses nothing of BF16 or F32, and has the faster kernels. Experts are never packed, because they must
+        # give the same bits as when they are streamed from the file.
+        if types == {GgufType.BF16} and not experts:
+            return self._packing_fill(key, resolved, self.dtype, gated)
+        fill: GgufFill | None = None
+        if None not in types and (experts or types != {GgufType.F32}):
+            fill = lay_out(key, [[stored for stored in group if stored] for group in located], gated)
+        return fill or self._packing_fill(key, resolved, Format.FLOAT32, gated)
+
+    @property
+    def _keeps_stored_values(self) -> bool:
+        """With --quantization none, and in a vision tower, a GGUF file's weights are converted to `dtype`."""
+        return self.store.gguf is not None and self.precision in (Format.INT8, Format.INT4)
+
+    def _locate(self, weight_slice: ResolvedSlice) -> StoredSlice | None:
+        checkpoint = self.store.gguf
+        return checkpoint.locate(weight_slice) if checkpoint and self._keeps_stored_values else None
+
+    def _tied_table(self, groups: Sequence[Sequence[str | WeightSlice]]) -> Matrix | None:
+        """Returns the GGUF file's embedding table, if these slices are the whole of it."""
+        if not self.gguf_tables or len(groups) != 1 or len(groups[0]) != 1:
+            return None
+        stored = self._locate(self.resolve(groups[0][0]))
+        if stored is None or len(stored.rows) != stored.tensor.rows:
+            return None
+        return self.gguf_tables.get(stored.tensor.name)
+
+    def _packing_fill(
+        self, key: str, resolved: list[list[ResolvedSlice]], precision: Format, gated: bool, allow_int4: bool = False
+    ) -> MatrixFill:
         storage = precision
         if precision is Format.INT4:
             precision = Format.INT8  # 4-bit weights are expanded to INT8 for the product.
@@ -167,14 +186,7 @@ class Weights:
 
         rows = sum(weight_slice.shape[0] for weight_slice in resolved[0])
         columns = resolved[0][0].shape[1]
-        remainder = columns % STRIP
-        if gated and not remainder:
-            remainder = rows // 2 % STRIP
-        if remainder:
-            raise LoadError(
-                f"{key} is {rows} x {columns}: a width leaves {remainder} over, and must be a multiple of {STRIP}"
-            )
-        shape = MatrixShape(len(groups), rows, columns, storage, precision, gated)
+        shape = MatrixShape(len(resolved), rows, columns, storage, precision, gated)
 
         def write(blob: Tensor, checkpoint: Checkpoint) -> None:
             matrix = Matrix.from_buffer(blob, shape)
@@ -188,6 +200,9 @@ class Weights:
 
         return MatrixFill(shape, write)
 
+    def _load(self, key: str, fill: MatrixFill) -> Matrix:
+        return self._matrix_on_device(key, fill.shape, self.store.blob(key, fill.shape.bytes, fill))
+
     def _matrix_on_device(self, key: str, shape: MatrixShape, blob: Tensor | None) -> Matrix:
         """Without a blob, it returns a matrix that has a shape and no data."""
         if blob is None:
@@ -200,7 +215,7 @@ class Weights:
         dtype = DTYPES[format]
 
         def read(checkpoint: Checkpoint) -> Iterator[Tensor]:
-            for rows in _row_chunks(range(shape[0]), math.prod(shape[1:])):
+            for rows in row_chunks(range(shape[0]), math.prod(shape[1:])):
                 yield checkpoint.read(key, rows)
 
         blob = self.store.blob(key, math.prod(shape) * format.bytes, TensorFill(dtype, read))
@@ -209,7 +224,13 @@ class Weights:
         return blob.view(dtype).view(shape).to(self.ops.device)
 
 
-def _row_chunks(rows: range, columns: int) -> Iterator[range]:
-    """Cuts the rows into chunks of about READ_VALUES values, each a multiple of 16 rows."""
-    step = max(STRIP, READ_VALUES // columns // STRIP * STRIP)
-    return (rows[first : first + step] for first in range(0, len(rows), step))
+def _check_widths(key: str, group: list[ResolvedSlice], gated: bool) -> None:
+    rows = sum(weight_slice.shape[0] for weight_slice in group)
+    columns = group[0].shape[1]
+    remainder = columns % STRIP
+    if gated and not remainder:
+        remainder = rows // 2 % STRIP
+    if remainder:
+        raise LoadError(
+            f"{key} is {rows} x {columns}: a width leaves {remainder} over, and must be a multiple of {STRIP}"
+        )

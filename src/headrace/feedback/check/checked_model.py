@@ -27,9 +27,10 @@ from headrace.service.model_shards import open_store
 from headrace.service.placement import bytes_in_memory
 from headrace.service.progress import progress
 from headrace.text.tokenizer import Tokenizer
+from headrace.weights.checkpoint import ResolvedSlice, WeightSlice
 from headrace.weights.manifest import is_packed
 from headrace.weights.stores import CountingStore, ProgressStore, WeightSizes
-from headrace.weights.weights import ResolvedSlice, Weights, WeightSlice
+from headrace.weights.weights import Weights
 
 MIN_LENGTH = 256  # The stages need a text of at least this many tokens.
 # The text goes this many tokens past the sparse indexer's budget, so that the indexer has to choose for several rows

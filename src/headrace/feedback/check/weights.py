@@ -12,7 +12,7 @@ from headrace.feedback.check.precision import FLOAT32_MODULE_TOLERANCE, MARGIN, 
 from headrace.feedback.report import Finding, Place, Report
 from headrace.ops.matrix import Matrix, load_experts
 from headrace.ops.memory import FORMATS
-from headrace.weights.weights import ResolvedSlice
+from headrace.weights.checkpoint import ResolvedSlice
 
 NUM_PROBE_ROWS = 4  # A packed matrix is checked by multiplying it by this many random rows.
 # One INT4 step, relative to the largest value of its group. That is so coarse that it is allowed once, with no margin.

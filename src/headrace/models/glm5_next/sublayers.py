@@ -1,7 +1,5 @@
 """Builds the layers of `headrace.layers` with the sizes in GLM's configuration."""
 
-from torch import Tensor
-
 from headrace.layers.build_context import BuildContext
 from headrace.layers.decoder_layer import DecoderLayer
 from headrace.layers.delta_attention import KimiDeltaAttention
@@ -10,6 +8,7 @@ from headrace.layers.latent_attention import Indexer, MLAAttention, SelectTopK
 from headrace.layers.mlp import FusedMoE
 from headrace.layers.mtp import MTPLayer
 from headrace.models.glm5_next.config import GlmConfig
+from headrace.ops.matrix import Table
 from headrace.ops.types import Router
 
 
@@ -52,7 +51,7 @@ def build_moe(config: GlmConfig, ctx: BuildContext) -> FusedMoE:
     return FusedMoE(ctx, router, shared_expert_name="shared_experts", swiglu_limit=config.swiglu_limit)
 
 
-def build_mtp_layer(config: GlmConfig, ctx: BuildContext, embed_tokens: Tensor) -> MTPLayer | None:
+def build_mtp_layer(config: GlmConfig, ctx: BuildContext, embed_tokens: Table) -> MTPLayer | None:
     """Returns None if the MTP layer is not wanted, or if the checkpoint leaves it out."""
     if not (ctx.load_mtp and ctx.weights.has_tensor("enorm.weight")):
         return None

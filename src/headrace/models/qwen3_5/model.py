@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from headrace.layers.attention import Attention
 from headrace.layers.build_context import BuildContext
@@ -18,6 +17,7 @@ from headrace.models.qwen3_5.config import AnyQwenConfig, QwenDenseConfig, QwenM
 from headrace.models.qwen3_5.processor import QwenProcessor
 from headrace.models.qwen3_5.tensors import MTP_PREFIX, VISION_PREFIX, language_model_prefix, schema
 from headrace.models.qwen3_5.vision import QwenVisionTower
+from headrace.ops.matrix import Table
 from headrace.ops.types import Norm, Router
 
 
@@ -112,7 +112,7 @@ def _moe(config: QwenMoeConfig, ctx: BuildContext) -> FusedMoE:
 
 
 def _mtp_layer(
-    config: AnyQwenConfig, ctx: BuildContext, embed_tokens: Tensor, rotary_emb: RotaryEmbedding
+    config: AnyQwenConfig, ctx: BuildContext, embed_tokens: Table, rotary_emb: RotaryEmbedding
 ) -> MTPLayer | None:
     """Returns None if the MTP layer is not wanted, or if the checkpoint leaves it out."""
     if not (ctx.load_mtp and ctx.weights.has_tensor("norm.weight")):

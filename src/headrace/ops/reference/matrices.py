@@ -1,6 +1,7 @@
 """Reference matrix products, quantisation and mixture of experts (MoE)."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -8,8 +9,10 @@ from torch import Tensor
 
 from headrace.core.state import Format
 from headrace.ops.expert_stream import NOT_ARRIVED, SKIPPED
-from headrace.ops.matrix import STRIP, Matrix, hadamard_size, matrices_of_record
+from headrace.ops.gguf_matrix import GgufShape
+from headrace.ops.matrix import STRIP, Matrix, hadamard_size, matrices_of_records
 from headrace.ops.memory import DTYPES
+from headrace.ops.reference.gguf import multiply_gguf
 from headrace.ops.reference.int4 import dequantize_int4, quantize_int4
 from headrace.ops.types import Router, Routing
 
@@ -41,6 +44,8 @@ class MatrixOps:
     def place(self, matrix: Matrix) -> Matrix:
         """Returns a packed matrix on this back end's device and in its layout. Here that is [groups, channels, row]."""
         shape = matrix.shape
+        if isinstance(shape, GgufShape):
+            return replace(matrix, data=matrix.data.to(self.device))
         data = matrix.data.to(self.device).transpose(2, 3).reshape(shape.groups, shape.channels, -1).contiguous()
         scales = None if matrix.scales is None else matrix.scales.to(self.device, copy=True)
         return Matrix(shape, data, scales, None, matrix.name)
@@ -96,7 +101,8 @@ class MatrixOps:
             while stream.addresses[expert] == NOT_ARRIVED:
                 stream.wait(expert)
             if stream.addresses[expert] != SKIPPED:
-                own_gate_up, own_down = matrices_of_record(stream.record(expert), gate_up.shape, down.shape)
+                records = [stream.record(expert)]
+                own_gate_up, own_down = matrices_of_records(records, [expert], gate_up.shape, down.shape)
                 yield expert, self.place(own_gate_up), self.place(own_down), 0
         stream.wait(gate_up.shape.groups)
 
@@ -109,6 +115,8 @@ def expert_scores(logits: Tensor, router: Router) -> Tensor:
 
 def multiply(x: Tensor, matrix: Matrix, group: int) -> Tensor:
     """Multiplies x by one group of a placed matrix, after rounding x to the matrix's precision."""
+    if isinstance(matrix.shape, GgufShape):
+        return multiply_gguf(x, matrix.data, matrix.shape, group)
     weight = matrix.data[group]
     precision = matrix.shape.precision
     if precision is Format.INT8 and matrix.scales is not None:

@@ -5,6 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.ops.batch import MROPE_AXES, Batch
+from headrace.ops.gguf_matrix import GgufShape
+from headrace.ops.matrix import Matrix, Table
+from headrace.ops.reference.gguf import look_up_gguf_rows
 from headrace.ops.reference.matrices import clamped_swiglu
 from headrace.ops.types import STREAM_GATES, STREAMS, Activation, Norm, StreamGates
 
@@ -12,13 +15,18 @@ from headrace.ops.types import STREAM_GATES, STREAMS, Activation, Norm, StreamGa
 class RowOps:
     device: torch.device
 
-    def embed(self, table: Tensor, batch: Batch, copies: int = 1) -> Tensor:
+    def embed(self, table: Table, batch: Batch, copies: int = 1) -> Tensor:
         """Returns each token's row of `table`, repeated `copies` times side by side.
 
         A row whose token is negative, such as an image's, takes the embedding that the batch was given for it.
         """
         tokens = batch.tables.tokens[: batch.rows]
-        x = table[tokens.clamp(min=0).to(self.device)].float()
+        rows = tokens.clamp(min=0).to(self.device)
+        if isinstance(table, Matrix):
+            assert isinstance(table.shape, GgufShape)
+            x = look_up_gguf_rows(table.data, table.shape, rows)
+        else:
+            x = table[rows].float()
         given_rows = (tokens < 0).nonzero()[:, 0]
         if len(given_rows):
             x[given_rows.to(self.device)] = batch.tables.given[given_rows].to(self.device)

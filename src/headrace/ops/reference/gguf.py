@@ -1,0 +1,43 @@
+"""Reference products and embedding lookups for matrices that keep a GGUF file's bytes."""
+
+import torch
+import torch.nn.functional as F
+from gguf import dequantize as package_dequantize
+from torch import Tensor
+
+from headrace.ops.gguf_matrix import ACTIVATION_BLOCK, FLOAT_TYPES, GgufShape, GgufType
+from headrace.ops.matrix import STRIP
+
+MAX_DEQUANTIZED_VALUES = 1 << 22  # Weights are dequantised this many at a time, to bound the memory.
+
+
+def dequantize(rows: Tensor, type: GgufType) -> Tensor:
+    return torch.from_numpy(package_dequantize(rows.cpu().contiguous().numpy(), type)).to(rows.device)
+
+
+def round_activations(x: Tensor) -> Tensor:
+    """Returns the values that x stands for once it is rounded to INT8, with a scale for each block of columns."""
+    blocks = x.unflatten(1, (-1, ACTIVATION_BLOCK))
+    max_abs = blocks.abs().amax(2, keepdim=True).clamp(min=1e-30)
+    limit = torch.full_like(max_abs, 127.0)  # `quantize` in matrices.py says why this is a tensor.
+    return ((blocks * (limit / max_abs)).round() * (max_abs / limit)).flatten(1)
+
+
+def multiply_gguf(x: Tensor, data: Tensor, shape: GgufShape, group: int) -> Tensor:
+    """Multiplies x by one group. As with a packed matrix, a gated one's result alternates strips of gate and up."""
+    if shape.column_order:
+        x = x.unflatten(1, (-1, ACTIVATION_BLOCK))[:, shape.column_order].flatten(1)
+    products = []
+    for segment in shape.segments[group]:
+        inputs = x if segment.type in FLOAT_TYPES else round_activations(x)
+        pieces = shape.stored_rows(data, segment).split(max(1, MAX_DEQUANTIZED_VALUES // shape.columns))
+        products.append(torch.cat([F.linear(inputs, dequantize(piece, segment.type)) for piece in pieces], 1))
+    if shape.gated:
+        return torch.stack([product.unflatten(1, (-1, STRIP)) for product in products], 2).flatten(1)
+    return torch.cat(products, 1)
+
+
+def look_up_gguf_rows(data: Tensor, shape: GgufShape, rows: Tensor) -> Tensor:
+    """Returns these rows of an embedding table, in float32."""
+    ((segment,),) = shape.segments
+    return dequantize(shape.stored_rows(data, segment)[rows], segment.type)
