@@ -19,7 +19,7 @@ from tests.ops.support import CPU, REFERENCE, in_steps, matches_reference
 WHOLE = [(270, 10)]
 CHUNKED = [(1, 0), (130, 3), (1, 1), (135, 5), (2, 0), (1, 1)]
 POSITIONS = torch.cat([torch.arange(270), torch.arange(10)])
-CACHE_FORMATS = [format for format in Format if format is not Format.INT4]
+CACHE_FORMATS = [format for format in Format if format not in (Format.INT4, Format.GGUF)]
 # Unless the cache is float32, a CPU that has a BF16 dot product rounds all of attention's operands to BF16.
 FORMATS = pytest.mark.parametrize(
     ("format", "tolerance"),

@@ -7,12 +7,16 @@ import torch
 
 from headrace import LLM, LoadError
 from headrace.core.options import Options
+from headrace.core.state import Format
 from headrace.feedback.check.run import CheckOptions, check
 from headrace.feedback.target import Target
 from headrace.feedback.trace.rank_recorder import RankRecorder
 from headrace.ops.backends import open_backend
+from headrace.ops.gguf_matrix import GgufType
 from headrace.ops.types import Staged
 from standins import TOY
+from tests.ops.support import REFERENCE, pack
+from tests.ops.test_gguf_reference import quantized
 from tests.support import random_tokens, scored
 
 PLUGIN = """
@@ -30,6 +34,13 @@ class AcmeOps(Ops):
 class Careless(AcmeOps):
     def rms_norm(self, x, norm):
         return 1.001 * super().rms_norm(x, norm)
+
+class Doubling(Ops):
+    def linear(self, x, matrix):
+        return 2 * super().linear(x, matrix)
+
+class DoublingGguf(Doubling):
+    handles_gguf = True
 """
 
 
@@ -40,6 +51,7 @@ def installed(tmp_path, monkeypatch):
     dist_info.mkdir()
     (dist_info / "METADATA").write_text("Metadata-Version: 2.1\nName: acme\nVersion: 1\n")
     names = dict(acme="acme:AcmeOps", careless="acme:Careless", absent="acme_driver:Ops", other="acme:F")
+    names |= dict(doubling="acme:Doubling", doubling_gguf="acme:DoublingGguf")
     (dist_info / "entry_points.txt").write_text(
         "[headrace.backends]\n" + "".join(f"{k} = {v}\n" for k, v in names.items())
     )
@@ -64,6 +76,20 @@ def test_check_compares_a_plugins_op_with_the_reference(name, wrong, tmp_path):
     report = check(Target(str(TOY), Options(backend=name)), CheckOptions(op="rms_norm", length=256, folder=tmp_path))
     assert [finding.place.op for finding in report.alarms] == wrong
     assert report.tables["op_errors"]
+
+
+def test_a_plugin_gets_gguf_matrices_only_if_it_says_that_it_handles_them(caplog):
+    x = torch.randn(2, 32)
+    weights = torch.randn(1, 16, 32)
+    _, packed = pack(REFERENCE, weights, Format.INT8, Format.INT8)
+    stored, _ = quantized(weights, GgufType.Q8_0)
+    unaware = open_backend(Options(backend="doubling"))
+    assert torch.equal(unaware.linear(x, packed), 2 * REFERENCE.linear(x, packed))
+    for _ in range(2):
+        assert torch.equal(unaware.linear(x, stored), REFERENCE.linear(x, stored))
+    aware = open_backend(Options(backend="doubling_gguf"))
+    assert torch.equal(aware.linear(x, stored), 2 * REFERENCE.linear(x, stored))
+    assert caplog.text.count("does not set handles_gguf, so torch runs GGUF matrices") == 1
 
 
 def test_a_trace_sees_the_ops_of_a_pass_that_a_back_end_replays_without_python(monkeypatch):

@@ -17,10 +17,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from headrace import LLM, SamplingParams
 from headrace.core.options import Options
+from headrace.core.state import Format, StateLayout
 from headrace.feedback.patching import replaced
+from headrace.ops.backends import open_backend
 from headrace.ops.batch import single_span_batch
+from headrace.ops.gguf_matrix import SUPPORTED_TYPES, GgufShape, Segment
 from headrace.service.loading import Loader
 from standins import TOY, dialogues
+from tests.ops.test_gguf_reference import random_rows
 from tests.support import random_tokens
 
 pytest.importorskip("triton")
@@ -96,6 +100,26 @@ def test_a_captured_step_replays_right_on_other_tokens_positions_and_blocks(requ
     assert len(graphs) == 1
     assert torch.equal(got, model(batch.tables.fill([step], batch.pool)))
     assert torch.equal(after, batch.pool.memory)
+
+
+@pytest.mark.parametrize("type", SUPPORTED_TYPES, ids=lambda type: type.name)
+def test_a_captured_step_replays_a_gguf_lookup_and_product_on_other_tokens(type):
+    ops = open_backend(Options(backend="triton"))
+    rows = random_rows(type, 16, 256) & 0x37  # No scale is then infinite.
+    segments = ((Segment(type, 16, 0, rows.shape[1]),),)
+    table = GgufShape(1, 16, 256, Format.GGUF, Format.INT8, segments=segments).view(rows.flatten())
+    head = replace(table, shape=replace(table.shape, column_order=(1, 0, 2, 3, 4, 5, 7, 6)))
+
+    def forward(batch):
+        x = ops.embed(table, batch)
+        return torch.cat([x, ops.linear(x, head)], 1)
+
+    ops.capture = lambda work: SimulatedGraph(ops, work)
+    batch = single_span_batch(StateLayout([]), (0,), ops.device)
+    staged = ops.stage(forward, batch)
+    for token in (1, 2, 3):
+        step = batch.tables.fill([replace(batch.spans[0], tokens=(token,))], batch.pool)
+        assert torch.equal(staged.run(step), forward(step))
 
 
 def test_every_kernel_compiles_for_both_targets_at_the_released_shapes(request):

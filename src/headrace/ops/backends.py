@@ -1,21 +1,30 @@
 """Chooses and opens a back end: native, torch, triton, or one that another package registers."""
 
+import logging
 import os
 import sys
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module, metadata
+from typing import Any
 
 import torch
 
 from headrace.core.errors import LoadError
 from headrace.core.options import Options
+from headrace.core.state import Format
 from headrace.core.system import usable_threads
+from headrace.ops.matrix import Matrix
 from headrace.ops.native.ops import NativeOps
 from headrace.ops.reference import Ops
+
+log = logging.getLogger(__name__)
 
 # Each entry point in this group names a subclass of `Ops`, whose constructor takes a torch.device.
 ENTRY_POINTS = "headrace.backends"
 BUILT_IN = ("auto", "native", "torch", "triton")
 MIN_TRITON_VERSION = (3, 7)
+METHODS_WITH_MATRICES = ("place", "linear", "swiglu", "experts", "embed")
 
 
 def open_backend(options: Options, rank: int = 0) -> Ops:
@@ -31,7 +40,7 @@ def open_backend(options: Options, rank: int = 0) -> Ops:
     if is_native and device.type != "cpu":
         raise LoadError(f"the native back end runs on the CPU, not on {device}")
     if plugin:
-        return plugin(device)
+        return _open_plugin(plugin, device)
     if is_native:
         return NativeOps(threads)
     if options.backend == "triton":
@@ -85,6 +94,32 @@ def _open_triton(device: torch.device) -> Ops:
     from headrace.ops.triton.ops import TritonOps
 
     return TritonOps(device)
+
+
+def _open_plugin(plugin: type[Ops], device: torch.device) -> Ops:
+    """Unless the plugin says that it handles GGUF matrices, a call with one goes to the built-in class under it."""
+    ops = plugin(device)
+    if plugin.handles_gguf:
+        return ops
+    built_in = next(
+        base for base in plugin.__mro__ if issubclass(base, Ops) and base.__module__.startswith("headrace.")
+    )
+    overridden = [name for name in METHODS_WITH_MATRICES if getattr(plugin, name) is not getattr(built_in, name)]
+    has_warned = False
+
+    def dispatch(own: Callable[..., Any], inherited: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        nonlocal has_warned
+        values = (*arguments, *named.values())
+        if not any(isinstance(value, Matrix) and value.shape.storage is Format.GGUF for value in values):
+            return own(*arguments, **named)
+        if not has_warned:
+            log.warning("The back end %s does not set handles_gguf, so %s runs GGUF matrices", ops.name, built_in.name)
+            has_warned = True
+        return inherited(ops, *arguments, **named)
+
+    for name in overridden:
+        setattr(ops, name, partial(dispatch, getattr(ops, name), getattr(built_in, name)))
+    return ops
 
 
 def _load_plugin(name: str) -> type[Ops]:

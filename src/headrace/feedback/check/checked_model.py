@@ -21,7 +21,7 @@ from headrace.feedback.target import Target
 from headrace.offload.cache import MIN_SLOTS, slot_bytes_for
 from headrace.ops.backends import can_stream_experts
 from headrace.ops.batch import single_span_batch
-from headrace.ops.matrix import Matrix
+from headrace.ops.matrix import Matrix, Table
 from headrace.service.loading import Loader
 from headrace.service.model_shards import open_store
 from headrace.service.placement import bytes_in_memory
@@ -81,10 +81,13 @@ class _RecordingWeights(Weights):
         self.loaded.append(LoadedTensor(self.prefix + name, tensor))
         return tensor
 
-    def table(self, name: str) -> Tensor:
-        tensor = super().table(name)
-        self.loaded.append(LoadedTensor(self.prefix + name, tensor))
-        return tensor
+    def table(self, name: str) -> Table:
+        table = super().table(name)
+        if isinstance(table, Matrix):
+            self.loaded.append(LoadedMatrix([[self.resolve(name)]], table))
+        else:
+            self.loaded.append(LoadedTensor(self.prefix + name, table))
+        return table
 
     def grouped(self, label: str, groups: Any, **kwargs: bool) -> Matrix:
         matrix = super().grouped(label, groups, **kwargs)

@@ -50,6 +50,8 @@ class Ops(MatrixOps, RowOps, RecurrentOps, AttentionOps, DistributedOps, Samplin
     same_tokens = False
     # Whether the back end has its own all-reduce and all-gather. If not, ranks are connected through Gloo.
     has_collectives = False
+    # Whether a plugin's own ops take the matrices of a GGUF file. If not, those go to the ops that it has overridden.
+    handles_gguf = False
     is_intercepted = False  # Whether an `intercept` block is active.
     numa_nodes: frozenset[int] = frozenset()  # The NUMA nodes to interleave weights over, if there are several.
 

@@ -1,18 +1,18 @@
 """Reference products and embedding lookups for matrices that keep a GGUF file's bytes."""
 
+from functools import cache
+
 import torch
 import torch.nn.functional as F
-from gguf import dequantize as package_dequantize
 from torch import Tensor
 
-from headrace.ops.gguf_matrix import ACTIVATION_BLOCK, FLOAT_TYPES, GgufShape, GgufType
+from headrace.ops.gguf_matrix import ACTIVATION_BLOCK, FLOAT_TYPES, GgufShape
 from headrace.ops.matrix import STRIP
+from headrace.ops.reference.dequantize import dequantize
 
-MAX_DEQUANTIZED_VALUES = 1 << 22  # Weights are dequantised this many at a time, to bound the memory.
-
-
-def dequantize(rows: Tensor, type: GgufType) -> Tensor:
-    return torch.from_numpy(package_dequantize(rows.cpu().contiguous().numpy(), type)).to(rows.device)
+# Weights are dequantised this many at a time. With its temporaries, a piece takes under a quarter of the smallest
+# scratch allowance.
+MAX_DEQUANTIZED_VALUES = 1 << 21
 
 
 def round_activations(x: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ def round_activations(x: Tensor) -> Tensor:
 def multiply_gguf(x: Tensor, data: Tensor, shape: GgufShape, group: int) -> Tensor:
     """Multiplies x by one group. As with a packed matrix, a gated one's result alternates strips of gate and up."""
     if shape.column_order:
-        x = x.unflatten(1, (-1, ACTIVATION_BLOCK))[:, shape.column_order].flatten(1)
+        x = x.unflatten(1, (-1, ACTIVATION_BLOCK))[:, _on_device(shape.column_order, x.device)].flatten(1)
     products = []
     for segment in shape.segments[group]:
         inputs = x if segment.type in FLOAT_TYPES else round_activations(x)
@@ -41,3 +41,9 @@ def look_up_gguf_rows(data: Tensor, shape: GgufShape, rows: Tensor) -> Tensor:
     """Returns these rows of an embedding table, in float32."""
     ((segment,),) = shape.segments
     return dequantize(shape.stored_rows(data, segment)[rows], segment.type)
+
+
+@cache
+def _on_device(indices: tuple[int, ...], device: torch.device) -> Tensor:
+    """The indices are sent only once, because a CUDA graph cannot capture a copy from the host."""
+    return torch.tensor(indices, device=device)

@@ -1,6 +1,7 @@
 """Mixture of experts: top-k routing, and the experts as two grouped matrix products.
 
-The host never learns which experts were chosen, so it never waits for the device.
+The host never learns which experts were chosen, so it never waits for the device. A GGUF file's experts are the
+exception, because they run on the reference.
 """
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from headrace.core.sizes import ceil_div
+from headrace.core.state import Format
 from headrace.ops.matrix import Matrix
 from headrace.ops.triton.arguments import Rows
 from headrace.ops.triton.formats import sigmoid
@@ -43,6 +45,9 @@ class TritonExpertOps(TritonMatrixOps):
         return Routing(experts, weights)
 
     def experts(self, x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix, limit: float) -> Tensor:
+        if Format.GGUF in (gate_up.shape.storage, down.shape.storage):
+            self._waits_for_device = True
+            return super().experts(x, routing, gate_up, down, limit)
         assignments = self._assign(routing, num_experts=down.shape.groups)
         hidden = self._multiply(x, gate_up, float(limit), assignments)
         # The input of the down projection already has a row for each pair.

@@ -10,7 +10,7 @@ from triton.language import constexpr, tensor
 from headrace.core.state import Format
 
 INTERPRETED = constexpr(triton.knobs.runtime.interpret)
-FLOAT32, BFLOAT16, INT8, FP8, INT4 = (constexpr(format.value) for format in Format)
+FLOAT32, BFLOAT16, INT8, FP8, INT4 = (constexpr(format.value) for format in Format if format is not Format.GGUF)
 ROUNDING_BIAS = constexpr(1.5 * 2**23)  # Adding this pushes the fraction out of a float32's mantissa.
 FP8_REBIAS = constexpr((127 - 7) << 3)  # E4M3's exponent bias is 7, and float32's is 127.
 

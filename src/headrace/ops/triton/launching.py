@@ -58,6 +58,7 @@ class KernelLauncher(Ops):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
+        self._waits_for_device = False  # Once an op has had to wait, no forward pass is captured as a graph.
         self._tables = WeakKeyDictionary[StepTables, DeviceTables]()
         self._part_locations = WeakKeyDictionary[StatePool, dict[PerSequence, Tensor]]()
 

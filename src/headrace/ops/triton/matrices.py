@@ -1,6 +1,7 @@
 """Matrix products (GEMM), plain and grouped by expert.
 
 Weights are laid out as the reference places them, with one row for each output channel, which suits tensor cores.
+A GGUF file's matrices have no kernel, and are multiplied by the reference.
 """
 
 from typing import Any, NamedTuple
@@ -49,10 +50,14 @@ class ExpertAssignments(NamedTuple):
 
 class TritonMatrixOps(KernelLauncher):
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if matrix.shape.storage is Format.GGUF:
+            return super().linear(x, matrix)
         out = self._multiply(x, matrix, None)
         return out[:, : matrix.shape.rows] if matrix.shape.groups == 1 else out
 
     def swiglu(self, x: Tensor, gate_up: Matrix, limit: float) -> Tensor:
+        if gate_up.shape.storage is Format.GGUF:
+            return super().swiglu(x, gate_up, limit)
         return self._multiply(x, gate_up, float(limit))
 
     def _multiply(

@@ -36,7 +36,6 @@ class TritonOps(
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.capture: Capture | None = CudaCapture(device) if device.type == "cuda" and not INTERPRETED else None
-        self._uses_collectives = False
 
     def stage(self, forward: Callable[[Batch], Tensor], probe: Batch) -> Staged:
         run = GraphRunner(forward, self._prepare, self.capture) if self.capture else forward
@@ -45,14 +44,14 @@ class TritonOps(
 
     def _prepare(self, batch: Batch) -> bool:
         self._device_tables(batch)
-        return not self._uses_collectives
+        return not self._waits_for_device
 
-    # The collectives go through the host, so once one has run, no forward pass is captured as a graph.
+    # The collectives go through the host.
 
     def sum_ranks(self, x: Tensor, group: RankGroup) -> Tensor:
-        self._uses_collectives = True
+        self._waits_for_device = True
         return super().sum_ranks(x, group)
 
     def collect(self, x: Tensor, takes: Sequence[range], widest: int, group: RankGroup) -> Tensor:
-        self._uses_collectives = True
+        self._waits_for_device = True
         return super().collect(x, takes, widest, group)

@@ -7,7 +7,10 @@ from triton.language import constexpr, tensor
 
 from headrace.core.sizes import ceil_div
 from headrace.ops.batch import Batch
+from headrace.ops.gguf_matrix import GgufShape
+from headrace.ops.matrix import Matrix, Table
 from headrace.ops.memory import FORMATS
+from headrace.ops.reference.gguf import look_up_gguf_rows
 from headrace.ops.triton.arguments import Rows, StepArguments, locate_rows
 from headrace.ops.triton.formats import load_values, sigmoid
 from headrace.ops.triton.launching import KernelLauncher, column_tile, kernel, next_power_of_two, row_tile
@@ -15,9 +18,16 @@ from headrace.ops.types import STREAMS, Norm
 
 
 class TritonRowOps(KernelLauncher):
-    def embed(self, table: Tensor, batch: Batch, copies: int = 1) -> Tensor:
+    def embed(self, table: Table, batch: Batch, copies: int = 1) -> Tensor:
         tables = self._device_tables(batch)
-        return self._gather(table, tables.arrays[0], Rows.of(tables.input_embeddings), batch.rows, copies)
+        indices = tables.arrays[0]
+        if isinstance(table, Matrix):
+            # The step's rows are dequantised in torch, and become a table with one row for each token.
+            assert isinstance(table.shape, GgufShape)
+            tokens = indices[: batch.rows]
+            table = look_up_gguf_rows(table.data, table.shape, tokens.clamp(min=0))
+            indices = torch.where(tokens < 0, tokens, torch.arange(batch.rows, dtype=tokens.dtype, device=self.device))
+        return self._gather(table, indices, Rows.of(tables.input_embeddings), batch.rows, copies)
 
     def take_rows(self, x: Tensor, rows: list[int]) -> Tensor:
         indices = self._to_device(torch.tensor(rows, dtype=torch.int32))
