@@ -45,7 +45,11 @@ class Architecture:
     @staticmethod
     def read(folder: Path) -> "Architecture":
         path = folder / "config.json"
-        fields = read_json(path)
+        return Architecture.parse(read_json(path), path)
+
+    @staticmethod
+    def parse(fields: dict[str, Any], path: Path) -> "Architecture":
+        """`path` is the file that the fields came from, which errors name."""
         model_type = fields.get("model_type")
         if not isinstance(model_type, str) or model_type not in FAMILIES:
             raise LoadError(f"{path} has the model_type {model_type!r}; Headrace runs {', '.join(FAMILIES)}")

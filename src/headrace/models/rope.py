@@ -67,6 +67,8 @@ class RopeModelConfig(ModelConfig):
     rope_theta: PositiveFloat = 10000.0
     rope_scaling: RopeParameters | None = None
     rope_parameters: RopeParameters | None = None  # transformers 5 writes the two fields above as this one.
+    # A GGUF file keeps Llama 3's scaling as a divisor for each frequency, and not as the settings that gave those.
+    rope_freq_factors: list[PositiveFloat] | None = None
 
     @property
     def rotary_dim(self) -> int:
@@ -90,6 +92,19 @@ class RopeModelConfig(ModelConfig):
 
     def rope_frequencies(self) -> tuple[Tensor, float]:
         """Returns `inv_freq`, [rotary_dim / 2], and the attention factor that multiplies the cosines and sines."""
+        inv_freq, attention_factor = self._frequencies_of_rope_type()
+        if self.rope_freq_factors:
+            inv_freq = inv_freq / torch.tensor(self.rope_freq_factors)
+        return inv_freq, attention_factor
+
+    def cache_identity(self) -> list[Any]:
+        """Returns the frequencies themselves, because another version of transformers may round them differently."""
+        if self._rope.rope_type in self.rope_types_without_identity:
+            return []
+        inv_freq, attention_factor = self.rope_frequencies()
+        return [inv_freq.tolist(), attention_factor]
+
+    def _frequencies_of_rope_type(self) -> tuple[Tensor, float]:
         rope = self._rope
         if rope.rope_type in ("linear", "yarn"):
             return self._frequencies_from_transformers()
@@ -102,13 +117,6 @@ class RopeModelConfig(ModelConfig):
             kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
             inv_freq = torch.lerp(inv_freq / self._rope_factor, inv_freq, kept.clamp(0, 1))
         return inv_freq, 1.0
-
-    def cache_identity(self) -> list[Any]:
-        """Returns the frequencies themselves, because another version of transformers may round them differently."""
-        if self._rope.rope_type in self.rope_types_without_identity:
-            return []
-        inv_freq, attention_factor = self.rope_frequencies()
-        return [inv_freq.tolist(), attention_factor]
 
     def _frequencies_from_transformers(self) -> tuple[Tensor, float]:
         # These imports take about 60 ms, which a model without RoPE scaling should not wait for.
@@ -156,4 +164,10 @@ class RopeModelConfig(ModelConfig):
     def _check_yarn(self) -> Self:
         if self._rope.rope_type == "yarn" and (self._rope_factor < 1 or self._rope_base <= 1):
             raise ValueError("YaRN needs a factor of at least 1, and a rope_theta above 1")
+        return self
+
+    @model_validator(mode="after")
+    def _check_freq_factors(self) -> Self:
+        if self.rope_freq_factors and len(self.rope_freq_factors) != self.rotary_dim // 2:
+            raise ValueError("rope_freq_factors must have an entry for each pair of rotated channels")
         return self

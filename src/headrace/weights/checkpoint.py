@@ -12,6 +12,7 @@ from headrace.weights.gguf.tensor import StoredSlice
 
 # Checkpoints are read this many values at a time, which bounds the memory that loading adds to the packed size.
 READ_VALUES = 1 << 20
+MAX_LISTED_TENSORS = 3
 
 
 @dataclass(frozen=True)
@@ -75,3 +76,17 @@ def row_chunks(rows: range, columns: int) -> Iterator[range]:
     """Cuts the rows into chunks of about READ_VALUES values, each a multiple of 16 rows."""
     step = max(STRIP, READ_VALUES // columns // STRIP * STRIP)
     return (rows[first : first + step] for first in range(0, len(rows), step))
+
+
+def describe_mismatches(problems: dict[str, list[str]]) -> str:
+    """Takes lists of tensors by what is wrong with them. Returns text such as `5 missing tensors (a, b, c, ...)`."""
+    summaries = []
+    for adjective, items in problems.items():
+        if not items:
+            continue
+        listed = ", ".join(items[:MAX_LISTED_TENSORS])
+        if len(items) > MAX_LISTED_TENSORS:
+            listed += ", ..."
+        noun = "tensor" if len(items) == 1 else "tensors"
+        summaries.append(f"{len(items):,} {adjective} {noun} ({listed})")
+    return "; ".join(summaries)

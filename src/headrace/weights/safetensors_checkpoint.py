@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headrace.core.errors import LoadError
 from headrace.core.sizes import ceil_div
-from headrace.weights.checkpoint import Checkpoint
+from headrace.weights.checkpoint import Checkpoint, describe_mismatches
 from headrace.weights.schema import Alias, Schema
 from headrace.weights.shards import DTYPES, StoredTensor
 
@@ -18,7 +18,6 @@ SCALE_DTYPES = ("F32", "F16", "BF16")
 SCALE_SUFFIXES = ("_scale_inv", "_scale")
 # These are calibrated scales of activations and KV caches. Headrace computes its own as the model runs.
 CALIBRATION_SUFFIXES = (".input_scale", ".input_zero_point", ".activation_scale", ".k_scale", ".v_scale")
-MAX_LISTED_TENSORS = 3
 
 
 @dataclass(frozen=True)
@@ -50,9 +49,9 @@ class SafetensorsCheckpoint(Checkpoint):
             self._locations |= dict.fromkeys(schema.tied, stored_ties[0])
 
         problems = {"unusable": unusable, "missing": self._missing_tensors(), "surplus": self._surplus_tensors()}
-        summaries = [_summarize(adjective, items) for adjective, items in problems.items() if items]
-        if summaries:
-            raise LoadError("the checkpoint does not match its config.json: " + "; ".join(summaries))
+        mismatches = describe_mismatches(problems)
+        if mismatches:
+            raise LoadError(f"the checkpoint does not match its config.json: {mismatches}")
 
     def __contains__(self, name: str) -> bool:
         return name in self._locations
@@ -181,12 +180,3 @@ def _read_scales(location: _TensorLocation, scales: StoredTensor, first_row: int
     if scale_columns > 1:
         grid = grid.repeat_interleave(group_width, 1)[:, :columns]
     return grid[scale_rows - first_scale_row]
-
-
-def _summarize(adjective: str, items: list[str]) -> str:
-    """Returns text such as `5 missing tensors (a, b, c, ...)`."""
-    listed = ", ".join(items[:MAX_LISTED_TENSORS])
-    if len(items) > MAX_LISTED_TENSORS:
-        listed += ", ..."
-    noun = "tensor" if len(items) == 1 else "tensors"
-    return f"{len(items):,} {adjective} {noun} ({listed})"
