@@ -22,7 +22,7 @@ WARM_UP_TOKENS = 50
 
 def policy_misses(trace: Trace, num_experts: int, num_slots: int) -> NDArray[np.int64]:
     """Returns each token's misses. As in the real cache, a layer's hits are pinned before its misses get slots."""
-    table = SlotTable(num_slots, trace.shape[1], num_experts)
+    table = SlotTable(num_slots, [num_slots] * trace.shape[1], num_experts)
     misses = np.zeros(len(trace), np.int64)
     for position, token in enumerate(trace):
         for layer, experts in enumerate(token):

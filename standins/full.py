@@ -204,7 +204,7 @@ def _check_disk_space(loader: Loader, out: Path) -> None:
     counter = CountingStore(None)
     loader.build(counter)
     sharing_layers = counter.sizes.moe_layers[NUM_BANKS:]
-    needed = counter.bytes - sum(layer.gate_up.bytes + layer.down.bytes for layer in sharing_layers)
+    needed = counter.bytes - sum(layer.routed_bytes for layer in sharing_layers)
     free = shutil.disk_usage(out).free
     if free < needed:
         raise LoadError(f"the stand-in needs {format_size(needed)}, and {out} has {format_size(free)} free")

@@ -30,3 +30,8 @@ def streamed(folder, fraction, **options):
 
 def cache_of(llm):
     return llm._service.runner.expert_cache
+
+
+def file_of(cache):
+    (file,) = cache.reader.files.values()
+    return file

@@ -24,7 +24,7 @@ from headrace.ops.native import callbacks
 from headrace.service.defaults import GenerationDefaults
 from headrace.service.loading import Loader
 from headrace.service.model_shards import open_store
-from tests.offload.support import cache_of, streamed
+from tests.offload.support import cache_of, file_of, streamed
 from tests.support import random_tokens, ranks, scored
 
 PROMPT = random_tokens(100)
@@ -76,7 +76,7 @@ def test_damage_fails_only_the_requests_that_chose_the_expert(own_model, caplog)
         llm._service._submit(requests)
         wait()
         cache = cache_of(llm)
-        flip(cache.reader.file.path, cache.layers[1].records[3].offset + 100)
+        flip(file_of(cache).path, cache.layers[1].records[3].extents[0].offset + 100)
         requests, outputs, wait = run_together(llm, prompts)
         llm._service._submit(requests)
         wait()
@@ -85,7 +85,7 @@ def test_damage_fails_only_the_requests_that_chose_the_expert(own_model, caplog)
     assert 0 < len(errors) < len(prompts)
     assert set(errors) == {f"cannot read expert 3 of {cache.layers[1].name} from disk: its checksum is wrong"}
     assert all(after[0].error or after == before for before, after in zip(sound, outputs, strict=True))
-    assert f"{cache.reader.file.path} is damaged" in caplog.text
+    assert f"{file_of(cache).path} is damaged" in caplog.text
 
 
 def test_a_failed_read_leaves_nothing_in_either_cache(small, expected, monkeypatch):
@@ -106,7 +106,7 @@ def test_a_failed_read_leaves_nothing_in_either_cache(small, expected, monkeypat
 def test_a_file_that_is_cut_short_fails_requests_and_not_the_server(own_model):
     with streamed(own_model, 0.1) as llm:
         cache = cache_of(llm)
-        os.truncate(cache.reader.file.path, cache.layers[1].records[0].offset + 1000)
+        os.truncate(file_of(cache).path, cache.layers[1].records[0].extents[0].offset + 1000)
         with pytest.raises(EngineError, match="the file is cut short"):
             llm.generate(PROMPT, PARAMS)
         assert llm._service.status == "ready"
@@ -114,7 +114,7 @@ def test_a_file_that_is_cut_short_fails_requests_and_not_the_server(own_model):
 
 def test_a_copy_that_is_removed_goes_on_serving(own_model, expected):
     with streamed(own_model, 0.1) as llm:
-        shutil.rmtree(cache_of(llm).reader.file.path.parent)
+        shutil.rmtree(file_of(cache_of(llm)).path.parent)
         assert llm.generate(PROMPT, PARAMS) == expected
 
 
@@ -133,7 +133,7 @@ def test_damage_on_a_follower_rank_fails_the_request_and_not_the_ranks(own_model
 def test_it_works_without_direct_reads(small, expected, monkeypatch):
     monkeypatch.delattr(os, "O_DIRECT", raising=False)
     with streamed(small, 0.1) as llm:
-        assert not cache_of(llm).reader.file.is_direct
+        assert not file_of(cache_of(llm)).is_direct
         assert llm.generate(PROMPT, PARAMS) == expected
 
 
@@ -255,6 +255,6 @@ def test_damage_in_the_draft_layer_switches_drafting_off_and_changes_no_token(ow
     with streamed(own_model, 0.1, speculate="mtp") as llm:
         cache = cache_of(llm)
         for record in cache.layers[-1].records:
-            flip(cache.reader.file.path, record.offset)
+            flip(file_of(cache).path, record.extents[0].offset)
         assert llm.generate(PROMPT, PARAMS) == expected
         assert llm._service.engine.speculator is None

@@ -9,6 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from queue import Empty
 from typing import Protocol
 
@@ -18,18 +19,16 @@ from torch import Tensor
 
 from headrace.core.errors import EngineError
 from headrace.core.load import ExpertCacheStats
-from headrace.core.sizes import round_up
 from headrace.offload.look_ahead import LookAhead
 from headrace.offload.policy import NO_SLOT, SlotTable
-from headrace.offload.reader import WRONG_CHECKSUM, Read, Record, RecordReader
+from headrace.offload.reader import Read, ReadError, Record, RecordReader
+from headrace.offload.slot_sizes import count_slots
 from headrace.ops.expert_stream import NOT_ARRIVED, SKIPPED
 from headrace.ops.memory import reserve
-from headrace.weights.manifest import RECORD_ALIGNMENT, DamagedCopyError
-from headrace.weights.stores import ExpertShapes
+from headrace.weights.stores import ExpertSizes
 
 log = logging.getLogger(__name__)
 
-MIN_SLOTS = 16  # With fewer, reading and computing could hardly overlap.
 # Experts that have been read and not yet used may fill this fraction of the slots, or MIN_READ_AHEAD if that is more.
 # It bounds what a long prefill evicts.
 READ_AHEAD_FRACTION = 1 / 4
@@ -56,6 +55,7 @@ class CachedLayer:
     name: str
     records: Sequence[Record]
     addresses: NDArray[np.int64]  # The table that the kernel reads, with an entry for each routed expert.
+    max_read_ahead: int
 
 
 @dataclass
@@ -70,29 +70,23 @@ class _LayerPass:
     to_prefetch: deque[int] = field(default_factory=deque)  # These are experts of the next layer.
 
 
-def slot_bytes_for(layers: Sequence[ExpertShapes]) -> int:
-    return round_up(max(layer.record_bytes for layer in layers), RECORD_ALIGNMENT)
-
-
 class ExpertCache:
     """One rank's cache, which all MoE layers share. Its slots take no memory until they are first filled."""
 
-    def __init__(
-        self, reader: RecordReader, num_slots: int, shapes: Sequence[ExpertShapes], numa_nodes: Collection[int] = ()
-    ) -> None:
-        self.reader = reader
+    def __init__(self, num_slots: int, sizes: Sequence[ExpertSizes], numa_nodes: Collection[int] = ()) -> None:
+        self.reader = RecordReader()
         self.layers: list[CachedLayer] = []
         self.step: StepControl | None = None  # Without one, a read that fails raises an error.
-        num_experts = max(layer.num_routed for layer in shapes)
-        self.slots = SlotTable(num_slots, len(shapes), num_experts)
-        self._look_ahead = LookAhead(len(shapes), num_experts)
-        self._slot_bytes = slot_bytes_for(shapes)
-        self._memory = reserve(num_slots * self._slot_bytes, nodes=numa_nodes)
+        slot_counts = count_slots(sizes, num_slots)
+        slot_sizes = [size for size, count in slot_counts.items() for _ in range(count)]
+        num_fitting_by_size = dict(zip(slot_counts, accumulate(slot_counts.values()), strict=True))
+        num_experts = max(layer.num_routed for layer in sizes)
+        self.slots = SlotTable(num_slots, [num_fitting_by_size[layer.record_bytes] for layer in sizes], num_experts)
+        self._look_ahead = LookAhead(len(sizes), num_experts)
+        self._slot_starts = [0, *accumulate(slot_sizes)]
+        self._memory = reserve(self._slot_starts[-1], nodes=numa_nodes)
         self._buffer = self._memory.numpy().data
         self._address = self._memory.data_ptr()
-        self._max_read_ahead = min(
-            max(int(READ_AHEAD_FRACTION * num_slots), MIN_READ_AHEAD), num_experts, max(1, num_slots // 2)
-        )
 
         self._pass: _LayerPass | None = None
         self._reads: dict[int, Read] = {}  # The reads that have not been collected, by key. Each pins its slot.
@@ -101,7 +95,7 @@ class ExpertCache:
         self._num_queries = 0
         self._num_hits = 0
         self._wait_seconds = 0.0
-        weakref.finalize(self, reader.close).atexit = False
+        weakref.finalize(self, self.reader.close).atexit = False
 
     @property
     def stats(self) -> ExpertCacheStats:
@@ -109,12 +103,18 @@ class ExpertCache:
 
     def add_layer(self, name: str, records: Sequence[Record], addresses: NDArray[np.int64]) -> CachedLayer:
         """Layers are added in the order in which a forward pass runs them."""
-        self.layers.append(CachedLayer(len(self.layers), name, records, addresses))
+        self.reader.open_files(records)
+        index = len(self.layers)
+        max_read_ahead = min(
+            max(int(READ_AHEAD_FRACTION * self.slots.num_slots), MIN_READ_AHEAD),
+            self.slots.num_experts,
+            max(1, self.slots.num_fitting[index] // 2),
+        )
+        self.layers.append(CachedLayer(index, name, records, addresses, max_read_ahead))
         return self.layers[-1]
 
     def slot_memory(self, layer: CachedLayer, expert: int) -> Tensor:
-        start = self.slots.slot_of(self._key(layer, expert)) * self._slot_bytes
-        return self._memory[start : start + self._slot_bytes]
+        return self._memory[self._slot_range(self._key(layer, expert))]
 
     def begin(self, layer: CachedLayer, chosen: NDArray[np.int32], predicted: NDArray[np.int32] | None) -> None:
         """Starts a layer. `chosen` and `predicted` have only routed experts, as [rows, choices]."""
@@ -135,7 +135,7 @@ class ExpertCache:
         layer_pass = self._pass = _LayerPass(layer, chosen)
         # The cached experts are pinned first, so that this layer's reads do not evict them. Some slots must stay
         # unpinned, or the lowest expert could be left without one.
-        max_pinned = self.slots.num_slots - max(1, self._max_read_ahead // 2)
+        max_pinned = self.slots.num_fitting[layer.index] - max(1, layer.max_read_ahead // 2)
         for expert, key in zip(needed, keys, strict=True):
             if self._is_cached(key) and len(layer_pass.pinned) < max_pinned:
                 self._pin(layer_pass, expert)
@@ -170,6 +170,11 @@ class ExpertCache:
 
     def _key(self, layer: CachedLayer, expert: int) -> int:
         return layer.index * self.slots.num_experts + expert
+
+    def _slot_range(self, key: int) -> slice:
+        """Returns where the expert's slot lies in the cache's memory."""
+        slot = self.slots.slot_of(key)
+        return slice(self._slot_starts[slot], self._slot_starts[slot + 1])
 
     def _is_cached(self, key: int) -> bool:
         """Returns whether the expert is in its slot, or on its way there."""
@@ -227,13 +232,15 @@ class ExpertCache:
             if not self._is_cached(key):
                 # The lowest expert may exceed the limit. The kernel releases nothing before it, and would deadlock.
                 is_lowest = expert < min(layer_pass.pinned, default=self.slots.num_experts)
-                has_room = is_lowest or len(self._read_ahead) < self._max_read_ahead
+                has_room = is_lowest or len(self._read_ahead) < layer_pass.layer.max_read_ahead
                 if not has_room or not self._start_read(layer_pass.layer, expert, is_prefetch=False):
                     return
             self._pin(layer_pass, layer_pass.waiting_for_slot.popleft())
 
-        while layer_pass.to_prefetch and len(self._read_ahead) < self._max_read_ahead:
+        while layer_pass.to_prefetch:
             next_layer = self.layers[layer_pass.layer.index + 1]
+            if len(self._read_ahead) >= next_layer.max_read_ahead:
+                return
             expert = layer_pass.to_prefetch[0]
             key = self._key(next_layer, expert)
             if self.slots.slot_of(key) == NO_SLOT:
@@ -249,8 +256,7 @@ class ExpertCache:
         slot = NO_SLOT if key in self._reads else self.slots.allocate(key)
         if slot == NO_SLOT:
             return False
-        start = slot * self._slot_bytes
-        read = Read(key, layer.records[expert], self._buffer[start : start + self._slot_bytes])
+        read = Read(key, layer.records[expert], self._buffer[self._slot_range(key)])
         self.slots.pin(key)
         self._reads[key] = read
         self._read_ahead.add(key)
@@ -262,7 +268,7 @@ class ExpertCache:
 
         The kernel gets only a part of those that were read at a time, so that the disk can refill the others' slots.
         """
-        num_reads_left = max(1, self._max_read_ahead // 4)
+        num_reads_left = max(1, layer_pass.layer.max_read_ahead // 4)
         undelivered = []
         for expert in sorted(layer_pass.undelivered):
             key = self._key(layer_pass.layer, expert)
@@ -272,7 +278,7 @@ class ExpertCache:
                 continue
             if was_read:
                 num_reads_left -= 1
-            layer_pass.layer.addresses[expert] = self._address + self.slots.slot_of(key) * self._slot_bytes
+            layer_pass.layer.addresses[expert] = self._address + self._slot_range(key).start
         has_delivered = len(undelivered) < len(layer_pass.undelivered)
         layer_pass.undelivered = undelivered
         return has_delivered
@@ -309,19 +315,15 @@ class ExpertCache:
         self._read_ahead.discard(key)
         self.slots.discard(key)
         if layer_pass and is_needed:
-            self._fail_expert(layer_pass, expert, str(read.error))
+            assert read.error, "the read of an expert that is needed is never cancelled"
+            self._fail_expert(layer_pass, expert, read.error)
 
-    def _fail_expert(self, layer_pass: _LayerPass, expert: int, error: str) -> None:
+    def _fail_expert(self, layer_pass: _LayerPass, expert: int, error: ReadError) -> None:
         layer_pass.undelivered.remove(expert)
         layer_pass.layer.addresses[expert] = SKIPPED
         name = f"expert {expert} of {layer_pass.layer.name}"
-        path = self.reader.file.path
-        if error == WRONG_CHECKSUM:
-            details = str(DamagedCopyError(path, f"{name}: {error}"))
-        else:
-            details = f"cannot read {name} from {path}: {error}"
         if self.step is None:
-            raise EngineError(details)
-        log.error("%s", details)
+            raise EngineError(error.describe(name))
+        log.error("%s", error.describe(name))
         # Clients are not told the path.
-        self.step.fail_rows((layer_pass.chosen == expert).any(1), f"cannot read {name} from disk: {error}")
+        self.step.fail_rows((layer_pass.chosen == expert).any(1), f"cannot read {name} from disk: {error.cause}")

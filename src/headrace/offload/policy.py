@@ -9,6 +9,9 @@ step, which reads nearly every expert, gives each a low probability, and they ev
 that decoding uses.
 """
 
+from bisect import bisect_left, insort
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -21,10 +24,15 @@ NO_SLOT = -1
 
 
 class SlotTable:
-    """Assigns experts to slots. An expert's key is `layer * num_experts + expert`. A pinned slot is never evicted."""
+    """Assigns experts to slots. An expert's key is `layer * num_experts + expert`. A pinned slot is never evicted.
 
-    def __init__(self, num_slots: int, num_layers: int, num_experts: int) -> None:
+    Slots are numbered from the largest to the smallest, and a layer's experts fit the first `num_fitting[layer]`.
+    """
+
+    def __init__(self, num_slots: int, num_fitting: Sequence[int], num_experts: int) -> None:
+        num_layers = len(num_fitting)
         self.num_slots = num_slots
+        self.num_fitting = num_fitting
         self.num_experts = num_experts
         self._num_layers = num_layers
         self._averages = np.zeros((num_layers, len(HALF_LIVES), num_experts))
@@ -36,7 +44,7 @@ class SlotTable:
         self._slot_of_key = [NO_SLOT] * (num_layers * num_experts)
         self._key_of_slot = np.zeros(num_slots, np.int64)
         self._pin_counts = np.zeros(num_slots, np.int64)
-        self._free_slots = list(reversed(range(num_slots)))
+        self._free_slots = list(range(num_slots))  # In ascending order.
 
     @property
     def num_pinned(self) -> int:
@@ -58,8 +66,10 @@ class SlotTable:
         return self._slot_of_key[key]
 
     def allocate(self, key: int) -> int:
-        """Gives the key a slot, by evicting another expert if necessary. Returns NO_SLOT if all are pinned."""
-        slot = self._free_slots.pop() if self._free_slots else self._evict()
+        """Gives the key the smallest free slot that it fits, or else evicts. Returns NO_SLOT if all are pinned."""
+        num_fitting = self.num_fitting[key // self.num_experts]
+        num_free = bisect_left(self._free_slots, num_fitting)
+        slot = self._free_slots.pop(num_free - 1) if num_free else self._evict(num_fitting)
         if slot != NO_SLOT:
             self._slot_of_key[key] = slot
             self._key_of_slot[slot] = key
@@ -67,7 +77,7 @@ class SlotTable:
 
     def discard(self, key: int) -> None:
         """Frees the unpinned slot of an expert that was not read completely."""
-        self._free_slots.append(self._slot_of_key[key])
+        insort(self._free_slots, self._slot_of_key[key])
         self._slot_of_key[key] = NO_SLOT
 
     def pin(self, key: int) -> None:
@@ -76,8 +86,8 @@ class SlotTable:
     def unpin(self, key: int) -> None:
         self._pin_counts[self._slot_of_key[key]] -= 1
 
-    def _evict(self) -> int:
-        candidates = np.flatnonzero(self._pin_counts == 0)
+    def _evict(self, num_fitting: int) -> int:
+        candidates = np.flatnonzero(self._pin_counts[:num_fitting] == 0)
         if not len(candidates):
             return NO_SLOT
         keys = self._key_of_slot[candidates]

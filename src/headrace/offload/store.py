@@ -1,8 +1,8 @@
-"""A weight store that leaves a packed copy's routed experts on disk, and gives each MoE layer a stream of them."""
+"""Weight stores that leave the routed experts on disk, and give each MoE layer a stream of them."""
 
 import itertools
 import time
-from collections.abc import Collection
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,12 +10,13 @@ from torch import Tensor
 
 from headrace.core.errors import LoadError
 from headrace.offload.cache import ExpertCache
-from headrace.offload.reader import READ_THREADS, DirectFile, Read, Record, RecordReader
+from headrace.offload.reader import READ_THREADS, Read, Record, RecordReader
 from headrace.ops.expert_stream import ExpertStream
 from headrace.ops.memory import HUGE_PAGE, reserve
-from headrace.weights.manifest import DamagedCopyError
+from headrace.weights.extents import Extent
+from headrace.weights.gguf.experts import GgufExperts
 from headrace.weights.packed import PackedCopy
-from headrace.weights.stores import ExpertShapes, Fill, ForwardingStore, WeightSizes
+from headrace.weights.stores import ExpertShapes, Fill, ForwardingStore, WeightStore
 
 PROBE_SECONDS = 0.5
 MAX_PROBE_RECORDS = 256
@@ -25,14 +26,14 @@ class LayerStream:
     """One MoE layer's `ExpertStream`. Routed experts go through the cache, and shared experts stay in memory."""
 
     def __init__(self, cache: ExpertCache, name: str, records: list[Record], shared: list[Tensor]) -> None:
-        """`records` has the routed experts and then the shared ones, whose bytes are in `shared`."""
+        """`records` says where the routed experts lie, and `shared` has the bytes of the shared ones."""
         self._cache = cache
         self._records = records
         self._shared = shared
         self._shared_addresses = [expert.data_ptr() for expert in shared]
-        self._num_routed = len(records) - len(shared)
-        self.addresses = np.zeros(len(records), np.int64)
-        self._layer = cache.add_layer(name, records[: self._num_routed], self.addresses[: self._num_routed])
+        self._num_routed = len(records)
+        self.addresses = np.zeros(len(records) + len(shared), np.int64)
+        self._layer = cache.add_layer(name, records, self.addresses[: self._num_routed])
 
     def begin(self, chosen: NDArray[np.int32], predicted: NDArray[np.int32] | None) -> None:
         self.addresses[self._num_routed :] = self._shared_addresses
@@ -50,29 +51,51 @@ class LayerStream:
         return self._cache.slot_memory(self._layer, expert)
 
     def load(self, expert: int) -> Tensor:
-        return _load_record(self._cache.reader.file, self._records[expert], f"expert {expert} of {self._layer.name}")
+        if expert >= self._num_routed:
+            return self.record(expert).clone()
+        return _load_record(self._cache.reader, self._records[expert], f"expert {expert} of {self._layer.name}")
 
 
 class StreamingStore(ForwardingStore):
-    """Loads all weights but the routed experts from the copy. `sizes` are those of the rank that will be built."""
+    """Takes all weights but the routed experts from `store`."""
 
-    def __init__(self, copy: PackedCopy, sizes: WeightSizes, num_slots: int, numa_nodes: Collection[int] = ()) -> None:
-        super().__init__(copy)
+    def __init__(self, store: WeightStore, cache: ExpertCache) -> None:
+        super().__init__(store)
+        self.cache = cache
+
+    def blob(self, key: str, size: int, fill: Fill) -> Tensor | None:
+        return self._store.blob(key, size, fill)
+
+
+class PackedStreamingStore(StreamingStore):
+    def __init__(self, copy: PackedCopy, cache: ExpertCache) -> None:
+        super().__init__(copy, cache)
         self._copy = copy
-        self.cache = ExpertCache(RecordReader(DirectFile(copy.blobs_path)), num_slots, sizes.moe_layers, numa_nodes)
-
-    def blob(self, key: str, size: int, fill: Fill) -> Tensor:
-        return self._copy.blob(key, size, fill)
 
     def expert_stream(self, key: str, shapes: ExpertShapes) -> ExpertStream:
         table = self._copy.expert_table(key, shapes.gate_up, shapes.down)
+        path = self._copy.blobs_path
         locations = zip(table.offsets, table.checksums, strict=True)
-        records = [Record(offset, table.record_size, checksum) for offset, checksum in locations]
+        records = [Record((Extent(path, offset, table.record_size),), checksum) for offset, checksum in locations]
+        self.cache.reader.open_files(records)
         shared = [
-            _load_record(self.cache.reader.file, records[expert], f"expert {expert} of {key}")
+            _load_record(self.cache.reader, records[expert], f"expert {expert} of {key}")
             for expert in range(shapes.num_routed, len(records))
         ]
-        return LayerStream(self.cache, key, records, shared)
+        return LayerStream(self.cache, key, records[: shapes.num_routed], shared)
+
+
+class GgufStreamingStore(StreamingStore):
+    """Streams from the GGUF file that `store` reads. `allocate` provides the memory of the shared experts."""
+
+    def __init__(self, store: WeightStore, cache: ExpertCache, allocate: Callable[[int], Tensor]) -> None:
+        super().__init__(store, cache)
+        self._allocate = allocate
+
+    def expert_stream(self, key: str, shapes: ExpertShapes) -> ExpertStream:
+        assert isinstance(shapes, GgufExperts), shapes.sizes.refusal
+        shared = [shapes.read_shared(expert, self._allocate) for expert in range(shapes.num_routed, len(shapes.copies))]
+        return LayerStream(self.cache, key, [Record(extents) for extents in shapes.extents], shared)
 
 
 def measure_disk(cache: ExpertCache) -> float:
@@ -99,13 +122,11 @@ def measure_disk(cache: ExpertCache) -> float:
     return num_bytes / (time.perf_counter() - started_at)
 
 
-def _load_record(file: DirectFile, record: Record, name: str) -> Tensor:
-    memory = reserve(record.padded_size, huge=record.size >= 4 * HUGE_PAGE)  # The last huge page is partly wasted.
-    buffer = memory.numpy().data
-    try:
-        file.read(record.offset, buffer)
-    except OSError as error:
-        raise LoadError(f"cannot read {name} from {file.path}: {error.strerror}") from error
-    if not record.matches(buffer):
-        raise DamagedCopyError(file.path, f"{name}: its checksum is wrong")
+def _load_record(reader: RecordReader, record: Record, name: str) -> Tensor:
+    size = record.padded_size
+    memory = reserve(size, huge=size >= 4 * HUGE_PAGE)  # The last huge page is partly wasted.
+    read = Read(0, record, memory.numpy().data)
+    reader.read_now(read)
+    if read.error:
+        raise LoadError(read.error.describe(name))
     return memory

@@ -15,6 +15,7 @@ class ExpertStream(Protocol):
     """One MoE layer's experts, when they are not all in memory.
 
     An expert is a record: its gate_up matrix and then its down matrix, each laid out like a matrix with one group.
+    With a `GgufShape`, each segment has its own offset in the record.
     The op calls `begin`, then `wait` whenever the lowest expert that it still needs has not arrived, and at last
     `wait` with the number of experts. Only those calls change `addresses`.
     """

@@ -19,9 +19,10 @@ from headrace.layers.build_context import BuildContext, CacheFormats
 from headrace.models.base import Model
 from headrace.models.multimodal import VisionTower
 from headrace.models.registry import Architecture
-from headrace.offload.cache import MIN_SLOTS
+from headrace.offload.cache import ExpertCache
 from headrace.offload.embedding import DiskTableConfig
-from headrace.offload.store import StreamingStore
+from headrace.offload.slot_sizes import MIN_SLOTS
+from headrace.offload.store import GgufStreamingStore, PackedStreamingStore
 from headrace.ops.backends import can_keep_table_on_disk, can_stream_experts, open_backend
 from headrace.ops.reference import Ops
 from headrace.ranks.context_parallel import ContextParallelOps
@@ -146,8 +147,10 @@ class Loader:
             if counter.bytes <= max_weight_bytes:
                 return build_with_bf16_caches(self.weight_store(), ops)
             # The packed copy of several tensor-parallel ranks has no whole experts.
-            if counter.sizes.moe_layers and can_stream_experts(self.ops) and self.options.tensor_parallel_size == 1:
-                return build_with_bf16_caches(StreamingStore(self.require_packed_copy(), counter.sizes, MIN_SLOTS), ops)
+            has_whole_experts = counter.gguf is not None or self.options.tensor_parallel_size == 1
+            if counter.sizes.can_stream and can_stream_experts(self.ops) and has_whole_experts:
+                cache = ExpertCache(MIN_SLOTS, counter.sizes.moe_layers)
+                return build_with_bf16_caches(self.streaming_store(Mesh(), cache), ops)
             raise LoadError(
                 f"measuring for --kv-cache-dtype mixed needs {format_size(counter.bytes)} on one device; start once "
                 "with --device cpu and one rank, and the choice is kept"
@@ -173,6 +176,18 @@ class Loader:
         self._packed_copy = copy
         self.__dict__.pop("_weights_fingerprint", None)
         return copy
+
+    def prepare_streaming(self) -> None:
+        """Makes the packed copy that experts will be streamed from, if one is needed. A GGUF file needs none."""
+        if not self.weight_store(Mesh(self.options)).gguf:
+            self.require_packed_copy()
+
+    def streaming_store(self, mesh: Mesh, cache: ExpertCache) -> WeightStore:
+        """Returns a store like `weight_store`'s, but whose routed experts stay on disk and go through `cache`."""
+        store = self.weight_store(mesh)
+        if store.gguf:
+            return GgufStreamingStore(store, cache, self.ops.allocate)
+        return RankStore(PackedStreamingStore(self.require_packed_copy(), cache), mesh.tensor.rank)
 
     def weight_store(self, mesh: Mesh | None = None) -> WeightStore:
         """Returns the store for one rank's shard, or for the whole model if there is no `mesh`.

@@ -14,11 +14,10 @@ from headrace.layers.build_context import CacheFormats
 from headrace.models.base import Model
 from headrace.offload.cache import ExpertCache
 from headrace.offload.embedding import DiskTable, DiskTableConfig, DiskTableStore
-from headrace.offload.store import StreamingStore
 from headrace.service.loading import Loader
 from headrace.service.progress import progress
 from headrace.weights.folder import ModelFolder
-from headrace.weights.stores import CountingStore, ProgressStore, RankStore, WeightSizes, WeightStore
+from headrace.weights.stores import CountingStore, ProgressStore, WeightSizes, WeightStore
 from headrace.worker.rank import ParallelModelRunner
 from headrace.worker.runner import ModelRunner
 
@@ -77,8 +76,8 @@ def open_store(
     """Returns the store of a rank's weights, and the cache through which its experts go if they stay on disk."""
     if num_expert_slots is None:
         return loader.weight_store(mesh), None
-    store = StreamingStore(loader.require_packed_copy(), sizes, num_expert_slots, loader.ops.numa_nodes)
-    return RankStore(store, mesh.tensor.rank), store.cache
+    cache = ExpertCache(num_expert_slots, sizes.moe_layers, loader.ops.numa_nodes)
+    return loader.streaming_store(mesh, cache), cache
 
 
 def build_shards(loader: Loader, rank_executor: MultiprocExecutor | None, recipes: Sequence[ShardRecipe]) -> ModelShard:

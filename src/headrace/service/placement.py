@@ -4,16 +4,18 @@ If the whole model fits beside a request of useful length, all of it is resident
 disk, and what the other weights leave is shared by the expert cache, the block pool and a step's scratch memory.
 """
 
+import contextlib
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from headrace.core.errors import LoadError
 from headrace.core.options import Options
 from headrace.core.plan import StepLimits
 from headrace.core.state import StateLayout
 from headrace.models.base import ModelConfig
 from headrace.models.multimodal import MultimodalProcessor, VisionTower
-from headrace.offload.cache import MIN_SLOTS, slot_bytes_for
+from headrace.offload.slot_sizes import MIN_SLOTS, cache_bytes, slots_within
 from headrace.scheduler.config import SchedulerConfig
 from headrace.service.memory_budget import BLOCK_BOOKKEEPING_BYTES, MemoryBudget
 from headrace.service.token_budget import candidate_limits, choose_limits, streaming_ridge_point
@@ -82,15 +84,28 @@ class Placement:
 def bytes_in_memory(weights: WeightSizes, num_expert_slots: int | None) -> int:
     if num_expert_slots is None:
         return weights.total_bytes
-    return weights.total_bytes - weights.routed_expert_bytes + num_expert_slots * slot_bytes_for(weights.moe_layers)
+    return weights.total_bytes - weights.routed_expert_bytes + cache_bytes(weights.moe_layers, num_expert_slots)
 
 
 def min_weight_bytes(weights: Sequence[WeightSizes], can_stream: bool) -> int:
     """Returns the least memory that the fullest rank's weights can do with."""
     resident_bytes = max(each.total_bytes for each in weights)
-    if not can_stream or not weights[0].moe_layers:
+    if not can_stream or not all(each.can_stream for each in weights):
         return resident_bytes
     return min(resident_bytes, max(bytes_in_memory(each, MIN_SLOTS) for each in weights))
+
+
+@contextlib.contextmanager
+def explaining_refusal(weights: Sequence[WeightSizes]) -> Iterator[None]:
+    """If a model does not fit, and its experts cannot stay on disk, this adds the reason to the error."""
+    try:
+        yield
+    except LoadError as error:
+        for each in weights:
+            if each.streaming_refusal:
+                hint = f"Its experts cannot be read from the GGUF file as they are needed: {each.streaming_refusal}"
+                raise LoadError(f"{error}. {hint}") from error
+        raise
 
 
 def place(
@@ -114,7 +129,7 @@ def place(
 
     if is_streamed:
         spare_bytes = budget.spare_beside_one_request(least_bytes + sizes.staging_bytes, sizes.layout)
-        uncached_fraction = 1 - spare_bytes / fullest.routed_expert_bytes
+        uncached_fraction = 1 - spare_bytes / fullest.record_bytes
         candidates = candidate_limits(options, sizes.config, streaming_ridge_point(ridge, uncached_fraction))
         scratch_by_limits = measure_scratch(candidates)
         limits = choose_limits(scratch_by_limits, spare_bytes, STREAMING_SCRATCH_FRACTION)
@@ -132,14 +147,16 @@ def place(
     num_slots = None
     if is_streamed:
         spare_bytes = budget.spare_beside_one_request(weight_bytes + scratch_bytes + reserved_bytes, sizes.layout)
-        cache_bytes = max(0, spare_bytes - _extra_pool_bytes(options, budget, sizes.layout, spare_bytes))
-        slot_bytes = max(slot_bytes_for(each.moe_layers) for each in sizes.weights)
-        num_slots = min(MIN_SLOTS + cache_bytes // slot_bytes, fullest.num_routed_experts)
+        weight_bytes += max(0, spare_bytes - _extra_pool_bytes(options, budget, sizes.layout, spare_bytes))
+        num_slots = min(
+            slots_within(each.moe_layers, weight_bytes - bytes_in_memory(each, 0)) for each in sizes.weights
+        )
         fullest = max(sizes.weights, key=lambda each: bytes_in_memory(each, num_slots))
         weight_bytes = bytes_in_memory(fullest, num_slots)
-    num_blocks, max_model_len = budget.size_block_pool(
-        weight_bytes, scratch_bytes + reserved_bytes, sizes.layout, takes_all=is_streamed
-    )
+    with explaining_refusal(sizes.weights):
+        num_blocks, max_model_len = budget.size_block_pool(
+            weight_bytes, scratch_bytes + reserved_bytes, sizes.layout, takes_all=is_streamed
+        )
     return Placement(
         weights=fullest,
         active_expert_fraction=sizes.config.active_expert_fraction,

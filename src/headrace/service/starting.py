@@ -16,9 +16,17 @@ from headrace.ops.backends import can_stream_experts
 from headrace.service.loading import Loader
 from headrace.service.memory_budget import MemoryBudget, MemoryContext
 from headrace.service.model_shards import ModelShard, ShardRecipe, build_shards, make_follower_runner, measure_scratch
-from headrace.service.placement import ModelSizes, Placement, bytes_in_memory, min_weight_bytes, place
+from headrace.service.placement import (
+    ModelSizes,
+    Placement,
+    bytes_in_memory,
+    explaining_refusal,
+    min_weight_bytes,
+    place,
+)
 from headrace.service.startup_report import describe_memory, describe_streaming
 from headrace.service.token_budget import ridge_point
+from headrace.weights.manifest import BLOBS_FILE
 from headrace.worker.driver import DriverModelRunner
 from headrace.worker.runner import ModelRunner
 
@@ -81,7 +89,8 @@ def _check_sizes(loader: Loader, budget: MemoryBudget) -> _Outline:
     weights, layouts = loader.rank_sizes(lean=True)
     budget.size_block_pool(min_weight_bytes(weights, can_stream), 0, layouts[0])
     weights, layouts = loader.rank_sizes()
-    budget.size_block_pool(min_weight_bytes(weights, can_stream), 0, layouts[0])
+    with explaining_refusal(weights):
+        budget.size_block_pool(min_weight_bytes(weights, can_stream), 0, layouts[0])
 
     model, whole_layout = loader.build_without_weights()
     if options.speculate == "mtp" and not model.draft:
@@ -113,7 +122,7 @@ def _place_and_load(
     """
     options = loader.options
     sizes = outline.sizes
-    may_stream = can_stream_experts(loader.ops) and bool(sizes.weights[0].moe_layers)
+    may_stream = can_stream_experts(loader.ops) and all(each.can_stream for each in sizes.weights)
     recipes = [ShardRecipe(*each, loader.disk_table) for each in zip(sizes.weights, outline.rank_layouts, strict=True)]
     shard = build_shards(loader, rank_executor, [replace(each, with_weights=not may_stream) for each in recipes])
     ridge = ridge_point(loader.ops.device.type, options.ranks * (options.threads or 1))
@@ -121,7 +130,7 @@ def _place_and_load(
     if may_stream:
         num_slots = placement.num_expert_slots
         if num_slots is not None:
-            loader.require_packed_copy()  # The driver makes it, with progress, before the followers look for it.
+            loader.prepare_streaming()  # The driver makes a packed copy before the followers look for it.
         shard = build_shards(loader, rank_executor, [replace(each, num_expert_slots=num_slots) for each in recipes])
     return shard, placement
 
@@ -133,7 +142,9 @@ def _report(shard: ModelShard, placement: Placement, budget: MemoryBudget, sizes
     if shard.disk_table_config:
         log.info("The tied embedding table is read from a temporary file in %s", shard.disk_table_config.folder)
     if shard.expert_cache:
-        path = shard.expert_cache.reader.file.path.parent
+        path = next(iter(shard.expert_cache.reader.files))
+        if path.name == BLOBS_FILE:
+            path = path.parent
         disk_speed = measure_disk(shard.expert_cache) / num_ranks
         for line in describe_streaming(placement, budget.total, path, disk_speed):
             log.info("%s%s", "On each rank: " if num_ranks > 1 else "", line)

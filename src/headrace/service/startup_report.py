@@ -27,7 +27,7 @@ def describe_memory(placement: Placement, budget: MemoryBudget, layout: StateLay
 def describe_streaming(placement: Placement, memory: int, path: Path, disk_bytes_per_second: float) -> list[str]:
     """`memory` is the rank's budget, and `disk_bytes_per_second` its share of the disk."""
     weights = placement.weights
-    reads = ExpertReads(weights.routed_expert_bytes, placement.active_expert_fraction, placement.cached_fraction)
+    reads = ExpertReads(weights.record_bytes, placement.active_expert_fraction, placement.cached_fraction)
     step_tokens = placement.step_limits.max_num_batched_tokens
 
     def decode_rate(cached_fraction: float) -> str:
@@ -44,7 +44,7 @@ def describe_streaming(placement: Placement, memory: int, path: Path, disk_bytes
     more = f"With --memory {_as_flag(resident_memory)}, every expert would be in memory"
     if 2 * memory < resident_memory:
         # The block pool and larger steps take a part of any extra memory.
-        cached_fraction = placement.cached_fraction + 0.8 * memory / weights.routed_expert_bytes
+        cached_fraction = placement.cached_fraction + 0.8 * memory / weights.record_bytes
         doubled = f"With --memory {_as_flag(2 * memory)}, it would allow about {decode_rate(cached_fraction)} in decode"
         more = f"{doubled}. {more}"
     return [*lines, more]

@@ -11,9 +11,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from headrace.core.sizes import round_up
 from headrace.ops.expert_stream import ExpertStream
 from headrace.ops.matrix import MatrixShape
 from headrace.weights.checkpoint import Checkpoint, QuantizedCheckpoint
+from headrace.weights.manifest import RECORD_ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,16 @@ Fill = MatrixFill | TensorFill
 
 
 @dataclass(frozen=True)
+class ExpertSizes:
+    """The sizes of one MoE layer's routed experts. Layers differ if a GGUF file mixes types."""
+
+    num_routed: int
+    routed_bytes: int  # What all of them take when they are resident.
+    record_bytes: int  # The most that one takes when it is streamed: the size of its reads, and of its slot.
+    refusal: str | None = None  # Why they cannot be streamed.
+
+
+@dataclass(frozen=True)
 class ExpertShapes:
     """One MoE layer's two grouped matrices. Their last `num_shared` groups are shared experts, the rest routed."""
 
@@ -59,9 +71,14 @@ class ExpertShapes:
         return self.gate_up.groups - self.num_shared
 
     @property
-    def record_bytes(self) -> int:
-        """The size of one expert."""
-        return (self.gate_up.bytes + self.down.bytes) // self.gate_up.groups
+    def sizes(self) -> ExpertSizes:
+        expert_bytes = (self.gate_up.bytes + self.down.bytes) // self.gate_up.groups
+        return ExpertSizes(self.num_routed, self.num_routed * expert_bytes, round_up(expert_bytes, RECORD_ALIGNMENT))
+
+    @property
+    def as_streamed(self) -> "ExpertShapes":
+        """The shapes with which the kernels find an expert's matrices in its record."""
+        return self
 
 
 @dataclass(frozen=True)
@@ -69,7 +86,7 @@ class WeightSizes:
     """The sizes of one rank's weights."""
 
     total_bytes: int = 0
-    moe_layers: tuple[ExpertShapes, ...] = ()
+    moe_layers: tuple[ExpertSizes, ...] = ()
 
     @property
     def num_routed_experts(self) -> int:
@@ -77,7 +94,20 @@ class WeightSizes:
 
     @property
     def routed_expert_bytes(self) -> int:
+        return sum(layer.routed_bytes for layer in self.moe_layers)
+
+    @property
+    def record_bytes(self) -> int:
+        """What it takes to read every routed expert once."""
         return sum(layer.num_routed * layer.record_bytes for layer in self.moe_layers)
+
+    @property
+    def streaming_refusal(self) -> str | None:
+        return next((layer.refusal for layer in self.moe_layers if layer.refusal), None)
+
+    @property
+    def can_stream(self) -> bool:
+        return bool(self.moe_layers) and not self.streaming_refusal
 
 
 class WeightStore(ABC):
@@ -124,7 +154,7 @@ class CountingStore(WeightStore):
         self._store = store
         self._uncounted_key = uncounted_key
         self.bytes = 0
-        self._moe_layers: list[ExpertShapes] = []
+        self._moe_layers: list[ExpertSizes] = []
 
     @property
     def gguf(self) -> QuantizedCheckpoint | None:
@@ -135,7 +165,7 @@ class CountingStore(WeightStore):
         return WeightSizes(self.bytes, tuple(self._moe_layers))
 
     def expert_stream(self, key: str, shapes: ExpertShapes) -> None:
-        self._moe_layers.append(shapes)
+        self._moe_layers.append(shapes.sizes)
 
     def blob(self, key: str, size: int, fill: Fill) -> Tensor | None:
         if key != self._uncounted_key:

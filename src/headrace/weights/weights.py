@@ -14,6 +14,7 @@ from headrace.ops.matrix import STRIP, Matrix, MatrixShape, Table
 from headrace.ops.memory import DTYPES
 from headrace.ops.reference import Ops
 from headrace.weights.checkpoint import Checkpoint, ResolvedSlice, WeightSlice, row_chunks
+from headrace.weights.gguf.experts import lay_out_experts
 from headrace.weights.gguf.layout import GgufFill, lay_out
 from headrace.weights.gguf.tensor import StoredSlice
 from headrace.weights.schema import Schema
@@ -107,10 +108,16 @@ class Weights:
         down_groups = [(down,) for _, _, down in experts]
         gate_up_fill = self._matrix_fill(f"{key}.gate_up", gate_up_groups, gated=True, allow_int4=True, experts=True)
         down_fill = self._matrix_fill(f"{key}.down", down_groups, allow_int4=True, experts=True)
-        stream = self.store.expert_stream(key, ExpertShapes(gate_up_fill.shape, down_fill.shape, num_shared))
+        if self.store.gguf:
+            shapes = lay_out_experts(gate_up_fill, down_fill, num_shared)
+        else:
+            shapes = ExpertShapes(gate_up_fill.shape, down_fill.shape, num_shared)
+        stream = self.store.expert_stream(key, shapes)
+        if stream:
+            shapes = shapes.as_streamed
         gate_up_blob, down_blob = (None, None) if stream else self.store.experts(key, gate_up_fill, down_fill)
-        gate_up_matrix = self._matrix_on_device(f"{key}.gate_up", gate_up_fill.shape, gate_up_blob)
-        down_matrix = self._matrix_on_device(f"{key}.down", down_fill.shape, down_blob)
+        gate_up_matrix = self._matrix_on_device(f"{key}.gate_up", shapes.gate_up, gate_up_blob)
+        down_matrix = self._matrix_on_device(f"{key}.down", shapes.down, down_blob)
         return replace(gate_up_matrix, stream=stream), replace(down_matrix, stream=stream)
 
     def resolve(self, weight_slice: str | WeightSlice) -> ResolvedSlice:

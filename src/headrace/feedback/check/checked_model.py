@@ -18,7 +18,7 @@ from headrace.feedback.calls import ListedCall, list_calls
 from headrace.feedback.check.precision import FLOAT32_MODULE_TOLERANCE, MARGIN, ROUNDOFF
 from headrace.feedback.check.texts import Texts
 from headrace.feedback.target import Target
-from headrace.offload.cache import MIN_SLOTS, slot_bytes_for
+from headrace.offload.slot_sizes import slots_within
 from headrace.ops.backends import can_stream_experts
 from headrace.ops.batch import single_span_batch
 from headrace.ops.matrix import Matrix, Table
@@ -143,10 +143,10 @@ class CheckedModel:
     def _expert_slots(self, sizes: WeightSizes) -> int | None:
         """The expert cache gets only a part of the spare memory, because the stages need room for several runs."""
         memory = min(self.target.options.memory or available_memory(), available_memory())
-        if sizes.total_bytes <= memory or not sizes.moe_layers or not can_stream_experts(self.ops):
+        if sizes.total_bytes <= memory or not sizes.can_stream or not can_stream_experts(self.ops):
             return None
         spare_bytes = max(0, memory - bytes_in_memory(sizes, 0))
-        return max(MIN_SLOTS, int(EXPERT_CACHE_FRACTION * spare_bytes) // slot_bytes_for(sizes.moe_layers))
+        return slots_within(sizes.moe_layers, int(EXPERT_CACHE_FRACTION * spare_bytes))
 
     @property
     def step_tokens(self) -> int:

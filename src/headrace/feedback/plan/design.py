@@ -189,7 +189,7 @@ class WorkerDesigner:
 
 
 def _forward_pass_expert_bytes(outline: ModelOutline) -> int:
-    """Return the size of a rank's routed experts without the MTP layer's, which only drafts read."""
+    """Return the bytes of a rank's routed experts on disk, without the MTP layer's, which only drafts read."""
     sizes = outline.weight_sizes
     num_layers_run = sum(count for (op, _), count in outline.counts.items() if op == "experts")
-    return sizes.routed_expert_bytes * num_layers_run // len(sizes.moe_layers)
+    return sum(layer.num_routed * layer.record_bytes for layer in sizes.moe_layers[:num_layers_run])

@@ -37,6 +37,11 @@ class SliceCopy:
             return None
         return row_size(self.type, int(self.columns[0]))
 
+    @property
+    def is_unchanged_run(self) -> bool:
+        """Whether the kernels can use the slice as it lies in the file: the same run of bytes in consecutive rows."""
+        return self.first_byte is not None and _is_consecutive(self.stored.rows)
+
     def write(self, out: NDArray[np.uint8]) -> None:
         """Fills [rows, the bytes of a row]."""
         tensor = self.stored.tensor
