@@ -1,4 +1,4 @@
-// Vector primitives for x86 CPUs with AVX2 and FMA. They use AVX-VNNI where the build enables it.
+// Vector primitives for x86 CPUs with AVX2, FMA and F16C. They use AVX-VNNI where the build enables it.
 
 constexpr int LANES = 8;
 // A tile has 12 accumulators, which leaves 4 of the 16 registers for operands.
@@ -21,12 +21,21 @@ INLINE Ints dot_int8(Ints sum, Ints weights, const char* x) {
   asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(broadcast_word(x)), "x"(weights));
   return sum;
 }
+
+INLINE Ints dot_codes(Ints sum, Ints codes, const char* x) {
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(codes), "x"(broadcast_word(x)));
+  return sum;
+}
 #else
 constexpr Int8Form INT8_FORM = SIGNED;
 
 #define HAS_ACC16
 INLINE Ints multiply_bytes(Ints a, Ints b) { return Ints(_mm256_maddubs_epi16(__m256i(a), __m256i(b))); }
 INLINE Ints multiply_shorts(Ints a, Ints b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+
+INLINE Ints multiply_signed_bytes(Ints a, Ints b) {
+  return multiply_bytes(Ints(_mm256_abs_epi8(__m256i(a))), Ints(_mm256_sign_epi8(__m256i(b), __m256i(a))));
+}
 
 INLINE Ints add_byte_squares(Ints sum, Ints x) {
   const __m256i magnitudes = _mm256_abs_epi8(__m256i(x));
@@ -56,3 +65,27 @@ INLINE void store_bytes(void* to, Ints values) {
 }
 
 INLINE uint64_t mask_of_lanes_above(Floats x, Floats bound) { return _mm256_movemask_ps(Floats(x > bound)); }
+
+INLINE Words load_quads(const void* from, int64_t stride) {
+  return Words(_mm256_set_m128i(load<__m128i>(static_cast<const char*>(from) + stride), load<__m128i>(from)));
+}
+
+INLINE Words look_up_bytes(Words table, Words indices) {
+  return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+}
+
+template <int ENTRIES>
+INLINE void look_up_halves(const uint16_t* table, Words indices, Words& low, Words& high) {
+#ifdef GATHER
+  low = Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(indices & 0xffff), 2));
+  high = Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(indices >> 16), 2));
+#else
+  look_up_halves_one_by_one(table, indices, low, high);
+#endif
+}
+
+INLINE Floats from_float16(Words x) {
+  __m128i halves;
+  store_halves(&halves, x & 0xffff);
+  return _mm256_cvtph_ps(halves);
+}

@@ -20,6 +20,11 @@ INLINE Ints dot_int8(Ints sum, Ints weights, const char* x) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(_mm512_set1_epi32(load<int32_t>(x))), "v"(weights));
   return sum;
 }
+
+INLINE Ints dot_codes(Ints sum, Ints codes, const char* x) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(_mm512_set1_epi32(load<int32_t>(x))));
+  return sum;
+}
 #else
 constexpr Int8Form INT8_FORM = SIGNED;
 
@@ -27,6 +32,11 @@ constexpr Int8Form INT8_FORM = SIGNED;
 INLINE Ints broadcast_word(const char* from) { return Ints(_mm512_set1_epi32(load<int32_t>(from))); }
 INLINE Ints multiply_bytes(Ints a, Ints b) { return Ints(_mm512_maddubs_epi16(__m512i(a), __m512i(b))); }
 INLINE Ints multiply_shorts(Ints a, Ints b) { return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
+
+INLINE Ints multiply_signed_bytes(Ints a, Ints b) {
+  const __m512i signed_b = _mm512_mask_sub_epi8(__m512i(b), _mm512_movepi8_mask(__m512i(a)), __m512i{}, __m512i(b));
+  return multiply_bytes(Ints(_mm512_abs_epi8(__m512i(a))), Ints(signed_b));
+}
 
 INLINE Ints add_byte_squares(Ints sum, Ints x) {
   const __m512i magnitudes = _mm512_abs_epi8(__m512i(x));
@@ -65,3 +75,38 @@ INLINE void store_halves(void* to, Words values) { store(to, _mm512_maskz_cvtepi
 INLINE void store_bytes(void* to, Ints values) { store(to, _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(values))); }
 
 INLINE uint64_t mask_of_lanes_above(Floats x, Floats bound) { return _mm512_cmp_ps_mask(x, bound, _CMP_GT_OQ); }
+
+INLINE Words load_quads(const void* from, int64_t stride) {
+  const auto quad = [=](int index) { return load<__m128i>(static_cast<const char*>(from) + index * stride); };
+  __m512i quads = _mm512_maskz_broadcast_i32x4(0xffff, quad(0));
+  if (__builtin_constant_p(stride) && stride == 0) return Words(quads);
+  quads = _mm512_mask_broadcast_i32x4(quads, 0x00f0, quad(1));
+  quads = _mm512_mask_broadcast_i32x4(quads, 0x0f00, quad(2));
+  return Words(_mm512_mask_broadcast_i32x4(quads, 0xf000, quad(3)));
+}
+
+INLINE Words look_up_bytes(Words table, Words indices) {
+  return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+}
+
+// One permutation looks up 32 indices among 64 entries. Even for 2,048 entries, a tree of them is faster than gathers.
+template <int ENTRIES>
+INLINE __m512i permute_halves(const uint16_t* table, __m512i indices) {
+  if constexpr (ENTRIES == 64) {
+    return _mm512_permutex2var_epi16(load<__m512i>(table), indices, load<__m512i>(table + 32));
+  } else {
+    const __mmask32 is_in_second_half = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(ENTRIES / 2));
+    return _mm512_mask_blend_epi16(is_in_second_half, permute_halves<ENTRIES / 2>(table, indices),
+                                   permute_halves<ENTRIES / 2>(table + ENTRIES / 2, indices));
+  }
+}
+
+template <int ENTRIES>
+INLINE void look_up_halves(const uint16_t* table, Words indices, Words& low, Words& high) {
+  low = Words(permute_halves<ENTRIES>(table, __m512i(indices)));
+  high = low >> 16;
+}
+
+INLINE Floats from_float16(Words x) {
+  return _mm512_maskz_cvtph_ps(0xffff, _mm512_maskz_cvtepi32_epi16(0xffff, __m512i(x)));
+}

@@ -3,6 +3,7 @@
 // The header that includes this one has defined these primitives:
 //   broadcast_word(from)       repeats four bytes in every lane
 //   multiply_bytes(a, b)       multiplies unsigned by signed bytes, and adds each pair into 16 bits, with saturation
+//   multiply_signed_bytes(a, b)  does the same for signed bytes, of which only a's may be -128
 //   multiply_shorts(a, b)      multiplies signed 16-bit values, and adds each pair into 32 bits
 //   add_byte_squares(sum, x)   adds the squares of each pair of signed bytes to an unsigned 16-bit sum, with saturation
 //   any_short_above(x, bound)  returns whether any unsigned 16-bit value exceeds the bound
@@ -34,6 +35,11 @@ INLINE void start_byte_products(Ints (&sums)[2], const char* start, const Ints (
       : [sums0] "=&v"(sums[0]), [sums1] "=&v"(sums[1]), [first] "=&v"(first)
       : [weights0] "v"(weights[0]), [weights1] "v"(weights[1]), [x] "m"(*reinterpret_cast<const char (*)[4]>(x)),
         [start] "m"(*reinterpret_cast<const char (*)[4]>(start)));
+}
+
+INLINE Ints add_shorts(Ints sums, Ints shorts) {
+  asm("vpaddw %1, %0, %0" : "+v"(sums) : "v"(shorts));
+  return sums;
 }
 
 // Returns 1 in every 16-bit lane. It is loaded anew each time, so that it takes no register between its uses.

@@ -33,3 +33,26 @@ INLINE uint64_t mask_of_lanes_above(Floats x, Floats bound) {
   const Ints bits = (x > bound) & Ints{1, 2, 4, 8};
   return bits[0] | bits[1] | bits[2] | bits[3];
 }
+
+INLINE Ints dot_codes(Ints sum, Ints codes, const char* x) { return dot_int8(sum, codes, x); }
+INLINE Words load_quads(const void* from, int64_t) { return load<Words>(from); }
+
+template <int ENTRIES>
+INLINE void look_up_halves(const uint16_t* table, Words indices, Words& low, Words& high) {
+  look_up_halves_one_by_one(table, indices, low, high);
+}
+
+// Inlining this into every decoder would only make them slow to compile.
+__attribute__((noinline)) Words look_up_bytes(Words table, Words indices) {
+  Octets bytes{};
+  for (int i = 0; i < 16; ++i) bytes[i] = Octets(table)[Octets(indices)[i]];
+  return Words(bytes);
+}
+
+// Float16's exponent has a bias of 15, where float32's has one of 127. Below 2^-14 it is subnormal, in steps of 2^-24.
+INLINE Floats from_float16(Words x) {
+  const Ints size = Ints(x & 0x7fff);
+  const Ints normal = (size << 13) + (size < 0x7c00 ? Ints{} + ((127 - 15) << 23) : Ints{} + ((255 - 31) << 23));
+  const Floats magnitude = size < 0x400 ? __builtin_convertvector(size, Floats) * 0x1p-24f : Floats(normal);
+  return Floats(Words(magnitude) | (x & 0x8000) << 16);
+}

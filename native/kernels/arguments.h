@@ -40,7 +40,43 @@ INLINE void prefetch(const void* data, int64_t bytes) {
   for (int64_t at = 0; at < bytes; at += LINE) __builtin_prefetch(static_cast<const char*>(data) + at, 0, 2);
 }
 
-// A packed weight matrix, or `groups` of them with the same shape, such as the experts of one layer.
+// Consecutive strips of a GGUF matrix that have one type. ops/gguf_matrix.py explains the fields.
+struct Segment {
+  int64_t type;
+  int64_t strips;
+  int64_t offset;
+  int64_t stride;
+  int64_t codebook;  // The offset of the type's codebook, if it has one.
+};
+
+// How the rows of a GGUF matrix lie. For a packed matrix, every field is 0.
+struct GgufLayout {
+  const Segment* segments;  // [groups][num_segments]
+  int64_t num_segments;
+  int64_t is_gated;  // If so, there are two segments, whose strips alternate.
+  const char* codebooks;
+  const int32_t* column_order;  // It may be null.
+};
+
+// The 16 rows of one strip of a GGUF matrix.
+struct StoredStrip {
+  const char* data;
+  int64_t stride;
+  int64_t type;
+  const char* codebook;
+
+  int64_t bytes() const { return STRIP * stride; }
+};
+
+// Where a run of strips starts. In a packed matrix, `data` is that address. In a GGUF matrix, it is the address from
+// which the segments' offsets count.
+struct StripStart {
+  const char* data;
+  const Segment* segments;
+  int64_t index;
+};
+
+// A weight matrix, or `groups` of them with the same shape, such as the experts of one layer.
 struct Matrix {
   char* data;     // The weights, as [groups][strips][lines][16 channels][one word].
   float* scales;  // Each channel's scale, as [groups][strips * 16]. Only INT8 and INT4 weights have scales.
@@ -50,6 +86,7 @@ struct Matrix {
   int64_t columns;
   Format storage;    // The format of the weights.
   Format precision;  // The format of the activations that they are multiplied by.
+  GgufLayout gguf{};
 
   int64_t lines() const {
     return storage == INT4 ? columns / 8 + ceil_div(columns / hadamard_size(columns), 2)
@@ -60,8 +97,37 @@ struct Matrix {
   // The size of one group with its scales and sums.
   int64_t group_bytes() const { return strips * (lines() * LINE + (precision == INT8 ? 8 * STRIP : 0)); }
 
+  StripStart strip_start(int64_t group, int64_t index) const {
+    if (storage != GGUF) return {strip(group, index), nullptr, 0};
+    return {data, gguf.segments + group * gguf.num_segments, index};
+  }
+
+  // Finds the strip of a GGUF matrix that comes `count` after `start`. If there is none, the result's data is null.
+  StoredStrip stored_strip(const StripStart& start, int64_t count) const {
+    int64_t index = start.index + count;
+    if (!start.data || index >= strips) return {};
+    const Segment* segment = start.segments;
+    if (gguf.is_gated) {
+      segment += index % 2;
+      index /= 2;
+    }
+    for (; index >= segment->strips; ++segment) index -= segment->strips;
+    const char* rows = start.data + segment->offset + index * STRIP * segment->stride;
+    return {rows, segment->stride, segment->type, gguf.codebooks + segment->codebook};
+  }
+
+  // Returns one group of a GGUF matrix, whose segments' offsets count from `base`, as a matrix of its own.
+  Matrix gguf_group(int64_t index, char* base) const {
+    Matrix one = *this;
+    one.data = base;
+    one.groups = 1;
+    one.gguf.segments += index * gguf.num_segments;
+    return one;
+  }
+
   // Returns one group as a matrix of its own.
   Matrix group(int64_t index) const {
+    if (storage == GGUF) return gguf_group(index, data);
     if (precision != INT8) return {strip(index, 0), nullptr, nullptr, 1, strips, columns, storage, precision};
     const int64_t first = channel(index, 0);
     return {strip(index, 0), scales + first, sums + first, 1, strips, columns, storage, precision};

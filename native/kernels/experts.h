@@ -27,7 +27,8 @@ struct ExpertStream {
 };
 
 // One layer's expert weights. Resident ones lie in two grouped matrices. A streamed expert lies in a record that has
-// its gate_up matrix and then its down matrix, each laid out like a matrix with a single group.
+// its gate_up matrix and then its down matrix, each laid out like a matrix with a single group. In a GGUF
+// expert's record, the segments say where the matrices lie.
 struct ExpertWeights {
   static constexpr intptr_t NOT_ARRIVED = 0;
   static constexpr intptr_t SKIPPED = 1;
@@ -39,10 +40,14 @@ struct ExpertWeights {
   bool is_skipped(int64_t expert) const { return addresses && intptr_t(addresses[expert]) == SKIPPED; }
 
   Matrix gate_up_of(int64_t expert) const {
-    return addresses ? gate_up.stored_at(addresses[expert]) : gate_up.group(expert);
+    if (!addresses) return gate_up.group(expert);
+    return gate_up.storage == GGUF ? gate_up.gguf_group(expert, addresses[expert])
+                                   : gate_up.stored_at(addresses[expert]);
   }
   Matrix down_of(int64_t expert) const {
-    return addresses ? down.stored_at(addresses[expert] + gate_up.group_bytes()) : down.group(expert);
+    if (!addresses) return down.group(expert);
+    if (down.storage == GGUF) return down.gguf_group(expert, addresses[expert]);
+    return down.stored_at(addresses[expert] + gate_up.group_bytes());
   }
 };
 
@@ -109,9 +114,10 @@ void expert_gate_ups(ThreadPool& thread_pool, const PreparedActivations& inputs,
   run_tasks(thread_pool, tasks, [&](int64_t task, char* scratch) {
     const ExpertRows run = runs[task / panels];
     const int64_t first_strip = task % panels * PANEL_STRIPS;
-    Panel panel{0, first_strip, min<int64_t>(PANEL_STRIPS, strips - first_strip), nullptr, scratch};
+    Panel panel{0, first_strip, min<int64_t>(PANEL_STRIPS, strips - first_strip), {}, scratch};
     if (is_followed_in_range(thread_pool, task, tasks))
-      panel.next = weights.gate_up_of(runs[(task + 1) / panels].expert).strip(0, (task + 1) % panels * PANEL_STRIPS);
+      panel.next =
+          weights.gate_up_of(runs[(task + 1) / panels].expert).strip_start(0, (task + 1) % panels * PANEL_STRIPS);
     multiply(
         inputs, run.count, [&](int64_t i) { return assignments.rows[run.first + i]; }, weights.gate_up_of(run.expert),
         panel, [&](int64_t i, const float* values) { emit_swiglu(values, panel, limit, hidden[run.first + i]); });
@@ -166,9 +172,10 @@ void add_expert_downs(ThreadPool& thread_pool, Rows hidden, const ExpertAssignme
     for (int64_t r = 0; r < run_count; ++r) {
       const ExpertRows run = division.slices == 1 ? runs[r] : assignments.within(runs[r], first_row, end_row);
       if (run.count == 0) continue;
-      Panel panel{0, first_strip, width / STRIP, nullptr, scratch};
-      if (r + 1 < run_count) panel.next = weights.down_of(runs[r + 1].expert).strip(0, first_strip);
-      else if (prefetches_next_task) panel.next = weights.down_of(runs[0].expert).strip(0, first_strip + panel.strips);
+      Panel panel{0, first_strip, width / STRIP, {}, scratch};
+      if (r + 1 < run_count) panel.next = weights.down_of(runs[r + 1].expert).strip_start(0, first_strip);
+      else if (prefetches_next_task)
+        panel.next = weights.down_of(runs[0].expert).strip_start(0, first_strip + panel.strips);
       multiply(
           activations, run.count, [&](int64_t i) { return run.first - first_pair + i; }, weights.down_of(run.expert),
           panel,

@@ -1,6 +1,6 @@
 // Number formats: rounding values into them, and reading them back as float32.
 
-enum Format : int64_t { FLOAT32, BFLOAT16, INT8, FP8, INT4 };  // INT4 is only for weights.
+enum Format : int64_t { FLOAT32, BFLOAT16, INT8, FP8, INT4, GGUF };  // The last two are only for weights.
 
 constexpr int64_t bytes_of(Format format) { return format == FLOAT32 ? 4 : format == BFLOAT16 ? 2 : 1; }
 

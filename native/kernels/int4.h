@@ -16,7 +16,6 @@ constexpr int MAX_GROUP_SCALE = 16;
 // The scale and zero point of one quantisation group, for LANES channels.
 class Int4Group {
   using Shorts = uint16_t __attribute__((vector_size(LANES * 4)));
-  using Octets = uint8_t __attribute__((vector_size(LANES * 4)));
   Words scale_;       // Each channel's scale, repeated in both 16-bit halves of its lane.
   Words zero_point_;  // Each channel's zero point, repeated in all four bytes of its lane.
 

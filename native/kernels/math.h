@@ -3,11 +3,11 @@
 constexpr float INF = __builtin_inff();
 
 template <class T>
-INLINE T min(T a, T b) {
+INLINE constexpr T min(T a, T b) {
   return a < b ? a : b;
 }
 template <class T>
-INLINE T max(T a, T b) {
+INLINE constexpr T max(T a, T b) {
   return a > b ? a : b;
 }
 

@@ -5,8 +5,8 @@ struct Panel {
   int64_t group;
   int64_t first_strip;
   int64_t strips;
-  const char* next;  // The weights that this thread will probably need next, to be prefetched. It may be null.
-  char* scratch;     // The scratch memory of the thread that runs the task.
+  StripStart next;  // The weights that this thread will probably need next, to be prefetched. Its data may be null.
+  char* scratch;    // The scratch memory of the thread that runs the task.
 };
 
 // Estimates how long the busiest thread takes over `tasks` equal tasks, each of which multiplies `rows` rows by a panel
@@ -49,9 +49,9 @@ void for_each_panel(ThreadPool& thread_pool, int64_t rows, const Matrix& matrix,
     const int64_t slice = task / all_panels;
     const int64_t index = task % all_panels;
     const int64_t first_strip = index % panels * strips;
-    Panel panel{index / panels, first_strip, min(strips, matrix.strips - first_strip), nullptr, scratch};
+    Panel panel{index / panels, first_strip, min(strips, matrix.strips - first_strip), {}, scratch};
     if (index + 1 < all_panels && is_followed_in_range(thread_pool, task, slices * all_panels))
-      panel.next = matrix.strip(panel.group, first_strip + panel.strips);
+      panel.next = matrix.strip_start((index + 1) / panels, (index + 1) % panels * strips);
     const int64_t first_row = rows * slice / slices;
     body(panel, first_row, rows * (slice + 1) / slices - first_row);
   });

@@ -16,7 +16,7 @@ class PanelProduct {
  public:
   // `count` is the number of rows in all the blocks together.
   PanelProduct(const Matrix& matrix, const Panel& panel, int64_t count)
-      : storage_(matrix.storage), precision_(matrix.precision), strips_(panel.strips), next_(panel.next) {
+      : storage_(matrix.storage), precision_(matrix.precision), strips_(panel.strips), next_(panel.next.data) {
     const int64_t stored_bytes = matrix.lines() * LINE;
     tile_.strips = matrix.strip(panel.group, panel.first_strip);
     tile_.strip_bytes = stored_bytes;

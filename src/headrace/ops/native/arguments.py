@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.comm.mesh import RankGroup
 from headrace.core.state import PerSequence, PerToken
 from headrace.ops.batch import Batch
-from headrace.ops.matrix import Matrix
+from headrace.ops.gguf_matrix import GgufShape
+from headrace.ops.matrix import Matrix, MatrixShape
+from headrace.ops.native.gguf import codebooks, segment_table
 from headrace.ops.types import Selection
 
 
@@ -52,7 +55,14 @@ def matrix(weights: Matrix) -> Words:
     scales = 0 if weights.scales is None else weights.scales
     sums = 0 if weights.sums is None else weights.sums
     sizes = shape.groups, shape.strips, shape.columns
-    return weights.data, scales, sums, *sizes, shape.storage, shape.precision
+    return weights.data, scales, sums, *sizes, shape.storage, shape.precision, *_gguf_layout(shape)
+
+
+def _gguf_layout(shape: MatrixShape) -> Words:
+    if not isinstance(shape, GgufShape):
+        return 0, 0, 0, 0, 0
+    column_order = np.array(shape.column_order, np.int32) if shape.column_order else 0
+    return segment_table(shape), len(shape.segments[0]), shape.gated, codebooks().data, column_order
 
 
 def batch(step: Batch) -> Words:

@@ -1,0 +1,216 @@
+// Multiplies by a panel of a GGUF matrix, and looks up rows of one. A chunk is decoded once, into the L1 cache, for all
+// the rows that are multiplied by it.
+
+// Everything that the product needs to know of a quantised type.
+struct QuantizedType {
+  // Decodes the chunk of `columns` columns that starts at column `first`.
+  void (*decode)(const StoredStrip& strip, int64_t first, int64_t columns, DecodedStrip& out);
+  GgufMicrokernels microkernels;
+  int group_columns;
+  bool has_mins;
+  int bias;
+};
+
+template <class Type>
+void decode_chunk(const StoredStrip& strip, int64_t first, int64_t columns, DecodedStrip& out) {
+  const Codebook& codebook = *reinterpret_cast<const Codebook*>(strip.codebook);
+  const int64_t stride = strip.stride;
+  const int64_t end = Type::COLUMNS == CHUNK_COLUMNS ? CHUNK_COLUMNS : columns;
+#pragma GCC unroll 1
+  for (int lane = 0; lane < STRIP; lane += LANES) {
+    StoredBlock block{strip.data + lane * stride + first / Type::COLUMNS * Type::BYTES, stride};
+#pragma GCC unroll 1
+    for (int64_t column = 0; column < end; column += Type::COLUMNS) {
+      const int64_t group = column / Type::GROUP;
+      Type::decode(block, {out.codes[column / 4] + lane, out.scales[group] + lane, out.mins[group] + lane}, codebook);
+      block.data += Type::BYTES;
+    }
+  }
+}
+
+template <class Type>
+constexpr QuantizedType QUANTIZED_TYPE = {decode_chunk<Type>,
+                                          microkernels_of<Type>(std::make_integer_sequence<int, GGUF_TILE_ROWS>()),
+                                          Type::GROUP, Type::HAS_MINS, Type::BIAS};
+
+// The types' numbers are those in a GGUF file.
+constexpr int64_t GGUF_F32 = 0;
+constexpr int64_t GGUF_F16 = 1;
+constexpr int64_t GGUF_BF16 = 30;
+
+// Returns null for the floating-point types.
+const QuantizedType* quantized_type(int64_t number) {
+  // clang-format off
+  switch (number) {
+    case 2: return &QUANTIZED_TYPE<Q4_0>;
+    case 3: return &QUANTIZED_TYPE<Q4_1>;
+    case 6: return &QUANTIZED_TYPE<Q5_0>;
+    case 7: return &QUANTIZED_TYPE<Q5_1>;
+    case 8: return &QUANTIZED_TYPE<Q8_0>;
+    case 10: return &QUANTIZED_TYPE<Q2_K>;
+    case 11: return &QUANTIZED_TYPE<Q3_K>;
+    case 12: return &QUANTIZED_TYPE<Q4_K>;
+    case 13: return &QUANTIZED_TYPE<Q5_K>;
+    case 14: return &QUANTIZED_TYPE<Q6_K>;
+    case 16: return &QUANTIZED_TYPE<IQ2_XXS>;
+    case 17: return &QUANTIZED_TYPE<IQ2_XS>;
+    case 18: return &QUANTIZED_TYPE<IQ3_XXS>;
+    case 19: return &QUANTIZED_TYPE<IQ1_S>;
+    case 20: return &QUANTIZED_TYPE<IQ4_NL>;
+    case 21: return &QUANTIZED_TYPE<IQ3_S>;
+    case 22: return &QUANTIZED_TYPE<IQ2_S>;
+    case 23: return &QUANTIZED_TYPE<IQ4_XS>;
+    case 29: return &QUANTIZED_TYPE<IQ1_M>;
+    case 39: return &QUANTIZED_TYPE<MXFP4>;
+    default: return nullptr;
+  }
+  // clang-format on
+}
+
+// Multiplies float16 weights by float32 activations.
+struct Float16Dot : WideningDot {
+  static INLINE Ints weights(Ints line, int pass) { return Ints(from_float16(Words(line) >> 16 * pass)); }
+};
+
+constexpr int64_t MAX_GGUF_BLOCK_ROWS = 256;
+// With no more rows than this, memory is the limit. Strips are then multiplied one by one, each while the next is
+// prefetched, which needs less of the L2 cache than two panels do.
+constexpr int64_t MAX_ROWS_FOR_SINGLE_STRIPS = 2;
+
+// A block of rows, in the forms that the types multiply.
+struct GgufRows {
+  const ActivationBlock* quantized[MAX_GGUF_BLOCK_ROWS];
+  const char* floats[MAX_GGUF_BLOCK_ROWS];
+  int64_t count;
+};
+
+class GgufProduct {
+ public:
+  GgufProduct(const Matrix& matrix, const Panel& panel) : columns_(matrix.columns), num_strips_(panel.strips) {
+    const StripStart start = matrix.strip_start(panel.group, panel.first_strip);
+    for (int64_t s = 0; s < num_strips_; ++s) {
+      strips_[s] = matrix.stored_strip(start, s);
+      strips_[num_strips_ + s] = matrix.stored_strip(panel.next, s);
+    }
+    scratch_ = thread_scratch(panel.scratch);
+    out_ = scratch_.allocate<float>(MAX_GGUF_BLOCK_ROWS * PANEL);
+  }
+
+  // Returns the products as [rows][PANEL]. They are valid until the next call.
+  __attribute__((noinline)) const float* multiply(const GgufRows& rows) {
+    for (int64_t first = 0, count; first < num_strips_; first += count) {
+      const QuantizedType* type = quantized_type(strips_[first].type);
+      int64_t max_count = min(num_strips_ - first, scratch_.bytes / strips_[first].bytes());
+      if (type) max_count = rows.count <= MAX_ROWS_FOR_SINGLE_STRIPS ? 1 : num_strips_ - first;
+      for (count = 1; count < max_count && strips_[first + count].type == strips_[first].type;) ++count;
+      StripPrefetcher prefetcher;
+      for (int64_t s = first + count; s < first + 2 * count; ++s) prefetcher.add(strips_[s]);
+      if (type) multiply_quantized(*type, rows, first, count, prefetcher);
+      else multiply_floats(rows, first, count, prefetcher);
+    }
+    return out_;
+  }
+
+ private:
+  // These two multiply by `count` strips of one type.
+  void multiply_quantized(const QuantizedType& type, const GgufRows& rows, int64_t first, int64_t count,
+                          StripPrefetcher& prefetcher) {
+    DecodedStrip* decoded = Workspace(scratch_).allocate<DecodedStrip>(count);
+    for (int64_t r = 0; r < rows.count; ++r)
+      for (int64_t c = first * STRIP; c < (first + count) * STRIP; c += LANES) store(out_ + r * PANEL + c, Floats{});
+    const bool is_wide = count % TILE_STRIPS == 0;
+    const int64_t tile_strips = is_wide ? TILE_STRIPS : 1;
+    const GgufMicrokernel* microkernels = is_wide ? type.microkernels.wide : type.microkernels.narrow;
+    const int64_t num_tiles = ceil_div(rows.count, GGUF_TILE_ROWS);
+    prefetcher.spread(columns_ / type.group_columns * num_tiles * (count / tile_strips));
+
+    GgufTile tile{};
+    tile.bias_shift = type.bias ? __builtin_ctz(SUM_FACTOR / type.bias) : 0;
+    tile.prefetcher = &prefetcher;
+    for (int64_t column = 0; column < columns_; column += CHUNK_COLUMNS) {
+      const int64_t width = min<int64_t>(CHUNK_COLUMNS, columns_ - column);
+      for (int64_t s = 0; s < count; ++s) type.decode(strips_[first + s], column, width, decoded[s]);
+      tile.first_block = column / ACTIVATION_BLOCK;
+      tile.blocks = width / ACTIVATION_BLOCK;
+      for_each_tile<GGUF_TILE_ROWS>(rows.count, [&](int64_t first_row, int64_t height) {
+        tile.rows = rows.quantized + first_row;
+        for (int64_t s = 0; s < count; s += tile_strips) {
+          tile.strips = decoded + s;
+          tile.out = out_ + first_row * PANEL + (first + s) * STRIP;
+          microkernels[height - 1](tile);
+        }
+      });
+    }
+  }
+
+  // Transposing floating-point rows by words gives the layout of a packed matrix, which the general tile multiplies.
+  void multiply_floats(const GgufRows& rows, int64_t first, int64_t count, StripPrefetcher& prefetcher) {
+    const int64_t type = strips_[first].type;
+    Tile tile{};
+    tile.lines = type == GGUF_F32 ? columns_ : columns_ / 2;
+    tile.strip_bytes = tile.lines * LINE;
+    tile.strips = scratch_.data;
+    tile.row_step = type == GGUF_F32 ? FloatDot::STEP_BYTES : WideningDot::STEP_BYTES;
+    prefetcher.spread(count * STRIP_VECTORS * tile.lines / 4);
+    for (int64_t row = 0; row < count * STRIP; row += LANES) {
+      const StoredStrip& strip = strips_[first + row / STRIP];
+      const StoredBlock block{strip.data + row % STRIP * strip.stride, strip.stride};
+      char* packed = scratch_.data + row / STRIP * tile.strip_bytes + row % STRIP * 4;
+      for (int64_t line = 0; line < tile.lines; line += 4) {
+        prefetcher.step();
+        const Quad words = block.quad(4 * line);
+        for (int i = 0; i < 4; ++i) store(packed + (line + i) * LINE, words[i]);
+      }
+    }
+    for_each_tile(rows.count, [&](int64_t first_row, int64_t height) {
+      tile.rows = rows.floats + first_row;
+      tile.out = out_ + first_row * PANEL + first * STRIP;
+      if (type == GGUF_F32) multiply_panel<FloatDot>(tile, height, count);
+      else if (type == GGUF_F16) multiply_panel<Float16Dot>(tile, height, count);
+      else multiply_panel<WideningDot>(tile, height, count);
+    });
+  }
+
+  const int64_t columns_;
+  const int64_t num_strips_;
+  StoredStrip strips_[2 * PANEL_STRIPS];  // The panel's strips, and then as many of the next panel.
+  Workspace scratch_;
+  float* out_;
+};
+
+// Writes one row of a GGUF matrix in float32.
+void dequantize_row(const Matrix& matrix, int64_t row, float* out, char* scratch) {
+  StoredStrip strip = matrix.stored_strip(matrix.strip_start(0, row / STRIP), 0);
+  strip.data += row % STRIP * strip.stride;
+  strip.stride = 0;  // So every lane decodes this row.
+  const QuantizedType* type = quantized_type(strip.type);
+  if (!type) {
+    for (int64_t i = 0; i < matrix.columns; i += LANES)
+      store(out + i, strip.type == GGUF_F16 ? from_float16(load_halves(strip.data + 2 * i))
+                                            : load_as(strip.type == GGUF_F32 ? FLOAT32 : BFLOAT16, strip.data, i));
+    return;
+  }
+  DecodedStrip& decoded = *thread_scratch(scratch).allocate<DecodedStrip>(1);
+  for (int64_t first = 0; first < matrix.columns; first += CHUNK_COLUMNS) {
+    const int64_t width = min<int64_t>(CHUNK_COLUMNS, matrix.columns - first);
+    type->decode(strip, first, width, decoded);
+    int32_t codes[CHUNK_COLUMNS / 4];
+    for (int64_t line = 0; line < width / 4; ++line) codes[line] = decoded.codes[line][0];
+    for (int64_t i = 0; i < width; i += LANES) {
+      const int64_t group = i / type->group_columns;
+      const Words biased = Words(load_bytes(reinterpret_cast<char*>(codes) + i));
+      const Floats values = to_floats(Ints((biased - type->bias) << 24) >> 24) * decoded.scales[group][0];
+      store(out + first + i, type->has_mins ? values - decoded.mins[group][0] * SUM_FACTOR : values);
+    }
+  }
+}
+
+// Does what `take_rows` does, for an embedding table that is a GGUF matrix.
+void take_gguf_rows(ThreadPool& thread_pool, Matrix table, const int32_t* indices, Rows input_embeddings, Rows out) {
+  const int64_t width = table.columns;
+  for_each(thread_pool, out.count, 4 * out.width, [&](int64_t row, char* scratch) {
+    if (indices[row] < 0) __builtin_memcpy(out[row], input_embeddings[row], 4 * width);
+    else dequantize_row(table, indices[row], out[row], scratch);
+    for (int64_t i = width; i < out.width; i += width) __builtin_memcpy(out[row] + i, out[row], 4 * width);
+  });
+}
