@@ -23,6 +23,7 @@ from headrace.core.errors import LoadError
 from headrace.feedback.report import Finding, Report
 from headrace.feedback.target import Target
 from headrace.models.registry import Architecture
+from headrace.service.model_files import find_model
 from headrace.weights.folder import ModelFolder
 
 log = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ class OptimizationRun:
         if record.entries:
             self._check_can_resume()
 
-        model = ModelFolder.find(target.name)
+        model = find_model(target.name)
         config = Architecture.read(model.path).config
         sandbox = self._open_sandbox(model, context.environment)
         self.repository = self._open_repository(context.checkout, sandbox.search_path)
@@ -62,7 +63,8 @@ class OptimizationRun:
             record.add(OpeningEntry(target=_describe_target(target), terms=objective.terms, start=start))
 
         # The sandbox has no hub cache, so it gets the model's path. A drill is already part of the source.
-        sandboxed_target = replace(target, name=str(model.path.resolve()), drill=None)
+        model_path = model.shards()[0] if model.gguf else model.path.resolve()
+        sandboxed_target = replace(target, name=str(model_path), drill=None)
         self.builder = Builder(self.folder / "work", sandboxed_target, sandbox, self.repository)
         self.judge = Judge(self.builder, objective, config.vocab_size)
 
@@ -91,9 +93,12 @@ class OptimizationRun:
         scratch = self.folder / "work" / "children"
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(parents=True)
-        # In the hub cache, a model's files are symbolic links into another folder, which must be readable too.
-        link_targets = {path.resolve().parent for path in (*model.shards(), *model.path.iterdir())}
-        readable = [self.folder / "work", model.path, *link_targets]
+        readable = [self.folder / "work", model.path]
+        if model.gguf:
+            readable += model.shards()  # Their folder may be one such as Downloads, and stays hidden.
+        else:
+            # In the hub cache, a model's files are symbolic links into another folder, which must be readable too.
+            readable += {path.resolve().parent for path in (*model.shards(), *model.path.iterdir())}
         readable += [each.workload.trace for each in self.objective.measures.values() if each.workload.trace]
         sandbox = Sandbox(scratch, readable, environment)
         sandbox.timeout = self.timeout

@@ -95,7 +95,9 @@ def optimize(
 def mcp(
     context: typer.Context,
     options: Options,
-    model: Annotated[str | None, typer.Argument(help="A hub name or a folder. Default: the agent names it.")] = None,
+    model: Annotated[
+        str | None, typer.Argument(help="A folder, GGUF file or hub name. Default: the agent names it.")
+    ] = None,
     objective: ObjectiveFile = None,
     output: OutputFolder = DEFAULT_OUTPUT,
 ) -> None:

@@ -43,7 +43,7 @@ def _resolve_path(name: str, value: Any, folder: Path) -> Any:
     if not isinstance(value, str) or name not in ("model", "cache_dir"):
         return value
     path = folder / Path(value).expanduser()
-    is_path = name == "cache_dir" or value.startswith((".", "~")) or path.is_dir()  # A model may be a hub name.
+    is_path = name == "cache_dir" or value.startswith((".", "~")) or path.exists()  # A model may be a hub name.
     return str(path) if is_path else value
 
 

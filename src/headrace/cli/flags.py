@@ -16,7 +16,8 @@ from headrace.core.errors import LoadError, describe_validation_error
 from headrace.core.options import Options
 from headrace.service.model_options import options_for
 
-Model = Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.", show_default=False)]
+MODEL_HELP = "A folder, a GGUF file, or a name on the Hugging Face hub, such as owner/repo or owner/repo:Q4_K_M."
+Model = Annotated[str, typer.Argument(help=MODEL_HELP, show_default=False)]
 Command = Callable[..., None]
 
 

@@ -21,7 +21,9 @@ from headrace.feedback.target import Target
 
 commands = typer.Typer()
 
-ModelOrUrl = Annotated[str, typer.Argument(metavar="MODEL|URL", help="A hub name, a folder, or a running server.")]
+ModelOrUrl = Annotated[
+    str, typer.Argument(metavar="MODEL|URL", help="A folder, GGUF file, hub name or running server.")
+]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the whole report as JSON.")]
 HtmlFile = Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the report as a page with plots.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="HEADRACE_API_KEY", help="The API key of a running server.")]

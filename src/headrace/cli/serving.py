@@ -12,8 +12,8 @@ from headrace.core.options import Options
 from headrace.models.registry import Architecture
 from headrace.service.local import LocalService
 from headrace.service.memory_budget import MemoryContext
+from headrace.service.model_files import find_model
 from headrace.service.service import Service
-from headrace.weights.folder import ModelFolder
 
 
 @contextlib.contextmanager
@@ -38,13 +38,11 @@ def open_service(
 
 
 def _cluster_config(model: str, options: Options, disagg: DisaggConfig, drill: str | None) -> ClusterConfig:
-    folder = ModelFolder.find(model)
+    folder = find_model(model)
     Architecture.read(folder.path)  # This refuses an unsupported model at once, without the wait for Ray.
-    location = folder.hub_name or str(folder.path.resolve())
-    commit = folder.path.name if folder.hub_name else None  # The hub's cache names each folder for its commit.
     inject_fault = None
     if drill:
         from headrace.feedback.drills import plant_for_good
 
         inject_fault = partial(plant_for_good, drill)
-    return ClusterConfig(location, options, disagg, inject_fault, commit)
+    return ClusterConfig(folder.location, options, disagg, inject_fault, folder.commit)

@@ -47,14 +47,14 @@ class WorkerActor:
         """
         from headrace.cluster.worker_host import EncoderHost, ModelHost
         from headrace.service.memory_budget import MemoryContext
-        from headrace.weights.folder import ModelFolder
+        from headrace.service.model_files import find_model
 
         if cluster_config.prepare:
             self._prepared = cluster_config.prepare()  # Its effect lasts only while the result is kept.
         options = cluster_config.disagg.options_for_role(role, cluster_config.options)
         cache_dir = options.cache_dir / f"{role}-{index}" if options.cache_dir else None
         options = options.model_copy(update={"threads": resources.threads, "cache_dir": cache_dir})
-        model = ModelFolder.find(cluster_config.model, cluster_config.revision)
+        model = find_model(cluster_config.model, cluster_config.revision)
         memory_context = MemoryContext(owns_process=True, share_bytes=resources.memory_bytes, transfers_kv=True)
         ip = ray.util.get_node_ip_address()
         if role == "encode":

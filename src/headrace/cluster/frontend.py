@@ -18,8 +18,8 @@ from headrace.core.fields import Json
 from headrace.core.load import SchedulerStats
 from headrace.core.request import Request
 from headrace.models.registry import Architecture
+from headrace.service.model_files import find_model
 from headrace.service.service import Service
-from headrace.weights.folder import ModelFolder
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class FrontEnd(Service):
         media_hosts: Sequence[str] = (),
     ) -> None:
         """Returns once every worker has loaded and has answered over its link."""
-        folder = ModelFolder.find(cluster_config.model, cluster_config.revision)
+        folder = find_model(cluster_config.model, cluster_config.revision)
         architecture = Architecture.read(folder.path)
         super().__init__(name or cluster_config.model, folder.path, architecture.config, media_hosts)
         self.cluster_client = cluster_client

@@ -64,7 +64,10 @@ class Options(BaseModel):
     )
     quantization: Quantization = Field(
         default="w8a8",
-        description="w8a8 quantises weights and activations to INT8 while loading. w4a8 has INT4 MLPs and experts.",
+        description=(
+            "w8a8 quantises weights and activations to INT8 while loading, but keeps a GGUF file's weights as they "
+            "are. w4a8 has INT4 MLPs and experts."
+        ),
     )
     dtype: Dtype = Field(default="bfloat16", description="The data type of whatever is not quantised.")
     kv_cache_dtype: CacheDtype = Field(

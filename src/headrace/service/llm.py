@@ -25,8 +25,8 @@ MessageInput = Mapping[str, Any]
 class LLM:
     """A model that runs in this process. Calls from several threads are batched together.
 
-    `model` is a hub name or a folder. The keywords are the flags of `headrace serve` that concern the model,
-    with underscores; docs/usage.md lists them.
+    `model` is a hub name, a folder or a GGUF file. The keywords are the flags of `headrace serve` that concern the
+    model, with underscores; docs/usage.md lists them.
     """
 
     def __init__(self, model: str | Path, **options: Any) -> None:

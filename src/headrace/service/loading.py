@@ -1,4 +1,4 @@
-"""The model loader, which builds a model from a folder or a hub name, with its weights in the kernels' layout."""
+"""The model loader, which builds a model from a folder, a GGUF file or a hub name, in the kernels' layout."""
 
 import hashlib
 import json
@@ -17,6 +17,7 @@ from headrace.core.state import Format, StateLayout
 from headrace.core.system import usable_threads
 from headrace.layers.build_context import BuildContext, CacheFormats
 from headrace.models.base import Model
+from headrace.models.gguf import open_checkpoint
 from headrace.models.multimodal import VisionTower
 from headrace.models.registry import Architecture
 from headrace.offload.cache import ExpertCache
@@ -28,9 +29,10 @@ from headrace.ops.reference import Ops
 from headrace.ranks.context_parallel import ContextParallelOps
 from headrace.ranks.kv_owners import KVOwnerOps
 from headrace.service import kv_calibration
+from headrace.service.model_files import find_model
 from headrace.service.model_options import options_for
 from headrace.service.packed_copies import PackedCopies, verify_small_files
-from headrace.weights.checkpoint import Checkpoint
+from headrace.weights.checkpoint import Checkpoint, QuantizedCheckpoint
 from headrace.weights.folder import ModelFolder
 from headrace.weights.hub import DownloadingStore
 from headrace.weights.manifest import PackingFlags, is_packed
@@ -66,7 +68,12 @@ class Loader:
         load_vision_tower: bool = True,
         cache_formats: CacheFormats | None = None,
     ) -> None:
-        self.folder = model if isinstance(model, ModelFolder) else ModelFolder.find(model)
+        self.folder = model if isinstance(model, ModelFolder) else find_model(model)
+        if self.folder.gguf and options.quantization == "w4a8":
+            raise LoadError(
+                "--quantization w4a8 would round a GGUF file's weights a second time; leave it out, and they keep "
+                "their stored types"
+            )
         verify_small_files(self.folder.path)
         self.architecture = Architecture.read(self.folder.path)
         if is_packed(self.folder.path):
@@ -112,14 +119,17 @@ class Loader:
         """Returns the sizes of each rank's weights, without the `disk_table`, and each rank's state layout.
 
         With `lean`, it needs only config.json, and not even the shards' headers. It then gives a lower bound, which
-        leaves out the MTP layer and the vision tower.
+        leaves out the MTP layer and the vision tower. For a GGUF file, it takes the types from the header.
         """
         weight_sizes = []
         layouts = []
         uncounted_key = self.disk_table.key if self.disk_table else None
         for rank in range(self.options.ranks):
             mesh = Mesh(self.options, rank)
-            counter = CountingStore(None if lean else self.weight_store(mesh), uncounted_key)
+            if lean:
+                counter = CountingStore(None, uncounted_key, self._gguf_checkpoint)
+            else:
+                counter = CountingStore(self.weight_store(mesh), uncounted_key)
             ctx = self._build_context(
                 counter,
                 mesh=mesh,
@@ -165,6 +175,11 @@ class Loader:
 
     def store_packed(self, out: Path | None) -> Path:
         """Writes a packed copy to `out`, or else to the default place, where `weight_store` will find it."""
+        if self.folder.gguf:
+            raise LoadError(
+                f"{self.folder.location} is a GGUF file, whose weights are used as they are stored, so there is "
+                "nothing to pack: give it to `headrace serve` as it is"
+            )
         return self._packed_copies.store(out)
 
     def require_packed_copy(self) -> PackedCopy:
@@ -193,7 +208,8 @@ class Loader:
         """Returns the store for one rank's shard, or for the whole model if there is no `mesh`.
 
         That is a packed copy if there is one for this tensor-parallel size, and otherwise the checkpoint. A hub
-        model's is downloaded only when its first blob is asked for.
+        model's is downloaded only when its first blob is asked for, but a GGUF file is downloaded now, because some
+        blobs' sizes depend on its values.
         """
         tensor_group = (mesh or Mesh()).tensor
         if self._packed_copy:
@@ -205,7 +221,7 @@ class Loader:
                     f"{self.folder.path} was packed with --tensor-parallel-size {packed_size}; another size, `check` "
                     "and measuring for `mixed` need its source"
                 )
-        if self.folder.needs_download():
+        if self.folder.needs_download() and not self.folder.gguf:
             headers = PackingStore(self._packed_copies.checkpoint_headers(), self.ops.allocate)
             return DownloadingStore(headers, lambda: PackingStore(self.checkpoint, self.ops.allocate))
         return PackingStore(self.checkpoint, self.ops.allocate)
@@ -249,7 +265,8 @@ class Loader:
     @cached_property
     def disk_table(self) -> DiskTableConfig | None:
         """Says where serving keeps the embedding table, if not in memory. `build` alone does not act on it."""
-        if not can_keep_table_on_disk(self.ops):
+        keeps_stored_table = self.folder.gguf is not None and self.options.quantization != "none"
+        if keeps_stored_table or not can_keep_table_on_disk(self.ops):
             return None
         value_bytes = Format[self.options.dtype.upper()].bytes
         return DiskTableConfig.choose(self.architecture.schema, value_bytes, self.options.ranks)
@@ -257,6 +274,9 @@ class Loader:
     @cached_property
     def checkpoint(self) -> Checkpoint:
         shards = self.folder.shards()
+        if self._gguf_checkpoint:
+            self._shard_versions = file_versions(shards)
+            return self._gguf_checkpoint
         tensors = list_tensors(shards)
         self._shard_versions = file_versions(shards)
         return SafetensorsCheckpoint(tensors, self.architecture.schema, self.architecture.fp8_block)
@@ -314,11 +334,20 @@ class Loader:
         if self._packed_copy:
             return self._packed_copy.manifest.source
         shards = self.folder.shards()
-        result = fingerprint(shards)
+        if self.folder.gguf:
+            result = self.folder.saved_fingerprint("to tell its cached state from that of other weights")
+        else:
+            result = fingerprint(shards)
         # Without this check, state from the weights that were loaded would be filed under those that replaced them.
         if self._shard_versions not in (None, file_versions(shards)):
-            raise LoadError(f"the weights in {self.folder.path} changed while they were being loaded; start again")
+            raise LoadError(f"the weights in {self.folder.location} changed while they were being loaded; start again")
         return result
+
+    @cached_property
+    def _gguf_checkpoint(self) -> QuantizedCheckpoint | None:
+        """It knows its tensors without a download, but only `checkpoint` makes sure that they can be read."""
+        source = self.folder.gguf
+        return open_checkpoint(self.architecture, source.model, source.mmproj) if source else None
 
     @cached_property
     def _packed_copies(self) -> PackedCopies:
@@ -326,7 +355,7 @@ class Loader:
 
     @cached_property
     def _packed_copy(self) -> PackedCopy | None:
-        return self._packed_copies.find(self.ops.allocate)
+        return None if self.folder.gguf else self._packed_copies.find(self.ops.allocate)
 
 
 def _default_cache_format(options: Options) -> Format:

@@ -46,7 +46,7 @@ class LocalService(Service):
         self.loader = loader = Loader(model, options, load_vision_tower=make_remote_encoder is None)
         self.options = options = loader.options
         if isinstance(model, ModelFolder):
-            model = model.hub_name or model.path
+            model = model.location
         super().__init__(name or str(model), loader.folder.path, loader.architecture.config, media_hosts)
         files = _open_cache_dir(options)  # An unusable folder is refused before the model loads.
 

@@ -24,7 +24,7 @@ from headrace.service.placement import (
     min_weight_bytes,
     place,
 )
-from headrace.service.startup_report import describe_memory, describe_streaming
+from headrace.service.startup_report import describe_gguf, describe_memory, describe_streaming
 from headrace.service.token_budget import ridge_point
 from headrace.weights.manifest import BLOBS_FILE
 from headrace.worker.driver import DriverModelRunner
@@ -55,6 +55,8 @@ class _Outline:
 def load_model(loader: Loader, memory: MemoryContext, hooks: Hooks) -> LoadedModel:
     """Everything that can be checked is checked before the slow step that it would waste."""
     options = loader.options
+    if loader.folder.gguf:
+        log.info("%s", describe_gguf(loader.folder.gguf))
     context_length = loader.architecture.config.max_position_embeddings
     budget = MemoryBudget.for_device(loader.ops.device, options, context_length, memory)
     outline = _check_sizes(loader, budget)

@@ -1,5 +1,6 @@
 """The lines that start-up prints about where the weights live and how the memory is divided."""
 
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +9,21 @@ from headrace.core.state import StateLayout
 from headrace.offload.estimates import ExpertReads
 from headrace.service.memory_budget import MemoryBudget
 from headrace.service.placement import Placement, bytes_in_memory
+from headrace.weights.gguf.source import GgufSource
+
+
+def describe_gguf(source: GgufSource) -> str:
+    """Names the file, and gives each type's share of its bytes, since the name of a mix says little."""
+    model = source.model
+    sizes: Counter[str] = Counter()
+    for tensor in model.tensors.values():
+        sizes[tensor.type.name] += tensor.size
+    num_weights = sum(tensor.rows * tensor.columns for tensor in model.tensors.values())
+    splits = f" in {len(model.paths)} splits" if len(model.paths) > 1 else ""
+    types = ", ".join(f"{name} {size / sizes.total():.1%}" for name, size in sizes.most_common())
+    bits = 8 * sizes.total() / num_weights
+    text = f"{model.paths[0].name}: {format_size(sizes.total())}{splits}, {bits:.2f} bits a weight ({types})"
+    return f"{text}; images from {source.mmproj.paths[0].name}" if source.mmproj else text
 
 
 def describe_memory(placement: Placement, budget: MemoryBudget, layout: StateLayout) -> str:

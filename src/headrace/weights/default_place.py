@@ -18,7 +18,6 @@ from headrace.weights.folder import ModelFolder, assets_folder, save_asset
 from headrace.weights.hub import list_weight_files
 from headrace.weights.manifest import MANIFEST_FILE, ManifestHeader, PackingFlags, checksum_of, is_packed
 from headrace.weights.packed_writer import Staging, disk_bytes, holds_other_files, writer_lock
-from headrace.weights.shards import fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -101,21 +100,12 @@ class DefaultPlace:
         if header is None or header.flags != self._flags or _config_checksum(place) != self._note.config_checksum:
             return False
         if not self._folder.hub_name:
-            return header.source == self._saved_fingerprint()
+            purpose = "to see whether an earlier packed copy was made from it"
+            return header.source == self._folder.saved_fingerprint(purpose)
         for snapshot in self._folder.path.parent.iterdir():
             if self._named_for(ModelFolder(snapshot, self._folder.hub_name)) == place:
                 return self._has_same_weights_as(snapshot.name)
         return False
-
-    def _saved_fingerprint(self) -> str:
-        """Taking it reads the whole checkpoint, which a copy of other weights must not cause at every start."""
-        saved = assets_folder("fingerprints") / self._note.weights_version
-        with contextlib.suppress(OSError, UnicodeError):
-            return saved.read_text()
-        log.info("Reading the checkpoint once, to see whether an earlier packed copy was made from it")
-        result = fingerprint(self._folder.shards())
-        save_asset(saved, result.encode())
-        return result
 
     def _named_for(self, folder: ModelFolder) -> Path:
         settings = f"{self._flags.quantization} {self._flags.dtype}"

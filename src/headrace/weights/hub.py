@@ -14,7 +14,8 @@ from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
 from headrace.core.errors import LoadError
-from headrace.weights.folder import ModelFolder, assets_folder, hub_errors, save_asset
+from headrace.weights.folder import ModelFolder, assets_folder, save_asset
+from headrace.weights.hub_errors import hub_errors
 from headrace.weights.shards import INDEX_FILE, StoredTensor, merge_headers, read_header, shard_names
 from headrace.weights.stores import Fill, ForwardingStore, TensorFill, WeightStore
 

@@ -147,10 +147,14 @@ class CountingStore(WeightStore):
     """Adds up the blobs' sizes in `bytes`, and reads no weights.
 
     It asks `store` which tensors exist, and in which type. Without a store, it assumes that all exist, in BF16.
-    The blob `uncounted_key` is left out, because it will stay on disk.
+    The blob `uncounted_key` is left out, because it will stay on disk. A GGUF file that has yet to be downloaded is
+    given as `gguf`, and not as a store.
     """
 
-    def __init__(self, store: WeightStore | None, uncounted_key: str | None = None) -> None:
+    def __init__(
+        self, store: WeightStore | None, uncounted_key: str | None = None, gguf: QuantizedCheckpoint | None = None
+    ) -> None:
+        self._gguf = gguf
         self._store = store
         self._uncounted_key = uncounted_key
         self.bytes = 0
@@ -158,7 +162,7 @@ class CountingStore(WeightStore):
 
     @property
     def gguf(self) -> QuantizedCheckpoint | None:
-        return self._store.gguf if self._store else None
+        return self._store.gguf if self._store else self._gguf
 
     @property
     def sizes(self) -> WeightSizes:

@@ -22,6 +22,7 @@ from headrace.feedback.plan.traffic import Traffic, parse_demand
 from headrace.feedback.report import Report
 from headrace.feedback.target import Target
 from headrace.ops.backends import can_stream_experts, open_backend
+from headrace.service.model_files import find_model
 from headrace.weights.folder import ModelFolder
 
 DEFAULT_SEARCH_REQUESTS = 400  # The requests in each simulation of a search, unless --requests is given.
@@ -45,7 +46,7 @@ def plan(target: Target, workload: Workload, request: PlanRequest) -> Report:
     if as_given and (demand or request.image_tokens):
         raise LoadError("--demand and --picture-tokens size a service, so they do not go with --as-given or --decode")
     profile = DeviceProfile.read(request.profile) if request.profile else None
-    folder = ModelFolder.find(target.name)
+    folder = find_model(target.name)
     min_requests = None if as_given else workload.requests or DEFAULT_SEARCH_REQUESTS
     traffic = Traffic(workload.conversations(), min_requests)
     summary = traffic.summarize(options.prefix_cache)

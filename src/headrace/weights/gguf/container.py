@@ -1,6 +1,5 @@
 """A GGUF file, or a set of splits that act as one: NAME-00001-of-00003.gguf and so on."""
 
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,9 +8,8 @@ from gguf import Keys
 
 from headrace.core.errors import LoadError
 from headrace.weights.gguf.header import Header, read_header
+from headrace.weights.gguf.names import split_names
 from headrace.weights.gguf.tensor import GgufTensor
-
-_SPLIT_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,33 +17,28 @@ class GgufFile:
     paths: tuple[Path, ...]
     metadata: dict[str, Any] = field(repr=False)  # The first split's, as plain Python values and lists.
     tensors: dict[str, GgufTensor] = field(repr=False)  # Those of all splits.
+    metadata_checksum: str = ""
 
     @staticmethod
     def open(path: Path) -> "GgufFile":
         """Reads and checks the headers, but no weights. `path` may be any one of a set of splits."""
         header = read_header(path)
-        count = header.metadata.get(Keys.Split.LLM_KV_SPLIT_COUNT, 0)
-        if count in (0, 1):  # `llama-gguf-split --merge` leaves a count of 0.
-            return GgufFile((path,), header.metadata, header.tensors)
+        if not _is_split(header):
+            return GgufFile.from_headers({path: header})
+        paths = _split_paths(path, header.metadata[Keys.Split.LLM_KV_SPLIT_COUNT])
+        return GgufFile.from_headers({each: header if each == path else read_header(each) for each in paths})
 
-        paths = _split_paths(path, count)
-        headers = [header if each == path else read_header(each) for each in paths]
-        return GgufFile(paths, headers[0].metadata, _merge_splits(paths, headers))
-
-
-def split_names(name: str) -> list[str]:
-    """Returns the names of all the splits in a file's set, in order. A file that is not a split is a set of one."""
-    match = _SPLIT_NAME.fullmatch(name)
-    if not match or not 1 <= int(match["number"]) <= int(match["count"]):
-        return [name]
-    numbers = range(1, int(match["count"]) + 1)
-    return [f"{match['stem']}-{number:05}-of-{match['count']}{match['suffix']}" for number in numbers]
+    @staticmethod
+    def from_headers(headers: dict[Path, Header]) -> "GgufFile":
+        """Takes the header of a single file, or those of all splits in order."""
+        first = next(iter(headers.values()))
+        tensors = _merge_splits(headers) if len(headers) > 1 or _is_split(first) else first.tensors
+        return GgufFile(tuple(headers), first.metadata, tensors, first.checksum)
 
 
-def model_stem(name: str) -> str:
-    """Returns a file's name without `.gguf`, and without the numbers of a split."""
-    match = _SPLIT_NAME.fullmatch(name)
-    return match["stem"] if match else re.sub(r"(?i)\.gguf$", "", name)
+def _is_split(header: Header) -> bool:
+    """`llama-gguf-split --merge` leaves a count of 0."""
+    return header.metadata.get(Keys.Split.LLM_KV_SPLIT_COUNT, 0) not in (0, 1)
 
 
 def _split_paths(path: Path, count: object) -> tuple[Path, ...]:
@@ -66,10 +59,11 @@ def _split_paths(path: Path, count: object) -> tuple[Path, ...]:
     return paths
 
 
-def _merge_splits(paths: tuple[Path, ...], headers: list[Header]) -> dict[str, GgufTensor]:
-    num_tensors = headers[0].metadata.get(Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT)
+def _merge_splits(headers: dict[Path, Header]) -> dict[str, GgufTensor]:
+    paths = list(headers)
+    num_tensors = headers[paths[0]].metadata.get(Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT)
     tensors: dict[str, GgufTensor] = {}
-    for index, (path, header) in enumerate(zip(paths, headers, strict=True)):
+    for index, (path, header) in enumerate(headers.items()):
         expected = {
             Keys.Split.LLM_KV_SPLIT_NO: index,
             Keys.Split.LLM_KV_SPLIT_COUNT: len(paths),

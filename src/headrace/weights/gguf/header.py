@@ -8,12 +8,14 @@ padding, and the data.
 
 import os
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
 
+import xxhash
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFType, GGUFValueType, Keys
 
 from headrace.core.errors import LoadError
@@ -22,6 +24,7 @@ from headrace.ops.gguf_matrix import SUPPORTED_TYPES, GgufType, block_size
 from headrace.weights.gguf.tensor import GgufTensor
 
 MAGIC = b"GGUF"
+LFS_POINTER = b"version https://git-lfs"
 VERSIONS = (2, 3)  # They differ only in that version 3 may be big-endian.
 
 # Real files stay far below these limits, which bound the time and memory that a corrupt header can cost.
@@ -70,12 +73,14 @@ _NOT_MODELS = {GGUFType.ADAPTER: "a LoRA adapter", GGUFType.IMATRIX: "an importa
 class Header:
     metadata: dict[str, Any]
     tensors: dict[str, GgufTensor]
+    checksum: str  # Of the header's bytes.
 
 
 def read_header(path: Path) -> Header:
     try:
         with path.open("rb") as file:
-            return HeaderParser(path, file.read, os.fstat(file.fileno()).st_size).parse()
+            chunks = iter(partial(file.read, READ_BYTES), b"")
+            return HeaderParser(path, chunks, os.fstat(file.fileno()).st_size).parse()
     except OSError as error:
         raise LoadError(f"cannot read {path}: {error.strerror}") from error
 
@@ -89,11 +94,11 @@ def has_gguf_magic(path: Path) -> bool:
 
 
 class HeaderParser:
-    """Parses a file of `file_size` bytes. `read` returns as many of its next bytes as are asked for, or all the rest."""
+    """Parses a file of `file_size` bytes. It takes only as many of the file's `chunks` as the header needs."""
 
-    def __init__(self, path: Path, read: Callable[[int], bytes], file_size: int) -> None:
+    def __init__(self, path: Path, chunks: Iterator[bytes], file_size: int) -> None:
         self._path = path
-        self._read = read
+        self._chunks = chunks
         self._file_size = file_size
         self._buffer = bytearray()  # The file's first bytes.
         self._position = 0
@@ -114,20 +119,16 @@ class HeaderParser:
         alignment = metadata.get(Keys.General.ALIGNMENT, GGUF_DEFAULT_ALIGNMENT)
         if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
             self._refuse(f"{Keys.General.ALIGNMENT} is not a power of two")
-        return Header(metadata, self._place(tensors, alignment))
-
-    def find(self, wanted_key: str) -> Any:
-        """Returns one key's value, or None. It parses no further than that key."""
-        _, num_keys = self._preamble()
-        return next((value for key, value in self._metadata(num_keys) if key == wanted_key), None)
+        checksum = xxhash.xxh3_128_hexdigest(memoryview(self._buffer)[: self._position])
+        return Header(metadata, self._place(tensors, alignment), checksum)
 
     def _preamble(self) -> tuple[int, int]:
         """Returns the numbers of tensors and of keys."""
-        self._buffer += self._read(READ_BYTES)
-        if self._buffer.startswith(b"version https://git-lfs"):
-            raise LoadError(f"{self._path} is a Git LFS pointer, not the weights: run `git lfs pull`")
-        if not self._buffer:
+        if self._file_size == 0:
             raise LoadError(f"{self._path} is empty; download it again")
+        self._fill(min(self._file_size, len(LFS_POINTER)))
+        if self._buffer.startswith(LFS_POINTER):
+            raise LoadError(f"{self._path} is a Git LFS pointer, not the weights: run `git lfs pull`")
         if self._take(len(MAGIC)) != MAGIC:
             raise LoadError(f"{self._path} is not a GGUF file: it begins with {bytes(self._buffer[:16])!r}")
         version_bytes = self._take(4)
@@ -252,15 +253,15 @@ class HeaderParser:
 
     def _fill(self, end: int) -> None:
         """Reads until the buffer has the file's first `end` bytes."""
-        if end <= len(self._buffer):
-            return
         if end > MAX_HEADER_BYTES:
             self._refuse(f"its header claims to be longer than the limit of {format_size(MAX_HEADER_BYTES)}")
-        self._buffer += self._read(end - len(self._buffer) + READ_BYTES)
-        if end > len(self._buffer):
-            raise LoadError(
-                f"{self._path} is cut short: its {self._file_size:,} bytes end within the header; download it again"
-            )
+        while len(self._buffer) < end:
+            chunk = next(self._chunks, None) if end <= self._file_size else None
+            if chunk is None:
+                raise LoadError(
+                    f"{self._path} is cut short: its {self._file_size:,} bytes end within the header; download it again"
+                )
+            self._buffer += chunk
 
     def _refuse(self, cause: str) -> NoReturn:
         raise LoadError(f"{self._path} is not a valid GGUF file: {cause}")
