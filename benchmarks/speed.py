@@ -51,7 +51,7 @@ MEASURES = PREFILL, DECODE, Measure("16 streams", streams=16, prompt=16, decoded
 
 
 def llama_cpp(folder: Path, threads: int, quantization: str) -> Iterator[AbstractContextManager[servers.Server]]:
-    for format, attention in product(PEER_FORMATS[quantization], PEER_ATTENTION):
+    for format, attention in product(PEER_FORMATS.get(quantization, [quantization]), PEER_ATTENTION):
         yield servers.llama_cpp(folder, threads, format, "-fa", attention, *PEER_FLAGS)
 
 
@@ -65,11 +65,18 @@ PEERS = {"llama.cpp": llama_cpp, "OpenVINO": openvino}
 def compare(
     model: str, against: str, quantization: str, threads: int, rounds: int, measures: Sequence[Measure]
 ) -> dict[str, list[float]]:
-    """Returns each server's tokens a second on each measure. Headrace is the first server."""
+    """Returns each server's tokens a second on each measure. Headrace is the first server.
+
+    If `quantization` is one of llama.cpp's formats, both sides serve the same GGUF file.
+    """
     folder = model_folder(model)
     vocabulary = Architecture.read(folder).config.vocab_size
     rng = random.Random(0)
-    ours = servers.headrace(folder, threads, "--quantization", quantization, "--speculate", "off", "--no-prefix-cache")
+    flags = "--speculate", "off", "--no-prefix-cache"
+    if quantization in PEER_FORMATS:
+        ours = servers.headrace(folder, threads, "--quantization", quantization, *flags)
+    else:
+        ours = servers.headrace(peer.converted(folder, quantization), threads, *flags)
     with ExitStack() as stack:
         running = [stack.enter_context(each) for each in (ours, *PEERS[against](folder, threads, quantization))]
         best: dict[tuple[str, Measure], dict[int, float]] = defaultdict(dict)
@@ -113,7 +120,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["mini", SMOLLM2], help="stand-in sizes, hub names or folders")
     parser.add_argument("--against", choices=PEERS, default="llama.cpp")
-    parser.add_argument("--quantization", choices=PEER_FORMATS, default="w8a8")
+    parser.add_argument("--quantization", default="w8a8", help="w8a8, w4a8, or a GGUF format such as Q4_K_M")
     parser.add_argument("--threads", type=int, default=usable_threads())
     parser.add_argument("--rounds", type=int, default=3, help="each time is the best of this many")
     parser.add_argument("--only", choices=[measure.name for measure in MEASURES], help="take only this measure")
@@ -130,7 +137,7 @@ def main() -> None:
             print(json.dumps({"model": model, "measures": [measure.name for measure in measures], "rates": rates}))
             continue
         print_rates(model, arguments.against, rates, measures)
-        if arguments.against == "llama.cpp":
+        if arguments.against == "llama.cpp" and arguments.quantization in PEER_FORMATS:
             print_sizes(model_folder(model), arguments.quantization)
     if arguments.plot:
         save_bars(arguments.plot, f"Tokens a second, over {arguments.against}'s best", bars)

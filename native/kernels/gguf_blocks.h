@@ -61,7 +61,12 @@ struct StoredBlock {
   // Loads 16 bytes of each row. The offset may be unaligned, but no decoder reads past the end of its block.
   INLINE Quad quad(int64_t offset) const {
     Floats rows[4];
-    for (int r = 0; r < 4; ++r) rows[r] = Floats(load_quads(data + offset + r * stride, 4 * stride));
+    const char* row = data + offset;
+#pragma GCC unroll 4
+    for (int r = 0; r < 4; ++r, row += stride) {
+      asm("" : "+r"(row));  // The compiler would otherwise keep a pointer for every row, and run out of registers.
+      rows[r] = Floats(load_quads(row, 4 * stride));
+    }
     const Floats low01 = shuffle<Unpack<1, 0>>(rows[0], rows[1]);
     const Floats high01 = shuffle<Unpack<1, 1>>(rows[0], rows[1]);
     const Floats low23 = shuffle<Unpack<1, 0>>(rows[2], rows[3]);

@@ -118,15 +118,15 @@ class GgufProduct {
     DecodedStrip* decoded = Workspace(scratch_).allocate<DecodedStrip>(count);
     for (int64_t r = 0; r < rows.count; ++r)
       for (int64_t c = first * STRIP; c < (first + count) * STRIP; c += LANES) store(out_ + r * PANEL + c, Floats{});
-    const bool is_wide = count % TILE_STRIPS == 0;
-    const int64_t tile_strips = is_wide ? TILE_STRIPS : 1;
+    const bool is_wide = count % GGUF_TILE_STRIPS == 0;
+    const int64_t tile_strips = is_wide ? GGUF_TILE_STRIPS : 1;
     const GgufMicrokernel* microkernels = is_wide ? type.microkernels.wide : type.microkernels.narrow;
     const int64_t num_tiles = ceil_div(rows.count, GGUF_TILE_ROWS);
-    prefetcher.spread(columns_ / type.group_columns * num_tiles * (count / tile_strips));
+    const int64_t num_calls = ceil_div(columns_, CHUNK_COLUMNS) * num_tiles * (count / tile_strips);
 
     GgufTile tile{};
     tile.bias_shift = type.bias ? __builtin_ctz(SUM_FACTOR / type.bias) : 0;
-    tile.prefetcher = &prefetcher;
+    tile.prefetch_lines = prefetcher.divide(num_calls, CHUNK_COLUMNS / ACTIVATION_BLOCK);
     for (int64_t column = 0; column < columns_; column += CHUNK_COLUMNS) {
       const int64_t width = min<int64_t>(CHUNK_COLUMNS, columns_ - column);
       for (int64_t s = 0; s < count; ++s) type.decode(strips_[first + s], column, width, decoded[s]);
@@ -137,6 +137,7 @@ class GgufProduct {
         for (int64_t s = 0; s < count; s += tile_strips) {
           tile.strips = decoded + s;
           tile.out = out_ + first_row * PANEL + (first + s) * STRIP;
+          tile.prefetch = prefetcher.next_piece();
           microkernels[height - 1](tile);
         }
       });
@@ -151,13 +152,14 @@ class GgufProduct {
     tile.strip_bytes = tile.lines * LINE;
     tile.strips = scratch_.data;
     tile.row_step = type == GGUF_F32 ? FloatDot::STEP_BYTES : WideningDot::STEP_BYTES;
-    prefetcher.spread(count * STRIP_VECTORS * tile.lines / 4);
+    const int64_t prefetch_bytes = prefetcher.divide(count * STRIP_VECTORS, tile.lines / 4) * LINE;
     for (int64_t row = 0; row < count * STRIP; row += LANES) {
       const StoredStrip& strip = strips_[first + row / STRIP];
       const StoredBlock block{strip.data + row % STRIP * strip.stride, strip.stride};
       char* packed = scratch_.data + row / STRIP * tile.strip_bytes + row % STRIP * 4;
+      const char* piece = prefetcher.next_piece();
       for (int64_t line = 0; line < tile.lines; line += 4) {
-        prefetcher.step();
+        if (piece) prefetch(piece + line / 4 * prefetch_bytes, prefetch_bytes);
         const Quad words = block.quad(4 * line);
         for (int i = 0; i < 4; ++i) store(packed + (line + i) * LINE, words[i]);
       }

@@ -28,41 +28,44 @@ INLINE void quantize_block(const float* x, ActivationBlock& block) {
   block.sums[2] = block.sums[0] + block.sums[1];
 }
 
-// Prefetches up to PANEL_STRIPS strips one after another, a few lines at a time.
+// Divides up to PANEL_STRIPS strips into equal pieces, to be prefetched one after another.
 class StripPrefetcher {
  public:
   void add(const StoredStrip& strip) {
-    if (!strip.data) return;
-    strips_[count_++] = strip;
-    lines_ += ceil_div(strip.bytes(), LINE);
+    if (strip.data) strips_[count_++] = strip;
   }
 
-  // Spreads the lines over this many calls of `step`.
-  void spread(int64_t steps) { step_bytes_ = ceil_div(lines_, steps) * LINE; }
+  // Returns the lines of one step, if there will be `pieces` pieces of `steps` steps each.
+  int64_t divide(int64_t pieces, int64_t steps) {
+    if (!count_) return 0;
+    const int64_t lines = ceil_div(strips_[0].bytes(), max<int64_t>(1, pieces / count_) * steps * LINE);
+    piece_bytes_ = lines * steps * LINE;
+    return lines;
+  }
 
-  INLINE void step() {
-    for (int64_t bytes = 0; bytes < step_bytes_; bytes += LINE, next_ += LINE) {
-      if (next_ >= end_) {
-        if (started_ == count_) return;
-        next_ = strips_[started_].data;
-        end_ = next_ + strips_[started_++].bytes();
-      }
-      __builtin_prefetch(next_, 0, 2);
+  // Returns the start of the next piece, or null if there is none. It may reach a little past the end of its strip.
+  const char* next_piece() {
+    if (offset_ >= strips_[index_].bytes() && index_ + 1 < count_) {
+      ++index_;
+      offset_ = 0;
     }
+    if (offset_ >= strips_[index_].bytes()) return nullptr;
+    offset_ += piece_bytes_;
+    return strips_[index_].data + offset_ - piece_bytes_;
   }
 
  private:
-  StoredStrip strips_[PANEL_STRIPS];
+  StoredStrip strips_[PANEL_STRIPS] = {};
   int64_t count_ = 0;
-  int64_t started_ = 0;
-  int64_t lines_ = 0;
-  int64_t step_bytes_ = 0;
-  const char* next_ = nullptr;
-  const char* end_ = nullptr;
+  int64_t index_ = 0;
+  int64_t offset_ = 0;
+  int64_t piece_bytes_ = 0;
 };
 
+// Each output needs a register for its integer sum and one for its total, so tiles are narrower than the general ones.
+constexpr int GGUF_TILE_STRIPS = max(1, TILE_STRIPS / 2);
 #ifdef HAS_ACC16
-constexpr int GGUF_TILE_ROWS = TILE_ROWS / 2;  // Each output needs a register of 16-bit sums and one of 32-bit sums.
+constexpr int GGUF_TILE_ROWS = TILE_ROWS / 2;  // Here each also needs one for its 16-bit sums.
 #else
 constexpr int GGUF_TILE_ROWS = TILE_ROWS;
 #endif
@@ -74,7 +77,9 @@ struct GgufTile {
   const DecodedStrip* strips;
   int bias_shift;  // The codes' bias is SUM_FACTOR >> bias_shift.
   float* out;      // The products are added to this, which is [rows][PANEL].
-  StripPrefetcher* prefetcher;
+  // For each block, the tile prefetches `prefetch_lines` more lines from this address on, unless it is null.
+  const char* prefetch;
+  int64_t prefetch_lines;
 };
 
 // Adds the products of LINES lines of codes to `sums`. Those of row r are with the activations at x[r].
@@ -100,7 +105,7 @@ INLINE void add_code_products(Ints (&sums)[ROWS][VECTORS], const Codes& codes_of
       }
   }
 #else
-#pragma GCC unroll 2
+#pragma GCC unroll 8
   for (int line = 0; line < LINES; ++line) {
     Ints codes[VECTORS];
 #pragma GCC unroll 8
@@ -123,44 +128,60 @@ void multiply_gguf_tile(const GgufTile& tile) {
   const DecodedStrip* const strips = tile.strips;
   float* const out = tile.out;
   [[maybe_unused]] const int bias_shift = tile.bias_shift;
+  const char* prefetch = tile.prefetch;
+  const int64_t prefetch_lines = prefetch ? tile.prefetch_lines : 0;
+  Floats totals[ROWS][VECTORS];
+#pragma GCC unroll 8
+  for (int r = 0; r < ROWS; ++r)
+#pragma GCC unroll 8
+    for (int v = 0; v < VECTORS; ++v) totals[r][v] = load(out + r * PANEL + v * LANES);
 #pragma GCC unroll 1
-  for (uint64_t group = 0, end = tile.blocks * GROUPS_A_BLOCK; group < end; ++group) {
-    tile.prefetcher->step();
-    const uint64_t block = group / GROUPS_A_BLOCK;
-    const uint64_t half = group % GROUPS_A_BLOCK;
-    const auto sum_of = [&](int r) { return Ints{} + rows[r][block].sums[GROUP == 16 ? half : 2]; };
-    const char* x[ROWS];
-    Ints sums[ROWS][VECTORS];
+  for (int64_t block = 0, end = tile.blocks; block < end; ++block) {
+#pragma GCC unroll 1
+    for (int64_t line = 0; line < prefetch_lines; ++line, prefetch += LINE) __builtin_prefetch(prefetch, 0, 2);
+#pragma GCC unroll 2
+    for (int half = 0; half < GROUPS_A_BLOCK; ++half) {
+      const int64_t group = block * GROUPS_A_BLOCK + half;
+      const auto sum_of = [&](int r) { return Ints{} + rows[r][block].sums[GROUP == 16 ? half : 2]; };
+      const char* x[ROWS];
+      Ints sums[ROWS][VECTORS];
 #pragma GCC unroll 8
-    for (int r = 0; r < ROWS; ++r) {
-      x[r] = rows[r][block].values + 16 * half;
-      Ints start = IS_BIASED ? sum_of(r) : Ints{};
-      if (SHORT_SUM_LINES) start >>= bias_shift;
+      for (int r = 0; r < ROWS; ++r) {
+        x[r] = rows[r][block].values + 16 * half;
+        Ints start = IS_BIASED ? sum_of(r) : Ints{};
+        if (SHORT_SUM_LINES) start >>= bias_shift;
 #pragma GCC unroll 8
-      for (int v = 0; v < VECTORS; ++v) sums[r][v] = start;
-    }
-    const auto codes_of = [&](int line, int v) {
-      return load<Ints>(strips[v / STRIP_VECTORS].codes[group * LINES + line] + v % STRIP_VECTORS * LANES);
-    };
-    add_code_products<LINES, SHORT_SUM_LINES>(sums, codes_of, x);
+        for (int v = 0; v < VECTORS; ++v) sums[r][v] = start;
+      }
+      const auto codes_of = [&](int line, int v) {
+        return load<Ints>(strips[v / STRIP_VECTORS].codes[group * LINES + line] + v % STRIP_VECTORS * LANES);
+      };
+      add_code_products<LINES, SHORT_SUM_LINES>(sums, codes_of, x);
+      Floats scales[VECTORS];
 #pragma GCC unroll 8
-    for (int r = 0; r < ROWS; ++r) {
-      const Floats row_scale = splat(rows[r][block].scale);
-      [[maybe_unused]] const Floats row_sum = to_floats(sum_of(r));
+      for (int v = 0; v < VECTORS; ++v)
+        scales[v] = load(strips[v / STRIP_VECTORS].scales[group] + v % STRIP_VECTORS * LANES);
 #pragma GCC unroll 8
-      for (int v = 0; v < VECTORS; ++v) {
-        const DecodedStrip& strip = strips[v / STRIP_VECTORS];
-        const int lane = v % STRIP_VECTORS * LANES;
-        Floats product = to_floats(sums[r][v]) * load(strip.scales[group] + lane);
-        if (HAS_MINS) product = fma(load(strip.mins[group] + lane), row_sum, product);
-        float* total = out + r * PANEL + v * LANES;
-        store(total, fma(product, row_scale, load(total)));
+      for (int r = 0; r < ROWS; ++r) {
+        const Floats row_scale = splat(rows[r][block].scale);
+        [[maybe_unused]] const Floats row_sum = to_floats(sum_of(r));
+#pragma GCC unroll 8
+        for (int v = 0; v < VECTORS; ++v) {
+          Floats product = to_floats(sums[r][v]) * scales[v];
+          const float* mins = strips[v / STRIP_VECTORS].mins[group] + v % STRIP_VECTORS * LANES;
+          if (HAS_MINS) product = fma(load(mins), row_sum, product);
+          totals[r][v] = fma(product, row_scale, totals[r][v]);
+        }
       }
     }
   }
+#pragma GCC unroll 8
+  for (int r = 0; r < ROWS; ++r)
+#pragma GCC unroll 8
+    for (int v = 0; v < VECTORS; ++v) store(out + r * PANEL + v * LANES, totals[r][v]);
 }
 
-// The microkernels of one code form. For each number of rows, there is one for a single strip and one for TILE_STRIPS.
+// The microkernels of one code form. For each number of rows, there is one for a single strip and one for more.
 using GgufMicrokernel = void (*)(const GgufTile&);
 struct GgufMicrokernels {
   GgufMicrokernel narrow[GGUF_TILE_ROWS];
@@ -171,5 +192,6 @@ template <class Form, int... ROW>
 constexpr GgufMicrokernels microkernels_of(std::integer_sequence<int, ROW...>) {
   constexpr bool IS_BIASED = Form::BIAS != 0;
   return {{multiply_gguf_tile<Form::GROUP, Form::HAS_MINS, IS_BIASED, Form::SHORT_SUM_LINES, ROW + 1, 1>...},
-          {multiply_gguf_tile<Form::GROUP, Form::HAS_MINS, IS_BIASED, Form::SHORT_SUM_LINES, ROW + 1, TILE_STRIPS>...}};
+          {multiply_gguf_tile<Form::GROUP, Form::HAS_MINS, IS_BIASED, Form::SHORT_SUM_LINES, ROW + 1,
+                              GGUF_TILE_STRIPS>...}};
 }

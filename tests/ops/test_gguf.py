@@ -35,7 +35,7 @@ def random_rows(type, rows, columns):
 
 
 def random_matrix(groups, columns, gated=False, column_order=None):
-    """`groups` has each group's segments as (type, rows). Returns the matrix and its values, [groups, rows, columns]."""
+    """`groups` has each group's segments as (type, rows). Returns a matrix and its values, [groups, rows, columns]."""
     data = [torch.zeros(1, dtype=torch.uint8)]  # So no segment is aligned.
     segments = []
     values = []
