@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import re
@@ -17,6 +18,7 @@ from benchmarks.models import model_folder
 from headrace import LLM
 from standins import TOY
 from standins.generate import SIZES, generate
+from standins.gguf import convert
 from tests.support import edit_json
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -95,6 +97,17 @@ def llama(smollm, tmp_path_factory, request):
         {k: v for k, v in tensors.items() if not re.search(r"layers\.([3-9]|\d\d)", k)}, folder / "model.safetensors"
     )
     return folder
+
+
+@pytest.fixture(scope="session")
+def as_gguf(tmp_path_factory):
+    """Returns a function that takes `standins.gguf.convert`'s arguments but the path. It converts each model once."""
+
+    @functools.cache
+    def converted(folder, *types, **options):
+        return convert(folder, tmp_path_factory.mktemp("gguf") / f"{folder.name}.gguf", *types, **options)
+
+    return converted
 
 
 @pytest.fixture(scope="session")

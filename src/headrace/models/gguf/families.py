@@ -33,13 +33,15 @@ class GgufFamily:
     tower: GgufTower | None = None
 
 
-GLM_TOWER = GgufTower(("glm5v",), vision.glm_settings, vision.map_glm)
+GLM_TOWER = GgufTower(("glm5v", "glm5next"), vision.glm_settings, vision.map_glm)
 QWEN_TOWER = GgufTower(("qwen3vl_merger",), vision.qwen_settings, vision.map_qwen)
 IDEFICS3_TOWER = GgufTower(("idefics3",), vision.idefics3_settings, vision.map_idefics3)
 
 # The keys are the values of `general.architecture`.
 FAMILIES = {
     "glm5-next": GgufFamily("glm5_next", glm5_next.config, glm5_next.map_tensors, GLM_TOWER),
+    # Unsloth's files come from its fork of llama.cpp, which has the same layout under this name.
+    "glm5next": GgufFamily("glm5_next", glm5_next.config, glm5_next.map_tensors, GLM_TOWER),
     "qwen35": GgufFamily("qwen3_5", qwen3_5.dense_config, qwen3_5.map_tensors, QWEN_TOWER),
     "qwen35moe": GgufFamily("qwen3_5_moe", qwen3_5.moe_config, qwen3_5.map_tensors, QWEN_TOWER),
     "qwen3": GgufFamily("qwen3", llama.dense_config, llama.map_qwen),

@@ -65,11 +65,13 @@ class VisionSettings:
 
 
 def glm_settings(metadata: Metadata) -> VisionSettings:
+    # Unsloth's files have the first key, and llama.cpp's the second.
+    limit_key = "vision.swiglu_limit" if "vision.swiglu_limit" in metadata else "vision.swiglu_clamp"
     vision = _dynamic_resolution_fields(metadata) | {
         "projection_intermediate_size": metadata.tensor("mm.up.weight").rows,
         "attention_bias": "v.blk.0.attn_qkv.bias" in metadata.file.tensors,
         "rms_norm_eps": metadata.number("vision.attention.layer_norm_epsilon"),
-        "swiglu_limit": metadata.number("vision.swiglu_clamp"),
+        "swiglu_limit": metadata.number(limit_key),
     }
     metadata.require("use_gelu", [False], "this vision tower with GELU")
     image = _normalization(metadata)

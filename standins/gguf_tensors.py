@@ -1,0 +1,124 @@
+"""Rearranges a stand-in's tensors as llama.cpp's converter does.
+
+It shares no code with the reader in `headrace.models.gguf`, and most names come from the gguf package's tables.
+"""
+
+import re
+from typing import Any
+
+import torch
+from gguf import MODEL_ARCH, get_tensor_name_map
+from torch import Tensor
+
+Tensors = dict[str, Tensor]
+
+MAX_VISION_LAYERS = 32
+
+# The package does not know GLM-5.3-Flash, but it knows the two models that most of its layers come from.
+NAME_TABLES = {
+    "glm5-next": [MODEL_ARCH.KIMI_LINEAR, MODEL_ARCH.GLM_DSA],
+    "qwen35": [MODEL_ARCH.QWEN35],
+    "qwen35moe": [MODEL_ARCH.QWEN35MOE],
+    "qwen3": [MODEL_ARCH.QWEN3],
+    "qwen2": [MODEL_ARCH.QWEN2],
+    "llama": [MODEL_ARCH.LLAMA],
+    "granitemoe": [MODEL_ARCH.GRANITE_MOE],
+    "clip": [MODEL_ARCH.MMPROJ],
+}
+# Each pattern in turn is replaced. The result is a name in those tables, or the final name.
+RENAMES = {
+    r"^model\.(language_model|text_model)\.": "model.",
+    r"^model\.visual\.": "visual.",
+    r"block_sparse_moe\.router\.": "mlp.gate.",
+    r"block_sparse_moe\.": "mlp.",
+    r"^model\.layers\.(\d+)\.(hc_\w+)": r"blk.\1.\2.weight",
+    r"^model\.layers\.(\d+)\..*\.dt_bias": r"blk.\1.ssm_dt.bias",
+    r"^model\.layers\.(\d+)\..*\.e_score_correction_bias": r"blk.\1.exp_probs_b.bias",
+    r"^model\.layers\.(\d+)\..*\.index_kpool_compress_(\w+)": r"blk.\1.indexer_compressor_\2.weight",
+    r"^visual\.merger\.norm\.": "v.post_ln.",
+    r"^visual\.merger\.linear_fc1\.": "mm.0.",
+    r"^visual\.merger\.linear_fc2\.": "mm.2.",
+}
+# Qwen3.5's MTP layer becomes one more block, whose number goes in the braces.
+QWEN_MTP_NAMES = {
+    "mtp.layers.0.": "model.layers.{}.",
+    "mtp.fc.": "blk.{}.nextn.eh_proj.",
+    "mtp.pre_fc_norm_embedding.": "blk.{}.nextn.enorm.",
+    "mtp.pre_fc_norm_hidden.": "blk.{}.nextn.hnorm.",
+    "mtp.norm.": "blk.{}.nextn.shared_head_norm.",
+}
+
+
+def model_tensors(architecture: str, config: Any, original: Tensors) -> Tensors:
+    """Takes float32 tensors by the schema's names, and returns them by the file's."""
+    for prefix, template in QWEN_MTP_NAMES.items():
+        block_prefix = template.format(config.num_hidden_layers)
+        original = {name.replace(prefix, block_prefix): values for name, values in original.items()}
+    tensors = _renamed(architecture, config.num_hidden_layers + 1, original)
+    for name in list(tensors):
+        if name.endswith("ssm_a"):
+            tensors[name] = -tensors[name].exp()
+        if architecture in ("llama", "granitemoe") and name.endswith(("attn_q.weight", "attn_k.weight")):
+            halves = tensors[name].unflatten(0, (-1, 2, config.head_size // 2))
+            tensors[name] = halves.transpose(1, 2).flatten(0, 2)
+        if architecture.startswith("qwen35"):
+            tensors[name] = _qwen_tensor(config, name, tensors[name])
+        if name.endswith("attn_kv_b.weight"):
+            heads = tensors.pop(name).unflatten(0, (config.num_attention_heads, -1))
+            tensors[name.replace("kv_b", "k_b")] = heads[:, : config.qk_nope_head_dim].mT
+            tensors[name.replace("kv_b", "v_b")] = heads[:, config.qk_nope_head_dim :]
+    if architecture == "llama" and config.rope_parameters.rope_type == "llama3":
+        rope = config.rope_parameters.model_copy(update={"rope_type": "default"})
+        unscaled = config.model_copy(update={"rope_parameters": rope})
+        tensors["rope_freqs.weight"] = unscaled.rope_frequencies()[0] / config.rope_frequencies()[0]
+    if architecture == "qwen35":
+        fuse(tensors, "attn_qkv_gate", ["attn_qkv", "attn_gate"])
+        fuse(tensors, "ssm_beta_alpha", ["ssm_beta", "ssm_alpha"])
+    return tensors
+
+
+def mmproj_tensors(original: Tensors) -> Tensors:
+    tensors = _renamed("clip", MAX_VISION_LAYERS, original)
+    if tensors["v.patch_embd.weight"].dim() == 5:
+        tensors["v.patch_embd.weight"], tensors["v.patch_embd.weight.1"] = tensors["v.patch_embd.weight"].unbind(2)
+    return tensors
+
+
+def fuse(tensors: Tensors, fused_name: str, parts: list[str]) -> None:
+    """Joins the rows of these modules' weights, and of their biases, in every block that has them."""
+    for name in list(tensors):
+        if f".{parts[0]}." in name:
+            values = [tensors.pop(name.replace(parts[0], part)) for part in parts]
+            tensors[name.replace(parts[0], fused_name)] = torch.cat(values, max(values[0].dim() - 2, 0))
+
+
+def _renamed(architecture: str, num_layers: int, original: Tensors) -> Tensors:
+    """Also stacks each layer's experts, which must be in the order of their numbers."""
+    tables = [get_tensor_name_map(each, num_layers) for each in NAME_TABLES[architecture]]
+    stacks: dict[str, list[Tensor]] = {}
+    for name, values in original.items():
+        name = re.sub(r"\.experts\.\d+\.", ".experts.", name)
+        for pattern, replacement in RENAMES.items():
+            name = re.sub(pattern, replacement, name)
+        known_names = (table.get_name(name, try_suffixes=(".weight", ".bias")) for table in tables)
+        stacks.setdefault(next(filter(None, known_names), name), []).append(values)
+    return {name: torch.stack(stack) if "_exps." in name else stack[0] for name, stack in stacks.items()}
+
+
+def _qwen_tensor(config: Any, name: str, values: Tensor) -> Tensor:
+    def tiled(grouped: Tensor) -> Tensor:
+        """Puts the rows of every key head's first value head first, and then those of their second."""
+        group_size = config.linear_num_value_heads // config.linear_num_key_heads
+        return grouped.unflatten(0, (config.linear_num_key_heads, group_size, -1)).transpose(0, 1).flatten(0, 2)
+
+    module = name.split(".")[2] if name.startswith("blk.") else name
+    if name.endswith("norm.weight") and module != "ssm_norm":
+        return values + 1
+    if module in ("attn_qkv", "ssm_conv1d"):
+        qk_rows = 2 * config.linear_num_key_heads * config.linear_key_head_dim
+        return torch.cat([values[:qk_rows], tiled(values[qk_rows:])]).squeeze(1)
+    if module in ("attn_gate", "ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt"):
+        return tiled(values)
+    if module == "ssm_out":
+        return tiled(values.T).T
+    return values[0] if module == "ffn_gate_inp_shexp" else values

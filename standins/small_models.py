@@ -1,0 +1,84 @@
+"""Writes very small models of the families that transformers can build itself, with random weights."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer
+
+from standins import TOY
+from standins.release import Json
+
+TEXT: Json = dict(
+    vocab_size=576,
+    hidden_size=64,
+    intermediate_size=96,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    max_position_embeddings=1024,
+    rms_norm_eps=1e-5,
+)
+_SCALING: Json = dict(rope_theta=500.0, factor=8.0, original_max_position_embeddings=128)
+_GRANITE: Json = dict(
+    num_local_experts=6,
+    num_experts_per_tok=3,
+    embedding_multiplier=3.0,
+    attention_multiplier=0.1,
+    residual_multiplier=0.22,
+    logits_scaling=1.7,
+)
+# Each has its `model_type`, and the fields in which it differs from TEXT.
+MODELS: dict[str, tuple[str, Json]] = {
+    "llama3": (
+        "llama",
+        dict(
+            head_dim=32,
+            rope_parameters=_SCALING | dict(rope_type="llama3", low_freq_factor=1.0, high_freq_factor=4.0),
+        ),
+    ),
+    "qwen2": ("qwen2", dict(rope_parameters=dict(rope_type="linear", rope_theta=500.0, factor=2.0))),
+    "qwen3": (
+        "qwen3",
+        dict(head_dim=32, tie_word_embeddings=True, rope_parameters=_SCALING | dict(rope_type="yarn", beta_fast=8.0)),
+    ),
+    "granite": ("granitemoe", _GRANITE | dict(tie_word_embeddings=True)),
+    "smolvlm": ("idefics3", {}),
+}
+SIGLIP: Json = dict(
+    hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=2, image_size=64, patch_size=8
+)
+SMOLVLM_TOKENS = ["<image>", "<fake_token_around_image>", "<global-img>"]
+SMOLVLM_TEMPLATE = (
+    "{% for part in messages[0].content %}{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}"
+)
+
+
+def generate(name: str, out: Path) -> Path:
+    model_type, fields = MODELS[name]
+    torch.manual_seed(0)
+    if model_type == "idefics3":
+        config = transformers.Idefics3Config(text_config=TEXT | dict(pad_token_id=0), vision_config=SIGLIP)
+        model = transformers.Idefics3ForConditionalGeneration(config)
+    else:
+        config = transformers.AutoConfig.for_model(model_type, **TEXT | fields)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    for weight in model.parameters():
+        weight.data += 0.2 * torch.randn_like(weight)
+    model.to(torch.bfloat16).save_pretrained(out)
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(TOY / file, out / file)
+    if model_type == "idefics3":
+        _write_smolvlm_processor(out)
+    return out
+
+
+def _write_smolvlm_processor(out: Path) -> None:
+    tokenizer = Tokenizer.from_file(str(out / "tokenizer.json"))
+    tokenizer.add_special_tokens(SMOLVLM_TOKENS)
+    tokenizer.save(str(out / "tokenizer.json"))
+    (out / "chat_template.jinja").write_text(SMOLVLM_TEMPLATE)
+    settings = dict(image_mean=[0.5, 0.4, 0.3], image_std=[0.5, 0.25, 0.2], size=dict(longest_edge=128))
+    (out / "preprocessor_config.json").write_text(json.dumps(settings))
