@@ -123,7 +123,8 @@ def test_reproducers_from_the_release_give_its_results_and_are_saved_with_its_ta
         reproducer.save(case, tmp_path / "saved again")
         assert stored_tags(torch.load(tmp_path / "saved again", weights_only=True)) == tags
         released_tags |= tags
-    assert {tag for tag, *_ in released_tags} == {"bytes", *reproducer.TYPES_BY_TAG}
+    later_tags = {"GgufShape", "Segment", "GgufType"}  # test_gguf.py saves and runs cases with these.
+    assert {tag for tag, *_ in released_tags} == {"bytes", *reproducer.TYPES_BY_TAG} - later_tags
 
 
 def test_a_split_names_the_first_op_that_diverges(small, tmp_path):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from headrace.core.costs import Formula
 from headrace.core.state import Format, PerSequence, PerToken, ReplayBuffer, StateSpec
+from headrace.feedback.gguf_matrices import type_names
 from headrace.feedback.places import source_of
 from headrace.feedback.report import Place
 from headrace.ops import costs
@@ -46,7 +47,13 @@ class OpCall:
 
     @property
     def matrices(self) -> dict[str, Matrix]:
-        return {name: value for name, value in self.arguments.items() if isinstance(value, Matrix)}
+        """The matrices that the call multiplies by. An embedding table is not one, even if it has that type."""
+        return {name: value for name, value in self.arguments.items() if isinstance(value, Matrix) and name != "table"}
+
+    @property
+    def gguf_types(self) -> list[str]:
+        """The names of the GGUF types that the call multiplies by, each listed once."""
+        return list(dict.fromkeys(name for matrix in self.matrices.values() for name in type_names(matrix.shape)))
 
     @property
     def rows(self) -> int:
@@ -99,7 +106,7 @@ class _CallLocator:
     def __call__(self, op: str, run: Callable[..., Any], /, *arguments: Any) -> Any:
         if self._is_inside_op:
             return run(*arguments)
-        layer = _weight_or_state_name(arguments)
+        layer = "" if op in _OUTSIDE_LAYERS else _weight_or_state_name(arguments)
         if layer:
             self._module = layer.rpartition(".")[0]
         elif op in _OUTSIDE_LAYERS:
@@ -156,7 +163,8 @@ def map_tensors(argument: Argument, function: Callable[[Tensor], Tensor]) -> Arg
 def _describe_matrix(shape: MatrixShape) -> str:
     groups = f"{shape.groups}x" if shape.groups > 1 else ""
     number_format = shape.storage if shape.storage is Format.INT4 else shape.precision
-    return f"{groups}{shape.rows}x{shape.columns} {number_format.name.lower()}"
+    format_name = "+".join(type_names(shape)) or number_format.name.lower()
+    return f"{groups}{shape.rows}x{shape.columns} {format_name}"
 
 
 def _describe_state(spec: StateSpec) -> str:

@@ -13,9 +13,11 @@ from headrace.core.sizes import round_up
 from headrace.core.state import ReplayBuffer, StateLayout, StateSpec
 from headrace.core.system import last_level_cache_bytes
 from headrace.feedback.calls import OpCall, map_tensors
+from headrace.feedback.gguf_matrices import contiguous_shape
 from headrace.ops.batch import Batch, StatePool, StepTables
 from headrace.ops.costs import WEIGHT_ARGUMENTS
-from headrace.ops.matrix import Matrix
+from headrace.ops.gguf_matrix import GgufShape
+from headrace.ops.matrix import STRIP, Matrix, MatrixShape
 from headrace.ops.memory import reserve
 from headrace.ops.reference import Ops
 from headrace.ops.types import Decay, Norm, Router, Routing, Selection, StreamGates
@@ -55,6 +57,7 @@ class Arena:
             self._bytes = reserve(round_up(max(size, self._size), PATTERN_BYTES))
             random_bytes = torch.randint(256, (PATTERN_BYTES,), dtype=torch.uint8, generator=_seeded_generator())
             # With these bits fixed, the bytes are ordinary numbers in every format: never a NaN or a denormal.
+            # That holds for GGUF's scales too. MXFP4's are so large that SwiGLU may overflow, which costs no time.
             self._bytes.view(-1, PATTERN_BYTES).copy_(random_bytes & 0x87 | 0x38)
         start = self._offset if self._offset + size <= len(self._bytes) else 0
         self._offset = start + round_up(size, ARENA_ALIGNMENT)
@@ -75,13 +78,14 @@ class DummyInputs:
         self._num_rows = sum(extent.rows for extent in extents)
         self._layout = layout_of(call.states)
         self._arguments = {name: self._dummy_argument(name, value) for name, value in call.arguments.items()}
+        self._matrix_shapes = {name: _resident_shape(matrix.shape) for name, matrix in call.matrices.items()}
         self._tables = StepTables(self._layout, max(extent.start + extent.rows for extent in extents))
 
     def make_call(self, weights: Arena, state: Arena) -> OpCall:
         """Returns the call with the next slices of the two arenas as its weight matrices and its block pool."""
         arguments = dict(self._arguments)
-        for name, matrix in self._call.matrices.items():
-            arguments[name] = self._ops.place(Matrix.from_buffer(weights.take(matrix.shape.bytes), matrix.shape))
+        for name, shape in self._matrix_shapes.items():
+            arguments[name] = self._ops.place(Matrix.from_buffer(weights.take(shape.bytes), shape))
         if "batch" in arguments:
             arguments["batch"] = self._make_batch(state)
         return replace(self._call, arguments=arguments)
@@ -108,6 +112,10 @@ class DummyInputs:
             if name in WEIGHT_ARGUMENTS:
                 return self._randn(value.shape).to(value.dtype)
             return self._randn((self._num_rows, value.shape[1])).to(value.dtype)
+        if name == "table":  # This is a GGUF file's table. Its first strip is enough.
+            ((segment,),) = value.shape.segments
+            shape = _resident_shape(replace(value.shape, rows=STRIP, segments=((replace(segment, rows=STRIP),),)))
+            return self._ops.place(Matrix.from_buffer(Arena(0).take(shape.bytes), shape))
         if name == "draws":
             _, sampling = value[0]
             return [(row, replace(sampling, seed=row)) for row in range(self._num_rows)]
@@ -136,6 +144,11 @@ class DummyInputs:
 
     def _randn(self, shape: Sequence[int]) -> Tensor:
         return torch.randn(tuple(shape), generator=self._generator).to(self._ops.device)
+
+
+def _resident_shape(shape: MatrixShape) -> MatrixShape:
+    """The segments of a streamed GGUF matrix lie in separate records. Here they must all lie in one buffer."""
+    return contiguous_shape(shape, range(shape.groups)) if isinstance(shape, GgufShape) else shape
 
 
 def _seeded_generator() -> torch.Generator:

@@ -1,4 +1,4 @@
-"""Lists the op calls of one step and the sizes of one rank from a model's configuration alone, without its weights."""
+"""Lists the op calls of one step and the sizes of one rank from a model's configuration, without its weights."""
 
 import copy
 from array import array
@@ -7,7 +7,7 @@ from collections import Counter
 from headrace.comm.mesh import Mesh
 from headrace.core.request import Request
 from headrace.core.sampling import SamplingParams
-from headrace.feedback.calls import ListedCall, list_calls
+from headrace.feedback.calls import ListedCall, OpCall, list_calls
 from headrace.feedback.places import in_any_layer
 from headrace.ops.batch import single_span_batch
 from headrace.ops.native.ops import NativeOps
@@ -17,9 +17,21 @@ from headrace.service.defaults import GenerationDefaults
 from headrace.service.loading import Loader
 from headrace.weights.stores import CountingStore
 
-OpKey = tuple[str, str]  # An op's name and its place within a decoder layer, such as ("linear", "mlp.down").
+# An op's name and its place within a decoder layer, such as ("linear", "mlp.down"). A GGUF file's types vary from layer
+# to layer, and a call that differs from the first layer's has its shape after its place: "mlp.down of 256x512 Q4_K".
+OpKey = tuple[str, str]
 # These ops run only on the rows from which a token is sampled, and not on every row of the step.
 SAMPLED_ROW_OPS = (("linear", "head"), ("sample", ""))
+
+
+def without_shape(key: OpKey) -> OpKey:
+    op, layer = key
+    return op, layer.partition(" ")[0]
+
+
+def counting_store(loader: Loader, uncounted_key: str | None = None) -> CountingStore:
+    """Returns a store that needs no weights. Of a GGUF file it reads the header, whose types decide the sizes."""
+    return CountingStore(None, uncounted_key, loader.gguf_checkpoint)
 
 
 class ModelOutline:
@@ -32,7 +44,7 @@ class ModelOutline:
         self.recording_ops = NativeOps(threads)
         self.recording_loader = copy.copy(loader)
         self.recording_loader.ops = self.recording_ops
-        tally = CountingStore(None)
+        tally = counting_store(loader)
         self.model, self.layout = self.recording_loader.build(tally, Mesh(loader.options))
         self.weight_sizes = tally.sizes
         self.weight_bytes = tally.bytes
@@ -44,9 +56,16 @@ class ModelOutline:
             if listed.call.op in COLLECTIVES:
                 self.collectives.append(listed)
             else:
-                key = (listed.call.op, in_any_layer(listed.call.layer))
+                key = self._key_of(listed.call)
                 self.calls.setdefault(key, listed)
                 self.counts[key] += 1
+
+    def _key_of(self, call: OpCall) -> OpKey:
+        layer = in_any_layer(call.layer)
+        first = self.calls.get((call.op, layer))
+        if first and first.call.shape != call.shape and (first.call.gguf_types or call.gguf_types):
+            return call.op, f"{layer} of {call.shape}"
+        return call.op, layer
 
     def _list_step(self, loader: Loader) -> list[ListedCall]:
         """Lists the calls of a step that decodes one token: the forward pass, the LM head and the sampler."""

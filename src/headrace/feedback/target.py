@@ -33,9 +33,9 @@ class Target:
 
     @property
     def absolute_name(self) -> str:
-        """The name with a local folder made absolute, so that it means the same in any working directory."""
+        """The name with a local folder or file made absolute, so that it means the same in any working directory."""
         path = Path(self.name).expanduser()
-        return str(path.resolve()) if path.is_dir() else self.name
+        return str(path.resolve()) if path.exists() else self.name
 
     @property
     def flags(self) -> list[str]:

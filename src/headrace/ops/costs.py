@@ -8,7 +8,8 @@ from torch import Tensor
 
 from headrace.core.costs import Formula
 from headrace.core.state import Format, PerToken
-from headrace.ops.matrix import Matrix
+from headrace.ops.gguf_matrix import GgufShape
+from headrace.ops.matrix import Matrix, MatrixShape
 
 # These tensor arguments are weights. All other tensor arguments are activations, with a row for each token.
 WEIGHT_ARGUMENTS = frozenset({"table", "taps", "frequencies", "bias", "norm_bias", "gate_bias"})
@@ -92,10 +93,13 @@ def _op_specific_terms(op: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
             matrices = arguments["gate_up"], arguments["down"]
             chosen = arguments["routing"].experts.shape[1]
             num_experts = arguments["down"].shape.groups
+            expert_bytes = sum(_first_group_bytes(matrix.shape) for matrix in matrices)
             return dict(
                 format=arguments["gate_up"].shape.precision,
                 row_operations=chosen * _operations_per_row(matrices),
-                expert_bytes=sum(matrix.shape.bytes for matrix in matrices) // num_experts,
+                expert_bytes=expert_bytes,
+                # A GGUF file may give its shared experts more bits than the routed ones. Every step reads the surplus.
+                weight_bytes=sum(matrix.shape.bytes for matrix in matrices) - num_experts * expert_bytes,
                 experts=num_experts,
                 chosen=chosen,
             )
@@ -134,6 +138,10 @@ def _op_specific_terms(op: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
         case "copy_blocks":
             return dict(row_bytes=2 * arguments["pool"].layout.block_bytes)
     return {}
+
+
+def _first_group_bytes(shape: MatrixShape) -> int:
+    return shape.group_bytes(0) if isinstance(shape, GgufShape) else shape.bytes // shape.groups
 
 
 def _operations_per_row(matrices: Sequence[Matrix]) -> int:

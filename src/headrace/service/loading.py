@@ -127,7 +127,7 @@ class Loader:
         for rank in range(self.options.ranks):
             mesh = Mesh(self.options, rank)
             if lean:
-                counter = CountingStore(None, uncounted_key, self._gguf_checkpoint)
+                counter = CountingStore(None, uncounted_key, self.gguf_checkpoint)
             else:
                 counter = CountingStore(self.weight_store(mesh), uncounted_key)
             ctx = self._build_context(
@@ -274,9 +274,9 @@ class Loader:
     @cached_property
     def checkpoint(self) -> Checkpoint:
         shards = self.folder.shards()
-        if self._gguf_checkpoint:
+        if self.gguf_checkpoint:
             self._shard_versions = file_versions(shards)
-            return self._gguf_checkpoint
+            return self.gguf_checkpoint
         tensors = list_tensors(shards)
         self._shard_versions = file_versions(shards)
         return SafetensorsCheckpoint(tensors, self.architecture.schema, self.architecture.fp8_block)
@@ -344,7 +344,7 @@ class Loader:
         return result
 
     @cached_property
-    def _gguf_checkpoint(self) -> QuantizedCheckpoint | None:
+    def gguf_checkpoint(self) -> QuantizedCheckpoint | None:
         """It knows its tensors without a download, but only `checkpoint` makes sure that they can be read."""
         source = self.folder.gguf
         return open_checkpoint(self.architecture, source.model, source.mmproj) if source else None

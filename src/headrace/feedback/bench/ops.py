@@ -1,6 +1,6 @@
 """`bench --op`: microbenchmarks of single ops, at the shapes that a workload gives them.
 
-It reads only the model's configuration. The weights and inputs are dummy values.
+It reads only the model's configuration, or a GGUF file's header. The weights and inputs are dummy values.
 """
 
 import statistics
@@ -19,7 +19,7 @@ from headrace.feedback.bench.shapes import StepShape, representative_steps, simu
 from headrace.feedback.calls import ListedCall
 from headrace.feedback.dummy_inputs import Arena, DummyInputs
 from headrace.feedback.machine import measure_machine, time_call
-from headrace.feedback.outline import SAMPLED_ROW_OPS, ModelOutline, OpKey
+from headrace.feedback.outline import SAMPLED_ROW_OPS, ModelOutline, OpKey, without_shape
 from headrace.feedback.report import Finding, Place, Report, Row
 from headrace.feedback.target import Target
 from headrace.service.loading import Loader
@@ -38,12 +38,16 @@ PAUSE_SECONDS = 0.002  # A pause before each sample lets the previous variant's 
 class _OpCase:
     """One op of one layer, at one step shape."""
 
-    op: str
-    layer: str
+    key: OpKey
     listed: ListedCall  # Variant A's call, with its cost formula.
     step: StepShape
     num_calls: int  # How often the whole workload makes a call like this one.
     roofline_seconds: float  # The least time that one call could take on this machine.
+
+    @property
+    def layer(self) -> str:
+        _, layer = without_shape(self.key)
+        return layer
 
     @property
     def step_description(self) -> str:
@@ -99,7 +103,8 @@ def compare_ops(target: Target, a: ModelOutline, b: ModelOutline | None, scenari
         num_calls = calls_per_sample(case.roofline_seconds)
         samplers = {}
         for name, variant in variants.items():
-            inputs = DummyInputs(variant.calls[case.op, case.layer].call, case.step.extents, variant.ops)
+            listed = variant.calls.get(case.key) or variant.calls[without_shape(case.key)]
+            inputs = DummyInputs(listed.call, case.step.extents, variant.ops)
             samplers[name] = partial(time_sample, inputs, variant, num_calls, weights, state)
         results.append(_TimedCase(case, interleave(samplers, scenario.rounds or DEFAULT_ROUNDS)))
     results.sort(key=lambda result: result.seconds_over_roofline, reverse=True)
@@ -116,11 +121,12 @@ def compare_ops(target: Target, a: ModelOutline, b: ModelOutline | None, scenari
 def matching_ops(pattern: str, a: ModelOutline, b: ModelOutline | None) -> list[OpKey]:
     """Return the (op, layer) pairs that match the pattern and that both variants run."""
     wanted_op, _, layer_suffix = pattern.partition(":")
-    keys = [(op, layer) for op, layer in a.calls if wanted_op in ("all", op) and layer.endswith(layer_suffix)]
+    places = {key: without_shape(key) for key in a.calls}
+    keys = [key for key, (op, layer) in places.items() if wanted_op in ("all", op) and layer.endswith(layer_suffix)]
     if b is not None:
-        keys = [key for key in keys if key in b.calls]
+        keys = [key for key in keys if places[key] in b.calls]
     if not keys:
-        known = sorted({f"{op}:{layer}" if op == wanted_op else op for op, layer in a.calls})
+        known = sorted({f"{op}:{layer}" if op == wanted_op else op for op, layer in places.values()})
         raise LoadError(f"this model runs no {pattern}; it has {', '.join(known)}")
     return keys
 
@@ -157,12 +163,10 @@ def calls_per_sample(seconds_per_call: float) -> int:
 
 
 def _cases(outline: ModelOutline, key: OpKey, steps: list[StepShape], machine: Machine) -> list[_OpCase]:
-    op, layer = key
     listed = outline.calls[key]
     return [
         _OpCase(
-            op=op,
-            layer=layer,
+            key=key,
             listed=listed,
             step=step,
             num_calls=step.count * outline.counts[key],
@@ -190,7 +194,7 @@ def time_sample(inputs: DummyInputs, variant: ModelOutline, num_calls: int, weig
 def _table_row(result: _TimedCase) -> Row:
     case = result.case
     row: Row = dict(
-        op=case.op,
+        op=case.listed.call.op,
         layer=case.layer,
         shape=case.listed.call.shape,
         step=case.step_description,

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from headrace.core.plan import SnapshotSave, Span
-from headrace.core.state import PAGE_TOKENS, PerToken
+from headrace.core.state import PAGE_TOKENS, Format, PerToken
 from headrace.feedback.calls import OpCall, map_tensors
 from headrace.feedback.check.states import state_after, state_name
 from headrace.feedback.dummy_inputs import layout_of
+from headrace.feedback.gguf_matrices import copy_groups, copy_table_rows
 from headrace.ops.batch import MROPE_COLUMNS, Batch, StatePool, StepTables
 from headrace.ops.costs import IN_PLACE_ARGUMENTS, activation_arguments
 from headrace.ops.matrix import Matrix, load_experts
@@ -57,7 +58,8 @@ class OpCase:
         if call.op == "embed":
             # The case keeps only the rows of the embedding table that it uses, and renumbers its tokens to match.
             tokens = sorted({token for span in spans for token in span.tokens})
-            arguments["table"] = arguments["table"][tokens]
+            table = arguments["table"]
+            arguments["table"] = copy_table_rows(table, tokens) if isinstance(table, Matrix) else table[tokens]
             spans = [replace(span, tokens=tuple(map(tokens.index, span.tokens))) for span in spans]
         copied_spans, memory = _copy_state(call, batch.pool, spans)
         return OpCase(_on_cpu(call, arguments), copied_spans, memory, image_rows)
@@ -78,9 +80,9 @@ class OpCase:
                 arguments[name] = (x + x * noise).to(ops.device)
             else:
                 arguments[name] = x.clone().to(ops.device)
-        for name, matrix in self.call.matrices.items():
-            if matrix.is_packed:
-                arguments[name] = ops.place(matrix)
+        for name, value in self.call.arguments.items():
+            if isinstance(value, Matrix) and (value.is_packed or value.shape.storage is Format.GGUF):
+                arguments[name] = ops.place(value)
         if self.memory is not None:
             arguments["batch"] = self._make_batch(self.memory.to(ops.device, copy=True))
             if "copies" in arguments:
@@ -175,6 +177,8 @@ def _keep_routed_experts(arguments: dict[str, Any]) -> dict[str, Any]:
     used_experts, renumbered = arguments["routing"].experts.unique(return_inverse=True)
 
     def keep_used(matrix: Matrix) -> Matrix:
+        if matrix.shape.storage is Format.GGUF:
+            return copy_groups(matrix, used_experts.tolist())
         smaller = map_tensors(matrix, lambda tensor: tensor[used_experts])
         return replace(smaller, shape=replace(matrix.shape, groups=len(used_experts)))
 

@@ -189,6 +189,11 @@ class CheckedModel:
             :max_tokens
         ]
 
+    @property
+    def is_gguf(self) -> bool:
+        """A GGUF file's checkpoint is the gguf package's dequantised values. The original weights are not known."""
+        return self.loader.folder.gguf is not None
+
     def require_checkpoint(self) -> None:
         """Skips the running stage unless the model's original weights are there."""
         if is_packed(self.loader.folder.path):

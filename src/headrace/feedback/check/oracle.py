@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headrace.core.files import read_json
 from headrace.core.plan import DEFAULT_STEP_TOKENS
 from headrace.core.sizes import format_size
 from headrace.core.state import Format
@@ -24,12 +25,20 @@ from headrace.feedback.check.top_k import TOP_K_OPS, tie_margins
 from headrace.feedback.report import Finding, Place, Report
 from headrace.models.granitemoe import GraniteMoeConfig
 from headrace.ops.batch import single_span_batch
+from headrace.service.loading import Loader
 
 # Two top-k scores this close count as a tie. A score is a sum of thousands of float32 products, and the two programs
 # have rounded its inputs differently.
 NEAR_TIE = 256 * ROUNDOFF[Format.FLOAT32]
 NUM_LOGIT_ROWS = 8  # Logits are compared for this many of the last tokens.
 TRANSFORMERS_BYTES_PER_PARAMETER = 6  # It holds each weight in float32, and a 16-bit copy too while it loads.
+GGUF_BYTES_PER_PARAMETER = 8  # It is given the weights in float32, and copies those that it fuses.
+# transformers builds a vision tower even for a GGUF model without an mmproj. This one takes no time or memory.
+UNUSED_VISION_CONFIG = dict(depth=0, hidden_size=64, out_hidden_size=64, num_heads=1, projection_intermediate_size=64)
+GGUF_LIMITS = (
+    "transformers was given the configuration and the weights as Headrace reads them from the GGUF file, so a "
+    "mistake in reading either does not show."
+)
 
 
 @dataclass(frozen=True)
@@ -61,6 +70,10 @@ def check_oracle(checked: CheckedModel, report: Report) -> str:
     if divergences:
         first = min(divergences, key=lambda divergence: divergence.call_index)
         num_places = len({divergence.call_index for divergence in divergences})
+        limits = "Only norms and sublayers are compared, each from the right inputs, "
+        limits += "so the fault lies in this op or in one since the last of those."
+        if checked.is_gguf:
+            limits += f" {GGUF_LIMITS}"
         report.findings.append(
             Finding(
                 severity="alarm",
@@ -70,9 +83,19 @@ def check_oracle(checked: CheckedModel, report: Report) -> str:
                 evidence=f"In float32, what should equal {first.module} is off by {first.error:.1e} of its size at "
                 f"position {first.position}, where {FLOAT32_MODULE_TOLERANCE:.1e} is allowed and no choice is near a "
                 f"tie. It is the first of {num_places} such places.",
-                limits="Only norms and sublayers are compared, each from the right inputs, "
-                "so the fault lies in this op or in one since the last of those.",
+                limits=limits,
                 next=checked.target.command("check", "--only", "oracle"),
+            )
+        )
+    elif checked.is_gguf:
+        report.findings.append(
+            Finding(
+                severity="note",
+                kind="model",
+                title="The model agrees with transformers on the file's dequantised weights",
+                evidence=f"In float32, no module is off by more than {comparison.max_passing_error:.1e} of its size.",
+                limits=f"{GGUF_LIMITS} It would show as a high perplexity, on a trained model.",
+                next=checked.target.command("check", "--only", "quality"),
             )
         )
     num_modules = len(comparison.module_after_call) + 1  # The LM head is compared too.
@@ -167,7 +190,7 @@ def _run_transformers(checked: CheckedModel) -> dict[str, Tensor]:
     """Returns transformers' output of each norm and sublayer, [tokens, width], and as "lm_head" the last few logits."""
     architecture = checked.loader.architecture
     num_parameters = sum(math.prod(spec.shape) for spec in architecture.schema.tensors.values())
-    needed_bytes = TRANSFORMERS_BYTES_PER_PARAMETER * num_parameters
+    needed_bytes = num_parameters * (GGUF_BYTES_PER_PARAMETER if checked.is_gguf else TRANSFORMERS_BYTES_PER_PARAMETER)
     if needed_bytes > available_memory():
         raise SkippedError(f"transformers needs about {format_size(needed_bytes)} for this model in float32")
     import transformers  # The import takes seconds, which a check of a single op should not wait for.
@@ -180,12 +203,9 @@ def _run_transformers(checked: CheckedModel) -> dict[str, Tensor]:
         hidden = output[0] if isinstance(output, tuple) else output
         outputs[name] = hidden.reshape(len(checked.tokens), -1).clone()
 
-    has_vision_tower = getattr(architecture.config, "vision", None)
-    auto_class = transformers.AutoModelForImageTextToText if has_vision_tower else transformers.AutoModelForCausalLM
     try:
-        checked.loader.folder.shards()  # This downloads the checkpoint if only its packed copy has been used so far.
         with warnings.catch_warnings(action="ignore"):
-            model = auto_class.from_pretrained(checked.loader.folder.path, dtype=torch.float32)
+            model = _load_gguf(checked.loader) if checked.is_gguf else _load_checkpoint(checked.loader)
             for name, module in model.named_modules():
                 if name.endswith(("norm", "self_attn", "linear_attn", "mlp", "moe")) and ".indexer" not in name:
                     module.register_forward_hook(partial(save_output, name))
@@ -196,3 +216,34 @@ def _run_transformers(checked: CheckedModel) -> dict[str, Tensor]:
     if isinstance(architecture.config, GraniteMoeConfig):
         outputs["model.norm"] /= architecture.config.logits_scaling  # Headrace folds this into the final norm.
     return outputs | {"lm_head": output.logits[0]}
+
+
+def _load_checkpoint(loader: Loader) -> Any:
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    has_vision_tower = getattr(loader.architecture.config, "vision", None)
+    auto_class = AutoModelForImageTextToText if has_vision_tower else AutoModelForCausalLM
+    loader.folder.shards()  # This downloads the checkpoint if only its packed copy has been used so far.
+    return auto_class.from_pretrained(loader.folder.path, dtype=torch.float32)
+
+
+def _load_gguf(loader: Loader) -> Any:
+    """Gives transformers the dequantised tensors under their original names. Its own reader lacks most families."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig
+
+    fields = read_json(loader.folder.path / "config.json")
+    text_fields = fields.get("text_config", fields)
+    # For the fields that Headrace does not need, transformers would assume the values of one released model.
+    text_fields.setdefault("num_key_value_heads", text_fields["num_attention_heads"])
+    text_fields["pad_token_id"] = None
+    model_classes = MODEL_FOR_CAUSAL_LM_MAPPING
+    if "text_config" in fields or "vision_config" in fields:
+        model_classes = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        fields.setdefault("vision_config", UNUSED_VISION_CONFIG)
+    config = AutoConfig.for_model(**fields)
+    tensors = {
+        name: loader.checkpoint.read(name, range(spec.shape[0])).float().reshape(spec.shape)
+        for name, spec in loader.architecture.schema.tensors.items()
+        if name in loader.checkpoint
+    }
+    return model_classes[type(config)].from_pretrained(None, config=config, state_dict=tensors, dtype=torch.float32)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headrace.core.plan import DEFAULT_STEP_TOKENS
 from headrace.feedback.calls import OpCall, intercept
-from headrace.feedback.check.checked_model import CheckedModel, LoadedMatrix, SkippedError
+from headrace.feedback.check.checked_model import CheckedModel, LoadedMatrix, SkippedError, StreamedExperts
 from headrace.feedback.check.rank_runs import run_steps, start_ranks
 from headrace.feedback.check.replay import ReplayRequest, ReplayRunner
 from headrace.feedback.places import layer_of
@@ -50,7 +50,8 @@ def check_quality(checked: CheckedModel, report: Report, length: int) -> str:
     metrics["all"] = [chunk for chunks in metrics.values() for chunk in chunks]
     report.tables["quality"] = [_quality_row(kind, torch.cat(chunks)) for kind, chunks in metrics.items()]
     overall = report.tables["quality"][-1]
-    return f"mean KL {overall['kl']:.4f} from float32 over {overall['tokens']:,} tokens"
+    baseline = "the file's own weights in float32" if checked.is_gguf else "float32"
+    return f"mean KL {overall['kl']:.4f} from {baseline} over {overall['tokens']:,} tokens"
 
 
 def check_layers(checked: CheckedModel, report: Report) -> str:
@@ -83,6 +84,10 @@ def check_layers(checked: CheckedModel, report: Report) -> str:
     total = sum(errors.values()) or 1.0
     report.tables["layer_errors"] = [dict(layer=name, kl=kl, share=kl / total) for name, kl in errors.items()]
     worst = max(errors, key=lambda name: errors[name])
+    limits = f"It rests on {len(tokens)} tokens, so one flipped expert can decide it. "
+    limits += "On random weights it means nothing."
+    if checked.is_gguf:
+        limits += " Only activations and caches are rounded here, so it does not show what the GGUF file has lost."
     report.findings.append(
         Finding(
             severity="note",
@@ -91,8 +96,7 @@ def check_layers(checked: CheckedModel, report: Report) -> str:
             place=Place(layer=worst),
             evidence=f"Rounded alone, it gives a mean KL of {errors[worst]:.1e} from float32. "
             f"The {len(errors)} parts' own figures add up to {total:.1e}.",
-            limits=f"It rests on {len(tokens)} tokens, so one flipped expert can decide it. "
-            "On random weights it means nothing.",
+            limits=limits,
             next=checked.target.command("check", "--only", "quality", "--text-length", 2048),
         )
     )
@@ -163,6 +167,9 @@ def _layer_names(checked: CheckedModel) -> list[str]:
 
 def _matrices_by_name(checked: CheckedModel) -> dict[str, Matrix]:
     matrices = [loaded.matrix for loaded in checked.loaded_weights if isinstance(loaded, LoadedMatrix)]
+    for loaded in checked.loaded_weights:
+        if isinstance(loaded, StreamedExperts):
+            matrices += [loaded.gate_up, loaded.down]
     return {matrix.name: matrix for matrix in matrices}
 
 

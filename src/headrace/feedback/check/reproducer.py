@@ -17,6 +17,7 @@ from headrace.core.plan import SamplingMetadata, SnapshotSave, Span
 from headrace.core.state import Format, KVOwners, PerSequence, PerToken, PerWindow, ReplayBuffer
 from headrace.feedback.calls import OP_PARAMETERS, OpCall
 from headrace.feedback.check.case import OpCase
+from headrace.ops.gguf_matrix import GgufShape, GgufType, Segment
 from headrace.ops.matrix import Matrix, MatrixShape
 from headrace.ops.types import Activation, Decay, Norm, Router, Routing, Selection, StreamGates
 
@@ -37,6 +38,9 @@ TYPES_BY_TAG: dict[str, Any] = {
     "Ring": ReplayBuffer,
     "Matrix": Matrix,
     "MatrixShape": MatrixShape,
+    "GgufShape": GgufShape,
+    "Segment": Segment,
+    "GgufType": GgufType,
     "Norm": Norm,
     "Decay": Decay,
     "StreamGates": StreamGates,
@@ -98,7 +102,7 @@ def _encode(value: Any) -> Any:
 def _decode(value: Any) -> Any:
     """Reverses `_encode`."""
     match value:
-        case {"kind": "Format" | "Activation" as tag, "name": name}:
+        case {"kind": "Format" | "Activation" | "GgufType" as tag, "name": name}:
             return TYPES_BY_TAG[tag][name]
         case {"kind": "bytes", "hex": digits}:
             return bytes.fromhex(digits)

@@ -12,6 +12,7 @@ from headrace.feedback.check.precision import FLOAT32_MODULE_TOLERANCE, MARGIN, 
 from headrace.feedback.report import Finding, Place, Report
 from headrace.ops.matrix import Matrix, load_experts
 from headrace.ops.memory import FORMATS
+from headrace.ops.reference.gguf import round_activations
 from headrace.weights.checkpoint import ResolvedSlice
 
 NUM_PROBE_ROWS = 4  # A packed matrix is checked by multiplying it by this many random rows.
@@ -82,6 +83,11 @@ def _compare_matrix(
     if shape.storage is Format.INT4:
         tolerance += INT4_STEP
     x = torch.randn(NUM_PROBE_ROWS, shape.groups, shape.columns, generator=torch.Generator().manual_seed(0))
+    if shape.storage is Format.GGUF:
+        # The weights are not rounded again. With rows that INT8 holds exactly, nothing else is either.
+        tolerance = FLOAT32_MODULE_TOLERANCE
+        if shape.precision is Format.INT8:
+            x = round_activations(x.flatten(1)).view_as(x)
     product = checked.ops.linear(x.flatten(1).to(checked.ops.device), matrix).cpu()
     product = product.unflatten(1, (shape.groups, -1))  # [probe rows, groups, output channels]
     for group, group_slices in enumerate(slices):

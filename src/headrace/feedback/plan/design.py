@@ -8,7 +8,7 @@ from headrace.comm.mesh import Mesh
 from headrace.core.options import Options
 from headrace.core.state import StateLayout
 from headrace.core.system import usable_threads
-from headrace.feedback.outline import ModelOutline
+from headrace.feedback.outline import ModelOutline, counting_store
 from headrace.feedback.plan.cost_model import ExpertStreaming, StepCostModel
 from headrace.feedback.plan.device import DeviceProfile
 from headrace.feedback.plan.timings import MeasuredOps
@@ -22,7 +22,6 @@ from headrace.service.placement import ModelSizes, Placement, place
 from headrace.service.starting import staging_bytes
 from headrace.service.token_budget import ACCELERATOR_RIDGE_POINT, MIN_RIDGE_POINT, ridge_point
 from headrace.weights.folder import ModelFolder
-from headrace.weights.stores import CountingStore
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,7 @@ class WorkerDesign:
     transfer_bytes: dict[str, int]  # The size of one page or state snapshot in a KV transfer, by kind of state.
     placement: Placement
     runtime_bytes: int  # One rank's Python, libraries and tokenizer.
+    weight_format: str  # The value of --quantization, or "GGUF" if a GGUF file's weights stay as they are stored.
 
     @property
     def is_streaming(self) -> bool:
@@ -71,6 +71,10 @@ class WorkerDesigner:
     @property
     def can_stream(self) -> bool:
         return self._disk_bandwidth is not None and self.config.active_expert_fraction < 1
+
+    @property
+    def is_gguf(self) -> bool:
+        return self._folder.gguf is not None
 
     @cached_property
     def config(self) -> ModelConfig:
@@ -111,6 +115,7 @@ class WorkerDesigner:
             transfer_bytes={str(kind): unsharded_layout.serialized_bytes(kind) for kind in unsharded_layout.stored},
             placement=placement,
             runtime_bytes=self._runtime_bytes,
+            weight_format="GGUF" if self.is_gguf and options.quantization != "none" else options.quantization,
         )
 
     def _place(self, options: Options, transfers_kv: bool, can_stream: bool) -> tuple[Placement, StateLayout]:
@@ -122,7 +127,7 @@ class WorkerDesigner:
         weights = [] if disk_table else [outline.weight_sizes]
         layouts = [] if disk_table else [outline.layout]
         for rank in range(len(weights), options.ranks):
-            counter = CountingStore(None, disk_table.key if disk_table else None)
+            counter = counting_store(loader, disk_table.key if disk_table else None)
             _, rank_layout = loader.build(counter, Mesh(loader.options, rank))
             weights.append(counter.sizes)
             layouts.append(rank_layout)
@@ -156,8 +161,9 @@ class WorkerDesigner:
 
         It counts the matrix multiplications with weights, and leaves out attention.
         """
-        counter = CountingStore(None)
-        tower = self._loader(options.on_one_rank).build_vision_tower(counter)
+        loader = self._loader(options.on_one_rank)
+        counter = counting_store(loader)
+        tower = loader.build_vision_tower(counter)
         if not tower:
             return None
         num_parameters = counter.bytes / (2 if options.dtype == "bfloat16" else 4)

@@ -156,7 +156,7 @@ def add_single_request(report: Report, target: Target, design: WorkerDesign, tra
     resident_bytes = bytes_in_memory(weights, 0) if streaming else weights.total_bytes
     cache_bytes = placement.weight_bytes - resident_bytes
     placement_row: Row = dict(
-        weights=design.options.quantization,
+        weights=design.weight_format,
         resident_bytes=resident_bytes,
         on_disk_bytes=weights.total_bytes - resident_bytes,
         expert_cache_bytes=cache_bytes,
@@ -174,7 +174,7 @@ def add_single_request(report: Report, target: Target, design: WorkerDesign, tra
     )
     report.tables = dict(single_request=[speed_row], placement=[placement_row]) | report.tables
 
-    evidence = f"A rank keeps {format_size(resident_bytes)} of {design.options.quantization} weights in memory"
+    evidence = f"A rank keeps {format_size(resident_bytes)} of {design.weight_format} weights in memory"
     limits = "This is a prediction from a cost model, for a request that runs alone and without drafts."
     if streaming:
         evidence += (
@@ -288,7 +288,7 @@ def _candidate_row(candidate: CandidateLayout, tokens_per_request: float) -> Row
     return dict(
         prefill=_describe_parallelism(prefill.design) if prefill else "in decode",
         decode=_describe_parallelism(decode.design),
-        weights=options.quantization,
+        weights=decode.design.weight_format,
         cache=options.dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype,
         device_tokens_per_second=tokens_per_request / candidate.device_seconds_per_request,
         decode_limit=decode.bottleneck,

@@ -143,7 +143,7 @@ def rank_candidates(
         raise errors[-1]
 
     candidates = candidates_for(options.quantization, may_stream=True)
-    if "quantization" not in fixed_options and options.quantization != "w4a8":
+    if "quantization" not in fixed_options and options.quantization != "w4a8" and not designer.is_gguf:
         candidates += candidates_for("w4a8", may_stream=True)
     if not candidates:
         raise errors[-1]

@@ -26,6 +26,7 @@ class CallSite(NamedTuple):
     place: Place
     formula: Formula  # The cost of a call in any step.
     num_kernels: int  # How many native kernels one call launches.
+    is_gguf: bool = False  # Whether it multiplies by a GGUF file's stored weights, which have kernels of their own.
 
     @property
     def is_collective(self) -> bool:

@@ -18,6 +18,7 @@ LONG_CALL_SECONDS = 50e-6  # A shorter call is mostly the cost of waking its thr
 # On the native back end, these ops share the microkernels of each number format, so one change speeds up all three.
 PRODUCT_OPS = ("linear", "swiglu", "experts")
 PRODUCT_SOURCE = "native/kernels/product.h"  # This chooses among those microkernels.
+GGUF_PRODUCT_SOURCE = "native/kernels/gguf_product.h"  # This does the same for all of a GGUF file's types.
 NUM_NAMED_PRODUCTS = 3
 MIN_QUIET_CORE_SHARE = 0.95  # If the engine had a core for less of the time than this, a finding says so.
 
@@ -25,15 +26,16 @@ LIMITS = (
     "The gain supposes that arithmetic and traffic overlap wholly, and that starting threads is free. "
     "It does not say why the op falls short."
 )
+GGUF_LIMITS = " The roofline leaves out decoding a GGUF file's blocks and applying their scales, so less is to be won."
 
 
 def op_findings(attribution: TimeAttribution, capture: Capture, target: Target) -> Iterator[tuple[OpTotals, Finding]]:
     """Yields each finding after the totals that it describes. The products of one format and phase make one finding."""
-    products = defaultdict[tuple[str, str], list[OpTotals]](list)
+    products = defaultdict[tuple[bool, str, str], list[OpTotals]](list)
     for totals in attribution.ops:
         # An alarm keeps its own finding, because a shared microkernel cannot be why one product is so slow.
         if capture.is_native and totals.site.place.op in PRODUCT_OPS and not _is_alarm(totals, attribution):
-            products[totals.format_name, totals.phase].append(totals)
+            products[totals.site.is_gguf, totals.format_name, totals.phase].append(totals)
         else:
             yield totals, _op_finding(totals, attribution, capture, target)
     for members in products.values():
@@ -60,7 +62,7 @@ def _op_finding(totals: OpTotals, attribution: TimeAttribution, capture: Capture
         title=_title(_name(totals), totals, attribution),
         place=place.model_copy(update={"layer": _layer(totals) or None, "shape": shape}),
         evidence=evidence,
-        limits=LIMITS,
+        limits=_limits(totals),
         next=_next_command(totals, target),
     )
 
@@ -71,17 +73,21 @@ def _products_finding(
     """Describes several products together. Its place and its next command are those of the one with the most to win."""
     totals = OpTotals.sum(members)
     named = [
-        f"{_name(member)} ({units.seconds(member.seconds)}, at {member.roofline_share:.0%})"
+        f"{_name_with_types(member)} ({units.seconds(member.seconds)}, at {member.roofline_share:.0%})"
         for member in members[:NUM_NAMED_PRODUCTS]
     ]
     number_format = "INT8" if totals.format_name == "int8" else totals.format_name
+    source = PRODUCT_SOURCE
+    if totals.site.is_gguf:
+        number_format = "GGUF" if totals.format_name == "int8" else f"{number_format} GGUF"
+        source = GGUF_PRODUCT_SOURCE
     return Finding(
         severity="note",
         kind="op",
         title=_title(f"The {number_format} products", totals, attribution),
-        place=Place(op=totals.site.place.op, layer=_layer(totals) or None, source=PRODUCT_SOURCE),
+        place=Place(op=totals.site.place.op, layer=_layer(totals) or None, source=source),
         evidence=f"{_evidence(totals, capture)} They share their microkernels. The most is in {', '.join(named)}.",
-        limits=LIMITS,
+        limits=_limits(totals),
         next=_next_command(totals, target),
     )
 
@@ -93,6 +99,15 @@ def _layer(totals: OpTotals) -> str:
 def _name(totals: OpTotals) -> str:
     layer = _layer(totals)
     return f"{totals.site.place.op} of {layer}" if layer else str(totals.site.place.op)
+
+
+def _name_with_types(totals: OpTotals) -> str:
+    """One place in a GGUF model has other types in other layers, which only its shape tells apart."""
+    return f"{_name(totals)} at {totals.site.place.shape}" if totals.site.is_gguf else _name(totals)
+
+
+def _limits(totals: OpTotals) -> str:
+    return LIMITS + GGUF_LIMITS if totals.site.is_gguf else LIMITS
 
 
 def _title(name: str, totals: OpTotals, attribution: TimeAttribution) -> str:

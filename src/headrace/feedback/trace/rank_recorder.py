@@ -176,7 +176,7 @@ class RankRecorder(RunnerListener):
             op=call.op, layer=call.layer or None, shape=call.shape or None, rank=self._rank, source=call.source
         )
         index = len(self._sites)
-        self._sites.append(CallSite(place, listed.formula, listed.num_kernels))
+        self._sites.append(CallSite(place, listed.formula, listed.num_kernels, is_gguf=bool(call.gguf_types)))
         self._site_indices[call.op, call.layer, call.source] = index
         resident = [matrix for matrix in call.matrices.values() if not matrix.stream]
         self.weights |= {matrix.name: matrix.data for matrix in resident if matrix.name != "head"}
