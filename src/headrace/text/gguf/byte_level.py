@@ -148,9 +148,9 @@ def _without_appended_tokens(vocabulary: Vocabulary, merges: list[tuple[str, str
     """
     ids = dict(vocabulary.ids)
     merged = {left + right for left, right in merges if left + right in vocabulary.added}
-    for token, index in reversed(vocabulary.ids.items()):
-        # The library numbers such tokens on from the size of the vocabulary, so there may be no gap before them.
-        if token not in vocabulary.added or token in merged or len(token) == 1 or index != len(ids) - 1:
+    for token in reversed(vocabulary.ids):
+        is_used_by_bpe = token in merged or len(token) == 1
+        if token not in vocabulary.added or is_used_by_bpe:
             break
         del ids[token]
     return ids

@@ -35,7 +35,7 @@ class Vocabulary:
     architecture: str
     tokens: list[str]  # The text of every token, by id.
     types: list[int]
-    ids: dict[str, int]  # In the order of the ids. It leaves out the unused tokens, which pad the model's vocabulary.
+    ids: dict[str, int]  # In the order of the ids. It leaves out the padding at the end of the model's vocabulary.
     # The tokens that are found in a text before it is split into words. A special one maps to True.
     added: dict[str, bool]
     roles: dict[str, int]  # The ids of the tokens that the file names as "bos", "eos" and so on.
@@ -48,6 +48,7 @@ class Vocabulary:
         unknown_types = set(types) - set(TokenType)
         if unknown_types:
             raise invalid(TYPES_KEY, f"has the unknown type {min(unknown_types)}")
+        types = _mark_padding(tokens, types)
         ids = _index_tokens(tokens, types)
 
         added = {}
@@ -63,17 +64,27 @@ class Vocabulary:
         return self.tokens[self.roles[role]] if role in self.roles else None
 
 
+def _mark_padding(tokens: list[str], types: list[int]) -> list[int]:
+    """Returns the types with all padding as UNUSED. Old converters gave it other types."""
+    return [
+        TokenType.UNUSED if token in ("", f"[PAD{index}]") else kind
+        for index, (token, kind) in enumerate(zip(tokens, types, strict=True))
+    ]
+
+
 def _index_tokens(tokens: list[str], types: list[int]) -> dict[str, int]:
+    """Leaves out the unused tokens at the end. Others get a placeholder, since llguidance loses tokens after a gap."""
+    size = len(tokens)
+    while size and types[size - 1] == TokenType.UNUSED:
+        size -= 1
+    if not size:
+        raise invalid(TOKENS_KEY, "has no tokens")
     ids: dict[str, int] = {}
-    for index, token in enumerate(tokens):
-        # Old converters gave their padding other types than UNUSED.
-        if types[index] == TokenType.UNUSED or not token or token == f"[PAD{index}]":
-            continue
+    for index in range(size):
+        token = f"[PAD{index}]" if types[index] == TokenType.UNUSED else tokens[index]
         if token in ids:
             raise invalid(TOKENS_KEY, f"has {quote(token)} twice, as tokens {ids[token]} and {index}")
         ids[token] = index
-    if not ids:
-        raise invalid(TOKENS_KEY, "has no tokens")
     return ids
 
 

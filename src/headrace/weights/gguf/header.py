@@ -146,7 +146,7 @@ class HeaderParser:
             if value_type is GGUFValueType.ARRAY:
                 yield key, self._array(key)
             else:
-                yield key, self._values(value_type, 1)[0]
+                yield key, self._values(key, value_type, 1)[0]
 
     def _value_type(self, key: str) -> GGUFValueType:
         (number,) = self._numbers("I", 1)
@@ -160,14 +160,15 @@ class HeaderParser:
             self._refuse(f"the key {key!r} has nested arrays")  # llama.cpp refuses them too.
         count = self._count(f"values for the key {key!r}", MAX_ARRAY_VALUES - self._num_array_values)
         self._num_array_values += count
-        return self._values(value_type, count)
+        return self._values(key, value_type, count)
 
-    def _values(self, value_type: GGUFValueType, count: int) -> list[Any]:
+    def _values(self, key: str, value_type: GGUFValueType, count: int) -> list[Any]:
         if value_type is GGUFValueType.STRING:
-            return self._strings(count)
+            # A damaged token must not pass for U+FFFD, which is a token too. The tokenizer refuses surrogates.
+            return self._strings(count, "surrogateescape" if key.startswith("tokenizer.") else "replace")
         return self._numbers(_NUMBER_CODES[value_type], count)
 
-    def _strings(self, count: int) -> list[str]:
+    def _strings(self, count: int, errors: str) -> list[str]:
         """Nearly all of the time goes here, so the loop calls a method only when it reaches the end of the buffer."""
         buffer = self._buffer
         end = self._position
@@ -179,7 +180,7 @@ class HeaderParser:
             end = start + _LENGTH.unpack_from(buffer, end)[0]
             if end > len(buffer):
                 self._fill(end)
-            strings.append(buffer[start:end].decode("utf-8", "replace"))
+            strings.append(buffer[start:end].decode("utf-8", errors))
         self._position = end
         return strings
 
