@@ -1,47 +1,24 @@
 """Compares W8A8 and W4A8 with llama.cpp's formats, by their KL divergence from transformers in float32."""
 
 import argparse
-import tempfile
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from benchmarks import peer
 from benchmarks.models import SMOLLM2, model_folder
+from benchmarks.perplexity import CONTEXT, SCORED, llama_cpp_logprobs
 from benchmarks.report import print_table
 from headrace.core.options import Options
 from headrace.feedback.check.checked_model import CheckedModel
 from headrace.feedback.check.quality import hidden_states_of, logprobs_of
-from headrace.feedback.check.texts import standard_texts
 from headrace.feedback.target import Target
 from headrace.weights.stores import CountingStore
 
-CONTEXT = 512  # The number of tokens in a chunk.
-CHARACTERS = 4500  # This many are taken from each text.
-SCORED = slice(CONTEXT // 2, CONTEXT - 1)  # llama-perplexity scores only these positions of each chunk.
 FLOAT32 = Options(quantization="none", dtype="float32", kv_cache_dtype="float32")
 FLOAT32_CHUNKS = 2  # Headrace runs in float32 on only this many chunks.
-
-
-def llama_cpp_logprobs(folder: Path, format: str, max_chunks: int) -> tuple[list[list[int]], Tensor]:
-    """Runs llama-perplexity, and returns its chunks of tokens and their log-probabilities from the file it writes."""
-    with tempfile.TemporaryDirectory() as name:
-        text = Path(name, "text")
-        dump = Path(name, "logits")
-        text.write_text("\n".join(each[:CHARACTERS] for texts in standard_texts().values() for each in texts))
-        model = peer.converted(folder, format)
-        sizes = ["-c", str(CONTEXT), "--chunks", str(max_chunks)]
-        peer.run(peer.binary("llama-perplexity"), "-m", model, "-f", text, *sizes, "--kl-divergence-base", dump)
-        data = dump.read_bytes()
-    _, vocabulary, chunks = np.frombuffer(data, np.int32, 3, len("_logits_"))
-    tokens = np.frombuffer(data, np.int32, chunks * CONTEXT, 20).reshape(chunks, -1)
-    # A row is a scale and an offset in float32, and then a 16-bit number for each token.
-    rows = np.frombuffer(data, np.uint16, offset=20 + tokens.nbytes).reshape(-1, 4 + vocabulary + vocabulary % 2)
-    scale, offset = np.ascontiguousarray(rows[:, :4]).view(np.float32).T[..., None]
-    return tokens.tolist(), torch.from_numpy(rows[:, 4 : 4 + vocabulary] * scale + offset)
 
 
 @torch.no_grad()
@@ -94,10 +71,11 @@ def main() -> None:
     rows = []
     exact = None
     for format in arguments.formats:
-        chunks, logprobs = llama_cpp_logprobs(folder, format, arguments.chunks)
+        path = peer.converted(folder, format)
+        chunks, logprobs = llama_cpp_logprobs(path, arguments.chunks)
         if exact is None:
             exact = transformers_logprobs(folder, chunks)
-        rows.append(table_row(f"llama.cpp {format}", exact, logprobs, peer.converted(folder, format).stat().st_size))
+        rows.append(table_row(f"llama.cpp {format}", exact, logprobs, path.stat().st_size))
     assert exact is not None
     for quantization in ("w4a8", "w8a8"):
         logprobs, num_bytes = headrace_logprobs(folder, chunks, Options(quantization=quantization))
