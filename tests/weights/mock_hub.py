@@ -6,6 +6,10 @@ import re
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote
+
+WEIGHT_SUFFIXES = (".safetensors", ".gguf")
 
 
 class MockHub(ThreadingHTTPServer):
@@ -25,7 +29,9 @@ class MockHub(ThreadingHTTPServer):
 
     def commit(self, folder):
         commit = hashlib.sha1(bytes(len(self.commits))).hexdigest()
-        self.commits[commit] = {path.name: path.read_bytes() for path in folder.iterdir()}
+        files = filter(Path.is_file, folder.rglob("*"))
+        self.commits[commit] = {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+        return commit
 
     def handle_error(self, request, client_address):
         """Tests kill clients in the middle of a request."""
@@ -37,7 +43,7 @@ class _Handler(BaseHTTPRequestHandler):
         named = re.search("[0-9a-f]{40}", path)
         commit = named[0] if named else list(self.server.commits)[-1]
         files = self.server.commits[commit]
-        name = path.rpartition("/")[2]
+        name = unquote(path.partition("/resolve/")[2].partition("/")[2])
         if "/tree/" in path:
             self._send(200, json.dumps([_tree_entry(*each) for each in files.items()]).encode())
         elif path.startswith("/api/models/"):
@@ -62,7 +68,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(206, part, headers | {"Content-Range": f"bytes {start}-{start + len(part) - 1}/{len(content)}"})
             return
         sent = None
-        if self.command == "GET" and name.endswith(".safetensors"):
+        if self.command == "GET" and name.endswith(WEIGHT_SUFFIXES):
             self.server.downloads[name] += 1
             sent = self.server.on_download(name, content)
         self._send(200, content, headers, sent)
@@ -78,6 +84,6 @@ class _Handler(BaseHTTPRequestHandler):
 
 def _tree_entry(name, content):
     entry = {"type": "file", "path": name, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
-    if name.endswith(".safetensors"):
+    if name.endswith(WEIGHT_SUFFIXES):
         entry["lfs"] = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 134}
     return entry

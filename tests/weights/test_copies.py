@@ -10,7 +10,6 @@ from headrace.cli.main import app
 from headrace.core.options import Options
 from headrace.feedback.target import Target
 from headrace.service.loading import Loader
-from headrace.weights import default_place
 from headrace.weights.manifest import BLOBS_FILE
 from headrace.weights.packed_writer import writer_lock
 from standins import TOY
@@ -87,7 +86,7 @@ def test_an_earlier_releases_copy_is_found_after_an_edit_only_if_its_weights_mat
     flip(toy_copy / "model.safetensors", 2_000_000)
     assert not finds_a_copy(toy_copy)
     with monkeypatch.context() as patch:
-        patch.setattr(default_place, "fingerprint", None)  # The checkpoint is not read a second time.
+        patch.setattr("headrace.weights.folder.fingerprint", None)  # The checkpoint is not read a second time.
         assert not finds_a_copy(toy_copy)
     flip(toy_copy / "model.safetensors", 2_000_000)
     assert finds_a_copy(toy_copy)

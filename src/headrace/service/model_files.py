@@ -15,12 +15,15 @@ from functools import cache
 from pathlib import Path
 
 import xxhash
+from gguf import Keys
 
 from headrace.core.errors import LoadError
 from headrace.core.files import read_json
 from headrace.models.gguf import config_files
+from headrace.models.registry import Architecture
 from headrace.text import gguf as gguf_text
 from headrace.weights.folder import ModelFolder, assets_folder, write_atomically
+from headrace.weights.gguf.container import GgufFile
 from headrace.weights.gguf.source import GgufSource, find_gguf, without_hub_address
 
 log = logging.getLogger(__name__)
@@ -28,7 +31,7 @@ log = logging.getLogger(__name__)
 SIZES_FILE = "sizes.json"  # The size of each derived file. It is written last, and shows that the folder is whole.
 
 # These take tens of megabytes as Python objects, and only the tokenizer's derivation needs them.
-VOCABULARY_KEYS = tuple(f"tokenizer.ggml.{name}" for name in ("tokens", "merges", "scores", "token_type"))
+VOCABULARY_KEYS = (Keys.Tokenizer.LIST, Keys.Tokenizer.MERGES, Keys.Tokenizer.SCORES, Keys.Tokenizer.TOKEN_TYPE)
 
 
 def find_model(model: str | Path, revision: str | None = None) -> ModelFolder:
@@ -49,11 +52,20 @@ def _derive_with_images(source: GgufSource) -> ModelFolder | None:
     """Uses the first mmproj that fits the model. One that does not is no reason to refuse the model itself."""
     for mmproj in source.open_mmprojs():
         try:
-            return _derive(replace(source, mmproj=mmproj))
+            folder = _derive(replace(source, mmproj=mmproj))
+            _check_image_token(folder.path, source.model)
+            return folder
         except LoadError as error:
             _derive(source)  # If the fault is the model's own, this raises it.
             log.warning("Not using %s for images: %s", mmproj.paths[0].name, error)
     return None
+
+
+def _check_image_token(folder: Path, model: GgufFile) -> None:
+    """A text model may have the shapes of a vision model that was made from it, as SmolLM2 has SmolVLM's."""
+    processor = Architecture.read(folder).multimodal_processor(folder)
+    if processor and processor.placeholders["image"] not in model.metadata[Keys.Tokenizer.LIST]:
+        raise LoadError(f"the model's vocabulary has no {processor.placeholders['image']}")
 
 
 def _derive(source: GgufSource) -> ModelFolder:

@@ -1,10 +1,11 @@
-"""Measures how fast experts could be read on this machine, from the disk on which their packed copy would lie."""
+"""Measures how fast experts could be read on this machine, from the disk of their GGUF file or packed copy."""
 
 import logging
 import mmap
 import os
 import tempfile
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,6 +18,18 @@ from headrace.weights.manifest import BLOBS_FILE, is_packed
 log = logging.getLogger(__name__)
 
 PROBE_BYTES = 256 << 20
+
+
+def measure_gguf_bandwidth(paths: Sequence[Path]) -> float:
+    """Return bytes a second, from the largest of a GGUF model's files. If that is too small, as for any other model."""
+    largest = max(paths, key=lambda path: path.stat().st_size)
+    if largest.stat().st_size < PROBE_BYTES:
+        return measure_disk_bandwidth(largest.parent)
+    log.info("Measuring the disk under %s", largest.parent)
+    try:
+        return _read_bandwidth(largest)
+    except OSError as error:
+        raise LoadError(f"cannot read {largest}: {error.strerror}; give a --profile with disk_bandwidth") from error
 
 
 def measure_disk_bandwidth(model_folder: Path) -> float:

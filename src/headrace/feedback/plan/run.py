@@ -15,7 +15,7 @@ from headrace.feedback.bench.workload import Workload
 from headrace.feedback.plan import reporting, search
 from headrace.feedback.plan.design import WorkerDesigner
 from headrace.feedback.plan.device import DeviceProfile
-from headrace.feedback.plan.disk import measure_disk_bandwidth
+from headrace.feedback.plan.disk import measure_disk_bandwidth, measure_gguf_bandwidth
 from headrace.feedback.plan.simulation import Deployment, Simulation, WorkerGroup
 from headrace.feedback.plan.timings import MeasuredOps
 from headrace.feedback.plan.traffic import Traffic, parse_demand
@@ -114,6 +114,8 @@ def _disk_bandwidth(options: Options, profile: DeviceProfile | None, folder: Mod
         return None
     if profile and profile.disk_bandwidth:
         return partial(float, profile.disk_bandwidth)
+    if folder.gguf:
+        return cache(lambda: measure_gguf_bandwidth(folder.shards()))
     return cache(partial(measure_disk_bandwidth, folder.path))
 
 

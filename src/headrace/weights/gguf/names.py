@@ -16,6 +16,7 @@ MAX_LISTED = 40
 _SPLIT = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 # These are published beside models: vision towers, importance matrices, and llama.cpp's separate draft models.
 _COMPANION = re.compile(r"mmproj|(^|[-._])imatrix([-._]\w+)?\.gguf$|^(mtp|dflash|dspark|eagle3)-", re.IGNORECASE)
+_VARIANT = re.compile(r"(^|[-./])(ud|i1|imat|imatrix)[-.]", re.IGNORECASE)
 _TYPE = re.compile(r"(?<![a-z0-9])((ud-)?[it]?q\d(_[a-z0-9]+)+|b?fp?(16|32)|mxfp4(_moe)?)(?![a-z0-9])", re.IGNORECASE)
 
 
@@ -34,9 +35,9 @@ def split_names(name: str) -> list[str]:
 
 
 def list_models(names: Iterable[str]) -> list[str]:
-    """Returns one name for each model. For a set of splits, that is the first of them that exists."""
+    """Returns one name for each model. That is its merged file if there is one, or else its first split."""
     models: dict[str, str] = {}
-    for name in sorted(names):
+    for name in sorted(names, key=lambda name: (_stem(name), len(name), name)):
         if not _is_companion(name):
             models.setdefault(_stem(name), name)
     return list(models.values())
@@ -50,11 +51,11 @@ def choose_model(where: str, names: Sequence[str], tag: str | None, default_tags
     if tag:
         matches = _match_tag(models, tag)
         if not matches:
-            raise LoadError(f"{where} has no GGUF file for {tag!r}; it has {_listed(_tags(models))}")
+            raise LoadError(f"{where} has no GGUF file for {tag!r}; it has {_listed(_tags(models, models))}")
     else:
         matches = next(filter(None, (_match_tag(models, each) for each in default_tags)), models)
     if len(matches) > 1:
-        tags = _tags(models if tag is None else matches, among=models)
+        tags = _tags(matches if tag else models, models)
         raise LoadError(f"{where} has several GGUF models; choose one, as in {where}:{tags[0]}, from {_listed(tags)}")
     return matches[0]
 
@@ -95,20 +96,15 @@ def _match_tag(models: list[str], tag: str) -> list[str]:
     exact = [name for name in models if _stem(name).lower() == _stem(tag).lower()]
     pattern = re.compile(rf"(^|[-._/]){re.escape(_stem(tag))}($|[-./])", re.IGNORECASE)
     matches = exact or [name for name in models if pattern.search(_stem(name))]
-    # Q4_K_M means `x-Q4_K_M` rather than `x-UD-Q4_K_M`: the match to which all the others only add words.
-    words = {name: set(re.split("[-./]", _stem(name).lower())) for name in matches}
-    plainest = [name for name in matches if all(words[name] <= other for other in words.values())]
-    return plainest or matches
+    # Q4_K_M means `x-Q4_K_M` rather than `x-UD-Q4_K_M`, if there are both.
+    return [name for name in matches if not _VARIANT.search(name)] or matches
 
 
-def _tags(models: list[str], among: list[str] | None = None) -> list[str]:
-    """Returns a tag that chooses each model: its type if that is enough, and otherwise its name."""
-    tags = []
-    for name in models:
-        stored_type = _type_in(name)
-        is_enough = stored_type is not None and _match_tag(among or models, stored_type) == [name]
-        tags.append(stored_type if stored_type and is_enough else name)
-    return tags
+def _tags(chosen: list[str], models: list[str]) -> list[str]:
+    """Returns a tag for each chosen model: their types if those tell all the models apart, or else their names."""
+    types = [_type_in(name) or name for name in chosen]
+    are_enough = all(_match_tag(models, tag) == [name] for tag, name in zip(types, chosen, strict=True))
+    return types if are_enough else chosen
 
 
 def _type_in(name: str) -> str | None:
