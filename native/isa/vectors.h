@@ -17,6 +17,8 @@
 //   dot_codes(sum, codes, x)       is like dot_int8, but the activations are signed, and on x86 the codes are unsigned
 
 #define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 8")  // This unrolls a loop of up to eight iterations wholly.
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 using Floats = float __attribute__((vector_size(LANES * 4)));
 using Ints = int32_t __attribute__((vector_size(LANES * 4)));

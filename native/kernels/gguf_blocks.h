@@ -1,7 +1,7 @@
 // What the decoders of GGUF's quantised types read and write.
 //
 // A GGUF matrix keeps the file's layout: each row is a run of quantisation blocks. A decoder loads the same bytes of
-// LANES rows and transposes them, so that each row gets a lane. It then unpacks a chunk of up to 256 columns into the
+// LANES rows and transposes them, so that each row gets a lane. It then unpacks them, 32 columns at a time, into the
 // one form that every type has in common:
 //
 //   weight = scale * code - min
@@ -9,18 +9,9 @@
 // The code is a byte. A group of 16 or 32 columns shares the float32 scale, and the min if the type has one. Decoding
 // is exact, so the weights keep their stored values.
 
-constexpr int CHUNK_COLUMNS = 256;
-constexpr int MAX_CHUNK_GROUPS = CHUNK_COLUMNS / 16;
-
-// A decoded chunk of one strip. A line of codes has four columns of each row, like a line of a packed INT8 matrix.
-struct alignas(LINE) DecodedStrip {
-  int32_t codes[CHUNK_COLUMNS / 4][STRIP];
-  float scales[MAX_CHUNK_GROUPS][STRIP];
-  float mins[MAX_CHUNK_GROUPS][STRIP];  // Each is divided by SUM_FACTOR.
-};
-
 // A block of activations stores its sums times minus this, which undoes the bias that VNNI needs in signed codes.
 constexpr int SUM_FACTOR = 128;
+constexpr float MIN_FACTOR = 1.0f / SUM_FACTOR;  // Decoders multiply each min by this, to make up for that.
 
 // What a type's decoded form is like. Its codes are from -ZERO to MAX - ZERO. Types with mins have no negative codes.
 template <int GROUP_COLUMNS, int ZERO, int MAX, bool WITH_MINS = false>
@@ -62,7 +53,7 @@ struct StoredBlock {
   INLINE Quad quad(int64_t offset) const {
     Floats rows[4];
     const char* row = data + offset;
-#pragma GCC unroll 4
+    UNROLL
     for (int r = 0; r < 4; ++r, row += stride) {
       asm("" : "+r"(row));  // The compiler would otherwise keep a pointer for every row, and run out of registers.
       rows[r] = Floats(load_quads(row, 4 * stride));
@@ -76,21 +67,20 @@ struct StoredBlock {
   }
 };
 
-// Writes the decoded form of a StoredBlock. Lines and groups count from the start of that block.
-template <class Form>
-struct BlockWriter {
-  int32_t* codes;
-  float* scales;
-  float* mins;
-
-  // Each byte of `bytes` is a code plus OFFSET.
-  template <int OFFSET = 0>
-  INLINE void line(int64_t index, Words bytes) const {
-    store(codes + index * STRIP, Octets(bytes) + uint8_t(Form::BIAS - OFFSET));
-  }
-  INLINE void scale(int64_t group, Floats value) const { store(scales + group * STRIP, value); }
-  INLINE void min(int64_t group, Floats value) const { store(mins + group * STRIP, value * (1.0f / SUM_FACTOR)); }
+// The scales or the mins of 32 columns. With groups of 32 columns, only the first is used.
+struct PerGroup {
+  Floats first{};
+  Floats second{};
+  INLINE Floats operator[](int half) const { return half ? second : first; }
 };
+
+// A type's decoder passes each 32 columns of a block, in order, to out.put(lines, offset, scales, mins). lines(i) is
+// the codes of the i-th four of those columns, each plus `offset`, like a line of a packed INT8 matrix.
+#define DECODER(columns, bytes)                          \
+  static constexpr int COLUMNS = columns, BYTES = bytes; \
+  template <class Out>                                   \
+  static INLINE void decode(const StoredBlock& block, Out& out, [[maybe_unused]] const Codebook& codebook)
+#define LINES_OF(codes) [&](int line) __attribute__((always_inline)) { return codes; }
 
 // The tables of a type whose stored bits are indices. ops/native/codebooks.py builds them from the gguf package.
 struct Codebook {
@@ -106,6 +96,8 @@ INLINE Words bit_field(Words x, uint32_t first, int count) { return x >> first &
 
 // Does the same for each byte.
 INLINE Words byte_fields(Words x, uint32_t first, int count) { return x >> first & ((1u << count) - 1) * 0x01010101; }
+
+INLINE Words byte_of(Words x, int byte) { return byte == 3 ? x >> 24 : bit_field(x, 8 * byte, 8); }
 
 INLINE Floats to_floats(Words small) { return to_floats(Ints(small)); }
 

@@ -30,86 +30,71 @@ INLINE Words unpack_7_bit_signs(Words x) {
   return with_parity((x & 0x7f) | (x << 1 & 0x7f00) | (x << 2 & 0x7f0000) | (x << 3 & 0x7f000000));
 }
 
-// Writes one line. `signs` has its sign bits and those of a neighbour, as select_by_bits takes them.
-template <class Form>
-INLINE void write_signed(const BlockWriter<Form>& out, int64_t first_line, int line, Words levels, Words indices,
-                         Words signs) {
-  const Octets positive = Octets(look_up_bytes(levels, indices));
-  const Octets negative = uint8_t(2 * Form::BIAS) - positive;
-  out.template line<Form::BIAS>(first_line + line, select_by_bits(signs, line % 2, negative, positive));
-}
+// The codes of IQ2 and IQ3, which are levels with signs. Each has BIAS added.
+template <int BIAS>
+class SignedLevels {
+ public:
+  INLINE explicit SignedLevels(const Codebook& codebook) : tables_{codebook.table(0, BIAS), codebook.table(1, BIAS)} {}
 
-// Writes 32 columns from four entries of 8 columns. Each byte of `signs` belongs to one entry.
-template <class Form>
-INLINE void write_iq2(const BlockWriter<Form>& out, int64_t first_line, const Quad& entries, Words signs,
-                      const Codebook& codebook) {
-  const Words levels[2] = {codebook.table(0, Form::BIAS), codebook.table(1, Form::BIAS)};
-#pragma GCC unroll 8
-  for (int line = 0; line < 8; ++line)
-    write_signed(out, first_line, line, levels[line % 2], entries[line / 2], repeat_byte(signs, line / 2));
-}
-
-// Writes 16 columns from four entries of 4 columns. Their signs are the low two bytes of `signs`.
-template <class Form>
-INLINE void write_iq3(const BlockWriter<Form>& out, int64_t first_line, const Quad& entries, Words signs,
-                      const Codebook& codebook) {
-  const Words levels = codebook.table(0, Form::BIAS);
-#pragma GCC unroll 4
-  for (int line = 0; line < 4; ++line)
-    write_signed(out, first_line, line, levels, entries[line], repeat_byte(signs, line / 2));
-}
-
-// Writes the two lines of an entry of IQ1. Its columns are all shifted by one eighth, downwards if `is_down` is 1.
-// The codebook's levels are in eighths.
-template <class Form>
-INLINE void write_iq1(const BlockWriter<Form>& out, int64_t first_line, Words entry, Words is_down,
-                      const Codebook& codebook) {
-  const Octets shift = Octets(is_down != 0) | 1;
-  for (int line = 0; line < 2; ++line) {
-    const Octets levels = Octets(look_up_bytes(codebook.table(line, Form::BIAS), entry));
-    out.template line<Form::BIAS>(first_line + line, Words(levels + shift));
+  // Returns a line of 32 columns, whose signs are the bits of `signs`. `entry` is the grid entry that covers the line.
+  INLINE Words codes(int line, Words entry, Words signs) const {
+    const Octets positive = Octets(look_up_bytes(tables_[line % 2], entry));
+    return select_by_bits(repeat_byte(signs, line / 2), line % 2, uint8_t(2 * BIAS) - positive, positive);
   }
+
+ private:
+  Words tables_[2];
+};
+
+// Returns a line of an IQ1 entry, plus `bias`. The levels are in eighths, and are all shifted by one eighth: downwards
+// if `is_down` is not 0, and otherwise upwards.
+INLINE Words iq1_codes(int line, Words entry, Words is_down, const Codebook& codebook, int bias) {
+  return Words(Octets(look_up_bytes(codebook.table(line % 2, bias), entry)) + (Octets(is_down != 0) | 1));
 }
 
 // The I-quants scale a group by an odd multiple of a fraction of d.
 INLINE Floats odd_multiple(Floats fraction_of_d, Words scale) { return fraction_of_d * to_floats(2 * scale + 1); }
 
+// IQ2_XS and IQ2_S end with 4 bits for each group's scale. Returns those of one of the block's eight parts.
+INLINE PerGroup iq2_scales(Floats fraction_of_d, const Quad& tail, int part) {
+  const Words scales = tail[2 + part / 4] >> part % 4 * 8;
+  return {odd_multiple(fraction_of_d, scales & 15), odd_multiple(fraction_of_d, scales >> 4 & 15)};
+}
+
 // d, and then two words for each 32 columns: one of indices, and one of signs with a scale in its top 4 bits.
 struct IQ2_XXS : CodeForm<32, 64, 127> {
   DECODER(256, 66) {
+    const SignedLevels<BIAS> levels(codebook);
     const Floats d = from_float16(block.quad(0)[0]) * 0.125f;
+    NO_UNROLL
     for (int pair = 0; pair < 4; ++pair) {
       const Quad words = block.quad(2 + 16 * pair);
-      for (int i = 0; i < 2; ++i) {
-        const int group = 2 * pair + i;
-        const Quad entries = look_up_grid<256>(codebook, even_bytes(words[2 * i]), odd_bytes(words[2 * i]));
-        write_iq2(out, 8 * group, entries, unpack_7_bit_signs(words[2 * i + 1]), codebook);
-        out.scale(group, odd_multiple(d, words[2 * i + 1] >> 28));
+      NO_UNROLL
+      for (int i = 0; i < 4; i += 2) {
+        const Quad entries = look_up_grid<256>(codebook, even_bytes(words[i]), odd_bytes(words[i]));
+        const Words signs = unpack_7_bit_signs(words[i + 1]);
+        out.put(LINES_OF(levels.codes(line, entries[line / 2], signs)), BIAS, {odd_multiple(d, words[i + 1] >> 28)});
       }
     }
   }
 };
 
-// IQ2_XS and IQ2_S end with 4 bits for each group's scale.
-template <class Form>
-INLINE void write_iq2_scales(const BlockWriter<Form>& out, const StoredBlock& block, const Quad& tail) {
-  const Floats d = from_float16(block.quad(0)[0]) * 0.125f;
-  for (int word = 0; word < 2; ++word)
-    for (int i = 0; i < 8; ++i) out.scale(8 * word + i, odd_multiple(d, bit_field(tail[2 + word], 4 * i, 4)));
-}
-
 // d, 9 bits of index and 7 of signs for each 8 columns, and the scales.
 struct IQ2_XS : CodeForm<16, 64, 127> {
   DECODER(256, 74) {
-    write_iq2_scales(out, block, block.quad(58));
+    const SignedLevels<BIAS> levels(codebook);
+    const Floats d = from_float16(block.quad(0)[0]) * 0.125f;
+    const Quad tail = block.quad(58);
+    NO_UNROLL
     for (int pair = 0; pair < 4; ++pair) {
       const Quad words = block.quad(2 + 16 * pair);
+      NO_UNROLL
       for (int i = 0; i < 2; ++i) {
         const Words even = (words[2 * i] & 0xffff) | words[2 * i + 1] << 16;
         const Words odd = words[2 * i] >> 16 | (words[2 * i + 1] & 0xffff0000);
         const Words signs = with_parity((even >> 9 & 0x007f007f) | (odd >> 1 & 0x7f007f00));
         const Quad entries = look_up_grid<512>(codebook, even & 0x01ff01ff, odd & 0x01ff01ff);
-        write_iq2(out, 16 * pair + 8 * i, entries, signs, codebook);
+        out.put(LINES_OF(levels.codes(line, entries[line / 2], signs)), BIAS, iq2_scales(d, tail, 2 * pair + i));
       }
     }
   }
@@ -118,17 +103,21 @@ struct IQ2_XS : CodeForm<16, 64, 127> {
 // d, 32 low bytes of indices, 32 bytes of signs, the high 2 bits of each index, and the scales.
 struct IQ2_S : CodeForm<16, 64, 127> {
   DECODER(256, 82) {
+    const SignedLevels<BIAS> levels(codebook);
+    const Floats d = from_float16(block.quad(0)[0]) * 0.125f;
     const Quad tail = block.quad(66);
-    write_iq2_scales(out, block, tail);
+    NO_UNROLL
     for (int half = 0; half < 2; ++half) {
       const Quad low = block.quad(2 + 16 * half);
       const Quad signs = block.quad(34 + 16 * half);
+      NO_UNROLL
       for (int i = 0; i < 4; ++i) {
         Words high = bit_field(tail[half], 8 * i, 8);
         high |= high << 12;
         const Words even = even_bytes(low[i]) | (high << 8 & 0x03000300);
         const Words odd = odd_bytes(low[i]) | (high << 6 & 0x03000300);
-        write_iq2(out, 32 * half + 8 * i, look_up_grid<1024>(codebook, even, odd), signs[i], codebook);
+        const Quad entries = look_up_grid<1024>(codebook, even, odd);
+        out.put(LINES_OF(levels.codes(line, entries[line / 2], signs[i])), BIAS, iq2_scales(d, tail, 4 * half + i));
       }
     }
   }
@@ -137,20 +126,20 @@ struct IQ2_S : CodeForm<16, 64, 127> {
 // d, 64 indices, and a word of signs for each 32 columns, with a scale in its top 4 bits.
 struct IQ3_XXS : CodeForm<32, 64, 127> {
   DECODER(256, 98) {
+    const SignedLevels<BIAS> levels(codebook);
     const Floats d = from_float16(block.quad(0)[0]) * 0.25f;
     const Quad sign_words[2] = {block.quad(66), block.quad(82)};
-    for (int pair = 0; pair < 4; ++pair) {
+    const auto look_up = [&](Words four) { return look_up_grid<256>(codebook, even_bytes(four), odd_bytes(four)); };
+    NO_UNROLL
+    for (unsigned pair = 0; pair < 4; ++pair) {
       const Quad indices = block.quad(2 + 16 * pair);
+      NO_UNROLL
       for (int i = 0; i < 2; ++i) {
-        const int group = 2 * pair + i;
-        const Words sign_word = sign_words[group / 4][group % 4];
+        const Words sign_word = sign_words[pair / 2][pair % 2 * 2 + i];
         const Words signs = unpack_7_bit_signs(sign_word);
-        out.scale(group, odd_multiple(d, sign_word >> 28));
-        for (int half = 0; half < 2; ++half) {
-          const Words four = indices[2 * i + half];
-          const Quad entries = look_up_grid<256>(codebook, even_bytes(four), odd_bytes(four));
-          write_iq3(out, 8 * group + 4 * half, entries, signs >> 16 * half, codebook);
-        }
+        const Quad entries[2] = {look_up(indices[2 * i]), look_up(indices[2 * i + 1])};
+        out.put(LINES_OF(levels.codes(line, entries[line / 4][line % 4], signs)), BIAS,
+                {odd_multiple(d, sign_word >> 28)});
       }
     }
   }
@@ -159,21 +148,27 @@ struct IQ3_XXS : CodeForm<32, 64, 127> {
 // d, 64 low bytes of indices, the ninth bit of each, 32 bytes of signs, and 4 bits for each group's scale.
 struct IQ3_S : CodeForm<32, 16, 31> {
   DECODER(256, 110) {
+    const SignedLevels<BIAS> levels(codebook);
     const Floats d = from_float16(block.quad(0)[0]);
     const Quad rest[3] = {block.quad(66), block.quad(82), block.quad(94)};
-    for (int group = 0; group < 8; ++group) out.scale(group, odd_multiple(d, bit_field(rest[2][3], 4 * group, 4)));
     const Words signs[8] = {rest[0][2], rest[0][3], rest[1][0], rest[1][1],
                             rest[1][2], rest[1][3], rest[2][1], rest[2][2]};
-    for (int pair = 0; pair < 4; ++pair) {
+    const auto look_up = [&](Words low, Words ninth_bits) __attribute__((always_inline)) {
+      const Words high = (ninth_bits & 15) | ninth_bits << 14;
+      const Words even = even_bytes(low) | (high << 8 & 0x01000100);
+      const Words odd = odd_bytes(low) | (high << 7 & 0x01000100);
+      return look_up_grid<512>(codebook, even, odd);
+    };
+    Words scales = rest[2][3];
+    NO_UNROLL
+    for (unsigned pair = 0; pair < 4; ++pair) {
       const Quad low = block.quad(2 + 16 * pair);
-      const Words ninth_bits = rest[0][pair / 2] >> pair % 2 * 16;
-      for (int i = 0; i < 4; ++i) {
-        Words high = bit_field(ninth_bits, 4 * i, 4);
-        high |= high << 14;
-        const Words even = even_bytes(low[i]) | (high << 8 & 0x01000100);
-        const Words odd = odd_bytes(low[i]) | (high << 7 & 0x01000100);
-        const Quad entries = look_up_grid<512>(codebook, even, odd);
-        write_iq3(out, 16 * pair + 4 * i, entries, signs[2 * pair + i / 2] >> i % 2 * 16, codebook);
+      Words ninth_bits = rest[0][pair / 2] >> pair % 2 * 16;
+      NO_UNROLL
+      for (int i = 0; i < 2; ++i, ninth_bits >>= 8, scales >>= 4) {
+        const Quad entries[2] = {look_up(low[2 * i], ninth_bits), look_up(low[2 * i + 1], ninth_bits >> 4)};
+        out.put(LINES_OF(levels.codes(line, entries[line / 4][line % 4], signs[2 * pair + i])), BIAS,
+                {odd_multiple(d, scales & 15)});
       }
     }
   }
@@ -185,14 +180,15 @@ struct IQ1_S : CodeForm<32, 16, 31> {
     const Floats d = from_float16(block.quad(0)[0]) * 0.125f;
     const Quad low[2] = {block.quad(2), block.quad(18)};
     const Quad tail = block.quad(34);
-    for (int group = 0; group < 8; ++group) {
+    NO_UNROLL
+    for (unsigned group = 0; group < 8; ++group) {
       const Words bits = bit_field(tail[group / 2], group % 2 * 16, 16);
       const Words high = (bits & 0x3f) | bits >> 6 << 16;
       const Words even = even_bytes(low[group / 4][group % 4]) | (high << 8 & 0x07000700);
       const Words odd = odd_bytes(low[group / 4][group % 4]) | (high << 5 & 0x07000700);
       const Quad entries = look_up_grid<2048>(codebook, even, odd);
-      for (int i = 0; i < 4; ++i) write_iq1(out, 8 * group + 2 * i, entries[i], bits >> 15, codebook);
-      out.scale(group, odd_multiple(d, bit_field(bits, 12, 3)));
+      out.put(LINES_OF(iq1_codes(line, entries[line / 2], bits >> 15, codebook, BIAS)), BIAS,
+              {odd_multiple(d, bit_field(bits, 12, 3))});
     }
   }
 };
@@ -204,19 +200,21 @@ struct IQ1_M : CodeForm<16, 16, 31> {
     const Quad tail = block.quad(40);
     const auto half_of_d = [](Words fields) { return bit_field(fields, 12, 4) | fields >> 28 << 4; };
     const Floats d = from_float16(half_of_d(tail[2]) | half_of_d(tail[3]) << 8) * 0.125f;
-    for (int group = 0; group < 16; ++group)
-      out.scale(group, odd_multiple(d, bit_field(tail[2 + group / 8], group / 4 % 2 * 16 + group % 4 * 3, 3)));
     const Quad low[2] = {block.quad(0), block.quad(16)};
     const Quad nibbles = block.quad(32);
-    for (int part = 0; part < 8; ++part) {
+    NO_UNROLL
+    for (unsigned part = 0; part < 8; ++part) {
       const Words bits = bit_field(nibbles[part / 2], part % 2 * 16, 16);
       const Words high = (bits & 0xff) | bits >> 8 << 16;
       const Words even = even_bytes(low[part / 4][part % 4]) | (high << 8 & 0x07000700);
       const Words odd = odd_bytes(low[part / 4][part % 4]) | (high << 4 & 0x07000700);
       const Quad entries = look_up_grid<2048>(codebook, even, odd);
-      for (int i = 0; i < 4; ++i) write_iq1(out, 8 * part + 2 * i, entries[i], bit_field(bits, 4 * i + 3, 1), codebook);
+      const Words scales = tail[2 + part / 4] >> (part / 2 % 2 * 16 + part % 2 * 6);
+      out.put(LINES_OF(iq1_codes(line, entries[line / 2], bits & 8u << line / 2 * 4, codebook, BIAS)), BIAS,
+              {odd_multiple(d, scales & 7), odd_multiple(d, scales >> 3 & 7)});
     }
   }
 };
 
 #undef DECODER
+#undef LINES_OF

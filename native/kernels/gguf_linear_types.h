@@ -1,54 +1,28 @@
 // Decoders for the GGUF types whose codes are stored directly: the legacy types, the K-quants, and those with a table
-// of 16 levels. Each comment gives a block's fields in their order. The scale `d` and `dmin` are always in float16.
+// of 16 levels. Each comment gives a block's fields in their order. The scales `d` and `dmin` are in float16.
 
-// The low 4 bits of 16 bytes are the codes of 16 columns, and their high 4 bits are those of the next 16.
-template <int OFFSET, class Out, class Convert>
-INLINE void write_nibbles(const Out& out, int64_t first_line, const Quad& bytes, const Convert& convert) {
-#pragma GCC unroll 8
-  for (int line = 0; line < 8; ++line)
-    out.template line<OFFSET>(first_line + line, convert(byte_fields(bytes[line % 4], line / 4 * 4, 4), line));
+// Returns a line of 32 columns from 16 bytes, whose low halves hold the first 16 columns.
+INLINE Words nibbles_of(const Quad& bytes, int line) { return byte_fields(bytes[line % 4], line / 4 * 4, 4); }
+
+// Adds a fifth bit to those. Bit i of `fifth_bits` belongs to column i.
+INLINE Words five_bits_of(const Quad& bytes, Words fifth_bits, int line) {
+  const Octets low = Octets(nibbles_of(bytes, line));
+  return select_by_bits(repeat_byte(fifth_bits, line / 2), line % 2, low + 16, low);
 }
-
-template <int OFFSET, class Out>
-INLINE void write_4_bit_codes(const Out& out, const Quad& bytes) {
-  write_nibbles<OFFSET>(out, 0, bytes, [](Words codes, int) { return codes; });
-}
-
-// Bit i of `fifth_bits` belongs to column i.
-template <int OFFSET, class Out>
-INLINE void write_5_bit_codes(const Out& out, const Quad& bytes, Words fifth_bits) {
-  write_nibbles<OFFSET>(out, 0, bytes, [=](Words codes, int line) {
-    return select_by_bits(repeat_byte(fifth_bits, line / 2), line % 2, Octets(codes) + 16, Octets(codes));
-  });
-}
-
-template <int BIAS, class Out>
-INLINE void write_levels(const Out& out, int64_t first_line, const Quad& bytes, const Codebook& codebook) {
-  const Words levels = codebook.table(0, BIAS);
-  write_nibbles<BIAS>(out, first_line, bytes, [=](Words indices, int) { return look_up_bytes(levels, indices); });
-}
-
-#define DECODER(columns, bytes)                                                         \
-  static constexpr int COLUMNS = columns, BYTES = bytes;                                \
-  static INLINE void decode(const StoredBlock& block, const BlockWriter<CodeForm>& out, \
-                            [[maybe_unused]] const Codebook& codebook)
 
 // d, and 32 signed bytes.
 struct Q8_0 : CodeForm<32, 128, 255> {
   DECODER(32, 34) {
-    out.scale(0, from_float16(block.quad(0)[0]));
-    for (int half = 0; half < 2; ++half) {
-      const Quad bytes = block.quad(2 + 16 * half);
-      for (int i = 0; i < 4; ++i) out.line(4 * half + i, bytes[i]);
-    }
+    const Quad halves[2] = {block.quad(2), block.quad(18)};
+    out.put(LINES_OF(halves[line / 4][line % 4]), 0, {from_float16(block.quad(0)[0])});
   }
 };
 
 // d, and 16 bytes of codes.
 struct Q4_0 : CodeForm<32, 8, 15> {
   DECODER(32, 18) {
-    out.scale(0, from_float16(block.quad(0)[0]));
-    write_4_bit_codes<8>(out, block.quad(2));
+    const Quad bytes = block.quad(2);
+    out.put(LINES_OF(nibbles_of(bytes, line)), 8, {from_float16(block.quad(0)[0])});
   }
 };
 
@@ -56,9 +30,8 @@ struct Q4_0 : CodeForm<32, 8, 15> {
 struct Q4_1 : CodeForm<32, 0, 15, true> {
   DECODER(32, 20) {
     const Words head = block.quad(0)[0];
-    out.scale(0, from_float16(head));
-    out.min(0, -from_float16(head >> 16));
-    write_4_bit_codes<0>(out, block.quad(4));
+    const Quad bytes = block.quad(4);
+    out.put(LINES_OF(nibbles_of(bytes, line)), 0, {from_float16(head)}, {from_float16(head >> 16) * -MIN_FACTOR});
   }
 };
 
@@ -66,8 +39,9 @@ struct Q4_1 : CodeForm<32, 0, 15, true> {
 struct Q5_0 : CodeForm<32, 16, 31> {
   DECODER(32, 22) {
     const Quad head = block.quad(0);
-    out.scale(0, from_float16(head[0]));
-    write_5_bit_codes<16>(out, block.quad(6), head[0] >> 16 | head[1] << 16);
+    const Quad bytes = block.quad(6);
+    const Words fifth_bits = head[0] >> 16 | head[1] << 16;
+    out.put(LINES_OF(five_bits_of(bytes, fifth_bits, line)), 16, {from_float16(head[0])});
   }
 };
 
@@ -75,145 +49,184 @@ struct Q5_0 : CodeForm<32, 16, 31> {
 struct Q5_1 : CodeForm<32, 0, 31, true> {
   DECODER(32, 24) {
     const Quad head = block.quad(0);
-    out.scale(0, from_float16(head[0]));
-    out.min(0, -from_float16(head[0] >> 16));
-    write_5_bit_codes<0>(out, block.quad(8), head[1]);
+    const Quad bytes = block.quad(8);
+    const Floats min = from_float16(head[0] >> 16) * -MIN_FACTOR;
+    out.put(LINES_OF(five_bits_of(bytes, head[1], line)), 0, {from_float16(head[0])}, {min});
   }
 };
 
 // d, and 16 bytes of indices.
 struct IQ4_NL : CodeForm<32, 128, 255> {
   DECODER(32, 18) {
-    out.scale(0, from_float16(block.quad(0)[0]));
-    write_levels<BIAS>(out, 0, block.quad(2), codebook);
+    const Words levels = codebook.table(0, BIAS);
+    const Quad bytes = block.quad(2);
+    out.put(LINES_OF(look_up_bytes(levels, nibbles_of(bytes, line))), BIAS, {from_float16(block.quad(0)[0])});
   }
 };
 
 // An exponent, and 16 bytes of indices. The levels are twice the FP4 values, so the scale is 2^(exponent - 128).
 struct MXFP4 : CodeForm<32, 16, 31> {
   DECODER(32, 17) {
+    const Words levels = codebook.table(0, BIAS);
     const Words exponent = block.quad(0)[0] & 0xff;
-    out.scale(0, Floats(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23));
-    write_levels<BIAS>(out, 0, block.quad(1), codebook);
+    const Floats scale = Floats(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
+    const Quad bytes = block.quad(1);
+    out.put(LINES_OF(look_up_bytes(levels, nibbles_of(bytes, line))), BIAS, {scale});
   }
 };
 
 // d, the high 2 bits of eight scales, their low 4 bits, and 16 bytes of indices for each group.
 struct IQ4_XS : CodeForm<32, 128, 255> {
   DECODER(256, 136) {
+    const Words levels = codebook.table(0, BIAS);
     const Quad head = block.quad(0);
     const Floats d = from_float16(head[0]);
-    for (int group = 0; group < 8; ++group) {
-      const Words scale = bit_field(head[1], 4 * group, 4) | bit_field(head[0], 16 + 2 * group, 2) << 4;
-      out.scale(group, d * to_floats(scale - 32));
-      write_levels<BIAS>(out, 8 * group, block.quad(8 + 16 * group), codebook);
+    Words low_bits = head[1];
+    Words high_bits = head[0] >> 12;
+    NO_UNROLL
+    for (int group = 0; group < 8; ++group, low_bits >>= 4, high_bits >>= 2) {
+      const Floats scale = d * to_floats(((low_bits & 0x0f) | (high_bits & 0x30)) - 32);
+      const Quad bytes = block.quad(8 + 16 * group);
+      out.put(LINES_OF(look_up_bytes(levels, nibbles_of(bytes, line))), BIAS, {scale});
     }
   }
 };
 
-// Q2_K and Q3_K have 2 bits of each code in 64 bytes. Each 32 bytes hold 128 columns: the lowest 2 bits the first 32,
-// and so on. This calls body(line, bits) for the lines in the 16 bytes with this index.
-template <class Body>
-INLINE void for_2_bit_lines(int index, const Quad& bytes, const Body& body) {
-#pragma GCC unroll 16
-  for (int i = 0; i < 16; ++i)
-    body(index / 2 * 32 + i / 4 * 8 + index % 2 * 4 + i % 4, i / 4, i % 4, byte_fields(bytes[i % 4], i / 4 * 2, 2));
-}
+// The K-quants spread 32 columns over 32 bytes, each of which also has bits of other columns.
+struct Spread {
+  Quad halves[2];
 
-// A byte for each group with its scale and its min, 64 bytes of codes, d, and dmin.
+  INLINE Spread(const StoredBlock& block, int64_t offset) : halves{block.quad(offset), block.quad(offset + 16)} {}
+  INLINE Words bits(int line, int first, int count) const {
+    return byte_fields(halves[line / 4][line % 4], first, count);
+  }
+  // Does the same, and moves the bits up to bit `to` of their byte.
+  INLINE Words bits_at(int line, int first, int count, int to) const {
+    const Words bytes = halves[line / 4][line % 4];
+    return (first > to ? bytes >> (first - to) : bytes << (to - first)) & ((1u << count) - 1) * 0x01010101 << to;
+  }
+  INLINE void drop_low_bits(int count) {
+    UNROLL
+    for (int line = 0; line < 8; ++line) halves[line / 4].words[line % 4] >>= count;
+  }
+};
+
+// A byte for each group with its scale and its min, 2 bits for each code, d, and dmin.
 struct Q2_K : CodeForm<16, 0, 3, true> {
   DECODER(256, 84) {
     const Words tail = block.quad(68)[3];
     const Floats d = from_float16(tail);
-    const Floats dmin = from_float16(tail >> 16);
-    const Quad scales = block.quad(0);
-    for (int index = 0; index < 4; ++index) {
+    const Floats dmin = from_float16(tail >> 16) * MIN_FACTOR;
+    const Quad scale_words = block.quad(0);
+    NO_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const Spread codes(block, 16 + 32 * half);
+      UNROLL
       for (int i = 0; i < 4; ++i) {
-        out.scale(4 * index + i, d * to_floats(bit_field(scales[index], 8 * i, 4)));
-        out.min(4 * index + i, dmin * to_floats(bit_field(scales[index], 8 * i + 4, 4)));
+        const auto field = [&](int n) {
+          return to_floats(bit_field(scale_words[2 * half + i / 2], i % 2 * 16 + 4 * n, 4));
+        };
+        out.put(LINES_OF(codes.bits(line, 2 * i, 2)), 0, {d * field(0), d * field(2)},
+                {dmin * field(1), dmin * field(3)});
       }
-      for_2_bit_lines(index, block.quad(16 + 16 * index),
-                      [&](int line, int, int, Words codes) { out.line(line, codes); });
     }
   }
 };
 
-// 32 bytes of third bits, 64 bytes of low bits, the low 4 bits of 16 scales, their high 2 bits, and d.
+// Returns one byte of each word as a signed number.
+INLINE Floats signed_byte(Words x, int byte) { return to_floats(Ints(x << (24 - 8 * byte)) >> 24); }
+
+// A third bit for each code, its low 2 bits, the low 4 bits of 16 scales, their high 2 bits, and d.
 struct Q3_K : CodeForm<16, 4, 7> {
   DECODER(256, 110) {
     const Floats d = from_float16(block.quad(94)[3] >> 16);
     const Quad scale_bits = block.quad(92);
-    const Quad third_bits[2] = {block.quad(0), block.quad(16)};
-    for (int index = 0; index < 4; ++index) {
-      const Words low = byte_fields(scale_bits[1 + index % 2], index / 2 * 4, 4);
-      const Words scales = low | byte_fields(scale_bits[3], 2 * index, 2) << 4;
-      for (int i = 0; i < 4; ++i) out.scale(4 * index + i, d * to_floats(bit_field(scales, 8 * i, 8) - 32));
-      for_2_bit_lines(index, block.quad(32 + 16 * index), [&](int line, int field, int word, Words codes) {
-        out.line<4>(line, codes | byte_fields(third_bits[index % 2][word], index / 2 * 4 + field, 1) << 2);
-      });
+    Spread third_bits(block, 0);
+    NO_UNROLL
+    for (int half = 0; half < 2; ++half, third_bits.drop_low_bits(4)) {
+      const Spread low_bits(block, 32 + 32 * half);
+      UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const Words high = byte_fields(scale_bits[3], 4 * half + i / 2 * 2, 2);
+        const Words scales = Words(Octets(byte_fields(scale_bits[1 + i / 2], 4 * half, 4) | high << 4) - 32);
+        out.put(LINES_OF(low_bits.bits(line, 2 * i, 2) | third_bits.bits_at(line, i, 1, 2)), 4,
+                {d * signed_byte(scales, i % 2 * 2), d * signed_byte(scales, i % 2 * 2 + 1)});
+      }
     }
   }
 };
 
 // Q4_K and Q5_K begin with d, dmin, and 12 bytes that hold a scale and a min of 6 bits for each of eight groups.
-template <class Out>
-INLINE void write_k_scales(const Out& out, const Quad& head) {
-  const Floats d = from_float16(head[0]);
-  const Floats dmin = from_float16(head[0] >> 16);
-  const Words scales[2] = {byte_fields(head[1], 0, 6), byte_fields(head[3], 0, 4) | (head[1] >> 2 & 0x30303030)};
-  const Words mins[2] = {byte_fields(head[2], 0, 6), byte_fields(head[3], 4, 4) | (head[2] >> 2 & 0x30303030)};
-#pragma GCC unroll 8
-  for (int group = 0; group < 8; ++group) {
-    out.scale(group, d * to_floats(bit_field(scales[group / 4], group % 4 * 8, 8)));
-    out.min(group, dmin * to_floats(bit_field(mins[group / 4], group % 4 * 8, 8)));
-  }
-}
+class KScales {
+ public:
+  INLINE explicit KScales(const Quad& head)
+      : d_(from_float16(head[0])),
+        dmin_(from_float16(head[0] >> 16) * MIN_FACTOR),
+        scales_{byte_fields(head[1], 0, 6), byte_fields(head[3], 0, 4) | (head[1] >> 2 & 0x30303030)},
+        mins_{byte_fields(head[2], 0, 6), byte_fields(head[3], 4, 4) | (head[2] >> 2 & 0x30303030)} {}
 
-// Then come 128 bytes of codes. Each 32 bytes have one group in their low 4 bits, and the next in their high 4 bits.
-struct Q4_K : CodeForm<32, 0, 15, true> {
-  DECODER(256, 144) {
-    write_k_scales(out, block.quad(0));
-    for (int index = 0; index < 8; ++index) {
-      const Quad bytes = block.quad(16 + 16 * index);
-#pragma GCC unroll 8
-      for (int i = 0; i < 8; ++i)
-        out.line(index / 2 * 16 + i / 4 * 8 + index % 2 * 4 + i % 4, byte_fields(bytes[i % 4], i / 4 * 4, 4));
-    }
-  }
+  // Each half of the block has four groups.
+  INLINE Floats scale(int half, int group) const { return d_ * to_floats(byte_of(scales_[half], group)); }
+  INLINE Floats min(int half, int group) const { return dmin_ * to_floats(byte_of(mins_[half], group)); }
+
+ private:
+  Floats d_;
+  Floats dmin_;
+  Words scales_[2];
+  Words mins_[2];
 };
 
-// Before those codes come 32 bytes of fifth bits. Bit g of each belongs to group g.
-struct Q5_K : CodeForm<32, 0, 31, true> {
-  DECODER(256, 176) {
-    write_k_scales(out, block.quad(0));
+// Then come 4 bits for each code.
+struct Q4_K : CodeForm<32, 0, 15, true> {
+  DECODER(256, 144) {
+    const KScales scales(block.quad(0));
+    NO_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const Quad fifth_bits = block.quad(16 + 16 * half);
-      for (int pair = 0; pair < 4; ++pair) {
-        const Quad bytes = block.quad(48 + 32 * pair + 16 * half);
-#pragma GCC unroll 8
-        for (int i = 0; i < 8; ++i) {
-          const int group = 2 * pair + i / 4;
-          const Words low = byte_fields(bytes[i % 4], i / 4 * 4, 4);
-          out.line(8 * group + 4 * half + i % 4, low | byte_fields(fifth_bits[i % 4], group, 1) << 4);
-        }
+      UNROLL
+      for (int pair = 0; pair < 2; ++pair) {
+        const Spread codes(block, 16 + 64 * half + 32 * pair);
+        UNROLL
+        for (int i = 2 * pair; i < 2 * pair + 2; ++i)
+          out.put(LINES_OF(codes.bits(line, i % 2 * 4, 4)), 0, {scales.scale(half, i)}, {scales.min(half, i)});
       }
     }
   }
 };
 
-// 128 bytes of low 4 bits, 64 bytes of high 2 bits, a signed byte for each group's scale, and d. Of each 128 columns,
-// the first 64 are in the low halves of 64 bytes, and the others in the high halves.
+// Then come a fifth bit for each code, and its low 4 bits.
+struct Q5_K : CodeForm<32, 0, 31, true> {
+  DECODER(256, 176) {
+    const KScales scales(block.quad(0));
+    Spread fifth_bits(block, 16);
+    NO_UNROLL
+    for (int half = 0; half < 2; ++half, fifth_bits.drop_low_bits(4)) {
+      UNROLL
+      for (int pair = 0; pair < 2; ++pair) {
+        const Spread low_bits(block, 48 + 64 * half + 32 * pair);
+        UNROLL
+        for (int i = 2 * pair; i < 2 * pair + 2; ++i)
+          out.put(LINES_OF(low_bits.bits(line, i % 2 * 4, 4) | fifth_bits.bits_at(line, i, 1, 4)), 0,
+                  {scales.scale(half, i)}, {scales.min(half, i)});
+      }
+    }
+  }
+};
+
+// The low 4 bits of each code, its high 2 bits, a signed byte for each group's scale, and d.
 struct Q6_K : CodeForm<16, 32, 63> {
   DECODER(256, 210) {
     const Floats d = from_float16(block.quad(194)[3] >> 16);
-    const Quad scales = block.quad(192);
-    for (int index = 0; index < 4; ++index) {
-      for (int i = 0; i < 4; ++i) out.scale(4 * index + i, d * to_floats(Ints(scales[index] << (24 - 8 * i)) >> 24));
-      const int first = index / 2 * 64 + index % 2 * 16;
-      const Quad low_bits[2] = {block.quad(first), block.quad(first + 32)};
-      for_2_bit_lines(index, block.quad(128 + 16 * index), [&](int line, int field, int word, Words high) {
-        out.line<32>(line, byte_fields(low_bits[field % 2][word], field / 2 * 4, 4) | high << 4);
-      });
+    const Quad scale_words = block.quad(192);
+    NO_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const Spread low_bits[2] = {{block, 64 * half}, {block, 64 * half + 32}};
+      const Spread high_bits(block, 128 + 32 * half);
+      UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const Words scales = scale_words[2 * half + i / 2];
+        out.put(LINES_OF(low_bits[i % 2].bits(line, i / 2 * 4, 4) | high_bits.bits_at(line, 2 * i, 2, 4)), 32,
+                {d * signed_byte(scales, i % 2 * 2), d * signed_byte(scales, i % 2 * 2 + 1)});
+      }
     }
   }
 };

@@ -1,37 +1,54 @@
-// Multiplies by a panel of a GGUF matrix, and looks up rows of one. A chunk is decoded once, into the L1 cache, for all
-// the rows that are multiplied by it.
+// Multiplies by a panel of a GGUF matrix, and looks up rows of one.
 
 // Everything that the product needs to know of a quantised type.
 struct QuantizedType {
+  // Writes the product of one row and a whole strip, while it prefetches as many bytes from `next`.
+  void (*multiply_row)(const StoredStrip& strip, const ActivationBlock* x, int64_t columns, const char* next,
+                       float* out);
   // Decodes the chunk of `columns` columns that starts at column `first`.
-  void (*decode)(const StoredStrip& strip, int64_t first, int64_t columns, DecodedStrip& out);
+  void (*decode)(const StoredStrip& strip, int64_t first, int64_t columns, DecodedBlock* out);
   GgufMicrokernels microkernels;
   int group_columns;
   bool has_mins;
   int bias;
 };
 
-template <class Type>
-void decode_chunk(const StoredStrip& strip, int64_t first, int64_t columns, DecodedStrip& out) {
+// Decodes some columns of the LANES rows from `lane` on.
+template <class Type, class Out>
+INLINE void decode_blocks(const StoredStrip& strip, int lane, int64_t first, int64_t columns, Out& out) {
   const Codebook& codebook = *reinterpret_cast<const Codebook*>(strip.codebook);
-  const int64_t stride = strip.stride;
-  const int64_t end = Type::COLUMNS == CHUNK_COLUMNS ? CHUNK_COLUMNS : columns;
-#pragma GCC unroll 1
+  StoredBlock block{strip.data + lane * strip.stride + first / Type::COLUMNS * Type::BYTES, strip.stride};
+  NO_UNROLL
+  for (; columns > 0; columns -= Type::COLUMNS, block.data += Type::BYTES) Type::decode(block, out, codebook);
+}
+
+template <class Type>
+void multiply_row(const StoredStrip& strip, const ActivationBlock* x, int64_t columns, const char* next, float* out) {
+  NO_UNROLL
   for (int lane = 0; lane < STRIP; lane += LANES) {
-    StoredBlock block{strip.data + lane * stride + first / Type::COLUMNS * Type::BYTES, stride};
-#pragma GCC unroll 1
-    for (int64_t column = 0; column < end; column += Type::COLUMNS) {
-      const int64_t group = column / Type::GROUP;
-      Type::decode(block, {out.codes[column / 4] + lane, out.scales[group] + lane, out.mins[group] + lane}, codebook);
-      block.data += Type::BYTES;
-    }
+    RowProduct<Type> product{{x}, next + lane * strip.stride};
+    decode_blocks<Type>(strip, lane, 0, columns, product);
+    store(out + lane, product.total[0][0]);
   }
 }
 
 template <class Type>
-constexpr QuantizedType QUANTIZED_TYPE = {decode_chunk<Type>,
-                                          microkernels_of<Type>(std::make_integer_sequence<int, GGUF_TILE_ROWS>()),
-                                          Type::GROUP, Type::HAS_MINS, Type::BIAS};
+void decode_chunk(const StoredStrip& strip, int64_t first, int64_t columns, DecodedBlock* out) {
+  NO_UNROLL
+  for (int lane = 0; lane < STRIP; lane += LANES) {
+    BlockWriter<Type> writer{out, lane};
+    decode_blocks<Type>(strip, lane, first, columns, writer);
+  }
+}
+
+template <class Type>
+constexpr QuantizedType QUANTIZED_TYPE = {
+    multiply_row<Type>,
+    decode_chunk<Type>,
+    microkernels_of<GroupProductOf<Type>>(std::make_integer_sequence<int, GGUF_TILE_ROWS - 1>()),
+    Type::GROUP,
+    Type::HAS_MINS,
+    Type::BIAS};
 
 // The types' numbers are those in a GGUF file.
 constexpr int64_t GGUF_F32 = 0;
@@ -73,15 +90,46 @@ struct Float16Dot : WideningDot {
 };
 
 constexpr int64_t MAX_GGUF_BLOCK_ROWS = 256;
-// With no more rows than this, memory is the limit. Strips are then multiplied one by one, each while the next is
-// prefetched, which needs less of the L2 cache than two panels do.
-constexpr int64_t MAX_ROWS_FOR_SINGLE_STRIPS = 2;
 
 // A block of rows, in the forms that the types multiply.
 struct GgufRows {
   const ActivationBlock* quantized[MAX_GGUF_BLOCK_ROWS];
   const char* floats[MAX_GGUF_BLOCK_ROWS];
   int64_t count;
+};
+
+// Divides up to PANEL_STRIPS strips into equal pieces, to be prefetched one after another.
+class StripPrefetcher {
+ public:
+  void add(const StoredStrip& strip) {
+    if (strip.data) strips_[count_++] = strip;
+  }
+
+  // Returns the lines of one step, if there will be `pieces` pieces of `steps` steps each.
+  int64_t divide(int64_t pieces, int64_t steps) {
+    if (!count_) return 0;
+    const int64_t lines = ceil_div(strips_[0].bytes(), max<int64_t>(1, pieces / count_) * steps * LINE);
+    piece_bytes_ = lines * steps * LINE;
+    return lines;
+  }
+
+  // Returns the start of the next piece, or null if there is none. It may reach a little past the end of its strip.
+  const char* next_piece() {
+    if (offset_ >= strips_[index_].bytes() && index_ + 1 < count_) {
+      ++index_;
+      offset_ = 0;
+    }
+    if (offset_ >= strips_[index_].bytes()) return nullptr;
+    offset_ += piece_bytes_;
+    return strips_[index_].data + offset_ - piece_bytes_;
+  }
+
+ private:
+  StoredStrip strips_[PANEL_STRIPS] = {};
+  int64_t count_ = 0;
+  int64_t index_ = 0;
+  int64_t offset_ = 0;
+  int64_t piece_bytes_ = 0;
 };
 
 class GgufProduct {
@@ -100,8 +148,13 @@ class GgufProduct {
   __attribute__((noinline)) const float* multiply(const GgufRows& rows) {
     for (int64_t first = 0, count; first < num_strips_; first += count) {
       const QuantizedType* type = quantized_type(strips_[first].type);
-      int64_t max_count = min(num_strips_ - first, scratch_.bytes / strips_[first].bytes());
-      if (type) max_count = rows.count <= MAX_ROWS_FOR_SINGLE_STRIPS ? 1 : num_strips_ - first;
+      if (type && rows.count == 1) {
+        const char* next = strips_[first + 1].data ? strips_[first + 1].data : strips_[first].data;
+        type->multiply_row(strips_[first], rows.quantized[0], columns_, next, out_ + first * STRIP);
+        count = 1;
+        continue;
+      }
+      const int64_t max_count = min(num_strips_ - first, type ? PANEL_STRIPS : scratch_.bytes / strips_[first].bytes());
       for (count = 1; count < max_count && strips_[first + count].type == strips_[first].type;) ++count;
       StripPrefetcher prefetcher;
       for (int64_t s = first + count; s < first + 2 * count; ++s) prefetcher.add(strips_[s]);
@@ -115,7 +168,7 @@ class GgufProduct {
   // These two multiply by `count` strips of one type.
   void multiply_quantized(const QuantizedType& type, const GgufRows& rows, int64_t first, int64_t count,
                           StripPrefetcher& prefetcher) {
-    DecodedStrip* decoded = Workspace(scratch_).allocate<DecodedStrip>(count);
+    DecodedBlock* decoded = Workspace(scratch_).allocate<DecodedBlock>(count * CHUNK_BLOCKS);
     for (int64_t r = 0; r < rows.count; ++r)
       for (int64_t c = first * STRIP; c < (first + count) * STRIP; c += LANES) store(out_ + r * PANEL + c, Floats{});
     const bool is_wide = count % GGUF_TILE_STRIPS == 0;
@@ -125,20 +178,20 @@ class GgufProduct {
     const int64_t num_calls = ceil_div(columns_, CHUNK_COLUMNS) * num_tiles * (count / tile_strips);
 
     GgufTile tile{};
-    tile.bias_shift = type.bias ? __builtin_ctz(SUM_FACTOR / type.bias) : 0;
-    tile.prefetch_lines = prefetcher.divide(num_calls, CHUNK_COLUMNS / ACTIVATION_BLOCK);
+    tile.bias_shift = bias_shift_of(type.bias);
+    tile.prefetch_lines = prefetcher.divide(num_calls, CHUNK_BLOCKS);
     for (int64_t column = 0; column < columns_; column += CHUNK_COLUMNS) {
       const int64_t width = min<int64_t>(CHUNK_COLUMNS, columns_ - column);
-      for (int64_t s = 0; s < count; ++s) type.decode(strips_[first + s], column, width, decoded[s]);
+      for (int64_t s = 0; s < count; ++s) type.decode(strips_[first + s], column, width, decoded + s * CHUNK_BLOCKS);
       tile.first_block = column / ACTIVATION_BLOCK;
       tile.blocks = width / ACTIVATION_BLOCK;
       for_each_tile<GGUF_TILE_ROWS>(rows.count, [&](int64_t first_row, int64_t height) {
         tile.rows = rows.quantized + first_row;
         for (int64_t s = 0; s < count; s += tile_strips) {
-          tile.strips = decoded + s;
+          tile.decoded = decoded + s * CHUNK_BLOCKS;
           tile.out = out_ + first_row * PANEL + (first + s) * STRIP;
           tile.prefetch = prefetcher.next_piece();
-          microkernels[height - 1](tile);
+          microkernels[height - 2](tile);
         }
       });
     }
@@ -192,17 +245,18 @@ void dequantize_row(const Matrix& matrix, int64_t row, float* out, char* scratch
                                             : load_as(strip.type == GGUF_F32 ? FLOAT32 : BFLOAT16, strip.data, i));
     return;
   }
-  DecodedStrip& decoded = *thread_scratch(scratch).allocate<DecodedStrip>(1);
-  for (int64_t first = 0; first < matrix.columns; first += CHUNK_COLUMNS) {
-    const int64_t width = min<int64_t>(CHUNK_COLUMNS, matrix.columns - first);
-    type->decode(strip, first, width, decoded);
-    int32_t codes[CHUNK_COLUMNS / 4];
-    for (int64_t line = 0; line < width / 4; ++line) codes[line] = decoded.codes[line][0];
-    for (int64_t i = 0; i < width; i += LANES) {
-      const int64_t group = i / type->group_columns;
+  DecodedBlock* decoded = thread_scratch(scratch).allocate<DecodedBlock>(CHUNK_BLOCKS);
+  for (int64_t first = 0; first < matrix.columns; first += ACTIVATION_BLOCK) {
+    if (first % CHUNK_COLUMNS == 0)
+      type->decode(strip, first, min<int64_t>(CHUNK_COLUMNS, matrix.columns - first), decoded);
+    const DecodedBlock& block = decoded[first % CHUNK_COLUMNS / ACTIVATION_BLOCK];
+    int32_t codes[ACTIVATION_BLOCK / 4];
+    for (int line = 0; line < ACTIVATION_BLOCK / 4; ++line) codes[line] = block.codes[line][0];
+    for (int i = 0; i < ACTIVATION_BLOCK; i += LANES) {
+      const int group = i / type->group_columns;
       const Words biased = Words(load_bytes(reinterpret_cast<char*>(codes) + i));
-      const Floats values = to_floats(Ints((biased - type->bias) << 24) >> 24) * decoded.scales[group][0];
-      store(out + first + i, type->has_mins ? values - decoded.mins[group][0] * SUM_FACTOR : values);
+      const Floats values = signed_byte(biased - type->bias, 0) * block.scales[group][0];
+      store(out + first + i, type->has_mins ? values - block.mins[group][0] * SUM_FACTOR : values);
     }
   }
 }

@@ -28,170 +28,199 @@ INLINE void quantize_block(const float* x, ActivationBlock& block) {
   block.sums[2] = block.sums[0] + block.sums[1];
 }
 
-// Divides up to PANEL_STRIPS strips into equal pieces, to be prefetched one after another.
-class StripPrefetcher {
- public:
-  void add(const StoredStrip& strip) {
-    if (strip.data) strips_[count_++] = strip;
-  }
-
-  // Returns the lines of one step, if there will be `pieces` pieces of `steps` steps each.
-  int64_t divide(int64_t pieces, int64_t steps) {
-    if (!count_) return 0;
-    const int64_t lines = ceil_div(strips_[0].bytes(), max<int64_t>(1, pieces / count_) * steps * LINE);
-    piece_bytes_ = lines * steps * LINE;
-    return lines;
-  }
-
-  // Returns the start of the next piece, or null if there is none. It may reach a little past the end of its strip.
-  const char* next_piece() {
-    if (offset_ >= strips_[index_].bytes() && index_ + 1 < count_) {
-      ++index_;
-      offset_ = 0;
-    }
-    if (offset_ >= strips_[index_].bytes()) return nullptr;
-    offset_ += piece_bytes_;
-    return strips_[index_].data + offset_ - piece_bytes_;
-  }
-
- private:
-  StoredStrip strips_[PANEL_STRIPS] = {};
-  int64_t count_ = 0;
-  int64_t index_ = 0;
-  int64_t offset_ = 0;
-  int64_t piece_bytes_ = 0;
-};
-
 // Each output needs a register for its integer sum and one for its total, so tiles are narrower than the general ones.
 constexpr int GGUF_TILE_STRIPS = max(1, TILE_STRIPS / 2);
-#ifdef HAS_ACC16
-constexpr int GGUF_TILE_ROWS = TILE_ROWS / 2;  // Here each also needs one for its 16-bit sums.
-#else
-constexpr int GGUF_TILE_ROWS = TILE_ROWS;
-#endif
-
-struct GgufTile {
-  const ActivationBlock* const* rows;
-  int64_t first_block;  // Where the chunk starts in each row.
-  int64_t blocks;
-  const DecodedStrip* strips;
-  int bias_shift;  // The codes' bias is SUM_FACTOR >> bias_shift.
-  float* out;      // The products are added to this, which is [rows][PANEL].
-  // For each block, the tile prefetches `prefetch_lines` more lines from this address on, unless it is null.
-  const char* prefetch;
-  int64_t prefetch_lines;
-};
+// With at least 3 rows to a tile, any number of rows above 1 can be cut into tiles that have 2 or more.
+constexpr int GGUF_TILE_ROWS = INT8_FORM == SHIFTED ? TILE_ROWS : 3;
 
 // Adds the products of LINES lines of codes to `sums`. Those of row r are with the activations at x[r].
 template <int LINES, int SHORT_SUM_LINES, int ROWS, int VECTORS, class Codes>
 INLINE void add_code_products(Ints (&sums)[ROWS][VECTORS], const Codes& codes_of, const char* const (&x)[ROWS]) {
 #ifdef HAS_ACC16
   constexpr int RUN = max(1, SHORT_SUM_LINES);
-#pragma GCC unroll 8
+  UNROLL
   for (int first = 0; first < LINES; first += RUN) {
     Ints shorts[ROWS][VECTORS];
-#pragma GCC unroll 8
-    for (int line = first; line < first + RUN; ++line)
-#pragma GCC unroll 8
-      for (int r = 0; r < ROWS; ++r) {
-        const Ints values = broadcast_word(x[r] + 4 * line);
-#pragma GCC unroll 8
-        for (int v = 0; v < VECTORS; ++v) {
-          const Ints codes = codes_of(line, v);
-          const Ints pairs = SHORT_SUM_LINES ? multiply_bytes(codes, values) : multiply_signed_bytes(codes, values);
-          shorts[r][v] = line == first ? pairs : add_shorts(shorts[r][v], pairs);
-          if (line == first + RUN - 1) add_widened(sums[r][v], shorts[r][v]);
-        }
+    UNROLL
+    for (int line = first; line < first + RUN; ++line) UNROLL
+    for (int r = 0; r < ROWS; ++r) {
+      const Ints values = broadcast_word(x[r] + 4 * line);
+      UNROLL
+      for (int v = 0; v < VECTORS; ++v) {
+        const Ints codes = codes_of(line, v);
+        const Ints pairs = SHORT_SUM_LINES ? multiply_bytes(codes, values) : multiply_signed_bytes(codes, values);
+        shorts[r][v] = line == first ? pairs : add_shorts(shorts[r][v], pairs);
+        if (line == first + RUN - 1) add_widened(sums[r][v], shorts[r][v]);
       }
+    }
   }
 #else
-#pragma GCC unroll 8
+  UNROLL
   for (int line = 0; line < LINES; ++line) {
     Ints codes[VECTORS];
-#pragma GCC unroll 8
+    UNROLL
     for (int v = 0; v < VECTORS; ++v) codes[v] = codes_of(line, v);
-#pragma GCC unroll 8
-    for (int r = 0; r < ROWS; ++r)
-#pragma GCC unroll 8
-      for (int v = 0; v < VECTORS; ++v) sums[r][v] = dot_codes(sums[r][v], codes[v], x[r] + 4 * line);
+    UNROLL
+    for (int r = 0; r < ROWS; ++r) UNROLL
+    for (int v = 0; v < VECTORS; ++v) sums[r][v] = dot_codes(sums[r][v], codes[v], x[r] + 4 * line);
   }
 #endif
 }
 
-template <int GROUP, bool HAS_MINS, bool IS_BIASED, int SHORT_SUM_LINES, int ROWS, int STRIPS>
-void multiply_gguf_tile(const GgufTile& tile) {
-  constexpr int VECTORS = STRIPS * STRIP_VECTORS;
-  constexpr int LINES = GROUP / 4;
-  constexpr int GROUPS_A_BLOCK = ACTIVATION_BLOCK / GROUP;
-  const ActivationBlock* rows[ROWS];
-  for (int r = 0; r < ROWS; ++r) rows[r] = tile.rows[r] + tile.first_block;
-  const DecodedStrip* const strips = tile.strips;
-  float* const out = tile.out;
-  [[maybe_unused]] const int bias_shift = tile.bias_shift;
-  const char* prefetch = tile.prefetch;
-  const int64_t prefetch_lines = prefetch ? tile.prefetch_lines : 0;
-  Floats totals[ROWS][VECTORS];
-#pragma GCC unroll 8
-  for (int r = 0; r < ROWS; ++r)
-#pragma GCC unroll 8
-    for (int v = 0; v < VECTORS; ++v) totals[r][v] = load(out + r * PANEL + v * LANES);
-#pragma GCC unroll 1
-  for (int64_t block = 0, end = tile.blocks; block < end; ++block) {
-#pragma GCC unroll 1
-    for (int64_t line = 0; line < prefetch_lines; ++line, prefetch += LINE) __builtin_prefetch(prefetch, 0, 2);
-#pragma GCC unroll 2
-    for (int half = 0; half < GROUPS_A_BLOCK; ++half) {
-      const int64_t group = block * GROUPS_A_BLOCK + half;
-      const auto sum_of = [&](int r) { return Ints{} + rows[r][block].sums[GROUP == 16 ? half : 2]; };
+// What a microkernel needs to know of a CodeForm. Types that agree in all this share their microkernels.
+template <int GROUP_COLUMNS, bool WITH_MINS, bool WITH_BIAS, int SHORT_SUM_LINES>
+struct GroupProduct {
+  static constexpr int GROUPS = ACTIVATION_BLOCK / GROUP_COLUMNS;
+  static constexpr int LINES = GROUP_COLUMNS / 4;
+
+  // Adds the products of 32 columns to `totals`. The v-th vector of channels has the codes codes_of(line, v), with a
+  // bias of SUM_FACTOR >> bias_shift, and scale_of(group, v) and min_of(group, v).
+  template <int ROWS, int VECTORS, class Codes, class Scales, class Mins>
+  static INLINE void add(Floats (&totals)[ROWS][VECTORS], const ActivationBlock* const (&blocks)[ROWS],
+                         const Codes& codes_of, [[maybe_unused]] int bias_shift, const Scales& scale_of,
+                         [[maybe_unused]] const Mins& min_of) {
+    UNROLL
+    for (int group = 0; group < GROUPS; ++group) {
+      const auto sum_of = [&](int r) { return Ints{} + blocks[r]->sums[GROUPS == 2 ? group : 2]; };
       const char* x[ROWS];
       Ints sums[ROWS][VECTORS];
-#pragma GCC unroll 8
+      UNROLL
       for (int r = 0; r < ROWS; ++r) {
-        x[r] = rows[r][block].values + 16 * half;
-        Ints start = IS_BIASED ? sum_of(r) : Ints{};
+        x[r] = blocks[r]->values + GROUP_COLUMNS * group;
+        Ints start = WITH_BIAS ? sum_of(r) : Ints{};
         if (SHORT_SUM_LINES) start >>= bias_shift;
-#pragma GCC unroll 8
+        UNROLL
         for (int v = 0; v < VECTORS; ++v) sums[r][v] = start;
       }
-      const auto codes_of = [&](int line, int v) {
-        return load<Ints>(strips[v / STRIP_VECTORS].codes[group * LINES + line] + v % STRIP_VECTORS * LANES);
-      };
-      add_code_products<LINES, SHORT_SUM_LINES>(sums, codes_of, x);
-      Floats scales[VECTORS];
-#pragma GCC unroll 8
-      for (int v = 0; v < VECTORS; ++v)
-        scales[v] = load(strips[v / STRIP_VECTORS].scales[group] + v % STRIP_VECTORS * LANES);
-#pragma GCC unroll 8
+      const auto group_codes = [&](int line, int v)
+                                   __attribute__((always_inline)) { return codes_of(group * LINES + line, v); };
+      add_code_products<LINES, SHORT_SUM_LINES>(sums, group_codes, x);
+      UNROLL
       for (int r = 0; r < ROWS; ++r) {
-        const Floats row_scale = splat(rows[r][block].scale);
-        [[maybe_unused]] const Floats row_sum = to_floats(sum_of(r));
-#pragma GCC unroll 8
+        UNROLL
         for (int v = 0; v < VECTORS; ++v) {
-          Floats product = to_floats(sums[r][v]) * scales[v];
-          const float* mins = strips[v / STRIP_VECTORS].mins[group] + v % STRIP_VECTORS * LANES;
-          if (HAS_MINS) product = fma(load(mins), row_sum, product);
-          totals[r][v] = fma(product, row_scale, totals[r][v]);
+          Floats product = to_floats(sums[r][v]) * scale_of(group, v);
+          if constexpr (WITH_MINS) product = fma(min_of(group, v), to_floats(sum_of(r)), product);
+          totals[r][v] = fma(product, splat(blocks[r]->scale), totals[r][v]);
         }
       }
     }
   }
-#pragma GCC unroll 8
-  for (int r = 0; r < ROWS; ++r)
-#pragma GCC unroll 8
-    for (int v = 0; v < VECTORS; ++v) store(out + r * PANEL + v * LANES, totals[r][v]);
-}
-
-// The microkernels of one code form. For each number of rows, there is one for a single strip and one for more.
-using GgufMicrokernel = void (*)(const GgufTile&);
-struct GgufMicrokernels {
-  GgufMicrokernel narrow[GGUF_TILE_ROWS];
-  GgufMicrokernel wide[GGUF_TILE_ROWS];
 };
 
-template <class Form, int... ROW>
+template <class Form>
+using GroupProductOf = GroupProduct<Form::GROUP, Form::HAS_MINS, Form::BIAS != 0, Form::SHORT_SUM_LINES>;
+
+constexpr int bias_shift_of(int bias) { return bias ? __builtin_ctz(SUM_FACTOR / bias) : 0; }
+
+template <class Form>
+INLINE Ints with_bias(Words codes, int offset) {
+  return Ints(Octets(codes) + uint8_t(Form::BIAS - offset));
+}
+
+// A decoder's output for a single row. It multiplies the codes as they come, without storing them.
+template <class Form>
+struct RowProduct {
+  const ActivationBlock* x[1];
+  const char* prefetch;  // This advances as fast as the stored weights are consumed.
+  Floats total[1][1] = {};
+
+  template <class Lines>
+  INLINE void put(const Lines& lines, int offset, PerGroup scales, PerGroup mins = {}) {
+    constexpr int BYTES = LANES * Form::BYTES * ACTIVATION_BLOCK / Form::COLUMNS;
+    for (int at = 0; at < BYTES; at += LINE) __builtin_prefetch(prefetch + at, 0, 2);
+    prefetch += BYTES;
+    GroupProductOf<Form>::add(
+        total, x, [&](int line, int) __attribute__((always_inline)) { return with_bias<Form>(lines(line), offset); },
+        bias_shift_of(Form::BIAS), [&](int group, int) { return scales[group]; },
+        [&](int group, int) { return mins[group]; });
+    ++x[0];
+  }
+};
+
+// For several rows, a chunk of each strip is decoded into the L1 cache first.
+constexpr int CHUNK_COLUMNS = 256;
+constexpr int CHUNK_BLOCKS = CHUNK_COLUMNS / ACTIVATION_BLOCK;
+
+// 32 decoded columns of a strip.
+struct alignas(LINE) DecodedBlock {
+  int32_t codes[ACTIVATION_BLOCK / 4][STRIP];
+  float scales[2][STRIP];
+  float mins[2][STRIP];
+};
+
+// A decoder's output that stores the channels from `lane` on.
+template <class Form>
+struct BlockWriter {
+  DecodedBlock* next;
+  int lane;
+
+  template <class Lines>
+  INLINE void put(const Lines& lines, int offset, PerGroup scales, PerGroup mins = {}) {
+    UNROLL
+    for (int line = 0; line < 8; ++line) store(next->codes[line] + lane, with_bias<Form>(lines(line), offset));
+    for (int group = 0; group < ACTIVATION_BLOCK / Form::GROUP; ++group) {
+      store(next->scales[group] + lane, scales[group]);
+      if (Form::HAS_MINS) store(next->mins[group] + lane, mins[group]);
+    }
+    ++next;
+  }
+};
+
+struct GgufTile {
+  const ActivationBlock* const* rows;
+  int64_t first_block;  // Where the chunk starts in each row.
+  int64_t blocks;
+  const DecodedBlock* decoded;  // [strips][CHUNK_BLOCKS]
+  int bias_shift;
+  float* out;  // The products are added to this, which is [rows][PANEL].
+  // For each block, the tile prefetches `prefetch_lines` more lines from this address on, unless it is null.
+  const char* prefetch;
+  int64_t prefetch_lines;
+};
+
+template <class Product, int ROWS, int STRIPS>
+void multiply_gguf_tile(const GgufTile& tile) {
+  constexpr int VECTORS = STRIPS * STRIP_VECTORS;
+  const ActivationBlock* x[ROWS];
+  Floats totals[ROWS][VECTORS];
+  float* const out = tile.out;
+  UNROLL
+  for (int r = 0; r < ROWS; ++r) {
+    x[r] = tile.rows[r] + tile.first_block;
+    UNROLL
+    for (int v = 0; v < VECTORS; ++v) totals[r][v] = load(out + r * PANEL + v * LANES);
+  }
+  const char* prefetch = tile.prefetch;
+  const int64_t prefetch_lines = prefetch ? tile.prefetch_lines : 0;
+  NO_UNROLL
+  for (const DecodedBlock *block = tile.decoded, *end = block + tile.blocks; block != end; ++block) {
+    NO_UNROLL
+    for (int64_t line = 0; line < prefetch_lines; ++line, prefetch += LINE) __builtin_prefetch(prefetch, 0, 2);
+    const auto strip = [=](int v) { return block + v / STRIP_VECTORS * CHUNK_BLOCKS; };
+    const auto lane = [](int v) { return v % STRIP_VECTORS * LANES; };
+    Product::add(
+        totals, x, [=](int line, int v) { return load<Ints>(strip(v)->codes[line] + lane(v)); }, tile.bias_shift,
+        [=](int group, int v) { return load(strip(v)->scales[group] + lane(v)); },
+        [=](int group, int v) { return load(strip(v)->mins[group] + lane(v)); });
+    UNROLL
+    for (int r = 0; r < ROWS; ++r) ++x[r];
+  }
+  UNROLL
+  for (int r = 0; r < ROWS; ++r) {
+    UNROLL
+    for (int v = 0; v < VECTORS; ++v) store(out + r * PANEL + v * LANES, totals[r][v]);
+  }
+}
+
+// The tile's instances for each number of rows from 2 on: for a single strip, and for GGUF_TILE_STRIPS.
+using GgufMicrokernel = void (*)(const GgufTile&);
+struct GgufMicrokernels {
+  GgufMicrokernel narrow[GGUF_TILE_ROWS - 1];
+  GgufMicrokernel wide[GGUF_TILE_ROWS - 1];
+};
+
+template <class Product, int... ROW>
 constexpr GgufMicrokernels microkernels_of(std::integer_sequence<int, ROW...>) {
-  constexpr bool IS_BIASED = Form::BIAS != 0;
-  return {{multiply_gguf_tile<Form::GROUP, Form::HAS_MINS, IS_BIASED, Form::SHORT_SUM_LINES, ROW + 1, 1>...},
-          {multiply_gguf_tile<Form::GROUP, Form::HAS_MINS, IS_BIASED, Form::SHORT_SUM_LINES, ROW + 1,
-                              GGUF_TILE_STRIPS>...}};
+  return {{multiply_gguf_tile<Product, ROW + 2, 1>...}, {multiply_gguf_tile<Product, ROW + 2, GGUF_TILE_STRIPS>...}};
 }
