@@ -52,6 +52,11 @@ class GgufContents:
         metadata = gguf_metadata.mmproj_metadata(folder, architecture.config)
         return GgufContents(metadata, gguf_tensors.mmproj_tensors(original))
 
+    def fuse_projections(self) -> None:
+        """Does what the converter's --fuse-qkv and --fuse-gate-up-exps do."""
+        gguf_tensors.fuse(self.tensors, "attn_qkv", ["attn_q", "attn_k", "attn_v"])
+        gguf_tensors.fuse(self.tensors, "ffn_gate_up_exps", ["ffn_gate_exps", "ffn_up_exps"])
+
     def write(self, path: Path, types: Types = GgufType.F32, max_split_tensors: int = 0) -> Path:
         """Returns the path of the file, or with `max_split_tensors` that of the first split.
 

@@ -10,6 +10,7 @@ from headrace.core.files import read_json
 from headrace.models.glm5_next.config import GlmConfig
 from headrace.models.granitemoe import GraniteMoeConfig
 from headrace.models.idefics3.config import Idefics3Config
+from headrace.models.llama import Qwen2Config, Qwen3Config
 from headrace.models.qwen3_5.config import QwenConfig, QwenMoeConfig
 from standins.release import Json
 
@@ -44,14 +45,14 @@ def model_metadata(architecture: str, config: Any, num_mtp_layers: int) -> Json:
 
 def _attention_keys(config: Any) -> Json:
     rope = config.rope_parameters
-    head_dim = config.head_dim or config.head_size
     keys = {
         "attention.head_count_kv": config.num_key_value_heads or config.num_attention_heads,
-        "attention.key_length": head_dim,
-        "attention.value_length": head_dim,
-        "rope.dimension_count": config.rotary_dim,
         "rope.freq_base": float(rope.rope_theta or config.rope_theta),
     }
+    if config.head_dim:
+        keys |= {"attention.key_length": config.head_dim, "attention.value_length": config.head_dim}
+    if not isinstance(config, Qwen2Config | Qwen3Config):
+        keys["rope.dimension_count"] = config.rotary_dim
     if rope.rope_type in ("linear", "yarn"):
         keys |= {"rope.scaling.type": rope.rope_type, "rope.scaling.factor": rope.factor}
     if rope.rope_type == "yarn":

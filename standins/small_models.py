@@ -1,4 +1,7 @@
-"""Writes very small models of the families that transformers can build itself, with random weights."""
+"""Writes a very small model of each family, with random weights and the toy's vocabulary.
+
+Sizes that GGUF's layouts could confuse are all different, so that no permutation is its own inverse.
+"""
 
 import json
 import shutil
@@ -8,9 +11,22 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
-from standins import TOY
+from standins import TOY, generate
 from standins.release import Json
 
+_GLM = generate.SIZES["tiny"]
+_QWEN: Json = dict(linear_num_value_heads=6, num_hidden_layers=3, full_attention_interval=3)
+# These are sizes for `standins.generate`.
+GENERATED: dict[str, Json] = {
+    "glm": _GLM
+    | dict(
+        layers=4,
+        period=2,
+        text=_GLM["text"] | dict(v_head_dim=96, indexer_types=["full", "full", "full", "shared"]),
+    ),
+    "qwen3.5": dict(qwen=generate.SIZES["qwen-tiny"]["qwen"] | _QWEN),
+    "qwen3.5-moe": dict(qwen=generate.SIZES["qwen-tiny-moe"]["qwen"] | _QWEN),
+}
 TEXT: Json = dict(
     vocab_size=576,
     hidden_size=64,
@@ -30,8 +46,8 @@ _GRANITE: Json = dict(
     residual_multiplier=0.22,
     logits_scaling=1.7,
 )
-# Each has its `model_type`, and the fields in which it differs from TEXT.
-MODELS: dict[str, tuple[str, Json]] = {
+# transformers builds these. Each has its `model_type`, and the fields in which it differs from TEXT.
+BUILT: dict[str, tuple[str, Json]] = {
     "llama3": (
         "llama",
         dict(
@@ -47,6 +63,7 @@ MODELS: dict[str, tuple[str, Json]] = {
     "granite": ("granitemoe", _GRANITE | dict(tie_word_embeddings=True)),
     "smolvlm": ("idefics3", {}),
 }
+NAMES = [*GENERATED, *BUILT]
 SIGLIP: Json = dict(
     hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=2, image_size=64, patch_size=8
 )
@@ -56,11 +73,14 @@ SMOLVLM_TEMPLATE = (
 )
 
 
-def generate(name: str, out: Path) -> Path:
-    model_type, fields = MODELS[name]
+def write_small_model(name: str, out: Path) -> Path:
+    if name in GENERATED:
+        return generate.generate(GENERATED[name], out, tokenizer_file=TOY / "tokenizer.json")
+    model_type, fields = BUILT[name]
     torch.manual_seed(0)
     if model_type == "idefics3":
-        config = transformers.Idefics3Config(text_config=TEXT | dict(pad_token_id=0), vision_config=SIGLIP)
+        text = TEXT | dict(pad_token_id=0, architectures=["VLlama3ForCausalLM"])  # The converter needs this name.
+        config = transformers.Idefics3Config(text_config=text, vision_config=SIGLIP)
         model = transformers.Idefics3ForConditionalGeneration(config)
     else:
         config = transformers.AutoConfig.for_model(model_type, **TEXT | fields)

@@ -1,5 +1,5 @@
 """Each model family as llama.cpp's converter lays it out in a GGUF file: its metadata, and its tensors' places."""
 
-from headrace.models.gguf.families import config_files, mmproj_mismatch, open_checkpoint
+from headrace.models.gguf.families import config_files, open_checkpoint
 
-__all__ = ["config_files", "mmproj_mismatch", "open_checkpoint"]
+__all__ = ["config_files", "open_checkpoint"]

@@ -59,7 +59,12 @@ def num_mtp_layers(metadata: Metadata) -> int:
 
 
 def num_experts(metadata: Metadata) -> int:
-    return metadata.integer("expert_count", maximum=MAX_EXPERTS)
+    """The schema lists every expert's tensors, so a wrong count is refused here, before they are listed."""
+    count = metadata.integer("expert_count", maximum=MAX_EXPERTS)
+    router = metadata.tensor(f"blk.{num_layers(metadata) - 1}.ffn_gate_inp.weight")
+    if router.rows != count:
+        metadata.refuse(f"{metadata.prefix}expert_count is {count}, but {router.name} chooses among {router.rows}")
+    return count
 
 
 def attention_fields(metadata: Metadata) -> Json:

@@ -63,12 +63,7 @@ def config_files(model: GgufFile, mmproj: GgufFile | None) -> dict[str, Any]:
     config: Json = {"model_type": family.model_type}
     files = {"config.json": config}
     if mmproj:
-        clip_metadata = Metadata(mmproj, "clip.")
-        mismatch = mmproj_mismatch(model, mmproj)
-        if mismatch:
-            clip_metadata.refuse(mismatch)
-        assert family.tower
-        settings = family.tower.settings(clip_metadata)
+        settings = _tower_settings(family, metadata, Metadata(mmproj, "clip."))
         config |= settings.config
         files["processor_config.json"] = settings.processor
     if config["model_type"] in NESTED_MODEL_TYPES:
@@ -77,20 +72,6 @@ def config_files(model: GgufFile, mmproj: GgufFile | None) -> dict[str, Any]:
         config |= text_config
     open_checkpoint(Architecture.parse(config, model.paths[0]), model, mmproj)
     return files
-
-
-def mmproj_mismatch(model: GgufFile, mmproj: GgufFile) -> str | None:
-    """Returns why an mmproj file cannot be this model's, or None if it can."""
-    family, metadata = _find_family(model)
-    model_name = model.paths[0].name
-    projector_type = mmproj.metadata.get("clip.projector_type")
-    if family.tower is None or projector_type not in family.tower.projector_types:
-        return f"its projector type is {reprlib.repr(projector_type)}, which Headrace does not run with {model_name}"
-    width = mmproj.metadata.get("clip.vision.projection_dim")
-    hidden_size = metadata.integer("embedding_length")
-    if width != hidden_size:
-        return f"its embeddings have {reprlib.repr(width)} values, and those of {model_name} have {hidden_size}"
-    return None
 
 
 def open_checkpoint(architecture: Architecture, model: GgufFile, mmproj: GgufFile | None) -> QuantizedCheckpoint:
@@ -108,9 +89,20 @@ def _find_family(model: GgufFile) -> tuple[GgufFamily, Metadata]:
     """Returns the model's family, and the metadata under its architecture's name."""
     general = Metadata(model, "general.")
     name = general.text("architecture")
-    if name == "clip":
-        general.refuse("it is an mmproj file, which has only a vision tower; give the model's file that goes with it")
     general.require("type", ["model"], "adapters or other files that are not models")
     if name not in FAMILIES:
         general.refuse(f"its architecture is {reprlib.repr(name)}, and Headrace runs {', '.join(FAMILIES)}")
     return FAMILIES[name], Metadata(model, f"{name}.")
+
+
+def _tower_settings(family: GgufFamily, model: Metadata, mmproj: Metadata) -> vision.VisionSettings:
+    """Refuses an mmproj that cannot be this model's."""
+    model_name = model.file.paths[0].name
+    projector_type = mmproj.text("projector_type")
+    if family.tower is None or projector_type not in family.tower.projector_types:
+        mmproj.refuse(f"its projector is {reprlib.repr(projector_type)}, which Headrace does not run with {model_name}")
+    width = mmproj.integer("vision.projection_dim")
+    hidden_size = model.integer("embedding_length")
+    if width != hidden_size:
+        mmproj.refuse(f"its embeddings have {width} values, and those of {model_name} have {hidden_size}")
+    return family.tower.settings(mmproj)
