@@ -55,6 +55,10 @@ INT4_LINE_COLUMNS = 8  # A line of a packed strip has a 4-byte word for each cha
 STD_FACTORS = {"o_proj.weight": 0.4, "down_proj.weight": 2.5, "correction_bias": 0.25}
 
 
+def std_factor(name: str) -> float:
+    return math.prod(factor for suffix, factor in STD_FACTORS.items() if name.endswith(suffix))
+
+
 class RandomCheckpoint(Checkpoint):
     """Makes up the rows that are read. Reading the same rows again gives other values."""
 
@@ -75,7 +79,7 @@ class RandomCheckpoint(Checkpoint):
         std = zero_mean_std(name, spec)
         if std is None:
             return random_tensor(name, replace(spec, shape=shape), self._generator)
-        std *= math.prod(factor for suffix, factor in STD_FACTORS.items() if name.endswith(suffix))
+        std *= std_factor(name)
         # Adding two windows of the pool is much faster than drawing new values.
         count = math.prod(shape)
         first, second = torch.randint(POOL_VALUES - count, (2,), generator=self._generator).tolist()
@@ -205,6 +209,10 @@ def _check_disk_space(loader: Loader, out: Path) -> None:
     loader.build(counter)
     sharing_layers = counter.sizes.moe_layers[NUM_BANKS:]
     needed = counter.bytes - sum(layer.routed_bytes for layer in sharing_layers)
+    require_disk_space(needed, out)
+
+
+def require_disk_space(needed: int, out: Path) -> None:
     free = shutil.disk_usage(out).free
     if free < needed:
         raise LoadError(f"the stand-in needs {format_size(needed)}, and {out} has {format_size(free)} free")

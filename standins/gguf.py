@@ -63,15 +63,10 @@ class GgufContents:
         A matrix whose width does not fit its type's blocks gets Q8_0, or else F16. Matrices of K-quants and I-quants
         get random weights, since the gguf package cannot quantise to those.
         """
-        path.parent.mkdir(parents=True, exist_ok=True)
-        writer = GGUFWriter(path, self.metadata["general.architecture"], split_max_tensors=max_split_tensors)
-        for key, value in self.metadata.items():
-            if key != "general.architecture":
-                is_unsigned = type(value) is int and value >= 0
-                writer.add_key_value(key, value, GGUFValueType.UINT32 if is_unsigned else GGUFValueType.get_type(value))
+        writer = start_writer(path, self.metadata, max_split_tensors)
         rng = np.random.default_rng(0)
         for name, values in self.tensors.items():
-            stored_type = _choose_type(name, tuple(values.shape), types)
+            stored_type = choose_type(name, tuple(values.shape), types)
             data = gguf_blocks.encode(values.contiguous().numpy(), stored_type, rng)
             writer.add_tensor(name, data, raw_dtype=stored_type)
         writer.write_header_to_file()
@@ -88,6 +83,16 @@ def convert(folder: Path, path: Path, types: Types = GgufType.Q8_0, *, mmproj: b
     return GgufContents.of_model(folder).write(path, types)
 
 
+def start_writer(path: Path, metadata: Json, max_split_tensors: int = 0) -> GGUFWriter:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    writer = GGUFWriter(path, metadata["general.architecture"], split_max_tensors=max_split_tensors)
+    for key, value in metadata.items():
+        if key != "general.architecture":
+            is_unsigned = type(value) is int and value >= 0
+            writer.add_key_value(key, value, GGUFValueType.UINT32 if is_unsigned else GGUFValueType.get_type(value))
+    return writer
+
+
 def _read_tensors(folder: Path, architecture: Architecture, modules: tuple[str | None, ...], tower: bool) -> Tensors:
     schema = architecture.schema
     checkpoint = SafetensorsCheckpoint(list_tensors(ModelFolder(folder).shards()), schema, architecture.fp8_block)
@@ -98,7 +103,7 @@ def _read_tensors(folder: Path, architecture: Architecture, modules: tuple[str |
     }
 
 
-def _choose_type(name: str, shape: tuple[int, ...], types: Types) -> GgufType:
+def choose_type(name: str, shape: tuple[int, ...], types: Types) -> GgufType:
     if len(shape) == 1 or any(part in name for part in FLOAT32_NAMES):
         return GgufType.F32
     wanted = types if isinstance(types, GgufType) else types(name)
