@@ -7,6 +7,7 @@ import pytest
 
 from headrace import LLM
 from headrace.service import starting
+from headrace.service.memory_budget import BLOCK_BOOKKEEPING_BYTES
 
 
 @contextlib.contextmanager
@@ -30,6 +31,20 @@ def streamed(folder, fraction, **options):
 
 def cache_of(llm):
     return llm._service.runner.expert_cache
+
+
+def least_memory(llm):
+    """Returns the least --memory in which this resident model would fit, with one request of its longest length."""
+    loaded = llm._service.loaded
+    layout = loaded.rank_layouts[0]
+    state_bytes = layout.blocks_for(llm.max_model_len) * (layout.block_bytes + BLOCK_BOOKKEEPING_BYTES)
+    return loaded.placement.weight_bytes + loaded.placement.scratch_bytes + state_bytes
+
+
+def used_bytes(llm):
+    placement = llm._service.loaded.placement
+    pool_bytes = placement.num_blocks * (llm._service.runner.pool.layout.block_bytes + BLOCK_BOOKKEEPING_BYTES)
+    return placement.weight_bytes + placement.scratch_bytes + placement.reserved_bytes + pool_bytes
 
 
 def file_of(cache):

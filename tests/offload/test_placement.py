@@ -16,11 +16,10 @@ from headrace.feedback.trace.findings import analyze
 from headrace.feedback.trace.recorder import ServiceRecorder
 from headrace.offload.reader import DirectFile
 from headrace.service.loading import Loader
-from headrace.service.memory_budget import BLOCK_BOOKKEEPING_BYTES
 from headrace.weights.folder import assets_folder
 from standins import TOY
 from standins.generate import SIZES, generate
-from tests.offload.support import streamed
+from tests.offload.support import least_memory, streamed, used_bytes
 from tests.support import random_tokens, scored
 
 PROMPT = random_tokens(100)
@@ -38,18 +37,7 @@ def model(tmp_path_factory):
 def resident(model):
     """The output, and the least memory in which the whole model fits."""
     with LLM(model, max_model_len=256) as llm:
-        loaded = llm._service.loaded
-        layout = loaded.rank_layouts[0]
-        state_bytes = layout.blocks_for(256) * (layout.block_bytes + BLOCK_BOOKKEEPING_BYTES)
-        return llm.generate(
-            PROMPT, scored()
-        ), loaded.placement.weight_bytes + loaded.placement.scratch_bytes + state_bytes
-
-
-def used_bytes(llm):
-    placement = llm._service.loaded.placement
-    pool_bytes = placement.num_blocks * (llm._service.runner.pool.layout.block_bytes + BLOCK_BOOKKEEPING_BYTES)
-    return placement.weight_bytes + placement.scratch_bytes + placement.reserved_bytes + pool_bytes
+        return llm.generate(PROMPT, scored()), least_memory(llm)
 
 
 def test_experts_go_to_disk_only_when_they_do_not_fit(model, resident, caplog, tmp_path):

@@ -94,8 +94,8 @@ class GgufStreamingStore(StreamingStore):
 
     def expert_stream(self, key: str, shapes: ExpertShapes) -> ExpertStream:
         assert isinstance(shapes, GgufExperts), shapes.sizes.refusal
-        shared = [shapes.read_shared(expert, self._allocate) for expert in range(shapes.num_routed, len(shapes.copies))]
-        return LayerStream(self.cache, key, [Record(extents) for extents in shapes.extents], shared)
+        records = [Record(extents) for extents in shapes.extents]
+        return LayerStream(self.cache, key, records, shapes.read_shared(self._allocate))
 
 
 def measure_disk(cache: ExpertCache) -> float:

@@ -192,6 +192,11 @@ class Loader:
         self.__dict__.pop("_weights_fingerprint", None)
         return copy
 
+    def require_unchanged_files(self) -> None:
+        """Raises an error if one of the checkpoint's files has been written to or replaced since it was opened."""
+        if self._shard_versions and self._shard_versions != file_versions(self.folder.shards()):
+            raise LoadError(f"the weights in {self.folder.location} changed while they were being loaded; start again")
+
     def prepare_streaming(self) -> None:
         """Makes the packed copy that experts will be streamed from, if one is needed. A GGUF file needs none."""
         if not self.weight_store(Mesh(self.options)).gguf:
@@ -339,8 +344,7 @@ class Loader:
         else:
             result = fingerprint(shards)
         # Without this check, state from the weights that were loaded would be filed under those that replaced them.
-        if self._shard_versions not in (None, file_versions(shards)):
-            raise LoadError(f"the weights in {self.folder.location} changed while they were being loaded; start again")
+        self.require_unchanged_files()
         return result
 
     @cached_property

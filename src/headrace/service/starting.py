@@ -89,7 +89,8 @@ def _check_sizes(loader: Loader, budget: MemoryBudget) -> _Outline:
     can_stream = can_stream_experts(loader.ops)
     # This first check needs no download. It leaves out the MTP layer and the vision tower, which may be absent.
     weights, layouts = loader.rank_sizes(lean=True)
-    budget.size_block_pool(min_weight_bytes(weights, can_stream), 0, layouts[0])
+    with explaining_refusal(weights):
+        budget.size_block_pool(min_weight_bytes(weights, can_stream), 0, layouts[0])
     weights, layouts = loader.rank_sizes()
     with explaining_refusal(weights):
         budget.size_block_pool(min_weight_bytes(weights, can_stream), 0, layouts[0])
@@ -134,6 +135,8 @@ def _place_and_load(
         if num_slots is not None:
             loader.prepare_streaming()  # The driver makes a packed copy before the followers look for it.
         shard = build_shards(loader, rank_executor, [replace(each, num_expert_slots=num_slots) for each in recipes])
+    if loader.folder.gguf:
+        loader.require_unchanged_files()  # From here on, the reader of streamed experts watches the files itself.
     return shard, placement
 
 

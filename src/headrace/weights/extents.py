@@ -23,3 +23,8 @@ class Extent:
     @property
     def padded_size(self) -> int:
         return round_up(self.leading_bytes + self.size, RECORD_ALIGNMENT)
+
+
+def max_padded_size(size: int) -> int:
+    """Returns the most that is read for an extent of this size, wherever it starts."""
+    return round_up(RECORD_ALIGNMENT - 1 + size, RECORD_ALIGNMENT)

@@ -14,11 +14,13 @@ from headrace.ops.matrix import STRIP, Matrix, MatrixShape, Table
 from headrace.ops.memory import DTYPES
 from headrace.ops.reference import Ops
 from headrace.weights.checkpoint import Checkpoint, ResolvedSlice, WeightSlice, row_chunks
-from headrace.weights.gguf.experts import lay_out_experts
+from headrace.weights.gguf.experts import ConvertedExperts, GgufExperts
 from headrace.weights.gguf.layout import GgufFill, lay_out
 from headrace.weights.gguf.tensor import StoredSlice
 from headrace.weights.schema import Schema
 from headrace.weights.stores import ExpertShapes, MatrixFill, TensorFill, WeightStore
+
+ExpertSlices = tuple[WeightSlice, WeightSlice, WeightSlice]  # One expert's gate, up and down projections.
 
 
 @dataclass(frozen=True)
@@ -96,26 +98,17 @@ class Weights:
             return replace(tied_table, name=key)
         return self._load(key, self._matrix_fill(key, groups, float32=float32, gated=gated, allow_int4=allow_int4))
 
-    def experts(
-        self, experts: Sequence[tuple[WeightSlice, WeightSlice, WeightSlice]], num_shared: int
-    ) -> tuple[Matrix, Matrix]:
+    def experts(self, experts: Sequence[ExpertSlices], num_shared: int) -> tuple[Matrix, Matrix]:
         """Takes each expert's gate, up and down projections, and returns the grouped matrices `gate_up` and `down`.
 
         The last `num_shared` are shared experts, which stay in memory even if the others are streamed from disk.
         """
         key = self.prefix.removesuffix(".")
-        gate_up_groups = [(gate, up) for gate, up, _ in experts]
-        down_groups = [(down,) for _, _, down in experts]
-        gate_up_fill = self._matrix_fill(f"{key}.gate_up", gate_up_groups, gated=True, allow_int4=True, experts=True)
-        down_fill = self._matrix_fill(f"{key}.down", down_groups, allow_int4=True, experts=True)
-        if self.store.gguf:
-            shapes = lay_out_experts(gate_up_fill, down_fill, num_shared)
-        else:
-            shapes = ExpertShapes(gate_up_fill.shape, down_fill.shape, num_shared)
+        shapes, fills = self._lay_out_experts(key, experts, num_shared)
         stream = self.store.expert_stream(key, shapes)
         if stream:
             shapes = shapes.as_streamed
-        gate_up_blob, down_blob = (None, None) if stream else self.store.experts(key, gate_up_fill, down_fill)
+        gate_up_blob, down_blob = (None, None) if stream else self.store.experts(key, *fills)
         gate_up_matrix = self._matrix_on_device(f"{key}.gate_up", shapes.gate_up, gate_up_blob)
         down_matrix = self._matrix_on_device(f"{key}.down", shapes.down, down_blob)
         return replace(gate_up_matrix, stream=stream), replace(down_matrix, stream=stream)
@@ -131,6 +124,27 @@ class Weights:
             rows=range(spec.shape[0]) if weight_slice.rows is None else weight_slice.rows,
             columns=range(spec.columns) if weight_slice.columns is None else weight_slice.columns,
             transposed=weight_slice.transposed,
+        )
+
+    def _lay_out_experts(
+        self, key: str, experts: Sequence[ExpertSlices], num_shared: int
+    ) -> tuple[ExpertShapes, tuple[MatrixFill, MatrixFill]]:
+        if self._keeps_stored_values:
+            num_routed = len(experts) - num_shared
+            gate_up, down = self._expert_fills(key, [experts[0], *experts[num_routed - 1 :]])
+            if isinstance(gate_up, GgufFill) and isinstance(down, GgufFill):
+                stored = GgufExperts.from_sample(gate_up, down, num_routed)
+                return stored, stored.fills
+        gate_up, down = self._expert_fills(key, experts)
+        shapes_type = ConvertedExperts if self.store.gguf else ExpertShapes
+        return shapes_type(gate_up.shape, down.shape, num_shared), (gate_up, down)
+
+    def _expert_fills(self, key: str, experts: Sequence[ExpertSlices]) -> tuple[MatrixFill, MatrixFill]:
+        gate_up_groups = [(gate, up) for gate, up, _ in experts]
+        down_groups = [(down,) for _, _, down in experts]
+        return (
+            self._matrix_fill(f"{key}.gate_up", gate_up_groups, gated=True, allow_int4=True, experts=True),
+            self._matrix_fill(f"{key}.down", down_groups, allow_int4=True, experts=True),
         )
 
     def _matrix_fill(
