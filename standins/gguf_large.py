@@ -60,7 +60,8 @@ class RandomTensor:
             yield self.values.numpy().view(np.uint8)
             return
         count = math.prod(self.shape)
-        normal = self.values * rng.standard_normal(count if self.type is GgufType.F32 else POOL_VALUES, np.float32)
+        num_drawn = count if self.type is GgufType.F32 else min(count, POOL_VALUES)
+        normal = self.values * rng.standard_normal(num_drawn, np.float32)
         if self.type is GgufType.F32:  # The release has these in BF16, and the converter widens them.
             yield torch.from_numpy(normal).bfloat16().float().numpy().view(np.uint8)
             return

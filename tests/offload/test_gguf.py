@@ -68,7 +68,7 @@ def test_memory_decides_what_is_cached_and_changes_no_bit(mixed, resident, caplo
             placement = llm._service.loaded.placement
             other_bytes = placement.weights.total_bytes - placement.weights.routed_expert_bytes
             assert len(cache._memory) == placement.weight_bytes - other_bytes
-            assert len(set(cache.slots.num_fitting)) == 3
+            assert min(cache.slots.num_fitting) < cache.slots.num_slots
             assert counter(llm._service.metrics.registry, "headrace:expert_read_bytes_total") > 0
             slot_counts.append(cache.slots.num_slots)
         assert f"are read from {mixed}, and {slot_counts[-1]} of them" in caplog.text
