@@ -132,6 +132,7 @@ def test_an_mmproj_that_is_not_the_models_own_is_passed_over(tmp_path, caplog):
         ("models/absent.gguf", "there is no file models/absent.gguf"),
         (TOY / "model.safetensors", "is not a GGUF file; for a safetensors checkpoint, give the folder"),
         (TOY_MMPROJ, "is an mmproj"),
+        (f"{TOY}:Q8_0", "has no GGUF files"),
     ],
 )
 def test_what_is_not_a_model_gets_a_hint(hub, model, cause):

@@ -90,8 +90,9 @@ def find_gguf(model: str | Path, revision: str | None = None) -> GgufSource | No
     folder = Path(name).expanduser()
     if name and tag and folder.is_dir():
         source = _find_in_folder(folder, tag)
-        if source:
-            return source
+        if source is None:
+            raise LoadError(f"the folder {folder} has no GGUF files, so the tag {tag!r} does not apply")
+        return source
     if not tag and name.lower().endswith(".gguf"):
         raise LoadError(f"there is no file {model}; a GGUF file on the hub is given as owner/repo:{path.name}")
     if isinstance(model, Path) or name.startswith((".", "/", "~")):
@@ -143,7 +144,7 @@ def _open_file(path: Path) -> GgufSource:
 
 def _gguf_names(folder: Path, pattern: str) -> list[str]:
     names = (path.relative_to(folder).as_posix() for path in folder.glob(pattern))
-    return [name for name in names if is_gguf_name(name) and not (folder / name).is_dir()]
+    return [name for name in names if is_gguf_name(name) and (folder / name).is_file()]
 
 
 def _names_another_model(mmproj: GgufFile, model: GgufFile) -> bool:
