@@ -21,10 +21,11 @@ from headrace.weights.gguf.checkpoint import GgufCheckpoint
 from headrace.weights.gguf.container import GgufFile
 from headrace.weights.stores import CountingStore
 from standins import TOY, TOY_GGUF, dialogues, small_models
-from standins.gguf import GgufContents
+from standins.generate import generate
+from standins.gguf import GgufContents, convert
 from standins.media import image_file
 from tests.models.support import shown
-from tests.support import counter
+from tests.support import counter, fingerprint
 
 GREEDY = SamplingParams(temperature=0, max_tokens=200)
 TOY_MMPROJ = TOY_GGUF.with_name("mmproj-toy-F16.gguf")
@@ -41,14 +42,14 @@ def converted(original, tmp_path_factory):
     """Returns a function that gives a small model's F32 file and its mmproj, opened."""
 
     @functools.cache
-    def convert(name):
+    def write(name):
         out = tmp_path_factory.mktemp("converted")
         model = GgufFile.open(GgufContents.of_model(original(name)).write(out / "model.gguf"))
         if name not in WITH_TOWERS:
             return model, None
         return model, GgufFile.open(GgufContents.of_mmproj(original(name)).write(out / "mmproj.gguf"))
 
-    return convert
+    return write
 
 
 def changed(file, metadata):
@@ -107,6 +108,19 @@ def test_every_slice_that_a_layer_asks_for_is_found_in_the_file(converted, monke
         columns = loader.architecture.schema.tensors[weight_slice.name].columns
         expected = torch.cat(list(weight_slice.read(loader.checkpoint, columns)))
         assert torch.equal(stored.tensor.read(stored.rows)[:, stored.columns.tolist()], expected), weight_slice
+
+
+def test_reordered_value_heads_keep_their_stored_blocks(tmp_path):
+    """A Q4_K block of out_proj spans two value heads, which are not neighbours in the original."""
+    size = dict(
+        qwen=small_models.GENERATED["qwen3.5"]["qwen"] | dict(linear_key_head_dim=128, linear_value_head_dim=128)
+    )
+    folder = generate(size, tmp_path / "original", tokenizer_file=TOY / "tokenizer.json")
+    path = convert(folder, tmp_path / "model.gguf", lambda name: GgufType.Q4_K if "ssm_out" in name else GgufType.F32)
+    assert GgufFile.open(path).tensors["blk.0.ssm_out.weight"].type is GgufType.Q4_K
+    stored, dequantized = (fingerprint(path, dtype="float32", quantization=each) for each in ("w8a8", "none"))
+    pairs = zip(stored.prompt_logprobs, dequantized.prompt_logprobs, strict=True)
+    assert np.mean([abs(first.logprob - second.logprob) for first, second in pairs]) < 0.05
 
 
 def test_any_rows_of_the_split_latent_projection_can_be_read(converted):
