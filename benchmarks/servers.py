@@ -70,6 +70,11 @@ def llama_cpp(folder: Path, threads: int, format: str, *flags: str) -> contextli
     return _running(" ".join(["llama.cpp", format, *flags]), command, peer.environment())
 
 
+def llama_cpp_on_file(path: Path, threads: int, *flags: str) -> contextlib.AbstractContextManager[Server]:
+    command = [peer.binary("llama-server"), "-m", path, "-t", str(threads), *flags]
+    return _running(" ".join(["llama.cpp", *flags]), command, peer.environment())
+
+
 @contextlib.contextmanager
 def _running(name: str, command: list[str | Path], environment: dict[str, str] | None = None) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:

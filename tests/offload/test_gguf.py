@@ -103,9 +103,9 @@ def test_from_a_set_of_splits(splits, options):
 
 def test_a_file_that_changes_fails_requests_but_one_that_is_replaced_goes_on_serving(mixed, resident, tmp_path, caplog):
     path = shutil.copy2(mixed, tmp_path / "model.gguf")
-    with streamed(path, 0.1, max_model_len=256, prefix_cache=False) as llm, open(path, "r+b", buffering=0) as file:
+    with streamed(path, 0.1, max_model_len=256, prefix_cache=False) as llm, path.open("r+b", buffering=0) as file:
         (tmp_path / "other").write_bytes(b"GGUF")
-        os.replace(tmp_path / "other", path)
+        (tmp_path / "other").replace(path)
         assert llm.generate_batch(PROMPTS, PARAMS) == resident[0]
 
         os.pwrite(file.fileno(), bytes(100), cache_of(llm).layers[0].records[0].extents[0].offset)
