@@ -97,6 +97,8 @@ SIZES: dict[str, Json] = {
         qwen=_TINY
         | _EXPERTS
         | dict(hidden_size=256, moe_intermediate_size=256, shared_expert_intermediate_size=256, num_hidden_layers=8)
+        # These sections interleave evenly, as the release's do. With others, llama.cpp does not rotate the last pair.
+        | dict(rope_parameters=ROPE | dict(rope_theta=50, mrope_section=[3, 3, 2]))
         | dict(linear_key_head_dim=128, linear_value_head_dim=128)
     ),
     "qwen-0.8b": dict(qwen={}),
