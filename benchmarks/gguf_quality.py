@@ -8,6 +8,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
+import gguf
 import torch
 from torch import Tensor
 
@@ -23,13 +24,36 @@ from headrace.weights.gguf.container import GgufFile
 
 FORMATS = ("Q8_0", "Q4_K_M", "IQ4_XS", "IQ3_XXS", "IQ2_S")
 FLOAT32 = Options(quantization="none", dtype="float32", kv_cache_dtype="float32")
+SIXTEEN_BITS = (gguf.GGMLQuantizationType.F16, gguf.GGMLQuantizationType.BF16)
 LLAMA_CPP_FLOAT32 = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
+
+
+def widen_16_bit_tensors(model: Path, out: Path) -> None:
+    """Copies a GGUF file with its 16-bit tensors in float32. llama-quantize leaves some of GLM's as they are."""
+    reader = gguf.GGUFReader(model)
+    writer = gguf.GGUFWriter(out, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if not key.startswith("GGUF.") and key != "general.architecture":  # The writer adds these itself.
+            writer.add_key_value(key, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        if tensor.tensor_type in SIXTEEN_BITS:
+            writer.add_tensor(tensor.name, gguf.dequantize(tensor.data, tensor.tensor_type))
+        else:
+            writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def reference_logprobs(model: Path, max_chunks: int) -> tuple[list[list[int]], Tensor]:
     with tempfile.TemporaryDirectory(dir=peer.PEER) as folder:  # The system's temporary folder may be in memory.
+        source = model
+        if any(tensor.type in SIXTEEN_BITS for tensor in GgufFile.open(model).tensors.values()):
+            source = Path(folder, "widened.gguf")
+            widen_16_bit_tensors(model, source)
         copy = Path(folder, "F32.gguf")
-        peer.run(peer.binary("llama-quantize"), "--allow-requantize", model, copy, "F32")
+        peer.run(peer.binary("llama-quantize"), "--allow-requantize", source, copy, "F32")
         rounded = [name for name, tensor in GgufFile.open(copy).tensors.items() if tensor.type.name != "F32"]
         if rounded:
             raise SystemExit(f"llama-quantize did not convert {rounded[0]} of {model} to float32")
