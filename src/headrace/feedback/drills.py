@@ -30,6 +30,7 @@ from headrace.ops.reference.state_access import read_slot, write_slot
 from headrace.ops.types import Decay, Norm, Selection
 from headrace.ranks import context_parallel
 from headrace.service.loading import Loader
+from headrace.weights.gguf.layout import SliceCopy
 from headrace.weights.weights import Weights
 
 Patch = contextlib.AbstractContextManager[Any]  # The fault is in place for as long as this is entered.
@@ -333,7 +334,7 @@ def _skipped_weights() -> list[Patch]:
     """The loader matches no name of the routed experts, so they stay zero while everything else looks healthy."""
 
     def experts(original: Original, weights: Weights, parts: Sequence[Any], num_shared: int) -> Any:
-        with replaced(NativeOps, "pack_rows", lambda *_: None):
+        with replaced(NativeOps, "pack_rows", lambda *_: None), replaced(SliceCopy, "write", lambda *_: None):
             return original(weights, parts, num_shared)
 
     return [_wrap_method(Weights, "experts", experts)]

@@ -30,7 +30,13 @@ def without_shape(key: OpKey) -> OpKey:
 
 
 def counting_store(loader: Loader, uncounted_key: str | None = None) -> CountingStore:
-    """Returns a store that needs no weights. Of a GGUF file it reads the header, whose types decide the sizes."""
+    """Returns a store that counts the weights, and neither loads nor downloads them.
+
+    A GGUF file's header has the types that decide the sizes. If the file is on this disk, it also shows which F32
+    tensors would be kept in BF16.
+    """
+    if loader.folder.gguf and not loader.folder.needs_download():
+        return CountingStore(loader.weight_store(), uncounted_key)
     return CountingStore(None, uncounted_key, loader.gguf_checkpoint)
 
 

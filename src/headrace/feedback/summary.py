@@ -38,7 +38,7 @@ TERMINAL_COLUMNS: dict[str, tuple[str, ...] | None] = {
     "comparisons": None,
     "budgets": None,
     "attempts": ("attempt", "hypothesis", "accepted", "stage", "gain"),
-    "op_times": ("op", "layer", "step", "a_seconds", "roofline_share", "b_seconds", "verdict"),
+    "op_times": ("op", "layer", "types", "step", "a_seconds", "roofline_share", "b_seconds", "verdict"),
 }
 
 

@@ -35,7 +35,9 @@ class Target:
     def absolute_name(self) -> str:
         """The name with a local folder or file made absolute, so that it means the same in any working directory."""
         path = Path(self.name).expanduser()
-        return str(path.resolve()) if path.exists() else self.name
+        if path.is_file():
+            return str(path.absolute())  # A link is not followed, because its splits and mmproj lie beside it.
+        return str(path.resolve()) if path.is_dir() else self.name
 
     @property
     def flags(self) -> list[str]:

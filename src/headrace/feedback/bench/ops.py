@@ -50,6 +50,11 @@ class _OpCase:
         return layer
 
     @property
+    def types(self) -> str:
+        """The GGUF types of its matrices, which tell it from the same place in other layers."""
+        return "+".join(self.listed.call.gguf_types)
+
+    @property
     def step_description(self) -> str:
         return describe_step(self.listed, self.step)
 
@@ -113,6 +118,9 @@ def compare_ops(target: Target, a: ModelOutline, b: ModelOutline | None, scenari
     report.setup = {name: variant.ops.describe() for name, variant in variants.items() if name != CONTROL}
     report.setup |= dict(cold_bytes=cold_bytes, memory_bytes_per_second=machine.memory_bytes_per_second)
     report.tables["op_times"] = [_table_row(result) for result in results]
+    if any(result.case.types for result in results):
+        for row, result in zip(report.tables["op_times"], results, strict=True):
+            row["types"] = result.case.types
     findings = [_finding(result, target, cold_bytes) for result in results]
     report.findings = sorted(findings, key=lambda finding: finding.kind == "no difference")
     return report
@@ -227,6 +235,8 @@ def _finding(result: _TimedCase, target: Target, cold_bytes: int) -> Finding:
             f"A's over its own is {comparison.control}."
         )
     name = f"{call.op} of {case.layer}" if case.layer else call.op
+    if case.types:
+        name += f" in {case.types}"
     return Finding(
         severity="note",
         kind=kind,
