@@ -74,18 +74,29 @@ INLINE Words look_up_bytes(Words table, Words indices) {
   return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
 }
 
-template <int ENTRIES>
-INLINE void look_up_halves(const uint16_t* table, Words indices, Words& low, Words& high) {
-#ifdef GATHER
-  low = Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(indices & 0xffff), 2));
-  high = Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(indices >> 16), 2));
-#else
-  look_up_halves_one_by_one(table, indices, low, high);
-#endif
+// Broadcasts and blends are twice as fast as AVX2's gather instruction on AMD's CPUs, and on many of Intel's.
+template <class Address>
+INLINE Words gather_words(const Address& address) {
+  const auto word = [&](int lane) { return _mm256_broadcast_ss(reinterpret_cast<const float*>(address(lane))); };
+  const auto pair = [&](int lane) { return _mm256_blend_ps(word(lane), word(lane + 1), 0xaa); };
+  return Words(_mm256_blend_ps(_mm256_blend_ps(pair(0), pair(2), 0xcc), _mm256_blend_ps(pair(4), pair(6), 0xcc), 0xf0));
 }
 
-INLINE Floats from_float16(Words x) {
-  __m128i halves;
-  store_halves(&halves, x & 0xffff);
-  return _mm256_cvtph_ps(halves);
+template <class Address>
+INLINE void gather_word_pairs(const Address& address, Words& first, Words& second) {
+  const auto words = [&](int lane) {
+    return __m256(_mm256_broadcast_sd(reinterpret_cast<const double*>(address(lane))));
+  };
+  const auto pair = [&](int lane) { return _mm256_blend_ps(words(lane), words(lane + 1), 0xcc); };
+  const __m256 lanes_0145 = _mm256_blend_ps(pair(0), pair(4), 0xf0);
+  const __m256 lanes_2367 = _mm256_blend_ps(pair(2), pair(6), 0xf0);
+  first = Words(_mm256_shuffle_ps(lanes_0145, lanes_2367, 0x88));
+  second = Words(_mm256_shuffle_ps(lanes_0145, lanes_2367, 0xdd));
+}
+
+INLINE Floats from_float16(Words x, int half = 0) {
+  const Words low_halves_first = {0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a,
+                                  0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a};
+  const __m256i sorted = _mm256_permute4x64_epi64(__m256i(look_up_bytes(x, low_halves_first)), 0xd8);
+  return _mm256_cvtph_ps(half ? _mm256_extracti128_si256(sorted, 1) : _mm256_castsi256_si128(sorted));
 }

@@ -89,24 +89,20 @@ INLINE Words look_up_bytes(Words table, Words indices) {
   return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
 }
 
-// One permutation looks up 32 indices among 64 entries. Even for 2,048 entries, a tree of them is faster than gathers.
+#define HAS_WORD_PERMUTE
+// One permutation looks up 32 indices among 64 entries. Even for 2,048 entries, a tree of them is faster than loads.
 template <int ENTRIES>
-INLINE __m512i permute_halves(const uint16_t* table, __m512i indices) {
+INLINE Words permute_halves(const uint16_t* table, Words indices) {
   if constexpr (ENTRIES == 64) {
-    return _mm512_permutex2var_epi16(load<__m512i>(table), indices, load<__m512i>(table + 32));
+    return Words(_mm512_permutex2var_epi16(load<__m512i>(table), __m512i(indices), load<__m512i>(table + 32)));
   } else {
-    const __mmask32 is_in_second_half = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(ENTRIES / 2));
-    return _mm512_mask_blend_epi16(is_in_second_half, permute_halves<ENTRIES / 2>(table, indices),
-                                   permute_halves<ENTRIES / 2>(table + ENTRIES / 2, indices));
+    const __mmask32 is_in_second_half = _mm512_test_epi16_mask(__m512i(indices), _mm512_set1_epi16(ENTRIES / 2));
+    const Words first = permute_halves<ENTRIES / 2>(table, indices);
+    const Words second = permute_halves<ENTRIES / 2>(table + ENTRIES / 2, indices);
+    return Words(_mm512_mask_blend_epi16(is_in_second_half, __m512i(first), __m512i(second)));
   }
 }
 
-template <int ENTRIES>
-INLINE void look_up_halves(const uint16_t* table, Words indices, Words& low, Words& high) {
-  low = Words(permute_halves<ENTRIES>(table, __m512i(indices)));
-  high = low >> 16;
-}
-
-INLINE Floats from_float16(Words x) {
-  return _mm512_maskz_cvtph_ps(0xffff, _mm512_maskz_cvtepi32_epi16(0xffff, __m512i(x)));
+INLINE Floats from_float16(Words x, int half = 0) {
+  return _mm512_maskz_cvtph_ps(0xffff, _mm512_maskz_cvtepi32_epi16(0xffff, __m512i(x >> 16 * half)));
 }

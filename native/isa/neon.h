@@ -41,13 +41,10 @@ INLINE uint64_t mask_of_lanes_above(Floats x, Floats bound) {
 INLINE Ints dot_codes(Ints sum, Ints codes, const char* x) { return dot_int8(sum, codes, x); }
 INLINE Words load_quads(const void* from, int64_t) { return load<Words>(from); }
 
-template <int ENTRIES>
-INLINE void look_up_halves(const uint16_t* table, Words indices, Words& low, Words& high) {
-  look_up_halves_one_by_one(table, indices, low, high);
-}
-
 INLINE Words look_up_bytes(Words table, Words indices) {
   return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
 }
 
-INLINE Floats from_float16(Words x) { return Floats(vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(uint32x4_t(x))))); }
+INLINE Floats from_float16(Words x, int half = 0) {
+  return Floats(vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(uint32x4_t(x >> 16 * half)))));
+}

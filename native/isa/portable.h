@@ -37,11 +37,6 @@ INLINE uint64_t mask_of_lanes_above(Floats x, Floats bound) {
 INLINE Ints dot_codes(Ints sum, Ints codes, const char* x) { return dot_int8(sum, codes, x); }
 INLINE Words load_quads(const void* from, int64_t) { return load<Words>(from); }
 
-template <int ENTRIES>
-INLINE void look_up_halves(const uint16_t* table, Words indices, Words& low, Words& high) {
-  look_up_halves_one_by_one(table, indices, low, high);
-}
-
 // Inlining this into every decoder would only make them slow to compile.
 __attribute__((noinline)) Words look_up_bytes(Words table, Words indices) {
   Octets bytes{};
@@ -50,7 +45,8 @@ __attribute__((noinline)) Words look_up_bytes(Words table, Words indices) {
 }
 
 // Float16's exponent has a bias of 15, where float32's has one of 127. Below 2^-14 it is subnormal, in steps of 2^-24.
-INLINE Floats from_float16(Words x) {
+INLINE Floats from_float16(Words x, int half = 0) {
+  x >>= 16 * half;
   const Ints size = Ints(x & 0x7fff);
   const Ints normal = (size << 13) + (size < 0x7c00 ? Ints{} + ((127 - 15) << 23) : Ints{} + ((255 - 31) << 23));
   const Floats magnitude = size < 0x400 ? __builtin_convertvector(size, Floats) * 0x1p-24f : Floats(normal);

@@ -10,10 +10,11 @@
 // These are for GGUF's types:
 //   load_quads(from, stride)       fills each 128 bits with 16 bytes, from addresses that are `stride` apart
 //   look_up_bytes(table, indices)  replaces each byte, from 0 to 15, by that byte of the same 128 bits of `table`
-//   look_up_halves<N>(table, indices, low, high)
-//                                  looks both 16-bit halves of each lane up in a table of N 16-bit entries. The results
-//                                  are in the low halves of `low` and `high`. The table has an entry of padding
-//   from_float16(words)            converts the float16 value in the low half of each lane
+//   gather_words(address)          loads each lane's word from address(lane)
+//   gather_word_pairs(address, first, second)  does the same for two consecutive words
+//   permute_halves<N>(table, indices)  replaces both gathers, with HAS_WORD_PERMUTE. It looks up each 16-bit half of
+//                                  a lane in a table of N 16-bit entries
+//   from_float16(words, half = 0)  converts the float16 value in the low or the high half of each lane
 //   dot_codes(sum, codes, x)       is like dot_int8, but the activations are signed, and on x86 the codes are unsigned
 
 #define INLINE inline __attribute__((always_inline))
@@ -43,14 +44,16 @@ INLINE void store(void* to, T value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
-// This is look_up_halves for an instruction set that has nothing faster.
-INLINE void look_up_halves_one_by_one(const uint16_t* table, Words indices, Words& low, Words& high) {
-  uint16_t stored[2 * LANES];
-  store(stored, indices);
-  asm("" : "+m"(stored));  // Loading each index from memory is cheaper than extracting it from the vector.
-  uint16_t __attribute__((vector_size(LANES * 4))) entries{};
-#pragma GCC unroll 32
-  for (int i = 0; i < 2 * LANES; ++i) entries[i] = table[stored[i]];
-  low = Words(entries);
-  high = low >> 16;
+#if defined(ISA_NEON) || defined(ISA_PORTABLE)
+template <class Address>
+INLINE Words gather_words(const Address& address, int offset = 0) {
+  const auto word = [&](int lane) { return load<uint32_t>(address(lane) + offset); };
+  return Words{word(0), word(1), word(2), word(3)};
 }
+
+template <class Address>
+INLINE void gather_word_pairs(const Address& address, Words& first, Words& second) {
+  first = gather_words(address);
+  second = gather_words(address, 4);
+}
+#endif

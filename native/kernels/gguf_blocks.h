@@ -85,7 +85,10 @@ struct PerGroup {
 // The tables of a type whose stored bits are indices. ops/native/codebooks.py builds them from the gguf package.
 struct Codebook {
   int8_t levels[2][16];  // The codes that 4 bits stand for. In a grid of 8 columns, 4 bits stand for one from each.
-  uint16_t grid[1];      // Each entry has four such indices, for 4 or 8 columns. There is an extra one at the end.
+  int8_t padding[32];
+  // Each entry has four such indices, in the order 0, 2, 1, 3. This form of the grid fits in a few vectors.
+  uint16_t compact_grid[2048];
+  int8_t grid[2048 * 8];  // Each entry has the levels of its 4 or 8 columns.
 
   // Returns a table for `look_up_bytes`, with `bias` added to each level.
   INLINE Words table(int which, int bias) const { return Words(Octets(load_quads(levels[which], 0)) + uint8_t(bias)); }

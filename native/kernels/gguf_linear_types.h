@@ -31,7 +31,7 @@ struct Q4_1 : CodeForm<32, 0, 15, true> {
   DECODER(32, 20) {
     const Words head = block.quad(0)[0];
     const Quad bytes = block.quad(4);
-    out.put(LINES_OF(nibbles_of(bytes, line)), 0, {from_float16(head)}, {from_float16(head >> 16) * -MIN_FACTOR});
+    out.put(LINES_OF(nibbles_of(bytes, line)), 0, {from_float16(head)}, {from_float16(head, 1) * -MIN_FACTOR});
   }
 };
 
@@ -50,7 +50,7 @@ struct Q5_1 : CodeForm<32, 0, 31, true> {
   DECODER(32, 24) {
     const Quad head = block.quad(0);
     const Quad bytes = block.quad(8);
-    const Floats min = from_float16(head[0] >> 16) * -MIN_FACTOR;
+    const Floats min = from_float16(head[0], 1) * -MIN_FACTOR;
     out.put(LINES_OF(five_bits_of(bytes, head[1], line)), 0, {from_float16(head[0])}, {min});
   }
 };
@@ -116,7 +116,7 @@ struct Q2_K : CodeForm<16, 0, 3, true> {
   DECODER(256, 84) {
     const Words tail = block.quad(68)[3];
     const Floats d = from_float16(tail);
-    const Floats dmin = from_float16(tail >> 16) * MIN_FACTOR;
+    const Floats dmin = from_float16(tail, 1) * MIN_FACTOR;
     const Quad scale_words = block.quad(0);
     NO_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -139,7 +139,7 @@ INLINE Floats signed_byte(Words x, int byte) { return to_floats(Ints(x << (24 - 
 // A third bit for each code, its low 2 bits, the low 4 bits of 16 scales, their high 2 bits, and d.
 struct Q3_K : CodeForm<16, 4, 7> {
   DECODER(256, 110) {
-    const Floats d = from_float16(block.quad(94)[3] >> 16);
+    const Floats d = from_float16(block.quad(94)[3], 1);
     const Quad scale_bits = block.quad(92);
     Spread third_bits(block, 0);
     NO_UNROLL
@@ -161,7 +161,7 @@ class KScales {
  public:
   INLINE explicit KScales(const Quad& head)
       : d_(from_float16(head[0])),
-        dmin_(from_float16(head[0] >> 16) * MIN_FACTOR),
+        dmin_(from_float16(head[0], 1) * MIN_FACTOR),
         scales_{byte_fields(head[1], 0, 6), byte_fields(head[3], 0, 4) | (head[1] >> 2 & 0x30303030)},
         mins_{byte_fields(head[2], 0, 6), byte_fields(head[3], 4, 4) | (head[2] >> 2 & 0x30303030)} {}
 
@@ -215,7 +215,7 @@ struct Q5_K : CodeForm<32, 0, 31, true> {
 // The low 4 bits of each code, its high 2 bits, a signed byte for each group's scale, and d.
 struct Q6_K : CodeForm<16, 32, 63> {
   DECODER(256, 210) {
-    const Floats d = from_float16(block.quad(194)[3] >> 16);
+    const Floats d = from_float16(block.quad(194)[3], 1);
     const Quad scale_words = block.quad(192);
     NO_UNROLL
     for (int half = 0; half < 2; ++half) {

@@ -50,12 +50,7 @@ constexpr QuantizedType QUANTIZED_TYPE = {
     Type::HAS_MINS,
     Type::BIAS};
 
-// The types' numbers are those in a GGUF file.
-constexpr int64_t GGUF_F32 = 0;
-constexpr int64_t GGUF_F16 = 1;
-constexpr int64_t GGUF_BF16 = 30;
-
-// Returns null for the floating-point types.
+// Takes the number that a type has in a GGUF file. Returns null for the floating-point types.
 const QuantizedType* quantized_type(int64_t number) {
   // clang-format off
   switch (number) {
@@ -84,17 +79,13 @@ const QuantizedType* quantized_type(int64_t number) {
   // clang-format on
 }
 
-// Multiplies float16 weights by float32 activations.
-struct Float16Dot : WideningDot {
-  static INLINE Ints weights(Ints line, int pass) { return Ints(from_float16(Words(line) >> 16 * pass)); }
-};
-
 constexpr int64_t MAX_GGUF_BLOCK_ROWS = 256;
+constexpr int64_t FLOAT_CHUNK_COLUMNS = 128;
 
 // A block of rows, in the forms that the types multiply.
 struct GgufRows {
   const ActivationBlock* quantized[MAX_GGUF_BLOCK_ROWS];
-  const char* floats[MAX_GGUF_BLOCK_ROWS];
+  const float* floats[MAX_GGUF_BLOCK_ROWS];
   int64_t count;
 };
 
@@ -148,14 +139,13 @@ class GgufProduct {
   __attribute__((noinline)) const float* multiply(const GgufRows& rows) {
     for (int64_t first = 0, count; first < num_strips_; first += count) {
       const QuantizedType* type = quantized_type(strips_[first].type);
-      if (type && rows.count == 1) {
-        const char* next = strips_[first + 1].data ? strips_[first + 1].data : strips_[first].data;
-        type->multiply_row(strips_[first], rows.quantized[0], columns_, next, out_ + first * STRIP);
-        count = 1;
+      for (count = 1; first + count < num_strips_ && strips_[first + count].type == strips_[first].type;) ++count;
+      if (rows.count == 1) {
+        multiply_one_row(type, rows, first, count);
         continue;
       }
-      const int64_t max_count = min(num_strips_ - first, type ? PANEL_STRIPS : scratch_.bytes / strips_[first].bytes());
-      for (count = 1; count < max_count && strips_[first + count].type == strips_[first].type;) ++count;
+      for (int64_t r = 0; r < rows.count; ++r)
+        for (int64_t c = first * STRIP; c < (first + count) * STRIP; c += LANES) store(out_ + r * PANEL + c, Floats{});
       StripPrefetcher prefetcher;
       for (int64_t s = first + count; s < first + 2 * count; ++s) prefetcher.add(strips_[s]);
       if (type) multiply_quantized(*type, rows, first, count, prefetcher);
@@ -165,12 +155,25 @@ class GgufProduct {
   }
 
  private:
-  // These two multiply by `count` strips of one type.
+  // These three multiply by `count` strips of one type.
+  void multiply_one_row(const QuantizedType* type, const GgufRows& rows, int64_t first, int64_t count) {
+    if (type) {
+      for (int64_t s = first; s < first + count; ++s) {
+        const char* next = strips_[s + 1].data ? strips_[s + 1].data : strips_[s].data;
+        type->multiply_row(strips_[s], rows.quantized[0], columns_, next, out_ + s * STRIP);
+      }
+      return;
+    }
+    with_float_type(strips_[first].type, [&](auto float_type) {
+      for (int64_t s = first; s < first + count; s += 2)
+        multiply_float_row<float_type>(strips_ + s, min<int64_t>(2, first + count - s), rows.floats[0], columns_,
+                                       out_ + s * STRIP);
+    });
+  }
+
   void multiply_quantized(const QuantizedType& type, const GgufRows& rows, int64_t first, int64_t count,
                           StripPrefetcher& prefetcher) {
     DecodedBlock* decoded = Workspace(scratch_).allocate<DecodedBlock>(count * CHUNK_BLOCKS);
-    for (int64_t r = 0; r < rows.count; ++r)
-      for (int64_t c = first * STRIP; c < (first + count) * STRIP; c += LANES) store(out_ + r * PANEL + c, Floats{});
     const bool is_wide = count % GGUF_TILE_STRIPS == 0;
     const int64_t tile_strips = is_wide ? GGUF_TILE_STRIPS : 1;
     const GgufMicrokernel* microkernels = is_wide ? type.microkernels.wide : type.microkernels.narrow;
@@ -197,33 +200,29 @@ class GgufProduct {
     }
   }
 
-  // Transposing floating-point rows by words gives the layout of a packed matrix, which the general tile multiplies.
   void multiply_floats(const GgufRows& rows, int64_t first, int64_t count, StripPrefetcher& prefetcher) {
-    const int64_t type = strips_[first].type;
-    Tile tile{};
-    tile.lines = type == GGUF_F32 ? columns_ : columns_ / 2;
-    tile.strip_bytes = tile.lines * LINE;
-    tile.strips = scratch_.data;
-    tile.row_step = type == GGUF_F32 ? FloatDot::STEP_BYTES : WideningDot::STEP_BYTES;
-    const int64_t prefetch_bytes = prefetcher.divide(count * STRIP_VECTORS, tile.lines / 4) * LINE;
-    for (int64_t row = 0; row < count * STRIP; row += LANES) {
-      const StoredStrip& strip = strips_[first + row / STRIP];
-      const StoredBlock block{strip.data + row % STRIP * strip.stride, strip.stride};
-      char* packed = scratch_.data + row / STRIP * tile.strip_bytes + row % STRIP * 4;
-      const char* piece = prefetcher.next_piece();
-      for (int64_t line = 0; line < tile.lines; line += 4) {
-        if (piece) prefetch(piece + line / 4 * prefetch_bytes, prefetch_bytes);
-        const Quad words = block.quad(4 * line);
-        for (int i = 0; i < 4; ++i) store(packed + (line + i) * LINE, words[i]);
-      }
+    constexpr int64_t STRIP_VALUES = FLOAT_CHUNK_COLUMNS * STRIP;
+    float* packed = Workspace(scratch_).allocate<float>(count * STRIP_VALUES);
+    const char* chunk_rows[TILE_ROWS];
+    Tile tile{chunk_rows, FloatDot::STEP_BYTES, reinterpret_cast<char*>(packed), 4 * STRIP_VALUES, 0, nullptr, nullptr,
+              0};
+    tile.adds_to_out = true;
+    const int64_t num_calls = ceil_div(columns_, FLOAT_CHUNK_COLUMNS) * ceil_div(rows.count, TILE_ROWS);
+    tile.prefetch_step = ceil_div(prefetcher.divide(num_calls, 1) * LINE, FLOAT_CHUNK_COLUMNS * count);
+    for (int64_t column = 0; column < columns_; column += FLOAT_CHUNK_COLUMNS) {
+      tile.lines = min(FLOAT_CHUNK_COLUMNS, columns_ - column);
+      with_float_type(strips_[first].type, [&](auto type) {
+        for (int64_t s = 0; s < count; ++s)
+          pack_float_columns<type>(strips_[first + s], column, tile.lines, packed + s * STRIP_VALUES);
+      });
+      for_each_tile(rows.count, [&](int64_t first_row, int64_t height) {
+        for (int64_t r = 0; r < height; ++r)
+          chunk_rows[r] = reinterpret_cast<const char*>(rows.floats[first_row + r] + column);
+        tile.out = out_ + first_row * PANEL + first * STRIP;
+        tile.prefetch = prefetcher.next_piece();
+        multiply_panel<FloatDot>(tile, height, count);
+      });
     }
-    for_each_tile(rows.count, [&](int64_t first_row, int64_t height) {
-      tile.rows = rows.floats + first_row;
-      tile.out = out_ + first_row * PANEL + first * STRIP;
-      if (type == GGUF_F32) multiply_panel<FloatDot>(tile, height, count);
-      else if (type == GGUF_F16) multiply_panel<Float16Dot>(tile, height, count);
-      else multiply_panel<WideningDot>(tile, height, count);
-    });
   }
 
   const int64_t columns_;

@@ -113,6 +113,14 @@ def test_a_fused_matrix_may_mix_types_within_a_panel(backend):
     assert_product(backend.linear(x, backend.place(matrix)), x, weights[0])
 
 
+@pytest.mark.parametrize("type", FLOAT_TYPES, ids=lambda type: type.name)
+@pytest.mark.parametrize("rows", [1, 3])
+def test_floating_point_rows_may_end_within_a_cache_line(backend, type, rows):
+    matrix, weights = random_matrix([[(type, 48)]], 144)
+    x = torch.randn(rows, 144)
+    assert_product(backend.linear(x, backend.place(matrix)), x, weights[0])
+
+
 def test_each_group_multiplies_its_own_columns(backend):
     matrix, weights = random_matrix([[(GgufType.Q8_0, 32)], [(GgufType.F32, 32)], [(GgufType.Q5_0, 32)]], 64)
     x = exact_activations(5, 3 * 64)

@@ -8,10 +8,9 @@ import numpy as np
 from gguf import quants
 from numpy.typing import NDArray
 
-from headrace.core.errors import LoadError
 from headrace.core.sizes import round_up
 from headrace.core.state import CACHE_LINE
-from headrace.ops.gguf_matrix import FLOAT_TYPES, GgufShape, GgufType
+from headrace.ops.gguf_matrix import GgufShape, GgufType
 from headrace.ops.matrix import STRIP
 
 LEVEL_TYPES = {GgufType.IQ4_NL: quants.IQ4_NL, GgufType.IQ4_XS: quants.IQ4_NL, GgufType.MXFP4: quants.MXFP4}
@@ -19,8 +18,8 @@ GRID_TYPES = (
     *(GgufType.IQ1_S, GgufType.IQ1_M, GgufType.IQ2_XXS, GgufType.IQ2_XS, GgufType.IQ2_S),
     *(GgufType.IQ3_XXS, GgufType.IQ3_S),
 )
+MAX_GRID_ENTRIES = 2048
 IQ1_LEVEL_FACTOR = 8  # IQ1 shifts its levels by one eighth, so the kernels count in eighths.
-MAX_FLOAT_ROW_BYTES = 120 << 10  # A strip of floating-point rows must fit in a thread's scratch memory.
 
 
 @dataclass(frozen=True)
@@ -52,6 +51,7 @@ def _grid_codebook(type: GgufType) -> bytes:
     indices = np.searchsorted(levels, quant.grid.reshape(quant.grid_shape))  # [entries, 4 or 8 columns]
     if type in (GgufType.IQ1_S, GgufType.IQ1_M):
         levels = levels * IQ1_LEVEL_FACTOR
+    grid = levels[indices].astype(np.int8).tobytes()
     nibbles = np.arange(16)
     if indices.shape[1] == 8:
         # Columns i and 4 + i share 4 bits, so that one spread of the entry serves both of its lines.
@@ -60,16 +60,13 @@ def _grid_codebook(type: GgufType) -> bytes:
     else:
         tables = _levels(*[levels.take(nibbles, mode="clip")] * 2)
     entries = (indices << np.array([0, 8, 4, 12])).sum(1)
-    return tables + np.append(entries, 0).astype(np.uint16).tobytes()
+    compact_grid = entries.astype(np.uint16).tobytes().ljust(2 * MAX_GRID_ENTRIES, b"\0")
+    return tables.ljust(CACHE_LINE, b"\0") + compact_grid + grid
 
 
 def segment_table(shape: GgufShape) -> NDArray[np.int64]:
     """Returns [groups, segments], as `Segment` structs of native/kernels/arguments.h."""
     offsets = codebooks().offsets
-    table = []
-    for group in shape.segments:
-        for each in group:
-            if each.type in FLOAT_TYPES and each.stride > MAX_FLOAT_ROW_BYTES:
-                raise LoadError(f"{each.type.name} rows of {shape.columns} columns are too long; use --backend torch")
-            table.append((each.type, each.rows // STRIP, each.offset, each.stride, offsets.get(each.type, 0)))
+    segments = (segment for group in shape.segments for segment in group)
+    table = [(each.type, each.rows // STRIP, each.offset, each.stride, offsets.get(each.type, 0)) for each in segments]
     return np.array(table, np.int64)
