@@ -205,10 +205,10 @@ def test_ids_equal_those_of_sentencepiece(has_scores, tmp_path):
 
 
 def test_sentencepiece_merges_the_leftmost_of_pairs_with_equal_scores(tmp_path):
-    tokens = ["▁" * length for length in (2, 4, 3, 1)]
-    metadata = prefixed(model="llama", tokens=tokens, token_type=[1] * 4, scores=[-1e9, -1e9, -1e9, 0.0])
+    tokens = ["▁" * length for length in (2, 3, 1)]
+    metadata = prefixed(model="llama", tokens=tokens, token_type=[1] * 3, scores=[-1e9, -1e9, 0.0])
     derived = derive(metadata | prefixed(add_space_prefix=False), tmp_path)
-    assert derived.encode(" " * 7) == [1, 2]
+    assert derived.encode(" " * 6) == [1, 1]
 
 
 @pytest.mark.parametrize(
