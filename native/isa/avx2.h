@@ -100,3 +100,5 @@ INLINE Floats from_float16(Words x, int half = 0) {
   const __m256i sorted = _mm256_permute4x64_epi64(__m256i(look_up_bytes(x, low_halves_first)), 0xd8);
   return _mm256_cvtph_ps(half ? _mm256_extracti128_si256(sorted, 1) : _mm256_castsi256_si128(sorted));
 }
+
+INLINE Floats load_float16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }

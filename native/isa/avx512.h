@@ -106,3 +106,5 @@ INLINE Words permute_halves(const uint16_t* table, Words indices) {
 INLINE Floats from_float16(Words x, int half = 0) {
   return _mm512_maskz_cvtph_ps(0xffff, _mm512_maskz_cvtepi32_epi16(0xffff, __m512i(x >> 16 * half)));
 }
+
+INLINE Floats load_float16(const void* from) { return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from)); }

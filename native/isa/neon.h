@@ -48,3 +48,5 @@ INLINE Words look_up_bytes(Words table, Words indices) {
 INLINE Floats from_float16(Words x, int half = 0) {
   return Floats(vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(uint32x4_t(x >> 16 * half)))));
 }
+
+INLINE Floats load_float16(const void* from) { return Floats(vcvt_f32_f16(load<float16x4_t>(from))); }

@@ -52,3 +52,5 @@ INLINE Floats from_float16(Words x, int half = 0) {
   const Floats magnitude = size < 0x400 ? __builtin_convertvector(size, Floats) * 0x1p-24f : Floats(normal);
   return Floats(Words(magnitude) | (x & 0x8000) << 16);
 }
+
+INLINE Floats load_float16(const void* from) { return from_float16(load_halves(from)); }

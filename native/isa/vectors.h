@@ -15,6 +15,7 @@
 //   permute_halves<N>(table, indices)  replaces both gathers, with HAS_WORD_PERMUTE. It looks up each 16-bit half of
 //                                  a lane in a table of N 16-bit entries
 //   from_float16(words, half = 0)  converts the float16 value in the low or the high half of each lane
+//   load_float16(from)             loads LANES float16 values
 //   dot_codes(sum, codes, x)       is like dot_int8, but the activations are signed, and on x86 the codes are unsigned
 
 #define INLINE inline __attribute__((always_inline))

@@ -6,7 +6,7 @@ struct QuantizedType {
   void (*multiply_row)(const StoredStrip& strip, const ActivationBlock* x, int64_t columns, const char* next,
                        float* out);
   // Decodes the chunk of `columns` columns that starts at column `first`.
-  void (*decode)(const StoredStrip& strip, int64_t first, int64_t columns, DecodedBlock* out);
+  void (*decode)(const StoredStrip& strip, int64_t first, int64_t columns, PrefetchSteps prefetch, DecodedBlock* out);
   GgufMicrokernels microkernels;
   int group_columns;
   bool has_mins;
@@ -33,12 +33,11 @@ void multiply_row(const StoredStrip& strip, const ActivationBlock* x, int64_t co
 }
 
 template <class Type>
-void decode_chunk(const StoredStrip& strip, int64_t first, int64_t columns, DecodedBlock* out) {
+void decode_chunk(const StoredStrip& strip, int64_t first, int64_t columns, PrefetchSteps prefetch, DecodedBlock* out) {
+  BlockWriter<Type> writer{out, 0, {prefetch.next, ceil_div(prefetch.lines, STRIP_VECTORS)}};
   NO_UNROLL
-  for (int lane = 0; lane < STRIP; lane += LANES) {
-    BlockWriter<Type> writer{out, lane};
-    decode_blocks<Type>(strip, lane, first, columns, writer);
-  }
+  for (; writer.lane < STRIP; writer.lane += LANES, writer.next = out)
+    decode_blocks<Type>(strip, writer.lane, first, columns, writer);
 }
 
 template <class Type>
@@ -80,7 +79,7 @@ const QuantizedType* quantized_type(int64_t number) {
 }
 
 constexpr int64_t MAX_GGUF_BLOCK_ROWS = 256;
-constexpr int64_t FLOAT_CHUNK_COLUMNS = 128;
+constexpr int64_t FLOAT_BLOCK_ROWS = 24;  // This many rows of float32 activations stay in the L2 cache.
 
 // A block of rows, in the forms that the types multiply.
 struct GgufRows {
@@ -89,38 +88,30 @@ struct GgufRows {
   int64_t count;
 };
 
-// Divides up to PANEL_STRIPS strips into equal pieces, to be prefetched one after another.
+// Divides some strips into pieces, to be prefetched one after another: a single stream is read fastest.
 class StripPrefetcher {
  public:
-  void add(const StoredStrip& strip) {
-    if (strip.data) strips_[count_++] = strip;
-  }
+  // There will be `pieces` calls of `next_piece`.
+  StripPrefetcher(const StoredStrip* strips, int64_t count, int64_t pieces)
+      : strip_(strips), end_(strips + count), lines_(ceil_div(strips->bytes(), pieces / count * CHUNK_BLOCKS * LINE)) {}
 
-  // Returns the lines of one step, if there will be `pieces` pieces of `steps` steps each.
-  int64_t divide(int64_t pieces, int64_t steps) {
-    if (!count_) return 0;
-    const int64_t lines = ceil_div(strips_[0].bytes(), max<int64_t>(1, pieces / count_) * steps * LINE);
-    piece_bytes_ = lines * steps * LINE;
-    return lines;
-  }
-
-  // Returns the start of the next piece, or null if there is none. It may reach a little past the end of its strip.
-  const char* next_piece() {
-    if (offset_ >= strips_[index_].bytes() && index_ + 1 < count_) {
-      ++index_;
+  // A piece has CHUNK_BLOCKS steps, and may reach a little past the end of its strip.
+  PrefetchSteps next_piece() {
+    if (strip_ == end_ || !strip_->data) return {};
+    const PrefetchSteps piece{strip_->data + offset_, lines_};
+    offset_ += lines_ * CHUNK_BLOCKS * LINE;
+    if (offset_ >= strip_->bytes()) {
+      ++strip_;
       offset_ = 0;
     }
-    if (offset_ >= strips_[index_].bytes()) return nullptr;
-    offset_ += piece_bytes_;
-    return strips_[index_].data + offset_ - piece_bytes_;
+    return piece;
   }
 
  private:
-  StoredStrip strips_[PANEL_STRIPS] = {};
-  int64_t count_ = 0;
-  int64_t index_ = 0;
+  const StoredStrip* strip_;
+  const StoredStrip* const end_;
+  const int64_t lines_;
   int64_t offset_ = 0;
-  int64_t piece_bytes_ = 0;
 };
 
 class GgufProduct {
@@ -131,8 +122,9 @@ class GgufProduct {
       strips_[s] = matrix.stored_strip(start, s);
       strips_[num_strips_ + s] = matrix.stored_strip(panel.next, s);
     }
-    scratch_ = thread_scratch(panel.scratch);
-    out_ = scratch_.allocate<float>(MAX_GGUF_BLOCK_ROWS * PANEL);
+    Workspace scratch = thread_scratch(panel.scratch);
+    decoded_ = scratch.allocate<DecodedBlock>(PANEL_STRIPS * CHUNK_BLOCKS);
+    out_ = scratch.allocate<float>(MAX_GGUF_BLOCK_ROWS * PANEL);
   }
 
   // Returns the products as [rows][PANEL]. They are valid until the next call.
@@ -140,58 +132,52 @@ class GgufProduct {
     for (int64_t first = 0, count; first < num_strips_; first += count) {
       const QuantizedType* type = quantized_type(strips_[first].type);
       for (count = 1; first + count < num_strips_ && strips_[first + count].type == strips_[first].type;) ++count;
-      if (rows.count == 1) {
-        multiply_one_row(type, rows, first, count);
-        continue;
-      }
-      for (int64_t r = 0; r < rows.count; ++r)
-        for (int64_t c = first * STRIP; c < (first + count) * STRIP; c += LANES) store(out_ + r * PANEL + c, Floats{});
-      StripPrefetcher prefetcher;
-      for (int64_t s = first + count; s < first + 2 * count; ++s) prefetcher.add(strips_[s]);
-      if (type) multiply_quantized(*type, rows, first, count, prefetcher);
-      else multiply_floats(rows, first, count, prefetcher);
+      if (!type) multiply_floats(rows, first, count);
+      else if (rows.count == 1) multiply_one_row(*type, rows.quantized[0], first, count);
+      else multiply_quantized(*type, rows, first, count);
     }
     return out_;
   }
 
  private:
   // These three multiply by `count` strips of one type.
-  void multiply_one_row(const QuantizedType* type, const GgufRows& rows, int64_t first, int64_t count) {
-    if (type) {
-      for (int64_t s = first; s < first + count; ++s) {
-        const char* next = strips_[s + 1].data ? strips_[s + 1].data : strips_[s].data;
-        type->multiply_row(strips_[s], rows.quantized[0], columns_, next, out_ + s * STRIP);
-      }
-      return;
-    }
-    with_float_type(strips_[first].type, [&](auto float_type) {
-      for (int64_t s = first; s < first + count; s += 2)
-        multiply_float_row<float_type>(strips_ + s, min<int64_t>(2, first + count - s), rows.floats[0], columns_,
-                                       out_ + s * STRIP);
+  void multiply_floats(const GgufRows& rows, int64_t first, int64_t count) {
+    for_each_tile<FLOAT_BLOCK_ROWS>(rows.count, [&](int64_t first_row, int64_t height) {
+      for (int64_t s = first; s < first + count; ++s)
+        multiply_float_strip(strips_[s], rows.floats + first_row, height, columns_,
+                             first_row ? nullptr : strips_[s + 1].data, out_ + first_row * PANEL + s * STRIP);
     });
   }
 
-  void multiply_quantized(const QuantizedType& type, const GgufRows& rows, int64_t first, int64_t count,
-                          StripPrefetcher& prefetcher) {
-    DecodedBlock* decoded = Workspace(scratch_).allocate<DecodedBlock>(count * CHUNK_BLOCKS);
+  void multiply_one_row(const QuantizedType& type, const ActivationBlock* x, int64_t first, int64_t count) {
+    for (int64_t s = first; s < first + count; ++s) {
+      const char* next = strips_[s + 1].data ? strips_[s + 1].data : strips_[s].data;
+      type.multiply_row(strips_[s], x, columns_, next, out_ + s * STRIP);
+    }
+  }
+
+  void multiply_quantized(const QuantizedType& type, const GgufRows& rows, int64_t first, int64_t count) {
+    for (int64_t r = 0; r < rows.count; ++r)
+      for (int64_t c = first * STRIP; c < (first + count) * STRIP; c += LANES) store(out_ + r * PANEL + c, Floats{});
     const bool is_wide = count % GGUF_TILE_STRIPS == 0;
     const int64_t tile_strips = is_wide ? GGUF_TILE_STRIPS : 1;
     const GgufMicrokernel* microkernels = is_wide ? type.microkernels.wide : type.microkernels.narrow;
     const int64_t num_tiles = ceil_div(rows.count, GGUF_TILE_ROWS);
-    const int64_t num_calls = ceil_div(columns_, CHUNK_COLUMNS) * num_tiles * (count / tile_strips);
+    const int64_t num_calls = ceil_div(columns_, CHUNK_COLUMNS) * (count + num_tiles * (count / tile_strips));
+    StripPrefetcher prefetcher(strips_ + first + count, count, num_calls);
 
     GgufTile tile{};
     tile.bias_shift = bias_shift_of(type.bias);
-    tile.prefetch_lines = prefetcher.divide(num_calls, CHUNK_BLOCKS);
     for (int64_t column = 0; column < columns_; column += CHUNK_COLUMNS) {
       const int64_t width = min<int64_t>(CHUNK_COLUMNS, columns_ - column);
-      for (int64_t s = 0; s < count; ++s) type.decode(strips_[first + s], column, width, decoded + s * CHUNK_BLOCKS);
+      for (int64_t s = 0; s < count; ++s)
+        type.decode(strips_[first + s], column, width, prefetcher.next_piece(), decoded_ + s * CHUNK_BLOCKS);
       tile.first_block = column / ACTIVATION_BLOCK;
       tile.blocks = width / ACTIVATION_BLOCK;
       for_each_tile<GGUF_TILE_ROWS>(rows.count, [&](int64_t first_row, int64_t height) {
         tile.rows = rows.quantized + first_row;
         for (int64_t s = 0; s < count; s += tile_strips) {
-          tile.decoded = decoded + s * CHUNK_BLOCKS;
+          tile.decoded = decoded_ + s * CHUNK_BLOCKS;
           tile.out = out_ + first_row * PANEL + (first + s) * STRIP;
           tile.prefetch = prefetcher.next_piece();
           microkernels[height - 2](tile);
@@ -200,35 +186,10 @@ class GgufProduct {
     }
   }
 
-  void multiply_floats(const GgufRows& rows, int64_t first, int64_t count, StripPrefetcher& prefetcher) {
-    constexpr int64_t STRIP_VALUES = FLOAT_CHUNK_COLUMNS * STRIP;
-    float* packed = Workspace(scratch_).allocate<float>(count * STRIP_VALUES);
-    const char* chunk_rows[TILE_ROWS];
-    Tile tile{chunk_rows, FloatDot::STEP_BYTES, reinterpret_cast<char*>(packed), 4 * STRIP_VALUES, 0, nullptr, nullptr,
-              0};
-    tile.adds_to_out = true;
-    const int64_t num_calls = ceil_div(columns_, FLOAT_CHUNK_COLUMNS) * ceil_div(rows.count, TILE_ROWS);
-    tile.prefetch_step = ceil_div(prefetcher.divide(num_calls, 1) * LINE, FLOAT_CHUNK_COLUMNS * count);
-    for (int64_t column = 0; column < columns_; column += FLOAT_CHUNK_COLUMNS) {
-      tile.lines = min(FLOAT_CHUNK_COLUMNS, columns_ - column);
-      with_float_type(strips_[first].type, [&](auto type) {
-        for (int64_t s = 0; s < count; ++s)
-          pack_float_columns<type>(strips_[first + s], column, tile.lines, packed + s * STRIP_VALUES);
-      });
-      for_each_tile(rows.count, [&](int64_t first_row, int64_t height) {
-        for (int64_t r = 0; r < height; ++r)
-          chunk_rows[r] = reinterpret_cast<const char*>(rows.floats[first_row + r] + column);
-        tile.out = out_ + first_row * PANEL + first * STRIP;
-        tile.prefetch = prefetcher.next_piece();
-        multiply_panel<FloatDot>(tile, height, count);
-      });
-    }
-  }
-
   const int64_t columns_;
   const int64_t num_strips_;
   StoredStrip strips_[2 * PANEL_STRIPS];  // The panel's strips, and then as many of the next panel.
-  Workspace scratch_;
+  DecodedBlock* decoded_;
   float* out_;
 };
 
@@ -239,15 +200,13 @@ void dequantize_row(const Matrix& matrix, int64_t row, float* out, char* scratch
   strip.stride = 0;  // So every lane decodes this row.
   const QuantizedType* type = quantized_type(strip.type);
   if (!type) {
-    for (int64_t i = 0; i < matrix.columns; i += LANES)
-      store(out + i, strip.type == GGUF_F16 ? from_float16(load_halves(strip.data + 2 * i))
-                                            : load_as(strip.type == GGUF_F32 ? FLOAT32 : BFLOAT16, strip.data, i));
+    for (int64_t i = 0; i < matrix.columns; i += LANES) store(out + i, load_gguf_floats(strip.type, strip.data, i));
     return;
   }
   DecodedBlock* decoded = thread_scratch(scratch).allocate<DecodedBlock>(CHUNK_BLOCKS);
   for (int64_t first = 0; first < matrix.columns; first += ACTIVATION_BLOCK) {
     if (first % CHUNK_COLUMNS == 0)
-      type->decode(strip, first, min<int64_t>(CHUNK_COLUMNS, matrix.columns - first), decoded);
+      type->decode(strip, first, min<int64_t>(CHUNK_COLUMNS, matrix.columns - first), {}, decoded);
     const DecodedBlock& block = decoded[first % CHUNK_COLUMNS / ACTIVATION_BLOCK];
     int32_t codes[ACTIVATION_BLOCK / 4];
     for (int line = 0; line < ACTIVATION_BLOCK / 4; ++line) codes[line] = block.codes[line][0];

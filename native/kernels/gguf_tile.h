@@ -142,6 +142,17 @@ struct RowProduct {
 constexpr int CHUNK_COLUMNS = 256;
 constexpr int CHUNK_BLOCKS = CHUNK_COLUMNS / ACTIVATION_BLOCK;
 
+// Prefetches consecutive lines, a few at each step. A CPU drops prefetches that come in a burst.
+struct PrefetchSteps {
+  const char* next;
+  int64_t lines;
+
+  INLINE void step() {
+    NO_UNROLL
+    for (int64_t line = 0; line < lines; ++line, next += LINE) __builtin_prefetch(next, 0, 2);
+  }
+};
+
 // 32 decoded columns of a strip.
 struct alignas(LINE) DecodedBlock {
   int32_t codes[ACTIVATION_BLOCK / 4][STRIP];
@@ -154,6 +165,7 @@ template <class Form>
 struct BlockWriter {
   DecodedBlock* next;
   int lane;
+  PrefetchSteps prefetch;
 
   template <class Lines>
   INLINE void put(const Lines& lines, int offset, PerGroup scales, PerGroup mins = {}) {
@@ -164,6 +176,7 @@ struct BlockWriter {
       if (Form::HAS_MINS) store(next->mins[group] + lane, mins[group]);
     }
     ++next;
+    prefetch.step();
   }
 };
 
@@ -173,10 +186,8 @@ struct GgufTile {
   int64_t blocks;
   const DecodedBlock* decoded;  // [strips][CHUNK_BLOCKS]
   int bias_shift;
-  float* out;  // The products are added to this, which is [rows][PANEL].
-  // For each block, the tile prefetches `prefetch_lines` more lines from this address on, unless it is null.
-  const char* prefetch;
-  int64_t prefetch_lines;
+  float* out;              // The products are added to this, which is [rows][PANEL].
+  PrefetchSteps prefetch;  // It takes a step for each block.
 };
 
 template <class Product, int ROWS, int STRIPS>
@@ -191,12 +202,10 @@ void multiply_gguf_tile(const GgufTile& tile) {
     UNROLL
     for (int v = 0; v < VECTORS; ++v) totals[r][v] = load(out + r * PANEL + v * LANES);
   }
-  const char* prefetch = tile.prefetch;
-  const int64_t prefetch_lines = prefetch ? tile.prefetch_lines : 0;
+  PrefetchSteps prefetch = tile.prefetch;
   NO_UNROLL
   for (const DecodedBlock *block = tile.decoded, *end = block + tile.blocks; block != end; ++block) {
-    NO_UNROLL
-    for (int64_t line = 0; line < prefetch_lines; ++line, prefetch += LINE) __builtin_prefetch(prefetch, 0, 2);
+    prefetch.step();
     const auto strip = [=](int v) { return block + v / STRIP_VECTORS * CHUNK_BLOCKS; };
     const auto lane = [](int v) { return v % STRIP_VECTORS * LANES; };
     Product::add(

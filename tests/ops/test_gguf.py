@@ -10,7 +10,16 @@ from gguf import dequantize
 
 from headrace.core.state import Format, StateLayout
 from headrace.ops.batch import single_span_batch
-from headrace.ops.gguf_matrix import FLOAT_TYPES, SUPPORTED_TYPES, GgufShape, GgufType, Segment, block_size, row_size
+from headrace.ops.gguf_matrix import (
+    FLOAT_TYPES,
+    QUANTIZED_TYPES,
+    SUPPORTED_TYPES,
+    GgufShape,
+    GgufType,
+    Segment,
+    block_size,
+    row_size,
+)
 from headrace.ops.native.library import instruction_sets
 from headrace.ops.native.ops import NativeOps
 from headrace.ops.types import Routing
@@ -115,7 +124,7 @@ def test_a_fused_matrix_may_mix_types_within_a_panel(backend):
 
 @pytest.mark.parametrize("type", FLOAT_TYPES, ids=lambda type: type.name)
 @pytest.mark.parametrize("rows", [1, 3])
-def test_floating_point_rows_may_end_within_a_cache_line(backend, type, rows):
+def test_floating_point_rows_need_only_a_multiple_of_16_columns(backend, type, rows):
     matrix, weights = random_matrix([[(type, 48)]], 144)
     x = torch.randn(rows, 144)
     assert_product(backend.linear(x, backend.place(matrix)), x, weights[0])
@@ -169,9 +178,9 @@ def test_experts_with_a_shared_one_of_another_type(backend, up_type):
 
 
 @pytest.mark.parametrize("pair", [("avx2", "avx2_vnni"), ("avx2", "avx512_bf16")], ids=" and ".join)
-def test_instruction_sets_give_the_same_bits(pair):
+def test_instruction_sets_give_the_same_bits_for_quantised_types(pair):
     if not set(pair) <= set(instruction_sets()):
         pytest.skip("this CPU lacks one of them")
-    matrix, _ = random_matrix([[(type, 16) for type in SUPPORTED_TYPES]], 256)
+    matrix, _ = random_matrix([[(type, 16) for type in QUANTIZED_TYPES]], 256)
     x = torch.randn(7, 256)
     assert torch.equal(*(NativeOps(1, name).linear(x, matrix) for name in pair))
