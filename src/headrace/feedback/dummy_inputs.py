@@ -114,8 +114,8 @@ class DummyInputs:
             return self._randn((self._num_rows, value.shape[1])).to(value.dtype)
         if name == "table":  # This is a GGUF file's table. Its first strip is enough.
             ((segment,),) = value.shape.segments
-            shape = _resident_shape(replace(value.shape, rows=STRIP, segments=((replace(segment, rows=STRIP),),)))
-            return self._ops.place(Matrix.from_buffer(Arena(0).take(shape.bytes), shape))
+            strip = _resident_shape(replace(value.shape, rows=STRIP, segments=((replace(segment, rows=STRIP),),)))
+            return self._ops.place(Matrix.from_buffer(Arena(0).take(strip.bytes), strip))
         if name == "draws":
             _, sampling = value[0]
             return [(row, replace(sampling, seed=row)) for row in range(self._num_rows)]

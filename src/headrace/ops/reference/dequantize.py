@@ -32,7 +32,7 @@ def dequantize(rows: Tensor, type: GgufType) -> Tensor:
 
 def _q8_0(blocks: Tensor) -> Tensor:
     scale, codes = blocks.split([2, 32], 1)
-    return _float16(scale) * codes.view(torch.int8)
+    return _scale(_float16(scale), codes.view(torch.int8))
 
 
 def _q4_0(blocks: Tensor) -> Tensor:
@@ -183,7 +183,8 @@ def _scales_and_signs(words: Tensor) -> tuple[Tensor, Tensor]:
 def _shifted_entries(indices: Tensor, is_negative: Tensor) -> Tensor:
     """Returns entries of the IQ1 codebook. `is_negative` has the sign of the shift for each equal part of a block."""
     entries = _look_up(GgufType.IQ1_S, indices).unflatten(1, (is_negative.shape[1], -1))
-    return (entries + (IQ1_SHIFT - 2 * IQ1_SHIFT * is_negative[..., None])).flatten(1)
+    shifts = IQ1_SHIFT - 2 * IQ1_SHIFT * is_negative[..., None]
+    return torch.flatten(entries + shifts, 1)
 
 
 def _signs(bits: Tensor) -> Tensor:
@@ -233,7 +234,7 @@ def _unpack(packed: Tensor, bits: int, run: int = 1) -> Tensor:
     """Cuts bytes into fields of `bits` bits, in int8. Each `run` bytes give their lowest fields, then the next ones."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)
     fields = (packed.unflatten(1, (-1, 1, run)) >> shifts[:, None]) & ((1 << bits) - 1)
-    return fields.flatten(1).view(torch.int8)
+    return torch.flatten(fields, 1).view(torch.int8)
 
 
 def _four_fields(words: Tensor, bits: int) -> Tensor:
@@ -244,12 +245,12 @@ def _four_fields(words: Tensor, bits: int) -> Tensor:
 
 def _scale(scales: Tensor, values: Tensor) -> Tensor:
     """Multiplies each sub-block of the values by its scale. `scales` is [blocks, sub-blocks]."""
-    return (scales[..., None] * values.unflatten(1, (scales.shape[1], -1))).flatten(1)
+    return torch.flatten(scales[..., None] * values.unflatten(1, (scales.shape[1], -1)), 1)
 
 
 def _affine(scales: Tensor, codes: Tensor, minimums: Tensor) -> Tensor:
     """Does what `_scale` does, and subtracts each sub-block's minimum."""
-    return (scales[..., None] * codes.unflatten(1, (scales.shape[1], -1)) - minimums[..., None]).flatten(1)
+    return torch.flatten(scales[..., None] * codes.unflatten(1, (scales.shape[1], -1)) - minimums[..., None], 1)
 
 
 _DEQUANTIZERS: dict[GgufType, Callable[[Tensor], Tensor]] = {

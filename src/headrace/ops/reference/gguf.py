@@ -20,7 +20,7 @@ def round_activations(x: Tensor) -> Tensor:
     blocks = x.unflatten(1, (-1, ACTIVATION_BLOCK))
     max_abs = blocks.abs().amax(2, keepdim=True).clamp(min=1e-30)
     limit = torch.full_like(max_abs, 127.0)  # `quantize` in matrices.py says why this is a tensor.
-    return ((blocks * (limit / max_abs)).round() * (max_abs / limit)).flatten(1)
+    return torch.flatten((blocks * (limit / max_abs)).round() * (max_abs / limit), 1)
 
 
 def multiply_gguf(x: Tensor, data: Tensor, shape: GgufShape, group: int) -> Tensor:
