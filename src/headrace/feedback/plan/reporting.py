@@ -158,7 +158,7 @@ def add_single_request(report: Report, target: Target, design: WorkerDesign, tra
     placement_row: Row = dict(
         weights=design.weight_format,
         resident_bytes=resident_bytes,
-        on_disk_bytes=weights.total_bytes - resident_bytes,
+        on_disk_bytes=weights.record_bytes if streaming else 0,  # As they are read, in whole disk blocks.
         expert_cache_bytes=cache_bytes,
         cached_experts_share=placement.cached_fraction,
         context_tokens=placement.max_model_len,
@@ -178,7 +178,7 @@ def add_single_request(report: Report, target: Target, design: WorkerDesign, tra
     limits = "This is a prediction from a cost model, for a request that runs alone and without drafts."
     if streaming:
         evidence += (
-            f". It reads {format_size(weights.routed_expert_bytes)} of routed experts from disk at "
+            f". It reads {format_size(weights.record_bytes)} of routed experts from disk at "
             f"{format_size(round(streaming.disk_bandwidth))}/s, and caches {placement.cached_fraction:.0%} of them "
             f"in {format_size(cache_bytes)}"
         )
