@@ -79,6 +79,7 @@ const QuantizedType* quantized_type(int64_t number) {
 }
 
 constexpr int64_t MAX_GGUF_BLOCK_ROWS = 256;
+constexpr int64_t MAX_STRIP_BYTES_TWO_AHEAD = 80 << 10;
 constexpr int64_t FLOAT_BLOCK_ROWS = 24;  // This many rows of float32 activations stay in the L2 cache.
 
 // A block of rows, in the forms that the types multiply.
@@ -91,9 +92,11 @@ struct GgufRows {
 // Divides some strips into pieces, to be prefetched one after another: a single stream is read fastest.
 class StripPrefetcher {
  public:
-  // There will be `pieces` calls of `next_piece`.
+  // There will be `pieces` calls of `next_piece`. The last quarter of them get nothing, so that the lines can arrive.
   StripPrefetcher(const StoredStrip* strips, int64_t count, int64_t pieces)
-      : strip_(strips), end_(strips + count), lines_(ceil_div(strips->bytes(), pieces / count * CHUNK_BLOCKS * LINE)) {}
+      : strip_(strips),
+        end_(strips + count),
+        lines_(ceil_div(strips->bytes(), ceil_div(3 * (pieces / count), 4) * CHUNK_BLOCKS * LINE)) {}
 
   // A piece has CHUNK_BLOCKS steps, and may reach a little past the end of its strip.
   PrefetchSteps next_piece() {
@@ -150,8 +153,11 @@ class GgufProduct {
   }
 
   void multiply_one_row(const QuantizedType& type, const ActivationBlock* x, int64_t first, int64_t count) {
+    // A strip begins by reading from all its rows, so prefetching must be more than one strip ahead to have reached the
+    // last. With long rows, that wait matters less than the room in the L2 cache.
+    const int64_t ahead = num_strips_ > 1 && strips_[first].bytes() <= MAX_STRIP_BYTES_TWO_AHEAD ? 2 : 1;
     for (int64_t s = first; s < first + count; ++s) {
-      const char* next = strips_[s + 1].data ? strips_[s + 1].data : strips_[s].data;
+      const char* next = strips_[s + ahead].data ? strips_[s + ahead].data : strips_[s].data;
       type.multiply_row(strips_[s], x, columns_, next, out_ + s * STRIP);
     }
   }

@@ -128,6 +128,9 @@ struct RowProduct {
   template <class Lines>
   INLINE void put(const Lines& lines, int offset, PerGroup scales, PerGroup mins = {}) {
     constexpr int BYTES = LANES * Form::BYTES * ACTIVATION_BLOCK / Form::COLUMNS;
+#if defined(ISA_AVX512) || defined(ISA_AVX2)
+    asm volatile("" : "+v"(total[0][0]), "+r"(prefetch));  // GCC would otherwise gather the prefetches into one burst.
+#endif
     for (int at = 0; at < BYTES; at += LINE) __builtin_prefetch(prefetch + at, 0, 2);
     prefetch += BYTES;
     GroupProductOf<Form>::add(
