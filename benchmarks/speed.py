@@ -25,6 +25,7 @@ from headrace.service.loading import Loader
 PEER_FORMATS = {"w8a8": ("Q8_0", "BF16"), "w4a8": ("Q4_0",)}
 PEER_ATTENTION = ("on", "off")
 PEER_FLAGS = ("-np", "16", "-c", "32768", "-kvu")
+OUR_FLAGS = ("--speculate", "off", "--no-prefix-cache")
 PAUSE_SECONDS = 0.3  # This lets the previous server's threads stop spinning.
 
 
@@ -47,7 +48,8 @@ class Measure:
 
 PREFILL = Measure("Prefill", streams=1, prompt=512, decoded=0)
 DECODE = Measure("Decode", streams=1, prompt=16, decoded=128)
-MEASURES = PREFILL, DECODE, Measure("16 streams", streams=16, prompt=16, decoded=32)
+STREAMS = Measure("16 streams", streams=16, prompt=16, decoded=32)
+MEASURES = PREFILL, DECODE, STREAMS
 
 
 def llama_cpp(folder: Path, threads: int, quantization: str) -> Iterator[AbstractContextManager[servers.Server]]:
@@ -71,14 +73,20 @@ def compare(
     """
     folder = model_folder(model)
     vocabulary = Architecture.read(folder).config.vocab_size
-    rng = random.Random(0)
-    flags = "--speculate", "off", "--no-prefix-cache"
     if quantization in PEER_FORMATS:
-        ours = servers.headrace(folder, threads, "--quantization", quantization, *flags)
+        ours = servers.headrace(folder, threads, "--quantization", quantization, *OUR_FLAGS)
     else:
-        ours = servers.headrace(peer.converted(folder, quantization), threads, *flags)
+        ours = servers.headrace(peer.converted(folder, quantization), threads, *OUR_FLAGS)
+    return time_servers(model, [ours, *PEERS[against](folder, threads, quantization)], vocabulary, rounds, measures)
+
+
+def time_servers(
+    model: str, starts: Sequence[AbstractContextManager], vocabulary: int, rounds: int, measures: Sequence[Measure]
+) -> dict[str, list[float]]:
+    """Starts all the servers, and returns each one's tokens a second on each measure. They take turns."""
+    rng = random.Random(0)
     with ExitStack() as stack:
-        running = [stack.enter_context(each) for each in (ours, *PEERS[against](folder, threads, quantization))]
+        running = [stack.enter_context(each) for each in starts]
         best: dict[tuple[str, Measure], dict[int, float]] = defaultdict(dict)
         for number in range(rounds):
             print(f"{model}: round {number + 1} of {rounds}", file=sys.stderr)

@@ -1,19 +1,22 @@
 """The tables through which the kernels read a GGUF matrix: its segments, and the codebooks of the I-quants."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from gguf import quants
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from headrace.core.sizes import round_up
 from headrace.core.state import CACHE_LINE
 from headrace.ops.gguf_matrix import GgufShape, GgufType
 from headrace.ops.matrix import STRIP
 
-LEVEL_TYPES = {GgufType.IQ4_NL: quants.IQ4_NL, GgufType.IQ4_XS: quants.IQ4_NL, GgufType.MXFP4: quants.MXFP4}
+LEVELS = {
+    GgufType.IQ4_NL: quants.IQ4_NL.kvalues,
+    GgufType.IQ4_XS: quants.IQ4_NL.kvalues,
+    GgufType.MXFP4: quants.MXFP4.kvalues,
+}
 GRID_TYPES = (
     *(GgufType.IQ1_S, GgufType.IQ1_M, GgufType.IQ2_XXS, GgufType.IQ2_XS, GgufType.IQ2_S),
     *(GgufType.IQ3_XXS, GgufType.IQ3_S),
@@ -30,7 +33,7 @@ class Codebooks:
 
 @functools.cache
 def codebooks() -> Codebooks:
-    books = {type: _levels(quant.kvalues, quant.kvalues) for type, quant in LEVEL_TYPES.items()}
+    books = {type: _levels(levels, levels) for type, levels in LEVELS.items()}
     books |= {type: _grid_codebook(type) for type in GRID_TYPES}
     data = b""
     offsets = {}
@@ -40,7 +43,7 @@ def codebooks() -> Codebooks:
     return Codebooks(np.frombuffer(bytearray(data), np.uint8), offsets)
 
 
-def _levels(first: Sequence[int], second: Sequence[int]) -> bytes:
+def _levels(first: ArrayLike, second: ArrayLike) -> bytes:
     return np.array([first, second], np.int8).tobytes()
 
 
@@ -51,7 +54,7 @@ def _grid_codebook(type: GgufType) -> bytes:
     indices = np.searchsorted(levels, quant.grid.reshape(quant.grid_shape))  # [entries, 4 or 8 columns]
     if type in (GgufType.IQ1_S, GgufType.IQ1_M):
         levels = levels * IQ1_LEVEL_FACTOR
-    grid = levels[indices].astype(np.int8).tobytes()
+    grid: bytes = levels[indices].astype(np.int8).tobytes()
     nibbles = np.arange(16)
     if indices.shape[1] == 8:
         # Columns i and 4 + i share 4 bits, so that one spread of the entry serves both of its lines.
@@ -60,7 +63,7 @@ def _grid_codebook(type: GgufType) -> bytes:
     else:
         tables = _levels(*[levels.take(nibbles, mode="clip")] * 2)
     entries = (indices << np.array([0, 8, 4, 12])).sum(1)
-    compact_grid = entries.astype(np.uint16).tobytes().ljust(2 * MAX_GRID_ENTRIES, b"\0")
+    compact_grid: bytes = entries.astype(np.uint16).tobytes().ljust(2 * MAX_GRID_ENTRIES, b"\0")
     return tables.ljust(CACHE_LINE, b"\0") + compact_grid + grid
 
 
