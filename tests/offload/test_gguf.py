@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import shutil
 
 import pytest
@@ -133,8 +132,7 @@ def test_converted_experts_that_do_not_fit_are_refused_with_the_reason(mixed, re
 
 
 def test_experts_whose_blocks_the_ranks_cut_are_refused_with_the_reason(mixed):
-    reason = "a rank's share of blk.0.ffn_down_exps.weight cuts through its Q6_K blocks"
-    with pytest.raises(LoadError, match=f"does not fit.*{re.escape(reason)}"):
+    with pytest.raises(LoadError, match=r"ffn_down_exps.weight, which cuts through its Q6_K blocks.*--tensor-parallel"):
         LLM(mixed, memory="5MB", threads=1, **ranks(4))
 
 

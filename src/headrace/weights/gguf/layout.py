@@ -17,7 +17,7 @@ from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.gguf.tensor import Indices, StoredSlice
 from headrace.weights.stores import MatrixFill
 
-# A slice that cuts through quantisation blocks is kept in float32 if it has at most this many values.
+# A slice that cuts through quantisation blocks is kept in float32 if its whole tensor has at most this many values.
 MAX_DEQUANTIZED_VALUES = 1 << 20
 READ_BYTES = 4 << 20  # Rows from which only some columns are wanted are read about this many bytes at a time.
 
@@ -117,7 +117,7 @@ def _plan_copy(key: str, stored: StoredSlice, sort_columns: bool) -> SliceCopy:
     size = block_size(tensor.type)
     if _are_whole_blocks(columns, size):
         return SliceCopy(stored, tensor.type, columns)
-    if len(stored.rows) * len(columns) > MAX_DEQUANTIZED_VALUES:
+    if tensor.rows * tensor.columns > MAX_DEQUANTIZED_VALUES:
         raise LoadError(
             f"{key} takes {len(columns)} of the {tensor.columns} columns of {tensor.name}, which cuts through its "
             f"{tensor.type.name} blocks of {size} weights; use a --tensor-parallel-size that leaves whole blocks"
