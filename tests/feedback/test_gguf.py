@@ -153,6 +153,8 @@ def test_the_name_that_optimize_saves_is_absolute_but_keeps_a_link(tmp_path, mon
     (tmp_path / "model.gguf").symlink_to(TOY_GGUF)
     monkeypatch.chdir(tmp_path)
     assert Target("model.gguf").absolute_name == str(tmp_path / "model.gguf")
+    assert Target(".:Q8_0").absolute_name == f"{tmp_path}:Q8_0"
+    assert Target("org/model:Q8_0").absolute_name == "org/model:Q8_0"
 
 
 def test_a_trace_names_the_gguf_kernels_and_types(mixed, monkeypatch):

@@ -2,11 +2,13 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from gguf import Keys
 
 from headrace import LLM
+from headrace.cli.config import _resolve_path
 from headrace.core.errors import LoadError
 from headrace.core.options import Options
 from headrace.core.state import StateLayout
@@ -61,6 +63,23 @@ def test_a_tag_that_names_two_models_is_not_guessed():
         choose_model("o/r", ["a-4B-Q8_0.gguf", "a-9B-Q8_0.gguf", "a-9B-Q4_0.gguf"], "Q8_0")
 
 
+def test_a_folder_of_different_models_lists_their_names_and_prefers_none():
+    """These are names from llama.cpp's cache."""
+    names = ["a_X-GGUF_X-Q4_K_M.gguf", "b_Y-GGUF_Y-UD-Q4_K_M.gguf", "c_Z-GGUF_Z-Q8_0.gguf"]
+    with pytest.raises(LoadError, match=f"from {names[0]}, {names[1]}$"):
+        choose_model("cache", names, "Q4_K_M")
+    with pytest.raises(LoadError, match=f"from {names[0]}, {names[2]}$"):
+        choose_model("cache", names[::2], None)
+
+
+def test_a_tag_may_stand_between_spaces():
+    assert choose_model("o/r", ["A Q4_0.gguf", "A Q8_0 (1).gguf"], "Q8_0") == "A Q8_0 (1).gguf"
+
+
+def test_an_mmproj_is_no_model_even_if_its_name_mentions_an_imatrix():
+    assert choose_model("o/r", ["A-Imatrix.mmproj-f16.gguf", "A-Imatrix.Q4_0.gguf"], None) == "A-Imatrix.Q4_0.gguf"
+
+
 def test_a_merged_file_comes_before_its_splits():
     assert choose_model("o/r", ["a-00001-of-00002.gguf", "a.gguf"], None) == "a.gguf"
 
@@ -99,6 +118,17 @@ def test_a_folder_needs_a_tag_only_if_it_has_several_models(tmp_path):
     assert found(f"{tmp_path}:q4_k_m") == [other, mmproj]
 
 
+def test_a_folder_with_a_tag_may_have_a_colon_of_its_own(tmp_path):
+    path = place(tmp_path / "smb-share:server=nas" / "toy-Q8_0.gguf")
+    assert found(f"{path.parent}:Q8_0") == [path]
+
+
+def test_a_folder_with_a_tag_is_relative_to_the_config_file(tmp_path):
+    (tmp_path / "models").mkdir()
+    assert _resolve_path("model", "models:Q8_0", tmp_path) == f"{tmp_path}/models:Q8_0"
+    assert _resolve_path("model", "org/model:Q8_0", tmp_path) == "org/model:Q8_0"
+
+
 def test_safetensors_come_before_a_gguf_file_beside_them(toy_copy):
     path = place(toy_copy / "toy-Q8_0.gguf")
     assert find_model(toy_copy).gguf is None
@@ -133,6 +163,8 @@ def test_an_mmproj_that_is_not_the_models_own_is_passed_over(tmp_path, caplog):
         (TOY / "model.safetensors", "is not a GGUF file; for a safetensors checkpoint, give the folder"),
         (TOY_MMPROJ, "is an mmproj"),
         (f"{TOY}:Q8_0", "has no GGUF files"),
+        (Path(__file__).parent, "has no config.json, and no GGUF file in it or one level down"),
+        pytest.param("x" * 300, "cannot read x+: File name too long", id="a path that the system refuses"),
     ],
 )
 def test_what_is_not_a_model_gets_a_hint(hub, model, cause):

@@ -8,6 +8,7 @@ import typer
 
 from headrace.core.errors import LoadError
 from headrace.core.files import read_toml
+from headrace.weights.gguf.names import split_tag
 
 VERSION = 1
 
@@ -43,7 +44,8 @@ def _resolve_path(name: str, value: Any, folder: Path) -> Any:
     if not isinstance(value, str) or name not in ("model", "cache_dir"):
         return value
     path = folder / Path(value).expanduser()
-    is_path = name == "cache_dir" or value.startswith((".", "~")) or path.exists()  # A model may be a hub name.
+    exists = path.exists() or (folder / split_tag(value)[0]).is_dir()
+    is_path = name == "cache_dir" or value.startswith((".", "~")) or exists  # A model may be a hub name.
     return str(path) if is_path else value
 
 

@@ -11,6 +11,7 @@ from headrace.core.disagg import DisaggConfig
 from headrace.core.errors import LoadError, describe_validation_error
 from headrace.core.options import Options
 from headrace.service.model_options import packed_flags
+from headrace.weights.gguf.names import split_tag
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,11 @@ class Target:
         path = Path(self.name).expanduser()
         if path.is_file():
             return str(path.absolute())  # A link is not followed, because its splits and mmproj lie beside it.
-        return str(path.resolve()) if path.is_dir() else self.name
+        if path.is_dir():
+            return str(path.resolve())
+        name, tag = split_tag(self.name)
+        folder = Path(name).expanduser()
+        return f"{folder.resolve()}:{tag}" if folder.is_dir() else self.name
 
     @property
     def flags(self) -> list[str]:

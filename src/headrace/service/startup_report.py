@@ -23,7 +23,8 @@ def describe_gguf(source: GgufSource) -> str:
     types = ", ".join(f"{name} {size / sizes.total():.1%}" for name, size in sizes.most_common())
     bits = 8 * sizes.total() / num_weights
     text = f"{model.paths[0].name}: {format_size(sizes.total())}{splits}, {bits:.2f} bits a weight ({types})"
-    return f"{text}; images from {source.mmproj.paths[0].name}" if source.mmproj else text
+    images = f"images from {source.mmproj.paths[0].name}" if source.mmproj else "no mmproj, so no images"
+    return f"{text}; {images}"
 
 
 def describe_memory(placement: Placement, budget: MemoryBudget, layout: StateLayout) -> str:

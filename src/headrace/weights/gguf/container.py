@@ -54,7 +54,7 @@ def _split_paths(path: Path, count: object) -> tuple[Path, ...]:
     paths = tuple(path.with_name(name) for name in names)
     missing = [each for each in paths if not each.exists()]
     if missing:
-        others = f", and so are {len(missing) - 1} more" if len(missing) > 1 else ""
+        others = f", along with {len(missing) - 1} more" if len(missing) > 1 else ""
         raise LoadError(f"the split {missing[0]} is missing{others}; all {count} splits must be in one folder")
     return paths
 

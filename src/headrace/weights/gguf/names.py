@@ -16,8 +16,15 @@ MAX_LISTED = 40
 _SPLIT = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 # These are published beside models: vision towers, importance matrices, and llama.cpp's separate draft models.
 _COMPANION = re.compile(r"mmproj|(^|[-._])imatrix([-._]\w+)?\.gguf$|^(mtp|dflash|dspark|eagle3)-", re.IGNORECASE)
-_VARIANT = re.compile(r"(^|[-./])(ud|i1|imat|imatrix)[-.]", re.IGNORECASE)
+_VARIANT_WORDS = ("ud", "i1", "imat", "imatrix")  # These say how a file was quantised, and not which model it is.
+_VARIANT = re.compile(rf"(^|[-./])({'|'.join(_VARIANT_WORDS)})[-.]", re.IGNORECASE)
 _TYPE = re.compile(r"(?<![a-z0-9])((ud-)?[it]?q\d(_[a-z0-9]+)+|b?fp?(16|32)|mxfp4(_moe)?)(?![a-z0-9])", re.IGNORECASE)
+
+
+def split_tag(model: str) -> tuple[str, str]:
+    """Splits `owner/repo:TAG` or `FOLDER:TAG`. The tag is empty if there is none."""
+    name, colon, tag = model.rpartition(":")
+    return (name, tag) if colon else (model, "")
 
 
 def is_gguf_name(name: str) -> bool:
@@ -86,25 +93,31 @@ def is_quantization_folder(folder_name: str) -> bool:
 
 def _is_companion(name: str) -> bool:
     file_name = PurePosixPath(name).name
-    if "imatrix" in file_name.lower() and _type_in(file_name):
-        return False  # This is a model that was quantised with one.
+    if _type_in(file_name):  # An importance matrix has no type, but a file that was quantised with one may say so.
+        file_name = file_name.lower().replace("imatrix", "")
     return _COMPANION.search(file_name) is not None
 
 
 def _match_tag(models: list[str], tag: str) -> list[str]:
     """A tag is a file's name, or whole words of it, so F16 does not match BF16, nor Q4_K match Q4_K_M."""
     exact = [name for name in models if _stem(name).lower() == _stem(tag).lower()]
-    pattern = re.compile(rf"(^|[-._/]){re.escape(_stem(tag))}($|[-./])", re.IGNORECASE)
+    pattern = re.compile(rf"(^|[-._/ ]){re.escape(_stem(tag))}($|[-./ ])", re.IGNORECASE)
     matches = exact or [name for name in models if pattern.search(_stem(name))]
-    # Q4_K_M means `x-Q4_K_M` rather than `x-UD-Q4_K_M`, if there are both.
-    return [name for name in matches if not _VARIANT.search(name)] or matches
+    # Q4_K_M means `x-Q4_K_M` rather than `x-UD-Q4_K_M`, but not rather than `y-UD-Q4_K_M`.
+    plain = [name for name in matches if not _VARIANT.search(name)]
+    return plain if plain and _are_one_model(matches) else matches
+
+
+def _are_one_model(names: list[str]) -> bool:
+    """Returns whether the names differ only in their quantisation. A folder such as llama.cpp's cache mixes models."""
+    return len({frozenset(model_words(name).difference(_VARIANT_WORDS)) for name in names}) == 1
 
 
 def _tags(chosen: list[str], models: list[str]) -> list[str]:
-    """Returns a tag for each chosen model: their types if those tell all the models apart, or else their names."""
+    """Returns a tag for each chosen model: their types if nothing else sets them apart, or else their names."""
     types = [_type_in(name) or name for name in chosen]
     are_enough = all(_match_tag(models, tag) == [name] for tag, name in zip(types, chosen, strict=True))
-    return types if are_enough else chosen
+    return types if are_enough and _are_one_model(chosen) else chosen
 
 
 def _type_in(name: str) -> str | None:

@@ -21,6 +21,7 @@ from headrace.weights.gguf.names import (
     list_models,
     model_words,
     rank_mmprojs,
+    split_tag,
 )
 from headrace.weights.manifest import is_packed
 from headrace.weights.shards import INDEX_FILE
@@ -80,13 +81,20 @@ class GgufSource:
 
 def find_gguf(model: str | Path, revision: str | None = None) -> GgufSource | None:
     """Returns None if `model` does not mean GGUF files, so that it may be a safetensors checkpoint or a packed copy."""
+    try:
+        return _find(model, revision)
+    except OSError as error:  # Even asking whether a file exists fails in a folder that this user may not enter.
+        raise LoadError(f"cannot read {error.filename or model}: {error.strerror}") from error
+
+
+def _find(model: str | Path, revision: str | None) -> GgufSource | None:
     path = Path(model).expanduser()
     if path.is_dir():
-        return None if _has_other_weights(path) else _find_in_folder(path, tag=None)
+        return _find_in_folder_unless_safetensors(path)
     if path.exists():
         return _open_file(path)
 
-    name, _, tag = _HUB_ADDRESS.sub("", str(model)).partition(":")
+    name, tag = split_tag(_HUB_ADDRESS.sub("", str(model)))
     folder = Path(name).expanduser()
     if name and tag and folder.is_dir():
         source = _find_in_folder(folder, tag)
@@ -112,9 +120,15 @@ def without_hub_address(model: str) -> str:
     return model if Path(model).exists() else _HUB_ADDRESS.sub("", model)
 
 
-def _has_other_weights(folder: Path) -> bool:
-    has_safetensors = any(folder.glob("*.safetensors")) or (folder / INDEX_FILE).exists()
-    return (folder / "config.json").exists() and (has_safetensors or is_packed(folder))
+def _find_in_folder_unless_safetensors(folder: Path) -> GgufSource | None:
+    has_config = (folder / "config.json").exists()
+    has_other_weights = any(folder.glob("*.safetensors")) or (folder / INDEX_FILE).exists() or is_packed(folder)
+    if has_config and has_other_weights:
+        return None
+    source = _find_in_folder(folder, tag=None)
+    if not (source or has_config or has_other_weights):
+        raise LoadError(f"the folder {folder} has no config.json, and no GGUF file in it or one level down")
+    return source
 
 
 def _find_in_folder(folder: Path, tag: str | None) -> GgufSource | None:
