@@ -27,6 +27,7 @@ from headrace.weights.packing_plan import Piece
 from headrace.weights.shards import INDEX_FILE
 from headrace.weights.xxh3 import ResumableXxh3
 from standins import TOY
+from tests.api.support import eventually
 from tests.support import edit_json
 from tests.weights.support import flip, read_manifest, store, store_version_1
 
@@ -251,7 +252,11 @@ def test_starts_that_need_one_copy_share_it_and_download_nothing_else(hub, expec
         loader.rank_sizes()
         return loader.require_packed_copy().manifest.source
 
+    def hold_until_another_start_waits(name, content):
+        eventually(lambda: "Waiting for another process" in caplog.text)
+
     caplog.set_level(logging.INFO)
+    hub.on_download = hold_until_another_start_waits
     with ThreadPoolExecutor(3) as threads:
         assert len(set(threads.map(start, range(3)))) == 1
     assert contents(list_copies()[0].path) == expected
