@@ -14,7 +14,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from benchmarks import servers
 from benchmarks.models import WORK
 from benchmarks.report import print_table
-from benchmarks.speed import DECODE, OUR_FLAGS, PEER_FLAGS, PREFILL, STREAMS, gains, time_servers
+from benchmarks.speed import DECODE, OUR_FLAGS, PEER_FLAGS, PREFILL, STREAMS, gains, repacking_flags, time_servers
 from headrace.core.system import usable_threads
 from headrace.ops.gguf_matrix import SUPPORTED_TYPES, GgufType
 from standins.files import load_tokenizer
@@ -41,11 +41,10 @@ def random_model(folder: Path) -> GgufContents:
 
 def compare(path: Path, threads: int, rounds: int) -> list[str]:
     """Returns a cell for each measure. llama.cpp's flash attention is on, since this model has little attention."""
-    both = (
-        servers.headrace(path, threads, *OUR_FLAGS),
-        servers.llama_cpp_on_file(path, threads, "-fa", "on", *PEER_FLAGS),
-    )
-    rates = time_servers(path.name, both, CONFIG.vocab_size, rounds, MEASURES)
+    starts = [servers.headrace(path, threads, *OUR_FLAGS)]
+    for repacking in repacking_flags(path.stem):
+        starts.append(servers.llama_cpp_on_file(path, threads, "-fa", "on", *repacking, *PEER_FLAGS))
+    rates = time_servers(path.name, starts, CONFIG.vocab_size, rounds, MEASURES)
     return [f"{gain:.2f}x" for gain in gains(rates)]
 
 

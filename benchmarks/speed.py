@@ -54,7 +54,13 @@ MEASURES = PREFILL, DECODE, STREAMS
 
 def llama_cpp(folder: Path, threads: int, quantization: str) -> Iterator[AbstractContextManager[servers.Server]]:
     for format, attention in product(PEER_FORMATS.get(quantization, [quantization]), PEER_ATTENTION):
-        yield servers.llama_cpp(folder, threads, format, "-fa", attention, *PEER_FLAGS)
+        for repacking in repacking_flags(format):
+            yield servers.llama_cpp(folder, threads, format, "-fa", attention, *repacking, *PEER_FLAGS)
+
+
+def repacking_flags(format: str) -> list[tuple[str, ...]]:
+    """With K-quants, llama.cpp decodes faster if it repacks the weights, and prefills faster if it does not."""
+    return [(), ("--no-repack",)] if "_K" in format else [()]
 
 
 def openvino(folder: Path, threads: int, _: str) -> Iterator[AbstractContextManager[openvino_peer.Pipeline]]:
