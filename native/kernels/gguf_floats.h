@@ -8,8 +8,14 @@ constexpr int64_t GGUF_F32 = 0;
 constexpr int64_t GGUF_F16 = 1;
 constexpr int64_t GGUF_BF16 = 30;
 
+// A tile is wide and low, because its weights stay in the L1 cache while rows come from the L2 cache. Only AVX-512 and
+// NEON have the registers for 8 channels.
+#if defined(ISA_AVX512) || defined(ISA_NEON)
+constexpr int FLOAT_TILE_CHANNELS = 8;
+#else
 constexpr int FLOAT_TILE_CHANNELS = 4;
-constexpr int FLOAT_TILE_ROWS = LANES == 8 ? 3 : TILE_ROWS;  // AVX2 has only 16 registers.
+#endif
+constexpr int FLOAT_TILE_ROWS = 3;
 
 INLINE Floats load_gguf_floats(int64_t type, const char* row, int64_t i) {
   return type == GGUF_F16 ? load_float16(row + 2 * i) : load_as(type == GGUF_F32 ? FLOAT32 : BFLOAT16, row, i);

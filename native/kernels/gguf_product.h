@@ -80,7 +80,7 @@ const QuantizedType* quantized_type(int64_t number) {
 
 constexpr int64_t MAX_GGUF_BLOCK_ROWS = 256;
 constexpr int64_t MAX_STRIP_BYTES_TWO_AHEAD = 80 << 10;
-constexpr int64_t FLOAT_BLOCK_ROWS = 24;  // This many rows of float32 activations stay in the L2 cache.
+constexpr int64_t FLOAT_BLOCK_ROWS = 18;  // This many rows of float32 activations stay in the L2 cache.
 
 // A block of rows, in the forms that the types multiply.
 struct GgufRows {
