@@ -18,9 +18,9 @@ from benchmarks.models import model_folder, random_prompt
 from benchmarks.report import interleave, print_table, ratio, seconds_of
 from benchmarks.speed import MEASURES, Measure
 from headrace import LLM, SamplingParams
-from headrace.comm.follower import RankWorker
 from headrace.comm.mesh import Mesh, RankGroup
 from headrace.comm.multiproc_executor import MultiprocExecutor
+from headrace.comm.worker_main import WorkerContext
 from headrace.core.options import Options
 from headrace.core.plan import SamplingMetadata, Span, StepPlan
 from headrace.core.state import PAGE_TOKENS
@@ -107,9 +107,9 @@ def _time_all_reduce(group: RankGroup, is_native: bool, rows: int) -> float:
     return statistics.median(seconds_of(lambda: ops.sum_ranks(x, group)) for _ in range(NUM_ALL_REDUCES))
 
 
-def all_reduce_on_follower(rank_worker: RankWorker, is_native: bool, rows: int) -> None:
+def all_reduce_on_follower(rank_worker: WorkerContext, is_native: bool, rows: int) -> None:
     torch.set_num_threads(1)
-    _time_all_reduce(rank_worker.mesh.tensor, is_native, rows)
+    _time_all_reduce(rank_worker.get(Mesh).tensor, is_native, rows)
 
 
 def collectives(arguments: argparse.Namespace) -> None:

@@ -16,7 +16,7 @@ class StartedError(Exception):
 
 @pytest.fixture
 def settings(tmp_path, monkeypatch):
-    def start(model, options, name, memory_context, media_hosts):
+    def start(model, options, name, memory_context, media_hosts, launcher):
         raise StartedError(model, options, list(media_hosts))
 
     def read(text, *flags):
@@ -26,7 +26,7 @@ def settings(tmp_path, monkeypatch):
         return started.value.args
 
     monkeypatch.setattr("headrace.api.server.bind", lambda host, port: contextlib.nullcontext())
-    monkeypatch.setattr("headrace.cli.serving.LocalService", start)
+    monkeypatch.setattr("headrace.cli.serving.open_engine_service", start)
     return read
 
 

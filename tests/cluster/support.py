@@ -8,10 +8,11 @@ from itertools import count
 from headrace.cluster.dispatcher import Dispatcher
 from headrace.cluster.endpoint import EndpointConfig, WorkerEndpoint
 from headrace.cluster.kv_transfer import RemoteKVConnector
-from headrace.cluster.messages import Address, KVChunk
+from headrace.cluster.messages import KVChunk
 from headrace.cluster.prefix_index import PrefixIndex
 from headrace.cluster.remote_encoder import EncoderEndpoint, RemoteEncoder
 from headrace.cluster.router import WorkerHandle
+from headrace.comm.channel import Address
 from headrace.core.multimodal import EncoderCache
 from headrace.feedback.plan.network import SimulatedNetwork, SimulatedWorker, Timeline
 from headrace.worker.encoder import VisionEncoder

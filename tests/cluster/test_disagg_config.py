@@ -21,7 +21,6 @@ from headrace.feedback.target import Target
     ("fields", "cause"),
     [
         (dict(prefill=1), "decode must be at least 1"),
-        (dict(ray_address="auto"), "decode must be at least 1"),
         (dict(decode="two"), "a number of workers"),
         (dict(decode="-1"), "a number of workers"),
         (dict(decode="3-2"), "go upwards"),
@@ -124,3 +123,10 @@ def test_without_ray_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(LoadError, match=r"pip install 'headrace\[cluster\]'"), ray_session(None):
         pass
+
+
+def test_a_ray_address_needs_workers_or_stages_to_place():
+    disagg = DisaggConfig(ray_address="auto")
+    disagg.check_with(Options(pipeline_parallel_size=2))
+    with pytest.raises(LoadError, match="--ray-address needs --decode or --pipeline-parallel-size"):
+        disagg.check_with(Options())

@@ -21,6 +21,7 @@ from headrace.service.memory_budget import MemoryContext
 from standins import TOY
 from tests.cluster.traffic import LONG, converse, logprobs_of, shown
 from tests.offload.support import caching_experts
+from tests.pipeline.support import ThreadWorker
 from tests.support import FLOAT32, random_tokens
 
 SECRET = b"secret"
@@ -89,6 +90,16 @@ def test_the_same_bits_as_one_process(alone, disagg, options):
             if isinstance(host, ModelHost):
                 has_vision_tower = host.service.runner.model.vision_tower is not None
                 assert has_vision_tower == ("encode" not in disagg)
+
+
+def test_pipelines_as_prefill_and_decode_workers(alone, monkeypatch):
+    monkeypatch.setattr("headrace.pipeline.launcher.WorkerProcess", ThreadWorker)
+    disagg = dict(encode=1, prefill=1, decode=1)
+    with serve_disaggregated(TOY, disagg, pipeline_parallel_size=2, speculate="mtp") as (front, http):
+        choices, cached_tokens = converse(http)
+        assert choices == alone[0]
+        assert cached_tokens[1:3] == [223, 256]
+        assert counter_of(front, "headrace:handoffs_total") >= 6
 
 
 def test_workers_stream_experts_with_the_same_bits_and_report_their_reads(alone):

@@ -9,6 +9,7 @@ import numpy as np
 
 from headrace.cache.disk import DiskCache
 from headrace.cache.files import CacheFiles
+from headrace.core.errors import StateLostError
 from headrace.core.plan import SpanResult, TokenLogprobs
 from headrace.core.request import Request
 from headrace.core.sampling import SamplingParams
@@ -132,24 +133,61 @@ class HashRunner:
         return result
 
 
-class PipelinedExecutor(InlineExecutor):
-    """Keeps several batches in flight, and runs each only when its result, or a later one's, is asked for."""
+class PipelinedExecutor:
+    """Keeps several batches in flight. It runs plans and block operations in order, and as late as it can."""
 
     max_concurrent_batches = 3
 
     def __init__(self, runner):
-        super().__init__(runner)
+        self.runner = runner
+        self.storage = self
         self.queued = []
+        self.statuses = []  # What `poll` says next, after a failure.
 
     def submit(self, plan):
-        future = DeferredFuture(self)
-        self.queued.append((plan, future))
-        return future
+        return self._defer(lambda: self.runner.run(plan), is_plan=True)
+
+    def submit_read(self, kind, blocks):
+        return self._defer(lambda: [memoryview(b"".join(self.runner.read(kind, blocks)))])
+
+    def copy(self, *arguments):
+        self._defer(lambda: self.runner.copy(*arguments))
+
+    def settle(self, *arguments):
+        self._defer(lambda: self.runner.settle(*arguments))
+
+    def write(self, kind, blocks, data):
+        copy = memoryview(bytes(data))
+        self._defer(lambda: self.runner.write(kind, blocks, copy))
+
+    def poll(self):
+        """Reads at the head of the queue go on by themselves, since a connector only looks whether they are done."""
+        while self.queued and not self.statuses and not self.queued[0][1].is_plan:
+            self._run_next()
+        return self.statuses.pop(0) if self.statuses else "ready"
+
+    def lose_state(self):
+        self.statuses = ["state lost", "restarting"]
+        self.runner.memory[:] = -1
+        while self.queued:
+            self.queued.pop()[1].set_exception(StateLostError())
 
     def run_until(self, future):
         while not future.done():
-            plan, earliest = self.queued.pop(0)
-            earliest.set_result(self.runner.run(plan))
+            self._run_next()
+
+    def _run_next(self):
+        work, future = self.queued.pop(0)
+        future.set_result(work())
+
+    def _defer(self, work, is_plan=False):
+        future = DeferredFuture(self)
+        future.is_plan = is_plan
+        if self.statuses:
+            future.set_exception(StateLostError())
+        else:
+            self.queued.append((work, future))
+        return future
 
 
 class DeferredFuture(Future):

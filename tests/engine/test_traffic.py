@@ -6,6 +6,7 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from headrace.engine.engine import MAX_STATE_LOSSES
 from headrace.engine.executor import InlineExecutor
 from tests.engine.support import (
     ATTENTION_ONLY,
@@ -33,6 +34,7 @@ ARRIVALS = st.lists(
             salt=st.sampled_from([b"", b"", b"", b"other"]),
             call=st.sampled_from([None, 0, 0, 1]),
             n=st.sampled_from([1, 1, 1, 3]),
+            loses_state=st.sampled_from([False, False, False, True]),  # A pipeline stage dies before it arrives.
             prompt_logprobs=st.sampled_from([None, None, None, 0]),
         )
     ),
@@ -60,6 +62,7 @@ def test_every_request_gets_its_own_tokens_and_every_block_is_accounted_for(arri
     with tempfile.TemporaryDirectory() as folder:
         disk = (Path(folder), disk_bytes) if disk_bytes and setup["reuse"] else None
         engine, clients = make_engine(disk=disk, **setup), []
+        num_losses = 0
 
         def run(steps):
             for _ in range(steps):
@@ -71,6 +74,9 @@ def test_every_request_gets_its_own_tokens_and_every_block_is_accounted_for(arri
 
         for seed, arrival in enumerate(arrivals):
             run(arrival["steps_before"])
+            if arrival["loses_state"] and setup["executor"] is PipelinedExecutor and num_losses < MAX_STATE_LOSSES - 1:
+                engine.executor.lose_state()
+                num_losses += 1
             parent = clients and clients[arrival["parent"] % len(clients)]
             history = [*parent.request.prompt, *parent.tokens] if parent else []
             prompt = history[: max(0, len(history) - arrival["dropped"])] + random_tokens(arrival["added"], seed, 3)
@@ -84,6 +90,8 @@ def test_every_request_gets_its_own_tokens_and_every_block_is_accounted_for(arri
             if arrival["abort"] is not None:
                 engine.abort_request(clients[arrival["abort"] % len(clients)].request)
         run(100_000)
+        while setup["executor"] is PipelinedExecutor and engine.executor.statuses:
+            engine.tidy()
         flush_disk_cache(engine)
         assert sum(path.stat().st_size for path in Path(folder).iterdir()) <= disk_bytes
 

@@ -10,7 +10,6 @@ import psutil
 import pytest
 
 from headrace import LLM, EngineError, SamplingParams
-from headrace.comm import multiproc_executor
 from headrace.worker.runner import ModelRunner
 from standins import TOY
 
@@ -34,14 +33,14 @@ def make_steps_raise(rank_worker):
     ],
     ids=["dies", "hangs", "raises"],
 )
-def test_every_request_is_told_the_cause_and_no_process_is_left(monkeypatch, fault, cause):
+def test_every_request_is_told_the_cause_and_no_process_is_left(fault, cause):
     with LLM(TOY, tensor_parallel_size=2) as llm:
         service = llm._service
         stream = llm.stream([1, 2, 3], ENDLESS)
         next(stream)
         if callable(fault):
             service.thread.between_steps(lambda: service.rank_executor.call_followers(fault))
-            monkeypatch.setattr(multiproc_executor, "HANG_TIMEOUT_SECONDS", 2)
+            service.rank_executor.processes[0].detect_hangs(2)
         else:
             os.kill(service.rank_executor.processes[0].pid, fault)
         with pytest.raises(EngineError, match=cause):

@@ -71,6 +71,13 @@ class KVCacheManager:
         self.prefix_cache.events = []
         return events
 
+    def reset_prefix_cache(self) -> None:
+        """Evicts everything. No block table may be in use."""
+        self.unsaved_snapshots.clear()
+        self.prefix_cache.evict(self.num_blocks)
+        assert self._allocator.num_free == self.num_blocks
+        self.num_releases += 1
+
     def match_prefix(self, tokens: TokenView, limit: int, salt: bytes) -> PrefixMatch:
         """The longest cached prefix of at most `limit` tokens, like vLLM's `get_computed_blocks`.
 

@@ -16,9 +16,11 @@ def require(extra: str, needed_by: str) -> None:
 
 
 def require_for(options: Options, disagg: DisaggConfig | None = None) -> None:
-    """Requires the extras that running a model with these flags needs."""
-    if disagg and disagg.is_enabled:
-        require("cluster", "--decode")
+    """Requires the extras that running a model with these flags needs, after checking that they go together."""
+    if disagg:
+        disagg.check_with(options)
+        if disagg.is_enabled or disagg.ray_address:
+            require("cluster", "--decode" if disagg.is_enabled else "--ray-address")
     # In an existing Ray cluster, the kernels may run on other machines.
     joins_cluster = disagg is not None and disagg.ray_address is not None
     if options.backend == "triton" and not joins_cluster:

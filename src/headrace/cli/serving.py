@@ -1,4 +1,4 @@
-"""Opens the service that `serve`'s flags ask for: the model in this process, or a front end to Ray workers."""
+"""Opens the service that `serve`'s flags ask for: an engine in this process, or a front end to Ray workers."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -10,9 +10,10 @@ from headrace.cluster.membership import ClusterConfig
 from headrace.core.disagg import DisaggConfig
 from headrace.core.options import Options
 from headrace.models.registry import Architecture
-from headrace.service.local import LocalService
+from headrace.pipeline.launcher import StageLauncher
 from headrace.service.memory_budget import MemoryContext
 from headrace.service.model_files import find_model
+from headrace.service.pipeline_service import open_engine_service
 from headrace.service.service import Service
 
 
@@ -22,9 +23,11 @@ def open_service(
 ) -> Iterator[Service]:
     """Yields the service, and closes it afterwards. `name` is the served model name, if that is not `model`."""
     if not disagg.is_enabled:
-        service = LocalService(model, options, name, MemoryContext(owns_process=True), media_hosts)
-        with contextlib.closing(service):
-            yield service
+        with _stage_launcher(disagg.ray_address) as launcher:
+            memory = MemoryContext(owns_process=True)
+            service = open_engine_service(model, options, name, memory, media_hosts, launcher=launcher)
+            with contextlib.closing(service):
+                yield service
         return
 
     name = name or model
@@ -35,6 +38,17 @@ def open_service(
         cluster_client = RayClient(name, cluster_config, environment)
         with contextlib.closing(FrontEnd(cluster_config, cluster_client, name, media_hosts)) as front_end:
             yield front_end
+
+
+@contextlib.contextmanager
+def _stage_launcher(ray_address: str | None) -> Iterator[StageLauncher | None]:
+    if ray_address is None:
+        yield None
+        return
+    with ray_session(ray_address) as environment:
+        from headrace.cluster.stage_launcher import RayLauncher
+
+        yield RayLauncher(environment)
 
 
 def _cluster_config(model: str, options: Options, disagg: DisaggConfig, drill: str | None) -> ClusterConfig:

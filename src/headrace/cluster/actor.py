@@ -1,22 +1,29 @@
-"""The Ray actor that runs one worker. It imports the model's code only when it is told to start."""
+"""The Ray actor that puts a worker process on a node. Ray places it, and the process is an ordinary child of it."""
 
-import gc
 import logging
 import os
+import pickle
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import ray
+from ray.exceptions import RayActorError, RayTaskError
 
-from headrace.cluster.membership import ClusterConfig, RankResources, WorkerInfo
-from headrace.cluster.messages import Address
-from headrace.core.disagg import Role
-from headrace.core.load import SchedulerStats
+from headrace.comm.worker_process import WorkerProcess
+from headrace.core.errors import HeadraceError, LoadError, WorkerDiedError
 
-if TYPE_CHECKING:
-    from headrace.cluster.worker_host import WorkerHost
+MAX_CONCURRENT_CALLS = 8
 
 Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Location:
+    pid: int
+    node: str  # Ray's id of the node.
+    host: str
 
 
 def setup_process(environment: Mapping[str, str], name: str) -> None:
@@ -27,52 +34,73 @@ def setup_process(environment: Mapping[str, str], name: str) -> None:
 
 
 class WorkerActor:
-    """The supervisor calls these methods through Ray. Requests never come this way: they use the host's own links."""
-
-    _host: "WorkerHost"
+    """Only the calls that start, check and stop a worker come through Ray. Requests and tensors use its own links."""
 
     def __init__(self, environment: Mapping[str, str], name: str) -> None:
         setup_process(environment, name)
+        self._process = WorkerProcess(name)
 
-    def location(self) -> tuple[int, str]:
-        """Returns this process's id, and the id of the Ray node that it runs on."""
-        return os.getpid(), ray.get_runtime_context().get_node_id()
+    def location(self) -> Location:
+        return Location(self._process.pid, ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address())
 
-    def start(
-        self, cluster_config: ClusterConfig, role: Role, index: int, resources: RankResources, secret: bytes
-    ) -> tuple[Address, WorkerInfo]:
-        """Loads the model and starts to listen for links.
+    def call(self, pickled_call: bytes, in_background: bool) -> bytes:
+        """It leaves the call and its result pickled, so that this process need not import torch to pass them on."""
+        return self._process.call_pickled(pickled_call, in_background).result()
 
-        `index` numbers the workers of one role. A replacement gets the same one, and so the same disk cache folder.
-        """
-        from headrace.cluster.worker_host import EncoderHost, ModelHost
-        from headrace.service.memory_budget import MemoryContext
-        from headrace.service.model_files import find_model
+    def detect_hangs(self, seconds: float) -> None:
+        self._process.detect_hangs(seconds)
 
-        if cluster_config.prepare:
-            self._prepared = cluster_config.prepare()  # Its effect lasts only while the result is kept.
-        options = cluster_config.disagg.options_for_role(role, cluster_config.options)
-        cache_dir = options.cache_dir / f"{role}-{index}" if options.cache_dir else None
-        options = options.model_copy(update={"threads": resources.threads, "cache_dir": cache_dir})
-        model = find_model(cluster_config.model, cluster_config.revision)
-        memory_context = MemoryContext(owns_process=True, share_bytes=resources.memory_bytes, transfers_kv=True)
-        ip = ray.util.get_node_ip_address()
-        if role == "encode":
-            self._host = EncoderHost(model, options, memory_context, secret, ip)
-        else:
-            has_encode_workers = cluster_config.disagg.encode.maximum > 0
-            self._host = ModelHost(model, options, memory_context, secret, ip, load_vision_tower=not has_encode_workers)
-        # Without this, each full garbage collection would stall decoding while it walks torch's objects.
-        gc.freeze()
-        return self._host.server.address, self._host.info
 
-    def load(self) -> SchedulerStats:
-        """Returns the worker's load. This is also its health check, so it raises if the engine is stuck or dead."""
-        self._host.check()
-        return self._host.load()
+class RayWorker:
+    """A `Worker` on a node of the Ray cluster. It dies with the process that made it."""
 
-    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        return function(self._host, *arguments)
+    def __init__(self, name: str, environment: Mapping[str, str], **ray_options: Any) -> None:
+        """It returns at once. The future of `locate` is done when Ray has found a node."""
+        actor_class = ray.remote(WorkerActor).options(max_concurrency=MAX_CONCURRENT_CALLS, **ray_options)
+        self._actor: Any = actor_class.remote(environment, name)
 
-    def close(self) -> None:
-        self._host.close()
+    def locate(self) -> Future[Location]:
+        return _as_future(self._actor.location.remote(), lambda location: location)
+
+    def call(self, function: Callable[..., Result], *arguments: Any, in_background: bool = False) -> Future[Result]:
+        """Unlike on one machine, two calls keep their order only if the first has returned."""
+        return _as_future(self._actor.call.remote(pickle.dumps((function, arguments)), in_background), pickle.loads)
+
+    def detect_hangs(self, seconds: float) -> None:
+        self._actor.detect_hangs.remote(seconds)
+
+    def kill(self) -> None:
+        ray.kill(self._actor)
+
+
+def describe_error(error: Exception) -> str:
+    """Returns why a call to an actor failed. For one of Headrace's own errors, Ray's traceback is left out."""
+    return str(_unwrap(error))
+
+
+def not_installed_error(error: Exception) -> LoadError:
+    return LoadError(f"Ray cannot run Headrace; is it installed on every node? {error}")
+
+
+def _unwrap(error: BaseException) -> HeadraceError:
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    if isinstance(cause, HeadraceError):
+        return cause
+    if isinstance(error, RayActorError) and error.actor_init_failed:
+        return not_installed_error(error)
+    if isinstance(error, RayActorError):
+        return WorkerDiedError("its process or its node died")
+    return WorkerDiedError(str(error))
+
+
+def _as_future(reference: Any, convert: Callable[[Any], Result]) -> Future[Result]:
+    future: Future[Result] = Future()
+
+    def finish(finished: Future[Any]) -> None:
+        try:
+            future.set_result(convert(finished.result()))
+        except Exception as error:
+            future.set_exception(_unwrap(error))
+
+    reference.future().add_done_callback(finish)
+    return future

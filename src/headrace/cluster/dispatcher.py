@@ -14,7 +14,6 @@ from headrace.cluster import serialization
 from headrace.cluster.encoder_jobs import EncoderJobs
 from headrace.cluster.messages import (
     AbortRequest,
-    Address,
     EncodeDone,
     Event,
     Hello,
@@ -23,7 +22,6 @@ from headrace.cluster.messages import (
     Link,
     Message,
     OutputReady,
-    Payload,
     Queued,
     Started,
     TransferFailed,
@@ -31,6 +29,7 @@ from headrace.cluster.messages import (
 )
 from headrace.cluster.prefix_index import BlockHashes
 from headrace.cluster.router import PlannedStage, RequestRouter, RoutingQuery, WorkerHandle
+from headrace.comm.channel import Address, Payload
 from headrace.core.errors import OverloadError
 from headrace.core.load import SchedulerStats
 from headrace.core.multimodal import cache_keys

@@ -7,8 +7,9 @@ from typing import Generic, TypeVar
 from xxhash import xxh3_64_intdigest
 
 from headrace.cluster import serialization
-from headrace.cluster.messages import Address, CancelEncode, EncodeDone, EncodeImage
+from headrace.cluster.messages import CancelEncode, EncodeDone, EncodeImage
 from headrace.cluster.router import WorkerHandle
+from headrace.comm.channel import Address
 from headrace.core.multimodal import ImageInput
 
 # An image goes to the same encode worker each time, whose encoder cache may have it, unless that worker's queue is

@@ -14,7 +14,6 @@ from headrace.cluster.kv_transfer import CacheLease, KVReceiver, KVSender, KVSou
 from headrace.cluster.messages import (
     AbortRequest,
     AddRequest,
-    Address,
     Clock,
     Connect,
     Event,
@@ -26,7 +25,6 @@ from headrace.cluster.messages import (
     Link,
     Message,
     OutputReady,
-    Payload,
     PullKV,
     PullRefused,
     Queued,
@@ -38,6 +36,7 @@ from headrace.cluster.messages import (
     WorkerReport,
 )
 from headrace.cluster.remote_encoder import RemoteEncoder
+from headrace.comm.channel import Address, Payload
 from headrace.core.load import SchedulerStats
 from headrace.core.request import EngineOutput, GrammarMatcher, GrammarSpec
 from headrace.core.state import PAGE_TOKENS
@@ -258,14 +257,15 @@ class WorkerEndpoint:
         if stage is None or not is_offered or stage.kv.num_target_tokens != pull.num_tokens:
             link.send(PullRefused("the lease on its state has ended"))
             return
-        stage.sender = KVSender(link, stage.kv, pull.first_page, pull.num_tokens, self._cache)
+        stage.sender = KVSender(link, stage.kv, pull.first_page, pull.num_tokens, self._cache, self.engine.executor)
         self.peers[link] = stage
 
     def _send(self, stage: _Stage, sender: KVSender) -> None:
+        max_reads = max(1, self.config.max_unsent_bytes // max(1, 2 * self.config.chunk_bytes["page"]))
         while sum(link.unsent_bytes for link in self.peers) <= self.config.max_unsent_bytes:
-            if not sender.send_next():
+            if not sender.send_next(max_reads):
                 break
-        if sender.is_done:
+        if sender.is_sent:
             self._end(stage, KVSent(stage.stage_id))
 
     def _ask_for_images(self, encoder: RemoteEncoder) -> None:

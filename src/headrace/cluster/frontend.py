@@ -7,12 +7,12 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from headrace.cluster.channel import Channel
 from headrace.cluster.dispatcher import Dispatcher
 from headrace.cluster.membership import ClusterClient, ClusterConfig, Membership, WorkerEntry
-from headrace.cluster.messages import Address, Link, Message, Payload
+from headrace.cluster.messages import DECODER, Link, Message
 from headrace.cluster.prefix_index import PrefixIndex
 from headrace.cluster.router import WorkerHandle
+from headrace.comm.channel import Address, Channel, Payload
 from headrace.core.errors import EngineError, LoadError
 from headrace.core.fields import Json
 from headrace.core.load import SchedulerStats
@@ -187,7 +187,7 @@ class FrontEnd(Service):
                     self._connect(entry, address, membership.secret)
 
     def _connect(self, entry: WorkerEntry, address: Address, secret: bytes) -> None:
-        link = Channel(address, secret, self, name="link")
+        link = Channel(address, secret, DECODER, self, name="link")
         worker = WorkerHandle(
             name=entry.name,
             role=entry.role,

@@ -43,7 +43,7 @@ def ray_session(address: str | None) -> Iterator[Mapping[str, str]]:
     Enter it before anything imports Ray, because Ray reads its settings from the environment when it is imported.
     """
     if not importlib.util.find_spec("ray"):
-        raise LoadError("--decode needs the extra `cluster`: pip install 'headrace[cluster]'")
+        raise LoadError("Ray needs the extra `cluster`: pip install 'headrace[cluster]'")
     # With these off, Ray forwards every line that workers log, without colours.
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     os.environ.setdefault("RAY_COLOR_PREFIX", "0")

@@ -5,11 +5,16 @@ transfer. The threads that send and receive see only copies. So bytes that come 
 """
 
 from array import array
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future
 from typing import Protocol
 
 from headrace.cache.kv_cache_manager import BlockTable, KVCacheManager
-from headrace.cluster.messages import KVChunk, Link, Payload
+from headrace.cluster.messages import KVChunk, Link
+from headrace.comm.channel import Payload
 from headrace.core.multimodal import cache_keys
+from headrace.core.plan import Executor
 from headrace.core.request import Request
 from headrace.core.sizes import ceil_div
 from headrace.core.state import PAGE_TOKENS
@@ -115,16 +120,46 @@ class _KVTransfer:
 
 
 class KVSender(_KVTransfer):
-    def send_next(self) -> bool:
-        """Sends a page as soon as it is full, while later ones are computed. Returns False if nothing is ready."""
+    """Sends each page as soon as it is full, while later ones are computed."""
+
+    def __init__(
+        self, link: Link, source: KVSource, first_page: int, num_tokens: int, cache: KVCacheManager, executor: Executor
+    ) -> None:
+        super().__init__(link, source, first_page, num_tokens, cache)
+        self._executor = executor
+        # The chunks that are being read. Only a pipeline leaves any here, since it answers after its batches in flight.
+        self._reads: deque[tuple[KVChunk, Future[Iterable[memoryview]] | None]] = deque()
+
+    @property
+    def is_sent(self) -> bool:
+        return self.is_done and not self._reads
+
+    def send_next(self, max_reads: int) -> bool:
+        """Sends one chunk or starts to read one, with at most `max_reads` under way. False if it can do neither."""
+        if not self.has_blocks:
+            return False
+        return self._send_read_chunk() or (len(self._reads) < max_reads and self._start_read())
+
+    def _start_read(self) -> bool:
         num_computed = self._source.num_computed_tokens
         is_ready = num_computed == self._source.num_target_tokens or (self._next_page + 1) * PAGE_TOKENS <= num_computed
-        if self.is_done or not self.has_blocks or not is_ready:
+        if self.is_done or not is_ready:
             return False
         chunk, blocks = self._next_chunk()
-        payload = b"".join(self._cache.storage.read(chunk.kind, blocks)) if blocks else b""
-        self.link.send(chunk, payload)
+        self._reads.append((chunk, self._executor.submit_read(chunk.kind, blocks) if blocks else None))
         self._advance()
+        self._send_read_chunk()  # A read that is done at once has views of the blocks, which must not be kept.
+        return True
+
+    def _send_read_chunk(self) -> bool:
+        """If a read has failed, the state is lost, and the sequence is about to lose its blocks too."""
+        if not self._reads:
+            return False
+        chunk, read = self._reads[0]
+        if read and (not read.done() or read.exception()):
+            return False
+        self._reads.popleft()
+        self.link.send(chunk, b"".join(read.result()) if read else b"")
         return True
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeVar
 
-from headrace.cluster.messages import Address
+from headrace.comm.channel import Address
 from headrace.core.disagg import DisaggConfig, Role
 from headrace.core.load import SchedulerStats
 from headrace.core.options import Options
@@ -20,7 +20,7 @@ class ClusterConfig:
     model: str
     options: Options
     disagg: DisaggConfig
-    # Each worker calls this before it loads the model, and keeps the result for as long as it runs.
+    # Each worker calls this before it loads the model.
     prepare: Callable[[], object] | None = field(default=None, compare=False)
     # The commit of a hub model. It is fixed here because a branch can move between two workers' starts.
     revision: str | None = None

@@ -9,20 +9,10 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 
 from headrace.cache.prefix_cache import KVCacheEvent
+from headrace.comm.channel import Address, Payload, WireMessage
 from headrace.core.load import CallQueue, ExpertCacheStats, SchedulerStats
 from headrace.core.request import EngineOutput, GrammarSpec, KVTransferParams
 from headrace.core.state import BlockKind
-
-Payload = bytes | bytearray | memoryview
-
-
-class Address(NamedTuple):
-    host: str
-    port: int
-
-
-class _WireMessage(msgspec.Struct, frozen=True, tag=True, array_like=True):
-    """Every message is encoded as a MessagePack array of its class's name and its fields."""
 
 
 class ImageHeader(NamedTuple):
@@ -37,11 +27,11 @@ class ImageHeader(NamedTuple):
 # Messages from a front end to a worker.
 
 
-class Hello(_WireMessage, frozen=True):
+class Hello(WireMessage, frozen=True):
     """A front end's first message. The worker answers with a `WorkerReport` that lists its whole prefix cache."""
 
 
-class SharedPrompt(_WireMessage, frozen=True):
+class SharedPrompt(WireMessage, frozen=True):
     """A prompt, sent once for all the stages that use it. The payload holds its images' patches, in order."""
 
     shared_id: int
@@ -50,7 +40,7 @@ class SharedPrompt(_WireMessage, frozen=True):
     images: list[tuple[int, ImageHeader]]  # Each image comes with its first position in the prompt.
 
 
-class SharedSampling(_WireMessage, frozen=True):
+class SharedSampling(WireMessage, frozen=True):
     """A call's sampling parameters and grammar, sent once for all the stages that use them."""
 
     shared_id: int
@@ -60,13 +50,13 @@ class SharedSampling(_WireMessage, frozen=True):
     banned_tokens: list[int]
 
 
-class ReleaseShared(_WireMessage, frozen=True):
+class ReleaseShared(WireMessage, frozen=True):
     """No later stage will use the `SharedPrompt` or `SharedSampling` with this id, so the worker may drop it."""
 
     shared_id: int
 
 
-class AddRequest(_WireMessage, frozen=True):
+class AddRequest(WireMessage, frozen=True):
     """Gives a worker one stage of a request."""
 
     stage_id: str
@@ -81,20 +71,20 @@ class AddRequest(_WireMessage, frozen=True):
     source: tuple[Address, str] | None  # The worker and the stage id from which this stage pulls its KV state.
 
 
-class AbortRequest(_WireMessage, frozen=True):
+class AbortRequest(WireMessage, frozen=True):
     """Ends a stage and frees its blocks. A worker ignores it if the stage has ended already."""
 
     stage_id: str
 
 
-class EncodeImage(_WireMessage, frozen=True):
+class EncodeImage(WireMessage, frozen=True):
     """Asks an encode worker to encode the patches in the payload, and send the embeddings to `destination`."""
 
     image: ImageHeader
     destination: Address
 
 
-class CancelEncode(_WireMessage, frozen=True):
+class CancelEncode(WireMessage, frozen=True):
     """Withdraws an `EncodeImage` that no request needs any more."""
 
     key: bytes
@@ -104,7 +94,7 @@ class CancelEncode(_WireMessage, frozen=True):
 # Messages from a worker to a front end.
 
 
-class _Event(_WireMessage, frozen=True):
+class _Event(WireMessage, frozen=True):
     """Something that happened to one stage. Events travel inside a `WorkerReport`."""
 
     stage_id: str
@@ -146,7 +136,7 @@ class TransferFailed(_Event, frozen=True):
 Event = Queued | Started | ImageNeeded | OutputReady | KVSent | TransferFailed
 
 
-class WorkerReport(_WireMessage, frozen=True):
+class WorkerReport(WireMessage, frozen=True):
     """A worker's current load, and what has happened there since its last report."""
 
     load: SchedulerStats
@@ -161,7 +151,7 @@ class WorkerReport(_WireMessage, frozen=True):
     expert_stats: ExpertCacheStats = ExpertCacheStats()
 
 
-class EncodeDone(_WireMessage, frozen=True):
+class EncodeDone(WireMessage, frozen=True):
     """An encode worker has sent an image's embeddings, or has failed to compute them."""
 
     key: bytes
@@ -172,7 +162,7 @@ class EncodeDone(_WireMessage, frozen=True):
 # Messages between workers. Each transfer has a link of its own, which the receiver closes.
 
 
-class PullKV(_WireMessage, frozen=True):
+class PullKV(WireMessage, frozen=True):
     """Asks for the KV state of a stage's first `num_tokens` tokens. The receiver has the pages before `first_page`."""
 
     stage_id: str
@@ -181,21 +171,21 @@ class PullKV(_WireMessage, frozen=True):
     num_tokens: int
 
 
-class KVChunk(_WireMessage, frozen=True):
+class KVChunk(WireMessage, frozen=True):
     """The payload is one page or the state snapshot. Pages come in order, and the snapshot comes last."""
 
     kind: BlockKind
     index: int
 
 
-class ImageEmbeddings(_WireMessage, frozen=True):
+class ImageEmbeddings(WireMessage, frozen=True):
     """The payload holds one image's embeddings: [tokens, width] in float32."""
 
     identity: bytes  # A hash of the weights, which must equal the receiver's.
     key: bytes
 
 
-class PullRefused(_WireMessage, frozen=True):
+class PullRefused(WireMessage, frozen=True):
     """The answer to a `PullKV` that the sender cannot serve."""
 
     cause: str
@@ -207,6 +197,7 @@ FrontEndMessage = (
 WorkerMessage = WorkerReport | EncodeDone
 PeerMessage = PullKV | KVChunk | ImageEmbeddings | PullRefused
 Message = FrontEndMessage | WorkerMessage | PeerMessage
+DECODER = msgspec.msgpack.Decoder(Message)
 
 
 class Link(Protocol):

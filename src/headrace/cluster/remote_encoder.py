@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from headrace.cluster import serialization
 from headrace.cluster.messages import (
-    Address,
     CancelEncode,
     Connect,
     EncodeDone,
@@ -15,9 +14,9 @@ from headrace.cluster.messages import (
     ImageEmbeddings,
     Link,
     Message,
-    Payload,
     WorkerReport,
 )
+from headrace.comm.channel import Address, Payload
 from headrace.core.load import SchedulerStats
 from headrace.core.multimodal import EncoderCache, EncodingError, ImageEncoder, ImageInput
 

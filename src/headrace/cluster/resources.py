@@ -56,6 +56,39 @@ def plan_rank_resources(nodes: Sequence[NodeSize], options: Options, disagg: Dis
     return RankResources(cpus=cpus, threads=threads, memory_bytes=memory_bytes)
 
 
+def plan_stage_resources(
+    nodes: Mapping[str, NodeSize], options: Options, driver_node: str, driver_bytes: int
+) -> list[tuple[str, RankResources]]:
+    """Chooses a node for each stage of a pipeline that has the cluster to itself, and what each of its ranks gets.
+
+    Each stage in turn goes to the node that can give it the most memory, but every node gets one before any gets two.
+    The stages on one node are consecutive, and share it equally.
+    """
+    memory = {name: node.memory - (driver_bytes if name == driver_node else 0) for name, node in nodes.items()}
+    counts = dict.fromkeys(sorted(nodes, key=lambda name: (name != driver_node, name)), 0)
+    for _ in range(options.pipeline_parallel_size):
+        free = [
+            name for name in counts if not needs_gpus(options) or nodes[name].gpus >= (counts[name] + 1) * options.ranks
+        ]
+        if not free:
+            gpus = ", ".join(str(node.gpus) for node in nodes.values())
+            raise LoadError(
+                f"there are too few GPUs: each stage needs {options.ranks}, and the Ray cluster's nodes have {gpus}"
+                if nodes
+                else "no node of the Ray cluster has a CPU for stages"
+            )
+        counts[max(free, key=lambda name: (counts[name] == 0, memory[name] / (counts[name] + 1)))] += 1
+
+    places = []
+    for name, count in counts.items():
+        node = nodes[name]
+        num_ranks = max(1, count * options.ranks)
+        threads = options.threads or max(1, math.floor(min(node.cores, node.cpus) / num_ranks))
+        cpus = min(node.cpus / num_ranks, threads * max(1, node.cpus / node.cores))
+        places += [(name, RankResources(cpus, threads, memory[name] // num_ranks))] * count
+    return places
+
+
 def needs_gpus(options: Options) -> bool:
     return options.device.startswith("cuda")
 
@@ -72,11 +105,10 @@ def _num_workers_to_fit(options: Options, disagg: DisaggConfig) -> int:
     """Normally the nodes must have room for the most workers that the autoscaler may ask for.
 
     If --threads says what each worker should have, only the fewest must fit. Any more then make Ray's own autoscaler
-    add machines.
+    add machines. Each stage of a pipeline counts as a worker here, since Ray places it by itself.
     """
-    if options.threads:
-        return sum(disagg.count(role).minimum for role in ROLES)
-    return sum(disagg.count(role).maximum for role in ROLES)
+    counts = {role: disagg.count(role).minimum if options.threads else disagg.count(role).maximum for role in ROLES}
+    return sum(count * disagg.stages_for_role(role, options) for role, count in counts.items())
 
 
 def _cpus_per_rank(nodes: Sequence[NodeSize], ranks_per_worker: int, num_workers: int) -> float:
@@ -95,7 +127,8 @@ def _check_gpus(nodes: Sequence[NodeSize], options: Options, disagg: DisaggConfi
     """Refuses workers that the cluster's GPUs cannot hold, since Ray would wait for ever to place them."""
     gpus_by_worker = []
     for role in ROLES:
-        gpus_by_worker += [disagg.ranks_for_role(role, options)] * disagg.count(role).minimum
+        count = disagg.count(role).minimum * disagg.stages_for_role(role, options)
+        gpus_by_worker += [disagg.ranks_for_role(role, options)] * count
     gpus_by_node = [node.gpus for node in nodes]
     fits_in_total = sum(gpus_by_worker) <= sum(gpus_by_node)
     fits_on_nodes = all(

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from headrace.cluster.messages import Address, Link
+from headrace.cluster.messages import Link
 from headrace.cluster.prefix_index import BlockHashes, InflightPrefixes, PrefixIndex
 from headrace.cluster.serialization import RequestSerializer
+from headrace.comm.channel import Address
 from headrace.core.disagg import Role
 from headrace.core.load import CallQueue, SchedulerStats
 from headrace.core.request import KVTransferParams

@@ -9,16 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.cluster.messages import (
-    AddRequest,
-    Address,
-    ImageHeader,
-    Link,
-    Payload,
-    ReleaseShared,
-    SharedPrompt,
-    SharedSampling,
-)
+from headrace.cluster.messages import AddRequest, ImageHeader, Link, ReleaseShared, SharedPrompt, SharedSampling
+from headrace.comm.channel import Address, Payload
 from headrace.core.multimodal import ImageInput, ImagePlaceholder
 from headrace.core.request import EngineOutput, GrammarMatcher, GrammarSpec, KVTransferParams, Request
 from headrace.core.sampling import SamplingParams

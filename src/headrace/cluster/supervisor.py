@@ -3,25 +3,25 @@
 It lives for as long as any front end polls it.
 """
 
-import contextlib
 import logging
 import secrets
 import threading
 import time
 from collections import Counter
 from collections.abc import Mapping
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayError, RayTaskError
 
-from headrace.cluster.actor import WorkerActor, setup_process
+from headrace.cluster import worker_calls
+from headrace.cluster.actor import Location, RayWorker, setup_process
 from headrace.cluster.autoscaler import Autoscaler
 from headrace.cluster.membership import ClusterConfig, Membership, RankResources, WorkerEntry, WorkerInfo
-from headrace.cluster.messages import Address
 from headrace.cluster.resources import needs_gpus, round_cpus_for_ray
+from headrace.comm.channel import Address
 from headrace.core.disagg import ROLES, Role, WorkerCount
 from headrace.core.errors import HeadraceError, LoadError
 from headrace.core.load import SchedulerStats
@@ -45,19 +45,19 @@ CLOSE_TIMEOUT_WITHOUT_DISK_SECONDS = 5
 
 @dataclass(eq=False)
 class _SupervisedWorker:
-    """The supervisor's record of one worker. It makes one call at a time on the actor, and never blocks on it."""
+    """The supervisor's record of one worker. It makes one call at a time, and never blocks on it."""
 
     entry: WorkerEntry
     index: int  # The worker's number within its role, which names its disk cache folder.
-    actor: Any
-    pending_call: Any  # Ray's reference to the result of the call in progress, or None between two calls.
+    process: RayWorker
+    pending_call: Future[Any] | None  # This is None between two calls.
     info: WorkerInfo | None = None  # This is None until the worker has loaded.
     rounds_waited: int = 0  # The rounds since the last call was made or answered.
     idle_rounds: int = 0
     is_closing: bool = False
 
-    def begin_call(self, reference: Any) -> None:
-        self.pending_call = reference
+    def begin_call(self, call: Future[Any]) -> None:
+        self.pending_call = call
         self.rounds_waited = 0
 
 
@@ -100,9 +100,9 @@ class Supervisor:
             entries = [worker.entry for worker in self._workers]
             return Membership(self._secret, entries, info=self._service_info, failure=self._start_failure)
 
-    def actors(self) -> list[tuple[WorkerEntry, Any]]:
-        """Returns the entry and the actor handle of each worker that has loaded and is not closing."""
-        return [(worker.entry, worker.actor) for worker in list(self._workers) if worker.info and not worker.is_closing]
+    def processes(self) -> list[tuple[WorkerEntry, RayWorker]]:
+        """Returns the entry and the process of each worker that has loaded and is not closing."""
+        return [(each.entry, each.process) for each in list(self._workers) if each.info and not each.is_closing]
 
     def leave(self, front_end_id: str) -> bool:
         """Forgets a front end. If it was the last, this stops the workers and returns True, and it kills this actor."""
@@ -140,8 +140,8 @@ class Supervisor:
         for worker in list(self._workers):
             try:
                 self._poll(worker)
-            except (RayError, HeadraceError) as error:
-                self._remove(worker, cause=describe_error(error))
+            except HeadraceError as error:
+                self._remove(worker, cause=str(error))
         for role in self._autoscalers:
             self._scale(role)
         is_first_start = not self._service_info and not self._start_failure
@@ -166,37 +166,38 @@ class Supervisor:
         options = self._worker_config.options
         name = f"{role}-{next(self._worker_numbers)}"
         num_ranks = self._worker_config.disagg.ranks_for_role(role, options)
-        actor_class = ray.remote(WorkerActor).options(
-            num_cpus=round_cpus_for_ray(self._resources.cpus * num_ranks),
-            num_gpus=num_ranks if needs_gpus(options) else 0,
-            max_concurrency=4,
+        # The ranks of a pipeline are in its stages, which it places itself.
+        num_own_ranks = num_ranks if self._worker_config.disagg.stages_for_role(role, options) == 1 else 0
+        process = RayWorker(
+            name,
+            self._environment,
+            num_cpus=round_cpus_for_ray(self._resources.cpus * num_own_ranks),
+            num_gpus=num_own_ranks if needs_gpus(options) else 0,
             scheduling_strategy="SPREAD",
         )
-        actor: Any = actor_class.remote(self._environment, name)
         used_indices = {worker.index for worker in self._workers if worker.entry.role == role}
         index = next(index for index in count() if index not in used_indices)
         entry = WorkerEntry(name, role, num_ranks)
-        self._workers.append(_SupervisedWorker(entry, index, actor, pending_call=actor.location.remote()))
+        self._workers.append(_SupervisedWorker(entry, index, process, pending_call=process.locate()))
 
     def _poll(self, worker: _SupervisedWorker) -> None:
-        """Moves a worker through its calls: `location`, `start`, then `load` over and over, and at last `close`."""
+        """Moves a worker through its calls: `locate`, `start`, then `load` over and over, and at last `close`."""
         worker.rounds_waited += 1
         if worker.pending_call is None:
             if worker.rounds_waited >= HEALTH_CHECK_ROUNDS:
-                worker.begin_call(worker.actor.load.remote())
+                worker.begin_call(worker.process.call(worker_calls.load))
             return
-        finished, _ = ray.wait([worker.pending_call], timeout=0)
-        if not finished:
+        if not worker.pending_call.done():
             self._check_timeouts(worker)
             return
 
-        result = ray.get(worker.pending_call)
+        result = worker.pending_call.result()
         worker.pending_call = None
         worker.rounds_waited = 0
         if worker.is_closing:
             self._remove(worker, cause=None)
         elif worker.entry.pid is None:
-            self._on_placed(worker, *result)
+            self._on_placed(worker, result)
         elif not worker.info:
             self._on_loaded(worker, *result)
         else:
@@ -215,12 +216,19 @@ class Supervisor:
             seconds = PLACEMENT_TIMEOUT_ROUNDS * ROUND_SECONDS
             raise LoadError(f"no node has had room for it in {seconds:.0f} seconds; `ray status` shows what is taken")
 
-    def _on_placed(self, worker: _SupervisedWorker, pid: int, node: str) -> None:
-        worker.entry = replace(worker.entry, pid=pid, node=node)
-        role = worker.entry.role
-        worker.begin_call(
-            worker.actor.start.remote(self._worker_config, role, worker.index, self._resources, self._secret)
+    def _on_placed(self, worker: _SupervisedWorker, location: Location) -> None:
+        worker.entry = replace(worker.entry, pid=location.pid, node=location.node)
+        setup = worker_calls.WorkerSetup(
+            config=self._worker_config,
+            role=worker.entry.role,
+            index=worker.index,
+            resources=self._resources,
+            secret=self._secret,
+            host=location.host,
+            ray_address=ray.get_runtime_context().gcs_address,
+            environment=dict(self._environment),
         )
+        worker.begin_call(worker.process.call(worker_calls.start, setup))
 
     def _on_loaded(self, worker: _SupervisedWorker, address: Address, info: WorkerInfo) -> None:
         self._check_same_model(info)
@@ -251,7 +259,7 @@ class Supervisor:
             worker.idle_rounds = 0
         if worker.idle_rounds >= DRAIN_IDLE_ROUNDS:
             worker.is_closing = True
-            worker.begin_call(worker.actor.close.remote())
+            worker.begin_call(worker.process.call(worker_calls.close))
 
     def _finish_first_start(self) -> None:
         """Sets the service's limits to what every worker can hold. Later workers must hold the same context length."""
@@ -271,7 +279,7 @@ class Supervisor:
     def _remove(self, worker: _SupervisedWorker, cause: str | None) -> None:
         """Kills a worker. `cause` says why it failed, and is None if it was stopped on purpose."""
         self._workers.remove(worker)
-        ray.kill(worker.actor)
+        worker.process.kill()
         if not cause:
             return
         if not self._service_info:
@@ -287,18 +295,6 @@ class Supervisor:
     def _stop_all_workers(self) -> None:
         has_disk_cache = self._worker_config.options.cache_dir is not None
         timeout = CLOSE_TIMEOUT_SECONDS if has_disk_cache else CLOSE_TIMEOUT_WITHOUT_DISK_SECONDS
-        with contextlib.suppress(RayError):
-            calls = [worker.actor.close.remote() for worker in self._workers if worker.info]
-            ray.wait(calls, num_returns=len(calls), timeout=timeout)
+        wait([worker.process.call(worker_calls.close) for worker in self._workers if worker.info], timeout)
         for worker in self._workers:
-            ray.kill(worker.actor)
-
-
-def describe_error(error: Exception) -> str:
-    """Returns why a call to an actor failed. For one of Headrace's own errors, Ray's traceback is left out."""
-    cause = error.cause if isinstance(error, RayTaskError) else error
-    if isinstance(cause, HeadraceError):
-        return str(cause)
-    if isinstance(error, RayActorError):
-        return "its process died"
-    return str(error)
+            worker.process.kill()

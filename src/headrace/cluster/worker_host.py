@@ -9,25 +9,25 @@ from time import monotonic
 
 import torch
 
-from headrace.cluster.channel import Channel, ChannelServer
 from headrace.cluster.endpoint import EndpointConfig, WorkerEndpoint
 from headrace.cluster.kv_transfer import RemoteKVConnector
 from headrace.cluster.membership import WorkerInfo
-from headrace.cluster.messages import AbortRequest, Address, Connect, Link, Message, Payload, SharedSampling
+from headrace.cluster.messages import DECODER, AbortRequest, Connect, Link, Message, SharedSampling
 from headrace.cluster.remote_encoder import EncoderEndpoint, RemoteEncoder
+from headrace.comm.channel import Address, Channel, ChannelServer, Payload
 from headrace.comm.mesh import Mesh
 from headrace.core.errors import EngineError
 from headrace.core.hooks import Hooks
 from headrace.core.load import SchedulerStats
 from headrace.core.multimodal import EncoderCache
 from headrace.core.options import Options
-from headrace.core.state import PAGE_TOKENS, StateLayout
+from headrace.core.state import StateLayout
 from headrace.engine.thread import EngineThread
+from headrace.pipeline.launcher import StageLauncher
 from headrace.service.loading import Loader
-from headrace.service.local import LocalService
 from headrace.service.memory_budget import MemoryBudget, MemoryContext
+from headrace.service.pipeline_service import open_engine_service
 from headrace.service.placement import size_encoder_cache
-from headrace.service.starting import LoadedModel
 from headrace.text.structured_output_manager import StructuredOutputMatcher
 from headrace.weights.folder import ModelFolder
 from headrace.weights.stores import CountingStore
@@ -115,7 +115,7 @@ class WorkerHost:
     def _open_link(self, peer: Address | socket.socket) -> Channel:
         # An empty task wakes the engine's thread when a link has room again, and the endpoint then sends more.
         wake = partial(self._submit, lambda: None)
-        link = Channel(peer, self._secret, self, "transfer", on_sent=wake, hooks=self._hooks)
+        link = Channel(peer, self._secret, DECODER, self, "transfer", on_sent=wake, hooks=self._hooks)
         self._links.add(link)
         return link.start()
 
@@ -135,18 +135,20 @@ class ModelHost(WorkerHost):
         secret: bytes,
         ip: str,
         load_vision_tower: bool,
+        launcher: StageLauncher | None = None,
     ) -> None:
+        """`launcher` starts the stages, if the worker is a pipeline."""
         connector = RemoteKVConnector()
-        self.service = service = LocalService(
+        self.service = service = open_engine_service(
             model,
             options,
             memory=memory,
             connectors=[connector],
             make_remote_encoder=None if load_vision_tower else _make_remote_encoder,
+            launcher=launcher,
         )
-        loaded = service.loaded
+        loaded = service.model
         whole = loaded.whole_layout
-        page_bytes_per_token = [layout.page_bytes / PAGE_TOKENS for layout in loaded.rank_layouts]
         info = WorkerInfo(
             model_identity=service.loader.identity(StateLayout([])),
             max_image_tokens=loaded.placement.image_tokens if loaded.multimodal_processor else None,
@@ -154,7 +156,7 @@ class ModelHost(WorkerHost):
             max_model_len=loaded.placement.max_model_len,
             has_recurrent_state=whole.snapshot_blocks > 0,
             num_blocks=loaded.placement.num_blocks,
-            rank_sizes=tuple(zip(loaded.weight_bytes, page_bytes_per_token, strict=True)),
+            rank_sizes=tuple(loaded.rank_sizes),
         )
         chunk_bytes = {str(kind): whole.serialized_bytes(kind) for kind in whole.stored}
         encoder = service.engine.encoder
@@ -196,13 +198,13 @@ class ModelHost(WorkerHost):
         self.service.close()
 
 
-def _make_remote_encoder(loader: Loader, loaded: LoadedModel) -> RemoteEncoder:
+def _make_remote_encoder(loader: Loader, embeddings: EncoderCache[torch.Tensor]) -> RemoteEncoder:
     width = loader.architecture.config.image_embedding_size
 
     def to_embeddings(payload: Payload) -> torch.Tensor:
         return torch.frombuffer(payload, dtype=torch.float32).view(-1, width).to(loader.ops.device)
 
-    return RemoteEncoder(loaded.runner.embeddings, loader.identity(StateLayout([])), to_embeddings)
+    return RemoteEncoder(embeddings, loader.identity(StateLayout([])), to_embeddings)
 
 
 class EncoderHost(WorkerHost):

@@ -1,1 +1,1 @@
-"""Ranks as processes: how they are arranged in groups, how they exchange tensors, and how they are monitored."""
+"""Headrace's processes: how they are started and monitored, and how they exchange messages and tensors."""

@@ -24,8 +24,7 @@ MAILBOX_BYTES = MAILBOX_HEADER_BYTES + 2 * COLLECTIVE_BUFFER_BYTES
 
 # The byte offsets of the shared region's sections. It starts with a 64-bit flag that is set once the group has failed.
 _CAUSE_OFFSET = 8
-_HEARTBEATS_OFFSET = 4096
-_CANCEL_FLAGS_OFFSET = 8192
+_CANCEL_FLAGS_OFFSET = 4096
 _MAILBOXES_OFFSET = 16384
 
 GLOO_POLL_SECONDS = 1e-4
@@ -33,7 +32,7 @@ GLOO_CONNECT_TIMEOUT = timedelta(seconds=30)
 
 
 class SharedRegion:
-    """The memory that every rank maps. It holds the failure flag and its cause, the heartbeats, and the mailboxes.
+    """The memory that every rank maps. It holds the failure flag and its cause, and the mailboxes.
 
     It also has the flags of the running step's cancelled spans, which worker/dropped_spans.py describes.
 
@@ -44,7 +43,6 @@ class SharedRegion:
         self.num_ranks = num_ranks
         self._memory = mmap.mmap(fd, 0)
         self.failed = torch.frombuffer(self._memory, dtype=torch.int64, count=1)  # Native collectives poll this flag.
-        self.heartbeats = np.frombuffer(self._memory, np.int64, count=num_ranks, offset=_HEARTBEATS_OFFSET)
         self.cancel_flags = np.frombuffer(self._memory, np.uint8)[_CANCEL_FLAGS_OFFSET:_MAILBOXES_OFFSET]
         self.mailboxes = torch.frombuffer(self._memory, dtype=torch.uint8, offset=_MAILBOXES_OFFSET)
 
@@ -64,7 +62,7 @@ class SharedRegion:
         """Why the group of ranks has failed, or None while it works."""
         if not self._memory[0]:
             return None
-        cause, _, _ = self._memory[_CAUSE_OFFSET:_HEARTBEATS_OFFSET].partition(b"\0")
+        cause, _, _ = self._memory[_CAUSE_OFFSET:_CANCEL_FLAGS_OFFSET].partition(b"\0")
         return cause.decode(errors="replace")
 
     def fail(self, cause: str) -> None:
@@ -74,9 +72,9 @@ class SharedRegion:
         """
         if self._memory[0]:
             return
-        size = _HEARTBEATS_OFFSET - _CAUSE_OFFSET
+        size = _CANCEL_FLAGS_OFFSET - _CAUSE_OFFSET
         text = cause.encode(errors="replace")[:size]
-        self._memory[_CAUSE_OFFSET:_HEARTBEATS_OFFSET] = text.ljust(size, b"\0")
+        self._memory[_CAUSE_OFFSET:_CANCEL_FLAGS_OFFSET] = text.ljust(size, b"\0")
         self._memory[0] = 1
 
     def check(self) -> None:
@@ -115,7 +113,7 @@ class Communicator:
         """Returns every member's `x` in rank order, through Gloo. All of them must have the same shape."""
         gathered = [torch.empty(x.shape, dtype=x.dtype) for _ in range(self._group_size)]
         settings = AllgatherOptions()
-        settings.timeout = timedelta(days=1)  # If a rank fails, the driver's monitor ends the wait much sooner.
+        settings.timeout = timedelta(days=1)  # If a rank fails, the driver ends the wait much sooner.
         work = self._gloo.allgather([gathered], [x.cpu().contiguous()], settings)
         # Polling keeps this rank's heartbeat going. A blocking wait would look like a hang.
         while not work.is_completed():

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from headrace.core.errors import LoadError
 from headrace.core.options import MAX_RANKS, Options
 
 MAX_WORKERS = 1024  # The limit for each role.
@@ -75,7 +76,7 @@ class DisaggConfig(BaseModel):
     ray_address: str | None = Field(
         default=None,
         min_length=1,
-        description="A Ray cluster's HOST:PORT, or auto. Default: a private Ray on this machine.",
+        description="A Ray cluster's HOST:PORT, or auto, for workers or pipeline stages. Default: this machine alone.",
     )
 
     @property
@@ -101,13 +102,20 @@ class DisaggConfig(BaseModel):
         return options.model_copy(update=changes)
 
     def ranks_for_role(self, role: Role, options: Options) -> int:
-        """Returns the number of ranks in one worker of this role."""
+        """Returns the number of ranks in one worker of this role, or in each of its pipeline stages."""
         return 1 if role == "encode" else self.options_for_role(role, options).ranks
+
+    def stages_for_role(self, role: Role, options: Options) -> int:
+        return 1 if role == "encode" else options.pipeline_parallel_size
+
+    def check_with(self, options: Options) -> None:
+        if self.ray_address and not self.is_enabled and options.pipeline_parallel_size == 1:
+            raise LoadError("--ray-address needs --decode or --pipeline-parallel-size")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not self.is_enabled and (self.encode.maximum or self.prefill.maximum or self.ray_address):
-            raise ValueError("decode must be at least 1 with --encode, --prefill or --ray-address")
+        if not self.is_enabled and (self.encode.maximum or self.prefill.maximum):
+            raise ValueError("decode must be at least 1 with --encode or --prefill")
         if self.decode_tensor_parallel_size and not self.prefill.maximum:
             raise ValueError("decode_tensor_parallel_size needs --prefill; without it, use --tensor-parallel-size")
         return self

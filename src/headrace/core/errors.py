@@ -52,6 +52,14 @@ class RankError(EngineError):
     """A rank has died, hung or failed, and the other ranks have been stopped."""
 
 
+class WorkerDiedError(EngineError):
+    """A worker process has exited, or was killed because it hung."""
+
+
+class StateLostError(EngineError):
+    """The block pool's contents are gone, because a pipeline stage has failed. Requests can be computed again."""
+
+
 def describe_validation_error(error: ValidationError, max_faults: int = 3) -> str:
     """Lists the first faults as `field: what is wrong`. It leaves out the input, which may be large or private."""
     faults = []

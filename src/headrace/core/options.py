@@ -9,6 +9,7 @@ from headrace.core.plan import DEFAULT_MAX_NUM_SEQS
 from headrace.core.sizes import parse_size
 
 MAX_RANKS = 64
+MAX_STAGES = 64
 MAX_CONTEXT_RANKS = 16  # With more context-parallel ranks, each would get too few of a step's tokens.
 
 
@@ -105,6 +106,12 @@ class Options(BaseModel):
         le=MAX_RANKS,
         description="The number of ranks among which the weights are sharded.",
     )
+    pipeline_parallel_size: int = Field(
+        default=1,
+        ge=1,
+        le=MAX_STAGES,
+        description="The number of pipeline stages, each with some of the layers. With --ray-address, across machines.",
+    )
     context_parallel_size: int = Field(
         default=1,
         ge=1,
@@ -115,13 +122,14 @@ class Options(BaseModel):
 
     @property
     def ranks(self) -> int:
-        """The world size."""
+        """The number of ranks in one pipeline stage, which without a pipeline is the world size."""
         return self.tensor_parallel_size * self.context_parallel_size
 
     @property
     def on_one_rank(self) -> Self:
         """These options without any parallelism."""
-        return self.model_copy(update=dict(tensor_parallel_size=1, context_parallel_size=1, layer_split=False))
+        sizes = dict(tensor_parallel_size=1, pipeline_parallel_size=1, context_parallel_size=1)
+        return self.model_copy(update=sizes | dict(layer_split=False))
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -131,4 +139,6 @@ class Options(BaseModel):
             raise ValueError(f"tensor_parallel_size times context_parallel_size must be at most {MAX_RANKS}")
         if self.layer_split and self.ranks == 1:
             raise ValueError("layer_split needs several ranks: raise --context-parallel-size or --tensor-parallel-size")
+        if self.pipeline_parallel_size > 1 and (self.context_parallel_size > 1 or self.layer_split):
+            raise ValueError("pipeline_parallel_size does not go with --context-parallel-size or --layer-split")
         return self

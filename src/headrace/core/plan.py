@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,6 +64,9 @@ class SharedOffsets(Collection[tuple[int, float]]):
         return any(each == pair for each in self)
 
 
+Offsets = tuple[tuple[int, float], ...] | SharedOffsets
+
+
 @dataclass(frozen=True, slots=True)
 class SamplingMetadata:
     """How to sample one token. Its randomness is a function of the seed and the position alone."""
@@ -76,7 +79,7 @@ class SamplingMetadata:
     min_p: float
     penalty: float = 1.0  # The repetition penalty.
     penalised: bytes = b""  # The distinct tokens that the repetition penalty applies to, as int32.
-    offsets: Collection[tuple[int, float]] = ()  # Added to logits after that penalty. No token is listed twice.
+    offsets: Offsets = ()  # These are added to the logits after that penalty. No token is listed twice.
     logprobs: int | None = None  # How many top alternatives to report. None asks for no log-probabilities.
     # The grammar bitmask has a bit for each token, the lowest first, in whole 32-bit words. If empty, it allows all.
     allowed: bytes = b""
@@ -164,7 +167,7 @@ StepResult = list[SpanResult]
 
 
 class BlockStorage(Protocol):
-    """Access to the contents of the block pool, for blocks that no batch in flight writes to."""
+    """Access to the contents of the block pool. Each call acts after the plans that were submitted before it."""
 
     def copy(self, source: Sequence[int], target: Sequence[int]) -> None: ...
 
@@ -188,8 +191,14 @@ class Runner(Protocol):
         """Returns one result for each span, in order."""
 
 
+ExecutorStatus = Literal["ready", "state lost", "restarting"]
+
+
 class Executor(Protocol):
-    """Runs plans for the engine, in the order that they were submitted."""
+    """Runs plans for the engine, in the order that they were submitted.
+
+    If it loses the block pool's contents, every future has `StateLostError` until `poll` says that it is ready again.
+    """
 
     @property
     def max_concurrent_batches(self) -> int:
@@ -199,3 +208,9 @@ class Executor(Protocol):
     def storage(self) -> BlockStorage: ...
 
     def submit(self, plan: StepPlan) -> Future[StepResult]: ...
+
+    def submit_read(self, kind: BlockKind, blocks: Sequence[int]) -> Future[Iterable[memoryview]]:
+        """Like `storage.read`, but does not wait for the batches in flight. The pieces may be views of the blocks."""
+
+    def poll(self) -> ExecutorStatus:
+        """Says "state lost" once after a failure, and then "restarting" until plans can run again."""

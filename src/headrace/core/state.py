@@ -193,6 +193,21 @@ class StateLayout:
             layout.slot_blocks = max(other.slot_blocks for other in layouts)
         return layouts
 
+    @staticmethod
+    def fit(ranks: Sequence["StateLayout"], snapshot_blocks: int, slot_blocks: int) -> list["StateLayout"]:
+        """Like `unify`, for a pipeline stage: it takes these numbers of blocks, each as small as it can be."""
+        fixed = [spec for spec in ranks[0].specs if isinstance(spec, PerSequence)]
+        block_bytes = sum(spec.parts * spec.part_bytes for spec in fixed) // max(1, slot_blocks)
+        block_bytes = round_up(max(block_bytes, *(layout.block_bytes for layout in ranks)), CACHE_LINE)
+        while True:
+            layouts = [StateLayout(layout.specs, block_bytes, snapshot_blocks) for layout in ranks]
+            if all(each.snapshot_blocks == snapshot_blocks and each.slot_blocks <= slot_blocks for each in layouts):
+                break
+            block_bytes = round_up(block_bytes + block_bytes // 32, CACHE_LINE)
+        for layout in layouts:
+            layout.slot_blocks = slot_blocks
+        return layouts
+
     def serialized_bytes(self, kind: BlockKind) -> int:
         return sum(spec.parts * spec.part_bytes for spec in self.stored[kind])
 

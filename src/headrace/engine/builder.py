@@ -1,6 +1,7 @@
 """The one place where an engine is assembled. Serving, the instruments, the planner and the tests all come here."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from headrace.cache.disk import DiskCache
 from headrace.cache.kv_cache_manager import KVCacheManager
@@ -40,6 +41,7 @@ def build_engine(
     )
     if disk_cache:
         # The first connector wins a tie, and a read from this machine's disk costs another worker nothing.
-        connectors = [DiskConnector(disk_cache, cache, hooks), *connectors]
+        connectors = [DiskConnector(disk_cache, cache, executor, hooks), *connectors]
+    config = replace(config, num_pipeline_stages=executor.max_concurrent_batches)
     scheduler = Scheduler(cache, config, connectors, encoded_images=() if encoder is None else encoder)
     return Engine(scheduler, executor, Metrics(name, scheduler), speculator, encoder, hooks, read_expert_stats)

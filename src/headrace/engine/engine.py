@@ -1,6 +1,7 @@
 """The engine's loop: schedule a batch, submit it to the executor, and turn its results into outputs."""
 
 import logging
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakSet
 
-from headrace.core.errors import RankError
+from headrace.core.errors import RankError, StateLostError
 from headrace.core.hooks import Hooks
 from headrace.core.load import ExpertCacheStats
 from headrace.core.multimodal import EncodingError, ImageEncoder
@@ -30,17 +31,20 @@ IDLE_CONNECTOR_SECONDS = 0.02  # They get this long at a time when there is noth
 # An aborted request's span of at least this many tokens leaves a running step. A shorter one finishes, which is quick,
 # and keeps the request's state for the prefix cache.
 MIN_INTERRUPTED_TOKENS = 32
+# A request fails once this many of its batches have been lost with no token in between, since it may be the cause.
+MAX_STATE_LOSSES = 3
 
 
 @dataclass
 class _RequestState:
     sequence: Sequence
     times: RequestTimes
-    is_aborted: bool = False  # Set for a request in flight, which ends when its batch comes back.
+    num_state_losses: int = 0  # How often a batch that it was in has been lost since its last token.
 
 
 class _SubmittedBatch(NamedTuple):
     batch: ScheduledBatch
+    plan: StepPlan
     proposal: Proposal | None
     future: Future[StepResult]
     submitted_at: float
@@ -74,7 +78,8 @@ class Engine:
         # Other threads set these two, and the engine's thread reads them in the middle of a step.
         self._is_shutdown_requested = False
         self._abort_requested = WeakSet[Request]()
-        self._submitting: ScheduledBatch = []
+        self._batches_by_plan: dict[int, ScheduledBatch] = {}  # The batches in flight, by the ids of their plans.
+        self._expert_stats_lock = threading.Lock()
         self._requests: dict[Request, _RequestState] = {}
         self._in_flight: deque[_SubmittedBatch] = deque()
         self._last_step_seconds = 0.0
@@ -99,7 +104,7 @@ class Engine:
             return
         with self.hooks.span("abort"):
             if state.sequence.is_in_flight:
-                state.is_aborted = True
+                state.sequence.is_aborted = True
             else:
                 self._emit(request, EngineOutput(finish_reason="abort"))
 
@@ -115,14 +120,12 @@ class Engine:
             self._abort_requested.add(request)
 
     def poll_cancelled(self, plan: StepPlan) -> list[int]:
-        """The model runner calls this as a step advances. Returns the indices of the spans that it should drop."""
+        """The executor calls this, on any thread, as a step advances. Returns the indices of the spans to drop."""
         self.last_progress_at = time.monotonic()
         self._record_expert_stats()
-        if plan.drafting:
-            return []
         return [
             index
-            for index, (sequence, span) in enumerate(self._submitting)
+            for index, (sequence, span) in enumerate(self._batches_by_plan.get(id(plan), ()))
             if len(span.tokens) >= MIN_INTERRUPTED_TOKENS
             and (self._is_shutdown_requested or sequence.request in self._abort_requested)
         ]
@@ -131,10 +134,10 @@ class Engine:
         """Fails every request. `keep_in_cache` is False if the engine stops because something has broken."""
         while self._in_flight:
             self._in_flight.popleft().future.exception()  # This waits, since the batch still writes to its blocks.
-        for request, state in list(self._requests.items()):
-            is_state_known = keep_in_cache and not state.sequence.is_in_flight
+        self._batches_by_plan.clear()
+        for request in list(self._requests):
             try:
-                self._emit(request, EngineOutput(finish_reason="error", error=error), is_state_known)
+                self._emit(request, EngineOutput(finish_reason="error", error=error), keep_in_cache)
             except Exception:
                 log.exception("Freeing a request failed")
                 keep_in_cache = False
@@ -148,11 +151,13 @@ class Engine:
     def tidy(self) -> bool:
         """Lets the KV connectors work while there are no requests. Returns False once they have nothing left to do."""
         with self.hooks.span("tidy"):
-            return self._poll_connectors(IDLE_CONNECTOR_SECONDS, may_block=True)
+            return self._poll_executor() and self._poll_connectors(IDLE_CONNECTOR_SECONDS, may_block=True)
 
     def step(self) -> bool:
         """Returns False if there was nothing to do, because every request waits for another worker."""
         with self.hooks.span("step"):
+            if not self._poll_executor():
+                return False
             with self.hooks.span("schedule"):
                 self.scheduler.admit()
             has_encoded = self._encode_images(self.encoder) if self.encoder else False
@@ -165,6 +170,27 @@ class Engine:
                 self._finish_batch(self._in_flight.popleft())
             self._poll_connectors(CONNECTOR_TIME_SHARE * self._last_step_seconds, may_block=False)
             return True
+
+    def _poll_executor(self) -> bool:
+        """Returns whether plans can run."""
+        status = self.executor.poll()
+        if status == "state lost":
+            self._recompute_everything()
+        return status == "ready"
+
+    def _recompute_everything(self) -> None:
+        """Every request goes back to the queue with its output so far, and will go on with the same tokens."""
+        self._in_flight.clear()
+        self._batches_by_plan.clear()
+        lost = [state for state in self._requests.values() if state.sequence.is_in_flight]
+        self.scheduler.forget_all_state()
+        for state in lost:
+            state.num_state_losses += 1
+            if state.sequence.is_aborted:
+                self._emit(state.sequence.request, EngineOutput(finish_reason="abort"))
+            elif state.num_state_losses >= MAX_STATE_LOSSES:
+                message = f"a pipeline stage failed {MAX_STATE_LOSSES} times while it ran this request; see the log"
+                self._emit(state.sequence.request, EngineOutput(finish_reason="error", error=message))
 
     def _poll_connectors(self, seconds: float, may_block: bool) -> bool:
         is_active = False
@@ -182,17 +208,19 @@ class Engine:
             return False
         submitted_at = time.perf_counter()
         wait_seconds_before = self.expert_stats.wait_seconds
-        self._submitting = batch
-        future = self.executor.submit(StepPlan(tuple(span for _, span in batch)))
-        self._submitting = []
-        self._in_flight.append(_SubmittedBatch(batch, proposal, future, submitted_at, wait_seconds_before))
+        plan = StepPlan(tuple(span for _, span in batch))
+        self._batches_by_plan[id(plan)] = batch
+        future = self.executor.submit(plan)
+        self._in_flight.append(_SubmittedBatch(batch, plan, proposal, future, submitted_at, wait_seconds_before))
         return True
 
     def _propose_drafts(self) -> Proposal | None:
         if self.speculator is None:
             return None
         try:
-            return self.speculator.propose(self.scheduler.allocate_draft_slots())
+            return self.speculator.propose(self.scheduler.allocate_draft_slots(), is_executor_idle=not self._in_flight)
+        except StateLostError:
+            return None
         except RankError:
             raise
         except Exception:
@@ -205,6 +233,8 @@ class Engine:
         batch = submitted.batch
         try:
             results = submitted.future.result()
+        except StateLostError:
+            return  # The next step hears of it from the executor, and takes all batches back.
         except RankError:
             raise
         except Exception as error:
@@ -213,8 +243,11 @@ class Engine:
             # The error's own text stays in the log, since it may quote a path or another caller's tokens.
             message = f"the step failed with {type(error).__name__}; see the log"
             for sequence, _ in batch:
-                self._emit(sequence.request, EngineOutput(finish_reason="error", error=message))
+                if sequence.request in self._requests:
+                    self._emit(sequence.request, EngineOutput(finish_reason="error", error=message))
             return
+        finally:
+            del self._batches_by_plan[id(submitted.plan)]
         # With several batches in flight, this one's own time began when the previous one came back.
         now = time.perf_counter()
         seconds = now - max(submitted.submitted_at, self._last_finished_at)
@@ -238,18 +271,22 @@ class Engine:
 
     def _record_expert_stats(self) -> None:
         if self._read_expert_stats:
-            stats = self._read_expert_stats()
-            self.metrics.streamed_experts(stats - self.expert_stats)
-            self.expert_stats = stats
+            with self._expert_stats_lock:
+                stats = self._read_expert_stats()
+                self.metrics.streamed_experts(stats - self.expert_stats)
+                self.expert_stats = stats
 
     def _process_result(self, sequence: Sequence, span: Span, result: SpanResult) -> None:
         request = sequence.request
+        if request not in self._requests:
+            return  # It has failed in an earlier chunk, while this one was in flight.
         if result.error:
             self._drop_request(sequence, result.error)
             return
         self.scheduler.update_from_output(sequence, span)
-        if self._requests[request].is_aborted:
-            self._emit(request, EngineOutput(finish_reason="abort"))
+        if sequence.is_aborted:
+            if not sequence.is_in_flight:
+                self._emit(request, EngineOutput(finish_reason="abort"))
             return
         if span.drafts:
             accepted = num_accepted(span, result)
@@ -296,7 +333,9 @@ class Engine:
         if keep_in_cache is None:
             keep_in_cache = not output.error
         if output.token is not None:
-            self.metrics.token(request, output, self._requests[request].times)
+            state = self._requests[request]
+            state.num_state_losses = 0
+            self.metrics.token(request, output, state.times)
         # Blocks are freed before the last output goes out, so whoever hears of the end also sees them free.
         if output.finish_reason:
             self._finish_request(request, output.finish_reason, keep_in_cache)
@@ -312,6 +351,7 @@ class Engine:
 
     def _finish_request(self, request: Request, reason: FinishReason, keep_in_cache: bool) -> None:
         state = self._requests.pop(request)
+        keep_in_cache = keep_in_cache and not state.sequence.is_in_flight
         try:
             self.scheduler.finish_request(state.sequence, keep_in_cache)
         except Exception:

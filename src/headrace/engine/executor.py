@@ -1,8 +1,10 @@
 """How the engine gets a plan run: it submits the plan, and takes the result from a future."""
 
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 
-from headrace.core.plan import BlockStorage, Runner, StepPlan, StepResult
+from headrace.core.plan import BlockStorage, ExecutorStatus, Runner, StepPlan, StepResult
+from headrace.core.state import BlockKind
 
 
 class InlineExecutor:
@@ -24,3 +26,11 @@ class InlineExecutor:
         except Exception as error:
             future.set_exception(error)
         return future
+
+    def submit_read(self, kind: BlockKind, blocks: Sequence[int]) -> Future[Iterable[memoryview]]:
+        future: Future[Iterable[memoryview]] = Future()
+        future.set_result(self.storage.read(kind, blocks))
+        return future
+
+    def poll(self) -> ExecutorStatus:
+        return "ready"

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.comm.follower import RankWorker
 from headrace.comm.multiproc_executor import MultiprocExecutor
+from headrace.comm.worker_main import WorkerContext
 from headrace.core.errors import LoadError
 from headrace.core.state import PerToken, PerWindow, ReplayBuffer
 from headrace.feedback.patching import replaced
@@ -73,7 +73,7 @@ def plant_for_good(name: str) -> None:
     _permanent.enter_context(plant(name))
 
 
-def _plant_in_follower(worker: RankWorker, name: str) -> None:
+def _plant_in_follower(worker: WorkerContext, name: str) -> None:
     plant_for_good(name)
 
 

@@ -9,8 +9,8 @@ when it cannot go on until the I/O thread has finished that.
 
 import time
 from collections import deque
-from collections.abc import Generator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from collections.abc import Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -22,6 +22,7 @@ from headrace.cache.files import FileName
 from headrace.cache.kv_cache_manager import BlockTable, KVCacheManager, is_worth_saving
 from headrace.cache.radix_tree import TreeNode
 from headrace.core.hooks import Hooks
+from headrace.core.plan import Executor
 from headrace.core.state import PAGE_TOKENS
 from headrace.scheduler.kv_connector import FinishedLoad, KVConnector
 from headrace.scheduler.sequence import Sequence
@@ -45,11 +46,12 @@ class _Transfer:
 class DiskConnector(KVConnector):
     """Runs one transfer at a time. Loads go before saves, because a request waits for each load."""
 
-    def __init__(self, disk: DiskCache, cache: KVCacheManager, hooks: Hooks, io: Executor | None = None) -> None:
+    def __init__(self, disk: DiskCache, cache: KVCacheManager, executor: Executor, hooks: Hooks) -> None:
         self.disk = disk
         self._cache = cache
         self._hooks = hooks
-        self._io = io or ThreadPoolExecutor(1, "headrace-disk")
+        self._executor = executor
+        self._io = ThreadPoolExecutor(1, "headrace-disk")
         self._last_match = StoredPrefix(0, [])
         self._loads: deque[_Transfer] = deque()
         self._loading: set[FileName] = set()  # The last page of each prefix that is being loaded.
@@ -91,6 +93,11 @@ class DiskConnector(KVConnector):
             if self._finished or time.monotonic() >= deadline:
                 return True
         return False
+
+    def on_state_lost(self) -> None:
+        """A load notices by itself that its sequence has lost its blocks."""
+        self._save = None
+        self._saving_node = None
 
     def _current_transfer(self) -> _Transfer | None:
         if self._loads:
@@ -199,13 +206,27 @@ class DiskConnector(KVConnector):
         if prefix is None:
             return False
         files = [(name, (each.page,)) for name, each in zip(prefix.pages, nodes, strict=True)]
+        missing = deque(
+            (name, blocks)
+            for name, blocks in [*files, (prefix.snapshot, node.snapshot or ())]
+            if blocks and name not in self.disk.files
+        )
+        # A pipeline answers a read only after the batches in flight, so several are asked for at a time.
+        max_reads = self._num_staged_files() if self._executor.max_concurrent_batches > 1 else 1
+        reads: deque[tuple[FileName, Future[Iterable[memoryview]]]] = deque()
         writes: deque[Future[bool]] = deque()
-        for name, blocks in [*files, (prefix.snapshot, node.snapshot or ())]:
-            if not blocks or name in self.disk.files:
-                continue
-            payload = yield from _join_in_slices(list(self._cache.storage.read(name.kind, blocks)))
+        while missing or reads:
+            while missing and len(reads) < max_reads:
+                name, blocks = missing.popleft()
+                reads.append((name, self._executor.submit_read(name.kind, blocks)))
+            name, read = reads.popleft()
+            if not read.done():
+                yield read
+            if read.exception():
+                return False
+            payload = yield from _join_in_slices(list(read.result()))
             writes.append(self._io.submit(self.disk.files.write, name, payload))
-            del payload
+            del payload, read
             yield writes[0] if len(writes) >= self._num_staged_files() else None
             while writes and writes[0].done():
                 if not writes.popleft().result():

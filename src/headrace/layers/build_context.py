@@ -7,6 +7,7 @@ from torch import Tensor
 
 from headrace.comm.mesh import Mesh
 from headrace.core.errors import LoadError
+from headrace.core.stage import WHOLE_MODEL, PipelineStage
 from headrace.core.state import (
     MAX_UNCOMMITTED_TOKENS,
     REPLAY_BUFFER_TOKENS,
@@ -17,7 +18,7 @@ from headrace.core.state import (
     ReplayBuffer,
     StateSpec,
 )
-from headrace.ops.matrix import STRIP, Matrix
+from headrace.ops.matrix import STRIP, Matrix, Table
 from headrace.ops.reference import Ops
 from headrace.ops.types import Norm
 from headrace.ranks.kv_owners import owners_of_per_head_cache, owners_of_shared_cache
@@ -49,6 +50,7 @@ class BuildContext:
     cache_formats: CacheFormats
     load_mtp: bool  # Whether to build the model's multi-token prediction layer, if it has one.
     load_vision_tower: bool  # Whether to build the model's vision tower, if it has one.
+    stage: PipelineStage = WHOLE_MODEL  # A model builds only this stage's layers.
     states: list[StateSpec] = field(default_factory=list)  # Every state declared so far. Child contexts share the list.
 
     @property
@@ -66,11 +68,21 @@ class BuildContext:
     def norm(self, name: str, eps: float) -> Norm:
         return Norm(self.weights.floats(f"{name}.weight"), eps, self.weights.prefix + name)
 
+    def embed_tokens(self, has_mtp_layer: bool = False) -> Table:
+        """Loads the embedding table. A pipeline stage that has no use for it gets only its shape."""
+        is_lm_head = self.stage.is_last and self.mesh.tensor.size == 1 and self.weights.head_is_table
+        is_used = self.stage.is_first or has_mtp_layer or is_lm_head
+        return (self.weights if is_used else self.weights.shapes_only()).table("embed_tokens.weight")
+
     def lm_head(self) -> Matrix:
-        """Loads this rank's rows of the output projection, [its share of the vocabulary, hidden]."""
+        """Loads this rank's rows of the output projection, [its share of the vocabulary, hidden].
+
+        Every pipeline stage but the last gets only its shape.
+        """
         vocab_size = self.weights.shape("lm_head.weight")[0]
         rows = self.shard(vocab_size, "tokens", unit=STRIP)
-        return self.weights.matrix("head", WeightSlice("lm_head.weight", rows))
+        weights = self.weights if self.stage.is_last else self.weights.shapes_only()
+        return weights.matrix("head", WeightSlice("lm_head.weight", rows))
 
     def shard(self, count: int, description: str, unit: int = 1) -> range:
         """Returns which of `count` heads or channels this tensor-parallel rank computes, in multiples of `unit`.

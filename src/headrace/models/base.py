@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Generic, Protocol, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 from torch import Tensor
 
+from headrace.core.stage import PipelineStage
 from headrace.layers.build_context import BuildContext
 from headrace.models.multimodal import MultimodalProcessor, VisionTower
 from headrace.ops.batch import Batch
@@ -30,6 +31,7 @@ class ModelConfig(BaseModel):
 
     supports_int8_kv_cache: ClassVar[bool] = True  # If false, `headrace plan` never suggests an 8-bit KV cache.
 
+    num_hidden_layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     max_position_embeddings: Annotated[int, Field(gt=0, le=MAX_POSITIONS)]
@@ -45,6 +47,10 @@ class ModelConfig(BaseModel):
     def active_expert_fraction(self) -> float:
         """The fraction of the routed experts that one token uses. It is 1 for a dense model."""
         return 1.0
+
+    def can_start_stage(self, layer: int) -> bool:
+        """Whether only the residual stream passes into this layer, so that a pipeline stage can begin with it."""
+        return True
 
     def tied_tensors(self, prefix: str) -> tuple[str, ...]:
         """Returns the names for `Schema.tied`, given the prefix of the language model's tensors."""
@@ -62,10 +68,17 @@ class ModelConfig(BaseModel):
 
 
 class Model(Protocol):
-    """A language model, or one tensor-parallel rank's shard of it."""
+    """A language model, or one pipeline stage's layers, or one tensor-parallel rank's shard of either."""
 
     ops: Ops
     lm_head: Matrix  # It has this rank's share of the vocabulary: [tokens of the share, hidden].
+
+    @property
+    def stage(self) -> PipelineStage: ...
+
+    @property
+    def residual_width(self) -> int:
+        """The number of values that pass from one layer to the next for each token."""
 
     @property
     def draft(self) -> Callable[[Batch], Tensor] | None:
@@ -75,7 +88,10 @@ class Model(Protocol):
     def vision_tower(self) -> VisionTower | None: ...
 
     def __call__(self, batch: Batch) -> Tensor:
-        """Runs a forward pass, which advances each sequence's state. Returns the input of lm_head, [tokens, hidden]."""
+        """Runs a forward pass, which advances each sequence's state. Returns the input of lm_head, [tokens, hidden].
+
+        A pipeline stage before the last returns its residual stream instead, [tokens, residual_width].
+        """
 
 
 Config = TypeVar("Config", bound=ModelConfig)

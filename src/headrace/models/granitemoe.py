@@ -73,16 +73,17 @@ def schema(config: GraniteMoeConfig) -> Schema:
 
 def build(config: GraniteMoeConfig, ctx: BuildContext) -> DecoderModel:
     model_ctx = ctx.child("model")
-    embed_tokens = model_ctx.weights.table("embed_tokens.weight")
+    embed_tokens = model_ctx.embed_tokens()
     inv_freq, attention_factor = config.rope_frequencies()
     rotary_emb = RotaryEmbedding(model_ctx, inv_freq, attention_factor)
     layers = [
         _decoder_layer(config, model_ctx.child(f"layers.{index}"), rotary_emb)
-        for index in range(config.num_hidden_layers)
+        for index in ctx.stage.layers(config.num_hidden_layers)
     ]
     norm = model_ctx.norm("norm", config.residual_norm_eps)
     return DecoderModel(
         ops=ctx.ops,
+        stage=ctx.stage,
         embed_tokens=embed_tokens,
         embedding_multiplier=config.embedding_multiplier / config.residual_multiplier,
         rotary_emb=rotary_emb,

@@ -1,15 +1,15 @@
 """Llama, and the families that differ from it only in details: SmolLM2, Qwen2 and dense Qwen3."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from headrace.layers.attention import Attention
 from headrace.layers.build_context import BuildContext
 from headrace.layers.decoder_layer import DecoderLayer
 from headrace.layers.mlp import MLP
 from headrace.layers.rotary import RotaryEmbedding
-from headrace.models.base import MAX_LAYERS, ModelFamily
+from headrace.models.base import ModelFamily
 from headrace.models.decoder import DecoderModel
 from headrace.models.multimodal import VisionTower
 from headrace.models.rope import RopeModelConfig
@@ -21,7 +21,6 @@ class LlamaConfig(RopeModelConfig):
     has_qkv_bias: ClassVar[bool] = False
     has_qk_norm: ClassVar[bool] = False
 
-    num_hidden_layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
     intermediate_size: PositiveInt
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt | None = None
@@ -117,15 +116,16 @@ def build(
     config: LlamaConfig, ctx: BuildContext, prefix: str = "model", vision_tower: VisionTower | None = None
 ) -> DecoderModel:
     model_ctx = ctx.child(prefix)
-    embed_tokens = model_ctx.weights.table("embed_tokens.weight")
+    embed_tokens = model_ctx.embed_tokens()
     inv_freq, attention_factor = config.rope_frequencies()
     rotary_emb = RotaryEmbedding(model_ctx, inv_freq, attention_factor)
     layers = [
         _decoder_layer(config, model_ctx.child(f"layers.{index}"), rotary_emb)
-        for index in range(config.num_hidden_layers)
+        for index in ctx.stage.layers(config.num_hidden_layers)
     ]
     return DecoderModel(
         ops=ctx.ops,
+        stage=ctx.stage,
         embed_tokens=embed_tokens,
         rotary_emb=rotary_emb,
         layers=layers,

@@ -66,6 +66,8 @@ class StepTables:
         # M-RoPE offsets, it takes those from `places`.
         self.given = torch.empty(self.max_rows, hidden)
         self.places = torch.zeros(self.max_rows, MROPE_COLUMNS)
+        # In a pipeline, the previous stage's output: [max_rows, width]. It is on the back end's device.
+        self.stage_input = torch.empty(0, 0)
         self.span_of = torch.zeros(self.max_rows, dtype=torch.int32)  # The index of each row's span.
         # Each span's header has the fields of `Span` in native/kernels/arguments.h.
         self.spans = torch.zeros(limits.max_num_seqs, 8, dtype=torch.int32)

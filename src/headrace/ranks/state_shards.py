@@ -1,4 +1,4 @@
-"""Converts a serialised page or state snapshot between the whole model's form and each rank's shard of it.
+"""Converts a serialised page or state snapshot between the whole model's form and each rank's or stage's shard of it.
 
 The disk cache and transfers between workers use the whole form, which is what a single rank would hold.
 """
@@ -14,7 +14,10 @@ Bytes = NDArray[np.uint8]
 
 
 def merge_shards(
-    kind: BlockKind, full_layout: StateLayout, rank_layouts: Sequence[StateLayout], shards: Sequence[bytes]
+    kind: BlockKind,
+    full_layout: StateLayout,
+    rank_layouts: Sequence[StateLayout],
+    shards: Sequence[bytes | bytearray | memoryview],
 ) -> Bytes:
     """Joins every rank's shard into the whole form. Where several ranks hold the same state, the lowest rank's wins."""
     merged = np.empty(full_layout.serialized_bytes(kind), np.uint8)

@@ -52,3 +52,7 @@ class KVConnector(ABC):
     def release_blocks(self) -> bool:
         """Frees any blocks that it holds for other workers, to spare a running sequence. Returns whether it did."""
         return False
+
+    def on_state_lost(self) -> None:
+        """The block pool's contents are gone, and every sequence has lost its blocks. It must let go of the rest."""
+        self.release_blocks()

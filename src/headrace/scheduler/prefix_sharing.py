@@ -52,7 +52,8 @@ def _longest_coming_prefix(sequence: Sequence, num_cached_tokens: int, running: 
         ):
             continue
         length = min(_common_length(sequence, other), sequence.max_cached_tokens, other.num_target_tokens)
-        is_useful = length > other.num_computed_tokens and length >= first_gain.stop
+        will_be_saved = length > other.num_scheduled_tokens or length in other.snapshot_reservations
+        is_useful = will_be_saved and length >= first_gain.stop
         if is_useful and (best is None or length > best.num_tokens):
             best = AwaitedPrefix(other, length)
     return best

@@ -4,12 +4,12 @@ import math
 import time
 from array import array
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from headrace.core.plan import SamplingMetadata, SharedOffsets
+from headrace.core.plan import Offsets, SamplingMetadata, SharedOffsets
 from headrace.core.request import Request
 from headrace.core.tokens import Tokens
 
@@ -70,10 +70,10 @@ class SamplingState:
         allowed = self._request.grammar_matcher.allowed(drafts) if self._request.grammar_matcher else b""
         forbids_stops = length < params.min_tokens and not allowed  # A grammar may allow only the end token.
         metadata = SamplingMetadata(
-            seed=self._request.seed,
+            seed=self._request.seed % 2**64,
             position=len(self._request.prompt) + length,
             temperature=1.0 if params.temperature is None else params.temperature,
-            top_k=params.top_k or 0,
+            top_k=min(params.top_k or 0, 2**31 - 1),
             top_p=1.0 if params.top_p is None else params.top_p,
             min_p=params.min_p or 0.0,
             penalty=self._penalty,
@@ -94,7 +94,7 @@ class SamplingState:
         new_tokens = self._new_tokens + array("i", filter(self._is_new, set(drafts)))
         return self._prompt.distinct + new_tokens.tobytes()
 
-    def _offsets(self, fixed: "_FixedOffsets", drafts: Sequence[int]) -> Collection[tuple[int, float]]:
+    def _offsets(self, fixed: "_FixedOffsets", drafts: Sequence[int]) -> Offsets:
         params = self._params
         own = {}
         if params.presence_penalty or params.frequency_penalty:
@@ -161,7 +161,7 @@ class _FixedOffsets:
             shared = cls._live[key] = cls(bias, forbidden)
         return shared
 
-    def replaced_by(self, own: dict[int, float]) -> Collection[tuple[int, float]]:
+    def replaced_by(self, own: dict[int, float]) -> Offsets:
         if self._table:
             return SharedOffsets(*self._table, tuple(own.items()))
         return tuple((self._few | own).items())

@@ -14,6 +14,7 @@ from headrace.cache.kv_cache_manager import BlockTable, KVCacheManager
 from headrace.cache.radix_tree import PrefixMatch
 from headrace.core.load import CallQueue, SchedulerStats
 from headrace.core.plan import MAX_SNAPSHOTS_PER_SPAN, SnapshotSave, Span
+from headrace.core.sizes import ceil_div
 from headrace.core.state import MAX_UNCOMMITTED_TOKENS
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.fairness import FairQueue, Shares
@@ -63,8 +64,8 @@ class _LookupBudget:
 class Scheduler:
     """Shares running places and blocks fairly between calls. The oldest sequence is never preempted, so it finishes.
 
-    Each step calls `admit`, then `allocate_draft_slots` if it speculates, and then `schedule`. A batch's sequences are
-    left out of later batches until `update_from_output` has been called for them.
+    Each step calls `admit`, then `allocate_draft_slots` if it speculates, and then `schedule`. A decoding sequence is
+    left out of later batches until `update_from_output` has been called for it. A prefill's next chunk need not wait.
     """
 
     def __init__(
@@ -85,6 +86,7 @@ class Scheduler:
         self.replay_tuner = ReplayTuner()
         self._encoded_images = encoded_images
         self._num_arrivals = 0
+        self._num_batches = 0
         self._num_finished_loads = 0
         self._decode_only_steps_left = 0  # Prefill pauses for these, unless nothing decodes any more.
         self._without_slots: set[Sequence] = set()  # These sit out this step, because their next block is not free yet.
@@ -139,6 +141,14 @@ class Scheduler:
             self.waiting.remove(sequence)
         sequence.status = RequestStatus.FINISHED
 
+    def forget_all_state(self) -> None:
+        """For when the block pool's contents are lost: every sequence will be computed again from its tokens."""
+        for sequence in list(self.running):
+            self._requeue(sequence, keep_in_cache=False)
+        for connector in self.connectors:
+            connector.on_state_lost()
+        self.cache.reset_prefix_cache()
+
     def keep_last_snapshot(self, sequence: Sequence) -> None:
         """For a sequence whose step is lost: the snapshot from before that step now counts as its end."""
         match = self.cache.match_prefix(sequence.keys, sequence.num_computed_tokens, sequence.request.cache_salt)
@@ -191,27 +201,34 @@ class Scheduler:
             span = sequence.decode_span(draft_tokens.get(sequence, ()), replay_tokens)
             batch.append((sequence, span))
             token_budget -= len(span.tokens)
-        if decoding:
+        is_any_decoding = bool(decoding) or any(each.is_decoding and each.is_in_flight for each in self.running)
+        if is_any_decoding:
             token_budget = min(token_budget, self.config.max_prefill_tokens_beside_decode)
-        if decoding and self._decode_only_steps_left:
-            self._decode_only_steps_left -= 1
+        if prefilling and self.config.num_pipeline_stages > 1:
+            num_prompt_tokens = sum(each.num_target_tokens - each.num_cached_tokens for each in prefilling)
+            token_budget = min(token_budget, self.config.pipelined_chunk_tokens(num_prompt_tokens))
+        if is_any_decoding and self._decode_only_steps_left:
+            if decoding:
+                self._decode_only_steps_left -= 1
         elif prefilling:
             prefills = list(self._schedule_prefills(prefilling, token_budget))
             batch += prefills
-            num_tokens = sum(len(span.tokens) for _, span in prefills) if decoding else 0
+            num_tokens = sum(len(span.tokens) for _, span in prefills) if is_any_decoding else 0
             self._decode_only_steps_left = min(num_tokens, self.config.decode_steps_per_prefill)
-        for sequence, _ in batch:
-            sequence.is_in_flight = True
+        self._num_batches += 1
+        for sequence, span in batch:
+            sequence.num_tokens_in_flight += len(span.tokens)
+            sequence.last_batch = self._num_batches
         return batch
 
     def update_from_output(self, sequence: Sequence, span: Span) -> None:
         """Counts a span that has run, and gives the prefix cache its snapshots and the pages that are now full."""
         assert sequence.block_table
-        sequence.is_in_flight = False
-        for position, reserved in sequence.snapshot_reservations.items():
-            probability = sequence.snapshot_positions[position]
-            self.cache.add_snapshot(sequence.block_table, sequence.keys, position, reserved, probability)
-        sequence.snapshot_reservations = {}
+        sequence.num_tokens_in_flight -= len(span.tokens)
+        for save in span.saves:
+            reserved = sequence.snapshot_reservations.pop(save.position)
+            probability = sequence.snapshot_positions[save.position]
+            self.cache.add_snapshot(sequence.block_table, sequence.keys, save.position, reserved, probability)
         sequence.mark_computed(span)
         self.cache.cache_full_pages(sequence.block_table, sequence.keys, sequence.num_computed_tokens)
 
@@ -223,13 +240,20 @@ class Scheduler:
     def _schedulable(self) -> list[Sequence]:
         if self._is_draining:
             return []
-        return [
+        sequences = [
             sequence
             for sequence in self.running
             if sequence.status is RequestStatus.RUNNING
-            and not sequence.is_in_flight
+            and (not sequence.num_tokens_in_flight or (sequence.num_unscheduled_tokens and not sequence.is_aborted))
             and sequence not in self._without_slots
         ]
+        if self.config.num_pipeline_stages == 1:
+            return sequences
+        # Each batch takes an equal part of the decoding sequences, those that have waited longest.
+        batch_size = ceil_div(sum(each.is_decoding for each in self.running), self.config.num_pipeline_stages)
+        decoding = sorted((each for each in sequences if each.is_decoding), key=attrgetter("last_batch"))
+        left_out = set(decoding[batch_size:])
+        return [sequence for sequence in sequences if sequence not in left_out]
 
     def _within_sampling_budget(self, sequences: list[Sequence]) -> Iterator[Sequence]:
         num_deferred = len(sequences)
@@ -248,9 +272,9 @@ class Scheduler:
 
     def _reserve_snapshots(self, sequence: Sequence, num_tokens: int) -> tuple[SnapshotSave, ...]:
         """Takes blocks for the snapshots that fall within the sequence's next chunk, the most valuable first."""
-        start = sequence.num_computed_tokens
+        start = sequence.num_scheduled_tokens
         positions = sequence.snapshot_positions
-        is_cut_short = num_tokens < sequence.num_remaining_tokens
+        is_cut_short = num_tokens < sequence.num_unscheduled_tokens
         if positions and is_cut_short and self.config.streams_experts and num_tokens >= policy.MIN_INTERVAL:
             positions.setdefault(start + num_tokens, policy.ASIDE)
         savings = {at: policy.saving(at, positions) for at in positions if start < at <= start + num_tokens}
@@ -259,9 +283,9 @@ class Scheduler:
             reserved = self.cache.reserve_snapshot(savings[position])
             if reserved:
                 reservations[position] = reserved
-        sequence.snapshot_reservations = dict(sorted(reservations.items()))
+        sequence.snapshot_reservations |= reservations
         # The last reserved block is for a copy of the unfinished page, which the cache makes after the step.
-        return tuple(SnapshotSave(at, reserved[:-1]) for at, reserved in sequence.snapshot_reservations.items())
+        return tuple(SnapshotSave(at, reserved[:-1]) for at, reserved in sorted(reservations.items()))
 
     # Freeing and preemption.
 
@@ -278,10 +302,10 @@ class Scheduler:
         sequence.block_table = None
         sequence.snapshot_reservations = {}
         sequence.num_external_tokens = 0
-        sequence.is_in_flight = False
+        sequence.num_tokens_in_flight = 0
 
-    def _requeue(self, sequence: Sequence) -> None:
-        self._free(sequence, keep_in_cache=True)
+    def _requeue(self, sequence: Sequence, keep_in_cache: bool = True) -> None:
+        self._free(sequence, keep_in_cache)
         sequence.status = RequestStatus.PREEMPTED
         insort(self.waiting, sequence, key=attrgetter("arrival"))
 

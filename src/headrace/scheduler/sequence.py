@@ -57,11 +57,14 @@ class Sequence:
         self.num_committed_tokens = 0
         self.num_external_tokens = 0  # The length of the prefix that a KV connector is loading.
         self.num_cached_tokens = self.num_prompt_tokens  # The shortest cache hit of all its admissions so far.
-        self.is_in_flight = False  # Whether it is in a batch whose results have not come back.
+        # Its tokens in batches whose results have not come back. Only a prefill's chunks may be in several at once.
+        self.num_tokens_in_flight = 0
+        self.last_batch = 0  # The number of the last batch that it was in.
+        self.is_aborted = False  # If set, it is scheduled no more, and ends when its batches have come back.
 
         # The positions that should get a snapshot, each with the probability that a later prompt will reuse it.
         self.snapshot_positions: dict[int, float] = {}
-        self.snapshot_reservations: dict[int, tuple[int, ...]] = {}  # The blocks for those that this step writes.
+        self.snapshot_reservations: dict[int, tuple[int, ...]] = {}  # The blocks for those that are in flight.
 
         self.awaited_prefix: AwaitedPrefix | None = None
         self.num_steps_blocked = 0  # The steps that it has spent at the head of the waiting queue without room.
@@ -95,6 +98,19 @@ class Sequence:
     @property
     def num_remaining_tokens(self) -> int:
         return self.num_target_tokens - self.num_computed_tokens
+
+    @property
+    def is_in_flight(self) -> bool:
+        return self.num_tokens_in_flight > 0
+
+    @property
+    def num_scheduled_tokens(self) -> int:
+        """The position at which its next chunk starts."""
+        return self.num_computed_tokens + self.num_tokens_in_flight
+
+    @property
+    def num_unscheduled_tokens(self) -> int:
+        return max(0, self.num_remaining_tokens - self.num_tokens_in_flight)
 
     @property
     def num_output_tokens(self) -> int:
@@ -137,22 +153,22 @@ class Sequence:
         """The images within its next `lookahead` tokens, up to and including the first that is not yet encoded."""
         if self.status is not RequestStatus.RUNNING:
             return
-        for placeholder in self._images_within(min(lookahead, self.num_remaining_tokens)):
+        for placeholder in self._images_within(min(lookahead, self.num_unscheduled_tokens)):
             yield placeholder
             if placeholder.image.key not in encoded:
                 return
 
     def num_schedulable_tokens(self, encoded: Container[bytes], lookahead: int) -> int:
-        """How many of its remaining tokens come before the first image that is not yet encoded."""
+        """How many of its unscheduled tokens come before the first image that is not yet encoded."""
         for start, image in self.images_ahead(encoded, lookahead):
             if image.key not in encoded:
-                return max(0, start - self.num_computed_tokens)
-        return self.num_remaining_tokens
+                return max(0, start - self.num_scheduled_tokens)
+        return self.num_unscheduled_tokens
 
     def prefill_span(self, num_tokens: int, saves: tuple[SnapshotSave, ...]) -> Span:
         """The next chunk of a chunked prefill. The last chunk also samples a token."""
         assert self.block_table
-        start = self.num_computed_tokens
+        start = self.num_scheduled_tokens
         end = start + num_tokens
         samples = end == len(self.tokens) and self.request.max_tokens > 0
         return Span(
@@ -241,9 +257,9 @@ class Sequence:
     def _images_within(self, num_tokens: int) -> Iterator[ImagePlaceholder]:
         """The images that overlap its next `num_tokens` tokens."""
         images = self.request.images
-        first = bisect_right(images, self.num_computed_tokens, key=attrgetter("end"))
+        first = bisect_right(images, self.num_scheduled_tokens, key=attrgetter("end"))
         for index in range(first, len(images)):
-            if not num_tokens or images[index].start >= self.num_computed_tokens + num_tokens:
+            if not num_tokens or images[index].start >= self.num_scheduled_tokens + num_tokens:
                 return
             yield images[index]
 

@@ -13,8 +13,9 @@ from pydantic import ValidationError
 from headrace.core.errors import EngineError, LoadError, describe_validation_error
 from headrace.core.sampling import SamplingParams
 from headrace.service.chat_keywords import parse_chat_keywords
-from headrace.service.local import LocalService
+from headrace.service.engine_service import EngineService
 from headrace.service.model_options import options_for
+from headrace.service.pipeline_service import open_engine_service
 from headrace.service.service import GenerationJob
 from headrace.text.output import Output
 
@@ -31,14 +32,14 @@ class LLM:
 
     def __init__(self, model: str | Path, **options: Any) -> None:
         try:
-            self._open_service: LocalService | None = LocalService(model, options_for(model, options))
+            self._open_service: EngineService | None = open_engine_service(model, options_for(model, options))
         except ValidationError as error:
             raise LoadError(describe_validation_error(error)) from error
         self._close_service = weakref.finalize(self, self._service.close)
         self.max_model_len = self._service.max_model_len
 
     @property
-    def _service(self) -> LocalService:
+    def _service(self) -> EngineService:
         if not self._open_service:
             raise EngineError("the model has been closed")
         return self._open_service

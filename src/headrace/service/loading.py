@@ -1,5 +1,6 @@
 """The model loader, which builds a model from a folder, a GGUF file or a hub name, in the kernels' layout."""
 
+import copy
 import hashlib
 import json
 import math
@@ -13,6 +14,7 @@ from headrace.comm.numa import cpus_for_rank, pinned
 from headrace.core.errors import LoadError
 from headrace.core.options import Options
 from headrace.core.sizes import format_size
+from headrace.core.stage import WHOLE_MODEL, PipelineStage
 from headrace.core.state import Format, StateLayout
 from headrace.core.system import usable_threads
 from headrace.layers.build_context import BuildContext, CacheFormats
@@ -56,7 +58,7 @@ class Loader:
     """Opens a model and its back end for one rank, and builds the model, with or without its weights.
 
     `load_vision_tower` is false for a worker that leaves images to encode workers. `cache_formats` lets a follower rank
-    use the formats that the driver rank calibrated.
+    or a pipeline stage use the formats that the driver calibrated. It builds only the layers of `stage`.
     """
 
     def __init__(
@@ -67,7 +69,9 @@ class Loader:
         *,
         load_vision_tower: bool = True,
         cache_formats: CacheFormats | None = None,
+        stage: PipelineStage = WHOLE_MODEL,
     ) -> None:
+        self.stage = stage
         self.folder = model if isinstance(model, ModelFolder) else find_model(model)
         if self.folder.gguf and options.quantization == "w4a8":
             raise LoadError(
@@ -87,11 +91,18 @@ class Loader:
         self.options = options.model_copy(update={"threads": threads})
         with pinned(self.cpus[0]):
             self.ops: Ops = open_backend(self.options, rank)
+        self.arithmetic = self.ops.arithmetic  # A pipeline's driver replaces this with that of its stages.
 
         self.cache_formats = cache_formats or CacheFormats(_default_cache_format(options))
         self._load_mtp = options.speculate in ("auto", "mtp")
         self.load_vision_tower = load_vision_tower
         self._shard_versions: list[tuple[int, int, int]] | None = None  # Recorded when the checkpoint is opened.
+
+    def for_stage(self, stage: PipelineStage) -> "Loader":
+        """Returns a loader of other layers, which shares this one's back end and the files that it has opened."""
+        loader = copy.copy(self)
+        loader.stage = stage
+        return loader
 
     def build(
         self, store: WeightStore | None = None, mesh: Mesh | None = None, reader: WeightsFactory = Weights
@@ -111,7 +122,7 @@ class Loader:
         return self.architecture.build_vision_tower(self._build_context(store, load_vision_tower=True))
 
     def build_without_weights(self) -> tuple[Model, StateLayout]:
-        """Builds the whole model, vision tower included, to learn its modules and state layout. It cannot be run."""
+        """Builds the stage as one rank would, with the vision tower, to learn its modules and state. It cannot run."""
         store = CountingStore(self.weight_store(Mesh(self.options)))
         return self._build(self._build_context(store, load_mtp=self._load_mtp, load_vision_tower=True))
 
@@ -139,6 +150,8 @@ class Loader:
             _, layout = self._build(ctx)
             weight_sizes.append(counter.sizes)
             layouts.append(layout)
+        if self.stage.block_counts:
+            return weight_sizes, StateLayout.fit(layouts, *self.stage.block_counts)
         return weight_sizes, StateLayout.unify(layouts)
 
     def calibrate_cache_formats(self, max_weight_bytes: float = math.inf) -> None:
@@ -187,10 +200,10 @@ class Loader:
 
         From then on, the loader takes all its weights from that copy.
         """
-        copy = self._packed_copies.require(self.ops.allocate)
-        self._packed_copy = copy
+        packed_copy = self._packed_copies.require(self.ops.allocate)
+        self._packed_copy = packed_copy
         self.__dict__.pop("_weights_fingerprint", None)
-        return copy
+        return packed_copy
 
     def require_unchanged_files(self) -> None:
         """Raises an error if one of the checkpoint's files has been written to or replaced since it was opened."""
@@ -245,11 +258,26 @@ class Loader:
                 self.architecture.fields,
                 self.options.quantization,
                 self.options.dtype,
-                self.ops.arithmetic,
+                self.arithmetic,
                 states,
                 *self.architecture.config.cache_identity(),
             ]
         )
+
+    def weights_identity(self, across_machines: bool) -> str:
+        """Returns a value that is equal in two processes only if their configurations and weights are.
+
+        It reads no weights, except once on each machine to compare local files `across_machines`.
+        """
+        if self.folder.commit:
+            weights = self.folder.commit
+        elif not across_machines:
+            weights = self.folder.weights_version()
+        elif self._packed_copy:
+            weights = self._packed_copy.manifest.source
+        else:
+            weights = self.folder.saved_fingerprint("to compare it with the other machines' copies")
+        return _digest([weights, self.architecture.fields]).hex()
 
     def disk_identities(self, full_layout: StateLayout) -> tuple[bytes, bytes | None]:
         """Returns the identity under which the disk cache files state, and the one that the first release used.
@@ -267,9 +295,13 @@ class Loader:
             return current, None
         return current, legacy
 
-    @cached_property
+    @property
     def disk_table(self) -> DiskTableConfig | None:
         """Says where serving keeps the embedding table, if not in memory. `build` alone does not act on it."""
+        return self._disk_table if self.stage.is_first else None
+
+    @cached_property
+    def _disk_table(self) -> DiskTableConfig | None:
         keeps_stored_table = self.folder.gguf is not None and self.options.quantization != "none"
         if keeps_stored_table or not can_keep_table_on_disk(self.ops):
             return None
@@ -301,8 +333,10 @@ class Loader:
         options: Options | None = None,
         ops: Ops | None = None,
         cache_formats: CacheFormats | None = None,
+        stage: PipelineStage | None = None,
     ) -> BuildContext:
-        """`options`, `ops` and `cache_formats` default to the loader's own."""
+        """`options`, `ops`, `cache_formats` and `stage` default to the loader's own."""
+        stage = stage or self.stage
         mesh = mesh or Mesh()
         options = options or self.options
         ops = ops or self.ops
@@ -316,8 +350,9 @@ class Loader:
             weights=reader(self.architecture.schema, store, ops, precision, dtype),
             mesh=mesh,
             cache_formats=cache_formats or self.cache_formats,
-            load_mtp=load_mtp,
+            load_mtp=load_mtp and stage.is_last,
             load_vision_tower=load_vision_tower and mesh.rank == 0,
+            stage=stage,
         )
 
     def _request_all_weights(self, flags: PackingFlags, store: WeightStore, reader: WeightsFactory) -> None:
@@ -331,6 +366,7 @@ class Loader:
                 load_vision_tower=True,
                 reader=reader,
                 options=options,
+                stage=WHOLE_MODEL,
             )
             self._build(ctx)
 

@@ -5,10 +5,12 @@ import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from headrace.comm.follower import RankWorker
 from headrace.comm.mesh import Mesh
 from headrace.comm.multiproc_executor import MultiprocExecutor
+from headrace.comm.worker_main import WorkerContext
+from headrace.core.options import Options
 from headrace.core.plan import StepLimits
+from headrace.core.stage import PipelineStage
 from headrace.core.state import StateLayout
 from headrace.layers.build_context import CacheFormats
 from headrace.models.base import Model
@@ -86,7 +88,9 @@ def build_shards(loader: Loader, rank_executor: MultiprocExecutor | None, recipe
     with contextlib.ExitStack() as stack:
         if rank_executor:
             stack.enter_context(
-                rank_executor.collective_rpc(_build_on_follower, loader.folder, loader.cache_formats, each=recipes)
+                rank_executor.collective_rpc(
+                    _build_on_follower, loader.folder, loader.cache_formats, loader.stage, each=recipes
+                )
             )
         num_bytes = own.sizes.total_bytes
         if own.num_expert_slots is not None:
@@ -113,7 +117,7 @@ def measure_scratch(
     return {limits: max(by_rank) for limits, *by_rank in zip(candidates, own_bytes, *followers_bytes, strict=True)}
 
 
-def make_follower_runner(worker: RankWorker, num_blocks: int, max_model_len: int, limits: StepLimits) -> None:
+def make_follower_runner(worker: WorkerContext, num_blocks: int, max_model_len: int, limits: StepLimits) -> None:
     shard = worker.get(ModelShard)
     runner = shard.make_runner(num_blocks, max_model_len, limits)
     shard.attach_offloaded_weights(runner)
@@ -131,10 +135,13 @@ def _build(loader: Loader, mesh: Mesh, recipe: ShardRecipe, on_progress: Callabl
     return ModelShard(loader, mesh, model, recipe.layout, expert_cache, recipe.disk_table, table_store.table)
 
 
-def _build_on_follower(worker: RankWorker, folder: ModelFolder, formats: CacheFormats, recipe: ShardRecipe) -> None:
-    loader = Loader(folder, worker.options, worker.mesh.rank, cache_formats=formats)
-    worker.store(_build(loader, worker.mesh, recipe, lambda num_bytes: None))
+def _build_on_follower(
+    worker: WorkerContext, folder: ModelFolder, formats: CacheFormats, stage: PipelineStage, recipe: ShardRecipe
+) -> None:
+    mesh = worker.get(Mesh)
+    loader = Loader(folder, worker.get(Options), mesh.rank, cache_formats=formats, stage=stage)
+    worker.store(_build(loader, mesh, recipe, lambda num_bytes: None))
 
 
-def _scratch_on_follower(worker: RankWorker, candidates: list[StepLimits]) -> list[int]:
+def _scratch_on_follower(worker: WorkerContext, candidates: list[StepLimits]) -> list[int]:
     return worker.get(ModelShard).scratch_bytes(candidates)

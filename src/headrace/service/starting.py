@@ -1,7 +1,9 @@
 """Loads a model onto one rank or several, after deciding what fits in the memory budget."""
 
+import contextlib
 import logging
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 
 from headrace.comm.multiproc_executor import MultiprocExecutor
@@ -10,6 +12,7 @@ from headrace.core.hooks import Hooks
 from headrace.core.options import Options
 from headrace.core.state import StateLayout
 from headrace.kv_connector.disk import STAGING_BYTES
+from headrace.models.base import Model
 from headrace.models.multimodal import MultimodalProcessor
 from headrace.offload.store import measure_disk
 from headrace.ops.backends import can_stream_experts
@@ -53,34 +56,92 @@ class _Outline:
 
 
 def load_model(loader: Loader, memory: MemoryContext, hooks: Hooks) -> LoadedModel:
-    """Everything that can be checked is checked before the slow step that it would waste."""
-    options = loader.options
-    if loader.folder.gguf:
-        log.info("%s", describe_gguf(loader.folder.gguf))
-    context_length = loader.architecture.config.max_position_embeddings
-    budget = MemoryBudget.for_device(loader.ops.device, options, context_length, memory)
-    outline = _check_sizes(loader, budget)
-    rank_executor = MultiprocExecutor(options, loader.cpus, hooks) if options.ranks > 1 else None
-    try:
-        shard, placement = _place_and_load(loader, rank_executor, budget, outline)
-        _report(shard, placement, budget, outline.sizes)
-        runner = _make_runners(shard, rank_executor, placement, outline)
-    except BaseException as error:
-        if rank_executor:
-            rank_executor.close()
-        if isinstance(error, RankError):
-            raise LoadError(str(error)) from error
-        raise
-    return LoadedModel(
-        runner=runner,
-        rank_executor=rank_executor,
-        whole_layout=outline.whole_layout,
-        rank_layouts=outline.rank_layouts,
-        weight_bytes=[bytes_in_memory(each, placement.num_expert_slots) for each in outline.sizes.weights],
-        placement=placement,
-        multimodal_processor=outline.sizes.multimodal_processor,
-        max_staged_bytes=budget.staged_bytes,
-    )
+    starter = ModelStarter(loader, memory, hooks)
+    with starter.stopping_ranks_on_failure():
+        return starter.load(starter.place())
+
+
+class ModelStarter:
+    """Loads a model, or one pipeline stage of it. The two steps are apart so that stages can agree on their sizes.
+
+    Everything that can be checked is checked before the slow step that it would waste.
+    """
+
+    def __init__(self, loader: Loader, memory: MemoryContext, hooks: Hooks) -> None:
+        options = loader.options
+        if loader.folder.gguf and loader.stage.is_first:
+            log.info("%s", describe_gguf(loader.folder.gguf))
+        context_length = loader.architecture.config.max_position_embeddings
+        self.loader = loader
+        self.budget = MemoryBudget.for_device(loader.ops.device, options, context_length, memory)
+        self._outline = _check_sizes(loader, self.budget)
+        weights = self._outline.sizes.weights
+        self._may_stream = can_stream_experts(loader.ops) and all(each.can_stream for each in weights)
+        self._shard: ModelShard | None = None  # The one whose scratch memory was measured.
+        self._rank_executor = MultiprocExecutor(options, loader.cpus, hooks) if options.ranks > 1 else None
+
+    @contextlib.contextmanager
+    def stopping_ranks_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if self._rank_executor:
+                self._rank_executor.close()
+            if isinstance(error, RankError):
+                raise LoadError(str(error)) from error
+            raise
+
+    def place(self, max_num_batched_tokens: int | None = None) -> Placement:
+        """The placement needs the size of the scratch memory, which a back end tells only for a model that is built.
+
+        So a model whose experts may have to stay on disk is first built without its weights.
+        """
+        loader = self.loader
+        options = loader.options
+        if max_num_batched_tokens:
+            options = options.model_copy(update={"max_num_batched_tokens": max_num_batched_tokens})
+        self._shard = self._shard or self._build(with_weights=not self._may_stream)
+        ridge = ridge_point(loader.ops.device.type, options.ranks * (options.threads or 1))
+        scratch_bytes = partial(measure_scratch, self._shard, self._rank_executor)
+        return place(options, self.budget, self._outline.sizes, ridge, scratch_bytes, self._may_stream)
+
+    def bytes_needed(self, placement: Placement) -> int:
+        pool_bytes = placement.num_blocks * self._outline.sizes.layout.block_bytes
+        return placement.weight_bytes + placement.scratch_bytes + placement.reserved_bytes + pool_bytes
+
+    def load(self, placement: Placement) -> LoadedModel:
+        loader = self.loader
+        outline = self._outline
+        shard = self._shard
+        if shard is None or self._may_stream:
+            if placement.num_expert_slots is not None:
+                loader.prepare_streaming()  # The driver makes a packed copy before the followers look for it.
+            shard = self._build(num_expert_slots=placement.num_expert_slots)
+        if loader.folder.gguf:
+            loader.require_unchanged_files()  # From here on, the reader of streamed experts watches the files itself.
+        _report(shard, placement, self.budget, outline.sizes)
+        return LoadedModel(
+            runner=_make_runners(shard, self._rank_executor, placement, outline),
+            rank_executor=self._rank_executor,
+            whole_layout=outline.whole_layout,
+            rank_layouts=outline.rank_layouts,
+            weight_bytes=[bytes_in_memory(each, placement.num_expert_slots) for each in outline.sizes.weights],
+            placement=placement,
+            multimodal_processor=outline.sizes.multimodal_processor,
+            max_staged_bytes=self.budget.staged_bytes,
+        )
+
+    def _build(self, with_weights: bool = True, num_expert_slots: int | None = None) -> ModelShard:
+        recipes = [
+            ShardRecipe(sizes, layout, self.loader.disk_table, with_weights, num_expert_slots)
+            for sizes, layout in zip(self._outline.sizes.weights, self._outline.rank_layouts, strict=True)
+        ]
+        return build_shards(self.loader, self._rank_executor, recipes)
+
+
+def require_draft_layer(options: Options, model: Model) -> None:
+    if options.speculate == "mtp" and model.stage.is_last and not model.draft:
+        raise LoadError("--speculate mtp needs a draft layer, and this checkpoint has none")
 
 
 def _check_sizes(loader: Loader, budget: MemoryBudget) -> _Outline:
@@ -96,10 +157,9 @@ def _check_sizes(loader: Loader, budget: MemoryBudget) -> _Outline:
         budget.size_block_pool(min_weight_bytes(weights, can_stream), 0, layouts[0])
 
     model, whole_layout = loader.build_without_weights()
-    if options.speculate == "mtp" and not model.draft:
-        raise LoadError("--speculate mtp needs a draft layer, and this checkpoint has none")
+    require_draft_layer(options, model)
     processor = loader.architecture.multimodal_processor(loader.folder.path) if model.vision_tower else None
-    if options.kv_cache_dtype == "mixed":
+    if options.kv_cache_dtype == "mixed" and loader.stage.num_stages == 1:  # A pipeline's driver has calibrated.
         # On a CPU, the memory of the ranks that have yet to start is free for the calibration too.
         num_budgets = options.ranks if loader.ops.device.type == "cpu" else 1
         loader.calibrate_cache_formats(num_budgets * budget.remaining_after(0))
@@ -114,30 +174,6 @@ def _check_sizes(loader: Loader, budget: MemoryBudget) -> _Outline:
         multimodal_processor=processor,
     )
     return _Outline(sizes, layouts, whole_layout)
-
-
-def _place_and_load(
-    loader: Loader, rank_executor: MultiprocExecutor | None, budget: MemoryBudget, outline: _Outline
-) -> tuple[ModelShard, Placement]:
-    """The placement needs the size of the scratch memory, which a back end tells only for a model that is built.
-
-    So a model whose experts may have to stay on disk is first built without its weights.
-    """
-    options = loader.options
-    sizes = outline.sizes
-    may_stream = can_stream_experts(loader.ops) and all(each.can_stream for each in sizes.weights)
-    recipes = [ShardRecipe(*each, loader.disk_table) for each in zip(sizes.weights, outline.rank_layouts, strict=True)]
-    shard = build_shards(loader, rank_executor, [replace(each, with_weights=not may_stream) for each in recipes])
-    ridge = ridge_point(loader.ops.device.type, options.ranks * (options.threads or 1))
-    placement = place(options, budget, sizes, ridge, partial(measure_scratch, shard, rank_executor), may_stream)
-    if may_stream:
-        num_slots = placement.num_expert_slots
-        if num_slots is not None:
-            loader.prepare_streaming()  # The driver makes a packed copy before the followers look for it.
-        shard = build_shards(loader, rank_executor, [replace(each, num_expert_slots=num_slots) for each in recipes])
-    if loader.folder.gguf:
-        loader.require_unchanged_files()  # From here on, the reader of streamed experts watches the files itself.
-    return shard, placement
 
 
 def _report(shard: ModelShard, placement: Placement, budget: MemoryBudget, sizes: ModelSizes) -> None:

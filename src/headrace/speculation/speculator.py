@@ -42,8 +42,12 @@ class Speculator:
         self._costs: dict[int, StepCosts] = {}  # Batch sizes are grouped by powers of two.
         self._num_mtp_steps = 0
 
-    def propose(self, draft_slots: Mapping[Sequence, int]) -> Proposal:
-        """`draft_slots` has the most drafts that each decoding sequence may have."""
+    def propose(self, draft_slots: Mapping[Sequence, int], is_executor_idle: bool = True) -> Proposal:
+        """`draft_slots` has the most drafts that each decoding sequence may have.
+
+        A pass of the MTP layer would wait for the batches in flight, and so empty a pipeline. Unless drafts are forced,
+        it therefore runs only on an idle executor.
+        """
         started_at = time.perf_counter()
         costs = self._costs_for(len(draft_slots))
         ngram_cost = costs.tokens_per_draft(0)
@@ -54,7 +58,7 @@ class Speculator:
             count, ngram_gains[sequence] = self._best_count((draft.acceptance for draft in drafts), ngram_cost)
             proposal.candidates[sequence] = [drafts]
             proposal.draft_tokens[sequence] = _tokens_of(drafts[:count])
-        if self._mtp and draft_slots:
+        if self._mtp and draft_slots and (is_executor_idle or self._min_draft_tokens):
             mtp_cost = costs.tokens_per_draft(self._mtp.seconds_per_draft)
             self._add_mtp_drafts(proposal, self._mtp, draft_slots, ngram_gains, mtp_cost)
         proposal.seconds = time.perf_counter() - started_at

@@ -18,7 +18,7 @@ from headrace.weights.gguf.experts import ConvertedExperts, GgufExperts
 from headrace.weights.gguf.layout import GgufFill, lay_out
 from headrace.weights.gguf.tensor import StoredSlice
 from headrace.weights.schema import Schema
-from headrace.weights.stores import ExpertShapes, MatrixFill, TensorFill, WeightStore
+from headrace.weights.stores import CountingStore, ExpertShapes, MatrixFill, TensorFill, WeightStore
 
 ExpertSlices = tuple[WeightSlice, WeightSlice, WeightSlice]  # One expert's gate, up and down projections.
 
@@ -41,6 +41,15 @@ class Weights:
 
     def child(self, name: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def shapes_only(self) -> "Weights":
+        """Returns a loader whose weights have their shapes, and are neither read nor counted."""
+        return replace(self, store=CountingStore(self.store), gguf_tables={})
+
+    @property
+    def head_is_table(self) -> bool:
+        """Whether the LM head is the very matrix that `table` loads, as it is in a GGUF file with tied weights."""
+        return self._keeps_stored_values and bool(self.schema.tied)
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self.schema.tensors[self.prefix + name].shape

@@ -9,11 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from headrace.comm.follower import RankWorker
 from headrace.comm.multiproc_executor import MultiprocExecutor
+from headrace.comm.worker_main import WorkerContext
 from headrace.core.errors import RankError
 from headrace.core.load import ExpertCacheStats
 from headrace.core.plan import BlockStorage, StepPlan, StepResult
@@ -21,9 +20,7 @@ from headrace.core.state import BlockKind, StateLayout
 from headrace.ranks import state_shards
 from headrace.worker.block_table_diffs import EncodedPlan, PlanDecoder, PlanEncoder
 from headrace.worker.rank import ParallelModelRunner
-
-# The embeddings of one step's images, by image key. None stands for embeddings that the follower has already.
-StepEmbeddings = dict[bytes, NDArray[np.float32] | None]
+from headrace.worker.step_embeddings import EmbeddingSender, StepEmbeddings
 
 
 class DriverModelRunner(ParallelModelRunner):
@@ -44,7 +41,7 @@ class DriverModelRunner(ParallelModelRunner):
         self.rank_executor = rank_executor
         self.blocks = DistributedBlockStorage(rank_executor, self.blocks, full_layout, rank_layouts)
         self._plan_encoder = PlanEncoder()
-        self._follower_image_keys: set[bytes] = set()
+        self._embedding_sender = EmbeddingSender(self.embeddings)
         self._followers_expert_stats = ExpertCacheStats()
 
     def expert_stats(self) -> ExpertCacheStats:
@@ -53,7 +50,7 @@ class DriverModelRunner(ParallelModelRunner):
         return replace(total, wait_seconds=total.wait_seconds / self.mesh.size)
 
     def run_shard(self, plan: StepPlan) -> StepResult:
-        embeddings = self._embeddings_to_send(plan)
+        embeddings = self._embedding_sender.changes_for(plan)
         encoded_plan = self._plan_encoder.encode(plan)
         with self.rank_executor.collective_rpc(_run_on_follower, encoded_plan, embeddings) as reports:
             results = super().run_shard(plan)
@@ -64,19 +61,9 @@ class DriverModelRunner(ParallelModelRunner):
                     results[index].error = results[index].error or error
         return results
 
-    def _embeddings_to_send(self, plan: StepPlan) -> StepEmbeddings | None:
-        """Returns the image embeddings that the followers should now hold, or None if those stay as they are.
-
-        Only the driver has the vision tower. A follower keeps just the embeddings that the current step needs.
-        """
-        keys = {key for span in plan.spans for _, key in span.images}
-        if plan.drafting or keys == self._follower_image_keys:
-            return None
-        embeddings: StepEmbeddings = dict.fromkeys(keys)
-        for key in keys - self._follower_image_keys:
-            embeddings[key] = self.embeddings[key].cpu().numpy()
-        self._follower_image_keys = keys
-        return embeddings
+    def write_stage_input(self, residual: NDArray[np.float32]) -> None:
+        with self.rank_executor.collective_rpc(_write_stage_input_on_follower, residual):
+            super().write_stage_input(residual)
 
 
 class DistributedBlockStorage:
@@ -126,31 +113,32 @@ class DistributedBlockStorage:
             self._local.write(kind, blocks, memoryview(shards[0]))
 
 
-def _run_on_follower(worker: RankWorker, encoded_plan: EncodedPlan, embeddings: StepEmbeddings | None) -> Any:
+def _run_on_follower(worker: WorkerContext, encoded_plan: EncodedPlan, embeddings: StepEmbeddings | None) -> Any:
     """If experts are streamed, it returns the cache's statistics, and the error of each span that dropped out."""
     runner = worker.get(ParallelModelRunner)
     if embeddings is not None:
-        previous = runner.embeddings
-        current = {key: previous[key] if rows is None else torch.from_numpy(rows) for key, rows in embeddings.items()}
-        runner.embeddings.clear()
-        runner.embeddings.update(current)
+        runner.set_embeddings(embeddings)
     results = runner.run_shard(worker.get_or_create(PlanDecoder).decode(encoded_plan))
     if runner.expert_cache is None:
         return None
     return runner.expert_stats(), {index: result.error for index, result in enumerate(results) if result.error}
 
 
-def _copy_on_follower(worker: RankWorker, source: Sequence[int], target: Sequence[int]) -> None:
+def _write_stage_input_on_follower(worker: WorkerContext, residual: NDArray[np.float32]) -> None:
+    worker.get(ParallelModelRunner).write_stage_input(residual)
+
+
+def _copy_on_follower(worker: WorkerContext, source: Sequence[int], target: Sequence[int]) -> None:
     worker.get(ParallelModelRunner).blocks.copy(source, target)
 
 
-def _settle_on_follower(worker: RankWorker, slot: tuple[int, ...], position: int, pending: int) -> None:
+def _settle_on_follower(worker: WorkerContext, slot: tuple[int, ...], position: int, pending: int) -> None:
     worker.get(ParallelModelRunner).blocks.settle(slot, position, pending)
 
 
-def _read_on_follower(worker: RankWorker, kind: BlockKind, blocks: Sequence[int]) -> bytes:
+def _read_on_follower(worker: WorkerContext, kind: BlockKind, blocks: Sequence[int]) -> bytes:
     return b"".join(worker.get(ParallelModelRunner).blocks.read(kind, blocks))
 
 
-def _write_on_follower(worker: RankWorker, kind: BlockKind, blocks: Sequence[int], data: bytearray) -> None:
+def _write_on_follower(worker: WorkerContext, kind: BlockKind, blocks: Sequence[int], data: bytearray) -> None:
     worker.get(ParallelModelRunner).blocks.write(kind, blocks, memoryview(data))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -32,6 +33,7 @@ from headrace.worker.blocks import PoolBlockStorage
 from headrace.worker.dropped_spans import DroppedSpans
 from headrace.worker.encoder import VisionEncoder
 from headrace.worker.hooks import RunnerHooks
+from headrace.worker.step_embeddings import StepEmbeddings
 
 # The LM head runs on this many rows at a time, so that prompt log-probabilities never need a whole chunk's logits.
 HEAD_ROWS = 32
@@ -75,6 +77,10 @@ class ModelRunner:
         self.disk_table: DiskTable | None = None  # Set if the model's embedding table is on disk.
         self.dropped_spans: DroppedSpans | None = None  # Spans drop out only where experts are streamed.
         self._max_num_seqs = limits.max_num_seqs
+        self._hidden = torch.empty(0)  # The output of the last step's forward passes.
+        if not model.stage.is_first:
+            shape = (limits.max_num_batched_tokens, model.residual_width)
+            self._tables.stage_input = torch.empty(shape, device=ops.device)
 
         # A draft pass has one row for each sequence, so it gets smaller tables, and with them less scratch memory.
         draft_limits = StepLimits(min(limits.max_num_batched_tokens, limits.max_num_seqs), limits.max_num_seqs)
@@ -89,6 +95,8 @@ class ModelRunner:
         self.scratch_bytes = self._forward.scratch_bytes + head_bytes
         if self._draft_forward:
             self.scratch_bytes += self._draft_forward.scratch_bytes
+        if model.stage.num_stages > 1:
+            self.scratch_bytes += stage_buffer_bytes(model.residual_width, limits, model.stage.num_stages)
 
     @property
     def can_draft(self) -> bool:
@@ -128,6 +136,21 @@ class ModelRunner:
             if self.dropped_spans:
                 self.dropped_spans.clear_flags()
 
+    def write_stage_input(self, residual: NDArray[np.float32]) -> None:
+        """Gives a pipeline stage what the previous one has returned for the plan that this one runs next."""
+        self._tables.stage_input[: len(residual)] = torch.from_numpy(residual)
+
+    def read_stage_output(self) -> NDArray[np.float32]:
+        """Returns a copy of the residual stream after the plan that has just run: [tokens, residual width]."""
+        return self._hidden.cpu().numpy().copy()
+
+    def set_embeddings(self, embeddings: StepEmbeddings) -> None:
+        """For a runner whose images are encoded in another process: it keeps only these from now on."""
+        held = self.embeddings
+        current = {key: held[key] if rows is None else torch.from_numpy(rows) for key, rows in embeddings.items()}
+        held.clear()
+        held.update(current)
+
     def run_shard(self, plan: StepPlan) -> StepResult:
         """Runs this rank's part of a step."""
         if self.dropped_spans:
@@ -136,6 +159,8 @@ class ModelRunner:
             listener.step_started(plan)
         try:
             hidden = self.compute_hidden_states(plan)
+            if not self.model.stage.is_last:
+                self._hidden = hidden
             for listener in self.hooks.listeners:
                 listener.hidden_states_ready(hidden)
             results = [SpanResult() for _ in plan.spans]
@@ -228,6 +253,11 @@ class ModelRunner:
             top = tuple(zip(tokens[1:], logprobs[1:], strict=True))[: request.num_logprobs]
             entries = request.result.logprobs if request.sampling else request.result.scored
             entries.append(TokenLogprobs(request.token, logprobs[0], top))
+
+
+def stage_buffer_bytes(residual_width: int, limits: StepLimits, num_stages: int) -> int:
+    """The activations of every batch in flight may be at one pipeline stage, beside its input table."""
+    return (num_stages + 1) * FLOAT32_BYTES * limits.max_num_batched_tokens * residual_width
 
 
 def _logits_requests(spans: Sequence[Span], results: StepResult) -> list[LogitsRequest]:

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from headrace.comm.follower import RankWorker
+from headrace.comm.worker_main import WorkerContext
 from headrace.core.plan import Span
 from headrace.core.state import Format, ReplayBuffer
 from headrace.feedback.calls import OpCall, intercept
@@ -143,13 +143,13 @@ class RankChecker(RunnerListener):
 # The driver rank calls the next three functions on each follower rank.
 
 
-def start_on_follower(worker: RankWorker, spare_slot: tuple[int, ...], max_tokens: int) -> None:
+def start_on_follower(worker: WorkerContext, spare_slot: tuple[int, ...], max_tokens: int) -> None:
     worker.store(RankChecker(worker.get(ParallelModelRunner), spare_slot, max_tokens))
 
 
-def set_reference_check_on_follower(worker: RankWorker, enabled: bool) -> None:
+def set_reference_check_on_follower(worker: WorkerContext, enabled: bool) -> None:
     worker.get(RankChecker).set_reference_check(enabled)
 
 
-def finish_on_follower(worker: RankWorker) -> list[RankOpResult]:
+def finish_on_follower(worker: WorkerContext) -> list[RankOpResult]:
     return worker.pop(RankChecker).finish()

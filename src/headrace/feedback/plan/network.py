@@ -8,7 +8,8 @@ from functools import partial
 from itertools import count
 from typing import Protocol
 
-from headrace.cluster.messages import Address, Link, Message, MessageHandler, Payload
+from headrace.cluster.messages import Link, Message, MessageHandler
+from headrace.comm.channel import Address, Payload
 from headrace.engine.thread import Steppable
 
 

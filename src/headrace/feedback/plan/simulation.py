@@ -11,9 +11,10 @@ from headrace.cache.kv_cache_manager import KVCacheManager
 from headrace.cluster.dispatcher import Dispatcher
 from headrace.cluster.endpoint import EndpointConfig, WorkerEndpoint
 from headrace.cluster.kv_transfer import RemoteKVConnector
-from headrace.cluster.messages import Address, KVChunk, Message, Payload
+from headrace.cluster.messages import KVChunk, Message
 from headrace.cluster.prefix_index import PrefixIndex
 from headrace.cluster.router import WorkerHandle
+from headrace.comm.channel import Address, Payload
 from headrace.core.disagg import Role
 from headrace.core.plan import SpanResult, StepPlan, StepResult
 from headrace.core.request import EngineOutput, GrammarSpec, Request

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from headrace.comm.follower import RankWorker
+from headrace.comm.mesh import Mesh
+from headrace.comm.worker_main import WorkerContext
 from headrace.core.costs import Extent
 from headrace.core.plan import StepPlan
 from headrace.feedback.calls import ListedCall, OpCall, intercept, list_calls
@@ -186,11 +187,11 @@ class RankRecorder(RunnerListener):
 # The driver rank calls the next two functions on each follower rank.
 
 
-def attach_on_follower(worker: RankWorker) -> None:
-    worker.store(RankRecorder(worker.get(ModelRunner), worker.mesh.rank))
+def attach_on_follower(worker: WorkerContext) -> None:
+    worker.store(RankRecorder(worker.get(ModelRunner), worker.get(Mesh).rank))
 
 
-def detach_on_follower(worker: RankWorker) -> RankCapture:
+def detach_on_follower(worker: WorkerContext) -> RankCapture:
     recorder = worker.pop(RankRecorder)
     recorder.detach()
     return recorder.capture(now())

@@ -56,7 +56,7 @@ def _start_in_worker(host: ModelHost, seconds: float) -> None:
     def attach() -> ServiceRecorder:
         if host in _worker_recorders:  # Another front end's trace is replaced by this one.
             _worker_recorders[host].detach()
-        return ServiceRecorder(host.service, seconds)
+        return ServiceRecorder(cast(LocalService, host.service), seconds)
 
     _worker_recorders[host] = host.service.thread.between_steps(attach).result()
 
@@ -64,4 +64,4 @@ def _start_in_worker(host: ModelHost, seconds: float) -> None:
 def _stop_in_worker(host: ModelHost) -> str:
     if host not in _worker_recorders:
         raise EngineError("it was not being traced")
-    return _stop_recorder(host.service, _worker_recorders.pop(host))
+    return _stop_recorder(cast(LocalService, host.service), _worker_recorders.pop(host))

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from headrace.core.state import PAGE_TOKENS
-from headrace.models.base import MAX_EXPERTS, MAX_LAYERS, ModelConfig
+from headrace.models.base import MAX_EXPERTS, ModelConfig
 from headrace.models.multimodal import DynamicResolutionVisionConfig
 
 # The last three all mean sparse attention. The release and two versions of transformers each use a different one.
@@ -31,7 +31,6 @@ class GlmVisionConfig(DynamicResolutionVisionConfig):
 class GlmConfig(ModelConfig):
     """The sizes have no defaults, because the defaults of transformers' class differ from the release's values."""
 
-    num_hidden_layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
     num_nextn_predict_layers: Literal[0, 1] = 1
     layer_types: list[LayerType]
     mlp_layer_types: list[Literal["dense", "sparse"]]
@@ -95,6 +94,12 @@ class GlmConfig(ModelConfig):
 
     def is_linear_attention(self, layer: int) -> bool:
         return self.layer_types[layer] == "linear_attention"
+
+    def can_start_stage(self, layer: int) -> bool:
+        """A sparse attention layer without an indexer must share a stage with the one whose selection it reuses."""
+        later = (index for index in range(layer, self.num_hidden_layers) if not self.is_linear_attention(index))
+        next_sparse = next(later, None)
+        return next_sparse is None or self.indexer_types[next_sparse] == "full"
 
     @model_validator(mode="after")
     def _check(self) -> Self:

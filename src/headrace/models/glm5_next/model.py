@@ -7,6 +7,7 @@ from headrace.layers.decoder_layer import Sublayer
 from headrace.layers.hyper_connection import HyperConnection
 from headrace.layers.latent_attention import Indexer
 from headrace.layers.mlp import MLP, link_look_ahead
+from headrace.layers.stage_input import read_stage_input
 from headrace.models.base import ModelFamily
 from headrace.models.glm5_next.config import GlmConfig
 from headrace.models.glm5_next.processor import GlmProcessor
@@ -22,10 +23,14 @@ class GlmModel:
 
     def __init__(self, config: GlmConfig, ctx: BuildContext) -> None:
         self.ops = ctx.ops
+        self.stage = ctx.stage
+        self.residual_width = STREAMS * config.hidden_size
         model_ctx = ctx.child(LANGUAGE_MODEL_PREFIX)
-        self.embed_tokens = model_ctx.weights.table("embed_tokens.weight")
+        mtp_ctx = model_ctx.child(f"layers.{config.num_hidden_layers}")
+        has_mtp_layer = ctx.load_mtp and mtp_ctx.weights.has_tensor("enorm.weight")
+        self.embed_tokens = model_ctx.embed_tokens(has_mtp_layer)
         self.sublayers: list[tuple[HyperConnection, Sublayer]] = []
-        for index in range(config.num_hidden_layers):
+        for index in ctx.stage.layers(config.num_hidden_layers):
             layer_ctx = model_ctx.child(f"layers.{index}")
 
             self_attn: Sublayer
@@ -49,14 +54,19 @@ class GlmModel:
         link_look_ahead(sublayer for _, sublayer in self.sublayers)
         self.norm = model_ctx.norm("norm", config.rms_norm_eps)
         self.lm_head = ctx.lm_head()
-        self.draft = build_mtp_layer(config, model_ctx.child(f"layers.{config.num_hidden_layers}"), self.embed_tokens)
+        self.draft = build_mtp_layer(config, mtp_ctx, self.embed_tokens) if has_mtp_layer else None
         self.vision_tower = build_vision_tower(config, ctx)
 
     def __call__(self, batch: Batch) -> Tensor:
-        """Returns the hidden states after the final norm, [tokens, hidden]."""
-        streams = self.ops.embed(self.embed_tokens, batch, STREAMS)  # [tokens, 4 * hidden]
+        """Returns the hidden states after the final norm, [tokens, hidden], or before the last stage the streams."""
+        if self.stage.is_first:
+            streams = self.ops.embed(self.embed_tokens, batch, STREAMS)  # [tokens, 4 * hidden]
+        else:
+            streams = read_stage_input(self.ops, batch)
         for hyper_connection, sublayer in self.sublayers:
             hyper_connection(streams, sublayer, batch)
+        if not self.stage.is_last:
+            return streams
         hidden = self.ops.merge_streams(streams, self.norm)
         if self.draft:
             self.draft.update_caches(hidden, batch)

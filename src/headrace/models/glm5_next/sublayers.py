@@ -51,10 +51,7 @@ def build_moe(config: GlmConfig, ctx: BuildContext) -> FusedMoE:
     return FusedMoE(ctx, router, shared_expert_name="shared_experts", swiglu_limit=config.swiglu_limit)
 
 
-def build_mtp_layer(config: GlmConfig, ctx: BuildContext, embed_tokens: Table) -> MTPLayer | None:
-    """Returns None if the MTP layer is not wanted, or if the checkpoint leaves it out."""
-    if not (ctx.load_mtp and ctx.weights.has_tensor("enorm.weight")):
-        return None
+def build_mtp_layer(config: GlmConfig, ctx: BuildContext, embed_tokens: Table) -> MTPLayer:
     eps = config.rms_norm_eps
     indexer = Indexer(ctx.child("self_attn.indexer"), topk_tokens=config.index_topk, lag=1)
     self_attn = build_mla(config, ctx.child("self_attn"), indexer, lag=1)

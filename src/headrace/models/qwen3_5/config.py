@@ -7,7 +7,7 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
-from headrace.models.base import MAX_EXPERTS, MAX_LAYERS
+from headrace.models.base import MAX_EXPERTS
 from headrace.models.multimodal import DynamicResolutionVisionConfig
 from headrace.models.rope import RopeModelConfig, RopeParameters
 from headrace.ops.batch import MROPE_AXES, MROPE_COLUMNS
@@ -33,7 +33,6 @@ class QwenVisionConfig(DynamicResolutionVisionConfig):
 
 
 class QwenConfig(RopeModelConfig):
-    num_hidden_layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
     mtp_num_hidden_layers: Literal[0, 1] = 1
     mtp_use_dedicated_embeddings: Literal[False] = False
     layer_types: list[Literal["linear_attention", "full_attention"]] | None = None

@@ -23,11 +23,13 @@ from headrace.ops.types import Norm, Router
 
 def build(config: AnyQwenConfig, ctx: BuildContext) -> DecoderModel:
     model_ctx = ctx.child(language_model_prefix(config))
-    embed_tokens = model_ctx.weights.table("embed_tokens.weight")
+    mtp_ctx = ctx.child(MTP_PREFIX)
+    has_mtp_layer = ctx.load_mtp and mtp_ctx.weights.has_tensor("norm.weight")
+    embed_tokens = model_ctx.embed_tokens(has_mtp_layer)
     inv_freq, attention_factor = config.rope_frequencies()
     rotary_emb = MRotaryEmbedding(model_ctx, inv_freq, attention_factor, config.mrope_axes())
     layers = []
-    for index in range(config.num_hidden_layers):
+    for index in ctx.stage.layers(config.num_hidden_layers):
         layer_ctx = model_ctx.child(f"layers.{index}")
         self_attn: Sublayer
         if config.is_linear_attention(index):
@@ -37,11 +39,12 @@ def build(config: AnyQwenConfig, ctx: BuildContext) -> DecoderModel:
         layers.append(_decoder_layer(config, layer_ctx, self_attn))
     return DecoderModel(
         ops=ctx.ops,
+        stage=ctx.stage,
         embed_tokens=embed_tokens,
         rotary_emb=rotary_emb,
         layers=layers,
         lm_head=ctx.lm_head(),
-        draft=_mtp_layer(config, ctx.child(MTP_PREFIX), embed_tokens, rotary_emb),
+        draft=_mtp_layer(config, mtp_ctx, embed_tokens, rotary_emb) if has_mtp_layer else None,
         norm=_norm(config, model_ctx, "norm"),
         vision_tower=build_vision_tower(config, ctx),
     )
@@ -111,12 +114,7 @@ def _moe(config: QwenMoeConfig, ctx: BuildContext) -> FusedMoE:
     )
 
 
-def _mtp_layer(
-    config: AnyQwenConfig, ctx: BuildContext, embed_tokens: Table, rotary_emb: RotaryEmbedding
-) -> MTPLayer | None:
-    """Returns None if the MTP layer is not wanted, or if the checkpoint leaves it out."""
-    if not (ctx.load_mtp and ctx.weights.has_tensor("norm.weight")):
-        return None
+def _mtp_layer(config: AnyQwenConfig, ctx: BuildContext, embed_tokens: Table, rotary_emb: RotaryEmbedding) -> MTPLayer:
     layer_ctx = ctx.child("layers.0")
     self_attn = _attention(config, layer_ctx.child("self_attn"), rotary_emb, lag=1)
     return MTPLayer(

@@ -2,14 +2,16 @@
 
 import contextlib
 import pickle
+import random
 import socket
+import threading
 from queue import SimpleQueue
 
 import pytest
 
-from headrace.cluster import channel
-from headrace.cluster.channel import LENGTHS, Channel, ChannelServer
-from headrace.cluster.messages import AbortRequest, Address, KVChunk, OutputReady, WorkerReport
+from headrace.cluster.messages import DECODER, AbortRequest, KVChunk, OutputReady, WorkerReport
+from headrace.comm import channel
+from headrace.comm.channel import LENGTHS, Address, Channel, ChannelServer
 from headrace.core.hooks import Hooks
 from headrace.core.load import SchedulerStats
 from headrace.core.plan import TokenLogprobs
@@ -38,14 +40,18 @@ def server_inbox():
 
 @pytest.fixture
 def server(server_inbox):
-    server = ChannelServer("127.0.0.1", lambda accepted: Channel(accepted, SECRET, server_inbox, "test").start())
+    server = ChannelServer(
+        "127.0.0.1", lambda accepted: Channel(accepted, SECRET, DECODER, server_inbox, "test").start()
+    )
     yield server
     server.close()
 
 
 def connect(address, secret=SECRET, hooks=None):
     inbox = Inbox()
-    return Channel(address, secret, inbox, "test", hooks=hooks).start(), inbox
+    return Channel(
+        address, secret, DECODER, inbox, "test", on_sent=hooks and (lambda: None), hooks=hooks
+    ).start(), inbox
 
 
 def test_messages_and_payloads_arrive_whole_and_in_order(server, server_inbox):
@@ -61,6 +67,30 @@ def test_messages_and_payloads_arrive_whole_and_in_order(server, server_inbox):
     assert [server_inbox.next() for _ in frames] == frames
     link.close()
     assert server_inbox.next() == inbox.next() == "disconnected"
+
+
+def test_frames_stay_whole_and_in_order_when_the_sockets_buffer_is_full():
+    """`send` then writes only a part of a frame, and the writing thread must send the rest before the next."""
+    is_open = threading.Event()
+
+    class SlowInbox(Inbox):
+        def on_message(self, link, message, payload):
+            super().on_message(link, message, payload)
+            is_open.wait()
+
+    inbox = SlowInbox()
+    near, far = socket.socketpair()
+    Channel(far, SECRET, DECODER, inbox, "test").start()
+    link = Channel(near, SECRET, DECODER, Inbox(), "test", is_client=True).start()
+    link.send(AbortRequest("a"))
+    inbox.next()
+    frames = [(KVChunk("page", index), random.Random(index).randbytes(100_000)) for index in range(30)]
+    for frame in frames:
+        link.send(*frame)
+    assert link.unsent_bytes
+    is_open.set()
+    assert [inbox.next() for _ in frames] == frames
+    link.close()
 
 
 def test_only_frames_with_a_payload_are_timed(server, server_inbox):

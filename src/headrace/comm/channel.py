@@ -1,7 +1,7 @@
-"""Links over TCP between front ends and workers.
+"""The one transport between Headrace's processes: typed messages over TCP, or over a socket pair to a child process.
 
-Nothing that arrives is parsed before its sender has shown that it knows the service's secret, and nothing is ever
-unpickled.
+Nothing that arrives is parsed before its sender has shown that it knows the service's secret, and a channel
+unpickles nothing.
 
 In the handshake, each end first sends MAGIC and a nonce, and then an HMAC of its side (client or server) and both
 nonces. After that, a frame holds two lengths, a message in MessagePack, the message's payload, and an XXH3-64 checksum
@@ -11,39 +11,64 @@ of all that. A frame with an empty message is a heartbeat.
 import contextlib
 import hmac
 import logging
+import os
 import secrets
 import socket
 import struct
 import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
 from xxhash import xxh3_64
 
-from headrace.cluster.messages import Address, Message, MessageHandler, Payload
 from headrace.core.hooks import Hooks
 
 log = logging.getLogger(__name__)
 
-MAGIC = b"HEADRACE\3"  # The last byte is the protocol's version.
+MAGIC = b"HEADRACE\4"  # The last byte is the protocol's version.
 NONCE_BYTES = 16
 CHECKSUM_BYTES = 8
 LENGTHS = struct.Struct("<IQ")  # A frame's header: the bytes of its message, and of its payload.
 MAX_MESSAGE_BYTES = 1 << 30
 MAX_PAYLOAD_BYTES = 1 << 34
 HEARTBEAT_SECONDS = 1.0
-# A link is dropped after this many reads in a row have timed out. Counting reads, and not time on the clock, lets a
-# machine that was suspended as a whole keep its links when it resumes.
+# By default, a link is dropped after this many reads in a row have timed out. Counting reads, and not time on the
+# clock, lets a machine that was suspended as a whole keep its links when it resumes.
 MAX_MISSED_HEARTBEATS = 8
-SMALL_PAYLOAD_BYTES = 1 << 14  # A frame with a smaller payload is copied into one buffer and sent in one system call.
+CONNECT_TIMEOUT_SECONDS = 8
+SMALL_PAYLOAD_BYTES = 1 << 17  # A frame with a smaller payload is copied into one buffer and sent in one system call.
 
-_DECODER = msgspec.msgpack.Decoder(Message)
+Payload = bytes | bytearray | memoryview
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+
+class WireMessage(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    """Every message is encoded as a MessagePack array of its class's name and its fields."""
+
+
+class ChannelHandler(Protocol):
+    """Receives what arrives on channels."""
+
+    def on_message(self, link: "Channel", message: Any, payload: Payload, /) -> None: ...
+
+    def on_disconnect(self, link: "Channel", /) -> None:
+        """This is the last call for a channel, whether it was closed or lost."""
+
+
+class _Frame(NamedTuple):
+    message: bytes
+    payload: Payload
 
 
 class Channel:
-    """A `Link` over one TCP connection, with a thread that reads and a thread that writes.
+    """A two-way connection, with a thread that reads and a thread that writes. No method blocks or raises.
 
     The handler is called on the reading thread. It may block there, which slows the sender down.
     """
@@ -52,27 +77,40 @@ class Channel:
         self,
         peer: Address | socket.socket,
         secret: bytes,
-        handler: MessageHandler,
+        decoder: msgspec.msgpack.Decoder[Any],
+        handler: ChannelHandler,
         name: str,
-        on_sent: Callable[[], None] = lambda: None,
+        *,
+        is_client: bool = False,
+        max_missed_heartbeats: float = MAX_MISSED_HEARTBEATS,
+        is_alive: Callable[[], bool] = lambda: True,
+        on_sent: Callable[[], None] | None = None,
         hooks: Hooks | None = None,
     ) -> None:
-        """`peer` is an address to connect to, or a socket that has been accepted, and `name` names the threads.
+        """`peer` is an address to connect to, or a connected socket. One end of a socket pair must set `is_client`.
 
-        The writing thread calls `on_sent` whenever it has sent the last payload that was waiting.
+        `decoder` knows the messages that may arrive, and `name` names the threads. A heartbeat is sent only if
+        `is_alive` says so. The writing thread calls `on_sent` whenever it has sent the last payload that was waiting.
         """
+        self.max_missed_heartbeats = max_missed_heartbeats
+        self.has_timed_out = False
         self._peer = peer
         self._secret = secret
+        self._decoder = decoder
         self._handler = handler
         self._name = name
+        self._is_client = is_client or isinstance(peer, Address)
+        self._is_alive = is_alive
         self._on_sent = on_sent
         self._hooks = hooks or Hooks()
-        self._outbox: SimpleQueue[tuple[bytes, Payload] | None] = SimpleQueue()  # None only wakes the writing thread.
+        # Plain bytes are the rest of a frame that `send` has begun. None only wakes the writing thread.
+        self._outbox: SimpleQueue[_Frame | bytes | None] = SimpleQueue()
         self._socket = peer if isinstance(peer, socket.socket) else None
-        # Only one thread writes each of these two counters, so they need no lock.
+        self._send_lock = threading.Lock()
+        self._num_unfinished_writes = 1  # The handshake is the first. While there is none, `send` may use the socket.
         self._queued_bytes = 0
         self._sent_bytes = 0
-        self._is_closed = False
+        self.is_closed = False
 
     def start(self) -> "Channel":
         threading.Thread(target=self._read_loop, name=f"{self._name} in", daemon=True).start()
@@ -80,27 +118,54 @@ class Channel:
 
     @property
     def unsent_bytes(self) -> int:
-        return 0 if self._is_closed else self._queued_bytes - self._sent_bytes
+        return 0 if self.is_closed else self._queued_bytes - self._sent_bytes
 
-    def send(self, message: Message, payload: Payload = b"") -> None:
-        if not self._is_closed:
-            self._queued_bytes += len(payload)
-            self._outbox.put((msgspec.msgpack.encode(message), payload))
+    def send(self, message: WireMessage, payload: Payload = b"") -> None:
+        """A small frame leaves at once if it can, because the writing thread would first have to wait for the GIL."""
+        frame = _Frame(msgspec.msgpack.encode(message), payload)
+        is_small = len(frame.message) + len(payload) < SMALL_PAYLOAD_BYTES
+        needs_report = len(payload) > 0 and self._on_sent is not None
+        with self._send_lock:
+            if self.is_closed:
+                return
+            if self._num_unfinished_writes or needs_report or not is_small:
+                self._queued_bytes += len(payload)
+                self._enqueue(frame)
+            elif rest := self._try_to_send(b"".join(_frame_parts(*frame))):
+                self._enqueue(rest)
 
     def close(self) -> None:
-        self._is_closed = True
+        with self._send_lock:
+            self.is_closed = True
         self._outbox.put(None)
         with contextlib.suppress(OSError):
             if self._socket:
                 self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _enqueue(self, item: _Frame | bytes) -> None:
+        self._num_unfinished_writes += 1
+        self._outbox.put(item)
+
+    def _try_to_send(self, data: bytes) -> bytes:
+        """Returns what the socket's buffer had no room for. A socket with a timeout is non-blocking underneath."""
+        assert self._socket
+        try:
+            return data[os.write(self._socket.fileno(), data) :]
+        except OSError:
+            return data
+
+    def _finish_write(self) -> None:
+        with self._send_lock:
+            self._num_unfinished_writes -= 1
 
     def _read_loop(self) -> None:
         writer = threading.Thread(target=self._write_loop, name=f"{self._name} out", daemon=True)
         try:
             self._connect()
             self._handshake()
+            self._finish_write()
             writer.start()
-            while not self._is_closed:
+            while not self.is_closed:
                 self._read_frame()
         except OSError as error:
             log.debug("A link has ended: %s", error)
@@ -116,10 +181,11 @@ class Channel:
 
     def _connect(self) -> None:
         if isinstance(self._peer, Address):
-            self._socket = socket.create_connection(self._peer, MAX_MISSED_HEARTBEATS * HEARTBEAT_SECONDS)
+            self._socket = socket.create_connection(self._peer, CONNECT_TIMEOUT_SECONDS)
         assert self._socket
         self._socket.settimeout(HEARTBEAT_SECONDS)
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if self._socket.family != socket.AF_UNIX:
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def _handshake(self) -> None:
         own_nonce = secrets.token_bytes(NONCE_BYTES)
@@ -128,8 +194,7 @@ class Channel:
             raise ValueError("the other end is not this version of Headrace")
         peer_nonce = bytes(self._receive(NONCE_BYTES))
 
-        is_client = isinstance(self._peer, Address)
-        own_side, peer_side = (b"client", b"server") if is_client else (b"server", b"client")
+        own_side, peer_side = (b"client", b"server") if self._is_client else (b"server", b"client")
         self._send_all(hmac.digest(self._secret, own_side + own_nonce + peer_nonce, "sha256"))
         expected_proof = hmac.digest(self._secret, peer_side + peer_nonce + own_nonce, "sha256")
         if not hmac.compare_digest(self._receive(len(expected_proof)), expected_proof):
@@ -146,33 +211,41 @@ class Channel:
         if rest[payload_bytes:] != _checksum(header, message, payload):
             raise ValueError("a frame's checksum is wrong")
         if message_bytes:
-            self._handler.on_message(self, _DECODER.decode(message), payload)
+            self._handler.on_message(self, self._decoder.decode(message), payload)
 
     def _write_loop(self) -> None:
         with contextlib.suppress(OSError):
-            while not self._is_closed:
+            while not self.is_closed:
                 try:
-                    frame = self._outbox.get(timeout=HEARTBEAT_SECONDS)
+                    item = self._outbox.get(timeout=HEARTBEAT_SECONDS)
                 except Empty:
-                    frame = (b"", b"")  # This is a heartbeat.
-                if frame is None:
+                    self._queue_heartbeat()
                     continue
-                message, payload = frame
-                if len(payload):
-                    self._write_frame_with_payload(message, payload)
+                if item is None:
+                    continue
+                if isinstance(item, bytes):
+                    self._send_all(item)
+                elif len(item.payload):
+                    self._write_frame_with_payload(*item)
                 else:
-                    self._write_frame(message, payload)
+                    self._write_frame(*item)
+                del item  # Its payload may be large, and the next item may be long in coming.
+                self._finish_write()
+
+    def _queue_heartbeat(self) -> None:
+        if self._is_alive():
+            with self._send_lock:
+                self._enqueue(_Frame(b"", b""))
 
     def _write_frame_with_payload(self, message: bytes, payload: Payload) -> None:
         with self._hooks.span("send"):
             self._write_frame(message, payload)
         self._sent_bytes += len(payload)
-        if not self.unsent_bytes:
+        if self._on_sent and not self.unsent_bytes:
             self._on_sent()
 
     def _write_frame(self, message: bytes, payload: Payload) -> None:
-        head = LENGTHS.pack(len(message), len(payload)) + message
-        parts: list[Payload] = [head, payload, _checksum(head, payload)]
+        parts = _frame_parts(message, payload)
         if len(payload) < SMALL_PAYLOAD_BYTES:
             parts = [b"".join(parts)]
         for part in parts:
@@ -189,7 +262,8 @@ class Channel:
                 count = self._socket.recv_into(data[num_received:])
             except TimeoutError:
                 missed_heartbeats += 1
-                if missed_heartbeats >= MAX_MISSED_HEARTBEATS or self._is_closed:
+                self.has_timed_out = missed_heartbeats >= self.max_missed_heartbeats
+                if self.has_timed_out or self.is_closed:
                     raise
                 continue
             if not count:
@@ -205,7 +279,7 @@ class Channel:
         """
         assert self._socket
         rest = memoryview(data)
-        while rest and not self._is_closed:
+        while rest and not self.is_closed:
             with contextlib.suppress(TimeoutError):
                 count = self._socket.send(rest)
                 rest = rest[count:]
@@ -235,6 +309,11 @@ class ChannelServer:
                 self._accept(connection)
             except OSError:
                 self._closed.wait(0.1)  # The process may be out of file descriptors, so do not retry at once.
+
+
+def _frame_parts(message: bytes, payload: Payload) -> list[Payload]:
+    head = LENGTHS.pack(len(message), len(payload)) + message
+    return [head, payload, _checksum(head, payload)]
 
 
 def _checksum(*parts: Payload) -> bytes:
