@@ -41,8 +41,15 @@ class Options(BaseModel):
     memory: Size | None = Field(
         default=None,
         description=(
-            "All the memory for one rank, such as 8GB. Experts that do not fit are read from disk. Default: the model, "
-            "and about half of what is left."
+            "All the memory for one rank on its device, such as 8GB. Experts that do not fit are read from disk, or "
+            "beside a GPU run on the CPU. Default: the model, and about half of what is left."
+        ),
+    )
+    host_memory: Size | None = Field(
+        default=None,
+        description=(
+            "The CPU's memory for one rank whose experts do not all fit on its GPU. Experts that fit in neither are "
+            "read from disk. Default: up to nine tenths of what is free."
         ),
     )
     threads: int | None = Field(

@@ -1,4 +1,4 @@
-"""Divides one rank's --memory between the weights, scratch memory and the block pool."""
+"""One rank's memory: --memory, for its weights, scratch memory and block pool, and beside a GPU, --host-memory."""
 
 from dataclasses import dataclass
 
@@ -26,6 +26,29 @@ class MemoryContext:
     transfers_kv: bool = False  # Whether it exchanges KV state with other workers, which needs buffers.
 
 
+@dataclass(frozen=True)
+class HostBudget:
+    """What the CPU offers one rank whose model runs on another device."""
+
+    total: int
+    runtime_bytes: int  # The part of `total` that Python and the libraries already hold.
+    threads: int
+    is_given: bool = False  # Whether `total` comes from --host-memory.
+
+    @staticmethod
+    def for_machine(options: Options, memory_context: MemoryContext) -> "HostBudget":
+        """Makes a budget from the memory that is free now."""
+        runtime_bytes, free_bytes, available_bytes = _host_memory(options, memory_context)
+        if options.host_memory and options.host_memory > free_bytes:
+            asked = format_size(options.host_memory)
+            raise LoadError(f"--host-memory is {asked}, but only {format_size(free_bytes)} is free{_per_rank(options)}")
+        total = options.host_memory or _default_total(available_bytes, runtime_bytes)
+        return HostBudget(total, runtime_bytes, options.threads or 1, is_given=options.host_memory is not None)
+
+    def remaining_after(self, num_bytes: int) -> int:
+        return self.total - self.runtime_bytes - num_bytes
+
+
 class MemoryBudget:
     """One rank's memory, `total`, and the calculations that size its block pool.
 
@@ -43,8 +66,7 @@ class MemoryBudget:
         self._options = options
         self._runtime_bytes = runtime_bytes
         self.max_model_len = options.max_model_len or context_length
-        default_total = int(DEFAULT_MEMORY_UTILIZATION * (available_bytes - runtime_bytes)) + runtime_bytes
-        self.total = options.memory or default_total
+        self.total = options.memory or _default_total(available_bytes, runtime_bytes)
         self.staged_bytes = int(KV_TRANSFER_FRACTION * self.total) if transfers_kv else 0
 
     @staticmethod
@@ -53,10 +75,7 @@ class MemoryBudget:
     ) -> "MemoryBudget":
         """Makes a budget from the memory that is free on the device now."""
         if device.type == "cpu":
-            runtime_bytes = resident_memory() if memory_context.owns_process else 0
-            # All ranks share the machine's memory, and each of the others will need as much as this process holds.
-            free_bytes = (available_memory() + runtime_bytes) // options.ranks
-            available_bytes = min(free_bytes, memory_context.share_bytes or free_bytes)
+            runtime_bytes, free_bytes, available_bytes = _host_memory(options, memory_context)
         else:
             runtime_bytes = 0
             free_bytes = _free_device_memory(device, options)
@@ -125,6 +144,18 @@ class MemoryBudget:
         """Returns the size of the blocks of the one request that must fit."""
         num_blocks = layout.blocks_for(self._options.max_model_len or 1)
         return num_blocks * (layout.block_bytes + BLOCK_BOOKKEEPING_BYTES)
+
+
+def _default_total(available_bytes: int, runtime_bytes: int) -> int:
+    return int(DEFAULT_MEMORY_UTILIZATION * (available_bytes - runtime_bytes)) + runtime_bytes
+
+
+def _host_memory(options: Options, memory_context: MemoryContext) -> tuple[int, int, int]:
+    """Returns what the process holds, a rank's part of the free memory, and how much of that it may use by default."""
+    runtime_bytes = resident_memory() if memory_context.owns_process else 0
+    # All ranks share the machine's memory, and each of the others will need as much as this process holds.
+    free_bytes = (available_memory() + runtime_bytes) // options.ranks
+    return runtime_bytes, free_bytes, min(free_bytes, memory_context.share_bytes or free_bytes)
 
 
 def _free_device_memory(device: torch.device, options: Options) -> int:

@@ -2,6 +2,7 @@
 
 If the whole model fits beside a request of useful length, all of it is resident. Otherwise the routed experts stay on
 disk, and what the other weights leave is shared by the expert cache, the block pool and a step's scratch memory.
+host_placement.py has the rules for a GPU, beside which experts go to the CPU first.
 """
 
 import contextlib
@@ -50,10 +51,21 @@ class ModelSizes:
 
 
 @dataclass(frozen=True)
+class HostPlacement:
+    """The CPU's part of a model that runs on another device: the routed experts of its later MoE layers."""
+
+    num_device_layers: int  # This many MoE layers, the first ones, keep their routed experts on the device.
+    weights: WeightSizes  # The other layers' experts.
+    scratch_bytes: int  # For a step's activations, for weights on their way to the device, and for images and KV state.
+    # A step of at least this many tokens sends these experts to the device. It is None if no step does.
+    min_upload_tokens: int | None
+
+
+@dataclass(frozen=True)
 class Placement:
     """How one rank's memory is used. With several ranks, the sizes are those of the fullest."""
 
-    weights: WeightSizes
+    weights: WeightSizes  # All of them, wherever they are.
     active_expert_fraction: float  # The fraction of the routed experts that one token uses.
     num_expert_slots: int | None  # The size of the expert cache, or None if every expert is resident.
     step_limits: StepLimits
@@ -62,16 +74,32 @@ class Placement:
     image_tokens: int  # The size of the encoder cache.
     num_blocks: int
     max_model_len: int
+    # If this is set, the expert cache is the host's, and the other sizes are the device's.
+    host: HostPlacement | None = None
 
     @property
     def weight_bytes(self) -> int:
-        """The weights in memory, with the expert cache."""
+        """The weights in the memory that --memory limits, with the expert cache if it is there."""
+        if self.host:
+            return self.weights.device_bytes(self.host.num_device_layers)
         return bytes_in_memory(self.weights, self.num_expert_slots)
 
     @property
+    def host_weight_bytes(self) -> int:
+        """The experts in the memory that --host-memory limits, or their cache."""
+        return bytes_in_memory(self.host.weights, self.num_expert_slots) if self.host else 0
+
+    @property
+    def streamable_weights(self) -> WeightSizes:
+        """The weights whose routed experts are on disk if there is an expert cache."""
+        return self.host.weights if self.host else self.weights
+
+    @property
     def cached_fraction(self) -> float:
-        """The fraction of the routed experts that is in memory."""
-        return 1.0 if self.num_expert_slots is None else self.num_expert_slots / self.weights.num_routed_experts
+        """The fraction of those routed experts that is in memory."""
+        if self.num_expert_slots is None:
+            return 1.0
+        return self.num_expert_slots / self.streamable_weights.num_routed_experts
 
     @property
     def scheduler_config(self) -> SchedulerConfig:
@@ -123,7 +151,7 @@ def place(
     scratch_bytes = scratch_by_limits[limits]
     least_bytes = min_weight_bytes(sizes.weights, can_stream)
     other_bytes = scratch_bytes + sizes.staging_bytes
-    is_streamed = _should_stream(
+    is_streamed = should_offload(
         options, budget, sizes.layout, fullest.total_bytes + other_bytes, least_bytes + other_bytes
     )
 
@@ -147,7 +175,7 @@ def place(
     num_slots = None
     if is_streamed:
         spare_bytes = budget.spare_beside_one_request(weight_bytes + scratch_bytes + reserved_bytes, sizes.layout)
-        weight_bytes += max(0, spare_bytes - _extra_pool_bytes(options, budget, sizes.layout, spare_bytes))
+        weight_bytes += max(0, spare_bytes - extra_pool_bytes(options, budget, sizes.layout, spare_bytes))
         num_slots = min(
             slots_within(each.moe_layers, weight_bytes - bytes_in_memory(each, 0)) for each in sizes.weights
         )
@@ -170,23 +198,29 @@ def place(
     )
 
 
-def _should_stream(
-    options: Options, budget: MemoryBudget, layout: StateLayout, resident_bytes: int, streamed_bytes: int
+def should_offload(
+    options: Options, budget: MemoryBudget, layout: StateLayout, resident_bytes: int, offloaded_bytes: int
 ) -> bool:
-    """The sizes are those of all but the block pool, with every expert resident and with the smallest expert cache."""
-    if streamed_bytes >= resident_bytes:
+    """The sizes are those of all but the block pool, with every expert resident and with as few as possible."""
+    if offloaded_bytes >= resident_bytes:
         return False
     spare_if_resident = budget.spare_beside_one_request(resident_bytes, layout)
     if spare_if_resident < 0 or options.max_model_len:
         return spare_if_resident < 0
     # Otherwise a little more memory could make a model resident, and cut its context from long to almost nothing.
+    pool_if_offloaded = MAX_POOL_FRACTION * budget.spare_beside_one_request(offloaded_bytes, layout)
+    return spare_if_resident < useful_context_bytes(options, budget, layout) <= pool_if_offloaded
+
+
+def useful_context_bytes(options: Options, budget: MemoryBudget, layout: StateLayout) -> int:
+    """Returns what a request of useful length needs, beyond the one request that must fit."""
+    if options.max_model_len:
+        return 0
     context_blocks = layout.blocks_for(min(budget.max_model_len, MIN_RESIDENT_CONTEXT)) - layout.blocks_for(1)
-    context_bytes = context_blocks * (layout.block_bytes + BLOCK_BOOKKEEPING_BYTES)
-    pool_if_streamed = MAX_POOL_FRACTION * budget.spare_beside_one_request(streamed_bytes, layout)
-    return spare_if_resident < context_bytes <= pool_if_streamed
+    return context_blocks * (layout.block_bytes + BLOCK_BOOKKEEPING_BYTES)
 
 
-def _extra_pool_bytes(options: Options, budget: MemoryBudget, layout: StateLayout, spare_bytes: int) -> int:
+def extra_pool_bytes(options: Options, budget: MemoryBudget, layout: StateLayout, spare_bytes: int) -> int:
     """Returns how much of `spare_bytes` the block pool gets, beyond the one request that must fit."""
     conversation_blocks = layout.blocks_for(min(budget.max_model_len, CONVERSATION_TOKENS))
     if options.prefix_cache:

@@ -56,6 +56,8 @@ class ExpertSizes:
     routed_bytes: int  # What all of them take when they are resident.
     record_bytes: int  # The most that one takes when it is streamed: the size of its reads, and of its slot.
     refusal: str | None = None  # Why they cannot be streamed.
+    shared_bytes: int = 0  # What the layer's shared experts take.
+    intermediate_size: int = 0  # An expert's channels on this rank.
 
 
 @dataclass(frozen=True)
@@ -73,12 +75,16 @@ class ExpertShapes:
     @property
     def sizes(self) -> ExpertSizes:
         expert_bytes = (self.gate_up.bytes + self.down.bytes) // self.gate_up.groups
-        return ExpertSizes(self.num_routed, self.num_routed * expert_bytes, round_up(expert_bytes, RECORD_ALIGNMENT))
+        return self._sizes(self.num_routed * expert_bytes, round_up(expert_bytes, RECORD_ALIGNMENT))
 
     @property
     def as_streamed(self) -> "ExpertShapes":
         """The shapes with which the kernels find an expert's matrices in its record."""
         return self
+
+    def _sizes(self, routed_bytes: int, record_bytes: int, refusal: str | None = None) -> ExpertSizes:
+        shared_bytes = self.gate_up.bytes + self.down.bytes - routed_bytes
+        return ExpertSizes(self.num_routed, routed_bytes, record_bytes, refusal, shared_bytes, self.down.columns)
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,8 @@ class WeightSizes:
     """The sizes of one rank's weights."""
 
     total_bytes: int = 0
-    moe_layers: tuple[ExpertSizes, ...] = ()
+    moe_layers: tuple[ExpertSizes, ...] = ()  # In the order in which they run. The MTP layer's is the last.
+    largest_blob_bytes: int = 0  # Experts are left out of this.
 
     @property
     def num_routed_experts(self) -> int:
@@ -108,6 +115,17 @@ class WeightSizes:
     @property
     def can_stream(self) -> bool:
         return bool(self.moe_layers) and not self.streaming_refusal
+
+    def on_host(self, num_device_layers: int) -> "WeightSizes":
+        """Returns the sizes of what the host holds, if only this many MoE layers have their experts on the device.
+
+        A layer's shared experts are stored with its routed ones, so the host has a copy of them that it does not use.
+        """
+        layers = self.moe_layers[num_device_layers:]
+        return WeightSizes(sum(layer.routed_bytes + layer.shared_bytes for layer in layers), layers)
+
+    def device_bytes(self, num_device_layers: int) -> int:
+        return self.total_bytes - self.on_host(num_device_layers).routed_expert_bytes
 
 
 class WeightStore(ABC):
@@ -159,6 +177,7 @@ class CountingStore(WeightStore):
         self._uncounted_key = uncounted_key
         self.bytes = 0
         self._moe_layers: list[ExpertSizes] = []
+        self._largest_blob_bytes = 0
 
     @property
     def gguf(self) -> QuantizedCheckpoint | None:
@@ -166,7 +185,7 @@ class CountingStore(WeightStore):
 
     @property
     def sizes(self) -> WeightSizes:
-        return WeightSizes(self.bytes, tuple(self._moe_layers))
+        return WeightSizes(self.bytes, tuple(self._moe_layers), self._largest_blob_bytes)
 
     def expert_stream(self, key: str, shapes: ExpertShapes) -> None:
         self._moe_layers.append(shapes.sizes)
@@ -174,7 +193,12 @@ class CountingStore(WeightStore):
     def blob(self, key: str, size: int, fill: Fill) -> Tensor | None:
         if key != self._uncounted_key:
             self.bytes += size
+            self._largest_blob_bytes = max(self._largest_blob_bytes, size)
         return None
+
+    def experts(self, key: str, gate_up: MatrixFill, down: MatrixFill) -> tuple[Tensor | None, Tensor | None]:
+        self.bytes += gate_up.shape.bytes + down.shape.bytes
+        return None, None
 
     def has_tensor(self, name: str) -> bool:
         return self._store is None or self._store.has_tensor(name)

@@ -92,7 +92,7 @@ class GgufExperts(ExpertShapes):
                 refusal = f"a rank's share of {tensor.name} cuts through its {tensor.type.name} blocks"
         routed_bytes = self.num_routed * sum(projection.size for projection in routed)
         record_bytes = sum(max_padded_size(projection.extent(0).size) for projection in routed)
-        return ExpertSizes(self.num_routed, routed_bytes, record_bytes, refusal)
+        return self._sizes(routed_bytes, record_bytes, refusal)
 
     @property
     def fills(self) -> tuple[MatrixFill, MatrixFill]:
