@@ -49,6 +49,7 @@ class Setup:
 
 
 TENSOR_PARALLEL = "--tensor-parallel-size", "2"
+PIPELINE = "--pipeline-parallel-size", "2"
 DISAGGREGATED = "--encode", "1", "--prefill", "1", "--decode", "1"
 RUNGS: dict[str, dict[str, object]] = {
     "W8A8 and the prefix cache": {},
@@ -58,8 +59,9 @@ RUNGS: dict[str, dict[str, object]] = {
     "+ Layer Split": dict(joined_by=(*TENSOR_PARALLEL, "--layer-split")),
     "+ W4A8": dict(quantization="w4a8"),
     "+ speculation": dict(speculate="auto"),
-    # Two devices are either two ranks or two workers. The workload has no images, so the encode worker only saves the
-    # others the vision tower's memory.
+    "A pipeline, in place of ranks": dict(joined_by=PIPELINE),
+    # Two devices are two ranks, two stages or two workers. The workload has no images, so the encode worker only
+    # saves the others the vision tower's memory.
     "Encode-Prefill-Decode, in place of ranks": dict(joined_by=DISAGGREGATED),
 }
 
@@ -83,28 +85,31 @@ def main() -> None:
     parser.add_argument("--model", default="mini")
     parser.add_argument("--memory", default="1.3GB", help="of each device")
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--rungs", nargs="+", type=int, help="the rungs to run, counted from 0; by default, all")
     parser.add_argument("--plot", type=Path, help="an SVG file to write")
     arguments = parser.parse_args()
     folder = model_folder(arguments.model)
     sessions = made_up_trace(CONVERSATIONS, TURNS)
     # Experts are read from packed copies, which other benchmarks should not find.
     os.environ["HF_ASSETS_CACHE"] = str(WORK / "ladder")
-    for quantization in ("w8a8", "w4a8"):
-        for ranks in ((), TENSOR_PARALLEL):
-            command = [servers.HEADRACE, "quantize", folder, "--quantization", quantization, *ranks]
-            subprocess.run(command, check=True, stdout=sys.stderr)
     setups = {}
     setup = Setup()
     for name, change in RUNGS.items():
         setup = setups[name] = replace(setup, **change)
+    names = [name for index, name in enumerate(RUNGS) if not arguments.rungs or index in arguments.rungs]
+    for quantization, has_ranks in {
+        (setups[name].quantization, TENSOR_PARALLEL[0] in setups[name].joined_by) for name in names
+    }:
+        command = [servers.HEADRACE, "quantize", folder, "--quantization", quantization]
+        subprocess.run([*command, *(TENSOR_PARALLEL if has_ranks else ())], check=True, stdout=sys.stderr)
 
-    runs: dict[str, list[tuple[Outcome, float]]] = {name: [] for name in RUNGS}
+    runs: dict[str, list[tuple[Outcome, float]]] = {name: [] for name in names}
     for number in range(arguments.runs):
-        for name in reversed(RUNGS) if number % 2 else RUNGS:
+        for name in reversed(names) if number % 2 else names:
             runs[name].append(run_rung(folder, arguments.memory, setups[name], sessions))
             print(name, runs[name][-1], file=sys.stderr)
 
-    medians = {name: statistics.median(outcome.seconds for outcome, _ in runs[name]) for name in RUNGS}
+    medians = {name: statistics.median(outcome.seconds for outcome, _ in runs[name]) for name in names}
     gains = {name: next(iter(medians.values())) / seconds for name, seconds in medians.items()}
     rows = [
         [
@@ -114,7 +119,7 @@ def main() -> None:
             ", ".join(f"{outcome.seconds:.1f}" for outcome, _ in runs[name]),
             f"{gains[name]:.2f}x",
         ]
-        for name in RUNGS
+        for name in names
     ]
     prompt_tokens = sum(len(prompt) for turns in sessions for prompt, _ in turns)
     print(f"{prompt_tokens:,} prompt tokens, of which at most {reusable(sessions):.1%} can be reused.\n")
