@@ -38,7 +38,8 @@ def run(model, out, options=None, length=256, **flags):
 def test_a_right_model_passes_every_stage(small, tmp_path):
     report = run(small, tmp_path, length=None)
     assert not report.alarms and not report.skipped and not list(tmp_path.iterdir())
-    assert tuple(row["stage"] for row in report.tables["stages"]) == tuple(name for name in STAGES if name != "ranks")
+    stages = [row["stage"] for row in report.tables["stages"]]
+    assert stages == [name for name in STAGES if name not in ("ranks", "pipeline")]
     unchecked = OP_PARAMETERS.keys() - vars(DistributedOps).keys() - {row["op"] for row in report.tables["op_errors"]}
     # The `splits` stage covers `copy_blocks`, and only other model families use the other five ops.
     assert unchecked == {"copy_blocks", "rotary_angles", "place_tokens", "axial_angles", "sigmoid_gate", "scale"}

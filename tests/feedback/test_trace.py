@@ -31,7 +31,7 @@ from headrace.feedback.servers import ServerClient
 from headrace.feedback.summary import show
 from headrace.feedback.target import Target
 from headrace.feedback.trace import attribution
-from headrace.feedback.trace import recorder as recorder_module
+from headrace.feedback.trace import model_recorder as recorder_module
 from headrace.feedback.trace.capture import ENGINE, CallSite, Capture, GilSample, GilSuspect, Interval, ModelPass, OpRun
 from headrace.feedback.trace.findings import analyze
 from headrace.feedback.trace.gil_stalls import gil_holders

@@ -22,6 +22,7 @@ Setting = Literal[
     "speculate",
     "prefix_cache",
     "tensor_parallel_size",
+    "pipeline_parallel_size",
     "context_parallel_size",
     "layer_split",
 ]

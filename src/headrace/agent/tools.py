@@ -36,7 +36,7 @@ TOOL_NAMES = (
     *("status", "trace", "check", "bench", "compare", "disassemble", "skeleton"),
     *("search", "read", "diff", "edit", "set", "restore", "discard", "submit"),
 )
-TRACE_TABLES = ("peaks", "op_totals")
+TRACE_TABLES = ("pipeline", "peaks", "op_totals")
 MAX_EDITS = 1000
 # These limit how much of the LLM's context one tool result can take.
 MAX_LINES_SHOWN = 300
@@ -96,7 +96,7 @@ class AgentTools:
     def check(
         self,
         op: OpName | None = None,
-        stage: Literal["ops", "weights", "oracle", "splits", "ranks", "scratch"] | None = None,
+        stage: Literal["ops", "weights", "oracle", "splits", "ranks", "pipeline", "scratch"] | None = None,
     ) -> str:
         """Checks that the draft is correct. One op takes seconds; with no argument, every stage runs."""
         flags = []

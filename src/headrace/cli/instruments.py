@@ -39,7 +39,7 @@ def check(
     only: Annotated[
         list[str] | None,
         typer.Option(
-            help="Run only this stage: ops, weights, oracle, splits, ranks, scratch, quality or layers. "
+            help="Run only this stage: ops, weights, oracle, splits, ranks, pipeline, scratch, quality or layers. "
             "May be repeated."
         ),
     ] = None,
@@ -126,10 +126,14 @@ def bench(
         raise LoadError("budgets are judged end to end, so they do not go with --op")
     if op and disagg.is_enabled:
         raise LoadError("--op times ops in this process, so it does not go with --decode")
+    if op and disagg.ray_address:
+        raise LoadError("--op times ops in this process, so it does not go with --ray-address")
     variant_a = target.with_settings(merged.a)
     variant_b = variant_a.with_settings(merged.b or {})
     for variant in (variant_a, variant_b):
         require_for(variant.options, variant.disagg)
+        if merged.b is not None and variant.disagg.ray_address and not variant.disagg.is_enabled:
+            _require_room_for_several_pipelines(variant)
     if op:
         from headrace.feedback.bench.ops import bench_ops
 
@@ -217,6 +221,14 @@ def _merge_scenario(path: Path | None, workload: Workload, against: Sequence[str
         return Scenario.model_validate(fields)
     except ValidationError as error:
         raise LoadError(describe_validation_error(error)) from error
+
+
+def _require_room_for_several_pipelines(variant: Target) -> None:
+    if not (variant.options.threads and variant.options.memory):
+        raise LoadError(
+            "a comparison runs three servers at once, and a pipeline takes its Ray nodes whole; give --threads and "
+            "--memory that leave room for three, or bench each variant alone"
+        )
 
 
 def _parse_setting(text: str) -> tuple[str, Any]:

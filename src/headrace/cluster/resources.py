@@ -62,10 +62,10 @@ def plan_stage_resources(
     """Chooses a node for each stage of a pipeline that has the cluster to itself, and what each of its ranks gets.
 
     Each stage in turn goes to the node that can give it the most memory, but every node gets one before any gets two.
-    The stages on one node are consecutive, and share it equally.
+    The stages on one node are consecutive, and share it equally. The driver's node comes first, and then the largest.
     """
     memory = {name: node.memory - (driver_bytes if name == driver_node else 0) for name, node in nodes.items()}
-    counts = dict.fromkeys(sorted(nodes, key=lambda name: (name != driver_node, name)), 0)
+    counts = dict.fromkeys(sorted(nodes, key=lambda name: (name != driver_node, -memory[name], name)), 0)
     for _ in range(options.pipeline_parallel_size):
         free = [
             name for name in counts if not needs_gpus(options) or nodes[name].gpus >= (counts[name] + 1) * options.ranks

@@ -4,7 +4,8 @@ These are the names of the spans:
 
 - On the engine's thread: "step", which contains "schedule"; "add" and "abort" for one request; "tidy" for work that is
   done while there are no requests; "disk read" and "disk write" for copies between the block pool and the disk cache's
-  buffers; "hand-off" for a worker's messages; and "ranks finish" for the wait on the other ranks.
+  buffers; "hand-off" for a worker's messages; "ranks finish" for the wait on the other ranks; and "wait for stages"
+  for a pipeline's driver.
 - On other threads: "tokenise" and "submit" for preparing a request; and "send" for a payload on its way to a worker.
 """
 

@@ -129,8 +129,13 @@ class Options(BaseModel):
 
     @property
     def ranks(self) -> int:
-        """The number of ranks in one pipeline stage, which without a pipeline is the world size."""
+        """The number of ranks in one pipeline stage."""
         return self.tensor_parallel_size * self.context_parallel_size
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks in all pipeline stages together."""
+        return self.pipeline_parallel_size * self.ranks
 
     @property
     def on_one_rank(self) -> Self:

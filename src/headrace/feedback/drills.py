@@ -30,6 +30,8 @@ from headrace.ops.reference.state_access import read_slot, write_slot
 from headrace.ops.types import Decay, Norm, Selection
 from headrace.ranks import context_parallel
 from headrace.service.loading import Loader
+from headrace.service.stage_group import StageGroup
+from headrace.service.starting import ModelStarter
 from headrace.weights.gguf.layout import SliceCopy
 from headrace.weights.weights import Weights
 
@@ -53,18 +55,24 @@ _permanent = contextlib.ExitStack()
 
 @contextlib.contextmanager
 def plant(name: str) -> Iterator[None]:
-    """Plants a fault in this process, and in any ranks that it starts, for the models built inside the `with` block."""
+    """Plants a fault in this process, and in any ranks and stages that it starts, for models built in the block."""
     if name not in DRILLS:
         raise LoadError(f"there is no drill {name!r}; there are {', '.join(DRILLS)}")
 
     def start_ranks(original: Original, executor: MultiprocExecutor, *args: Any, **kwargs: Any) -> None:
         original(executor, *args, **kwargs)
-        executor.call_followers(_plant_in_follower, name)
+        executor.call_followers(_plant_in_worker, name)
+
+    def launch_stage(original: Original, group: StageGroup, index: int) -> Any:
+        process = original(group, index)
+        process.worker.call(_plant_in_worker, name).result()
+        return process
 
     with contextlib.ExitStack() as stack:
         for patch in DRILLS[name].make_patches():
             stack.enter_context(patch)
         stack.enter_context(_wrap_method(MultiprocExecutor, "__init__", start_ranks))
+        stack.enter_context(_wrap_method(StageGroup, "_launch", launch_stage))
         yield
 
 
@@ -73,7 +81,7 @@ def plant_for_good(name: str) -> None:
     _permanent.enter_context(plant(name))
 
 
-def _plant_in_follower(worker: WorkerContext, name: str) -> None:
+def _plant_in_worker(worker: WorkerContext, name: str) -> None:
     plant_for_good(name)
 
 
@@ -128,17 +136,33 @@ def _slow_rank() -> list[Patch]:
 
     def init(original: Original, loader: Loader, folder: Any, options: Any, rank: int = 0, **kwargs: Any) -> None:
         original(loader, folder, options, rank, **kwargs)
-        linear = loader.ops.linear
-        repeats = 5 if rank == 1 else 1
-
-        def slow_linear(x: Tensor, matrix: Matrix) -> Tensor:
-            for _ in range(repeats):
-                out = linear(x, matrix)
-            return out
-
-        vars(loader.ops)["linear"] = slow_linear
+        if rank == 1:
+            _repeat_products(loader.ops, 5)
 
     return [_wrap_method(Loader, "__init__", init)]
+
+
+@_drill("slow-stage", "trace", place="stage 1", pipeline_parallel_size=2)
+def _slow_stage() -> list[Patch]:
+    """Stage 1's machine is throttled once the layers are divided, so that its products take ten times as long."""
+
+    def init(original: Original, starter: ModelStarter, loader: Loader, *args: Any) -> None:
+        if loader.stage.index == 1:
+            _repeat_products(loader.ops, 10)
+        original(starter, loader, *args)
+
+    return [_wrap_method(ModelStarter, "__init__", init)]
+
+
+def _repeat_products(ops: Ops, repeats: int) -> None:
+    linear = ops.linear
+
+    def slow_linear(x: Tensor, matrix: Matrix) -> Tensor:
+        for _ in range(repeats):
+            out = linear(x, matrix)
+        return out
+
+    vars(ops)["linear"] = slow_linear
 
 
 @_drill("low-precision-merge", "check", place="delta_rule")

@@ -22,13 +22,15 @@ class Place(BaseModel):
     layer: str | None = None  # The name of a decoder layer, or of a weight or state within it.
     shape: str | None = None
     worker: str | None = None  # The worker's name, in a service with separate prefill and decode workers.
+    stage: int | None = None  # The index of a pipeline's stage.
     rank: int = 0
     thread: str | None = None
     source: str | None = None  # A file and a line number.
 
     def __str__(self) -> str:
         rank = f"rank {self.rank}" if self.rank else None
-        parts = (self.op, self.layer, self.shape, self.worker, rank, self.thread, self.source)
+        stage = None if self.stage is None else f"stage {self.stage}"
+        parts = (self.op, self.layer, self.shape, self.worker, stage, rank, self.thread, self.source)
         return ", ".join(part for part in parts if part)
 
 

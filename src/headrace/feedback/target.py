@@ -82,6 +82,13 @@ class Target:
         """The same target without prefill and decode workers, for the commands that cannot start any."""
         return replace(self, disagg=DisaggConfig())
 
+    @property
+    def without_pipeline(self) -> "Target":
+        """The same target as one stage, which has the --memory of all the stages together."""
+        options = self.options
+        memory = options.memory and options.memory * options.pipeline_parallel_size
+        return replace(self, options=options.model_copy(update=dict(pipeline_parallel_size=1, memory=memory)))
+
     def arguments(self, command: str, *extra: object) -> list[str]:
         """Returns the arguments of `headrace` that run `command` on this target."""
         drill = ["--drill", self.drill] if self.drill else []

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from headrace.comm.channel import Address, Channel, Payload
 from headrace.core.errors import StateLostError
+from headrace.core.hooks import Hooks
 from headrace.core.load import ExpertCacheStats
 from headrace.core.plan import StepPlan, StepResult
 from headrace.core.state import BlockKind, StateLayout
@@ -32,12 +33,28 @@ class StageLayouts:
 
 
 class ConnectionListener(Protocol):
-    """These are called on the links' threads."""
+    """Its methods are called on the links' threads."""
+
+    hooks: Hooks
 
     def on_progress(self, stage: int, expert_stats: ExpertCacheStats, plan: StepPlan | None) -> list[int]:
         """A stage has advanced in this plan. Returns the indices of the spans that it should drop."""
 
     def on_lost(self) -> None: ...
+
+
+class _TracedFuture(Future[Any]):
+    """Shows a profiler how long its caller waits for the stages."""
+
+    def __init__(self, hooks: Hooks) -> None:
+        super().__init__()
+        self._hooks = hooks
+
+    def result(self, timeout: float | None = None) -> Any:
+        if self.done():
+            return super().result()
+        with self._hooks.span("wait for stages"):
+            return super().result(timeout)
 
 
 @dataclass
@@ -115,7 +132,7 @@ class PipelineConnection:
         return future
 
     def submit_read(self, kind: BlockKind, blocks: Sequence[int]) -> Future[Iterable[memoryview]]:
-        merged: Future[Iterable[memoryview]] = Future()
+        merged = _TracedFuture(self._listener.hooks)
         shards: list[Future[Payload]] = []
         for link in self._links:
             call_id, shard = self._new_call()
@@ -178,7 +195,7 @@ class PipelineConnection:
 
     def _new_call(self, plan: StepPlan | None = None) -> tuple[int, Future[Any]]:
         call_id = next(self._call_ids)
-        future: Future[Any] = Future()
+        future = _TracedFuture(self._listener.hooks)
         with self._lock:
             if self.failure:
                 future.set_exception(StateLostError(self.failure))

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from headrace.comm.channel import Address
 from headrace.core.errors import HeadraceError, LoadError, StateLostError
+from headrace.core.hooks import Hooks
 from headrace.core.load import ExpertCacheStats
 from headrace.core.plan import ExecutorStatus, StepPlan, StepResult
 from headrace.core.state import BlockKind
@@ -48,10 +49,11 @@ class Stages(Protocol):
 class PipelineExecutor:
     """An `Executor`, and its own `BlockStorage`. The engine's thread calls it, and a thread of its own recovers."""
 
-    def __init__(self, stages: Stages, layouts: StageLayouts, embeddings: Mapping[bytes, Tensor]) -> None:
+    def __init__(self, stages: Stages, layouts: StageLayouts, embeddings: Mapping[bytes, Tensor], hooks: Hooks) -> None:
         """`embeddings` is the encoder cache. It raises `LoadError` if the stages cannot be reached."""
         self.max_concurrent_batches = len(layouts.stages)
         self.storage = self
+        self.hooks = hooks
         # The service sets these three. They are called on other threads than the engine's.
         self.poll_cancelled: Callable[[StepPlan], list[int]] = lambda plan: []
         self.wake_engine: Callable[[], None] = lambda: None

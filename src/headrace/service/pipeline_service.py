@@ -123,7 +123,7 @@ class PipelineService(EngineService):
         embeddings = EncoderCache[Tensor](placement.image_tokens)
         tower = loader.build_vision_tower(store) if tower_outline else None
         layouts = StageLayouts(whole_layout, [stage.loaded.layout for stage in stages])
-        self._executor = PipelineExecutor(self.stage_group, layouts, embeddings)
+        self._executor = PipelineExecutor(self.stage_group, layouts, embeddings, self.hooks)
         on_failure.callback(self._executor.close)
         _, rank_layouts = loader.rank_sizes()
         return RunnableModel(

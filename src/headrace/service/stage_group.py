@@ -19,7 +19,7 @@ from headrace.pipeline.partition import StageCapacity
 from headrace.service import stage_worker
 from headrace.service.loading import Loader
 from headrace.service.placement import Placement
-from headrace.service.stage_sizes import divide_layers
+from headrace.service.stage_sizes import agree_on_placements, divide_layers
 from headrace.service.stage_worker import LoadedStage, StageInfo, StageSetup
 
 log = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ class StageGroup:
         capacities = [StageCapacity(info.memory_bytes, speed) for info, speed in zip(infos, speeds, strict=True)]
         layers = divide_layers(self._loader, capacities)
         self._results(self._call_each(stage_worker.take_layers, lambda index: [layers[index]]))
-        placements = self._agree_on_placements(max_image_tokens)
+        placements = agree_on_placements(self._propose_placements, max_image_tokens)
         for stage, process, speed in zip(layers, processes, speeds, strict=True):
             self._report(stage, process, speed / max(speeds))
         calls = self._call_each(
@@ -169,36 +169,8 @@ class StageGroup:
         }
         return [speeds[process.host] for process in processes]
 
-    def _agree_on_placements(self, max_image_tokens: int) -> list[Placement]:
-        """Every stage runs the same plans on the same block numbers, so the most limited one sets each size.
-
-        The exception is the size of a step. A stage that streams experts needs large steps, and gets them if the
-        other stages have the scratch memory for that.
-        """
-
-        def propose(num_tokens: int | None) -> list[Placement]:
-            return self._results(self._call_each(stage_worker.propose_placement, lambda _: [num_tokens]))
-
-        def step_tokens(placement: Placement) -> int:
-            return placement.step_limits.max_num_batched_tokens
-
-        placements = propose(None)
-        streaming = [each for each in placements if each.num_expert_slots is not None]
-        smallest = min(map(step_tokens, placements))
-        num_tokens = min(map(step_tokens, streaming), default=smallest)
-        while any(step_tokens(each) != num_tokens for each in placements):
-            try:
-                placements = propose(num_tokens)
-            except LoadError:
-                if num_tokens <= smallest:
-                    raise
-                num_tokens //= 2
-        shared = dict(
-            num_blocks=min(each.num_blocks for each in placements),
-            max_model_len=min(each.max_model_len for each in placements),
-            image_tokens=min(max_image_tokens, *(each.image_tokens for each in placements)),
-        )
-        return [replace(each, **shared) for each in placements]  # type: ignore[arg-type]
+    def _propose_placements(self, num_tokens: int | None) -> list[Placement]:
+        return self._results(self._call_each(stage_worker.propose_placement, lambda _: [num_tokens]))
 
     def _report(self, stage: PipelineStage, process: StageProcess, relative_speed: float) -> None:
         layers = stage.layers(self._loader.architecture.config.num_hidden_layers)

@@ -1,6 +1,6 @@
 """Works out a pipeline's stages from a model's sizes, without its weights. Start-up and `plan` both come here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from headrace.core.errors import LoadError
@@ -9,7 +9,7 @@ from headrace.core.stage import PipelineStage
 from headrace.core.state import PerSequence
 from headrace.pipeline.partition import LayerGroup, StageCapacity, partition_layers
 from headrace.service.loading import Loader
-from headrace.service.placement import CONVERSATION_TOKENS, MIN_RESIDENT_CONTEXT
+from headrace.service.placement import CONVERSATION_TOKENS, MIN_RESIDENT_CONTEXT, Placement
 from headrace.worker.runner import ModelRunner, stage_buffer_bytes
 
 # The LM head counts for this fraction of its size. A prefill hardly runs it, and beside many streams the layers read
@@ -39,6 +39,36 @@ def divide_layers(loader: Loader, capacities: Sequence[StageCapacity]) -> list[P
     groups = _layer_groups(loader, lm_head_bytes=model.lm_head.shape.bytes // options.tensor_parallel_size)
     _, layouts = loader.rank_sizes()
     return partition_layers(groups, capacities, layouts[0], contexts)
+
+
+def agree_on_placements(propose: Callable[[int | None], list[Placement]], max_image_tokens: int) -> list[Placement]:
+    """Every stage runs the same plans on the same block numbers, so the most limited one sets each size.
+
+    The exception is the size of a step. A stage that streams experts needs large steps, and gets them if the other
+    stages have the scratch memory for that. `propose` returns each stage's own placement for steps of so many tokens,
+    or with None for the steps that suit it best.
+    """
+
+    def step_tokens(placement: Placement) -> int:
+        return placement.step_limits.max_num_batched_tokens
+
+    placements = propose(None)
+    streaming = [each for each in placements if each.num_expert_slots is not None]
+    smallest = min(map(step_tokens, placements))
+    num_tokens = min(map(step_tokens, streaming), default=smallest)
+    while any(step_tokens(each) != num_tokens for each in placements):
+        try:
+            placements = propose(num_tokens)
+        except LoadError:
+            if num_tokens <= smallest:
+                raise
+            num_tokens //= 2
+    shared = dict(
+        num_blocks=min(each.num_blocks for each in placements),
+        max_model_len=min(each.max_model_len for each in placements),
+        image_tokens=min(max_image_tokens, *(each.image_tokens for each in placements)),
+    )
+    return [replace(each, **shared) for each in placements]  # type: ignore[arg-type]
 
 
 def _start_layers(loader: Loader) -> list[int]:

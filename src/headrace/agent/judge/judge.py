@@ -37,7 +37,7 @@ class Judge:
     def reference_model(self) -> ReferenceModel:
         """The unquantised model that outputs are verified against. It is loaded when it is first needed."""
         target = self.builder.target
-        settings = target.options.on_one_rank.model_dump()
+        settings = target.without_pipeline.options.on_one_rank.model_dump()
         settings |= dict(threads=None, speculate="off", kv_cache_dtype="auto", backend="auto")
         if self.objective.goal == "repair":
             # The fault may be in the back end, so the reference ops are used.

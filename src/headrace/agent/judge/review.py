@@ -6,7 +6,8 @@ from headrace.agent.change import ProposedChange
 from headrace.agent.objective import PRECISION_SETTINGS
 
 _CONCURRENT_FILES = re.compile(
-    r"native/pool\.|/(parallel|collectives)\.h|/(comm|ranks|cluster)/|/(engine/thread|engine/executor|cache/disk)\.py"
+    r"native/pool\.|/(parallel|collectives)\.h|/(comm|ranks|pipeline|cluster)/"
+    r"|/(engine/thread|engine/executor|cache/disk)\.py"
 )
 _CONCURRENT_WORDS = re.compile(r"atomic|mutex|[Tt]hread|Lock|async|await|Queue|run_tasks|for_each")
 _NUMERIC_FILES = re.compile(r"native/(isa|kernels)/|/(ops|layers|models|weights|ranks)/")

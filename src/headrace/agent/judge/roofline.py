@@ -45,5 +45,5 @@ def min_workload_seconds(target: Target, workload: Workload) -> float:
     compute_seconds = operations / max(machine.operations_per_second.values())
     memory_seconds = min_passes * weight_bytes_per_pass / machine.memory_bytes_per_second
     # Each GPU rank has a device of its own, but CPU ranks share the machine that was measured.
-    num_devices = 1 if outline.ops.device.type == "cpu" else options.ranks
+    num_devices = 1 if outline.ops.device.type == "cpu" else options.world_size
     return max(compute_seconds, memory_seconds) / SAFETY_FACTOR / num_devices

@@ -108,7 +108,7 @@ def _proposals(optimization: OptimizationRun, seed: int) -> Iterator[_Proposal]:
 def _resolve_settings(options: Options) -> dict[str, object]:
     """Return the options with each `auto` replaced by what it means on this machine."""
     settings = dict(options)
-    settings["threads"] = options.threads or max(1, usable_threads() // options.ranks)
+    settings["threads"] = options.threads or max(1, usable_threads() // options.world_size)
     if options.kv_cache_dtype == "auto":
         settings["kv_cache_dtype"] = options.dtype
     if options.backend == "auto" and options.device == "cpu":

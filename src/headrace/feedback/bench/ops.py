@@ -11,7 +11,7 @@ from functools import partial
 from headrace.core.costs import Extent, Machine
 from headrace.core.errors import LoadError
 from headrace.core.sizes import format_size
-from headrace.core.system import last_level_cache_bytes
+from headrace.core.system import last_level_cache_bytes, usable_threads
 from headrace.feedback import dummy_inputs, units
 from headrace.feedback.bench.comparison import CONFIDENCE, CONTROL, A, B, Comparison, interleave
 from headrace.feedback.bench.scenario import Scenario
@@ -81,7 +81,11 @@ class _TimedCase:
 def load_outline(target: Target) -> ModelOutline:
     if target.is_url:
         raise LoadError("--op needs a model's name or folder, and cannot look inside a running server")
-    return ModelOutline(Loader(target.name, target.options))
+    options = target.options
+    if options.pipeline_parallel_size > 1 and not options.threads:
+        # A pipeline's ops have the shapes of the whole model's, but each stage has only its share of the cores.
+        options = options.model_copy(update=dict(threads=max(1, usable_threads() // options.world_size)))
+    return ModelOutline(Loader(target.name, options))
 
 
 def bench_ops(target: Target, scenario: Scenario, pattern: str) -> Report:

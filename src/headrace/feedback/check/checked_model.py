@@ -142,7 +142,7 @@ class CheckedModel:
 
     def _expert_slots(self, sizes: WeightSizes) -> int | None:
         """The expert cache gets only a part of the spare memory, because the stages need room for several runs."""
-        memory = min(self.target.options.memory or available_memory(), available_memory())
+        memory = min(self.target.without_pipeline.options.memory or available_memory(), available_memory())
         if sizes.total_bytes <= memory or not sizes.can_stream or not can_stream_experts(self.ops):
             return None
         spare_bytes = max(0, memory - bytes_in_memory(sizes, 0))

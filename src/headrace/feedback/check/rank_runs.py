@@ -21,9 +21,9 @@ from headrace.worker.runner import ModelRunner
 
 @contextlib.contextmanager
 def start_ranks(checked: CheckedModel, max_model_len: int) -> Iterator[DriverModelRunner]:
-    """Loads the model on all of its ranks, and yields the driver rank's runner."""
+    """Loads the model on all of its ranks, without a pipeline, and yields the driver rank's runner."""
     settings = dict(max_model_len=max_model_len, cache_dir=None) | asdict(DEFAULT_STEP_LIMITS)
-    options = checked.target.with_settings(settings).options
+    options = checked.target.without_pipeline.with_settings(settings).options
     loaded = load_model(Loader(checked.loader.folder, options), MemoryContext(), Hooks())
     driver = cast(DriverModelRunner, loaded.runner)
     with contextlib.closing(driver.rank_executor):

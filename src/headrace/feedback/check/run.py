@@ -16,6 +16,7 @@ from headrace.feedback.check import reproducer
 from headrace.feedback.check.checked_model import CheckedModel, SkippedError
 from headrace.feedback.check.ops import check_ops, check_reproducer
 from headrace.feedback.check.oracle import check_oracle
+from headrace.feedback.check.pipeline import check_pipeline
 from headrace.feedback.check.quality import check_layers, check_quality
 from headrace.feedback.check.ranks import check_ranks
 from headrace.feedback.check.scratch import check_scratch
@@ -27,7 +28,7 @@ from headrace.feedback.target import Target
 
 log = logging.getLogger(__name__)
 
-STAGES = ("ops", "weights", "oracle", "splits", "ranks", "scratch", "quality", "layers")
+STAGES = ("ops", "weights", "oracle", "splits", "ranks", "pipeline", "scratch", "quality", "layers")
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ def check(target: Target, options: CheckOptions) -> Report:
         "oracle": check_oracle,
         "splits": check_splits,
         "ranks": check_ranks,
+        "pipeline": check_pipeline,
         "scratch": check_scratch,
         "quality": partial(check_quality, length=options.text_length),
         "layers": check_layers,
@@ -92,7 +94,8 @@ def _selected_stages(target: Target, options: CheckOptions) -> list[str]:
         return ["ops"]
     if options.stages:
         return [name for name in STAGES if name in options.stages]
-    return [name for name in STAGES if name != "ranks" or target.options.ranks > 1]
+    applies = dict(ranks=target.options.ranks > 1, pipeline=target.options.pipeline_parallel_size > 1)
+    return [name for name in STAGES if applies.get(name, True)]
 
 
 def _run_stage(name: str, stage: Callable[[Report], str], report: Report) -> None:

@@ -32,6 +32,7 @@ PALETTE = (
     "#7b4fa3",
     BROWN,
     "#17757a",
+    "#8fa31e",
     "#666666",
     LIGHT_GRAY,
 )

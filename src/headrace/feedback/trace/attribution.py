@@ -15,6 +15,7 @@ MEMORY = "memory traffic"
 COLLECTIVES = "collectives"
 THREADS_IDLE = "idle: threads in ops"
 RANKS = "idle: other ranks"
+STAGES = "idle: other stages"
 DISPATCH = "dispatch"
 SCHEDULING = "scheduling"
 GIL = "idle: GIL"
@@ -28,6 +29,7 @@ CAUSES = (
     COLLECTIVES,
     THREADS_IDLE,
     RANKS,
+    STAGES,
     DISPATCH,
     SCHEDULING,
     GIL,
@@ -53,6 +55,7 @@ _CAUSE_BY_INTERVAL = {
     "no requests": NO_REQUESTS,
     "ranks finish": RANKS,
     "loan is late": RANKS,
+    "wait for stages": STAGES,
 }
 
 

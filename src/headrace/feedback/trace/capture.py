@@ -105,7 +105,10 @@ class RankCapture(BaseModel):
 
 
 class Capture(RankCapture):
-    """What one worker recorded: the capture of its driver rank, which also runs the engine, and its other ranks'."""
+    """What one worker recorded: the capture of its driver rank, which also runs the engine, and its other ranks'.
+
+    A pipeline's driver runs no op and measures no machine. Its `stages` have those.
+    """
 
     start: int
     end: int
@@ -116,3 +119,18 @@ class Capture(RankCapture):
     followers: list[RankCapture] = []
     requests: list[HttpRequestTimes] = []
     gil_samples: list[GilSample] = []
+    stages: list["StageCapture"] = []
+    lost_stages: list[int] = []  # The stages that died or were replaced during the trace.
+
+
+class StageCapture(Capture):
+    """What one pipeline stage's ranks recorded, on the clock of the stage's own machine."""
+
+    index: int
+    host: str
+    first_layer: int
+    last_layer: int
+    clock_offset: int = 0  # How far that clock is ahead of the driver's.
+
+
+Capture.model_rebuild()

@@ -32,6 +32,14 @@ WeightedFinding = tuple[float, Finding]  # A finding, after the seconds that fix
 
 def analyze(capture: Capture, target: Target) -> Report:
     attribution = attribute_time(capture)
+    report = describe_time(capture, attribution, target)
+    if attribution.steps:
+        add_findings(report, weighted_findings(attribution, capture, target))
+    return report
+
+
+def describe_time(capture: Capture, attribution: TimeAttribution, target: Target) -> Report:
+    """Returns a report with its tables, and so far without findings."""
     machine = capture.machine
     report = Report(command="trace", target=str(target))
     report.setup = dict(
@@ -49,6 +57,19 @@ def analyze(capture: Capture, target: Target) -> Report:
         report.skipped["the analysis"] = "the server ran no step meanwhile; trace it while it is under load"
         return report
 
+    report.tables = {
+        "attribution": list(attribution_rows(attribution)),
+        **op_tables(attribution, machine),
+        "steps": [_step_row(step, causes, capture.start) for step, causes in attribution.steps],
+        "typical_passes": list(_typical_pass_rows(capture)),
+    }
+    if capture.followers:
+        report.tables["ranks"] = rank_table(capture)
+    return report
+
+
+def weighted_findings(attribution: TimeAttribution, capture: Capture, target: Target) -> list[WeightedFinding]:
+    """Returns the findings that are worth reporting. The capture must have a step."""
     weighted = list(_python_findings(attribution, capture, target))
     weighted += _gil_findings(attribution, capture, target)
     weighted.append(_disk_finding(attribution, target))
@@ -61,18 +82,12 @@ def analyze(capture: Capture, target: Target) -> Report:
     for totals, finding in op_findings(attribution, capture, target):
         if totals.winnable_seconds >= min_seconds:
             weighted.append((totals.gain_seconds, finding))
-    report.findings = [finding for _, finding in sorted(weighted, key=lambda pair: -pair[0])]
-    report.sort_findings()
+    return weighted
 
-    report.tables = {
-        "attribution": list(_attribution_rows(attribution)),
-        **op_tables(attribution, machine),
-        "steps": [_step_row(step, causes, capture.start) for step, causes in attribution.steps],
-        "typical_passes": list(_typical_pass_rows(capture)),
-    }
-    if capture.followers:
-        report.tables["ranks"] = rank_table(capture)
-    return report
+
+def add_findings(report: Report, weighted: list[WeightedFinding]) -> None:
+    report.findings += [finding for _, finding in sorted(weighted, key=lambda pair: -pair[0])]
+    report.sort_findings()
 
 
 def _title(what: str, seconds: float, attribution: TimeAttribution) -> str:
@@ -162,7 +177,7 @@ def _expert_reads_finding(attribution: TimeAttribution, capture: Capture, target
     return seconds, finding
 
 
-def _attribution_rows(attribution: TimeAttribution) -> Iterator[Row]:
+def attribution_rows(attribution: TimeAttribution) -> Iterator[Row]:
     for cause in CAUSES:
         seconds = attribution.causes[cause] / 1e9
         if seconds or cause == UNACCOUNTED:

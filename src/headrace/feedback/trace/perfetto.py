@@ -22,6 +22,7 @@ def write_timeline(captures: Mapping[str, Capture], path: Path) -> None:
     """Writes one timeline of these captures, whose keys are the workers' names.
 
     Workers on one machine share a clock. A worker on another machine does not, so it is drawn as starting at time 0.
+    A pipeline's stages are drawn on their driver's clock.
     """
     first_start = min(capture.start for capture in captures.values())
     process_numbers = count()
@@ -29,7 +30,10 @@ def write_timeline(captures: Mapping[str, Capture], path: Path) -> None:
     for name, capture in captures.items():
         shares_clock = capture.start - first_start < SAME_CLOCK_NANOSECONDS
         origin = first_start if shares_clock else capture.start
-        events += _worker_events(capture, name or "headrace", origin, process_numbers)
+        name = name or "headrace"
+        events += _worker_events(capture, f"{name} driver" if capture.stages else name, origin, process_numbers)
+        for stage in capture.stages:
+            events += _worker_events(stage, f"{name} stage {stage.index}", origin + stage.clock_offset, process_numbers)
     data = to_json({"traceEvents": events, "displayTimeUnit": "ms"})
     path.write_bytes(gzip.compress(data, 1) if path.suffix == ".gz" else data)
 

@@ -1,8 +1,7 @@
 """Records the passes and op calls of one rank, through the hooks of its model runner, its ops and its thread pool."""
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from headrace.feedback.calls import ListedCall, OpCall, intercept, list_calls
 from headrace.feedback.machine import synchronize
 from headrace.feedback.report import Place
 from headrace.feedback.trace.capture import ENGINE, NO_PASS, CallSite, Interval, ModelPass, OpRun, RankCapture, now
-from headrace.feedback.trace.gil_monitor import thread_name
+from headrace.feedback.trace.span_recorder import SpanRecorder
 from headrace.ops import costs
 from headrace.ops.batch import Batch
 from headrace.ops.native.library import END, START, THREADS, WAIT, WORK, KernelRecords
@@ -38,18 +37,17 @@ class _NativeLaunch(NamedTuple):
     records: KernelRecords
 
 
-class RankRecorder(RunnerListener):
+class RankRecorder(SpanRecorder, RunnerListener):
     """Records from when it is made until `detach`. Do both between steps, on the thread that runs the steps.
 
     To disturb the timings as little as it can, it does little more than append to lists while it records.
     """
 
     def __init__(self, runner: ModelRunner, rank: int = 0) -> None:
+        super().__init__()
         self._runner = runner
         self._ops = runner.ops
         self._rank = rank
-        self._engine_thread = threading.current_thread()
-        self.intervals: list[Interval] = []
         self.passes: list[ModelPass] = []
         self.num_op_calls = 0
         self.weights: dict[str, Tensor] = {}  # The matrices of the ops seen so far, apart from the LM head, by name.
@@ -87,18 +85,8 @@ class RankRecorder(RunnerListener):
         ops = list(self._python_timed_ops)
         for launch in self._native_launches:
             ops += self._decode(launch)
-        intervals = [interval for interval in self.intervals if interval.end <= end]
+        intervals = self.intervals_until(end)
         return RankCapture.model_construct(sites=self._sites, intervals=intervals, passes=self.passes, ops=ops)
-
-    @contextlib.contextmanager
-    def span(self, name: str) -> Iterator[None]:
-        """Records the `with` block as an interval of the calling thread."""
-        start = now()
-        try:
-            yield
-        finally:
-            thread = thread_name(threading.current_thread(), self._engine_thread)
-            self.intervals.append(Interval(name, thread, start, now()))
 
     def step_started(self, plan: StepPlan) -> None:
         self._pass_index = len(self.passes)

@@ -7,6 +7,7 @@ from headrace.feedback.target import Target
 from headrace.feedback.trace.attribution import attribute_time
 from headrace.feedback.trace.capture import Capture
 from headrace.feedback.trace.findings import analyze
+from headrace.feedback.trace.pipeline import analyze_pipeline
 
 
 def analyze_workers(captures: Mapping[str, Capture], target: Target) -> Report:
@@ -16,10 +17,10 @@ def analyze_workers(captures: Mapping[str, Capture], target: Target) -> Report:
     table, the tables are those of the busiest worker.
     """
     if "" in captures:
-        return analyze(captures[""], target)
+        return _analyze_worker(captures[""], target)
     busy_shares = {name: _busy_share(capture) for name, capture in captures.items()}
     names = sorted(captures, key=lambda name: -busy_shares[name])
-    reports = [analyze(captures[name], target) for name in names]
+    reports = [_analyze_worker(captures[name], target) for name in names]
     findings = []
     for name, worker_report in zip(names, reports, strict=True):
         for finding in worker_report.findings:
@@ -35,6 +36,12 @@ def analyze_workers(captures: Mapping[str, Capture], target: Target) -> Report:
     return report
 
 
+def _analyze_worker(capture: Capture, target: Target) -> Report:
+    if capture.stages or capture.lost_stages:
+        return analyze_pipeline(capture, target)
+    return analyze(capture, target)
+
+
 def _busy_share(capture: Capture) -> float:
     """Returns the fraction of the capture's time that the worker spent in steps."""
     attribution = attribute_time(capture)
@@ -45,7 +52,7 @@ def _worker_row(name: str, capture: Capture, busy_share: float) -> Row:
     return dict(
         worker=name,
         busy_share=busy_share,
-        passes=len(capture.passes),
+        passes=max(len(each.passes) for each in (capture, *capture.stages)),
         between_steps_seconds=capture.time_in("hand-off") / 1e9,
         sending_seconds=capture.time_in("send") / 1e9,
     )
