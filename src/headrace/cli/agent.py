@@ -14,6 +14,7 @@ from headrace.cli.extras import require, require_for
 from headrace.cli.flags import Model, with_options
 from headrace.cli.instruments import JsonFlag, run_and_report
 from headrace.core.errors import LoadError
+from headrace.core.imports import gc_paused_for_imports
 from headrace.core.options import Options
 from headrace.feedback.report import Report
 from headrace.feedback.target import Target
@@ -69,9 +70,10 @@ def optimize(
     target = Target(model, options, drill=context.obj)
     if target.is_url:
         raise LoadError("optimize needs a model's name or folder, and cannot change a running server")
-    from headrace.agent import ablation
-    from headrace.agent.optimization import OptimizationRun
-    from headrace.agent.proposers import llm, skeleton_search
+    with gc_paused_for_imports():
+        from headrace.agent import ablation
+        from headrace.agent.optimization import OptimizationRun
+        from headrace.agent.proposers import llm, skeleton_search
 
     def run_optimization() -> Report:
         if ablate:
@@ -105,9 +107,11 @@ def mcp(
     require("agent", "mcp")
     require_for(options)
     goal = Objective.read(objective) if objective else Objective()
+    with gc_paused_for_imports():
+        from headrace.agent import mcp_server
+        from headrace.agent.optimization import OptimizationRun
+
     run_context = _run_context(output)
-    from headrace.agent import mcp_server
-    from headrace.agent.optimization import OptimizationRun
 
     def open_run(model_name: str) -> contextlib.AbstractContextManager[OptimizationRun]:
         return OptimizationRun.open(Target(model_name, options, drill=context.obj), goal, run_context)

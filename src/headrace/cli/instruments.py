@@ -13,6 +13,7 @@ from headrace.cli.extras import require_for
 from headrace.cli.flags import Model, with_disagg_config, with_flags, with_options
 from headrace.core.disagg import DisaggConfig
 from headrace.core.errors import LoadError, describe_validation_error
+from headrace.core.imports import gc_paused_for_imports
 from headrace.core.options import Options
 from headrace.feedback.bench.scenario import Scenario
 from headrace.feedback.bench.workload import Workload
@@ -61,7 +62,8 @@ def check(
     MODEL may also be a saved .case file.
     """
     require_for(options)
-    from headrace.feedback.check import run
+    with gc_paused_for_imports():
+        from headrace.feedback.check import run
 
     stages = [stage for value in only or () for stage in value.split(",")]
     check_options = run.CheckOptions(stages, op, length, text, text_length)
@@ -135,7 +137,8 @@ def bench(
         if merged.b is not None and variant.disagg.ray_address and not variant.disagg.is_enabled:
             _require_room_for_several_pipelines(variant)
     if op:
-        from headrace.feedback.bench.ops import bench_ops
+        with gc_paused_for_imports():
+            from headrace.feedback.bench.ops import bench_ops
 
         run_and_report(lambda: bench_ops(target, merged, op), as_json, html)
     else:

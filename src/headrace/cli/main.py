@@ -17,6 +17,7 @@ from headrace.cli.extras import require_for
 from headrace.cli.flags import Model, with_disagg_config, with_options
 from headrace.core.disagg import DisaggConfig
 from headrace.core.errors import HeadraceError, LoadError
+from headrace.core.imports import gc_paused_for_imports
 from headrace.core.options import Options
 from headrace.core.sampling import SamplingParams
 from headrace.core.sizes import format_size
@@ -71,7 +72,8 @@ def _main(
         return
     # `optimize` and `mcp` inject the fault into their copy of the source, and not into this process.
     if context.invoked_subcommand not in ("optimize", "mcp"):
-        from headrace.feedback.drills import plant
+        with gc_paused_for_imports():
+            from headrace.feedback.drills import plant
 
         context.with_resource(plant(drill))
     context.obj = drill  # The subcommands read the drill's name from here.
@@ -115,12 +117,13 @@ def serve(
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise LoadError("--api-key must not be empty, nor begin or end with white space")
     require_for(options, disagg)
-    from headrace.api import server
-    from headrace.api.admission import AdmissionControl
-    from headrace.api.app import create_app
-    from headrace.api.origins import parse_allowed_origins
-    from headrace.cli.serving import open_service
-    from headrace.cli.tracing import with_trace_routes
+    with gc_paused_for_imports():
+        from headrace.api import server
+        from headrace.api.admission import AdmissionControl
+        from headrace.api.app import create_app
+        from headrace.api.origins import parse_allowed_origins
+        from headrace.cli.serving import open_service
+        from headrace.cli.tracing import with_trace_routes
 
     origins = parse_allowed_origins(allowed_origins or ())
     media_hosts = allowed_media_domains or ()
@@ -146,8 +149,9 @@ def chat(
 ) -> None:
     """Chat with a model in the terminal."""
     require_for(options)
-    from headrace.cli.chat import run_chat
-    from headrace.service.llm import LLM
+    with gc_paused_for_imports():
+        from headrace.cli.chat import run_chat
+        from headrace.service.llm import LLM
 
     params = SamplingParams(temperature=temperature)
     with LLM(model, **options.model_dump()) as llm:
@@ -169,7 +173,8 @@ def quantize(
     A hub model is packed while it downloads, and an interrupted run resumes. Given a packed copy of version 1, it
     upgrades it.
     """
-    from headrace.service.loading import Loader
+    with gc_paused_for_imports():
+        from headrace.service.loading import Loader
 
     folder = Loader(model, options).store_packed(output)
     size = sum(path.stat().st_size for path in folder.iterdir())

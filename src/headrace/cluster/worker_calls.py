@@ -14,6 +14,7 @@ from headrace.cluster.membership import ClusterConfig, RankResources, WorkerInfo
 from headrace.comm.channel import Address
 from headrace.comm.worker_main import WorkerContext
 from headrace.core.disagg import Role
+from headrace.core.imports import gc_paused_for_imports
 from headrace.core.load import SchedulerStats
 
 if TYPE_CHECKING:
@@ -42,9 +43,10 @@ class _Started:
 
 def start(worker: WorkerContext, setup: WorkerSetup) -> tuple[Address, WorkerInfo]:
     """Loads the model and starts to listen for links."""
-    from headrace.cluster.worker_host import EncoderHost, ModelHost
-    from headrace.service.memory_budget import MemoryContext
-    from headrace.service.model_files import find_model
+    with gc_paused_for_imports():
+        from headrace.cluster.worker_host import EncoderHost, ModelHost
+        from headrace.service.memory_budget import MemoryContext
+        from headrace.service.model_files import find_model
 
     config = setup.config
     if config.prepare:

@@ -16,12 +16,13 @@ import time
 from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 
 from headrace.comm.channel import Channel, Payload, WireMessage
 from headrace.core.errors import EngineError, HeadraceError
+from headrace.core.imports import gc_paused_for_imports
 
 log = logging.getLogger("headrace.worker")
 
@@ -118,13 +119,21 @@ class _CallHandler:
 
     def _run(self, link: Channel, call_id: int, payload: Payload) -> None:
         try:
-            function, arguments = pickle.loads(payload)
+            function, arguments = _unpickle_call(payload)
             link.send(Return(call_id, has_failed=False), pickle.dumps(function(self._context, *arguments)))
         except HeadraceError as error:
             link.send(Return(call_id, has_failed=True), pickle.dumps(error))
         except Exception as error:
             log.exception("A call failed")
             link.send(Return(call_id, has_failed=True), pickle.dumps(EngineError(repr(error))))
+
+
+def _unpickle_call(payload: Payload) -> Any:
+    """Unpickling a function imports its module, so one of a worker's first calls imports torch."""
+    if "torch" in sys.modules:
+        return pickle.loads(payload)
+    with gc_paused_for_imports():
+        return pickle.loads(payload)
 
 
 def _exit_with_parent(parent_pid: int) -> NoReturn:
