@@ -156,6 +156,10 @@ def plan(
     options: Options,
     disagg: DisaggConfig,
     workload: Workload,
+    machines: Annotated[
+        Path | None,
+        typer.Option(help="A TOML file that describes your machines. It then says how to place the model on them."),
+    ] = None,
     profile: Annotated[
         Path | None, typer.Option(help="A device profile, in TOML. Default: measure this machine.")
     ] = None,
@@ -174,12 +178,21 @@ def plan(
     as_json: JsonFlag = False,
     html: HtmlFile = None,
 ) -> None:
-    """Plan capacity: simulate a service from config.json alone, and choose its parallelism, formats and workers."""
-    from headrace.feedback.plan import run
-
+    """Plan from config.json alone: place a model on your --machines, or size a service for a load."""
+    target = Target(model, options, disagg=disagg)
     # The planner leaves alone every option that the user gave, even at its default value, and a packed copy's flags.
-    request = run.PlanRequest(profile, demand, image_tokens, as_given, options.model_fields_set)
-    run_and_report(lambda: run.plan(Target(model, options, disagg=disagg), workload, request), as_json, html)
+    fixed_options = options.model_fields_set
+    if machines:
+        if profile or demand or image_tokens or as_given:
+            raise LoadError("--machines does not go with --profile, --demand, --picture-tokens or --as-given")
+        from headrace.feedback.plan.machines.run import plan_machines
+
+        run_and_report(lambda: plan_machines(target, workload, machines, fixed_options), as_json, html)
+    else:
+        from headrace.feedback.plan import run
+
+        request = run.PlanRequest(profile, demand, image_tokens, as_given, fixed_options)
+        run_and_report(lambda: run.plan(target, workload, request), as_json, html)
 
 
 @commands.command()

@@ -3,12 +3,14 @@
 import copy
 from array import array
 from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 from headrace.comm.mesh import Mesh
 from headrace.core.request import Request
 from headrace.core.sampling import SamplingParams
 from headrace.feedback.calls import ListedCall, OpCall, list_calls
-from headrace.feedback.places import in_any_layer
+from headrace.feedback.places import in_any_layer, layer_index_of
 from headrace.ops.batch import single_span_batch
 from headrace.ops.native.ops import NativeOps
 from headrace.ops.reference.distributed import COLLECTIVES
@@ -22,6 +24,12 @@ from headrace.weights.stores import CountingStore
 OpKey = tuple[str, str]
 # These ops run only on the rows from which a token is sampled, and not on every row of the step.
 SAMPLED_ROW_OPS = (("linear", "head"), ("sample", ""))
+
+
+class StepCall(NamedTuple):
+    key: OpKey
+    listed: ListedCall
+    layer_index: int  # The decoder layer that it belongs to or follows. A pipeline runs it in that layer's stage.
 
 
 def without_shape(key: OpKey) -> OpKey:
@@ -46,6 +54,7 @@ class ModelOutline:
     def __init__(self, loader: Loader, threads: int = 1) -> None:
         """The size of a staged forward pass's scratch memory depends on `threads`."""
         self.ops = loader.ops
+        self.config = loader.architecture.config
         # The native back end can record a forward pass without running it, which gives every shape without a weight.
         self.recording_ops = NativeOps(threads)
         self.recording_loader = copy.copy(loader)
@@ -58,13 +67,25 @@ class ModelOutline:
         self.calls: dict[OpKey, ListedCall] = {}  # The first call of each kind in a step.
         self.counts = Counter[OpKey]()  # How many calls of each kind a step makes.
         self.collectives: list[ListedCall] = []
+        self.step_calls: list[StepCall] = []  # Every call but the collectives, in order.
+        layer_index = 0
         for listed in self._list_step(loader):
+            layer_index = min(layer_index_of(listed.call.layer) or layer_index, self.config.num_hidden_layers - 1)
             if listed.call.op in COLLECTIVES:
                 self.collectives.append(listed)
             else:
                 key = self._key_of(listed.call)
                 self.calls.setdefault(key, listed)
                 self.counts[key] += 1
+                self.step_calls.append(StepCall(key, listed, layer_index))
+
+    def with_calls(self, step_calls: Sequence[StepCall]) -> Self:
+        """Returns an outline whose step makes only these calls, such as one stage's. Its sizes are unchanged."""
+        part = copy.copy(self)
+        part.step_calls = list(step_calls)
+        part.calls = {call.key: call.listed for call in reversed(step_calls)}
+        part.counts = Counter(call.key for call in step_calls)
+        return part
 
     def _key_of(self, call: OpCall) -> OpKey:
         layer = in_any_layer(call.layer)

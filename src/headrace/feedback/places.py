@@ -28,3 +28,9 @@ def layer_of(name: str) -> str:
     """Keeps only the decoder layer: `model.layers.7.mlp.down` becomes `layers.7`. Other names are unchanged."""
     match = re.search(r"\blayers\.\d+", name)
     return match[0] if match else name
+
+
+def layer_index_of(name: str) -> int | None:
+    """Returns 7 for `model.layers.7.mlp.down`, and None for a name outside the decoder layers."""
+    match = re.search(r"\blayers\.(\d+)", name)
+    return int(match[1]) if match else None

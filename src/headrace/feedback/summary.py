@@ -1,5 +1,7 @@
 """Prints a report in the terminal: its first few findings, and the tables that fit on a screen."""
 
+from itertools import groupby
+
 from rich import box
 from rich.console import Console, JustifyMethod
 from rich.table import Table
@@ -13,6 +15,18 @@ MAX_ROWS = 16
 # The tables that are printed, each with the columns to print, or None for all of them. The other tables appear only in
 # the JSON and on the HTML page.
 TERMINAL_COLUMNS: dict[str, tuple[str, ...] | None] = {
+    "memories": None,
+    "choices": (
+        "machines",
+        "weights",
+        "placement",
+        "context_tokens",
+        "prefill_per_second",
+        "one_stream_per_second",
+        "streams",
+        "all_streams_per_second",
+        "request_seconds",
+    ),
     "plan": None,
     "pools": ("role", "workers", "ranks", "devices", "weight_bytes", "state_bytes", "peak_bytes", "busy_share"),
     "candidates": None,
@@ -67,6 +81,8 @@ def show(report: Report, console: Console) -> None:
             console.print(
                 "", _table(units.TITLES[name], rows if name in units.WHOLE_TABLES else rows[:MAX_ROWS], shown)
             )
+    if report.tables.get("commands"):
+        _show_commands(report.tables["commands"], console)
     for label, texts in (("Skipped", report.skipped), ("Wrote", report.files)):
         for name, text in texts.items():
             console.print(Text(f"{label} {name}: {text}"), soft_wrap=True)
@@ -83,6 +99,16 @@ def _show_finding(number: int, finding: Finding, console: Console) -> None:
     console.print(lines)
     # The command is printed without line breaks, so that it can be copied.
     console.print(Text.assemble(("   Next     ", "dim"), finding.next), soft_wrap=True)
+
+
+def _show_commands(rows: list[Row], console: Console) -> None:
+    """They are printed as a script, without borders or line breaks, so that they can be copied."""
+    console.print(Text(f"\n{units.TITLES['commands']}", "bold"))
+    for machine, lines in groupby(rows, key=lambda row: row["machine"]):
+        console.print(Text(f"# On {machine}", "dim"))
+        for row in lines:
+            console.print(Text(str(row["command"])), soft_wrap=True)
+        console.print()
 
 
 def _table(title: str, rows: list[Row], columns: list[str]) -> Table:

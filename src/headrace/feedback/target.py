@@ -57,6 +57,8 @@ class Target:
                 flags.append(f"--{flag}")
             elif value is False:
                 flags.append(f"--no-{flag}")
+            elif name.endswith("memory") and value:
+                flags += [f"--{flag}", _exact_size(value)]
             else:
                 flags += [f"--{flag}", str(value)]
         return flags
@@ -100,3 +102,10 @@ class Target:
 
     def __str__(self) -> str:
         return shlex.join([self.name, *self.flags])
+
+
+def _exact_size(num_bytes: int) -> str:
+    """Returns a size as a person would type it, if that loses nothing."""
+    if num_bytes >= 10**9 and num_bytes % 10**8 == 0:
+        return f"{num_bytes / 10**9:.1f}".removesuffix(".0") + "GB"
+    return f"{num_bytes // 10**6}MB" if num_bytes % 10**6 == 0 else str(num_bytes)

@@ -28,6 +28,9 @@ TITLES = {
     "budgets": "Budgets",
     "op_times": "Ops alone",
     "attempts": "Attempts",
+    "memories": "What lives where",
+    "choices": "The choices, best first, with estimated speeds in tokens a second",
+    "commands": "Commands, in this order",
     "plan": "The service, simulated",
     "single_request": "One request alone, predicted",
     "placement": "Where a rank's weights live",
@@ -35,7 +38,7 @@ TITLES = {
     "candidates": "Layouts, by estimate",
     "loads": "The simulated workers under load",
 }
-WHOLE_TABLES = ("op_totals",)  # These are shown in full, however many rows they have.
+WHOLE_TABLES = ("op_totals", "memories", "commands")  # These are shown in full, however many rows they have.
 
 
 def seconds(value: float) -> str:

@@ -27,6 +27,17 @@ def plan_plots(report: Report) -> Iterator[Plot]:
     if memory_bars:
         yield _stacked_bars("Memory of a rank", "The block pool takes the memory that is left.", "GB", memory_bars)
 
+    if tables.get("memories"):
+        yield _machine_memory_plot(tables["memories"])
+    if tables.get("choices"):
+        speed_bars = {
+            f"{row['machines']}; {row['weights']}; {row['placement']}": {
+                "others" if index else "chosen": row["one_stream_per_second"]
+            }
+            for index, row in enumerate(tables["choices"])
+        }
+        yield _stacked_bars("One stream's speed", "These are estimates.", "tokens a second", speed_bars)
+
     layout_bars = {}
     for index, row in enumerate(tables.get("candidates", [])):
         label = f"prefill {row['prefill']}; decode {row['decode']}; {row['cache']}"
@@ -37,6 +48,16 @@ def plan_plots(report: Report) -> Iterator[Plot]:
     if layout_bars:
         caption = "These are estimates for a steady flow of average requests."
         yield _stacked_bars("Layouts", caption, "tokens a second for each device", layout_bars)
+
+
+def _machine_memory_plot(rows: list[dict[str, Any]]) -> Plot:
+    bars = {}
+    for row in rows:
+        columns = [f"{part}_bytes" for part in ("weight", "expert_cache", "scratch", "state")]
+        bars[f"{row['machine']}, {row['device']}"] = {
+            units.heading(name): row[name] / 1e9 for name in columns if row[name]
+        }
+    return _stacked_bars("Each machine's memory", "The state is the KV cache and the recurrent states.", "GB", bars)
 
 
 def _latency_plot(title: str, metric: str, trials: list[dict[str, Any]], slo_seconds: float) -> Plot:

@@ -43,7 +43,7 @@ def estimate_single_request(design: WorkerDesign, traffic: TrafficSummary) -> Si
         ttft_seconds=ttft,
         tpot_seconds=tpot,
         seconds=ttft + (traffic.output_tokens - 1) * tpot,
-        decode_bottleneck=_largest_cause(decode_step),
+        decode_bottleneck=describe_largest_cause(decode_step),
     )
 
 
@@ -55,7 +55,7 @@ def estimate_prefill(design: WorkerDesign, traffic: TrafficSummary) -> Throughpu
         num_decodes=0, decode_context=0, num_prefill_tokens=step_tokens, prefill_start=prefill_start
     )
     requests_per_step = step_tokens / traffic.uncached_tokens
-    return ThroughputEstimate(design, requests_per_step / sum(step.values()), _largest_cause(step))
+    return ThroughputEstimate(design, requests_per_step / sum(step.values()), describe_largest_cause(step))
 
 
 def estimate_decode(
@@ -103,7 +103,7 @@ def estimate_decode(
     batch_size = bisect_right(range(1, upper + 1), slo_tpot, lo=upper // 2, key=tpot)
     chosen_step = step(max(1, batch_size), num_prefilling=max(1, batch_size))
     if batch_size < max_batch_size:
-        bottleneck = f"the TPOT target, because of {_largest_cause(chosen_step)}"
+        bottleneck = f"the TPOT target, because of {describe_largest_cause(chosen_step)}"
 
     requests_per_step = batch_size / traffic.output_tokens
     if with_prefill:
@@ -124,6 +124,6 @@ def _prefill_one_prompt(design: WorkerDesign, traffic: TrafficSummary) -> Second
     return total
 
 
-def _largest_cause(step: SecondsByCause) -> str:
+def describe_largest_cause(step: SecondsByCause) -> str:
     cause = max(step, key=step.__getitem__)
     return f"{cause} ({step[cause] / sum(step.values()):.0%} of a step)"

@@ -10,12 +10,13 @@ from pathlib import Path
 from headrace.core.disagg import Role
 from headrace.core.errors import LoadError
 from headrace.core.options import Options
-from headrace.core.system import resident_memory, usable_threads
+from headrace.core.system import usable_threads
 from headrace.feedback.bench.workload import Workload
 from headrace.feedback.plan import reporting, search
 from headrace.feedback.plan.design import WorkerDesigner
 from headrace.feedback.plan.device import DeviceProfile
 from headrace.feedback.plan.disk import measure_disk_bandwidth, measure_gguf_bandwidth
+from headrace.feedback.plan.runtime import measure_runtime_bytes
 from headrace.feedback.plan.simulation import Deployment, Simulation, WorkerGroup
 from headrace.feedback.plan.timings import MeasuredOps
 from headrace.feedback.plan.traffic import Traffic, parse_demand
@@ -41,6 +42,12 @@ class PlanRequest:
 
 def plan(target: Target, workload: Workload, request: PlanRequest) -> Report:
     options = target.options
+    if options.pipeline_parallel_size > 1:
+        raise LoadError(
+            "plan estimates a pipeline only with --machines FILE, which says what each stage's machine has; it cannot "
+            "simulate one under load or as a worker"
+        )
+    target.disagg.check_with(options)
     demand = parse_demand(request.demand) if request.demand else None
     as_given = request.as_given or target.disagg.is_enabled
     if as_given and (demand or request.image_tokens):
@@ -56,7 +63,7 @@ def plan(target: Target, workload: Workload, request: PlanRequest) -> Report:
     if profile:
         device = profile
     else:
-        runtime_bytes = _measure_runtime_bytes(folder)
+        runtime_bytes = measure_runtime_bytes(folder)
         rank_options = options.model_copy(update={"threads": _threads_per_rank(target)})
         device = DeviceProfile.measure(rank_options)
         measured_ops = MeasuredOps(open_backend(rank_options, 0), device.machine, round(summary.decode_context))
@@ -156,14 +163,3 @@ def _given_deployment(
         design = designer.design(options, max_request_length, disagg.is_enabled, ranks_per_disk)
         deployment[role] = WorkerGroup(design, num_workers=disagg.count(role).minimum or 1)
     return deployment
-
-
-def _measure_runtime_bytes(folder: ModelFolder) -> int:
-    """Return the memory that a server needs apart from its model, by loading the same modules and tokenizer here."""
-    import headrace.api.app  # noqa: F401
-    from headrace.text.tokenizer import Tokenizer
-
-    tokenizer = Tokenizer(folder.path) if (folder.path / "tokenizer.json").exists() else None
-    runtime_bytes = resident_memory()
-    del tokenizer
-    return runtime_bytes

@@ -30,9 +30,9 @@ from headrace.ops.triton.arguments import (
 from headrace.ops.triton.formats import dot
 from headrace.ops.triton.launching import KernelLauncher, kernel, longest_span, next_power_of_two, tile_size
 from headrace.ops.triton.ranking import ordered_bits, radix_threshold
+from headrace.ops.triton.scratch import MAX_SCORES
 from headrace.ops.types import Selection
 
-MAX_SCORES = 1 << 24  # The workspace holds this many float32 scores.
 TARGET_PROGRAMS = 512  # With fewer programs than this, each row's pools are split among several.
 
 

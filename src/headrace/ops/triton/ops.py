@@ -7,15 +7,15 @@ from torch import Tensor
 
 from headrace.comm.mesh import RankGroup
 from headrace.ops.batch import Batch
-from headrace.ops.reference import scratch_allowance
 from headrace.ops.triton.attention import TritonAttentionOps
 from headrace.ops.triton.delta import TritonDeltaOps
 from headrace.ops.triton.experts import TritonExpertOps
 from headrace.ops.triton.formats import INTERPRETED
 from headrace.ops.triton.graphs import Capture, CudaCapture, GraphRunner
-from headrace.ops.triton.indexer import MAX_SCORES, TritonIndexerOps
+from headrace.ops.triton.indexer import TritonIndexerOps
 from headrace.ops.triton.rows import TritonRowOps
 from headrace.ops.triton.sampling import TritonSamplingOps
+from headrace.ops.triton.scratch import triton_scratch_bytes
 from headrace.ops.triton.streams import TritonStreamOps
 from headrace.ops.triton.windows import TritonWindowOps
 from headrace.ops.types import Staged
@@ -39,8 +39,7 @@ class TritonOps(
 
     def stage(self, forward: Callable[[Batch], Tensor], probe: Batch) -> Staged:
         run = GraphRunner(forward, self._prepare, self.capture) if self.capture else forward
-        # The allowance is doubled because captured graphs have a memory pool of their own.
-        return Staged(run, 2 * scratch_allowance(probe) + 4 * MAX_SCORES)
+        return Staged(run, triton_scratch_bytes(probe))
 
     def _prepare(self, batch: Batch) -> bool:
         self._device_tables(batch)

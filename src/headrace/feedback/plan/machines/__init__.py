@@ -1,0 +1,1 @@
+"""`headrace plan --machines`: how to place a model on the machines that someone owns."""

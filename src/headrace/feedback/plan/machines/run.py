@@ -1,0 +1,88 @@
+"""The entry point of `headrace plan --machines`."""
+
+from collections.abc import Set
+from pathlib import Path
+
+from headrace.core.errors import LoadError
+from headrace.core.options import Options
+from headrace.core.system import resident_memory
+from headrace.feedback.bench.workload import Workload
+from headrace.feedback.plan.machines import reporting
+from headrace.feedback.plan.machines.arrangement import ProcessSizes
+from headrace.feedback.plan.machines.description import MachinesFile
+from headrace.feedback.plan.machines.search import search
+from headrace.feedback.plan.machines.speeds import PlannedRequest, Speeds
+from headrace.feedback.plan.runtime import measure_runtime_bytes
+from headrace.feedback.plan.traffic import Traffic
+from headrace.feedback.report import Report
+from headrace.feedback.target import Target
+from headrace.models.registry import Architecture
+from headrace.service.model_files import find_model
+
+DEFAULT_REQUEST = PlannedRequest(prompt_tokens=4096, output_tokens=256, num_streams=16)
+
+
+def plan_machines(
+    target: Target, workload: Workload, path: Path, fixed_options: Set[str], processes: ProcessSizes | None = None
+) -> Report:
+    """`fixed_options` names the options that the user set. By default, `processes` is measured in this process."""
+    options = target.options
+    owned = MachinesFile.read(path)
+    _check_flags(target, workload, owned, path)
+    folder = find_model(target.name)
+    request = _planned_request(workload, options, Architecture.read(folder.path).config.max_position_embeddings)
+    if processes is None:
+        stage_bytes = resident_memory()
+        processes = ProcessSizes(server_bytes=measure_runtime_bytes(folder), stage_bytes=stage_bytes)
+
+    def seconds_of(speeds: Speeds) -> float:
+        """With --concurrency, it is the time for each of many requests, and otherwise the time of one alone."""
+        if workload.concurrency is None:
+            return reporting.request_seconds(speeds, request)
+        return speeds.ttft_seconds + request.output_tokens * speeds.streams_step_seconds / speeds.num_streams
+
+    result = search(folder, options, fixed_options, owned, request, processes, seconds_of)
+    if not result.choices:
+        reason = f"for {result.last_refusal}: {result.refusals[result.last_refusal]}"
+        raise LoadError(f"no choice of the machines in {path} can run it; {reason}")
+    return reporting.make_report(target, owned, request, result)
+
+
+def _check_flags(target: Target, workload: Workload, owned: MachinesFile, path: Path) -> None:
+    options = target.options
+    if target.disagg.is_enabled or target.disagg.ray_address:
+        raise LoadError(
+            "--machines plans one server and writes its Ray commands, so leave out --decode and --ray-address"
+        )
+    if options.ranks > 1:
+        raise LoadError(
+            "--machines plans one rank on each machine; for --tensor-parallel-size or --context-parallel-size, use "
+            "--profile"
+        )
+    if options.pipeline_parallel_size > len(owned.machines):
+        raise LoadError(
+            f"--machines plans one stage on each machine, and {path} has {len(owned.machines)} for "
+            f"--pipeline-parallel-size {options.pipeline_parallel_size}"
+        )
+    unused = sorted(workload.model_fields_set & {"request_rate", "slo_ttft", "slo_tpot"})
+    if unused:
+        raise LoadError(f"--{unused[0].replace('_', '-')} sizes a service, so it does not go with --machines")
+
+
+def _planned_request(workload: Workload, options: Options, context_length: int) -> PlannedRequest:
+    """A trace gives its average request. The default request is shortened to fit a model with a short context."""
+    max_length = min(options.max_model_len or context_length, context_length)
+    given = workload.model_fields_set
+    output_tokens = (
+        workload.output_len if "output_len" in given else min(DEFAULT_REQUEST.output_tokens, max_length // 2)
+    )
+    prompt_tokens = max(1, min(DEFAULT_REQUEST.prompt_tokens, max_length - output_tokens))
+    if "input_len" in given:
+        prompt_tokens = workload.input_len
+    if workload.trace:
+        summary = Traffic(workload.conversations()).summarize(options.prefix_cache)
+        prompt_tokens = round(summary.prompt_tokens)
+        output_tokens = round(summary.output_tokens)
+    if prompt_tokens + output_tokens > max_length:
+        raise LoadError(f"the request has {prompt_tokens + output_tokens:,} tokens, and the context is {max_length:,}")
+    return PlannedRequest(prompt_tokens, output_tokens, workload.concurrency or DEFAULT_REQUEST.num_streams)
