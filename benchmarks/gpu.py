@@ -1,4 +1,4 @@
-"""Checks the whole triton back end on a device, and then times it against the torch back end."""
+"""Checks the triton back end on a device, and experts on the CPU beside it. Then times it against the torch one."""
 
 import argparse
 import multiprocessing
@@ -52,6 +52,9 @@ def main() -> None:
     toy.join()
     results = {"The toy's answers": toy.exitcode == 0}
     results |= {f"check {line}": command_passes("check", line, device) for line in CHECKS}
+    for backend in ("torch", "triton"):
+        command = [sys.executable, "-m", "benchmarks.gpu_split", "--device", device, "--backend", backend]
+        results[f"Experts on the CPU beside {backend}"] = subprocess.run(command, check=False).returncode == 0
     if all(results.values()):
         results |= {f"bench {line}": command_passes("bench", line, device) for line in TIMINGS}
     print_table(["Step", "Result"], [[step, "passed" if passed else "FAILED"] for step, passed in results.items()])

@@ -91,7 +91,7 @@ def test_an_upgrade_cannot_change_the_formats(copy):
 
 def test_the_identity_of_the_releases_disk_caches_has_not_changed():
     loader = Loader(TOY, Options())
-    loader.ops.arithmetic = "pinned"
+    loader.arithmetic = "pinned"
     assert loader.disk_identities(loader.build_without_weights()[1])[1].hex()[:16] == "8a1ac444f51925be"
 
 

@@ -18,6 +18,7 @@ from headrace.core.state import (
     ReplayBuffer,
     StateSpec,
 )
+from headrace.ops.host_experts import ExpertHost
 from headrace.ops.matrix import STRIP, Matrix, Table
 from headrace.ops.reference import Ops
 from headrace.ops.types import Norm
@@ -51,6 +52,7 @@ class BuildContext:
     load_mtp: bool  # Whether to build the model's multi-token prediction layer, if it has one.
     load_vision_tower: bool  # Whether to build the model's vision tower, if it has one.
     stage: PipelineStage = WHOLE_MODEL  # A model builds only this stage's layers.
+    expert_host: ExpertHost | None = None  # This is set if some layers' routed experts do not fit on the device.
     states: list[StateSpec] = field(default_factory=list)  # Every state declared so far. Child contexts share the list.
 
     @property

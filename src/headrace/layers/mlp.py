@@ -9,6 +9,7 @@ from torch import Tensor
 
 from headrace.layers.build_context import BuildContext
 from headrace.ops.batch import Batch
+from headrace.ops.host_experts import HostExperts
 from headrace.ops.matrix import STRIP
 from headrace.ops.types import Router, Routing
 from headrace.weights.checkpoint import WeightSlice
@@ -36,7 +37,8 @@ class FusedMoE:
     """Routed experts and a shared expert, which one op runs together.
 
     For that, the shared expert is cut into experts of the routed size, which every token is sent to. `gate_names` are
-    the matrices whose rows give the router's logits.
+    the matrices whose rows give the router's logits. If the device has no room for the routed experts, the two matrices
+    are the host's, and `host_experts` takes the place of the op.
     """
 
     def __init__(
@@ -62,7 +64,13 @@ class FusedMoE:
             offset = index * intermediate_size
             shared_channels = range(offset + channels.start, offset + channels.stop)
             experts.append(_mlp_slices(f"{shared_expert_name}.", shared_channels))
-        self.gate_up_proj, self.down_proj = ctx.weights.experts(experts, router.shared)
+        host = ctx.expert_host
+        self.host_experts: HostExperts | None = None
+        if host and ctx.weights.module_name in host.layer_names:
+            self.gate_up_proj, self.down_proj = replace(ctx.weights, ops=host.ops).experts(experts, router.shared)
+            self.host_experts = HostExperts(ctx.ops, host, self.gate_up_proj, self.down_proj, router.shared)
+        else:
+            self.gate_up_proj, self.down_proj = ctx.weights.experts(experts, router.shared)
         self.next_moe: FusedMoE | None = None  # `link_look_ahead` sets this if that layer's experts come from disk.
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
@@ -71,7 +79,10 @@ class FusedMoE:
         if self.next_moe:
             # The residual stream changes little in one layer, so the next router does well on this input.
             routing = replace(routing, predicted=self.next_moe._route(x).experts)
-        y = self.ops.experts(x, routing, self.gate_up_proj, self.down_proj, self.swiglu_limit)
+        if self.host_experts:
+            y = self.host_experts(x, routing, self.swiglu_limit)
+        else:
+            y = self.ops.experts(x, routing, self.gate_up_proj, self.down_proj, self.swiglu_limit)
         return self.all_reduce(y)
 
     def _route(self, x: Tensor) -> Routing:
@@ -79,10 +90,10 @@ class FusedMoE:
 
 
 def link_look_ahead(mlps: Iterable[object]) -> None:
-    """Lets each MoE layer among a model's MLPs predict the experts of the next, if those are streamed from disk."""
+    """Lets each MoE layer among a model's MLPs predict the experts of the next, if both stream theirs from disk."""
     moe_layers = [mlp for mlp in mlps if isinstance(mlp, FusedMoE)]
     for layer, next_layer in pairwise(moe_layers):
-        if next_layer.gate_up_proj.stream:
+        if layer.gate_up_proj.stream and next_layer.gate_up_proj.stream:
             layer.next_moe = next_layer
 
 

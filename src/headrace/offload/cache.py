@@ -75,6 +75,7 @@ class ExpertCache:
 
     def __init__(self, num_slots: int, sizes: Sequence[ExpertSizes], numa_nodes: Collection[int] = ()) -> None:
         self.reader = RecordReader()
+        self.layer_names = {layer.name for layer in sizes}
         self.layers: list[CachedLayer] = []
         self.step: StepControl | None = None  # Without one, a read that fails raises an error.
         slot_counts = count_slots(sizes, num_slots)

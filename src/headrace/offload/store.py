@@ -16,7 +16,7 @@ from headrace.ops.memory import HUGE_PAGE, reserve
 from headrace.weights.extents import Extent
 from headrace.weights.gguf.experts import GgufExperts
 from headrace.weights.packed import PackedCopy
-from headrace.weights.stores import ExpertShapes, Fill, ForwardingStore, WeightStore
+from headrace.weights.stores import ExpertShapes, Fill, ForwardingStore, MatrixFill, WeightStore
 
 PROBE_SECONDS = 0.5
 MAX_PROBE_RECORDS = 256
@@ -37,7 +37,9 @@ class LayerStream:
 
     def begin(self, chosen: NDArray[np.int32], predicted: NDArray[np.int32] | None) -> None:
         self.addresses[self._num_routed :] = self._shared_addresses
-        num_choices = chosen.shape[1] - len(self._shared)
+        num_choices = chosen.shape[1]
+        if chosen[0, -1] >= self._num_routed:  # Beside a GPU, which runs the shared experts, they are left out.
+            num_choices -= len(self._shared)
         self._cache.begin(
             self._layer, chosen[:, :num_choices], None if predicted is None else predicted[:, :num_choices]
         )
@@ -65,6 +67,16 @@ class StreamingStore(ForwardingStore):
 
     def blob(self, key: str, size: int, fill: Fill) -> Tensor | None:
         return self._store.blob(key, size, fill)
+
+    def experts(self, key: str, gate_up: MatrixFill, down: MatrixFill) -> tuple[Tensor | None, Tensor | None]:
+        return self._store.experts(key, gate_up, down)
+
+
+class PartlyStreamingStore(StreamingStore):
+    """Lets a streaming store stream only the layers that its cache is for. The others' experts are loaded."""
+
+    def expert_stream(self, key: str, shapes: ExpertShapes) -> ExpertStream | None:
+        return self._store.expert_stream(key, shapes) if key in self.cache.layer_names else None
 
 
 class PackedStreamingStore(StreamingStore):

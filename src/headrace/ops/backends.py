@@ -53,6 +53,25 @@ def can_stream_experts(ops: Ops) -> bool:
     return ops.device.type == "cpu" and type(ops) in (NativeOps, Ops)
 
 
+def can_use_host(ops: Ops, options: Options) -> bool:
+    """Returns whether experts that do not fit on the back end's device can run on the CPU's kernels beside it.
+
+    With --host-memory, a back end that runs on the CPU itself stands in for such a device, unless it is the native one.
+    """
+    if isinstance(ops, NativeOps) or (ops.device.type == "cpu" and not options.host_memory):
+        return False
+    # A plugin's own `stage` may record a pass, and would then miss the host's part of it.
+    return type(ops).stage.__module__.startswith("headrace.")
+
+
+def open_host_ops(ops: Ops, threads: int) -> Ops:
+    """Returns the CPU's back end beside `ops`. Call it before the weights are loaded."""
+    if ops.host_ops is None:
+        ops.host_ops = NativeOps(threads)
+        ops.numa_nodes = ops.host_ops.numa_nodes
+    return ops.host_ops
+
+
 def can_keep_table_on_disk(ops: Ops) -> bool:
     """Returns whether the back end's `embed` op is known to read only its tokens' rows, and from the table itself."""
     return ops.device.type == "cpu" and type(ops) in (NativeOps, Ops)

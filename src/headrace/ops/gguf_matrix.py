@@ -71,6 +71,13 @@ class GgufShape(MatrixShape):
     def view(self, blob: Tensor) -> Matrix:
         return Matrix(self, blob, None, None)
 
+    def view_groups(self, matrix: Matrix, groups: range) -> Matrix:
+        kept = self.segments[groups.start : groups.stop]
+        start = min(each.offset for group in kept for each in group)
+        end = max(each.offset + each.rows * each.stride for group in kept for each in group)
+        segments = tuple(tuple(replace(each, offset=each.offset - start) for each in group) for group in kept)
+        return replace(self, groups=len(groups), segments=segments).view(matrix.data[start:end])
+
     def view_records(self, records: list[Tensor], groups: list[int], offset: int) -> Matrix:
         """A segment's offset already counts from the start of its record, so `offset` is not needed."""
         segments = []

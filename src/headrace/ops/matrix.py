@@ -73,6 +73,9 @@ class MatrixShape:
             return self.data_bytes + 8 * self.groups * self.channels
         return self.data_bytes
 
+    def group_bytes(self, group: int) -> int:
+        return self.bytes // self.groups
+
     def channel_indices(self, rows: range) -> Tensor:
         """Returns the channel in which each of these rows is stored.
 
@@ -93,6 +96,12 @@ class MatrixShape:
             return Matrix(self, data, None, None)
         scales, sums = blob[self.data_bytes :].view(2, self.groups, -1)
         return Matrix(self, data, scales.view(torch.float32), sums.view(torch.int32))
+
+    def view_groups(self, matrix: "Matrix", groups: range) -> "Matrix":
+        part = slice(groups.start, groups.stop)
+        scales = None if matrix.scales is None else matrix.scales[part]
+        sums = None if matrix.sums is None else matrix.sums[part]
+        return Matrix(replace(self, groups=len(groups)), matrix.data[part], scales, sums)
 
     def view_records(self, records: list[Tensor], groups: list[int], offset: int) -> "Matrix":
         """Returns a matrix of these groups, each of which starts at `offset` in its record. One alone is not copied."""
@@ -131,6 +140,10 @@ class Matrix:
     @staticmethod
     def from_buffer(blob: Tensor, shape: MatrixShape) -> "Matrix":
         return shape.view(blob)
+
+    def select_groups(self, groups: range) -> "Matrix":
+        """Returns a matrix of only these consecutive groups. It copies nothing."""
+        return replace(self.shape.view_groups(self, groups), name=self.name)
 
 
 # An embedding table, [vocabulary, hidden]. That of a GGUF file is a matrix, so that it can stay quantised.

@@ -11,7 +11,7 @@ from headrace.core.errors import LoadError
 from headrace.core.options import Options
 from headrace.core.plan import StepLimits
 from headrace.core.sizes import format_size
-from headrace.offload.slot_sizes import slots_within
+from headrace.offload.slot_sizes import MIN_SLOTS, slots_within
 from headrace.ops.host_experts import host_scratch_bytes, upload_scratch_bytes
 from headrace.service.memory_budget import HostBudget, MemoryBudget
 from headrace.service.placement import (
@@ -33,8 +33,8 @@ from headrace.service.placement import (
 from headrace.service.token_budget import candidate_limits, choose_limits, ridge_point
 from headrace.weights.stores import WeightSizes
 
-# Larger steps, images and a larger block pool push experts off the device. Each may add this fraction to the experts
-# that are on the host anyway. So a model that nearly fits stays nearly whole, and a far larger one gets all three.
+# Larger steps and a larger block pool push experts off the device. Each may add this fraction to the experts
+# that are on the host anyway. So a model that nearly fits stays nearly whole, and a far larger one gets both.
 MAX_DISPLACED_FRACTION = 1 / 10
 # The host's memory is about this many times as fast as a copy over PCIe. This is an assumption, not a measurement.
 MEMORY_OVER_LINK_BANDWIDTH = 4
@@ -87,11 +87,7 @@ def _split(
     overflow_bytes = fullest.routed_expert_bytes + least_scratch_bytes - spare_bytes
     max_extra_bytes = max(0, int(MAX_DISPLACED_FRACTION * overflow_bytes))
 
-    # A step that sends experts to the device, or reads them from disk, does so once for all its tokens.
-    affordable = {
-        limits: size for limits, size in scratch_by_limits.items() if size <= least_scratch_bytes + max_extra_bytes
-    }
-    limits = choose_limits(affordable, spare_bytes, STREAMING_SCRATCH_FRACTION)
+    limits = _choose_step(host_budget, sizes, scratch_by_limits, spare_bytes, max_extra_bytes)
     step_tokens = limits.max_num_batched_tokens
     scratch_bytes = scratch_by_limits[limits]
     min_upload_tokens = _min_upload_tokens(host_budget, sizes)
@@ -138,6 +134,27 @@ def _split(
         max_model_len=max_model_len,
         host=host,
     )
+
+
+def _choose_step(
+    host_budget: HostBudget,
+    sizes: ModelSizes,
+    scratch_by_limits: Mapping[StepLimits, int],
+    spare_bytes: int,
+    max_extra_bytes: int,
+) -> StepLimits:
+    """Returns the largest step that both sides can afford, since a step sends or reads an expert only once."""
+    max_scratch_bytes = min(scratch_by_limits.values()) + max_extra_bytes
+    affordable = {limits: size for limits, size in scratch_by_limits.items() if size <= max_scratch_bytes}
+    on_device = choose_limits(affordable, spare_bytes, STREAMING_SCRATCH_FRACTION)
+
+    host_scratch_by_limits = {
+        limits: _host_scratch_bytes(host_budget, sizes, limits.max_num_batched_tokens, 0) for limits in affordable
+    }
+    least_host_bytes = max(bytes_in_memory(each.on_host(0), MIN_SLOTS) for each in sizes.weights)
+    host_spare_bytes = host_budget.remaining_after(least_host_bytes)
+    on_host = choose_limits(host_scratch_by_limits, host_spare_bytes, STREAMING_SCRATCH_FRACTION)
+    return min(on_device, on_host, key=lambda limits: limits.max_num_batched_tokens)
 
 
 def _min_upload_tokens(host_budget: HostBudget, sizes: ModelSizes) -> int:

@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -27,6 +28,7 @@ from headrace.offload.embedding import DiskTableConfig
 from headrace.offload.slot_sizes import MIN_SLOTS
 from headrace.offload.store import GgufStreamingStore, PackedStreamingStore
 from headrace.ops.backends import can_keep_table_on_disk, can_stream_experts, open_backend
+from headrace.ops.host_experts import ExpertHost
 from headrace.ops.reference import Ops
 from headrace.ranks.context_parallel import ContextParallelOps
 from headrace.ranks.kv_owners import KVOwnerOps
@@ -92,6 +94,8 @@ class Loader:
         with pinned(self.cpus[0]):
             self.ops: Ops = open_backend(self.options, rank)
         self.arithmetic = self.ops.arithmetic  # A pipeline's driver replaces this with that of its stages.
+        # Which experts run on the CPU beside a GPU, and with which kernels. It is set once the model has been placed.
+        self.host_arithmetic = ""
 
         self.cache_formats = cache_formats or CacheFormats(_default_cache_format(options))
         self._load_mtp = options.speculate in ("auto", "mtp")
@@ -105,7 +109,11 @@ class Loader:
         return loader
 
     def build(
-        self, store: WeightStore | None = None, mesh: Mesh | None = None, reader: WeightsFactory = Weights
+        self,
+        store: WeightStore | None = None,
+        mesh: Mesh | None = None,
+        reader: WeightsFactory = Weights,
+        expert_host: ExpertHost | None = None,
     ) -> tuple[Model, StateLayout]:
         """Builds one rank's shard of the model, or the whole model if there is no `mesh`."""
         ctx = self._build_context(
@@ -115,7 +123,7 @@ class Loader:
             load_vision_tower=self.load_vision_tower,
             reader=reader,
         )
-        return self._build(ctx)
+        return self._build(replace(ctx, expert_host=expert_host))
 
     def build_vision_tower(self, store: WeightStore) -> VisionTower | None:
         """Builds the vision tower alone, as an encode worker needs."""
@@ -290,6 +298,8 @@ class Loader:
         legacy = self.identity(full_layout)
         ranks = [options.tensor_parallel_size, options.context_parallel_size, options.layer_split]
         current = _digest([legacy.hex(), ranks, manifest.unverified if manifest else None])
+        if self.host_arithmetic:
+            return _digest([current.hex(), self.host_arithmetic]), None
         recipe = self._weights_fingerprint, options.quantization, options.dtype, options.tensor_parallel_size
         if was_damaged(recipe) or (manifest and manifest.replaces_damaged):
             return current, None
@@ -366,6 +376,7 @@ class Loader:
                 load_vision_tower=True,
                 reader=reader,
                 options=options,
+                ops=self.ops.host_ops,  # The native kernels pack the same bytes, and faster.
                 stage=WHOLE_MODEL,
             )
             self._build(ctx)

@@ -1,6 +1,6 @@
 """One rank's memory: --memory, for its weights, scratch memory and block pool, and beside a GPU, --host-memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -75,6 +75,8 @@ class MemoryBudget:
     ) -> "MemoryBudget":
         """Makes a budget from the memory that is free on the device now."""
         if device.type == "cpu":
+            if options.host_memory:  # The CPU stands in for a device, so the process counts against the host's figure.
+                memory_context = replace(memory_context, owns_process=False)
             runtime_bytes, free_bytes, available_bytes = _host_memory(options, memory_context)
         else:
             runtime_bytes = 0

@@ -1,4 +1,4 @@
-"""Builds each rank's shard of the model, with its experts in memory, on disk, or with no weights at all."""
+"""Builds each rank's shard of the model, with its experts on its device, the host or disk, or with no weights."""
 
 import contextlib
 import gc
@@ -16,7 +16,11 @@ from headrace.layers.build_context import CacheFormats
 from headrace.models.base import Model
 from headrace.offload.cache import ExpertCache
 from headrace.offload.embedding import DiskTable, DiskTableConfig, DiskTableStore
+from headrace.offload.store import PartlyStreamingStore
+from headrace.ops.backends import open_host_ops
+from headrace.ops.host_experts import ExpertHost
 from headrace.service.loading import Loader
+from headrace.service.placement import HostPlacement
 from headrace.service.progress import progress
 from headrace.weights.folder import ModelFolder
 from headrace.weights.stores import CountingStore, ProgressStore, WeightSizes, WeightStore
@@ -33,6 +37,11 @@ class ShardRecipe:
     disk_table: DiskTableConfig | None  # The driver decides this for all ranks, because `sizes` depends on it.
     with_weights: bool = True  # A shard without weights can be staged but not run.
     num_expert_slots: int | None = None  # If set, the routed experts stay on disk.
+    host: HostPlacement | None = None  # If set, that applies only to the host's experts.
+
+    @property
+    def streamable_sizes(self) -> WeightSizes:
+        return self.sizes.on_host(self.host.num_device_layers) if self.host else self.sizes
 
 
 @dataclass(frozen=True)
@@ -75,11 +84,16 @@ class ModelShard:
 def open_store(
     loader: Loader, mesh: Mesh, sizes: WeightSizes, num_expert_slots: int | None
 ) -> tuple[WeightStore, ExpertCache | None]:
-    """Returns the store of a rank's weights, and the cache through which its experts go if they stay on disk."""
+    """Returns the store of a rank's weights. With slots, the experts in `sizes` stay on disk, behind the cache."""
     if num_expert_slots is None:
         return loader.weight_store(mesh), None
     cache = ExpertCache(num_expert_slots, sizes.moe_layers, loader.ops.numa_nodes)
-    return loader.streaming_store(mesh, cache), cache
+    return PartlyStreamingStore(loader.streaming_store(mesh, cache), cache), cache
+
+
+def open_expert_host(loader: Loader, placement: HostPlacement) -> ExpertHost:
+    layer_names = frozenset(layer.name for layer in placement.weights.moe_layers)
+    return ExpertHost(open_host_ops(loader.ops, loader.options.threads or 1), layer_names, placement.min_upload_tokens)
 
 
 def build_shards(loader: Loader, rank_executor: MultiprocExecutor | None, recipes: Sequence[ShardRecipe]) -> ModelShard:
@@ -94,7 +108,7 @@ def build_shards(loader: Loader, rank_executor: MultiprocExecutor | None, recipe
             )
         num_bytes = own.sizes.total_bytes
         if own.num_expert_slots is not None:
-            num_bytes -= own.sizes.routed_expert_bytes
+            num_bytes -= own.streamable_sizes.routed_expert_bytes
         advance = stack.enter_context(progress("Loading", num_bytes)) if own.with_weights else None
 
         def on_progress(num_bytes: int) -> None:
@@ -126,12 +140,13 @@ def make_follower_runner(worker: WorkerContext, num_blocks: int, max_model_len: 
 
 
 def _build(loader: Loader, mesh: Mesh, recipe: ShardRecipe, on_progress: Callable[[int], object]) -> ModelShard:
-    store, expert_cache = open_store(loader, mesh, recipe.sizes, recipe.num_expert_slots)
+    expert_host = open_expert_host(loader, recipe.host) if recipe.host else None
+    store, expert_cache = open_store(loader, mesh, recipe.streamable_sizes, recipe.num_expert_slots)
     if not recipe.with_weights:
         model, _ = loader.build(CountingStore(store), mesh)
         return ModelShard(loader, mesh, model, recipe.layout, expert_cache, recipe.disk_table)
     table_store = DiskTableStore(ProgressStore(store, on_progress), recipe.disk_table)
-    model, _ = loader.build(table_store, mesh)
+    model, _ = loader.build(table_store, mesh, expert_host=expert_host)
     return ModelShard(loader, mesh, model, recipe.layout, expert_cache, recipe.disk_table, table_store.table)
 
 

@@ -90,6 +90,18 @@ class Placement:
         return bytes_in_memory(self.host.weights, self.num_expert_slots) if self.host else 0
 
     @property
+    def host_bytes(self) -> int:
+        """All of that memory that the model needs."""
+        return self.host_weight_bytes + self.host.scratch_bytes if self.host else 0
+
+    def rank_weight_bytes(self, weights: WeightSizes) -> int:
+        """Returns what a rank with these weights holds of them in any memory, with its expert cache."""
+        if self.host is None:
+            return bytes_in_memory(weights, self.num_expert_slots)
+        num_layers = self.host.num_device_layers
+        return weights.device_bytes(num_layers) + bytes_in_memory(weights.on_host(num_layers), self.num_expert_slots)
+
+    @property
     def streamable_weights(self) -> WeightSizes:
         """The weights whose routed experts are on disk if there is an expert cache."""
         return self.host.weights if self.host else self.weights

@@ -99,6 +99,7 @@ class StageGroup:
             stage_worker.load, lambda index: [placements[index], self.secret, processes[index].host]
         )
         loaded = self._results(calls)
+        self._loader.host_arithmetic = "".join(stage.host_arithmetic for stage in loaded)
         for process in processes:
             process.worker.detect_hangs(HANG_TIMEOUT_SECONDS)
         return [RunningStage(*parts) for parts in zip(layers, placements, processes, loaded, strict=True)]

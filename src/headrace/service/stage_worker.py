@@ -54,6 +54,7 @@ class LoadedStage:
     address: Address
     layout: StateLayout  # The stage's state as a single rank would hold it.
     rank_sizes: list[tuple[int, float]]  # For each rank, its bytes of weights, and of KV cache for a token.
+    host_arithmetic: str
 
 
 def open_model(worker: WorkerContext, setup: StageSetup) -> StageInfo:
@@ -110,7 +111,7 @@ def load(worker: WorkerContext, placement: Placement, secret: bytes, host: str) 
     gc.freeze()  # Each full collection would otherwise stall the pipeline while it walks torch's objects.
     page_bytes_per_token = [layout.page_bytes / PAGE_TOKENS for layout in loaded.rank_layouts]
     rank_sizes = list(zip(loaded.weight_bytes, page_bytes_per_token, strict=True))
-    return LoadedStage(server.address, loaded.whole_layout, rank_sizes)
+    return LoadedStage(server.address, loaded.whole_layout, rank_sizes, starter.loader.host_arithmetic)
 
 
 def ping(worker: WorkerContext) -> None:

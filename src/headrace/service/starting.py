@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,26 +10,29 @@ from headrace.comm.multiproc_executor import MultiprocExecutor
 from headrace.core.errors import LoadError, RankError
 from headrace.core.hooks import Hooks
 from headrace.core.options import Options
+from headrace.core.sizes import format_size
 from headrace.core.state import StateLayout
 from headrace.kv_connector.disk import STAGING_BYTES
 from headrace.models.base import Model
 from headrace.models.multimodal import MultimodalProcessor
 from headrace.offload.store import measure_disk
-from headrace.ops.backends import can_stream_experts
+from headrace.ops.backends import can_stream_experts, can_use_host, open_host_ops
+from headrace.service.host_placement import min_device_bytes, place_beside_host
 from headrace.service.loading import Loader
-from headrace.service.memory_budget import MemoryBudget, MemoryContext
+from headrace.service.memory_budget import HostBudget, MemoryBudget, MemoryContext
 from headrace.service.model_shards import ModelShard, ShardRecipe, build_shards, make_follower_runner, measure_scratch
 from headrace.service.placement import (
+    HostPlacement,
     ModelSizes,
     Placement,
-    bytes_in_memory,
     explaining_refusal,
     min_weight_bytes,
     place,
 )
-from headrace.service.startup_report import describe_gguf, describe_memory, describe_streaming
+from headrace.service.startup_report import describe_gguf, describe_host, describe_memory, describe_streaming
 from headrace.service.token_budget import ridge_point
 from headrace.weights.manifest import BLOBS_FILE
+from headrace.weights.stores import WeightSizes
 from headrace.worker.driver import DriverModelRunner
 from headrace.worker.runner import ModelRunner
 
@@ -74,9 +77,11 @@ class ModelStarter:
         context_length = loader.architecture.config.max_position_embeddings
         self.loader = loader
         self.budget = MemoryBudget.for_device(loader.ops.device, options, context_length, memory)
+        self._host_budget = _find_host_budget(loader, memory)
         self._outline = _check_sizes(loader, self.budget)
         weights = self._outline.sizes.weights
         self._may_stream = can_stream_experts(loader.ops) and all(each.can_stream for each in weights)
+        self._may_offload = self._may_stream or bool(self._host_budget and weights[0].moe_layers)
         self._shard: ModelShard | None = None  # The one whose scratch memory was measured.
         self._rank_executor = MultiprocExecutor(options, loader.cpus, hooks) if options.ranks > 1 else None
 
@@ -94,16 +99,19 @@ class ModelStarter:
     def place(self, max_num_batched_tokens: int | None = None) -> Placement:
         """The placement needs the size of the scratch memory, which a back end tells only for a model that is built.
 
-        So a model whose experts may have to stay on disk is first built without its weights.
+        So a model whose experts may have to stay on disk, or on the host, is first built without its weights.
         """
         loader = self.loader
         options = loader.options
         if max_num_batched_tokens:
             options = options.model_copy(update={"max_num_batched_tokens": max_num_batched_tokens})
-        self._shard = self._shard or self._build(with_weights=not self._may_stream)
+        self._shard = self._shard or self._build(with_weights=not self._may_offload)
         ridge = ridge_point(loader.ops.device.type, options.ranks * (options.threads or 1))
         scratch_bytes = partial(measure_scratch, self._shard, self._rank_executor)
-        return place(options, self.budget, self._outline.sizes, ridge, scratch_bytes, self._may_stream)
+        sizes = self._outline.sizes
+        if self._host_budget:
+            return place_beside_host(options, self.budget, self._host_budget, sizes, ridge, scratch_bytes, True)
+        return place(options, self.budget, sizes, ridge, scratch_bytes, self._may_stream)
 
     def bytes_needed(self, placement: Placement) -> int:
         pool_bytes = placement.num_blocks * self._outline.sizes.layout.block_bytes
@@ -113,27 +121,43 @@ class ModelStarter:
         loader = self.loader
         outline = self._outline
         shard = self._shard
-        if shard is None or self._may_stream:
+        if placement.host:
+            self._open_host(placement, placement.host)
+        if shard is None or self._may_offload:
             if placement.num_expert_slots is not None:
                 loader.prepare_streaming()  # The driver makes a packed copy before the followers look for it.
-            shard = self._build(num_expert_slots=placement.num_expert_slots)
+            shard = self._build(num_expert_slots=placement.num_expert_slots, host=placement.host)
         if loader.folder.gguf:
             loader.require_unchanged_files()  # From here on, the reader of streamed experts watches the files itself.
-        _report(shard, placement, self.budget, outline.sizes)
+        _report(shard, placement, self.budget, self._host_budget, outline.sizes)
         return LoadedModel(
             runner=_make_runners(shard, self._rank_executor, placement, outline),
             rank_executor=self._rank_executor,
             whole_layout=outline.whole_layout,
             rank_layouts=outline.rank_layouts,
-            weight_bytes=[bytes_in_memory(each, placement.num_expert_slots) for each in outline.sizes.weights],
+            weight_bytes=[placement.rank_weight_bytes(each) for each in outline.sizes.weights],
             placement=placement,
             multimodal_processor=outline.sizes.multimodal_processor,
             max_staged_bytes=self.budget.staged_bytes,
         )
 
-    def _build(self, with_weights: bool = True, num_expert_slots: int | None = None) -> ModelShard:
+    def _open_host(self, placement: Placement, host: HostPlacement) -> None:
+        """A stage that replaces another gets its placement, and may find less memory free than that one did."""
+        loader = self.loader
+        assert self._host_budget
+        if self._host_budget.remaining_after(placement.host_bytes) < 0:
+            needed = format_size(placement.host_bytes)
+            left = format_size(max(0, self._host_budget.remaining_after(0)))
+            raise LoadError(f"it needs {needed} of the CPU's memory, and has only {left} now")
+        host_ops = open_host_ops(loader.ops, self._host_budget.threads)
+        layer_names = [layer.name for layer in host.weights.moe_layers]
+        loader.host_arithmetic = f"{host_ops.arithmetic} {layer_names} {host.min_upload_tokens}"
+
+    def _build(
+        self, with_weights: bool = True, num_expert_slots: int | None = None, host: HostPlacement | None = None
+    ) -> ModelShard:
         recipes = [
-            ShardRecipe(sizes, layout, self.loader.disk_table, with_weights, num_expert_slots)
+            ShardRecipe(sizes, layout, self.loader.disk_table, with_weights, num_expert_slots, host)
             for sizes, layout in zip(self._outline.sizes.weights, self._outline.rank_layouts, strict=True)
         ]
         return build_shards(self.loader, self._rank_executor, recipes)
@@ -144,17 +168,36 @@ def require_draft_layer(options: Options, model: Model) -> None:
         raise LoadError("--speculate mtp needs a draft layer, and this checkpoint has none")
 
 
+def _find_host_budget(loader: Loader, memory: MemoryContext) -> HostBudget | None:
+    """Returns None unless the CPU can take the experts that do not fit on the device."""
+    ops = loader.ops
+    if can_use_host(ops, loader.options):
+        return HostBudget.for_machine(loader.options, memory)
+    if loader.options.host_memory is None:
+        return None
+    if ops.device.type == "cpu":
+        raise LoadError("--host-memory is for a model on a GPU; on the CPU, --memory limits all of it")
+    raise LoadError(f"--host-memory has no use with the back end {ops.name}, whose own `stage` needs one device")
+
+
+def _check_weights_fit(
+    loader: Loader, budget: MemoryBudget, weights: Sequence[WeightSizes], layout: StateLayout
+) -> None:
+    if can_use_host(loader.ops, loader.options):
+        budget.size_block_pool(min_device_bytes(weights), 0, layout)
+        return
+    with explaining_refusal(weights):
+        budget.size_block_pool(min_weight_bytes(weights, can_stream_experts(loader.ops)), 0, layout)
+
+
 def _check_sizes(loader: Loader, budget: MemoryBudget) -> _Outline:
     """Raises an error if the model cannot fit, or cannot run as the options ask."""
     options = loader.options
-    can_stream = can_stream_experts(loader.ops)
     # This first check needs no download. It leaves out the MTP layer and the vision tower, which may be absent.
     weights, layouts = loader.rank_sizes(lean=True)
-    with explaining_refusal(weights):
-        budget.size_block_pool(min_weight_bytes(weights, can_stream), 0, layouts[0])
+    _check_weights_fit(loader, budget, weights, layouts[0])
     weights, layouts = loader.rank_sizes()
-    with explaining_refusal(weights):
-        budget.size_block_pool(min_weight_bytes(weights, can_stream), 0, layouts[0])
+    _check_weights_fit(loader, budget, weights, layouts[0])
 
     model, whole_layout = loader.build_without_weights()
     require_draft_layer(options, model)
@@ -176,10 +219,17 @@ def _check_sizes(loader: Loader, budget: MemoryBudget) -> _Outline:
     return _Outline(sizes, layouts, whole_layout)
 
 
-def _report(shard: ModelShard, placement: Placement, budget: MemoryBudget, sizes: ModelSizes) -> None:
+def _report(
+    shard: ModelShard, placement: Placement, budget: MemoryBudget, host_budget: HostBudget | None, sizes: ModelSizes
+) -> None:
     num_ranks = shard.mesh.size
     opening = f"{num_ranks} ranks, and on each: " if num_ranks > 1 else ""
     log.info("%s%s; %s", opening, shard.loader.ops.describe(), describe_memory(placement, budget, sizes.layout))
+    lines = []
+    memory = budget.total
+    if placement.host and host_budget:
+        lines += describe_host(placement, placement.host, host_budget, shard.loader.ops)
+        memory = host_budget.total
     if shard.disk_table_config:
         log.info("The tied embedding table is read from a temporary file in %s", shard.disk_table_config.folder)
     if shard.expert_cache:
@@ -187,8 +237,9 @@ def _report(shard: ModelShard, placement: Placement, budget: MemoryBudget, sizes
         if path.name == BLOBS_FILE:
             path = path.parent
         disk_speed = measure_disk(shard.expert_cache) / num_ranks
-        for line in describe_streaming(placement, budget.total, path, disk_speed):
-            log.info("%s%s", "On each rank: " if num_ranks > 1 else "", line)
+        lines += describe_streaming(placement, memory, path, disk_speed)
+    for line in lines:
+        log.info("%s%s", "On each rank: " if num_ranks > 1 else "", line)
     processor = sizes.multimodal_processor
     if processor and placement.image_tokens < processor.max_image_tokens:
         message = "There is memory for images of %d tokens, and the model takes %d"

@@ -7,8 +7,10 @@ from pathlib import Path
 from headrace.core.sizes import format_size
 from headrace.core.state import StateLayout
 from headrace.offload.estimates import ExpertReads
-from headrace.service.memory_budget import MemoryBudget
-from headrace.service.placement import Placement, bytes_in_memory
+from headrace.ops.native.ops import NativeOps
+from headrace.ops.reference import Ops
+from headrace.service.memory_budget import HostBudget, MemoryBudget
+from headrace.service.placement import HostPlacement, Placement, bytes_in_memory
 from headrace.weights.gguf.source import GgufSource
 
 
@@ -30,7 +32,7 @@ def describe_gguf(source: GgufSource) -> str:
 def describe_memory(placement: Placement, budget: MemoryBudget, layout: StateLayout) -> str:
     weight_bytes = placement.weight_bytes
     cache_bytes = 0
-    if placement.num_expert_slots is not None:
+    if placement.num_expert_slots is not None and not placement.host:
         weight_bytes = bytes_in_memory(placement.weights, 0)
         cache_bytes = placement.weight_bytes - weight_bytes
     fixed = budget.describe_fixed(weight_bytes, placement.scratch_bytes + placement.reserved_bytes, cache_bytes)
@@ -41,9 +43,31 @@ def describe_memory(placement: Placement, budget: MemoryBudget, layout: StateLay
     return f"{text}; steps of up to {placement.step_limits.max_num_batched_tokens} tokens"
 
 
+def describe_host(placement: Placement, host: HostPlacement, budget: HostBudget, ops: Ops) -> list[str]:
+    """`ops` is the device's back end."""
+    assert isinstance(ops.host_ops, NativeOps)
+    num_layers = len(placement.weights.moe_layers)
+    host_bytes = host.weights.routed_expert_bytes
+    device_bytes = placement.weights.routed_expert_bytes - host_bytes
+    division = (
+        f"The device has the routed experts of {host.num_device_layers} of the {num_layers} MoE layers "
+        f"({format_size(device_bytes)}), and the CPU runs the others ({format_size(host_bytes)})"
+    )
+    if host.min_upload_tokens:
+        division += f"; a step of at least {host.min_upload_tokens:,} tokens sends those to the device"
+    sizes = {
+        "experts" if placement.num_expert_slots is None else "cached experts": placement.host_weight_bytes,
+        "scratch": host.scratch_bytes,
+        "Python and libraries": budget.runtime_bytes,
+    }
+    memory = ", ".join(f"{format_size(size)} of {name}" for name, size in sizes.items() if size)
+    return [division, f"On the CPU: native ({ops.host_ops.instruction_set}) on {budget.threads} threads; {memory}"]
+
+
 def describe_streaming(placement: Placement, memory: int, path: Path, disk_bytes_per_second: float) -> list[str]:
-    """`memory` is the rank's budget, and `disk_bytes_per_second` its share of the disk."""
-    weights = placement.weights
+    """`memory` is the rank's budget on the CPU, and `disk_bytes_per_second` its share of the disk."""
+    weights = placement.streamable_weights
+    flag = "--host-memory" if placement.host else "--memory"
     reads = ExpertReads(weights.record_bytes, placement.active_expert_fraction, placement.cached_fraction)
     step_tokens = placement.step_limits.max_num_batched_tokens
 
@@ -57,12 +81,12 @@ def describe_streaming(placement: Placement, memory: int, path: Path, disk_bytes
         f"The disk gives {format_size(round(disk_bytes_per_second))}/s. Expect it to allow about "
         f"{decode_rate(placement.cached_fraction)} tokens a second in decode, and {prefill_rate} in a long prefill",
     ]
-    resident_memory = memory + weights.total_bytes - placement.weight_bytes
-    more = f"With --memory {_as_flag(resident_memory)}, every expert would be in memory"
+    resident_memory = memory + weights.total_bytes - bytes_in_memory(weights, placement.num_expert_slots)
+    more = f"With {flag} {_as_flag(resident_memory)}, every expert would be in memory"
     if 2 * memory < resident_memory:
         # The block pool and larger steps take a part of any extra memory.
         cached_fraction = placement.cached_fraction + 0.8 * memory / weights.record_bytes
-        doubled = f"With --memory {_as_flag(2 * memory)}, it would allow about {decode_rate(cached_fraction)} in decode"
+        doubled = f"With {flag} {_as_flag(2 * memory)}, it would allow about {decode_rate(cached_fraction)} in decode"
         more = f"{doubled}. {more}"
     return [*lines, more]
 

@@ -6,7 +6,7 @@ weights, packs them from a checkpoint, writes them to a packed copy, or reads th
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -58,6 +58,7 @@ class ExpertSizes:
     refusal: str | None = None  # Why they cannot be streamed.
     shared_bytes: int = 0  # What the layer's shared experts take.
     intermediate_size: int = 0  # An expert's channels on this rank.
+    name: str = ""  # The layer's, such as `model.layers.3.mlp`.
 
 
 @dataclass(frozen=True)
@@ -188,7 +189,7 @@ class CountingStore(WeightStore):
         return WeightSizes(self.bytes, tuple(self._moe_layers), self._largest_blob_bytes)
 
     def expert_stream(self, key: str, shapes: ExpertShapes) -> None:
-        self._moe_layers.append(shapes.sizes)
+        self._moe_layers.append(replace(shapes.sizes, name=key))
 
     def blob(self, key: str, size: int, fill: Fill) -> Tensor | None:
         if key != self._uncounted_key:
@@ -197,8 +198,10 @@ class CountingStore(WeightStore):
         return None
 
     def experts(self, key: str, gate_up: MatrixFill, down: MatrixFill) -> tuple[Tensor | None, Tensor | None]:
-        self.bytes += gate_up.shape.bytes + down.shape.bytes
-        return None, None
+        largest_other_bytes = self._largest_blob_bytes
+        blobs = super().experts(key, gate_up, down)
+        self._largest_blob_bytes = largest_other_bytes
+        return blobs
 
     def has_tensor(self, name: str) -> bool:
         return self._store is None or self._store.has_tensor(name)

@@ -39,6 +39,10 @@ class Weights:
     # A GGUF file's embedding table, by its name in the file. A tied LM head is the same matrix. Children share this.
     gguf_tables: dict[str, Matrix] = field(default_factory=dict)
 
+    @property
+    def module_name(self) -> str:
+        return self.prefix.removesuffix(".")
+
     def child(self, name: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
@@ -112,7 +116,7 @@ class Weights:
 
         The last `num_shared` are shared experts, which stay in memory even if the others are streamed from disk.
         """
-        key = self.prefix.removesuffix(".")
+        key = self.module_name
         shapes, fills = self._lay_out_experts(key, experts, num_shared)
         stream = self.store.expert_stream(key, shapes)
         if stream:

@@ -19,10 +19,13 @@ from headrace.feedback.check.precision import FLOAT32_MODULE_TOLERANCE, MARGIN, 
 from headrace.feedback.check.texts import Texts
 from headrace.feedback.target import Target
 from headrace.offload.slot_sizes import slots_within
-from headrace.ops.backends import can_stream_experts
+from headrace.ops.backends import can_stream_experts, can_use_host, open_host_ops
 from headrace.ops.batch import single_span_batch
+from headrace.ops.host_experts import ExpertHost
 from headrace.ops.matrix import Matrix, Table
+from headrace.ops.reference import Ops
 from headrace.service.loading import Loader
+from headrace.service.memory_budget import MemoryBudget, MemoryContext
 from headrace.service.model_shards import open_store
 from headrace.service.placement import bytes_in_memory
 from headrace.service.progress import progress
@@ -57,6 +60,7 @@ class LoadedMatrix(NamedTuple):
     # For each group of the matrix (for each expert, say), the checkpoint's weight slices that were stacked to make it.
     slices: list[list[ResolvedSlice]]
     matrix: Matrix
+    ops: Ops | None = None  # For experts, the back end that multiplies by them, which may be the host's.
 
 
 class StreamedExperts(NamedTuple):
@@ -65,6 +69,7 @@ class StreamedExperts(NamedTuple):
     slices: list[list[ResolvedSlice]]  # Each expert's gate, up and down projections.
     gate_up: Matrix
     down: Matrix
+    ops: Ops
 
 
 LoadedWeight = LoadedTensor | LoadedMatrix | StreamedExperts
@@ -101,10 +106,10 @@ class _RecordingWeights(Weights):
         gate_up, down = super().experts(experts, num_shared)
         slices = [[self.resolve(part) for part in expert] for expert in experts]  # Each expert's gate, up and down.
         if gate_up.stream:
-            self.loaded.append(StreamedExperts(slices, gate_up, down))
+            self.loaded.append(StreamedExperts(slices, gate_up, down, self.ops))
         else:
-            self.loaded.append(LoadedMatrix([expert[:2] for expert in slices], gate_up))
-            self.loaded.append(LoadedMatrix([expert[2:] for expert in slices], down))
+            self.loaded.append(LoadedMatrix([expert[:2] for expert in slices], gate_up, self.ops))
+            self.loaded.append(LoadedMatrix([expert[2:] for expert in slices], down, self.ops))
         return gate_up, down
 
 
@@ -114,7 +119,7 @@ class CheckedModel:
     def __init__(self, target: Target, texts: Texts, length: int | None = None, may_stream: bool = False) -> None:
         """`length` is the number of tokens in `tokens`. By default it is chosen to suit the model.
 
-        With `may_stream`, experts that do not fit in memory stay on disk, as they do for `serve`.
+        With `may_stream`, experts that do not fit go from a GPU to the CPU, and from there to disk, as for `serve`.
         """
         self.target = target
         self.texts = texts
@@ -126,24 +131,48 @@ class CheckedModel:
         tally = CountingStore(self.loader.weight_store())
         self.loader.build(tally)
         sizes = tally.sizes
-        num_slots = self._expert_slots(sizes) if may_stream else None
+        self.expert_host = self._open_expert_host(sizes, may_stream)
+        cpu_sizes = sizes.on_host(0) if self.expert_host else sizes
+        num_slots = self._expert_slots(cpu_sizes) if may_stream else None
         self.streams_experts = num_slots is not None
-        weight_bytes = bytes_in_memory(sizes, num_slots)
-        if self.ops.device.type == "cpu" and weight_bytes > available_memory():
+        weight_bytes = bytes_in_memory(cpu_sizes, num_slots)
+        if (self.expert_host or self.ops.device.type == "cpu") and weight_bytes > available_memory():
             free = format_size(available_memory())
             raise LoadError(f"its weights need {format_size(weight_bytes)}, and {free} is free")
         store, _ = open_store(self.loader, Mesh(), sizes, num_slots)
         if target.options.kv_cache_dtype == "mixed":
-            self.loader.calibrate_cache_formats(max_weight_bytes=weight_bytes)
+            self.loader.calibrate_cache_formats(max_weight_bytes=0 if self.expert_host else weight_bytes)
         self.loaded_weights: list[LoadedWeight] = []  # In the order in which they were loaded.
         reader = partial(_RecordingWeights, loaded=self.loaded_weights)
         with progress("Loading", bytes_in_memory(sizes, 0 if self.streams_experts else None)) as advance:
-            self.model, self.layout = self.loader.build(ProgressStore(store, advance), reader=reader)
+            self.model, self.layout = self.loader.build(
+                ProgressStore(store, advance), reader=reader, expert_host=self.expert_host
+            )
+
+    def _open_expert_host(self, sizes: WeightSizes, may_offload: bool) -> ExpertHost | None:
+        """If a model does not fit its GPU, the CPU gets every routed expert, which leaves the stages the most room.
+
+        No step sends them to the device, because the stages need every pass to make the same op calls.
+        """
+        options = self.loader.options
+        if not can_use_host(self.ops, options):
+            return None
+        context_length = self.loader.architecture.config.max_position_embeddings
+        memory = MemoryBudget.for_device(self.ops.device, options, context_length, MemoryContext()).total
+        if sizes.total_bytes <= memory:
+            return None
+        least_bytes = sizes.device_bytes(0) if may_offload else sizes.total_bytes
+        if least_bytes > memory:
+            raise LoadError(f"its weights need {format_size(least_bytes)}, and the device has {format_size(memory)}")
+        layer_names = frozenset(layer.name for layer in sizes.moe_layers)
+        return ExpertHost(open_host_ops(self.ops, options.threads or 1), layer_names, min_upload_tokens=None)
 
     def _expert_slots(self, sizes: WeightSizes) -> int | None:
         """The expert cache gets only a part of the spare memory, because the stages need room for several runs."""
-        memory = min(self.target.without_pipeline.options.memory or available_memory(), available_memory())
-        if sizes.total_bytes <= memory or not sizes.can_stream or not can_stream_experts(self.ops):
+        options = self.target.without_pipeline.options
+        limit = options.host_memory if self.expert_host else options.memory
+        memory = min(limit or available_memory(), available_memory())
+        if sizes.total_bytes <= memory or not sizes.can_stream or not can_stream_experts(self.ops.host_ops or self.ops):
             return None
         spare_bytes = max(0, memory - bytes_in_memory(sizes, 0))
         return slots_within(sizes.moe_layers, int(EXPERT_CACHE_FRACTION * spare_bytes))
@@ -203,6 +232,8 @@ class CheckedModel:
     def float32_model(self) -> "CheckedModel":
         """The same model on the same back end with nothing quantised or rounded. That may be this very object."""
         self.require_checkpoint()
+        if self.expert_host:
+            raise SkippedError("it needs the whole model on the device, in float32")
         target = self.target.with_settings(dict(quantization="none", dtype="float32", kv_cache_dtype="float32"))
         if target == self.target:
             return self

@@ -57,7 +57,9 @@ def check(target: Target, options: CheckOptions) -> Report:
 
     checked = CheckedModel(target, _read_texts(options.text), options.length, may_stream=True)
     report.setup = dict(backend=checked.ops.describe(), tokens=len(checked.tokens))
-    if checked.streams_experts:
+    if checked.expert_host:
+        report.setup["experts"] = "on the CPU, read from disk" if checked.streams_experts else "on the CPU"
+    elif checked.streams_experts:
         report.setup["experts"] = "read from disk"
     # A stage adds its findings and tables to the report, and returns a line that sums up its result.
     stages: dict[str, Callable[[CheckedModel, Report], str]] = {

@@ -12,6 +12,7 @@ from headrace.feedback.check.precision import FLOAT32_MODULE_TOLERANCE, MARGIN, 
 from headrace.feedback.report import Finding, Place, Report
 from headrace.ops.matrix import Matrix, load_experts
 from headrace.ops.memory import FORMATS
+from headrace.ops.reference import Ops
 from headrace.ops.reference.gguf import round_activations
 from headrace.weights.checkpoint import ResolvedSlice
 
@@ -32,12 +33,12 @@ def check_weights(checked: CheckedModel, report: Report) -> str:
     compared: list[_WeightResult] = []
     for loaded in checked.loaded_weights:
         if isinstance(loaded, LoadedMatrix):
-            compared += _compare_matrix(checked, loaded.slices, loaded.matrix)
+            compared += _compare_matrix(checked, loaded.ops or checked.ops, loaded.slices, loaded.matrix)
         elif isinstance(loaded, StreamedExperts):
             for expert, slices in enumerate(loaded.slices):
                 gate_up, down = load_experts(loaded.gate_up, loaded.down, [expert])
-                compared += _compare_matrix(checked, [slices[:2]], checked.ops.place(gate_up))
-                compared += _compare_matrix(checked, [slices[2:]], checked.ops.place(down))
+                compared += _compare_matrix(checked, loaded.ops, [slices[:2]], loaded.ops.place(gate_up))
+                compared += _compare_matrix(checked, loaded.ops, [slices[2:]], loaded.ops.place(down))
         else:
             compared.append(_compare_tensor(checked, loaded.name, loaded.tensor))
     wrong = [weight for weight in compared if weight.error > weight.tolerance]
@@ -74,7 +75,7 @@ def _compare_tensor(checked: CheckedModel, name: str, tensor: Tensor) -> _Weight
 
 
 def _compare_matrix(
-    checked: CheckedModel, slices: list[list[ResolvedSlice]], matrix: Matrix
+    checked: CheckedModel, ops: Ops, slices: list[list[ResolvedSlice]], matrix: Matrix
 ) -> Iterator[_WeightResult]:
     """Multiplies random rows by a packed matrix, and by each of the checkpoint's weight slices that went into it."""
     shape = matrix.shape
@@ -88,7 +89,7 @@ def _compare_matrix(
         tolerance = FLOAT32_MODULE_TOLERANCE
         if shape.precision is Format.INT8:
             x = round_activations(x.flatten(1)).view_as(x)
-    product = checked.ops.linear(x.flatten(1).to(checked.ops.device), matrix).cpu()
+    product = ops.linear(x.flatten(1).to(ops.device), matrix).cpu()
     product = product.unflatten(1, (shape.groups, -1))  # [probe rows, groups, output channels]
     for group, group_slices in enumerate(slices):
         first_row = 0

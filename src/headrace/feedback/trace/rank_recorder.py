@@ -74,6 +74,9 @@ class RankRecorder(SpanRecorder, RunnerListener):
             self._hooks.enter_context(runner.hooks.eager())
         self._hooks.enter_context(runner.hooks.listening(self))
         self._hooks.enter_context(intercept(self._ops, self._time_op))
+        if isinstance(self._ops.host_ops, NativeOps):
+            self._hooks.enter_context(self._ops.host_ops.runtime.listening(self._kernels_finished))
+            self._hooks.enter_context(intercept(self._ops.host_ops, self._time_op))
         runner.hooks.spans.listener = self
 
     def detach(self) -> None:
@@ -167,6 +170,8 @@ class RankRecorder(SpanRecorder, RunnerListener):
         index = len(self._sites)
         self._sites.append(CallSite(place, listed.formula, listed.num_kernels, is_gguf=bool(call.gguf_types)))
         self._site_indices[call.op, call.layer, call.source] = index
+        if call.op == "experts" and self._ops.host_ops:
+            return index  # These may be the host's, or on the device only for this call.
         resident = [matrix for matrix in call.matrices.values() if not matrix.stream]
         self.weights |= {matrix.name: matrix.data for matrix in resident if matrix.name != "head"}
         return index

@@ -53,7 +53,7 @@ class Ops(MatrixOps, RowOps, RecurrentOps, AttentionOps, DistributedOps, Samplin
     # Whether a plugin's own ops take the matrices of a GGUF file. If not, those go to the ops that it has overridden.
     handles_gguf = False
     is_intercepted = False  # Whether an `intercept` block is active.
-    numa_nodes: frozenset[int] = frozenset()  # The NUMA nodes to interleave weights over, if there are several.
+    host_ops: "Ops | None" = None  # The CPU's back end, once it runs the experts that do not fit on this device.
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__qualname__)
@@ -78,6 +78,10 @@ class Ops(MatrixOps, RowOps, RecurrentOps, AttentionOps, DistributedOps, Samplin
     def aside(self) -> "Ops":
         """Returns a second set of ops, which another thread may call while this one runs a step."""
         return Ops(self.device)
+
+    def to_host(self, x: Tensor) -> Tensor:
+        """Waits for an activation, and returns it in the CPU's memory. A pass that does so cannot be captured."""
+        return x.cpu()
 
     def set_interrupt_flag(self, flag: NDArray[np.uint8]) -> None:
         """While the array's first byte is not zero, nobody wants the ops' results, so a back end may skip its work."""
@@ -109,6 +113,9 @@ class Ops(MatrixOps, RowOps, RecurrentOps, AttentionOps, DistributedOps, Samplin
             attributes.update(outer)
 
 
-_NOT_OPS = ("allocate", "pack_rows", "place", "describe", "aside", "set_interrupt_flag", "stage", "intercept")
+_NOT_OPS = (
+    *("allocate", "pack_rows", "place"),
+    *("describe", "aside", "to_host", "set_interrupt_flag", "stage", "intercept"),
+)
 # The names of the ops, which are all of the other public methods.
 OPS = [name for name, _ in inspect.getmembers(Ops, inspect.isfunction) if name[0] != "_" and name not in _NOT_OPS]

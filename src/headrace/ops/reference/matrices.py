@@ -11,19 +11,23 @@ from headrace.core.state import Format
 from headrace.ops.expert_stream import NOT_ARRIVED, SKIPPED
 from headrace.ops.gguf_matrix import GgufShape
 from headrace.ops.matrix import STRIP, Matrix, hadamard_size, matrices_of_records
-from headrace.ops.memory import DTYPES
+from headrace.ops.memory import DTYPES, HUGE_PAGE, reserve
 from headrace.ops.reference.gguf import multiply_gguf
 from headrace.ops.reference.int4 import dequantize_int4, quantize_int4
 from headrace.ops.types import Router, Routing
 
 MAX_DEQUANTIZED_VALUES = 1 << 24  # Integer weights are converted to floats this many at a time, to bound the memory.
+MAX_PLACED_BYTES = 32 << 20  # Weights go to the device in pieces of this size, so that it never holds a matrix twice.
 
 
 class MatrixOps:
     device: torch.device
+    numa_nodes: frozenset[int] = frozenset()  # The NUMA nodes to interleave weights over, if there are several.
 
     def allocate(self, size: int) -> Tensor:
         """Returns `size` zeroed bytes of host memory, to pack weights into."""
+        if size >= 4 * HUGE_PAGE:  # These may be experts that stay on the host, whose kernels want huge pages.
+            return reserve(size, nodes=self.numa_nodes)
         return torch.zeros(size, dtype=torch.uint8)
 
     def pack_rows(self, matrix: Matrix, group: int, channels: Tensor, rows: Tensor) -> None:
@@ -46,9 +50,14 @@ class MatrixOps:
         shape = matrix.shape
         if isinstance(shape, GgufShape):
             return replace(matrix, data=matrix.data.to(self.device))
-        data = matrix.data.to(self.device).transpose(2, 3).reshape(shape.groups, shape.channels, -1).contiguous()
+        strips = matrix.data.flatten(0, 1)
+        num_strips, lines, _, word = strips.shape
+        data = torch.empty(num_strips, STRIP, lines, word, dtype=strips.dtype, device=self.device)
+        piece_strips = max(1, MAX_PLACED_BYTES // (STRIP * shape.row_bytes))
+        for source, target in zip(strips.split(piece_strips), data.split(piece_strips), strict=True):
+            target.copy_(source.to(self.device).transpose(1, 2))
         scales = None if matrix.scales is None else matrix.scales.to(self.device, copy=True)
-        return Matrix(shape, data, scales, None, matrix.name)
+        return Matrix(shape, data.view(shape.groups, shape.channels, -1), scales, None, matrix.name)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """Multiplies each group's columns of x by that group: [rows, groups * columns] -> [rows, groups * channels].

@@ -45,6 +45,10 @@ class TritonOps(
         self._device_tables(batch)
         return not self._waits_for_device
 
+    def to_host(self, x: Tensor) -> Tensor:
+        self._waits_for_device = True
+        return super().to_host(x)
+
     # The collectives go through the host.
 
     def sum_ranks(self, x: Tensor, group: RankGroup) -> Tensor:
