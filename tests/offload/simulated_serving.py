@@ -40,6 +40,13 @@ def host_tensor_bytes():
     return total
 
 
+def require_device(op, run, x, routing, gate_up, down, limit):
+    """Torch would take the CPU's indices, but a Triton kernel would not."""
+    for tensor in (x, routing.experts, routing.weights, gate_up.data, down.data):
+        assert isinstance(tensor, simulated_gpu.DeviceTensor)
+    return run(x, routing, gate_up, down, limit)
+
+
 def serve(folder, generate, expected, **figures):
     host_bytes = []
 
@@ -53,7 +60,8 @@ def serve(folder, generate, expected, **figures):
     simulated_gpu.MEMORY.peak = 0
     with LLM(folder, device=simulated_gpu.NAME, **OPTIONS, **figures) as llm:
         placement = llm._service.loaded.placement
-        with llm._service.loader.ops.host_ops.intercept(count_after, ["experts"]):
+        ops = llm._service.loader.ops
+        with ops.host_ops.intercept(count_after, ["experts"]), ops.intercept(require_device, ["experts"]):
             actual = generate(llm)
     result = dict(
         error=max(abs(one - other) for one, other in zip(actual, expected, strict=True)),
