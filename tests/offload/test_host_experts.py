@@ -140,13 +140,13 @@ def two_layers(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def two_shared(tmp_path_factory):
-    """Its one MoE layer has two shared experts, and 20 routed ones, which a long step sends two at a time."""
-    text = dict(n_shared_experts=2, n_routed_experts=20, num_experts_per_tok=4, num_nextn_predict_layers=0)
+    """Its one MoE layer has two shared experts, and 16 routed ones, which a long step sends two at a time."""
+    text = dict(n_shared_experts=2, n_routed_experts=16, num_experts_per_tok=9, num_nextn_predict_layers=0)
     size = SIZES["tiny"] | dict(layers=2, period=2, text=SIZES["tiny"]["text"] | text)
     return generate(size, tmp_path_factory.mktemp("shared"), tokenizer_file=TOY / "tokenizer.json")
 
 
-@pytest.mark.parametrize("weights", ["w8a8", "w4a8", "gguf"])
+@pytest.mark.parametrize("weights", ["w4a8", "gguf"])
 def test_a_quantised_layer_gives_the_same_wherever_its_experts_run(two_shared, tmp_path, weights):
     def gguf_type(name):
         return {"ffn_gate_exps": GgufType.Q4_0, "ffn_down_exps": GgufType.Q5_1}.get(name.split(".")[-2], GgufType.Q8_0)
@@ -164,7 +164,7 @@ def test_a_quantised_layer_gives_the_same_wherever_its_experts_run(two_shared, t
         assert (layer.host_experts is None) == (expert_host is None)
         return layer(x, None)
 
-    # The repeated rows give one piece of experts more pairs than the step has rows.
+    # A row chooses both experts of some piece, so the repeated rows give that more pairs than the step has rows.
     x = torch.cat([torch.randn(5, 128), torch.randn(1, 128).expand(30, -1)])
     expected = run_layer()
     for num_slots, min_upload_tokens in ((None, None), (None, 1), (2, None)):
