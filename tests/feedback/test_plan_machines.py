@@ -108,6 +108,22 @@ def test_the_layers_and_placements_are_those_of_a_real_start(num_stages):
     assert [(stage.layers, stage.placement) for stage in planned.stages] == started
 
 
+def test_the_split_between_a_gpu_and_its_cpu_is_that_of_a_real_start():
+    """The start has the torch back end on the CPU in the GPU's place."""
+
+    def arranged(memory):
+        sizes = dict(memory=memory, host_memory="100MB", threads=1, max_num_batched_tokens=512)
+        options = Options(device="cuda", backend="torch", **sizes)
+        machines = [OwnedMachine(memory="1GB", gpu=dict(memory="2GB"))]
+        return arrange(ModelSizer(ModelFolder(TOY), options), options, machines, NO_PROCESSES)
+
+    roomy = arranged(1_000_000_000).stages[0].placement
+    planned = arranged(roomy.weight_bytes + roomy.scratch_bytes)
+    with LLM(TOY, **dict(planned.options) | dict(device="cpu")) as llm:
+        assert planned.stages[0].placement == llm._service.loaded.placement
+    assert planned.stages[0].placement.host
+
+
 def test_one_machine_gets_the_estimates_of_its_device_profile(run_plan, tmp_path):
     flags = dict(memory="40MB", quantization="w8a8")
     (choice,) = run_plan(machine("a", "1GB", 'disk_bandwidth = "10MB/s"'), **flags).tables["choices"]

@@ -86,10 +86,12 @@ class Target:
 
     @property
     def without_pipeline(self) -> "Target":
-        """The same target as one stage, which has the --memory of all the stages together."""
+        """The same target as one stage, which has the CPU memory of all the stages together, but only one GPU's."""
         options = self.options
-        memory = options.memory and options.memory * options.pipeline_parallel_size
-        return replace(self, options=options.model_copy(update=dict(pipeline_parallel_size=1, memory=memory)))
+        name = "memory" if options.device == "cpu" and not options.host_memory else "host_memory"
+        memory = getattr(options, name)
+        changes = {"pipeline_parallel_size": 1, name: memory and memory * options.pipeline_parallel_size}
+        return replace(self, options=options.model_copy(update=changes))
 
     def arguments(self, command: str, *extra: object) -> list[str]:
         """Returns the arguments of `headrace` that run `command` on this target."""
