@@ -1,6 +1,7 @@
 """A service whose engine runs in this process. A subclass loads the model, and says what executes its plans."""
 
 import contextlib
+import logging
 import os
 import socket
 from collections.abc import Callable, Sequence
@@ -31,6 +32,8 @@ from headrace.service.service import Service
 from headrace.speculation.mtp_proposer import MtpProposer
 from headrace.speculation.speculator import Speculator
 from headrace.weights.folder import ModelFolder
+
+log = logging.getLogger(__name__)
 
 MakeRemoteEncoder = Callable[[Loader, EncoderCache[Tensor]], ImageEncoder]
 
@@ -122,14 +125,18 @@ class EngineService(Service):
         self, model: RunnableModel, connectors: Sequence[KVConnector], make_remote_encoder: MakeRemoteEncoder | None
     ) -> None:
         self.model = model
+        processor = model.multimodal_processor
+        if processor and model.placement.image_tokens < processor.max_image_tokens:
+            message = "There is memory for images of %d tokens, and the model takes %d"
+            log.warning(message, model.placement.image_tokens, processor.max_image_tokens)
         encoder = model.encoder
-        if make_remote_encoder and model.multimodal_processor:
+        if make_remote_encoder and processor:
             encoder = make_remote_encoder(self.loader, model.embeddings)
         self.engine = self._build_engine(connectors, encoder)
         self.metrics = self.engine.metrics
         for rank, (weight_bytes, cache_bytes_per_token) in enumerate(model.rank_sizes):
             self.metrics.describe_rank(rank, weight_bytes, cache_bytes_per_token)
-        self._set_limits(model.placement.max_model_len, model.multimodal_processor, model.placement.image_tokens)
+        self._set_limits(model.placement.max_model_len, processor, model.placement.image_tokens)
         self.thread = EngineThread(self.engine, lambda: self.engine.last_progress_at)
 
     def _build_engine(self, connectors: Sequence[KVConnector], encoder: ImageEncoder | None) -> Engine:

@@ -240,10 +240,6 @@ def _report(
         lines += describe_streaming(placement, memory, path, disk_speed)
     for line in lines:
         log.info("%s%s", "On each rank: " if num_ranks > 1 else "", line)
-    processor = sizes.multimodal_processor
-    if processor and placement.image_tokens < processor.max_image_tokens:
-        message = "There is memory for images of %d tokens, and the model takes %d"
-        log.warning(message, placement.image_tokens, processor.max_image_tokens)
 
 
 def _make_runners(
