@@ -11,14 +11,14 @@ def pipelined(**settings):
 
 def test_a_prompts_chunks_are_in_flight_together_and_are_cut_so_that_the_pipeline_fills_quickly():
     engine = pipelined(max_num_batched_tokens=512)
-    client = Client(random_tokens(6144, vocabulary=3), max_tokens=2)
+    client = Client(random_tokens(1536, vocabulary=3), max_tokens=2)
     sequence = engine.add_request(client.request)
     engine.step()
     engine.step()
     assert (sequence.num_computed_tokens, sequence.num_tokens_in_flight) == (0, 512)
     drain(engine)
     client.check()
-    assert [len(plan.spans[0].tokens) for plan in engine.executor.runner.plans] == [256] * 24 + [1]
+    assert [len(plan.spans[0].tokens) for plan in engine.executor.runner.plans] == [256] * 6 + [1]
 
 
 def test_decoding_sequences_are_divided_evenly_among_the_batches_in_flight():

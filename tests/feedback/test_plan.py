@@ -43,7 +43,7 @@ def run_plan(tmp_path):
 def test_a_decode_step_on_a_device_with_slow_memory_takes_as_long_as_reading_the_weights(run_plan, llama, tmp_path):
     shutil.copy(llama / "config.json", tmp_path)
     report = run_plan(Workload(input_len=1, output_len=9, concurrency=1), dict(bandwidth="10MB"), as_given=True)
-    num_layers = 3
+    num_layers = json.loads((llama / "config.json").read_text())["num_hidden_layers"]
     hidden_size = 576
     kv_size = 192
     intermediate_size = 1536

@@ -10,10 +10,13 @@ from hypothesis import strategies as st
 from headrace.cluster.resources import NodeSize, plan_stage_resources
 from headrace.core.errors import LoadError
 from headrace.core.options import Options
+from headrace.core.plan import StepLimits
 from headrace.core.state import Format, PerToken, StateLayout
 from headrace.pipeline.partition import LayerGroup, StageCapacity, partition_layers
 from headrace.service.loading import Loader
-from headrace.service.stage_sizes import divide_layers
+from headrace.service.placement import Placement
+from headrace.service.stage_sizes import agree_on_placements, divide_layers
+from headrace.weights.stores import ExpertSizes, WeightSizes
 
 LAYOUT = StateLayout([PerToken("pages", 1, 2, Format.FLOAT32)])
 GB = 10**9
@@ -70,6 +73,15 @@ def test_stages_hold_each_weight_once_and_their_blocks_add_up_to_little_more_tha
     for layout, *_ in layouts:
         assert (layout.snapshot_blocks, layout.slot_blocks) == (whole.snapshot_blocks, whole.slot_blocks)
     assert sum(each[0].block_bytes for each in layouts) < 1.3 * whole.block_bytes
+
+
+def test_a_stage_whose_pool_another_limits_caches_more_experts_instead():
+    weights = WeightSizes(100_000, (ExpertSizes(num_routed=100, routed_bytes=100_000, record_bytes=1000),))
+    roomy = Placement(weights, 0.1, 20, StepLimits(), 0, 0, 0, num_blocks=500, block_bytes=100, max_model_len=9000)
+    tight = replace(roomy, num_expert_slots=None, num_blocks=200, max_model_len=4000)
+    first, second = agree_on_placements(lambda num_tokens: [roomy, tight], max_image_tokens=0)
+    assert first == replace(roomy, num_expert_slots=50, num_blocks=200, max_model_len=4000)
+    assert first.total_bytes == roomy.total_bytes and second == tight
 
 
 def places(nodes, num_stages, **options):

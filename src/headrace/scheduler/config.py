@@ -1,5 +1,6 @@
 """The scheduler's limits."""
 
+import math
 from dataclasses import dataclass
 
 from headrace.core.plan import DEFAULT_MAX_NUM_SEQS, DEFAULT_STEP_TOKENS
@@ -9,9 +10,8 @@ from headrace.core.state import PAGE_TOKENS
 # A step that also decodes gives prefill a quarter of the token budget, which bounds the gap between a stream's tokens.
 PREFILL_DIVISOR_BESIDE_DECODE = 4
 MIN_PREFILL_TOKENS_BESIDE_DECODE = 128
-# While a pipeline fills and drains, each stage is idle for one chunk of every other stage. So prompts are cut into this
-# many chunks for each stage, as long as the chunks stay large enough to be efficient.
-PREFILL_CHUNKS_PER_STAGE = 8
+# Reading the weights takes about as long as computing this fraction of a full step, by the way that its size is chosen.
+WEIGHT_READ_FRACTION = 1 / 6
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,13 @@ class SchedulerConfig:
         return max(self.max_num_batched_tokens // PREFILL_DIVISOR_BESIDE_DECODE, MIN_PREFILL_TOKENS_BESIDE_DECODE)
 
     def pipelined_chunk_tokens(self, num_prompt_tokens: int) -> int:
-        """The most prefill tokens in one batch of a pipeline, while prompts of this total length are computed."""
-        chunk_tokens = round_up(num_prompt_tokens // (PREFILL_CHUNKS_PER_STAGE * self.num_pipeline_stages), PAGE_TOKENS)
-        return max(chunk_tokens, self.max_prefill_tokens_beside_decode)
+        """The most prefill tokens in one batch of a pipeline, while prompts of this total length are computed.
+
+        Each chunk reads the weights again, and each stage is idle for one chunk of every other while the pipeline fills
+        and drains. The time is (prompt / chunk + stages - 1) * (chunk + read), which this size minimises.
+        """
+        if self.streams_experts:
+            return self.max_num_batched_tokens
+        read_tokens = WEIGHT_READ_FRACTION * self.max_num_batched_tokens
+        chunk_tokens = math.sqrt(num_prompt_tokens * read_tokens / (self.num_pipeline_stages - 1))
+        return max(round_up(int(chunk_tokens), PAGE_TOKENS), MIN_PREFILL_TOKENS_BESIDE_DECODE)

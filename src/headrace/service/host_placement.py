@@ -131,6 +131,7 @@ def _split(
         reserved_bytes=reserved_bytes,
         image_tokens=image_tokens,
         num_blocks=num_blocks,
+        block_bytes=sizes.layout.block_bytes,
         max_model_len=max_model_len,
         host=host,
     )

@@ -73,6 +73,7 @@ class Placement:
     reserved_bytes: int  # For images, and for KV state on its way to or from the disk cache or other workers.
     image_tokens: int  # The size of the encoder cache.
     num_blocks: int
+    block_bytes: int
     max_model_len: int
     # If this is set, the expert cache is the host's, and the other sizes are the device's.
     host: HostPlacement | None = None
@@ -85,6 +86,11 @@ class Placement:
         return bytes_in_memory(self.weights, self.num_expert_slots)
 
     @property
+    def total_bytes(self) -> int:
+        """All of that memory that the model needs."""
+        return self.weight_bytes + self.scratch_bytes + self.reserved_bytes + self.num_blocks * self.block_bytes
+
+    @property
     def host_weight_bytes(self) -> int:
         """The experts in the memory that --host-memory limits, or their cache."""
         return bytes_in_memory(self.host.weights, self.num_expert_slots) if self.host else 0
@@ -93,6 +99,14 @@ class Placement:
     def host_bytes(self) -> int:
         """All of that memory that the model needs."""
         return self.host_weight_bytes + self.host.scratch_bytes if self.host else 0
+
+    def with_fewer_blocks(self, num_blocks: int) -> "Placement":
+        """Shrinks the block pool. An expert cache in the same memory gets what that frees."""
+        if self.num_expert_slots is None or self.host:
+            return replace(self, num_blocks=num_blocks)
+        layers = self.weights.moe_layers
+        num_bytes = cache_bytes(layers, self.num_expert_slots) + (self.num_blocks - num_blocks) * self.block_bytes
+        return replace(self, num_blocks=num_blocks, num_expert_slots=slots_within(layers, num_bytes))
 
     def rank_weight_bytes(self, weights: WeightSizes) -> int:
         """Returns what a rank with these weights holds of them in any memory, with its expert cache."""
@@ -206,6 +220,7 @@ def place(
         reserved_bytes=reserved_bytes,
         image_tokens=image_tokens,
         num_blocks=num_blocks,
+        block_bytes=sizes.layout.block_bytes,
         max_model_len=max_model_len,
     )
 

@@ -63,12 +63,13 @@ def agree_on_placements(propose: Callable[[int | None], list[Placement]], max_im
             if num_tokens <= smallest:
                 raise
             num_tokens //= 2
-    shared = dict(
-        num_blocks=min(each.num_blocks for each in placements),
-        max_model_len=min(each.max_model_len for each in placements),
-        image_tokens=min(max_image_tokens, *(each.image_tokens for each in placements)),
-    )
-    return [replace(each, **shared) for each in placements]  # type: ignore[arg-type]
+    num_blocks = min(each.num_blocks for each in placements)
+    max_model_len = min(each.max_model_len for each in placements)
+    image_tokens = min(max_image_tokens, *(each.image_tokens for each in placements))
+    return [
+        replace(each.with_fewer_blocks(num_blocks), max_model_len=max_model_len, image_tokens=image_tokens)
+        for each in placements
+    ]
 
 
 def _start_layers(loader: Loader) -> list[int]:

@@ -99,7 +99,7 @@ def propose_placement(worker: WorkerContext, max_num_batched_tokens: int | None)
 def load(worker: WorkerContext, placement: Placement, secret: bytes, host: str) -> LoadedStage:
     """Loads the weights, and starts to listen. A replacement gets the placement of the process that it replaces."""
     starter = worker.pop(ModelStarter)
-    needed_bytes = starter.bytes_needed(placement)
+    needed_bytes = placement.total_bytes
     if needed_bytes > starter.budget.total:
         raise LoadError(f"it needs {format_size(needed_bytes)}, and has only {format_size(starter.budget.total)} now")
     loaded = starter.load(placement)

@@ -113,10 +113,6 @@ class ModelStarter:
             return place_beside_host(options, self.budget, self._host_budget, sizes, ridge, scratch_bytes, True)
         return place(options, self.budget, sizes, ridge, scratch_bytes, self._may_stream)
 
-    def bytes_needed(self, placement: Placement) -> int:
-        pool_bytes = placement.num_blocks * self._outline.sizes.layout.block_bytes
-        return placement.weight_bytes + placement.scratch_bytes + placement.reserved_bytes + pool_bytes
-
     def load(self, placement: Placement) -> LoadedModel:
         loader = self.loader
         outline = self._outline

@@ -175,7 +175,7 @@ class SpeedEstimator:
         while start < num_tokens:
             length = min(num_tokens - start, self._config.max_num_batched_tokens)
             if self._num_stages > 1:
-                length = min(length, self._config.pipelined_chunk_tokens(num_tokens - start))
+                length = min(length, self._config.pipelined_chunk_tokens(num_tokens))
             chunks.append((start, length))
             start += length
         return chunks
