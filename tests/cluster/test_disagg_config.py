@@ -1,6 +1,9 @@
 """The flags of disaggregated serving, the resources that each worker gets, and autoscaling."""
 
+import os
+import signal
 import sys
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -38,6 +41,25 @@ def test_worker_counts_that_cannot_work_are_refused(fields, cause):
 def test_a_wrong_address_is_refused_at_once(address, cause):
     with pytest.raises(LoadError, match=cause), ray_session(address):
         pass
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [(signal.SIG_IGN, signal.SIG_IGN), (signal.SIG_DFL, signal.default_int_handler)]
+)
+def test_a_worker_that_joins_ray_still_ignores_sigterm(monkeypatch, before, after):
+    """The stand-in for Ray installs a handler, as Ray does."""
+
+    def init(address, **settings):
+        signal.signal(signal.SIGTERM, lambda number, frame: None)
+
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(init=init, shutdown=lambda: None, __spec__=True))
+    original = signal.signal(signal.SIGTERM, before)
+    try:
+        with ray_session("auto"):
+            assert signal.getsignal(signal.SIGTERM) == after
+    finally:
+        signal.signal(signal.SIGTERM, original)
 
 
 def test_only_prefill_workers_split_the_context():

@@ -10,7 +10,7 @@ from headrace.cluster.dispatcher import MAX_FAILURES
 from headrace.cluster.messages import KVChunk
 from tests.cluster.support import Cluster, text
 from tests.engine.pictures import IMAGES, client_of
-from tests.engine.support import ATTENTION_ONLY, HYBRID, Client, call_of
+from tests.engine.support import ATTENTION_ONLY, HYBRID, Client, PipelinedExecutor, call_of
 
 
 def running_stages(worker):
@@ -68,6 +68,27 @@ def test_every_other_request_completes_unchanged_and_every_block_is_freed(fault,
     aborted = [client.finish_reason == "abort" for client in clients]
     assert aborted == [fault == "cancel", False] * 3
     assert bool(cluster.metric("headrace:resumed_requests_total")) == (fault != "cancel" and phase != "encode")
+
+
+def is_reading_last_chunk(worker):
+    senders = [stage.sender for stage in worker.endpoint.stages.values() if stage.sender]
+    return any(sender.is_done and not sender.is_sent for sender in senders)
+
+
+@pytest.mark.parametrize(
+    ("role", "is_in_phase"),
+    [*(PHASES[phase] for phase in PHASES if phase != "encode"), ("prefill", is_reading_last_chunk)],
+)
+def test_a_worker_that_is_a_pipeline_may_lose_its_state_in_any_phase(role, is_in_phase):
+    cluster = Cluster(executor=PipelinedExecutor, speculate="auto")
+    clients = [Client(text(400, n), 40) for n in range(3)]
+    cluster.front.add([client.sent for client in clients])
+    (worker,) = cluster.of(role)
+    cluster.run(until=lambda: is_in_phase(worker))
+    assert is_in_phase(worker)
+    worker.stepper.executor.lose_state()
+    cluster.settle(clients)
+    assert [client.finish_reason for client in clients] == ["length"] * 3
 
 
 def test_a_late_write_cannot_reach_a_pages_next_owner():

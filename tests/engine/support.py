@@ -199,6 +199,10 @@ class DeferredFuture(Future):
         self.executor.run_until(self)
         return super().result()
 
+    def exception(self, timeout=None):
+        self.executor.run_until(self)
+        return super().exception()
+
 
 def make_engine(
     blocks=100,

@@ -12,6 +12,7 @@ import pytest
 
 from benchmarks.split import until
 from headrace import LLM, EngineError, LoadError
+from headrace.pipeline.launcher import LocalLauncher
 from headrace.pipeline.stage_server import StageServer
 from headrace.service import stage_worker
 from headrace.worker.runner import ModelRunner
@@ -122,6 +123,37 @@ def test_a_replacement_that_finds_other_weights_stops_the_service(stages_in_thre
         shutil.copyfile(TOY / "model.safetensors", toy_copy / "model.safetensors")
         with pytest.raises(EngineError, match=r"cannot be restarted: stage 1 on 127.0.0.1 has other weights"):
             logprobs_despite(llm, llm._service.stage_group.stages[1].process.worker.kill)
+
+
+def test_a_replacement_whose_host_kernels_differ_stops_the_service(stages_in_threads, monkeypatch):
+    load = stage_worker.load
+    with LLM(TOY, pipeline_parallel_size=2) as llm:
+        monkeypatch.setattr(stage_worker, "load", lambda *arguments: replace(load(*arguments), host_arithmetic="other"))
+        with pytest.raises(EngineError, match=r"cannot be restarted: stage 1 .* runs its experts on a CPU"):
+            logprobs_despite(llm, llm._service.stage_group.stages[1].process.worker.kill)
+
+
+def test_a_start_that_is_interrupted_does_not_wait_for_a_stage_that_has_no_node_yet(stages_in_threads, monkeypatch):
+    start = LocalLauncher.start
+    is_waiting = threading.Event()
+    has_node = threading.Event()
+    late = []
+
+    def start_slowly(launcher, index):
+        if index == 0:
+            is_waiting.wait()
+            raise LoadError("stage 0 cannot start")
+        is_waiting.set()
+        has_node.wait(10)
+        late.append(start(launcher, index))
+        return late[0]
+
+    monkeypatch.setattr(LocalLauncher, "start", start_slowly)
+    with pytest.raises(LoadError, match="stage 0 cannot start"):
+        LLM(TOY, pipeline_parallel_size=2)
+    assert not late
+    has_node.set()
+    until(lambda: late and not late[0].worker.is_alive)
 
 
 @pytest.mark.parametrize(

@@ -296,7 +296,7 @@ class WorkerEndpoint:
             stage.lease.release()
         if stage.receiver:
             stage.receiver.link.close()
-        if stage.sender and not stage.sender.is_done:
+        if stage.sender and not stage.sender.is_sent:
             stage.sender.link.close()
         if last_event:
             self._queue_event(stage, last_event)

@@ -47,6 +47,8 @@ def ray_session(address: str | None) -> Iterator[Mapping[str, str]]:
     # With these off, Ray forwards every line that workers log, without colours.
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     os.environ.setdefault("RAY_COLOR_PREFIX", "0")
+    # A thread that calls Ray after the session has ended would otherwise start a new Ray, with Ray's own defaults.
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
     if address:
         _check_address(address)
         with _connected(address):
@@ -141,6 +143,7 @@ def _connected(address: str, **settings: object) -> Iterator[None]:
     """Runs the block between `ray.init` and `ray.shutdown`. The address `local` starts a new Ray."""
     import ray
 
+    ignores_sigterm = signal.getsignal(signal.SIGTERM) == signal.SIG_IGN  # A worker does, so that the server can drain.
     try:
         ray.init(address, logging_level=logging.ERROR, **settings)  # type: ignore[arg-type]
     except Exception as error:
@@ -149,7 +152,7 @@ def _connected(address: str, **settings: object) -> Iterator[None]:
         raise LoadError(f"cannot {action} Ray: {error}") from error
     if threading.current_thread() is threading.main_thread():
         # Ray has installed a SIGTERM handler that would skip Headrace's own clean-up.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN if ignores_sigterm else signal.default_int_handler)
     try:
         yield
     finally:

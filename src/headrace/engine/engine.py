@@ -132,6 +132,12 @@ class Engine:
 
     def stop(self, error: str, keep_in_cache: bool) -> None:
         """Fails every request. `keep_in_cache` is False if the engine stops because something has broken."""
+        try:
+            while keep_in_cache and self._in_flight:
+                self._finish_batch(self._in_flight.popleft())  # A sequence in flight could not keep its state.
+        except Exception:
+            log.exception("Finishing a batch failed")
+            keep_in_cache = False
         while self._in_flight:
             self._in_flight.popleft().future.exception()  # This waits, since the batch still writes to its blocks.
         self._batches_by_plan.clear()
@@ -151,6 +157,8 @@ class Engine:
     def tidy(self) -> bool:
         """Lets the KV connectors work while there are no requests. Returns False once they have nothing left to do."""
         with self.hooks.span("tidy"):
+            while self._in_flight:
+                self._finish_batch(self._in_flight.popleft())  # It has the later chunks of requests that have failed.
             return self._poll_executor() and self._poll_connectors(IDLE_CONNECTOR_SECONDS, may_block=True)
 
     def step(self) -> bool:

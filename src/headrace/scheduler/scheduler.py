@@ -216,6 +216,8 @@ class Scheduler:
             num_tokens = sum(len(span.tokens) for _, span in prefills) if is_any_decoding else 0
             self._decode_only_steps_left = min(num_tokens, self.config.decode_steps_per_prefill)
         self._num_batches += 1
+        for sequence in decoding:
+            sequence.last_batch = self._num_batches  # A deferred one gives up its turn, or it would block others.
         for sequence, span in batch:
             sequence.num_tokens_in_flight += len(span.tokens)
             sequence.last_batch = self._num_batches

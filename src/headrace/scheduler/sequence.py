@@ -59,7 +59,7 @@ class Sequence:
         self.num_cached_tokens = self.num_prompt_tokens  # The shortest cache hit of all its admissions so far.
         # Its tokens in batches whose results have not come back. Only a prefill's chunks may be in several at once.
         self.num_tokens_in_flight = 0
-        self.last_batch = 0  # The number of the last batch that it was in.
+        self.last_batch = 0  # The number of the last batch in which it had its turn.
         self.is_aborted = False  # If set, it is scheduled no more, and ends when its batches have come back.
 
         # The positions that should get a snapshot, each with the probability that a later prompt will reuse it.

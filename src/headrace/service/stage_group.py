@@ -4,7 +4,7 @@ import logging
 import secrets
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, as_completed, wait
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -80,8 +80,10 @@ class StageGroup:
 
     def _start(self, max_image_tokens: int) -> list[RunningStage]:
         indices = range(self._options.pipeline_parallel_size)
-        with ThreadPoolExecutor(len(indices)) as threads:
-            processes = list(threads.map(self._launch, indices))
+        launches = [self._launch_in_background(index) for index in indices]
+        for launch in as_completed(launches):
+            launch.result()
+        processes = [launch.result() for launch in launches]
         infos = self._results(self._call_each(stage_worker.open_model, lambda index: [self._setup(processes[index])]))
         self._first_info = infos[0]
         for index, info in enumerate(infos):
@@ -113,13 +115,33 @@ class StageGroup:
             self._check_same_bits(index, worker.call(stage_worker.open_model, self._setup(process)).result())
             worker.call(stage_worker.take_layers, stage.layers).result()
             loaded = worker.call(stage_worker.load, stage.placement, self.secret, process.host).result()
+            if loaded.host_arithmetic != stage.loaded.host_arithmetic:
+                raise UnlikeStageError(
+                    f"stage {index} on {process.host} runs its experts on a CPU whose bits differ from those of the "
+                    "stage that it replaces"
+                )
         except BaseException:
             worker.kill()
             raise
         worker.detect_hangs(HANG_TIMEOUT_SECONDS)
         return replace(stage, process=process, loaded=loaded)
 
+    def _launch_in_background(self, index: int) -> Future[StageProcess]:
+        """Ray may take minutes to find a node. A daemon thread lets Ctrl-C, or another stage's error, end that wait."""
+        launch: Future[StageProcess] = Future()
+
+        def run() -> None:
+            try:
+                launch.set_result(self._launch(index))
+            except Exception as error:
+                launch.set_exception(error)
+
+        threading.Thread(target=run, name="headrace-launch", daemon=True).start()
+        return launch
+
     def _launch(self, index: int) -> StageProcess:
+        if self._is_closed:
+            raise LoadError("the pipeline has been stopped")
         process = self._launcher.start(index)
         with self._lock:
             if not self._is_closed:

@@ -1,6 +1,7 @@
 """The functions that a pipeline's driver calls in a stage's process to start it, in the order of those calls."""
 
 import gc
+import os
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -60,6 +61,8 @@ class LoadedStage:
 def open_model(worker: WorkerContext, setup: StageSetup) -> StageInfo:
     folder = find_model(setup.model, setup.revision)
     loader = Loader(folder, setup.options, load_vision_tower=False, cache_formats=setup.cache_formats)
+    if loader.cpus[0]:
+        os.sched_setaffinity(0, loader.cpus[0])  # This thread loads and runs the first of the stage's ranks.
     memory = MemoryContext(owns_process=True, share_bytes=setup.share_bytes)
     context_length = loader.architecture.config.max_position_embeddings
     budget = MemoryBudget.for_device(loader.ops.device, loader.options, context_length, memory)
