@@ -13,7 +13,7 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from headrace.feedback.bench.comparison import CONTROL, A, B, Ratio, critical_t
+from headrace.feedback.bench.comparison import CONTROL, A, B, Ratio, critical_t, sample_deviation
 
 MIN_GAIN = 1.02
 SMALL_GAIN = 1.08  # A gain needs a rerun unless its whole interval is above this.
@@ -117,14 +117,14 @@ def _holds(scores: Scores) -> bool:
 
 def _is_hopeless(scores: Scores, confidence: float) -> bool:
     """Return whether even an optimistic estimate of the gain would be too small to accept at the last look."""
-    last_margin = critical_t(LOOKS[-1] - 1, confidence) * statistics.stdev(_log_gains(scores)) / math.sqrt(LOOKS[-1])
+    last_margin = critical_t(LOOKS[-1] - 1, confidence) * sample_deviation(_log_gains(scores)) / math.sqrt(LOOKS[-1])
     return _optimistic_gain(scores) < max(MIN_GAIN, math.exp(last_margin))
 
 
 def _optimistic_gain(scores: Scores) -> float:
     """Return the mean gain plus one and a half standard errors."""
     log_gains = _log_gains(scores)
-    return mean_gain(scores) * math.exp(1.5 * statistics.stdev(log_gains) / math.sqrt(len(log_gains)))
+    return mean_gain(scores) * math.exp(1.5 * sample_deviation(log_gains) / math.sqrt(len(log_gains)))
 
 
 def _control_offset(scores: Scores) -> float:

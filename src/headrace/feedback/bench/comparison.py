@@ -41,6 +41,12 @@ def round_order(keys: list[Key], round_index: int) -> list[Key]:
     return order
 
 
+def sample_deviation(values: Sequence[float]) -> float:
+    """Return what `statistics.stdev` does, but in floating point. Its exact fractions are far slower."""
+    mean = statistics.fmean(values)
+    return math.dist(values, [mean] * len(values)) / math.sqrt(len(values) - 1)
+
+
 @dataclass(frozen=True)
 class Ratio:
     """The geometric mean of the rounds' ratios, with its confidence interval from Student's t."""
@@ -54,7 +60,7 @@ class Ratio:
         """Each value is divided by the baseline of the same round, which cancels slow drift in the machine's speed."""
         log_ratios = [math.log(value / base) for value, base in zip(values, baseline, strict=True)]
         mean = statistics.fmean(log_ratios)
-        margin = critical_t(len(log_ratios) - 1, confidence) * statistics.stdev(log_ratios) / len(log_ratios) ** 0.5
+        margin = critical_t(len(log_ratios) - 1, confidence) * sample_deviation(log_ratios) / len(log_ratios) ** 0.5
         return Ratio(mean=math.exp(mean), low=math.exp(mean - margin), high=math.exp(mean + margin))
 
     def __str__(self) -> str:
