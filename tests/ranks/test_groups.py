@@ -47,7 +47,9 @@ def assert_close(got, expected):
 def any_ranks_restore(monkeypatch):
     """Lets any layout of ranks read another's disk cache, to show that all of them store a prefix in one format."""
     monkeypatch.setattr(Loader, "disk_identities", lambda loader, whole: (loader.identity(whole), None))
-    monkeypatch.setattr("headrace.service.local.CacheFiles", lambda folder, limit, makers: CacheFiles(folder, limit))
+    monkeypatch.setattr(
+        "headrace.service.engine_service.CacheFiles", lambda folder, limit, makers: CacheFiles(folder, limit)
+    )
 
 
 @pytest.fixture(scope="module")
