@@ -10,13 +10,13 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 KERNELS := CMakeLists.txt $(wildcard native/*.* native/*/*.*)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: serve chat test lint benchmark gpu
+.PHONY: serve chat test lint benchmark gpu kernels dependencies
 
 serve chat: .venv/built
 	$(BIN)/headrace $@ "$(MODEL)" $(ARGS)
 
 test: .venv/dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -37,12 +37,26 @@ gpu: .venv/dev
 	$(INSTALL) scikit-build-core cmake ninja
 	@touch $@
 
-.venv/built: .venv/tools pyproject.toml $(KERNELS)
+# pip uses only one core, so the kernels compile beside it. Installing Headrace itself then finds them up to date.
+EXTRA := video
+.venv/dev: EXTRA := dev
+.venv/built .venv/dev: .venv/tools pyproject.toml $(KERNELS)
 	@echo "Installing the dependencies and compiling the kernels; the first time, this takes a few minutes."
-	$(INSTALL) --no-build-isolation --editable '.[video]'
-	@touch $@
+	@$(MAKE) --no-print-directory --jobs kernels dependencies EXTRA=$(EXTRA)
+	$(INSTALL) --no-build-isolation --no-deps --editable .
+	@touch .venv/built $@
 
-.venv/dev: .venv/built
-	$(INSTALL) --no-build-isolation --editable '.[dev]'
+kernels:
+	$(BIN)/python -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build .
+
+dependencies:
+	@$(BIN)/python -c "$$LIST_REQUIREMENTS" $(EXTRA) >.venv/requirements.txt
+	$(INSTALL) --requirement .venv/requirements.txt
+ifeq ($(EXTRA),dev)
 	$(INSTALL) --no-deps trl  # The tests need only the released chat templates that it ships.
-	@touch $@
+endif
+
+dependencies: export LIST_REQUIREMENTS := \
+	import sys, tomllib; \
+	project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	print(*project["dependencies"], *project["optional-dependencies"][sys.argv[1]], sep="\n")
