@@ -94,7 +94,9 @@ class TritonAttentionOps(KernelLauncher):
         block_heads = min(next_power_of_two(heads_per_kv_head), tile_size(max_tile, 512, heads_per_kv_head))
         # Sparse rows have different keys, so on a device each program takes just one of them.
         device_rows = 1 if selection or longest == 1 else max_tile // block_heads
-        block_rows = tile_size(device_rows, 512 // block_heads, longest)
+        # The interpreter takes only a few, because it multiplies each row by the keys of all the program's rows.
+        interpreted_rows = min(16, 512 // block_heads) if selection else 512 // block_heads
+        block_rows = tile_size(device_rows, interpreted_rows, longest)
         block_heads = max(block_heads, 16 // block_rows)
         tiles = ceil_div(longest, block_rows)
         query_programs = tiles * ceil_div(heads_per_kv_head, block_heads)
@@ -126,7 +128,7 @@ class TritonAttentionOps(KernelLauncher):
             OPERANDS=(Format.FLOAT32 if is_float32 else Format.BFLOAT16).value,
             BLOCK_ROWS=block_rows,
             BLOCK_HEADS=block_heads,
-            BLOCK_KEYS=tile_size(max_tile, min(1024, (1 << 19) // max_width), 1024),
+            BLOCK_KEYS=tile_size(max_tile, min(1024, (1 << 19) // max_width), 1024 if selection else 256),
             num_warps=8,
             num_stages=1,
         )
