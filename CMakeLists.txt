@@ -16,6 +16,7 @@ target_link_libraries(headrace PRIVATE Threads::Threads)
 set_target_properties(headrace PROPERTIES SUFFIX .so)
 
 set(ONLY "" CACHE STRING "Build only this instruction set. The library is then fit only for this machine")
+set(UNOPTIMIZED "" CACHE STRING "Instruction sets to compile quickly, for tests, with no optimisation or inlining")
 
 # Compiles kernels.cpp once more, with these compiler flags, into a table named NAME_kernels. If ONLY leaves this
 # instruction set out, its table is an alias of the one that is built.
@@ -27,6 +28,10 @@ function(add_instruction_set name family)
   add_library(${name} OBJECT native/kernels.cpp)
   target_compile_definitions(${name} PRIVATE ISA_${family} KERNEL_TABLE=${name}_kernels)
   target_compile_options(${name} PRIVATE ${ARGN})
+  if(name IN_LIST UNOPTIMIZED)
+    target_compile_options(${name} PRIVATE -O0)
+    target_compile_definitions(${name} PRIVATE always_inline=)
+  endif()
   target_link_libraries(headrace PRIVATE ${name})
 endfunction()
 

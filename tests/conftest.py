@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.models import model_folder
 from headrace import LLM
+from headrace.core.imports import gc_paused_for_imports
 from standins import TOY
 from standins.generate import SIZES, generate
 from standins.gguf import convert
@@ -31,8 +32,32 @@ def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="use whole models, and run the agent's long repair")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # closing a model collects garbage, which would otherwise walk all that the tests have imported
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers",
+        "emulated_formats(*formats): without --thorough, QEMU and Triton's interpreter run only these formats",
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with gc_paused_for_imports():
+        return (yield)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from tests.scheduling import ByFileOrBackend
+
+    return ByFileOrBackend(config, log)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def survivors_frozen():
+    """Closing a model collects garbage, which would otherwise walk all that earlier tests have imported or cached."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -96,6 +121,21 @@ def llama(smollm, tmp_path_factory, request):
     save_file(
         {k: v for k, v in tensors.items() if not re.search(r"layers\.([3-9]|\d\d)", k)}, folder / "model.safetensors"
     )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def small_llama(llama, tmp_path_factory, request):
+    """`llama` with the toy's vocabulary, for tests that start it many times. Most of a start goes to the vocabulary."""
+    if request.config.getoption("--thorough"):
+        return llama
+    folder = tmp_path_factory.mktemp("small-llama")
+    shutil.copyfile(llama / "config.json", folder / "config.json")
+    shutil.copyfile(TOY / "tokenizer.json", folder / "tokenizer.json")
+    edit_json(folder / "config.json", lambda fields: fields.update(vocab_size=512))
+    tensors = load_file(llama / "model.safetensors")
+    tensors["model.embed_tokens.weight"] = tensors["model.embed_tokens.weight"][:512].clone()
+    save_file(tensors, folder / "model.safetensors")
     return folder
 
 

@@ -1,3 +1,4 @@
+import functools
 import hashlib
 import json
 import logging
@@ -52,13 +53,15 @@ def test_eight_bits_halve_minis_pages(tmp_path, cache):
     assert small.page_bytes < 0.51 * full.page_bytes
 
 
+@functools.cache
+def prompt_logprobs(folder, cache):
+    with LLM(folder, quantization="none", dtype="float32", kv_cache_dtype=cache) as llm:
+        return torch.tensor([entry.logprob for entry in llm.generate(random_tokens(200), scored()).prompt_logprobs])
+
+
 @pytest.mark.parametrize(("cache", "max_error"), [("bfloat16", 0.02), ("int8", 0.04), ("fp8", 0.15)])
 def test_each_format_stays_near_float32_on_a_real_model(smollm, cache, max_error):
-    def logprobs(cache):
-        with LLM(smollm, quantization="none", dtype="float32", kv_cache_dtype=cache) as llm:
-            return torch.tensor([entry.logprob for entry in llm.generate(random_tokens(200), scored()).prompt_logprobs])
-
-    assert 0 < (logprobs(cache) - logprobs("float32")).abs().mean() < max_error
+    assert 0 < (prompt_logprobs(smollm, cache) - prompt_logprobs(smollm, "float32")).abs().mean() < max_error
 
 
 def test_a_disk_cache_serves_only_the_same_weights_and_formats(toy_copy, tmp_path):

@@ -15,10 +15,10 @@ PLAIN_PROPOSERS = ("off", "lookup")
 SETUPS = [
     *(("glm", "auto", proposer) for proposer in GLM_PROPOSERS),
     *(("toy", cache, proposer) for cache in ("auto", "mixed") for proposer in GLM_PROPOSERS),
-    *(("llama", "auto", proposer) for proposer in PLAIN_PROPOSERS),
+    *(("small_llama", "auto", proposer) for proposer in PLAIN_PROPOSERS),
     ("glm", "int8", "mtp"),
     ("glm", "fp8", "lookup"),
-    ("llama", "int8", "lookup"),
+    ("small_llama", "int8", "lookup"),
 ]
 # Random weights follow no pattern. A bias towards two tokens makes both proposers right about half the time.
 TWO_TOKEN_BIAS = {"logit_bias": {5: 60, 6: 60}}

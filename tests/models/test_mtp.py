@@ -45,14 +45,15 @@ def plain_draft_logprobs(folder, tokens, draft_tokens):
     return logprobs
 
 
-@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize(("model", "backend"), [("tiny", "native"), ("glm", "torch")])
 @pytest.mark.parametrize("length", [1, 127, 130])  # The top-k budget is 32 tokens, and a page ends at 128.
 @torch.no_grad()
-def test_logits_match_a_plain_reference(tiny, backend, length, monkeypatch):
+def test_logits_match_a_plain_reference(request, model, backend, length, monkeypatch):
+    folder = request.getfixturevalue(model)
     prompt = random_tokens(length)
-    with LLM(tiny, speculate="mtp", backend=backend, **FLOAT32) as llm:
+    with LLM(folder, speculate="mtp", backend=backend, **FLOAT32) as llm:
         output, drafts = first_drafts(llm, prompt, monkeypatch)
-    expected = plain_draft_logprobs(tiny, prompt + output.token_ids[:1], [draft.token for draft in drafts[:2]])
+    expected = plain_draft_logprobs(folder, prompt + output.token_ids[:1], [draft.token for draft in drafts[:2]])
     for draft, logprobs in zip(drafts, expected, strict=True):
         assert max(abs(logprobs[token] - logprob) for token, logprob in draft.top) < 2e-3
 

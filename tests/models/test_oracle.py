@@ -12,10 +12,11 @@ from tests.support import FLOAT32, random_tokens
 BACKENDS = pytest.mark.parametrize("backend", ["native", "torch"])
 
 
-@BACKENDS
-def test_tiny_far_past_its_top_k_budget(tiny, backend):
+@pytest.mark.parametrize(("model", "vocabulary", "backend"), [("tiny", 49000, "native"), ("glm", 480, "torch")])
+def test_glm_far_past_its_top_k_budget(request, model, vocabulary, backend):
     # The top-k budget is 32 tokens, and the prompt takes two steps.
-    assert errors(tiny, random_tokens(600, vocabulary=49000), 60, backend=backend, **FLOAT32).max() < TOLERANCE
+    prompt = random_tokens(600, vocabulary=vocabulary)
+    assert errors(request.getfixturevalue(model), prompt, 60, backend=backend, **FLOAT32).max() < TOLERANCE
 
 
 @BACKENDS

@@ -1,3 +1,4 @@
+import functools
 import platform
 import shutil
 import subprocess
@@ -37,15 +38,18 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Without --sanitize, the thread sanitizer runs only in INT8, since work is divided alike in every format."""
-    if config.getoption("--sanitize"):
-        return
+    """Leaves out the cases of slow back ends that add only a combination of things that other cases cover."""
 
     def is_wanted(item):
         params = item.callspec.params if hasattr(item, "callspec") else {}
-        if not str(params.get("backend")).startswith("thread on"):
-            return True
-        return params.get("format", params.get("storage", Format.INT8)) is Format.INT8
+        backend = str(params.get("backend"))
+        if backend.startswith("thread on") and not config.getoption("--sanitize"):
+            # Work is divided alike in every format.
+            return params.get("format", params.get("storage", Format.INT8)) is Format.INT8
+        marker = item.get_closest_marker("emulated_formats")
+        if marker and backend.startswith(("qemu-", "triton")) and not config.getoption("--thorough"):
+            return params["format"] in marker.args
+        return True
 
     items[:] = filter(is_wanted, items)
 
@@ -70,7 +74,9 @@ def need(request):
 def arm_emulator(need, tmp_path_factory):
     """A function from the name of an Arm CPU to the command that runs the emulator on it under QEMU."""
     need("qemu-aarch64", ARM_COMPILER, "cmake")
-    library = emulator.build("aarch64", ARM_COMPILER, ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"])
+    # NEON is compiled as users get it. The other two have little code that it or x86's portable build lacks.
+    options = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", "-DUNOPTIMIZED=neon_i8mm;portable"]
+    library = emulator.build("aarch64", ARM_COMPILER, options)
     program = emulator.link(library, tmp_path_factory.mktemp("aarch64") / "emulator", ARM_COMPILER)
     return lambda cpu: ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", cpu, program]
 
@@ -80,6 +86,7 @@ def sanitized_emulator(request, need, tmp_path_factory):
     """A function that builds one instruction set's kernels with some sanitizers, and returns the emulator's command."""
     need("c++", "cmake")
 
+    @functools.cache
     def build(sanitizers, instruction_set):
         flags = ["-g1", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
         program = tmp_path_factory.mktemp("sanitized") / "emulator"
@@ -87,9 +94,11 @@ def sanitized_emulator(request, need, tmp_path_factory):
         if trial.returncode:
             give_up(request.config, f"the compiler's library for -fsanitize={sanitizers}")
         name = f"{sanitizers.replace(',', '-')}-{instruction_set}"
-        # -O1 compiles in a fraction of the time, and the tests' tensors are small.
-        options = [f"-DONLY={instruction_set}", "-DCMAKE_CXX_FLAGS_RELEASE=-O1"]
-        library = emulator.build(name, "c++", options, flags)
+        # With the address sanitizer, -Og compiles four times as fast as -O1. With -O0, attention would take minutes.
+        level = "-Og" if "address" in sanitizers else "-O1"
+        library = emulator.build(
+            name, "c++", [f"-DONLY={instruction_set}", f"-DCMAKE_CXX_FLAGS_RELEASE={level}"], flags
+        )
         # Stopping at the first data race fails the test that caused it.
         return ["env", "TSAN_OPTIONS=halt_on_error=1", emulator.link(library, program, "c++", flags)]
 
@@ -104,7 +113,7 @@ def amx_emulator(need, tmp_path_factory):
     if not instruction_set:
         pytest.skip("the AMX kernel leaves small products to VNNI, which this CPU lacks")
     flags = ["-include", str(emulator.ROOT / "tests" / "ops" / "amx_model.h")]
-    options = [f"-DONLY={instruction_set}", "-DCMAKE_CXX_FLAGS_RELEASE=-O1"]
+    options = [f"-DONLY={instruction_set}", f"-DUNOPTIMIZED={instruction_set}"]
     library = emulator.build(f"amx-model-{instruction_set}", "c++", options, flags)
     return [emulator.link(library, tmp_path_factory.mktemp("amx") / "emulator", "c++")], instruction_set
 

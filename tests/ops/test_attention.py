@@ -84,9 +84,15 @@ def test_every_back_end_stores_the_same_bytes(backend, format):
     [
         lambda format: grouped_attention(format, heads=6, kv_heads=2, dim=32)[0],
         lambda format: grouped_attention(format, heads=3, kv_heads=1, dim=80)[0],
-        lambda format: grouped_attention(format, heads=70, kv_heads=1, dim=16)[0],
+        pytest.param(
+            lambda format: grouped_attention(format, heads=70, kv_heads=1, dim=16)[0],
+            marks=pytest.mark.emulated_formats(Format.FLOAT32, Format.INT8),
+        ),
         lambda format: sparse_attention(format, heads=2, budget=5),
-        lambda format: sparse_attention(format, heads=17, budget=32),  # Its 131 keys just overflow one partition.
+        pytest.param(
+            lambda format: sparse_attention(format, heads=17, budget=32),  # Its 131 keys just overflow one partition.
+            marks=pytest.mark.emulated_formats(Format.FLOAT32, Format.BFLOAT16),
+        ),
     ],
     ids=["grouped", "keys-in-the-lanes", "more-heads-than-a-panel", "sparse", "sparse-past-a-partition"],
 )

@@ -32,12 +32,14 @@ def metadata(seed=0, position=0, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0,
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
-def test_samples_the_reference_tokens(backend, settings):
+def test_samples_the_reference_tokens(backend, settings, request):
+    # The first 60 draws have every combination of row, penalties and offsets. Triton's interpreter is slow.
+    count = 100 if isinstance(backend, NativeOps) or request.config.getoption("--thorough") else 60
     logits = 2 * torch.randn(4, 333)
     offsets = ((7, 5.0), (332, 4.0), (9, -math.inf))
     samples = [
         (n % 4, metadata(n - 9, n, penalised=range(n % 3 * 150), offsets=offsets[: n % 5], **settings))
-        for n in range(100)
+        for n in range(count)
     ]
     assert backend.sample(logits, samples) == REFERENCE.sample(logits, samples)
 
