@@ -12,11 +12,16 @@ from headrace.core.errors import LoadError
 from headrace.core.options import Options
 from headrace.core.plan import StepLimits
 from headrace.core.state import Format, PerToken, StateLayout
+from headrace.feedback.plan.machines.sizing import WeightlessLoader
 from headrace.pipeline.partition import LayerGroup, StageCapacity, partition_layers
 from headrace.service.loading import Loader
 from headrace.service.placement import Placement
 from headrace.service.stage_sizes import agree_on_placements, divide_layers
+from headrace.weights.folder import ModelFolder
 from headrace.weights.stores import ExpertSizes, WeightSizes
+from standins import TOY
+from standins.files import load_tokenizer, write_small_files
+from standins.generate import SIZES
 
 LAYOUT = StateLayout([PerToken("pages", 1, 2, Format.FLOAT32)])
 GB = 10**9
@@ -73,6 +78,13 @@ def test_stages_hold_each_weight_once_and_their_blocks_add_up_to_little_more_tha
     for layout, *_ in layouts:
         assert (layout.snapshot_blocks, layout.slot_blocks) == (whole.snapshot_blocks, whole.slot_blocks)
     assert sum(each[0].block_bytes for each in layouts) < 1.3 * whole.block_bytes
+
+
+def test_the_stage_with_more_attention_layers_gets_fewer_layers(tmp_path):
+    """Layers 3, 7 and 11 of `mini` have sparse attention. A measured prefill is best balanced by seven and five."""
+    write_small_files(SIZES["mini"], load_tokenizer(TOY / "tokenizer.json"), tmp_path)
+    _, second = divide_layers(WeightlessLoader(ModelFolder(tmp_path), Options(), False), [StageCapacity(9 * GB)] * 2)
+    assert second.start_layer == 7
 
 
 def test_a_stage_whose_pool_another_limits_caches_more_experts_instead():

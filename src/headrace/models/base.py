@@ -48,6 +48,10 @@ class ModelConfig(BaseModel):
         """The fraction of the routed experts that one token uses. It is 1 for a dense model."""
         return 1.0
 
+    def attention_multiplications(self, layer: int, context: int) -> int:
+        """What this layer spends on attending to a context, for one token. Only differences between layers matter."""
+        return 0
+
     def can_start_stage(self, layer: int) -> bool:
         """Whether only the residual stream passes into this layer, so that a pipeline stage can begin with it."""
         return True

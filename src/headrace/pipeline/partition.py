@@ -24,7 +24,7 @@ class LayerGroup:
 
     start_layer: int
     weight_bytes: int
-    work: float  # The bytes of the weights that one token is multiplied by, which stand for its time.
+    work: float  # This stands for one token's time: the bytes of the weights that it uses, plus attention's products.
     page_bytes: int
     slot_bytes: int
 

@@ -15,6 +15,7 @@ from headrace.worker.runner import ModelRunner, stage_buffer_bytes
 # The LM head counts for this fraction of its size. A prefill hardly runs it, and beside many streams the layers read
 # more experts while the head stays the same. Those are the loads under which several stages work at once.
 LM_HEAD_WORK_FRACTION = 0.25
+TYPICAL_CONTEXT = 4096  # Attention's work is counted at this length.
 
 
 def check_num_stages(loader: Loader, num_stages: int) -> None:
@@ -95,12 +96,15 @@ def _layer_groups(loader: Loader, lm_head_bytes: int) -> list[LayerGroup]:
 def _measure(loader: Loader, stage: PipelineStage) -> LayerGroup:
     weights, layouts = loader.for_stage(stage).rank_sizes()
     fullest = max(weights, key=lambda each: each.total_bytes)
-    unused_bytes = fullest.routed_expert_bytes * (1 - loader.architecture.config.active_expert_fraction)
+    config = loader.architecture.config
+    unused_bytes = fullest.routed_expert_bytes * (1 - config.active_expert_fraction)
+    layers = stage.layers(config.num_hidden_layers)
+    attention_work = sum(config.attention_multiplications(layer, TYPICAL_CONTEXT) for layer in layers)
     fixed = [spec for spec in layouts[0].specs if isinstance(spec, PerSequence)]
     return LayerGroup(
         start_layer=stage.start_layer,
         weight_bytes=fullest.total_bytes,
-        work=fullest.total_bytes - unused_bytes,
+        work=fullest.total_bytes - unused_bytes + attention_work / loader.options.tensor_parallel_size,
         page_bytes=max(layout.page_bytes for layout in layouts),
         slot_bytes=sum(spec.parts * spec.part_bytes for spec in fixed),
     )

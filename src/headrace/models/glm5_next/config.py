@@ -95,6 +95,11 @@ class GlmConfig(ModelConfig):
     def is_linear_attention(self, layer: int) -> bool:
         return self.layer_types[layer] == "linear_attention"
 
+    def attention_multiplications(self, layer: int, context: int) -> int:
+        if self.is_linear_attention(layer):
+            return 0
+        return self.num_attention_heads * min(context, self.index_topk) * 2 * self.kv_lora_rank
+
     def can_start_stage(self, layer: int) -> bool:
         """A sparse attention layer without an indexer must share a stage with the one whose selection it reuses."""
         later = (index for index in range(layer, self.num_hidden_layers) if not self.is_linear_attention(index))

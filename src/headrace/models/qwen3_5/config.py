@@ -81,6 +81,9 @@ class QwenConfig(RopeModelConfig):
     def rotary_dim(self) -> int:
         return int(self.head_dim * self.rope_parameters.partial_rotary_factor)
 
+    def attention_multiplications(self, layer: int, context: int) -> int:
+        return 0 if self.is_linear_attention(layer) else self.num_attention_heads * context * 2 * self.head_dim
+
     def is_linear_attention(self, layer: int) -> bool:
         if self.layer_types is None:
             return (layer + 1) % self.full_attention_interval != 0
