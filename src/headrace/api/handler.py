@@ -12,11 +12,13 @@ from headrace.api import output_collector
 from headrace.api.admission import RequestContext
 from headrace.api.bodies import GenerationBody
 from headrace.api.errors import UnknownModelError
+from headrace.api.generation_stats import GenerationStats
 from headrace.api.http import large_json_response, parse_body, read_body, sse_response
 from headrace.api.json_output import in_chunks
 from headrace.api.output_collector import OutputCollector
 from headrace.core.errors import EngineError
 from headrace.core.fields import Json
+from headrace.core.request import PromptProgress
 from headrace.service.service import GenerationJob, Service
 from headrace.text.output import Output
 
@@ -29,10 +31,12 @@ LARGE_DELTA_TOKENS = 256  # Events about more tokens than this are serialised of
 class GenerationHandler(ABC, Generic[Body]):
     """Runs the jobs of one HTTP request. A subclass builds the jobs, and formats their outputs for its API.
 
-    A stream consists of `opening`, then `delta_events` or `keep_alive` any number of times, and then `closing`.
+    A stream consists of `opening`, then any number of `progress_events`, `delta_events` and `keep_alive`, and then
+    `closing`.
     """
 
     body_type: type[Body]
+    stats: GenerationStats  # This is set once the jobs have been made.
 
     def __init__(self, service: Service, body: Body) -> None:
         self.service = service
@@ -55,6 +59,15 @@ class GenerationHandler(ABC, Generic[Body]):
         """Returns the events that begin a stream, before there is any output."""
         return ()
 
+    @property
+    def streams_progress(self) -> bool:
+        """Whether the caller has asked for `progress_events`."""
+        return False
+
+    def progress_events(self, progress: PromptProgress) -> Iterable[bytes]:
+        """Returns the events that say how far the prefill has come."""
+        return ()
+
     @abstractmethod
     def delta_events(self, deltas: OutputsByJob) -> Iterable[bytes]:
         """Returns the events for new output."""
@@ -74,7 +87,7 @@ class GenerationHandler(ABC, Generic[Body]):
     @property
     def num_prompt_tokens(self) -> int:
         """The total length of the prompts. A prompt that several choices share counts once."""
-        return sum(len(prompt.tokens) for prompt in {job.prompt for job in self.jobs})
+        return self.stats.num_prompt_tokens
 
     @classmethod
     async def handle(cls, service: Service, request: Request) -> Response:
@@ -90,10 +103,11 @@ class GenerationHandler(ABC, Generic[Body]):
         context: RequestContext = request.scope["request_context"]
         self.jobs = await asyncio.to_thread(self.make_jobs)
         context.hold(sum(placeholder.image.patches.nbytes for placeholder in self.jobs[0].prompt.images))
-        collector = OutputCollector(num_jobs=len(self.jobs), is_streaming=self.body.stream)
-        context.num_unfinished_jobs = lambda: collector.num_unfinished
+        collector = OutputCollector(self.jobs, self.body.stream, self.streams_progress)
+        self.stats = collector.stats
+        context.num_unfinished_jobs = lambda: collector.stats.num_unfinished
         context.log_summary = self._log_summary
-        await collector.start(self.service, self.jobs, request)
+        await collector.start(self.service, request)
         if self.body.stream:
             return sse_response(self._stream(collector))
         outputs = await collector.final_outputs()
@@ -104,8 +118,15 @@ class GenerationHandler(ABC, Generic[Body]):
         yield b"".join(self.opening())
         error = None
         last_sent = time.monotonic()
+        sent_progress = None
         try:
             async for deltas in collector.iter_deltas():
+                progress = self.stats.progress
+                if self.streams_progress and progress and progress is not sent_progress:
+                    sent_progress = progress
+                    yield b"".join(self.progress_events(progress))
+                    if not deltas:
+                        continue
                 self._count_usage(deltas)
                 is_large = self.is_large(deltas)
                 chunks = in_chunks(self.delta_events(deltas))

@@ -6,6 +6,7 @@ with the output that it has so far. Prefix caches make that cheap, and the same 
 """
 
 import logging
+import time
 from array import array
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,6 +23,7 @@ from headrace.cluster.messages import (
     Link,
     Message,
     OutputReady,
+    PrefillAdvanced,
     Queued,
     Started,
     TransferFailed,
@@ -33,7 +35,7 @@ from headrace.comm.channel import Address, Payload
 from headrace.core.errors import OverloadError
 from headrace.core.load import SchedulerStats
 from headrace.core.multimodal import cache_keys
-from headrace.core.request import EngineOutput, Request
+from headrace.core.request import EngineOutput, PromptProgress, Request
 from headrace.core.tokens import JoinedTokens, Tokens
 from headrace.engine.metrics import Metrics, RequestTimes
 
@@ -62,6 +64,7 @@ class RequestState:
     stages: dict[str, PlannedStage] = field(default_factory=dict)
     sent_stage_ids: set[str] = field(default_factory=set)
     num_cached_tokens: int = 0  # The prompt tokens that none of its stages computes.
+    prefill_started_at: float | None = None  # Worked out from the worker's reports, which come only after a step.
     num_failures: int = 0  # The count starts again with each token.
 
 
@@ -201,7 +204,14 @@ class Dispatcher:
                 if not state.output_tokens:
                     # A decode worker counts the tokens of a remote prefill as cached, but the client must not.
                     output = replace(output, num_cached_tokens=state.num_cached_tokens)
+                    if not output.error:
+                        self._report_progress(state, state.num_cached_tokens, len(state.request.prompt))
                 self._emit_output(state, output)
+            case PrefillAdvanced(progress=progress):
+                # A decode worker reports a remote prefill as a cache hit, which is left out here.
+                if progress.cache <= state.num_cached_tokens and progress.processed < progress.total:
+                    state.prefill_started_at = time.monotonic() - progress.time_ms / 1000
+                    self._report_progress(state, progress.cache, progress.processed)
             case Queued():
                 worker.unreported_tokens.pop(event.stage_id, None)
             case Started():
@@ -213,6 +223,12 @@ class Dispatcher:
                 self._remove_stage(state, event.stage_id)
             case TransferFailed(cause=cause):
                 self._retry([state], f"{worker.name}: {cause}")
+
+    def _report_progress(self, state: RequestState, num_cached: int, num_processed: int) -> None:
+        request = state.request
+        if request.on_progress and not state.output_tokens:
+            time_ms = round(1000 * (time.monotonic() - (state.prefill_started_at or state.times.arrived)))
+            request.on_progress(PromptProgress(len(request.prompt), num_cached, num_processed, time_ms))
 
     def _route_all(self, states: Iterable[RequestState]) -> None:
         previous: RoutingQuery | None = None

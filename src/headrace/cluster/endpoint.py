@@ -25,6 +25,7 @@ from headrace.cluster.messages import (
     Link,
     Message,
     OutputReady,
+    PrefillAdvanced,
     PullKV,
     PullRefused,
     Queued,
@@ -38,7 +39,7 @@ from headrace.cluster.messages import (
 from headrace.cluster.remote_encoder import RemoteEncoder
 from headrace.comm.channel import Address, Payload
 from headrace.core.load import SchedulerStats
-from headrace.core.request import EngineOutput, GrammarMatcher, GrammarSpec
+from headrace.core.request import EngineOutput, GrammarMatcher, GrammarSpec, PromptProgress
 from headrace.core.state import PAGE_TOKENS
 from headrace.engine.engine import Engine
 from headrace.scheduler.sequence import RequestStatus, Sequence
@@ -165,7 +166,9 @@ class WorkerEndpoint:
         link.send(WorkerReport(scheduler.load(), changes=contents, queue=scheduler.queue()))
 
     def _add_stage(self, frontend: Link, message: AddRequest) -> None:
-        request = self.deserializers[frontend].build_request(message, partial(self._on_output, message.stage_id))
+        on_output = partial(self._on_output, message.stage_id)
+        on_progress = partial(self._on_progress, message.stage_id)
+        request = self.deserializers[frontend].build_request(message, on_output, on_progress)
         params = request.kv_transfer_params
         stage = _Stage(message.stage_id, frontend, previous=message.source)
         stage.sends_kv = params.num_tokens_to_send is not None
@@ -192,6 +195,10 @@ class WorkerEndpoint:
         self._queue_event(stage, OutputReady(stage_id, output))
         if output.finish_reason:
             self._end(stage)
+
+    def _on_progress(self, stage_id: str, progress: PromptProgress) -> None:
+        if stage := self.stages.get(stage_id):
+            self._queue_event(stage, PrefillAdvanced(stage_id, progress))
 
     def _advance(self, stage: _Stage) -> None:
         """Takes a stage through its transfers: it pulls the prefix, reports its start, and sends its state."""

@@ -11,7 +11,7 @@ import msgspec
 from headrace.cache.prefix_cache import KVCacheEvent
 from headrace.comm.channel import Address, Payload, WireMessage
 from headrace.core.load import CallQueue, ExpertCacheStats, SchedulerStats
-from headrace.core.request import EngineOutput, GrammarSpec, KVTransferParams
+from headrace.core.request import EngineOutput, GrammarSpec, KVTransferParams, PromptProgress
 from headrace.core.state import BlockKind
 
 
@@ -69,6 +69,7 @@ class AddRequest(WireMessage, frozen=True):
     cache_salt: bytes
     kv_transfer_params: KVTransferParams
     source: tuple[Address, str] | None  # The worker and the stage id from which this stage pulls its KV state.
+    reports_progress: bool = False  # Whether the front end wants `PrefillAdvanced` events.
 
 
 class AbortRequest(WireMessage, frozen=True):
@@ -117,6 +118,12 @@ class ImageNeeded(_Event, frozen=True):
     key: bytes
 
 
+class PrefillAdvanced(_Event, frozen=True):
+    """The stage has begun to compute the prompt, or has finished a chunk of it."""
+
+    progress: PromptProgress
+
+
 class OutputReady(_Event, frozen=True):
     """The stage has produced a token, or has finished."""
 
@@ -133,7 +140,7 @@ class TransferFailed(_Event, frozen=True):
     cause: str
 
 
-Event = Queued | Started | ImageNeeded | OutputReady | KVSent | TransferFailed
+Event = Queued | Started | ImageNeeded | PrefillAdvanced | OutputReady | KVSent | TransferFailed
 
 
 class WorkerReport(WireMessage, frozen=True):

@@ -12,7 +12,7 @@ import numpy as np
 from headrace.cluster.messages import AddRequest, ImageHeader, Link, ReleaseShared, SharedPrompt, SharedSampling
 from headrace.comm.channel import Address, Payload
 from headrace.core.multimodal import ImageInput, ImagePlaceholder
-from headrace.core.request import EngineOutput, GrammarMatcher, GrammarSpec, KVTransferParams, Request
+from headrace.core.request import EngineOutput, GrammarMatcher, GrammarSpec, KVTransferParams, PromptProgress, Request
 from headrace.core.sampling import SamplingParams
 from headrace.core.tokens import Tokens
 
@@ -107,6 +107,7 @@ class RequestSerializer:
             cache_salt=request.cache_salt,
             kv_transfer_params=kv_transfer_params,
             source=source,
+            reports_progress=request.on_progress is not None and not output_tokens,
         )
         self._link.send(message)
 
@@ -209,7 +210,12 @@ class RequestDeserializer:
                 self.prompts.pop(message.shared_id, None)
                 self.samplings.pop(message.shared_id, None)
 
-    def build_request(self, message: AddRequest, on_output: Callable[[EngineOutput], None]) -> Request:
+    def build_request(
+        self,
+        message: AddRequest,
+        on_output: Callable[[EngineOutput], None],
+        on_progress: Callable[[PromptProgress], None] | None = None,
+    ) -> Request:
         prompt = self.prompts[message.prompt_id]
         sampling = _NO_SAMPLING if message.sampling_id is None else self.samplings[message.sampling_id]
         grammar_matcher = self._make_grammar_matcher(sampling.grammar_spec) if sampling.grammar_spec else None
@@ -228,6 +234,7 @@ class RequestDeserializer:
             resumed_output=array("i", message.output_tokens),
             kv_transfer_params=message.kv_transfer_params,
             parent_id=message.parent_id,
+            on_progress=on_progress if message.reports_progress else None,
         )
 
 

@@ -40,6 +40,7 @@ class ExpertCacheStats:
     hits: int = 0  # The queries for which nothing was read, not even ahead of time.
     read_bytes: int = 0
     wait_seconds: float = 0.0  # The time for which steps had nothing to compute until a read ended.
+    forward_passes: float = 0.0  # Each MoE layer that begins adds its share of one, so this grows during a step.
 
     def __add__(self, other: "ExpertCacheStats") -> "ExpertCacheStats":
         return ExpertCacheStats(*(getattr(self, name) + getattr(other, name) for name in self.__slots__))

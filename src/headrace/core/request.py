@@ -26,6 +26,29 @@ class EngineOutput:
     error: str | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class PromptProgress:
+    """How far a prefill has come. The fields are those of `prompt_progress` in llama.cpp's server."""
+
+    total: int  # The tokens of the prompt.
+    cache: int  # Those that did not have to be computed.
+    processed: int  # Those that are done, including the cached ones. After a preemption, this may fall.
+    time_ms: int  # The time since the prefill began.
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        """The mean speed so far, or None until something has been computed."""
+        if self.processed <= self.cache or not self.time_ms:
+            return None
+        return 1000 * (self.processed - self.cache) / self.time_ms
+
+    @property
+    def seconds_left(self) -> float | None:
+        """The time that the rest would take at that speed."""
+        speed = self.tokens_per_second
+        return (self.total - self.processed) / speed if speed else None
+
+
 @dataclass(frozen=True)
 class GrammarSpec:
     """Everything that a grammar matcher is built from, so that another worker can build the same one."""
@@ -90,3 +113,5 @@ class Request:
     resumed_output: Sequence[int] = ()  # The tokens that another worker generated before it failed.
     kv_transfer_params: KVTransferParams = KVTransferParams()
     parent_id: int | None = None  # Shared by the requests of one call: its `n` choices, or its batch of prompts.
+    # This is called as the prefill begins and after each of its chunks, before any output. It must be quick too.
+    on_progress: Callable[[PromptProgress], None] | None = None

@@ -15,7 +15,7 @@ from headrace.core.hooks import Hooks
 from headrace.core.load import ExpertCacheStats
 from headrace.core.multimodal import EncodingError, ImageEncoder
 from headrace.core.plan import Executor, Span, SpanResult, StepPlan, StepResult
-from headrace.core.request import EngineOutput, FinishReason, Request
+from headrace.core.request import EngineOutput, FinishReason, PromptProgress, Request
 from headrace.engine.metrics import Metrics, RequestTimes
 from headrace.scheduler.scheduler import ScheduledBatch, Scheduler
 from headrace.scheduler.sequence import Sequence
@@ -33,6 +33,7 @@ IDLE_CONNECTOR_SECONDS = 0.02  # They get this long at a time when there is noth
 MIN_INTERRUPTED_TOKENS = 32
 # A request fails once this many of its batches have been lost with no token in between, since it may be the cause.
 MAX_STATE_LOSSES = 3
+PARTIAL_PROGRESS_SECONDS = 1.0  # Within a step that streams experts, a prefill's progress is reported this often.
 
 
 @dataclass
@@ -82,6 +83,8 @@ class Engine:
         self._expert_stats_lock = threading.Lock()
         self._requests: dict[Request, _RequestState] = {}
         self._in_flight: deque[_SubmittedBatch] = deque()
+        self._passes_before_step = 0.0  # The expert cache's `forward_passes` when the last batch was submitted.
+        self._partial_progress_at = 0.0
         self._last_step_seconds = 0.0
         self._last_finished_at = 0.0
         self._draft_results: list[tuple[int, int]] | None = None
@@ -123,9 +126,12 @@ class Engine:
         """The executor calls this, on any thread, as a step advances. Returns the indices of the spans to drop."""
         self.last_progress_at = time.monotonic()
         self._record_expert_stats()
+        batch = self._batches_by_plan.get(id(plan), [])
+        if self.executor.max_concurrent_batches == 1:  # Then this is the engine's thread, and the only running batch.
+            self._report_partial_progress(batch)
         return [
             index
-            for index, (sequence, span) in enumerate(self._batches_by_plan.get(id(plan), ()))
+            for index, (sequence, span) in enumerate(batch)
             if len(span.tokens) >= MIN_INTERRUPTED_TOKENS
             and (self._is_shutdown_requested or sequence.request in self._abort_requested)
         ]
@@ -210,12 +216,17 @@ class Engine:
         with self.hooks.span("schedule"):
             proposal = self._propose_drafts()
             batch = self.scheduler.schedule(proposal.draft_tokens if proposal else {})
-        prefills = (sequence for sequence, _ in batch if not sequence.num_output_tokens)
-        self.metrics.scheduled(self._requests[sequence.request].times for sequence in prefills)
+        prefills = (self._requests[sequence.request] for sequence, _ in batch if not sequence.num_output_tokens)
+        starting = [state for state in prefills if state.times.started is None]
+        self.metrics.scheduled(state.times for state in starting)
+        for state in starting:
+            self._report_progress(state.sequence, state.sequence.num_computed_tokens)
         if not batch:
             return False
         submitted_at = time.perf_counter()
         wait_seconds_before = self.expert_stats.wait_seconds
+        self._passes_before_step = self.expert_stats.forward_passes
+        self._partial_progress_at = submitted_at
         plan = StepPlan(tuple(span for _, span in batch))
         self._batches_by_plan[id(plan)] = batch
         future = self.executor.submit(plan)
@@ -296,6 +307,8 @@ class Engine:
             if not sequence.is_in_flight:
                 self._emit(request, EngineOutput(finish_reason="abort"))
             return
+        if not sequence.num_output_tokens:
+            self._report_progress(sequence, sequence.num_computed_tokens)
         if span.drafts:
             accepted = num_accepted(span, result)
             self.metrics.verified(len(span.drafts), accepted)
@@ -305,6 +318,29 @@ class Engine:
             self._emit(request, output)
             if request not in self._requests:
                 break
+
+    def _report_progress(self, sequence: Sequence, num_processed: int) -> None:
+        request = sequence.request
+        started = self._requests[request].times.started
+        if request.on_progress is None or started is None:
+            return
+        time_ms = round(1000 * (time.monotonic() - started))
+        progress = PromptProgress(sequence.num_prompt_tokens, sequence.num_cached_tokens, num_processed, time_ms)
+        try:
+            request.on_progress(progress)
+        except Exception:
+            log.exception("A request's progress callback failed")
+
+    def _report_partial_progress(self, batch: ScheduledBatch) -> None:
+        """One chunk can take minutes when experts are streamed, so it counts in proportion to the layers passed."""
+        now = time.perf_counter()
+        if now - self._partial_progress_at < PARTIAL_PROGRESS_SECONDS:
+            return
+        self._partial_progress_at = now
+        fraction = self.expert_stats.forward_passes - self._passes_before_step
+        for sequence, span in batch:
+            if not sequence.num_output_tokens:
+                self._report_progress(sequence, min(span.start + int(fraction * len(span.tokens)), span.end - 1))
 
     def _drop_request(self, sequence: Sequence, error: str) -> None:
         """Ends a request whose span has dropped out of a step, which has left its own state half written."""

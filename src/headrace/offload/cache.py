@@ -95,12 +95,14 @@ class ExpertCache:
         self._prefetched: set[int] = set()  # These keys of the next layer are pinned until that layer begins.
         self._num_queries = 0
         self._num_hits = 0
+        self._num_layer_passes = 0
         self._wait_seconds = 0.0
         weakref.finalize(self, self.reader.close).atexit = False
 
     @property
     def stats(self) -> ExpertCacheStats:
-        return ExpertCacheStats(self._num_queries, self._num_hits, self.reader.bytes_read, self._wait_seconds)
+        passes = self._num_layer_passes / max(1, len(self.layers))
+        return ExpertCacheStats(self._num_queries, self._num_hits, self.reader.bytes_read, self._wait_seconds, passes)
 
     def add_layer(self, name: str, records: Sequence[Record], addresses: NDArray[np.int64]) -> CachedLayer:
         """Layers are added in the order in which a forward pass runs them."""
@@ -143,6 +145,7 @@ class ExpertCache:
             else:
                 layer_pass.waiting_for_slot.append(expert)
         self._num_queries += len(needed)
+        self._num_layer_passes += 1
         self._start_reads(layer_pass)
 
         self._look_ahead.observe(layer.index, live_chosen)

@@ -37,11 +37,13 @@ _IGNORED = {
     "prompt_cache_options",
     "prompt_cache_retention",
     "request_id",
+    "return_progress",
     "return_token_ids",
     "safety_identifier",
     "service_tier",
     "store",
     "stream_options",
+    "timings_per_token",
     "user",
 }
 

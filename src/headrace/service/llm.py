@@ -3,6 +3,7 @@
 import gc
 import weakref
 from collections.abc import Generator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self
@@ -67,16 +68,26 @@ class LLM:
         job = self._chat_job(messages, params, fields, is_streamed=False)
         return self._run_to_completion([job])[0]
 
-    def stream(self, prompt: PromptInput, params: SamplingParams | None = None) -> Generator[Output, None, None]:
-        """Like `generate`, but yields the output as deltas. Closing or dropping the iterator aborts the request."""
-        job = self._completion_job(prompt, params)
+    def stream(
+        self, prompt: PromptInput, params: SamplingParams | None = None, *, return_progress: bool = False
+    ) -> Generator[Output, None, None]:
+        """Like `generate`, but yields the output as deltas. Closing or dropping the iterator aborts the request.
+
+        With `return_progress`, the first deltas have only a `prompt_progress`, which says how far the prefill is.
+        """
+        job = replace(self._completion_job(prompt, params), return_progress=return_progress)
         return (delta for _, delta in self._iter_deltas([job]))
 
     def stream_chat(
-        self, messages: Sequence[MessageInput], params: SamplingParams | None = None, **fields: Any
+        self,
+        messages: Sequence[MessageInput],
+        params: SamplingParams | None = None,
+        *,
+        return_progress: bool = False,
+        **fields: Any,
     ) -> Generator[Output, None, None]:
-        """Like `chat`, but yields the output as deltas."""
-        job = self._chat_job(messages, params, fields, is_streamed=True)
+        """Like `chat`, but yields the output as deltas, as `stream` does."""
+        job = replace(self._chat_job(messages, params, fields, is_streamed=True), return_progress=return_progress)
         return (delta for _, delta in self._iter_deltas([job]))
 
     def close(self) -> None:
@@ -125,7 +136,7 @@ class LLM:
                 index, delta = queue.get()
                 if isinstance(delta, EngineError):
                     raise delta
-                if index not in started:
+                if index not in started and not delta.prompt_progress:
                     started.add(index)
                     delta.prompt_token_ids = jobs[index].prompt.tokens.tolist()
                     delta.prompt_logprobs = list(delta.prompt_logprobs)

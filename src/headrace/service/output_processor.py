@@ -7,7 +7,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from headrace.core.errors import EngineError
-from headrace.core.request import EngineOutput
+from headrace.core.request import EngineOutput, PromptProgress
 from headrace.text.output import Output
 from headrace.text.output_parser import OutputParser
 
@@ -109,6 +109,10 @@ class RequestParser:
             self._call.put(self, self._held)
             self._held.clear()
         return False
+
+    def put_progress(self, progress: PromptProgress) -> None:
+        """Runs on the engine's thread. There is nothing to parse and no earlier output, so no other thread is woken."""
+        self._deliver(Output(prompt_progress=progress))
 
     def parse(self, output: EngineOutput) -> None:
         if self.is_finished:

@@ -27,7 +27,8 @@ from headrace.text.output_parser import OutputParser
 from headrace.text.structured_output_manager import StructuredOutputManager, StructuredOutputMatcher
 from headrace.text.tools.formats import GRANITE_CALLS_START, HERMES, TOOL_CALL_START
 
-# Receives a job's index and the next piece of its output, on one of the output processor's threads.
+# Receives a job's index and the next piece of its output, on one of the output processor's threads. A piece that
+# reports a prefill's progress comes on the engine's thread, which waits for the callback.
 OutputCallback = Callable[[int, Output | EngineError], None]
 
 
@@ -36,6 +37,7 @@ class GenerationJob:
     prompt: TokenizedPrompt
     params: SamplingParams
     keep_special_tokens: bool = False  # Whether special tokens appear in the output's text.
+    return_progress: bool = False  # Whether pieces with only a `prompt_progress` are delivered during the prefill.
 
 
 @dataclass
@@ -217,4 +219,5 @@ class Service(ABC):
             grammar_matcher=matcher,
             banned_tokens=banned_tokens,
             parent_id=call.parent_id,
+            on_progress=outputs.put_progress if job.return_progress else None,
         )

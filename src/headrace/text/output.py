@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, cast
 
 from headrace.core.plan import TokenLogprobs
-from headrace.core.request import FinishReason
+from headrace.core.request import FinishReason, PromptProgress
 from headrace.text.conversation import ToolCall
 
 PartKind = Literal["reasoning", "text", "call"]
@@ -57,6 +57,8 @@ class Output:
     cached_tokens: int = field(default=0, compare=False)  # How many prompt tokens came from the prefix cache.
     finish_reason: FinishReason | Literal["tool_calls"] | None = None
     stop_string: str | None = None  # The stop string that ended the output, if one did.
+    # With `return_progress`, a stream begins with deltas that have only this. They do not count as its first delta.
+    prompt_progress: PromptProgress | None = field(default=None, compare=False)
 
     if TYPE_CHECKING:
         _parts: list[OutputPart] = field(init=False)

@@ -41,6 +41,9 @@ class OpenAIBody(GenerationBody, StructuredOutputFields):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     skip_special_tokens: bool = True
+    # These two are llama.cpp's.
+    return_progress: bool = False
+    timings_per_token: bool = False
 
     max_tokens: int | None = None
     min_tokens: int = 0

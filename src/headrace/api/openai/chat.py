@@ -15,6 +15,7 @@ class ChatHandler(ChoicesHandler[ChatBody]):
     response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
     has_single_prompt = True
+    empty_choice_fields = {"delta": {}}
 
     def make_jobs(self) -> list[GenerationJob]:
         body = self.body

@@ -4,6 +4,7 @@ import time
 import uuid
 from abc import abstractmethod
 from collections.abc import Iterator
+from dataclasses import asdict
 from itertools import chain
 from typing import ClassVar, TypeVar
 
@@ -14,6 +15,7 @@ from headrace.api.openai.bodies import OpenAIBody
 from headrace.core.errors import EngineError, RequestError
 from headrace.core.fields import Json
 from headrace.core.plan import TokenLogprobs
+from headrace.core.request import PromptProgress
 from headrace.core.sampling import SamplingParams
 from headrace.service.input_processor import TokenizedPrompt
 from headrace.service.service import GenerationJob, Service
@@ -32,6 +34,7 @@ class ChoicesHandler(GenerationHandler[Body]):
     chunk_object: ClassVar[str]  # The `object` field of a streamed chunk.
     # As in vLLM, the fields about a single prompt go on the response. Otherwise they go on each choice.
     has_single_prompt: ClassVar[bool]
+    empty_choice_fields: ClassVar[Json]  # What `choice_fields` would be for a chunk that adds nothing.
 
     def __init__(self, service: Service, body: Body) -> None:
         super().__init__(service, body)
@@ -79,6 +82,15 @@ class ChoicesHandler(GenerationHandler[Body]):
     def full_response(self, outputs: OutputsByJob) -> Json:
         return self._response_body(outputs) | {"usage": self._usage()}
 
+    @property
+    def streams_progress(self) -> bool:
+        return self.body.return_progress
+
+    def progress_events(self, progress: PromptProgress) -> Iterator[bytes]:
+        # As in llama.cpp, the chunk has a choice, so a client that always reads the first one goes on working.
+        choice = {"index": 0, **self.empty_choice_fields, "logprobs": None, "finish_reason": None}
+        yield sse_event(self._head | {"choices": [choice], "prompt_progress": asdict(progress)})
+
     def delta_events(self, deltas: OutputsByJob) -> Iterator[bytes]:
         for index, delta in deltas.items():
             if self.is_large({index: delta}):
@@ -117,7 +129,23 @@ class ChoicesHandler(GenerationHandler[Body]):
             if self.body.return_token_ids:
                 choice["token_ids"] = iter(delta.token_ids)
             body["choices"].append(choice)
+        if self.body.timings_per_token:
+            body["timings"] = self._timings()
         return body
+
+    def _timings(self) -> Json:
+        """Returns the counts and speeds so far, under llama.cpp's names."""
+        stats = self.stats
+        progress = stats.progress or PromptProgress(stats.num_prompt_tokens, 0, 0, 0)
+        return {
+            "cache_n": progress.cache,
+            "prompt_n": progress.processed - progress.cache,
+            "prompt_ms": progress.time_ms,
+            "prompt_per_second": progress.tokens_per_second,
+            "predicted_n": self.num_output_tokens,
+            "predicted_ms": 1000 * stats.decode_seconds,
+            "predicted_per_second": stats.decode_tokens_per_second,
+        }
 
     def _prompt_fields(self, index: int, delta: Output) -> Json:
         fields: Json = {}

@@ -19,6 +19,7 @@ class CompletionHandler(ChoicesHandler[CompletionBody]):
     response_object = "text_completion"
     chunk_object = "text_completion"
     has_single_prompt = False
+    empty_choice_fields = {"text": ""}
 
     def make_jobs(self) -> list[GenerationJob]:
         body = self.body
