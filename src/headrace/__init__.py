@@ -6,7 +6,7 @@ The names in `__all__` are the whole public Python interface. Submodules may cha
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from headrace.core.errors import EngineError, HeadraceError, LoadError, RequestError
+from headrace.core.errors import EngineError, HeadraceError, LoadError, ParseError, RequestError
 from headrace.core.plan import TokenLogprobs
 from headrace.core.sampling import SamplingParams
 from headrace.core.structured_outputs import StructuredOutputs
@@ -14,14 +14,17 @@ from headrace.text.conversation import ToolCall
 from headrace.text.output import Output
 
 if TYPE_CHECKING:
+    from headrace.service.batch_results import BatchError
     from headrace.service.llm import LLM
 
 __all__ = [
     "LLM",
+    "BatchError",
     "EngineError",
     "HeadraceError",
     "LoadError",
     "Output",
+    "ParseError",
     "RequestError",
     "SamplingParams",
     "StructuredOutputs",
@@ -34,4 +37,6 @@ def __getattr__(name: str) -> Any:
     # Torch takes seconds to import, which `headrace --help` should not wait for.
     if name == "LLM":
         return import_module("headrace.service.llm").LLM
+    if name == "BatchError":
+        return import_module("headrace.service.batch_results").BatchError
     raise AttributeError(f"module 'headrace' has no attribute {name!r}")

@@ -48,6 +48,10 @@ class EngineError(HeadraceError):
     """A valid request failed while it ran."""
 
 
+class ParseError(HeadraceError, ValueError):
+    """An output is not an instance of the class that it was to be parsed as."""
+
+
 class RankError(EngineError):
     """A rank has died, hung or failed, and the other ranks have been stopped."""
 

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from pydantic import BaseModel, PydanticUserError
+
 from headrace.core.errors import RequestError
 from headrace.core.fields import MAX_NESTING
 from headrace.core.text import replace_surrogates
@@ -18,13 +20,15 @@ Value = TypeVar("Value")
 class StructuredOutputs:
     """A constraint on the output. Set exactly one field. In a chat it applies to the answer, not to the reasoning."""
 
-    json: Mapping[str, Any] | None = None  # A JSON schema.
+    json: Mapping[str, Any] | type[BaseModel] | None = None  # A JSON schema, or a pydantic class that becomes one.
     json_object: bool = False  # True asks for any JSON object.
     regex: str | None = None
     choice: Sequence[str] | None = None
     grammar: str | None = None  # A grammar in llama.cpp's GBNF.
 
     def __post_init__(self) -> None:
+        if isinstance(self.json, type):
+            object.__setattr__(self, "json", schema_of_class(self.json))
         constraints = (self.json, self.json_object or None, self.regex, self.choice, self.grammar)
         given = [value for value in constraints if value is not None]
         if len(given) != 1:
@@ -44,6 +48,23 @@ class StructuredOutputs:
             text = getattr(self, name)
             if text:
                 object.__setattr__(self, name, replace_surrogates(text))
+
+
+def schema_of_class(model: type) -> dict[str, Any]:
+    """Returns a pydantic class's JSON schema. Unless a class keeps extra keys, its schema forbids them.
+
+    Pydantic would drop such keys, so writing them would only waste tokens.
+    """
+    if not issubclass(model, BaseModel):
+        raise _request_error(f"takes a class only if it derives from pydantic.BaseModel, and {model.__name__} does not")
+    try:
+        schema = model.model_json_schema()
+    except PydanticUserError as error:
+        raise _request_error(f"needs a JSON schema, and {model.__name__} has none: {error.message}") from error
+    for definition in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in definition:
+            definition.setdefault("additionalProperties", False)
+    return schema
 
 
 class SizeBudget:

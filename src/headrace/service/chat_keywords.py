@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from headrace.core.api_fields import ALIASES, UNSUPPORTED, StructuredOutputFields
 from headrace.core.errors import RequestError, as_request_error
 from headrace.core.sampling import SamplingParams
+from headrace.core.structured_outputs import schema_of_class
 from headrace.text.conversation import Conversation
 from headrace.text.messages import ChatFields
 
@@ -52,6 +53,14 @@ class _ChatKeywords(ChatFields, StructuredOutputFields):
     """The keywords that `LLM.chat` honours."""
 
 
+def with_schema_of_class(keywords: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Replaces a pydantic class in `response_format` with its schema, in the API's form."""
+    response_format = keywords.get("response_format")
+    if not isinstance(response_format, type):
+        return keywords
+    return {**keywords, "response_format": {"type": "json_schema", "schema": schema_of_class(response_format)}}
+
+
 def parse_chat_keywords(
     messages: Sequence[Mapping[str, Any]], params: SamplingParams, keywords: Mapping[str, Any], is_streamed: bool
 ) -> tuple[Conversation, SamplingParams]:
@@ -61,7 +70,7 @@ def parse_chat_keywords(
         name = min(misplaced)
         raise TypeError(f"{name} is not a template variable: pass SamplingParams({_SAMPLING_KEYWORDS[name]}=...)")
     try:
-        chat = _ChatKeywords.model_validate({**keywords, "messages": messages})
+        chat = _ChatKeywords.model_validate({**with_schema_of_class(keywords), "messages": messages})
     except ValidationError as error:
         raise as_request_error(error) from error
 

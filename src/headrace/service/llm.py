@@ -2,10 +2,10 @@
 
 import gc
 import weakref
-from collections.abc import Generator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
+from contextlib import aclosing, closing
+from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any, Self
 
 import torch
@@ -13,19 +13,22 @@ from pydantic import ValidationError
 
 from headrace.core.errors import EngineError, LoadError, describe_validation_error
 from headrace.core.sampling import SamplingParams
-from headrace.service.chat_keywords import parse_chat_keywords
+from headrace.service.batch_results import BatchResults
+from headrace.service.chat_keywords import parse_chat_keywords, with_schema_of_class
 from headrace.service.engine_service import EngineService
+from headrace.service.job_runner import JobRunner, MakeJob
 from headrace.service.model_options import options_for
 from headrace.service.pipeline_service import open_engine_service
 from headrace.service.service import GenerationJob
 from headrace.text.output import Output
 
 PromptInput = str | Sequence[int]
-MessageInput = Mapping[str, Any]
+Messages = Sequence[Mapping[str, Any]]
+BatchParams = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """A model that runs in this process. Calls from several threads are batched together.
+    """A model that runs in this process. Calls from several threads or asyncio tasks are batched together.
 
     `model` is a hub name, a folder or a GGUF file. The keywords are the flags of `headrace serve` that concern the
     model, with underscores; docs/usage.md lists them.
@@ -47,26 +50,31 @@ class LLM:
 
     def generate(self, prompt: PromptInput, params: SamplingParams | None = None) -> Output:
         """Continues a text or a list of token ids."""
-        return self.generate_batch([prompt], params)[0]
+        return _join(self._deltas(partial(self._completion_job, prompt, params), is_streamed=False))
 
-    def generate_batch(
-        self, prompts: Sequence[PromptInput], params: SamplingParams | Sequence[SamplingParams] | None = None
-    ) -> list[Output]:
-        """Continues several prompts at once, with one set of parameters or a set for each."""
-        if isinstance(prompts, str):
-            raise TypeError("generate_batch takes a list of prompts; use generate for one")
-        params_list = params if isinstance(params, Sequence) else [params] * len(prompts)
-        jobs = [self._completion_job(*pair) for pair in zip(prompts, params_list, strict=True)]
-        return self._run_to_completion(jobs)
-
-    def chat(self, messages: Sequence[MessageInput], params: SamplingParams | None = None, **fields: Any) -> Output:
+    def chat(self, messages: Messages, params: SamplingParams | None = None, **fields: Any) -> Output:
         """Generates the assistant's next turn.
 
-        The messages, `tools`, `tool_choice` and `response_format` are as in OpenAI's API. A keyword that the API does
-        not have is passed to the chat template as a variable.
+        The messages, `tools`, `tool_choice` and `response_format` are as in OpenAI's API, and the last may also be a
+        pydantic class. A keyword that the API does not have is passed to the chat template as a variable.
         """
-        job = self._chat_job(messages, params, fields, is_streamed=False)
-        return self._run_to_completion([job])[0]
+        return _join(self._deltas(partial(self._chat_job, messages, params, fields), is_streamed=False))
+
+    def generate_batch(
+        self, prompts: Iterable[PromptInput], params: BatchParams = None, *, progress: bool = True
+    ) -> list[Output]:
+        """Continues any number of prompts, with one set of parameters or a set for each. The outputs are in order.
+
+        If some prompts fail, the others still run, and it then raises a BatchError that holds their outputs. With
+        `progress`, a terminal shows a progress bar.
+        """
+        return self._run_batch(self._completion_batch(prompts, params), progress)
+
+    def chat_batch(
+        self, conversations: Iterable[Messages], params: BatchParams = None, *, progress: bool = True, **fields: Any
+    ) -> list[Output]:
+        """Like `generate_batch`, for the next turn of each conversation. They all get the keywords of `chat`."""
+        return self._run_batch(self._chat_batch(conversations, params, fields), progress)
 
     def stream(
         self, prompt: PromptInput, params: SamplingParams | None = None, *, return_progress: bool = False
@@ -75,20 +83,50 @@ class LLM:
 
         With `return_progress`, the first deltas have only a `prompt_progress`, which says how far the prefill is.
         """
-        job = replace(self._completion_job(prompt, params), return_progress=return_progress)
-        return (delta for _, delta in self._iter_deltas([job]))
+        job = self._completion_job(prompt, params, return_progress)  # A bad prompt raises now, not at the first delta.
+        return self._deltas(lambda: job, is_streamed=True)
 
     def stream_chat(
-        self,
-        messages: Sequence[MessageInput],
-        params: SamplingParams | None = None,
-        *,
-        return_progress: bool = False,
-        **fields: Any,
+        self, messages: Messages, params: SamplingParams | None = None, *, return_progress: bool = False, **fields: Any
     ) -> Generator[Output, None, None]:
         """Like `chat`, but yields the output as deltas, as `stream` does."""
-        job = replace(self._chat_job(messages, params, fields, is_streamed=True), return_progress=return_progress)
-        return (delta for _, delta in self._iter_deltas([job]))
+        job = self._chat_job(messages, params, fields, is_streamed=True, return_progress=return_progress)
+        return self._deltas(lambda: job, is_streamed=True)
+
+    # The same for asyncio. Prompts are tokenised on a worker thread, and cancelling the task aborts its requests.
+
+    async def agenerate(self, prompt: PromptInput, params: SamplingParams | None = None) -> Output:
+        """The async form of `generate`."""
+        return await _ajoin(self._async_deltas(partial(self._completion_job, prompt, params), is_streamed=False))
+
+    async def achat(self, messages: Messages, params: SamplingParams | None = None, **fields: Any) -> Output:
+        """The async form of `chat`."""
+        return await _ajoin(self._async_deltas(partial(self._chat_job, messages, params, fields), is_streamed=False))
+
+    async def agenerate_batch(
+        self, prompts: Iterable[PromptInput], params: BatchParams = None, *, progress: bool = True
+    ) -> list[Output]:
+        """The async form of `generate_batch`."""
+        return await self._arun_batch(self._completion_batch(prompts, params), progress)
+
+    async def achat_batch(
+        self, conversations: Iterable[Messages], params: BatchParams = None, *, progress: bool = True, **fields: Any
+    ) -> list[Output]:
+        """The async form of `chat_batch`."""
+        return await self._arun_batch(self._chat_batch(conversations, params, fields), progress)
+
+    def astream(
+        self, prompt: PromptInput, params: SamplingParams | None = None, *, return_progress: bool = False
+    ) -> AsyncGenerator[Output, None]:
+        """The async form of `stream`."""
+        return self._async_deltas(partial(self._completion_job, prompt, params, return_progress), is_streamed=True)
+
+    def astream_chat(
+        self, messages: Messages, params: SamplingParams | None = None, *, return_progress: bool = False, **fields: Any
+    ) -> AsyncGenerator[Output, None]:
+        """The async form of `stream_chat`."""
+        make_job = partial(self._chat_job, messages, params, fields, is_streamed=True, return_progress=return_progress)
+        return self._async_deltas(make_job, is_streamed=True)
 
     def close(self) -> None:
         """Stops the engine and frees its memory. Requests that are still running raise EngineError."""
@@ -104,44 +142,89 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _completion_job(self, prompt: PromptInput, params: SamplingParams | None) -> GenerationJob:
-        return GenerationJob(self._service.input_processor.process_prompt(prompt), params or SamplingParams())
+    def _completion_job(
+        self, prompt: PromptInput, params: SamplingParams | None, return_progress: bool = False
+    ) -> GenerationJob:
+        tokenized = self._service.input_processor.process_prompt(prompt)
+        return GenerationJob(tokenized, params or SamplingParams(), return_progress=return_progress)
 
     def _chat_job(
         self,
-        messages: Sequence[MessageInput],
+        messages: Messages,
         params: SamplingParams | None,
         fields: Mapping[str, Any],
-        is_streamed: bool,
+        is_streamed: bool = False,
+        return_progress: bool = False,
     ) -> GenerationJob:
         conversation, params = parse_chat_keywords(messages, params or SamplingParams(), fields, is_streamed)
-        return GenerationJob(self._service.input_processor.process_chat(conversation), params)
+        tokenized = self._service.input_processor.process_chat(conversation)
+        return GenerationJob(tokenized, params, return_progress=return_progress)
 
-    def _run_to_completion(self, jobs: list[GenerationJob]) -> list[Output]:
-        outputs = [Output() for _ in jobs]
-        for index, delta in self._iter_deltas(jobs, is_streamed=False):
-            outputs[index].extend(delta)
-        return outputs
+    def _completion_batch(self, prompts: Iterable[PromptInput], params: BatchParams) -> list[MakeJob]:
+        if isinstance(prompts, str):
+            raise TypeError("generate_batch takes a list of prompts; use generate for one")
+        return [partial(self._completion_job, *pair) for pair in _with_params(list(prompts), params)]
 
-    def _iter_deltas(
-        self, jobs: list[GenerationJob], is_streamed: bool = True
-    ) -> Generator[tuple[int, Output], None, None]:
-        """Starts the jobs, and yields each delta with its job's index. Leaving early aborts the unfinished jobs."""
-        queue: SimpleQueue[tuple[int, Output | EngineError]] = SimpleQueue()
-        abort = self._service.start(jobs, lambda index, delta: queue.put((index, delta)), is_streamed)
-        num_unfinished = len(jobs)
-        started: set[int] = set()
-        try:
-            while num_unfinished:
-                index, delta = queue.get()
-                if isinstance(delta, EngineError):
+    def _chat_batch(
+        self, conversations: Iterable[Messages], params: BatchParams, fields: Mapping[str, Any]
+    ) -> list[MakeJob]:
+        conversations = list(conversations)
+        if conversations and all(isinstance(each, Mapping | str) for each in conversations):
+            raise TypeError("chat_batch takes a list of conversations, each a list of messages; use chat for one")
+        fields = with_schema_of_class(fields)  # Once is enough for the whole batch.
+        return [partial(self._chat_job, *pair, fields) for pair in _with_params(conversations, params)]
+
+    def _deltas(self, make_job: MakeJob, is_streamed: bool) -> Generator[Output, None, None]:
+        with closing(JobRunner(self._service, [make_job], is_streamed).events()) as events:
+            for _, delta in events:
+                if not isinstance(delta, Output):
                     raise delta
-                if index not in started and not delta.prompt_progress:
-                    started.add(index)
-                    delta.prompt_token_ids = jobs[index].prompt.tokens.tolist()
-                    delta.prompt_logprobs = list(delta.prompt_logprobs)
-                if delta.finish_reason is not None:
-                    num_unfinished -= 1
-                yield index, delta
-        finally:
-            abort()
+                yield delta
+
+    async def _async_deltas(self, make_job: MakeJob, is_streamed: bool) -> AsyncGenerator[Output, None]:
+        async with aclosing(JobRunner(self._service, [make_job], is_streamed).async_events()) as events:
+            async for _, delta in events:
+                if not isinstance(delta, Output):
+                    raise delta
+                yield delta
+
+    def _run_batch(self, batch: list[MakeJob], progress: bool) -> list[Output]:
+        runner = JobRunner(self._service, batch, is_streamed=False)
+        with BatchResults(len(batch), progress) as results, closing(runner.events()) as events:
+            for event in events:
+                results.add(event)
+        return results.outputs()
+
+    async def _arun_batch(self, batch: list[MakeJob], progress: bool) -> list[Output]:
+        runner = JobRunner(self._service, batch, is_streamed=False)
+        with BatchResults(len(batch), progress) as results:
+            async with aclosing(runner.async_events()) as events:
+                async for event in events:
+                    results.add(event)
+        return results.outputs()
+
+
+def _with_params(items: list[Any], params: BatchParams) -> Iterable[tuple[Any, SamplingParams | None]]:
+    """Pairs each prompt or conversation with its parameters. A mistake here is refused before anything runs."""
+    params_list = list(params) if isinstance(params, Sequence) else [params] * len(items)
+    if len(params_list) != len(items):
+        raise ValueError(f"there are {len(params_list):,} sets of sampling parameters for {len(items):,} prompts")
+    if not all(isinstance(each, SamplingParams | None) for each in params_list):
+        raise TypeError("params must be a SamplingParams, or a list with one for each prompt")
+    return zip(items, params_list, strict=True)
+
+
+def _join(deltas: Generator[Output, None, None]) -> Output:
+    output = Output()
+    with closing(deltas):
+        for delta in deltas:
+            output.extend(delta)
+    return output
+
+
+async def _ajoin(deltas: AsyncGenerator[Output, None]) -> Output:
+    output = Output()
+    async with aclosing(deltas):
+        async for delta in deltas:
+            output.extend(delta)
+    return output

@@ -99,20 +99,31 @@ class Service(ABC):
         """The processes that run the model, as /workers lists them."""
 
     def start(
-        self, jobs: Sequence[GenerationJob], deliver: OutputCallback, is_streamed: bool = True
+        self,
+        jobs: Sequence[GenerationJob],
+        deliver: OutputCallback,
+        is_streamed: bool = True,
+        parent_id: int | None = None,
+        on_invalid: Callable[[int, RequestError], None] | None = None,
     ) -> Callable[[], None]:
         """Starts all of the jobs, or none if one is invalid. Returns a function that aborts what is left of them.
 
         It may have to compile a grammar, so it can take a moment. Unless `is_streamed`, the caller wants only
-        whole outputs, and the deltas before the last may come late.
+        whole outputs, and the deltas before the last may come late. Starts with the same `parent_id` are scheduled as
+        one call. With `on_invalid`, an invalid job's index and error go there, and the other jobs start.
         """
         with self.hooks.span("submit"):
-            shared = _SharedJobState(parent_id=secrets.randbits(63))
+            shared = _SharedJobState(parent_id=secrets.randbits(63) if parent_id is None else parent_id)
             call_outputs = self._output_processor.new_call()
             started: list[tuple[Request, RequestParser]] = []
             for index, job in enumerate(jobs):
-                outputs = RequestParser(call_outputs, self._build_parser(job), partial(deliver, index), is_streamed)
-                started.append((self._build_request(job, shared, outputs), outputs))
+                try:
+                    outputs = RequestParser(call_outputs, self._build_parser(job), partial(deliver, index), is_streamed)
+                    started.append((self._build_request(job, shared, outputs), outputs))
+                except RequestError as error:
+                    if on_invalid is None:
+                        raise
+                    on_invalid(index, error)
             self._submit([request for request, _ in started])
         # A request that its parser has finished ends by itself, and so counts as stopped and not as aborted.
         return lambda: self._cancel([request for request, outputs in started if not outputs.is_finished])

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import llguidance
@@ -78,7 +78,7 @@ class _GrammarBuilder:
             return root
         if spec.regex is not None:
             return self._rule(f"/{llguidance.regex_to_lark(spec.regex, 'd')}/" if spec.regex else '""')
-        if spec.json is not None:
+        if isinstance(spec.json, Mapping):
             return self._json(rewrite_schema(spec.json, self._input_budget))
         return self._json({"type": "object"})
 

@@ -2,13 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Literal, cast
+from typing import TYPE_CHECKING, Literal, TypeVar, cast
 
+from pydantic import BaseModel, ValidationError
+
+from headrace.core.errors import ParseError, describe_validation_error
 from headrace.core.plan import TokenLogprobs
 from headrace.core.request import FinishReason, PromptProgress
 from headrace.text.conversation import ToolCall
 
 PartKind = Literal["reasoning", "text", "call"]
+Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,18 @@ class Output:
     @property
     def tool_calls(self) -> list[ToolCall]:
         return [ToolCall(part.id, part.name, part.text) for part in self.parts if part.kind == "call"]
+
+    def parse(self, model: type[Parsed]) -> Parsed:
+        """Returns the answer's JSON as an instance of a pydantic class, or raises a ParseError that says why not."""
+        try:
+            return model.model_validate_json(self.text)
+        except ValidationError as error:
+            reason = describe_validation_error(error)
+            if self.finish_reason == "length":
+                reason = f"max_tokens or the context cut it off after {len(self.token_ids):,} tokens"
+            elif self.finish_reason == "tool_calls":
+                reason = "the model called a tool instead"
+            raise ParseError(f"the output is not a valid {model.__name__}: {reason}") from error
 
     def begins_part(self, part: OutputPart) -> bool:
         """Returns whether `part` would start a new part, and not continue the last one."""

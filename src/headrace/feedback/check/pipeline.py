@@ -53,7 +53,7 @@ def _serve_from_pipeline(checked: CheckedModel) -> list[_Served]:
     prompts = [tokens[:-DECODE_TOKENS], *(tokens[-length:] for length in SHORT_PROMPT_TOKENS)]
     params = SamplingParams(max_tokens=DECODE_TOKENS, temperature=0, ignore_eos=True, logprobs=0)
     with LLM(checked.target.name, **dict(options)) as llm:
-        outputs = llm.generate_batch(prompts, replace(params, prompt_logprobs=0))
+        outputs = llm.generate_batch(prompts, replace(params, prompt_logprobs=0), progress=False)
         served = [_served(f"a prompt of {len(each.prompt_token_ids):,} tokens in a batch", each) for each in outputs]
         again = llm.generate(prompts[0], params)
     return [*served, _served("a cached prompt" if again.cached_tokens else "a prompt alone", again)]
