@@ -119,7 +119,7 @@ def try_agent(name: str, url: str, access_log: list[logging.LogRecord]) -> list[
         version = re.search(r"[\d.]+", run(name, "--version"))[0]
         for command, question in zip((agent.start_command, agent.resume_command), QUESTIONS, strict=True):
             run(*command, question)
-    lines = [record.getMessage() for record in access_log if record.getMessage().startswith("POST")]
+    lines = [record.getMessage() for record in access_log if re.search(r" POST \S+ \d{3} ", record.getMessage())]
     counts = (re.search(r"(\d+) tokens in, (\d+) of them", line) for line in lines)
     hits = [f"{int(found[2]):,} of {int(found[1]):,}" for found in counts if found]
     errors = [line for line in lines if " 200 " not in line]
@@ -133,7 +133,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("agents", nargs="*", default=list(AGENTS))
     names = filter(shutil.which, parser.parse_args().agents)
-    log = logging.getLogger("headrace.api.admission")
+    log = logging.getLogger("headrace.api.access_log")
     handler = logging.handlers.BufferingHandler(10**6)
     log.setLevel(logging.INFO)
     log.addHandler(handler)

@@ -27,7 +27,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--require-emulators", action="store_true", help="fail if QEMU or a sanitizer is missing")
+    parser.addoption("--require-emulators", action="store_true", help="fail without QEMU, a sanitizer or Chromium")
     parser.addoption("--sanitize", action="store_true", help="use the sanitizers on every instruction set and format")
     parser.addoption("--thorough", action="store_true", help="use whole models, and run the agent's long repair")
 

@@ -3,9 +3,17 @@
 import json
 import random
 
+import pytest
+
 from headrace import LLM, SamplingParams
 
 FLOAT32 = dict(quantization="none", dtype="float32", kv_cache_dtype="float32")
+
+
+def give_up(config, missing):
+    """Skips a test that lacks a tool. With --require-emulators, as in CI, it fails the test instead."""
+    stop = pytest.fail if config.getoption("--require-emulators") else pytest.skip
+    stop(f"needs {missing}: see docs/development.md")
 
 
 def random_tokens(count, seed=0, vocabulary=480):

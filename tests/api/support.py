@@ -1,5 +1,8 @@
+import contextlib
 import json
+import threading
 import time
+from unittest import mock
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -15,6 +18,18 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def stepped(service):
+    """Within this context, the engine takes only the steps that it is allowed. It yields a function to allow more."""
+    allowed = threading.Semaphore(0)
+    run = service.runner.run
+    with mock.patch.object(service.runner, "run", lambda plan: allowed.acquire() and run(plan)):
+        try:
+            yield allowed.release
+        finally:
+            allowed.release(1000)
 
 
 def typed_events(lines):

@@ -20,6 +20,7 @@ from standins import TOY
 from tests.api.support import eventually, metric
 
 BODY = json.dumps({"prompt": "Hello", "max_tokens": 1})
+SAME_ORIGIN = {"Sec-Fetch-Site": "same-origin"}
 PREFLIGHT = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,x-stainless-os"}
 
 
@@ -43,6 +44,7 @@ def test_a_page_is_the_servers_own_by_its_address_and_not_by_a_rebound_name(http
     assert from_page(http, "http://192.0.2.7:8000", Host="192.0.2.7:8000").status_code == 200
     assert from_page(http, "http://192.0.2.8:8000", Host="192.0.2.7:8000").status_code == 403
     assert from_page(http, "http://evil.example:8000", Host="evil.example:8000").status_code == 403
+    assert from_page(http, "https://evil.example", **SAME_ORIGIN).status_code == 403
 
 
 @pytest.mark.parametrize("origin", ["http://localhost:5173", "https://127.0.0.1", "http://[::1]:3000"])
@@ -65,6 +67,8 @@ def test_an_allowed_origin_with_a_key():
         assert (refusal.status_code, refusal.headers["access-control-allow-origin"]) == (401, origin)
         assert from_page(http, origin, Authorization="Bearer key").status_code == 200
         assert from_page(http, "https://other.example", Authorization="Bearer key").status_code == 403
+        # This is the server's own page, behind a proxy that replaces the Host.
+        assert from_page(http, "https://proxy.example", Authorization="Bearer key", **SAME_ORIGIN).status_code == 200
 
         # The model is served under its path, which a caller without the key must not learn.
         metrics = http.get("/metrics").text

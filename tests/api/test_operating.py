@@ -1,8 +1,7 @@
-"""Keys, the queue, health, logs and the OpenAPI page."""
+"""Keys, the queue, health and the OpenAPI page."""
 
 import contextlib
 import json
-import logging
 import socket
 import threading
 from urllib.parse import urlsplit
@@ -48,7 +47,7 @@ def blocked_engine(service, monkeypatch):
             unblocked.set()
 
 
-def test_the_key_is_taken_either_way_and_needed_everywhere_but_for_health_and_metrics(limited_server):
+def test_the_key_is_taken_either_way_and_needed_everywhere_but_for_the_page_health_and_metrics(limited_server):
     _, url, _ = limited_server
     assert openai.OpenAI(base_url=f"{url}/v1", api_key=KEY).chat.completions.create(**HELLO).choices
     for spelling in ({"api_key": KEY}, {"auth_token": KEY}):
@@ -57,8 +56,10 @@ def test_the_key_is_taken_either_way_and_needed_everywhere_but_for_health_and_me
         anthropic.Anthropic(base_url=url, api_key=KEY[:-1]).messages.create(**HELLO)
     with httpx.Client(base_url=url, trust_env=False, headers={"Authorization": "Bearer é".encode()}) as stranger:
         closed = ["/v1/models", "/v1/responses", "/tokenize", "/tokenizer_info", "/trace/start", "/health/../v1/models"]
+        closed += ["/status", "/workers", "/statics"]
         assert {stranger.request(method, path).status_code for path in closed for method in ("GET", "POST")} == {401}
-        assert {stranger.get(path).status_code for path in ("/health", "/metrics", "/docs", "/openapi.json")} == {200}
+        public = ["/", "/static/main.js", "/health", "/metrics", "/docs", "/openapi.json"]
+        assert {stranger.get(path).status_code for path in public} == {200}
 
 
 def test_a_full_queue_answers_429_and_then_recovers(limited_server, monkeypatch):
@@ -128,17 +129,6 @@ def test_a_client_that_stalls_is_dropped(monkeypatch):
     with serve_in_thread(service) as url, sent("{", 100) as half_a_body, sent(body, len(body)):
         assert b" 408 " in half_a_body.recv(100)
         eventually(lambda: counter(service.metrics.registry, "vllm:request_success_total", finished_reason="abort"))
-
-
-def test_logs_hold_nothing_that_a_caller_wrote(http, caplog):
-    secret = {"messages": [{"role": "user", "content": "Repeat: river"}], "temperature": 0}
-    with caplog.at_level(logging.INFO, "headrace"):
-        assert "river" in http.post("/v1/chat/completions?river", json=secret).text
-        http.post("/v1/messages", json=secret | {"model": "river", "tools": "river"})
-        http.get("/river")
-        http.get("/v1/models/river")
-        eventually(lambda: "GET /v1/models/{name:path} 404" in caplog.text)
-    assert "POST /v1/chat/completions 200" in caplog.text and "river" not in caplog.text
 
 
 def test_the_openapi_page_describes_every_body(http):

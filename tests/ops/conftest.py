@@ -11,6 +11,7 @@ from headrace.ops.backends import open_backend
 from headrace.ops.native.library import instruction_sets
 from headrace.ops.native.ops import NativeOps
 from tests.ops import emulator
+from tests.support import give_up
 
 ARM_COMPILER = "aarch64-linux-gnu-g++"
 THREADS = 3  # It is odd, so that no work divides evenly.
@@ -52,12 +53,6 @@ def pytest_collection_modifyitems(config, items):
         return True
 
     items[:] = filter(is_wanted, items)
-
-
-def give_up(config, missing):
-    """Skips a test that lacks a tool. With --require-emulators, as in CI, it fails the test instead."""
-    stop = pytest.fail if config.getoption("--require-emulators") else pytest.skip
-    stop(f"needs {missing}: see docs/development.md")
 
 
 @pytest.fixture(scope="session")

@@ -1,30 +1,26 @@
-"""The middleware that admits HTTP requests: it checks the API key, limits the waiting work, and writes the access log.
+"""The middleware that admits HTTP requests: it checks the API key, and limits the waiting work.
 
 This decides only whether a request enters the server. The scheduler decides when it runs.
 """
 
 import hmac
-import logging
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from prometheus_client import Counter, Gauge
+from prometheus_client import Gauge
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headrace.api.connections import max_connections
 from headrace.api.errors import error_response
+from headrace.api.paths import is_open
 from headrace.core.errors import OverloadError
 from headrace.core.sizes import format_size
 from headrace.service.service import Service
 
-log = logging.getLogger(__name__)
-
 MAX_HELD_BYTES = 2_000_000_000  # The limit on the bodies and decoded images of all open requests together.
 SPARE_CONNECTIONS = 16  # Generation requests may not take these connections, so that /health can always be reached.
-OPEN_PATHS = ("/health", "/metrics", "/docs", "/openapi.json")  # These need no API key, and are not logged.
 
 
 @dataclass(eq=False)
@@ -34,9 +30,7 @@ class RequestContext:
     admission: "AdmissionControl"
     held_bytes: int = 0
     has_body: bool = False  # A request counts towards the queue's limit only once all of its body has arrived.
-    # The handler replaces these two once it has made its jobs.
-    num_unfinished_jobs: Callable[[], int] = lambda: 1
-    log_summary: Callable[[], str] = lambda: ""  # This goes into the log, so it must hold none of the caller's text.
+    num_unfinished_jobs: Callable[[], int] = lambda: 1  # The handler replaces this once it has made its jobs.
 
     def hold(self, num_bytes: int) -> None:
         """Counts memory against MAX_HELD_BYTES until the request ends. A request that is alone always fits."""
@@ -57,12 +51,6 @@ class AdmissionControl:
         self.open_requests: set[RequestContext] = set()
         self.held_bytes = 0
         self.is_draining = False
-        self._requests_total = Counter(
-            "http_requests",
-            "HTTP requests answered",
-            labelnames=["method", "handler", "status"],
-            registry=service.metrics.registry,
-        )
         self._add_gauge(
             "headrace:open_requests", "POST requests in the server, at any stage", lambda: len(self.open_requests)
         )
@@ -74,9 +62,13 @@ class AdmissionControl:
     def has_key(self) -> bool:
         return self._api_key is not None
 
+    @property
+    def status(self) -> str:
+        return "draining" if self.is_draining else self._service.status
+
     def middleware(self, app: ASGIApp) -> ASGIApp:
         async def admitting_app(scope: Scope, receive: Receive, send: Send) -> None:
-            if scope["type"] == "http" and scope["path"] not in OPEN_PATHS:
+            if scope["type"] == "http" and not is_open(scope["path"]):
                 await self._serve(app, scope, receive, send)
             else:
                 await app(scope, receive, send)
@@ -90,8 +82,6 @@ class AdmissionControl:
 
     async def _serve(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         context = RequestContext(self)
-        status = 500
-        start = time.monotonic()
 
         async def receive_and_count() -> Message:
             message = await receive()
@@ -102,22 +92,14 @@ class AdmissionControl:
                 context.has_body = True
             return message
 
-        async def send_and_record_status(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await send(message)
-
         try:
             self._admit(scope, context)
-            await app(scope, receive_and_count, send_and_record_status)
+            await app(scope, receive_and_count, send)
         except (HTTPException, OverloadError) as error:
-            await error_response(scope["path"], error)(scope, receive, send_and_record_status)
+            await error_response(scope, error)(scope, receive, send)
         finally:
             self.open_requests.discard(context)
             self.held_bytes -= context.held_bytes
-            method, path = _loggable_route(scope, status)
-            self._requests_total.labels(method, path, f"{status // 100}xx").inc()
-            log.info("%s %s %d in %.2f s%s", method, path, status, time.monotonic() - start, context.log_summary())
 
     def _admit(self, scope: Scope, context: RequestContext) -> None:
         if self._api_key:
@@ -147,11 +129,3 @@ def _presented_keys(headers: Headers) -> list[bytes]:
     scheme, _, token = headers.get("authorization", "").partition(" ")
     bearer_token = token if scheme.lower() == "bearer" else ""
     return [key.strip().encode("latin-1") for key in (bearer_token, headers.get("x-api-key", ""))]
-
-
-def _loggable_route(scope: Scope, status: int) -> tuple[str, str]:
-    """Returns the method and the route's pattern. If no route matched, they are the caller's text and are left out."""
-    route = scope.get("route")
-    if not route or status == 405:
-        return "-", "-"
-    return scope["method"], route.path

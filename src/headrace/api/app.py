@@ -14,6 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from headrace.api import tokens
+from headrace.api.access_log import AccessLog
 from headrace.api.admission import AdmissionControl
 from headrace.api.anthropic.bodies import MessagesBody
 from headrace.api.anthropic.messages import MessagesHandler, count_tokens
@@ -24,7 +25,9 @@ from headrace.api.openai.chat import ChatHandler
 from headrace.api.openai.completions import CompletionHandler
 from headrace.api.openapi import describe_bodies
 from headrace.api.origins import OriginMiddleware
+from headrace.api.page import add_page
 from headrace.api.responses.handler import ResponsesHandler
+from headrace.api.status import StatusReporter
 from headrace.core.errors import HeadraceError
 from headrace.core.fields import Json
 from headrace.service.service import Service
@@ -33,17 +36,21 @@ from headrace.service.service import Service
 def create_app(service: Service, admission: AdmissionControl, allowed_origins: frozenset[str] = frozenset()) -> FastAPI:
     app = FastAPI(title="Headrace", version=metadata.version("headrace"), redoc_url=None)
     body_types = _add_post_routes(app, service)
-    _add_get_routes(app, service, admission)
+    access_log = AccessLog(service.metrics.registry)
+    _add_get_routes(app, service, admission, StatusReporter(service, admission, access_log))
+    add_page(app)
     describe_bodies(app, body_types, admission.has_key)
 
     async def handle_error(request: Request, error: Exception) -> Response:
-        return error_response(request.scope["path"], error)
+        return error_response(request.scope, error)
 
-    for error_type in (HeadraceError, HTTPException, ClientDisconnect, Exception):
+    for error_type in (HeadraceError, HTTPException, ClientDisconnect):
         app.add_exception_handler(error_type, handle_error)
     app.add_middleware(admission.middleware)
-    # CORS is added last, so it runs first: a preflight carries no API key, and a page must be able to read a 401.
+    # What is added later runs earlier. CORS comes before admission, because a preflight carries no API
+    # key, and a page must be able to read a 401.
     app.add_middleware(OriginMiddleware, allowed_origins, admission.has_key)
+    app.add_middleware(access_log.middleware)
     return app
 
 
@@ -80,7 +87,7 @@ def _add_post_routes(app: FastAPI, service: Service) -> dict[str, type[BaseModel
     return body_types
 
 
-def _add_get_routes(app: FastAPI, service: Service, admission: AdmissionControl) -> None:
+def _add_get_routes(app: FastAPI, service: Service, admission: AdmissionControl, reporter: StatusReporter) -> None:
     model_card = _model_card(service)
 
     @app.get("/v1/models")
@@ -101,8 +108,13 @@ def _add_get_routes(app: FastAPI, service: Service, admission: AdmissionControl)
     @app.head("/health", include_in_schema=False)
     async def health() -> Response:
         """Answers 200 for `ready` or `busy`, and 503 for `stuck`, `starting`, `draining` or `stopped`."""
-        status = "draining" if admission.is_draining else service.status
+        status = admission.status
         return json_response({"status": status}, 200 if status in ("ready", "busy") else 503)
+
+    @app.get("/status")
+    async def live_status() -> Response:
+        """Says what the server is doing: each request's progress, the queue, memory by use, and the caches' hits."""
+        return JSONResponse(reporter.report(), headers={"Cache-Control": "no-store"})
 
     @app.get("/workers")
     async def workers() -> Response:

@@ -6,12 +6,14 @@ A caller's mistake must get a 4xx status, because the SDKs retry anything else.
 from fastapi import Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Scope
 
 from headrace.api.http import json_response
 from headrace.core.errors import ContextLengthError, EngineError, OverloadError, RequestError
 from headrace.core.fields import Json
 
 RETRY_SECONDS = 5
+CLIENT_CLOSED_REQUEST = 499  # This is nginx's status. It is only ever logged, since nobody is left to read it.
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -29,10 +31,11 @@ class UnknownModelError(RequestError):
         super().__init__(f"this server has no such model; it serves {served_model_name}", "model", "model_not_found")
 
 
-def error_response(path: str, error: Exception) -> Response:
-    """Returns the error in the format of the API that `path` belongs to."""
+def error_response(scope: Scope, error: Exception) -> Response:
+    """Returns the error in the format of the API that the request's path belongs to, and records it for the log."""
+    scope["request_record"].error = error
     status, _ = _status_and_message(error)
-    body = anthropic_error(error) if path.startswith("/v1/messages") else openai_error(error)
+    body = anthropic_error(error) if scope["path"].startswith("/v1/messages") else openai_error(error)
     response = json_response(body, status)
     response.headers.update(getattr(error, "headers", None) or {})
     if status in (429, 503):
@@ -61,6 +64,17 @@ def anthropic_error(error: Exception) -> Json:
     return {"type": "error", "error": {"type": error_type, "message": message}}
 
 
+def loggable_reason(error: Exception) -> str:
+    """Returns the error's message, without any part that may quote a prompt or a reply."""
+    if isinstance(error, RequestError):
+        return error.loggable_message
+    if isinstance(error, EngineError):
+        return "failed: " + str(error).partition(": ")[0]  # A grammar's failure goes on to quote the reply.
+    if isinstance(error, OverloadError | HTTPException | ClientDisconnect):
+        return _status_and_message(error)[1]
+    return f"failed with {type(error).__name__}"
+
+
 def _status_and_message(error: Exception) -> tuple[int, str]:
     if isinstance(error, UnknownModelError):
         return 404, str(error)
@@ -71,7 +85,7 @@ def _status_and_message(error: Exception) -> tuple[int, str]:
     if isinstance(error, HTTPException):
         return error.status_code, error.detail
     if isinstance(error, ClientDisconnect):
-        return 499, "the client went away"
+        return CLIENT_CLOSED_REQUEST, "cancelled by the client"
     if isinstance(error, EngineError):
         return 500, str(error)
     return 500, "internal error; see the server's log"

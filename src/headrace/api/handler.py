@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 from fastapi import Request, Response
 
 from headrace.api import output_collector
+from headrace.api.access_log import RequestRecord
 from headrace.api.admission import RequestContext
 from headrace.api.bodies import GenerationBody
 from headrace.api.errors import UnknownModelError
@@ -101,20 +102,21 @@ class GenerationHandler(ABC, Generic[Body]):
 
     async def respond(self, request: Request) -> Response:
         context: RequestContext = request.scope["request_context"]
+        record: RequestRecord = request.scope["request_record"]
         self.jobs = await asyncio.to_thread(self.make_jobs)
         context.hold(sum(placeholder.image.patches.nbytes for placeholder in self.jobs[0].prompt.images))
         collector = OutputCollector(self.jobs, self.body.stream, self.streams_progress)
         self.stats = collector.stats
         context.num_unfinished_jobs = lambda: collector.stats.num_unfinished
-        context.log_summary = self._log_summary
         await collector.start(self.service, request)
+        record.stats = collector.stats
         if self.body.stream:
-            return sse_response(self._stream(collector))
+            return sse_response(self._stream(collector, record))
         outputs = await collector.final_outputs()
         self._count_usage(outputs)
         return await asyncio.to_thread(lambda: large_json_response(self.full_response(outputs)))
 
-    async def _stream(self, collector: OutputCollector) -> AsyncIterator[bytes]:
+    async def _stream(self, collector: OutputCollector, record: RequestRecord) -> AsyncIterator[bytes]:
         yield b"".join(self.opening())
         error = None
         last_sent = time.monotonic()
@@ -142,6 +144,7 @@ class GenerationHandler(ABC, Generic[Body]):
                     last_sent = time.monotonic()
         except EngineError as failure:
             error = failure
+            record.error = failure
         yield b"".join(self.closing(error))
 
     def _count_usage(self, deltas: OutputsByJob) -> None:
@@ -151,7 +154,3 @@ class GenerationHandler(ABC, Generic[Body]):
             is_first_choice_of_prompt = index == 0 or self.jobs[index].prompt is not self.jobs[index - 1].prompt
             if is_first_choice_of_prompt:
                 self.num_cached_tokens += delta.cached_tokens
-
-    def _log_summary(self) -> str:
-        prompt = f"{self.num_prompt_tokens} tokens in, {self.num_cached_tokens} of them cached"
-        return f": {prompt}, {self.num_output_tokens} out"

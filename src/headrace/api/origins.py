@@ -14,6 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from headrace.api.access_log import ID_HEADERS
 from headrace.api.errors import error_response
 from headrace.core.errors import LoadError
 
@@ -43,13 +44,13 @@ class OriginMiddleware:
             allow_methods=["*"],
             allow_headers=["*"],
             allow_private_network=True,
-            expose_headers=["Retry-After"],
+            expose_headers=["Retry-After", *ID_HEADERS],
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and not self._is_allowed(Headers(scope=scope)):
             refusal = HTTPException(403, "this page's origin is neither local nor in the server's --allowed-origins")
-            await error_response(scope["path"], refusal)(scope, receive, send)
+            await error_response(scope, refusal)(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
@@ -62,7 +63,8 @@ class OriginMiddleware:
         except ValueError:
             return False
         host = url.hostname or ""
-        is_own_page = url.netloc == headers.get("host")
+        # A reverse proxy may replace `Host`. Only a browser can set the second header, and it does so over HTTPS.
+        is_own_page = url.netloc == headers.get("host") or headers.get("sec-fetch-site") == "same-origin"
         try:
             address = ipaddress.ip_address(host)
         except ValueError:

@@ -36,7 +36,7 @@ class OutputCollector:
         # The log-probabilities of the unread deltas are kept apart from them, in a compact form.
         self._unread_logprobs: defaultdict[int, FlatLogprobsBuilder] = defaultdict(FlatLogprobsBuilder)
         self.stats = GenerationStats(jobs)
-        self.error: EngineError | None = None
+        self._error: EngineError | None = None
         self._is_wakeup_pending = False
 
     async def start(self, service: Service, request: Request) -> None:
@@ -67,8 +67,8 @@ class OutputCollector:
     def _take_unread(self) -> tuple[dict[int, Output], bool]:
         """Returns the unread deltas, and whether more will come. It raises the error of a job that has failed."""
         with self._lock:
-            if self.error:
-                raise self.error
+            if self._error:
+                raise self._error
             deltas = self._unread
             self._unread = {}
             self._is_wakeup_pending = False
@@ -80,12 +80,12 @@ class OutputCollector:
         """Receives a job's next delta. It runs on an output thread, or for a prefill's progress on the engine's."""
         with self._lock:
             if isinstance(delta, EngineError):
-                self.error = delta
+                self._error = delta
             else:
                 self._record(index, delta)
             # Waking the loop takes a core from the model, so it is done only when there is something to send.
             is_streamed = self._is_streaming and (self._streams_progress or bool(self._unread))
-            has_something_to_send = is_streamed or self.error is not None or self.stats.num_unfinished == 0
+            has_something_to_send = is_streamed or self._error is not None or self.stats.num_unfinished == 0
             if self._is_wakeup_pending or not has_something_to_send:
                 return
             self._is_wakeup_pending = True

@@ -14,6 +14,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from headrace.api import http
+from headrace.api.access_log import add_timestamps
 from headrace.api.admission import AdmissionControl
 from headrace.api.connections import KEEP_ALIVE_SECONDS, Acceptor, Connection, max_connections
 from headrace.core.errors import LoadError
@@ -78,7 +79,9 @@ class ApiServer(uvicorn.Server):
         except OSError as error:  # Another server may have bound the same port while this one was loading.
             raise LoadError(f"cannot listen on {host} port {port}: {error}") from error
         url_host = f"[{host}]" if ":" in host else host
+        log.info("Chat, and watch the server, in a browser at http://%s:%d/", url_host, port)
         log.info("Serving %s at http://%s:%d/v1", self._service.name, url_host, port)
+        add_timestamps()
         self.run([listener])
         if failure := self._service.failure:
             raise failure

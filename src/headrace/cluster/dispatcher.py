@@ -33,7 +33,7 @@ from headrace.cluster.prefix_index import BlockHashes
 from headrace.cluster.router import PlannedStage, RequestRouter, RoutingQuery, WorkerHandle
 from headrace.comm.channel import Address, Payload
 from headrace.core.errors import OverloadError
-from headrace.core.load import SchedulerStats
+from headrace.core.load import MemoryUse, SchedulerStats
 from headrace.core.multimodal import cache_keys
 from headrace.core.request import EngineOutput, PromptProgress, Request
 from headrace.core.tokens import JoinedTokens, Tokens
@@ -102,6 +102,11 @@ class Dispatcher:
         """Returns the total load of the prefill and decode workers, which includes other front ends' requests."""
         workers = list(self.workers.values())  # The metrics call this from another thread.
         return sum((worker.load for worker in workers if worker.load and worker.role != "encode"), SchedulerStats())
+
+    def memory_use(self) -> MemoryUse:
+        """Returns the total over the prefill and decode workers. An encode worker does not report its memory."""
+        uses = (worker.idle_memory.under_load(worker.load) for worker in self.workers.values() if worker.load)
+        return sum(uses, MemoryUse())
 
     def num_waiting_calls(self) -> int:
         """Returns the number of calls in the workers' queues, which includes other front ends' calls."""
@@ -181,6 +186,7 @@ class Dispatcher:
         worker.load = report.load
         worker.token_seconds = report.token_seconds
         worker.queue = report.queue
+        worker.idle_memory = report.idle_memory or worker.idle_memory
         self.preemptions += report.preemptions
         self.metrics.scheduled(())  # With no requests to time, this only brings the preemption counter up to date.
         for num_drafts, num_accepted in report.draft_results:

@@ -38,7 +38,7 @@ from headrace.cluster.messages import (
 )
 from headrace.cluster.remote_encoder import RemoteEncoder
 from headrace.comm.channel import Address, Payload
-from headrace.core.load import SchedulerStats
+from headrace.core.load import MemoryUse, SchedulerStats
 from headrace.core.request import EngineOutput, GrammarMatcher, GrammarSpec, PromptProgress
 from headrace.core.state import PAGE_TOKENS
 from headrace.engine.engine import Engine
@@ -55,6 +55,7 @@ class EndpointConfig:
     identity: bytes  # A hash of the model and its cache formats. Two workers exchange state only if theirs are equal.
     chunk_bytes: dict[str, int]  # The size of a page and of a snapshot as they are sent.
     max_unsent_bytes: int  # No more KV state is copied out for sending while this much waits in the links.
+    idle_memory: MemoryUse = field(default_factory=MemoryUse)
 
 
 @dataclass(eq=False)
@@ -163,7 +164,8 @@ class WorkerEndpoint:
         self.deserializers[link] = serialization.RequestDeserializer(self._make_matcher)
         scheduler = self.engine.scheduler
         contents = list(self._cache.prefix_cache.contents())
-        link.send(WorkerReport(scheduler.load(), changes=contents, queue=scheduler.queue()))
+        memory = self.config.idle_memory
+        link.send(WorkerReport(scheduler.load(), changes=contents, queue=scheduler.queue(), idle_memory=memory))
 
     def _add_stage(self, frontend: Link, message: AddRequest) -> None:
         on_output = partial(self._on_output, message.stage_id)

@@ -15,7 +15,7 @@ from headrace.cluster.router import WorkerHandle
 from headrace.comm.channel import Address, Channel, Payload
 from headrace.core.errors import EngineError, LoadError
 from headrace.core.fields import Json
-from headrace.core.load import SchedulerStats
+from headrace.core.load import MemoryUse, SchedulerStats
 from headrace.core.request import Request
 from headrace.models.registry import Architecture
 from headrace.service.model_files import find_model
@@ -97,6 +97,10 @@ class FrontEnd(Service):
         with self._lock:
             reported_loads = {worker.name: worker.load for worker in self.dispatcher.workers.values()}
         return [_describe_worker(entry, reported_loads.get(entry.name)) for entry in self._membership.workers]
+
+    def memory_use(self) -> MemoryUse:
+        with self._lock:
+            return self.dispatcher.memory_use()
 
     def close(self) -> None:
         with self._lock:

@@ -10,7 +10,7 @@ import msgspec
 
 from headrace.cache.prefix_cache import KVCacheEvent
 from headrace.comm.channel import Address, Payload, WireMessage
-from headrace.core.load import CallQueue, ExpertCacheStats, SchedulerStats
+from headrace.core.load import CallQueue, ExpertCacheStats, MemoryUse, SchedulerStats
 from headrace.core.request import EngineOutput, GrammarSpec, KVTransferParams, PromptProgress
 from headrace.core.state import BlockKind
 
@@ -156,6 +156,7 @@ class WorkerReport(WireMessage, frozen=True):
     draft_results: list[tuple[int, int]] = []  # For each verification, the draft tokens proposed and accepted.
     queue: CallQueue = CallQueue()
     expert_stats: ExpertCacheStats = ExpertCacheStats()
+    idle_memory: MemoryUse | None = None  # Only the first report has this.
 
 
 class EncodeDone(WireMessage, frozen=True):

@@ -9,7 +9,7 @@ from headrace.cluster.prefix_index import BlockHashes, InflightPrefixes, PrefixI
 from headrace.cluster.serialization import RequestSerializer
 from headrace.comm.channel import Address
 from headrace.core.disagg import Role
-from headrace.core.load import CallQueue, SchedulerStats
+from headrace.core.load import CallQueue, MemoryUse, SchedulerStats
 from headrace.core.request import KVTransferParams
 from headrace.core.state import PAGE_TOKENS
 
@@ -41,6 +41,7 @@ class WorkerHandle:
     unreported_tokens: dict[str, int] = field(default_factory=dict)
     inflight_prefixes: InflightPrefixes = field(default_factory=InflightPrefixes)
     queue: CallQueue = field(default_factory=CallQueue)
+    idle_memory: MemoryUse = field(default_factory=MemoryUse)
     serializer: RequestSerializer = field(init=False)
 
     def __post_init__(self) -> None:

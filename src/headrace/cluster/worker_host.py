@@ -165,7 +165,7 @@ class ModelHost(WorkerHost):
             return WorkerEndpoint(
                 service.engine,
                 connector,
-                EndpointConfig(info.state_identity, chunk_bytes, loaded.max_staged_bytes),
+                EndpointConfig(info.state_identity, chunk_bytes, loaded.max_staged_bytes, loaded.idle_memory),
                 connect,
                 clock=monotonic,
                 make_matcher=partial(StructuredOutputMatcher, service.structured_output_manager),

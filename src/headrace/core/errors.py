@@ -14,10 +14,14 @@ class LoadError(HeadraceError):
 
 
 class RequestError(HeadraceError, ValueError):
-    """The request is invalid. No other request is affected. `param` and `code` are as in OpenAI's error object."""
+    """The request is invalid. No other request is affected. `param` and `code` are as in OpenAI's error object.
 
-    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
+    `detail` ends the message with something that may quote a prompt. The caller is told it, and the log is not.
+    """
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None, *, detail: str = "") -> None:
+        super().__init__(f"{message}: {detail}" if detail else message)
+        self.loggable_message = message
         self.param = param
         self.code = code
 

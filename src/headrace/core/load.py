@@ -1,6 +1,6 @@
 """Statistics of how busy one engine is, or several together."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 
@@ -11,6 +11,7 @@ class SchedulerStats:
     backlog: int = 0  # The prompt tokens that running and waiting requests have yet to compute.
     used_blocks: int = 0
     blocks: int = 0
+    cached_blocks: int = 0  # The blocks that only the prefix cache holds.
 
     def __add__(self, other: "SchedulerStats") -> "SchedulerStats":
         return SchedulerStats(*(getattr(self, name) + getattr(other, name) for name in self.__slots__))
@@ -22,6 +23,28 @@ class SchedulerStats:
     @property
     def usage(self) -> float:
         return self.used_blocks / max(1, self.blocks)
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryUse:
+    """The bytes that a model has for each use, summed over its processes and devices."""
+
+    weights: int = 0
+    expert_cache: int = 0
+    scratch: int = 0  # For a step's activations, for images, and for KV state on its way to or from elsewhere.
+    # The last three are the block pool.
+    requests: int = 0
+    prefix_cache: int = 0
+    free: int = 0
+
+    def __add__(self, other: "MemoryUse") -> "MemoryUse":
+        return MemoryUse(*(getattr(self, name) + getattr(other, name) for name in self.__slots__))
+
+    def under_load(self, load: SchedulerStats) -> "MemoryUse":
+        """Divides the block pool of an idle engine as that engine's scheduler has."""
+        requests = self.free * load.used_blocks // max(1, load.blocks)
+        prefix_cache = self.free * load.cached_blocks // max(1, load.blocks)
+        return replace(self, requests=requests, prefix_cache=prefix_cache, free=self.free - requests - prefix_cache)
 
 
 @dataclass(frozen=True, slots=True)

@@ -127,11 +127,33 @@ class Metrics:
             self._decode.observe(timing.last_token - timing.first_token)
             self._tpot.observe((timing.last_token - timing.first_token) / (tokens - 1))
 
+    def totals(self) -> dict[str, float]:
+        """Returns the sums since the start from which hit rates and mean speeds are worked out."""
+        return {
+            "prompt_tokens": _read(self._prompt_tokens, "_total"),
+            "cached_tokens": _read(self._hits, "_total"),
+            "prefill_seconds": _read(self._prefill, "_sum"),
+            "output_tokens": _read(self._generated, "_total"),
+            "decoded_tokens": _read(self._itl, "_count"),
+            "decode_seconds": _read(self._itl, "_sum"),
+            "draft_tokens": _read(self._drafted, "_total"),
+            "accepted_draft_tokens": _read(self._accepted, "_total"),
+            "expert_queries": _read(self._expert_queries, "_total"),
+            "expert_hits": _read(self._expert_hits, "_total"),
+            "expert_read_bytes": _read(self._expert_bytes, "_total"),
+            "preemptions": _read(self._preemptions, "_total"),
+        }
+
     def counter(self, name: str, text: str) -> Counter:
         return Counter(name, text, ["model_name"], registry=self.registry).labels(self.model_name)
 
     def _histogram(self, name: str, text: str, buckets: tuple[float, ...] = SECONDS) -> Histogram:
         return Histogram(name, text, ["model_name"], registry=self.registry, buckets=buckets).labels(self.model_name)
+
+
+def _read(metric: Counter | Histogram, suffix: str) -> float:
+    samples = (sample for family in metric.collect() for sample in family.samples)
+    return next(sample.value for sample in samples if sample.name.endswith(suffix))
 
 
 def _without_folders(model_name: str) -> str:

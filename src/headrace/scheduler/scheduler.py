@@ -113,6 +113,7 @@ class Scheduler:
             backlog=backlog,
             used_blocks=self.cache.num_used_blocks,
             blocks=self.cache.num_blocks,
+            cached_blocks=self.cache.prefix_cache.idle_blocks,
         )
 
     def queue(self) -> CallQueue:

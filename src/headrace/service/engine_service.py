@@ -14,7 +14,7 @@ from headrace.cache.disk import DiskCache
 from headrace.cache.files import CacheFiles
 from headrace.core.errors import EngineError
 from headrace.core.fields import Json
-from headrace.core.load import ExpertCacheStats
+from headrace.core.load import ExpertCacheStats, MemoryUse
 from headrace.core.multimodal import EncoderCache, ImageEncoder
 from headrace.core.options import Options
 from headrace.core.plan import Executor
@@ -52,6 +52,7 @@ class RunnableModel:
     embeddings: EncoderCache[Tensor]
     encoder: ImageEncoder | None
     rank_sizes: Sequence[tuple[int, float]]  # For each rank, its bytes of weights, and of KV cache for a token.
+    idle_memory: MemoryUse
     max_staged_bytes: int  # This much KV state may wait to be sent to other workers, and as much to be taken in.
 
 
@@ -97,6 +98,9 @@ class EngineService(Service):
             "load": asdict(self.engine.scheduler.load()),
         }
         return [worker]
+
+    def memory_use(self) -> MemoryUse:
+        return self.model.idle_memory.under_load(self.engine.scheduler.load())
 
     def close(self) -> None:
         self.engine.interrupt()

@@ -64,5 +64,6 @@ class LocalService(EngineService):
             embeddings=self.runner.embeddings,
             encoder=self.runner.encoder,
             rank_sizes=list(zip(loaded.weight_bytes, page_bytes_per_token, strict=True)),
+            idle_memory=placement.memory_use(loaded.weight_bytes),
             max_staged_bytes=loaded.max_staged_bytes,
         )

@@ -10,6 +10,7 @@ from torch import Tensor
 from headrace.comm.mesh import Mesh
 from headrace.core.errors import EngineError
 from headrace.core.fields import Json
+from headrace.core.load import MemoryUse
 from headrace.core.multimodal import EncoderCache
 from headrace.core.options import Options
 from headrace.core.system import available_memory
@@ -126,6 +127,9 @@ class PipelineService(EngineService):
         self._executor = PipelineExecutor(self.stage_group, layouts, embeddings, self.hooks)
         on_failure.callback(self._executor.close)
         _, rank_layouts = loader.rank_sizes()
+        idle_memory = MemoryUse(weights=tower_counter.bytes, scratch=image_bytes)
+        for stage in stages:
+            idle_memory += stage.placement.memory_use([weight_bytes for weight_bytes, _ in stage.loaded.rank_sizes])
         return RunnableModel(
             executor=self._executor,
             block_layout=rank_layouts[0],
@@ -137,6 +141,7 @@ class PipelineService(EngineService):
             embeddings=embeddings,
             encoder=VisionEncoder(tower, embeddings) if tower else None,
             rank_sizes=[sizes for stage in stages for sizes in stage.loaded.rank_sizes],
+            idle_memory=idle_memory,
             max_staged_bytes=budget.staged_bytes,
         )
 

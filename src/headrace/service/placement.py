@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from headrace.core.errors import LoadError
+from headrace.core.load import MemoryUse
 from headrace.core.options import Options
 from headrace.core.plan import StepLimits
 from headrace.core.state import StateLayout
@@ -114,6 +115,20 @@ class Placement:
             return bytes_in_memory(weights, self.num_expert_slots)
         num_layers = self.host.num_device_layers
         return weights.device_bytes(num_layers) + bytes_in_memory(weights.on_host(num_layers), self.num_expert_slots)
+
+    def memory_use(self, rank_weight_bytes: Sequence[int]) -> MemoryUse:
+        """Returns the memory of an idle group of ranks, given each one's `rank_weight_bytes`."""
+        num_ranks = len(rank_weight_bytes)
+        expert_cache_bytes = 0
+        if self.num_expert_slots is not None:
+            expert_cache_bytes = num_ranks * cache_bytes(self.streamable_weights.moe_layers, self.num_expert_slots)
+        host_scratch_bytes = self.host.scratch_bytes if self.host else 0
+        return MemoryUse(
+            weights=sum(rank_weight_bytes) - expert_cache_bytes,
+            expert_cache=expert_cache_bytes,
+            scratch=num_ranks * (self.scratch_bytes + self.reserved_bytes + host_scratch_bytes),
+            free=num_ranks * self.num_blocks * self.block_bytes,
+        )
 
     @property
     def streamable_weights(self) -> WeightSizes:

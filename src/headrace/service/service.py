@@ -11,6 +11,7 @@ from pathlib import Path
 from headrace.core.errors import ContextLengthError, EngineError, RequestError
 from headrace.core.fields import Json
 from headrace.core.hooks import Hooks
+from headrace.core.load import MemoryUse
 from headrace.core.request import EngineOutput, GrammarSpec, Request
 from headrace.core.sampling import SamplingParams
 from headrace.engine.metrics import Metrics
@@ -97,6 +98,9 @@ class Service(ABC):
     @abstractmethod
     def workers(self) -> list[Json]:
         """The processes that run the model, as /workers lists them."""
+
+    @abstractmethod
+    def memory_use(self) -> MemoryUse: ...
 
     def start(
         self,

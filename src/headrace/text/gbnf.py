@@ -221,4 +221,4 @@ def _lark_operator(match: re.Match[str]) -> str:
 
 
 def _invalid_grammar(fault: str) -> RequestError:
-    return RequestError(f"the grammar is not valid GBNF: {fault}", "grammar")
+    return RequestError("the grammar is not valid GBNF", "grammar", detail=fault)

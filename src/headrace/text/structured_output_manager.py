@@ -48,7 +48,7 @@ class StructuredOutputManager:
             error = self._validate_cached(grammar)
             if not error:
                 return grammar
-        raise RequestError(f"the output's format cannot be enforced: {error}", "response_format")
+        raise RequestError("the output's format cannot be enforced", "response_format", detail=error)
 
     def compile(self, grammar: str) -> CompiledGrammar:
         """Compiles a grammar that has passed `first_valid_grammar`, in this process or in the cluster's front end."""

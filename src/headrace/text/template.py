@@ -40,7 +40,8 @@ class ChatTemplate:
         try:
             return self._render(messages, kwargs)
         except Exception as error:  # A template is a program, and can raise anything.
-            raise RequestError(f"the model's chat template refused the messages: {error}", "messages") from error
+            refusal = "the model's chat template refused the messages"
+            raise RequestError(refusal, "messages", detail=str(error)) from error
 
     def nearest_effort(self, effort: Effort) -> Effort:
         """Returns the supported reasoning effort that is nearest to this one. The higher of two wins a tie."""

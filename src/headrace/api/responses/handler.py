@@ -64,6 +64,7 @@ class ResponsesHandler(GenerationHandler[ResponsesBody]):
         except ContextLengthError as error:
             if not self.body.stream:
                 raise
+            request.scope["request_record"].error = error
             # Whatever made the prompt too long may be too large to echo from the event loop.
             self._echoed_tools = []
             self._echoed_fields["instructions"] = None
