@@ -80,6 +80,13 @@ def test_a_service_is_sized_for_its_demand_and_priced(run_plan):
     assert render([small]).count("<svg") == 4
 
 
+@pytest.mark.parametrize("per_node", [1, 4])
+def test_without_a_demand_a_service_stays_within_one_node(run_plan, per_node):
+    report = run_plan(device=dict(per_node=per_node))
+    assert 1 <= report.tables["plan"][0]["devices"] <= per_node
+    assert "--ray-address" not in report.findings[0].next and ("--decode" in report.findings[0].next) == (per_node > 1)
+
+
 def test_a_model_too_large_for_one_device_gets_more_ranks_or_a_refusal(run_plan, llama, tmp_path):
     config = json.loads((llama / "config.json").read_text())
     config["num_hidden_layers"] = 30  # Half of the weights must outweigh the buffers that a second rank needs.

@@ -3,8 +3,10 @@
 import json
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from headrace import LLM, LoadError
@@ -12,11 +14,15 @@ from headrace.cli.instruments import commands
 from headrace.core.options import Options
 from headrace.feedback.bench.workload import Workload
 from headrace.feedback.page import render
+from headrace.feedback.plan.device import DeviceProfile
+from headrace.feedback.plan.machines import run as machines_run
+from headrace.feedback.plan.machines import this_machine
 from headrace.feedback.plan.machines.arrangement import ProcessSizes, arrange
 from headrace.feedback.plan.machines.description import MachinesFile, OwnedMachine
 from headrace.feedback.plan.machines.run import plan_machines
 from headrace.feedback.plan.machines.sizing import ModelSizer
 from headrace.feedback.plan.run import PlanRequest, plan
+from headrace.feedback.report import Report
 from headrace.feedback.target import Target
 from headrace.weights.folder import ModelFolder
 from standins import TOY
@@ -26,6 +32,8 @@ ROOT = Path(__file__).parents[2]
 NO_PROCESSES = ProcessSizes(0, 0, 0)
 REQUEST = Workload(input_len=1024, output_len=20)
 CROWD = Workload(input_len=1024, output_len=200, concurrency=16)
+AT_THE_ROOFLINE = SimpleNamespace(slowdown=lambda *arguments: 1, page_fault_seconds_per_byte=0)
+TIGHT_BYTES = 60e6
 FAST_NETWORK = 'bandwidth = "1000GB/s"\nlatency_milliseconds = 0'
 
 
@@ -223,3 +231,48 @@ def test_flags_that_cannot_be_honored_are_refused(tmp_path, arguments, error):
     command, *flags = arguments.replace("FILE", str(tmp_path / "machines.toml")).split()
     with pytest.raises(LoadError, match=error):
         CliRunner().invoke(commands, [command, str(TOY), *flags], catch_exceptions=False)
+
+
+@pytest.fixture
+def plan_here(run_plan, tmp_path, monkeypatch):
+    """A function that runs a bare `plan` on a machine with so much free memory. Its measurements are made up."""
+    disks_measured = []
+    monkeypatch.setattr(DeviceProfile, "measure", lambda options: DeviceProfile(memory=1, bandwidth="1GB", int8_tops=1))
+    monkeypatch.setattr(this_machine, "MeasuredOps", lambda *arguments: AT_THE_ROOFLINE)
+    monkeypatch.setattr(machines_run, "_measure_processes", lambda folder: NO_PROCESSES)
+    monkeypatch.setattr(machines_run, "measure_bandwidth_for", lambda folder: disks_measured.append(folder) or 1e7)
+
+    def plan_here(free_bytes, *flags):
+        monkeypatch.setattr(this_machine, "available_memory", lambda: int(free_bytes))
+        arguments = ["plan", str(tmp_path), "--speculate", "off", "--max-num-batched-tokens", "512", *flags, "--json"]
+        report = Report.model_validate_json(CliRunner().invoke(commands, arguments, catch_exceptions=False).stdout)
+        assert bool(disks_measured) == ("disk_bytes_per_second" in report.setup)
+        return report
+
+    return plan_here
+
+
+def test_a_bare_plan_says_what_fits_this_machine_and_with_which_flags(plan_here):
+    roomy = plan_here(10e9)
+    assert roomy.outcome == "it fits" and roomy.summary[0].startswith("Serve it with no further flags.")
+    assert "full context" in roomy.summary[0] and "disk_bytes_per_second" not in roomy.setup
+    assert roomy.findings[0].next == f"headrace serve {roomy.target}"
+    assert {row["machines"] for row in roomy.tables["choices"]} == {"this machine"}
+
+    tight = plan_here(TIGHT_BYTES)
+    assert tight.summary[0].startswith("Serve it with --quantization w4a8.") and "cuts its context" in tight.summary[0]
+    assert "--quantization w4a8" in tight.findings[0].next and tight.setup["disk_bytes_per_second"] == 1e7
+    assert "Serve it with --quantization w4a8" in render([tight])
+    with pytest.raises(LoadError, match=r"does not fit: it needs at least.*1\.0 MB of its .* is free now"):
+        plan_here(1e6)
+
+
+def test_a_bare_plan_tries_this_machines_gpu(plan_here, monkeypatch):
+    """The GPU is simulated: only its free memory is asked for."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(LoadError, match="PyTorch finds none"):
+        plan_here(10e9, "--device", "cuda")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (8 * 10**9, 12 * 10**9))
+    report = plan_here(10e9, "--quantization", "w8a8")
+    assert "--backend triton --device cuda" in report.summary[0] and "GPU with 8.0 GB free" in report.summary[1]

@@ -132,7 +132,7 @@ def test_nothing_streams_without_a_disk_or_on_an_accelerator(run_plan):
 
 def test_this_machines_disk_is_measured_only_for_a_model_that_streams(run_plan, tmp_path, monkeypatch):
     measured = []
-    monkeypatch.setattr(run, "measure_disk_bandwidth", lambda folder: measured.append(folder) or DISK_BANDWIDTH)
+    monkeypatch.setattr(disk, "measure_disk_bandwidth", lambda folder: measured.append(folder) or DISK_BANDWIDTH)
     folder = ModelFolder(tmp_path)
     designer = WorkerDesigner(folder, DeviceProfile(**CPU), None, 0, run._disk_bandwidth(Options(), None, folder))
     for memory, expected in (("1GB", []), ("100MB", [tmp_path]), ("120MB", [tmp_path])):

@@ -144,7 +144,7 @@ def bench(
     else:
         from headrace.feedback.bench.serving import bench_serving
 
-        run_and_report(lambda: bench_serving(target, merged, _command_line(api_key)), as_json, html)
+        run_and_report(lambda: bench_serving(target, merged, _command_line()), as_json, html)
 
 
 @commands.command()
@@ -178,16 +178,20 @@ def plan(
     as_json: JsonFlag = False,
     html: HtmlFile = None,
 ) -> None:
-    """Plan from config.json alone: place a model on your --machines, or size a service for a load."""
+    """Say whether a model fits this machine or your --machines, with which flags and how fast. Or size a service."""
     target = Target(model, options, disagg=disagg)
     # The planner leaves alone every option that the user gave, even at its default value, and a packed copy's flags.
     fixed_options = options.model_fields_set
-    if machines:
-        if profile or demand or image_tokens or as_given:
-            raise LoadError("--machines does not go with --profile, --demand, --picture-tokens or --as-given")
-        from headrace.feedback.plan.machines.run import plan_machines
+    sizes_a_service = profile or demand or image_tokens or as_given
+    if machines and sizes_a_service:
+        raise LoadError("--machines does not go with --profile, --demand, --picture-tokens or --as-given")
+    with gc_paused_for_imports():
+        from headrace.feedback.plan.machines.run import is_one_plain_server, plan_machines, plan_this_machine
 
+    if machines:
         run_and_report(lambda: plan_machines(target, workload, machines, fixed_options), as_json, html)
+    elif not sizes_a_service and is_one_plain_server(target, workload):
+        run_and_report(lambda: plan_this_machine(target, workload, fixed_options), as_json, html)
     else:
         from headrace.feedback.plan import run
 
@@ -257,12 +261,16 @@ def _parse_setting(text: str) -> tuple[str, Any]:
     return name, value
 
 
-def _command_line(api_key: str | None) -> str:
-    """Returns this process's command line with the API key masked, because a report may be passed on."""
-    arguments = sys.argv[1:]
-    if api_key:
-        arguments = [argument.replace(api_key, "KEY") for argument in arguments]
-    return shlex.join(["headrace", *arguments])
+def _command_line() -> str:
+    """Returns this process's command line without its API key, because a report may be passed on."""
+    kept = ["headrace"]
+    arguments = iter(sys.argv[1:])
+    for argument in arguments:
+        if argument == "--api-key":
+            next(arguments, None)
+        elif not argument.startswith("--api-key="):
+            kept.append(argument)
+    return shlex.join(kept)
 
 
 def _write_page(reports: list[Report], path: Path) -> None:

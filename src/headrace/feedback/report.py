@@ -50,6 +50,9 @@ class Report(BaseModel):
     version: Literal[1] = 1
     command: Literal["check", "trace", "bench", "plan", "optimize"]
     target: str
+    summary: list[
+        str
+    ] = []  # What a user wants to know first, in a few plain sentences. It is shown before the findings.
     setup: Row = {}
     findings: list[Finding] = []  # The most important finding comes first.
     tables: dict[str, list[Row]] = {}
@@ -59,6 +62,15 @@ class Report(BaseModel):
     @property
     def alarms(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity == "alarm"]
+
+    @property
+    def outcome(self) -> str:
+        """The few words that follow the command in the report's first line."""
+        if self.alarms:
+            return "1 alarm" if len(self.alarms) == 1 else f"{len(self.alarms)} alarms"
+        if self.command == "check":
+            return "healthy" if self.tables.get("stages") else "nothing was checked"
+        return "it fits" if self.tables.get("choices") else "no alarm"
 
     def sort_findings(self) -> None:
         """Moves alarms to the front. The sort is stable, so it keeps the instrument's own order of importance."""

@@ -48,6 +48,8 @@ class ServerClient:
                 response = client.request(method, route, json=body)
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise LoadError(f"cannot reach {self.url}: {error}") from error
+        if response.status_code == httpx.codes.UNAUTHORIZED and not self.api_key:
+            raise LoadError(f"{self.url} needs its API key: set HEADRACE_API_KEY, or give --api-key")
         if not response.is_success:
             raise LoadError(f"{self.url}{route} answered {response.status_code}: {response.text[:300]}")
         return response

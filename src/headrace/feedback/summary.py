@@ -1,4 +1,4 @@
-"""Prints a report in the terminal: its first few findings, and the tables that fit on a screen."""
+"""Prints a report in the terminal: its summary, its first few findings, and the tables that fit on a screen."""
 
 from itertools import groupby
 
@@ -67,9 +67,10 @@ TERMINAL_COLUMNS: dict[str, tuple[str, ...] | None] = {
 
 
 def show(report: Report, console: Console) -> None:
-    num_alarms = len(report.alarms)
-    outcome = {0: "no alarm", 1: "1 alarm"}.get(num_alarms, f"{num_alarms} alarms")
-    console.print(Text(f"{report.command} {report.target}: {outcome}", "bold red" if num_alarms else "bold green"))
+    color = "red" if report.alarms else "green"
+    console.print(Text(f"{report.command} {report.target}: {report.outcome}", f"bold {color}"), soft_wrap=True)
+    for line in report.summary:
+        console.print(Text(line))
     for number, finding in enumerate(report.findings[:MAX_FINDINGS], 1):
         _show_finding(number, finding, console)
     if len(report.findings) > MAX_FINDINGS:
@@ -81,7 +82,7 @@ def show(report: Report, console: Console) -> None:
             console.print(
                 "", _table(units.TITLES[name], rows if name in units.WHOLE_TABLES else rows[:MAX_ROWS], shown)
             )
-    if report.tables.get("commands"):
+    if len(report.tables.get("commands", ())) > 1:  # A single command has been printed as the next one.
         _show_commands(report.tables["commands"], console)
     for label, texts in (("Skipped", report.skipped), ("Wrote", report.files)):
         for name, text in texts.items():

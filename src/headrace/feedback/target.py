@@ -1,6 +1,8 @@
 """The model or server that an instrument runs on, and the command lines that run other instruments on the same one."""
 
+import json
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from pydantic import ValidationError
 from headrace.core.disagg import DisaggConfig
 from headrace.core.errors import LoadError, describe_validation_error
 from headrace.core.options import Options
+from headrace.feedback.bench.workload import Workload
 from headrace.service.model_options import packed_flags
 from headrace.weights.gguf.names import split_tag
 
@@ -23,6 +26,10 @@ class Target:
     drill: str | None = None  # The fault that `--drill` planted. Commands made from this target plant it too.
     api_key: str | None = None
     disagg: DisaggConfig = field(default_factory=DisaggConfig)
+    # For each command, the values of its own flags that the user gave. A suggested command repeats them, so that it
+    # measures the same thing.
+    command_flags: Mapping[str, Mapping[str, object]] = field(default_factory=dict, compare=False)
+    served_model: "Target | None" = None  # For a URL, the model and flags of its server, if those are known.
 
     def __post_init__(self) -> None:
         if self.is_url and self.flags:
@@ -48,20 +55,21 @@ class Target:
     def flags(self) -> list[str]:
         """The command-line flags for every option that differs from its default, or from a packed copy's own."""
         defaults = dict(Options()) | dict(DisaggConfig()) | packed_flags(self.name)
-        flags = []
-        for name, value in (*self.options, *self.disagg):
-            if value == defaults[name]:
-                continue
-            flag = name.replace("_", "-")
-            if value is True:
-                flags.append(f"--{flag}")
-            elif value is False:
-                flags.append(f"--no-{flag}")
-            elif name.endswith("memory") and value:
-                flags += [f"--{flag}", _exact_size(value)]
-            else:
-                flags += [f"--{flag}", str(value)]
-        return flags
+        values = dict(self.options) | dict(self.disagg)
+        return _as_flags({name: value for name, value in values.items() if value != defaults[name]})
+
+    def flags_beyond(self, other: "Target") -> list[str]:
+        """The command-line flags for the options in which this differs from another target."""
+        return _as_flags({name: value for name, value in self.options if value != getattr(other.options, name)})
+
+    def repeating(self, *commands: str, **values: object) -> "Target":
+        """Returns a copy whose suggestions of these commands also have these flags. None and False are left out."""
+        given = {name: value for name, value in values.items() if value is not None and value is not False}
+        added = {command: {**self.command_flags.get(command, {}), **given} for command in commands}
+        return replace(self, command_flags={**self.command_flags, **added})
+
+    def with_workload(self, workload: Workload) -> "Target":
+        return self.repeating("trace", "bench", "plan", **workload.model_dump(exclude_unset=True))
 
     def with_settings(self, settings: dict[str, Any]) -> "Target":
         """Returns a copy with some options changed. The keys are flags' names, or `model` or `url` for the name."""
@@ -99,11 +107,32 @@ class Target:
         return [*drill, command, self.name, *self.flags, *map(str, extra)]
 
     def command(self, command: str, *extra: object) -> str:
-        """Returns the shell command that runs `command` on this target."""
-        return shlex.join(["headrace", *self.arguments(command, *extra)])
+        """Returns the shell command that runs `command` on this target. A flag in `extra` replaces the user's own."""
+        given = self.command_flags.get(command, {})
+        repeated = _as_flags({name: value for name, value in given.items() if _flag_name(name) not in extra})
+        return shlex.join(["headrace", *self.arguments(command, *repeated, *extra)])
 
     def __str__(self) -> str:
         return shlex.join([self.name, *self.flags])
+
+
+def _flag_name(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _as_flags(values: Mapping[str, Any]) -> list[str]:
+    """Returns the arguments that give these values to the flags of the same names."""
+    flags = []
+    for name, value in values.items():
+        if isinstance(value, bool):
+            flags.append(_flag_name(name if value else f"no_{name}"))
+        elif name.endswith(("memory", "cache_dir_size")) and value:
+            flags += [_flag_name(name), _exact_size(value)]
+        elif isinstance(value, Mapping):
+            flags += [_flag_name(name), json.dumps(value)]
+        else:
+            flags += [_flag_name(name), str(value)]
+    return flags
 
 
 def _exact_size(num_bytes: int) -> str:

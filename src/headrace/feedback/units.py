@@ -3,6 +3,8 @@
 A column's name ends in its unit, and that ending decides how its cells are formatted.
 """
 
+from collections.abc import Callable
+
 from headrace.core.sizes import format_size
 from headrace.feedback.report import Cell
 
@@ -59,11 +61,38 @@ def number(value: float) -> str:
     return f"{value:.3g}"
 
 
+# Each unit, as the last words of a column's name, with what the heading says in their place and how a cell is written.
+# The first that matches counts.
+_UNITS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "bytes_per_second": ("bandwidth", lambda value: f"{format_size(round(value))}/s"),
+    "operations_per_second": ("compute", lambda value: f"{number(value / 1e9)} Gop/s"),
+    "tops": ("compute", lambda value: f"{number(value)} TOPS"),
+    "tflops": ("compute", lambda value: f"{number(value)} TFLOPS"),
+    "microseconds": ("latency", lambda value: seconds(value / 1e6)),
+    "seconds": ("", seconds),
+    "share": ("", lambda value: f"{value:.1%}"),
+    "efficiency": ("efficiency", lambda value: f"{value:.0%}"),
+    "bytes": ("", lambda value: format_size(round(value))),
+}
+# These are named after flags. Version 1 of the report has them without their units.
+_WITH_UNIT = {"slo_ttft": "slo_ttft_seconds", "slo_tpot": "slo_tpot_seconds", "request_rate": "requests_per_second"}
+
+
+def _split_unit(column: str) -> tuple[str, str | None]:
+    """Returns what a column measures, and its unit if that is one of `_UNITS`. A unit is whole words of the name."""
+    column = _WITH_UNIT.get(column, column)
+    for unit in _UNITS:
+        if f"_{column}".endswith(f"_{unit}"):
+            return column.removesuffix(unit).rstrip("_"), unit
+    return column, None
+
+
 def heading(column: str) -> str:
     """Returns a column's heading, which leaves out a unit that its cells show themselves."""
-    for ending in ("_seconds", "_share", "_bytes"):
-        column = column.removesuffix(ending)
-    return column.replace("_per_second", "/s").replace("_", " ")
+    name, unit = _split_unit(column)
+    if unit:
+        name = f"{name} {_UNITS[unit][0]}".strip() or ("time" if unit == "seconds" else unit)
+    return name.replace("_per_second", "/s").replace("_", " ")
 
 
 def cell(column: str, value: Cell) -> str:
@@ -72,14 +101,9 @@ def cell(column: str, value: Cell) -> str:
         return value or ""
     if isinstance(value, bool):
         return "yes" if value else "no"
-    if column.endswith("seconds"):
-        return seconds(value)
-    if column.endswith("share"):
-        return f"{value:.1%}"
-    if column.endswith("_bytes"):
-        return format_size(round(value))
-    if column.endswith(("operations_per_second", "bytes_per_second")):
-        return f"{number(value / 1e9)} G"
+    _, unit = _split_unit(column)
+    if unit:
+        return _UNITS[unit][1](value)
     return f"{value:,}" if isinstance(value, int) else number(value)
 
 

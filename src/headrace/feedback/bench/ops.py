@@ -90,7 +90,7 @@ def load_outline(target: Target) -> ModelOutline:
 
 def bench_ops(target: Target, scenario: Scenario, pattern: str) -> Report:
     """`pattern` is `all`, an op's name, or an op and the end of a layer's name, such as `linear:qkv`."""
-    target_a = target.with_settings(scenario.a)
+    target_a = target.with_settings(scenario.a).with_workload(scenario.workload)
     a = load_outline(target_a)
     b = None if scenario.b is None else load_outline(target_a.with_settings(scenario.b))
     return compare_ops(target_a, a, b, scenario, pattern)

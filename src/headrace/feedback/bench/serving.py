@@ -11,7 +11,7 @@ from functools import partial
 from headrace.feedback import units
 from headrace.feedback.bench.comparison import CONFIDENCE, CONTROL, A, B, Comparison, interleave
 from headrace.feedback.bench.load import RoundMetrics, send_workload, summarize_timings
-from headrace.feedback.bench.scenario import METRIC_COLUMNS, Metric, MetricBudget, Scenario
+from headrace.feedback.bench.scenario import MAX_ROUNDS, METRIC_COLUMNS, Metric, MetricBudget, Scenario
 from headrace.feedback.report import Finding, Report, Row
 from headrace.feedback.servers import ServerClient, connect_to
 from headrace.feedback.target import Target
@@ -64,11 +64,13 @@ def bench_serving(target: Target, scenario: Scenario, command_line: str) -> Repo
         for number, metrics in enumerate(results, 1):
             report.tables["rounds"].append({"variant": name, "round": number, **metrics})
 
-    more_rounds = f"{command_line} --rounds {4 * num_rounds}"
+    more_rounds = f"{command_line} --rounds {min(4 * num_rounds, MAX_ROUNDS)}"
     if scenario.budgets:
         report.tables["budgets"] = [check_budget(budget, rounds, report, more_rounds) for budget in scenario.budgets]
     if B in variants:
-        _add_comparisons(rounds, report, more_rounds, trace_command=variants[B].command("trace"))
+        # Only a Headrace server on this machine can be traced, and a URL may be any server.
+        next_command = more_rounds if variants[B].is_url else variants[B].with_workload(workload).command("trace")
+        _add_comparisons(rounds, report, more_rounds, next_command)
     report.sort_findings()
     return report
 
@@ -94,7 +96,7 @@ def _compare_metric(rounds: RoundsByVariant, metric: Metric) -> Comparison | Non
     return Comparison.of(values, higher_is_better=direction(column) > 0)
 
 
-def _add_comparisons(rounds: RoundsByVariant, report: Report, more_rounds: str, trace_command: str) -> None:
+def _add_comparisons(rounds: RoundsByVariant, report: Report, more_rounds: str, after_difference: str) -> None:
     report.tables["comparisons"] = []
     findings = []
     for metric in COMPARED_METRICS:
@@ -109,7 +111,7 @@ def _add_comparisons(rounds: RoundsByVariant, report: Report, more_rounds: str, 
         else:
             title += f", at {comparison.ratio.mean:.2f} times A's"
             limits = "It holds for this workload on this machine, and says nothing of quality."
-            next_command = trace_command
+            next_command = after_difference
         evidence = (
             f"B over A is {comparison.ratio}, as a {CONFIDENCE:.0%} interval over {len(rounds[A])} interleaved "
             f"rounds. A second A over the first is {comparison.control}."

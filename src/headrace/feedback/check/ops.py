@@ -278,4 +278,4 @@ def _save_reproducer(
         log.warning("Cannot save a reproducer at %s: %s", path, error)
         return
     report.files[f"a reproducer of {call.op}"] = str(path)
-    finding.next = replace(checked.target, name=str(path)).command("check")
+    finding.next = replace(checked.target, name=str(path), command_flags={}).command("check")

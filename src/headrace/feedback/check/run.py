@@ -21,6 +21,7 @@ from headrace.feedback.check.quality import check_layers, check_quality
 from headrace.feedback.check.ranks import check_ranks
 from headrace.feedback.check.scratch import check_scratch
 from headrace.feedback.check.splits import check_splits
+from headrace.feedback.check.summary import summarize
 from headrace.feedback.check.texts import Texts, standard_texts
 from headrace.feedback.check.weights import check_weights
 from headrace.feedback.report import Report
@@ -55,6 +56,8 @@ def check(target: Target, options: CheckOptions) -> Report:
         _run_stage("ops", partial(check_reproducer, target), report)
         return report
 
+    text_length = None if options.text_length == CheckOptions.text_length else options.text_length
+    target = target.repeating("check", length=options.length, text=options.text, text_length=text_length)
     checked = CheckedModel(target, _read_texts(options.text), options.length, may_stream=True)
     report.setup = dict(backend=checked.ops.describe(), tokens=len(checked.tokens))
     if checked.expert_host:
@@ -79,6 +82,7 @@ def check(target: Target, options: CheckOptions) -> Report:
             break
         _run_stage(name, partial(stages[name], checked), report)
     report.sort_findings()
+    report.summary = summarize(report, target.options, checked.is_gguf)
     return report
 
 

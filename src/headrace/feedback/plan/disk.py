@@ -12,12 +12,17 @@ from pathlib import Path
 from headrace.core.errors import LoadError
 from headrace.offload.reader import CHUNK_BYTES, READ_THREADS, DirectFile
 from headrace.offload.store import PROBE_SECONDS
-from headrace.weights.folder import assets_folder
+from headrace.weights.folder import ModelFolder, assets_folder
 from headrace.weights.manifest import BLOBS_FILE, is_packed
 
 log = logging.getLogger(__name__)
 
 PROBE_BYTES = 256 << 20
+
+
+def measure_bandwidth_for(folder: ModelFolder) -> float:
+    """Return the bytes a second of the disk from which this model's experts would be read."""
+    return measure_gguf_bandwidth(folder.shards()) if folder.gguf else measure_disk_bandwidth(folder.path)
 
 
 def measure_gguf_bandwidth(paths: Sequence[Path]) -> float:

@@ -133,15 +133,20 @@ def add_sizing(
     )
     if len(trials) > len(passed) and not trials[len(passed)].meets_targets:
         evidence += f" {_describe_failure(trials[len(passed)])}"
+    if demand:
+        num_clusters = _count_clusters(worker_counts)
+        where = "a Ray cluster" if num_clusters == 1 else f"each of {num_clusters:,} Ray clusters"
+        evidence += f" Start {where} first, and run the next command there."
+    devices = "1 device serves" if num_devices == 1 else f"{num_devices:,} devices serve"
+    title = f"Simulated: {devices} {units.number(tokens_per_second)} tokens a second"
     report.findings.append(
         Finding(
             severity="note",
             kind="plan",
-            title=f"Simulated: {num_devices:,} devices serve {units.number(tokens_per_second)} tokens a second, "
-            f"at E:P:D = {ratio}",
+            title=f"{title}, at E:P:D = {ratio}" if len(worker_counts) > 1 else title,
             evidence=evidence,
             limits=_describe_limits(report, trial.result.stride),
-            next=_serve_command(target, deployment, worker_counts),
+            next=_serve_command(target, deployment, worker_counts, is_one_node=not demand),
         )
     )
 
@@ -211,13 +216,16 @@ def _no_layout_alarm(report: Report, target: Target, best: CandidateLayout, tria
         evidence = _describe_latencies(trials[0])
     else:
         evidence = f"Even a single request misses {best.estimates['decode'].bottleneck}."
+    # The next command tries looser targets, however loose these were.
+    looser_ttft = max(60, 10 * float(report.setup["slo_ttft_seconds"] or 0))
+    looser_tpot = max(1, 10 * float(report.setup["slo_tpot_seconds"] or 0))
     return Finding(
         severity="alarm",
         kind="plan",
         title="No layout meets the targets on this device",
         evidence=evidence,
         limits=_describe_limits(report, stride=1),
-        next=target.command("plan", "--slo-ttft", 60, "--slo-tpot", 1),
+        next=target.command("plan", "--slo-ttft", f"{looser_ttft:g}", "--slo-tpot", f"{looser_tpot:g}"),
     )
 
 
@@ -305,17 +313,20 @@ def _trial_row(trial: LoadTrial, tokens_per_request: float) -> Row:
     return row | dict(good_share=trial.slo_attainment, holds=trial.meets_targets)
 
 
-def _serve_command(target: Target, deployment: Deployment, worker_counts: Mapping[Role, int]) -> str:
-    """Return the `serve` command. A service with more workers than one cluster allows is divided among several."""
-    num_clusters = math.ceil(max(worker_counts.values()) / MAX_WORKERS)
+def _count_clusters(worker_counts: Mapping[Role, int]) -> int:
+    """A service with more workers than one cluster allows is divided among several."""
+    return math.ceil(max(worker_counts.values()) / MAX_WORKERS)
+
+
+def _serve_command(target: Target, deployment: Deployment, worker_counts: Mapping[Role, int], is_one_node: bool) -> str:
+    num_clusters = _count_clusters(worker_counts)
     disagg_flags = {str(role): math.ceil(count / num_clusters) for role, count in worker_counts.items()}
     # The model flags describe the prefill workers, if there are any. Decode workers can override only their TP size.
     options = deployment.get("prefill", deployment["decode"]).design.options
     decode_tensor_size = deployment["decode"].design.options.tensor_parallel_size
     if decode_tensor_size != options.tensor_parallel_size:
         disagg_flags["decode_tensor_parallel_size"] = decode_tensor_size
+    if is_one_node and disagg_flags == {"decode": 1}:
+        disagg_flags = {}  # The server's own process is that worker.
     service = replace(target, options=options, disagg=DisaggConfig.model_validate(disagg_flags))
-    command = service.command("serve", "--ray-address", "auto")
-    if num_clusters > 1:
-        command += f"  # on each of {num_clusters} clusters"
-    return command
+    return service.command("serve") if is_one_node else service.command("serve", "--ray-address", "auto")

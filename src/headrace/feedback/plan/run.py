@@ -15,7 +15,7 @@ from headrace.feedback.bench.workload import Workload
 from headrace.feedback.plan import reporting, search
 from headrace.feedback.plan.design import WorkerDesigner
 from headrace.feedback.plan.device import DeviceProfile
-from headrace.feedback.plan.disk import measure_disk_bandwidth, measure_gguf_bandwidth
+from headrace.feedback.plan.disk import measure_bandwidth_for
 from headrace.feedback.plan.runtime import measure_runtime_bytes
 from headrace.feedback.plan.simulation import Deployment, Simulation, WorkerGroup
 from headrace.feedback.plan.timings import MeasuredOps
@@ -42,6 +42,9 @@ class PlanRequest:
 
 def plan(target: Target, workload: Workload, request: PlanRequest) -> Report:
     options = target.options
+    target = target.with_workload(workload).repeating(
+        "plan", profile=request.profile, demand=request.demand, picture_tokens=request.image_tokens or None
+    )
     if options.pipeline_parallel_size > 1:
         raise LoadError(
             "plan estimates a pipeline only with --machines FILE, which says what each stage's machine has; it cannot "
@@ -87,8 +90,11 @@ def plan(target: Target, workload: Workload, request: PlanRequest) -> Report:
     encode_seconds = request.image_tokens * (designer.seconds_per_image_token(options) or 0)
     if request.image_tokens and not encode_seconds:
         raise LoadError("--picture-tokens needs a model that takes images")
+    max_devices = math.inf if demand else device.per_node  # Only a demand asks for more machines than one.
     with _hint_at_disk(profile, options, designer):
-        candidates = search.rank_candidates(designer, options, request.fixed_options, device, summary, workload)
+        candidates = search.rank_candidates(
+            designer, options, request.fixed_options, device, summary, workload, max_devices
+        )
     best = candidates[0].estimates["decode"].design
     # The owner of a workstation may only want to know its speed, which is often far from the default targets.
     is_workstation = best.is_streaming or best.options.quantization != options.quantization or device.disk_bandwidth
@@ -121,9 +127,7 @@ def _disk_bandwidth(options: Options, profile: DeviceProfile | None, folder: Mod
         return None
     if profile and profile.disk_bandwidth:
         return partial(float, profile.disk_bandwidth)
-    if folder.gguf:
-        return cache(lambda: measure_gguf_bandwidth(folder.shards()))
-    return cache(partial(measure_disk_bandwidth, folder.path))
+    return cache(partial(measure_bandwidth_for, folder))
 
 
 @contextlib.contextmanager

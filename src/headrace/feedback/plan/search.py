@@ -8,7 +8,7 @@ simulates the best layout, to find the highest request rate that meets the laten
 import logging
 import math
 from collections.abc import Iterator, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import product
 
@@ -43,6 +43,11 @@ BACKOFF_FACTOR = 1.6  # Until a trial meets the targets, the rate is divided by 
 class CandidateLayout:
     # One estimate for each role. Without "prefill", the decode workers are replicas that also do their own prefill.
     estimates: dict[Role, ThroughputEstimate]
+    max_devices: float = math.inf  # The most that its deployment may use.
+
+    @property
+    def min_devices(self) -> int:
+        return sum(estimate.design.options.ranks for estimate in self.estimates.values())
 
     @property
     def device_seconds_per_request(self) -> float:
@@ -68,18 +73,26 @@ class CandidateLayout:
         decode = self.estimates["decode"]
         prefill = self.estimates.get("prefill")
         if prefill is None:
-            return {"decode": WorkerGroup(decode.design, num_workers=2)}
+            num_replicas = 2 if self.max_devices == math.inf else int(self.max_devices) // self.min_devices
+            return {"decode": WorkerGroup(decode.design, num_workers=min(num_replicas, MAX_SIMULATED_WORKERS))}
+
+        def count_devices(worker_counts: tuple[int, int]) -> int:
+            num_prefill, num_decode = worker_counts
+            return num_prefill * prefill.design.options.ranks + num_decode * decode.design.options.ranks
 
         def cost(worker_counts: tuple[int, int]) -> float:
             num_prefill, num_decode = worker_counts
             prefill_rate = num_prefill * prefill.requests_per_second * MAX_PREFILL_UTILIZATION
             decode_rate = num_decode * decode.requests_per_second
-            num_devices = num_prefill * prefill.design.options.ranks + num_decode * decode.design.options.ranks
             size_penalty = 1 + (num_prefill + num_decode) / 200  # Fewer workers are quicker to simulate.
-            return num_devices / min(prefill_rate, decode_rate) * size_penalty
+            return count_devices(worker_counts) / min(prefill_rate, decode_rate) * size_penalty
 
         sizes = range(1, MAX_SIMULATED_WORKERS)
-        allowed_counts = [counts for counts in product(sizes, sizes) if sum(counts) <= MAX_SIMULATED_WORKERS]
+        allowed_counts = [
+            counts
+            for counts in product(sizes, sizes)
+            if sum(counts) <= MAX_SIMULATED_WORKERS and count_devices(counts) <= self.max_devices
+        ]
         num_prefill, num_decode = min(allowed_counts, key=cost)
         return {"prefill": WorkerGroup(prefill.design, num_prefill), "decode": WorkerGroup(decode.design, num_decode)}
 
@@ -107,6 +120,7 @@ def rank_candidates(
     device: DeviceProfile,
     traffic: TrafficSummary,
     workload: Workload,
+    max_devices: float,
 ) -> list[CandidateLayout]:
     """Return the layouts that fit the device, the best first. The options named in `fixed_options` are not varied."""
     kv_cache_dtypes = [options.kv_cache_dtype]
@@ -129,7 +143,7 @@ def rank_candidates(
                 except LoadError as error:
                     errors.append(error)
             candidates += _candidates_from_designs(designs, traffic, workload.slo_tpot)
-        return candidates
+        return [replace(each, max_devices=max_devices) for each in candidates if each.min_devices <= max_devices]
 
     def cost_then_latency(candidate: CandidateLayout) -> tuple[float, float]:
         """Among layouts that miss the TPOT target, the best is the one that serves a single request soonest."""

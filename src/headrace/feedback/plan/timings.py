@@ -21,7 +21,9 @@ PAGE_FAULT_PROBE_BYTES = 64 << 20
 
 
 class MeasuredOps:
-    def __init__(self, ops: Ops, machine: Machine, context_length: int) -> None:
+    def __init__(self, ops: Ops, machine: Machine, context_length: int, max_rows: float = math.inf) -> None:
+        """A call with more than `max_rows` is taken to be as far from its roofline as one with that many."""
+        self._max_rows = max_rows
         self._ops = ops
         self._machine = machine
         self._context_length = min(context_length, MAX_CONTEXT)
@@ -38,7 +40,7 @@ class MeasuredOps:
         """
         if sum(matrix.shape.bytes for matrix in listed.call.matrices.values()) > MAX_WEIGHT_BYTES:
             return 1.0
-        power, fraction = divmod(math.log2(max(1, num_rows)), 1)
+        power, fraction = divmod(math.log2(max(1, min(num_rows, self._max_rows))), 1)
         below = self._measure(listed, 1 << int(power), is_decode)
         if not fraction:
             return below

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from headrace.core.costs import Extent, Formula, Machine
+from headrace.core.options import Options
 from headrace.feedback.report import Place
 
 MAX_OP_CALLS = 400_000  # A trace ends by itself once all ranks together have recorded this many.
@@ -104,6 +105,18 @@ class RankCapture(BaseModel):
         return sum(interval.end - interval.start for interval in self.intervals if interval.name == interval_name)
 
 
+class ServedModel(BaseModel):
+    """What a worker runs, so that a report on a URL can name the model and suggest other flags."""
+
+    location: str  # A MODEL that means it in any working directory of the worker's machine.
+    options: Options
+    is_gguf: bool
+    is_packed: bool
+    supports_int8_kv_cache: bool
+    weight_bytes: int  # The first rank's, with the experts that are on disk.
+    max_memory_bytes: int  # The largest --memory for which its machine has room just now.
+
+
 class Capture(RankCapture):
     """What one worker recorded: the capture of its driver rank, which also runs the engine, and its other ranks'.
 
@@ -116,6 +129,7 @@ class Capture(RankCapture):
     is_native: bool = False
     machine: Machine
     core_share: float = 1.0  # Of the time in which the engine's thread was ready to run, the share that it had a core.
+    served: ServedModel | None = None  # A stage has none of its own.
     followers: list[RankCapture] = []
     requests: list[HttpRequestTimes] = []
     gil_samples: list[GilSample] = []

@@ -143,7 +143,9 @@ def _next_command(totals: OpTotals, target: Target) -> str:
     op = totals.site.place.op
     if totals.phase not in ("prefill", "decode") or op in ("take_rows", "log_probabilities"):
         return target.command("trace")  # `bench --op` cannot time these.
-    model = Target("MODEL") if target.is_url else target.single_process
+    model = target.served_model if target.is_url else target.single_process
+    if model is None:
+        return target.command("trace")
     layer = _layer(totals)
     return model.command("bench", "--op", f"{op}:{layer}" if layer else op)
 

@@ -169,6 +169,6 @@ def _bubbles_finding(stages: Sequence[_Stage], target: Target) -> Iterator[Weigh
         evidence=f"On average, {sum(stage.busy_share for stage in stages):.1f} of its {len(stages)} stages worked at "
         "once. One stream's token is in one stage at a time, so it takes several streams or a long prompt to fill it.",
         limits="The wait also includes the driver's Python and the network, which it does not tell apart.",
-        next=target.command("trace", "--concurrency", 8 * len(stages)),
+        next=target.command("trace", "--concurrency", 8 * len(stages), "--requests", 16 * len(stages)),
     )
     yield seconds, finding

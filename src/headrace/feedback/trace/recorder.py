@@ -4,13 +4,16 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from headrace.feedback.trace.capture import ENGINE, MAX_OP_CALLS, Capture, HttpRequestTimes, Interval, now
+from headrace.core.system import available_memory, resident_memory
+from headrace.feedback.trace.capture import ENGINE, MAX_OP_CALLS, Capture, HttpRequestTimes, Interval, ServedModel, now
 from headrace.feedback.trace.gil_monitor import GilMonitor
 from headrace.feedback.trace.model_recorder import ModelRecorder
 from headrace.feedback.trace.pipeline_recorder import PipelineRecorder
 from headrace.service.engine_service import EngineService
 from headrace.service.local import LocalService
+from headrace.service.memory_budget import DEFAULT_MEMORY_UTILIZATION
 from headrace.service.pipeline_service import PipelineService
+from headrace.weights.manifest import is_packed
 
 
 class ServiceRecorder:
@@ -52,6 +55,7 @@ class ServiceRecorder:
         # A response may still be streaming, so its list of times is copied.
         capture.requests = [request._replace(sent=list(request.sent)) for request in self.requests]
         capture.gil_samples = [sample for sample in self._gil_monitor.samples if sample.resumed <= self._end]
+        capture.served = _describe_model(self._service)
         return capture
 
     def span(self, name: str) -> contextlib.AbstractContextManager[None]:
@@ -101,6 +105,19 @@ class ServiceRecorder:
         if self._model.count_op_calls() > MAX_OP_CALLS or now() > self._deadline:
             self._is_stopping = True
             self._service.thread.between_steps(self.detach)
+
+
+def _describe_model(service: EngineService) -> ServedModel:
+    folder = service.loader.folder
+    return ServedModel(
+        location=folder.location,
+        options=service.options,
+        is_gguf=folder.gguf is not None,
+        is_packed=is_packed(folder.path),
+        supports_int8_kv_cache=service.loader.architecture.config.supports_int8_kv_cache,
+        weight_bytes=service.model.placement.weights.total_bytes,
+        max_memory_bytes=resident_memory() + int(DEFAULT_MEMORY_UTILIZATION * available_memory()),
+    )
 
 
 def _record_model(service: EngineService) -> ModelRecorder | PipelineRecorder:

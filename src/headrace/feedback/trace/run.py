@@ -3,19 +3,23 @@
 import logging
 import socket
 import time
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
+from prometheus_client.parser import text_string_to_metric_families
 from pydantic import TypeAdapter, ValidationError
 
 from headrace.api.tracing import MAX_TRACE_SECONDS, TOKEN_BYTES, TOKEN_PORT_SECONDS
 from headrace.core.errors import LoadError
-from headrace.feedback.bench.load import send_workload
+from headrace.feedback.bench.load import send_workload, summarize_timings
 from headrace.feedback.bench.workload import Workload
 from headrace.feedback.report import Report
 from headrace.feedback.servers import ServerClient, connect_to
 from headrace.feedback.target import Target
 from headrace.feedback.trace.capture import Capture
 from headrace.feedback.trace.perfetto import write_timeline
+from headrace.feedback.trace.summary import add_summary
 from headrace.feedback.trace.workers import analyze_workers
 
 log = logging.getLogger(__name__)
@@ -33,21 +37,48 @@ def trace(target: Target, workload: Workload, seconds: float, timeline: Path) ->
             warm_up = workload.warm_up()
             send_workload(server, warm_up, warm_up.conversations())
         log.info("Tracing")
+        counters_before = read_counters(server)
+        started_at = time.perf_counter()
         start(server, MAX_TRACE_SECONDS if sends_workload else seconds)
+        load_seconds = None
         try:
             if sends_workload:
-                send_workload(server, workload, conversations)
+                load_seconds = summarize_timings(send_workload(server, workload, conversations), workload)["seconds"]
             else:
                 time.sleep(seconds)
         finally:
             captures = stop(server)
-    report = analyze_workers(captures, target)
+        counters = {name: value - counters_before.get(name, 0) for name, value in read_counters(server).items()}
+        counted_seconds = load_seconds or time.perf_counter() - started_at
+
+    target = target.with_workload(workload)
+    if not sends_workload:
+        target = target.repeating("trace", seconds=f"{seconds:g}")
+    report = analyze_workers(captures, _with_served_model(target, captures))
+    add_summary(report, captures, counters, counted_seconds)
     try:
         write_timeline(captures, timeline)
         report.files["a timeline for ui.perfetto.dev"] = str(timeline)
     except OSError as error:
         report.skipped["the timeline"] = f"cannot write {timeline}: {error.strerror}"
     return report
+
+
+def _with_served_model(target: Target, captures: dict[str, Capture]) -> Target:
+    served = next((capture.served for capture in captures.values() if capture.served), None)
+    if not (served and target.is_url):
+        return target
+    options = served.options.model_copy(update=dict(cache_dir=None))  # The running server has that folder.
+    return replace(target, served_model=Target(served.location, options, command_flags=target.command_flags))
+
+
+def read_counters(server: ServerClient) -> dict[str, float]:
+    """Returns each sample of /metrics by its name, added up over its labels."""
+    counters = defaultdict[str, float](float)
+    for family in text_string_to_metric_families(server.request("GET", "/metrics").text):
+        for sample in family.samples:
+            counters[sample.name] += sample.value
+    return counters
 
 
 def start(server: ServerClient, seconds: float) -> None:

@@ -1,1 +1,1 @@
-"""`headrace plan --machines`: how to place a model on the machines that someone owns."""
+"""How to place a model on this machine, or on those that `headrace plan --machines` is told of."""

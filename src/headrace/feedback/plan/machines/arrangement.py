@@ -84,19 +84,27 @@ class Arrangement:
 
 
 def arrange(
-    sizer: ModelSizer, options: Options, machines: Sequence[OwnedMachine], processes: ProcessSizes
+    sizer: ModelSizer,
+    options: Options,
+    machines: Sequence[OwnedMachine],
+    processes: ProcessSizes,
+    sets_memory: bool = True,
 ) -> Arrangement:
-    """Gives each machine one stage. It raises LoadError, as `serve` would, if the model does not fit."""
+    """Gives each machine one stage. It raises LoadError, as `serve` would, if the model does not fit.
+
+    Without `sets_memory`, a --memory or --host-memory that the user has not given is left to its default.
+    """
     options = options.model_copy(update=dict(pipeline_parallel_size=len(machines)))
     num_layers = sizer.config.num_hidden_layers
     instruction_set = common_instruction_set(machines) if options.device == "cpu" else None
     if len(machines) == 1:
         (machine,) = machines
         threads = options.threads or machine.cores
-        nodes = [_Node(machine, threads, machine.free_bytes, processes.server_bytes, _cpu_profile(machine, threads))]
+        nodes = [_Node(machine, threads, machine.free_bytes, processes.server_bytes, cpu_profile(machine, threads))]
     else:
         nodes = _pipeline_nodes(sizer, options, machines, processes, instruction_set)
-    options = _with_memory_flags(options, nodes)
+    if sets_memory:
+        options = _with_memory_flags(options, nodes)
     budgets = [_budgets(sizer, options, node) for node in nodes]
 
     stages = [WHOLE_MODEL]
@@ -146,7 +154,7 @@ def gpu_profile(machine: OwnedMachine) -> DeviceProfile:
     return DeviceProfile(memory=gpu.memory, bandwidth=gpu.bandwidth, int8_tops=gpu.peak_int8_tops, per_node=1)
 
 
-def _cpu_profile(machine: OwnedMachine, threads: int, limit: InstructionSet | None = None) -> DeviceProfile:
+def cpu_profile(machine: OwnedMachine, threads: int, limit: InstructionSet | None = None) -> DeviceProfile:
     profile = DeviceProfile(memory=machine.memory, bandwidth=machine.memory_bandwidth, int8_tops=1, per_node=1)
     return profile.model_copy(update=dict(int8_tops=peak_int8_tops(machine, threads, limit)))
 
@@ -170,7 +178,7 @@ def _pipeline_nodes(
     _, driver_bytes = _size_driver(sizer, options, head)
     nodes = []
     for name, resources in plan_stage_resources(sizes, options, head_name, driver_bytes):
-        cpu = _cpu_profile(by_name[name], resources.threads, instruction_set)
+        cpu = cpu_profile(by_name[name], resources.threads, instruction_set)
         nodes.append(_Node(by_name[name], resources.threads, resources.memory_bytes, processes.stage_bytes, cpu))
     return nodes
 

@@ -1,5 +1,6 @@
 """Turns the ranked choices into a report. docs/reports.md has the columns."""
 
+import shlex
 from collections.abc import Iterator
 
 from headrace.core.sizes import format_size
@@ -7,7 +8,7 @@ from headrace.feedback import units
 from headrace.feedback.plan.estimates import describe_largest_cause
 from headrace.feedback.plan.machines.arrangement import Arrangement, PlacedStage
 from headrace.feedback.plan.machines.commands import all_commands, serve_command
-from headrace.feedback.plan.machines.description import MachinesFile
+from headrace.feedback.plan.machines.description import MachinesFile, OwnedMachine
 from headrace.feedback.plan.machines.search import Choice, SearchResult, describe_machines
 from headrace.feedback.plan.machines.speeds import PlannedRequest, Speeds
 from headrace.feedback.report import Finding, Report, Row
@@ -21,17 +22,79 @@ def request_seconds(speeds: Speeds, request: PlannedRequest) -> float:
 
 
 def make_report(target: Target, owned: MachinesFile, request: PlannedRequest, result: SearchResult) -> Report:
+    """Returns the report for the machines of a file."""
+    best = result.choices[0]
+    limits = [
+        "Every speed is an estimate from a cost model, without drafts, and nothing was measured on these machines."
+    ]
+    limits += _describe_limits(best, target)
+    defaults = _keys_left_out(best.arrangement, owned)
+    if defaults:
+        limits.append(f"The file leaves {', '.join(defaults)} to a default.")
+    # Every machine must find the model, whatever its working directory.
+    report = _report_choices(target, target.absolute_name, request, result, limits)
+    report.setup |= dict(
+        network_bytes_per_second=owned.network.bandwidth,
+        network_latency_seconds=owned.network.latency_milliseconds / 1e3,
+    )
+    return report
+
+
+def make_local_report(
+    target: Target, machine: OwnedMachine, request: PlannedRequest, result: SearchResult, context_length: int
+) -> Report:
+    """Returns the report for this machine. `context_length` is the model's own."""
+    best = result.choices[0]
+    limits = [
+        "Every speed is an estimate from a cost model, without drafts. Its ops were timed here on dummy inputs, and "
+        "`headrace bench` measures the real thing."
+    ]
+    limits += _describe_limits(best, target)
+    if best.arrangement.is_on_gpu:
+        limits.append("The GPU's bandwidth is assumed; --machines FILE takes the true one.")
+    report = _report_choices(target, target.name, request, result, limits)
+    report.setup |= dict(
+        ops_are_timed_here=True,
+        cores=machine.cores,
+        memory_bytes=machine.memory,
+        free_memory_bytes=machine.free_bytes,
+        memory_bytes_per_second=machine.memory_bandwidth,
+        int8_tops=machine.int8_tops,
+    )
+    cores = "1 core" if machine.cores == 1 else f"{machine.cores} cores"
+    hardware = f"Planned for {cores} and the {format_size(machine.free_bytes)} of memory that is free here now"
+    if machine.gpu:
+        report.setup["free_gpu_memory_bytes"] = machine.gpu.free_bytes
+        hardware += f", and a GPU with {format_size(machine.gpu.free_bytes)} free"
+    if "disk_bandwidth" in machine.model_fields_set:
+        report.setup["disk_bytes_per_second"] = machine.disk_bandwidth
+        hardware += f". The disk reads {format_size(machine.disk_bandwidth)}/s"
+    report.summary = [_describe_fit(best, target, context_length), f"{hardware}."]
+    return report
+
+
+def _describe_fit(choice: Choice, target: Target, context_length: int) -> str:
+    arrangement = choice.arrangement
+    added = Target(target.name, arrangement.options).flags_beyond(target)
+    flags = f"with {shlex.join(added)}" if added else "with no further flags"
+    size = format_size(arrangement.stages[0].placement.weights.total_bytes)
+    text = f"Serve it {flags}. Its {choice.weight_format} weights take {size}. {_describe_placement(choice)[1]}"
+    if arrangement.max_model_len < (target.options.max_model_len or context_length):
+        return f"{text} Memory cuts its context from {context_length:,} to {arrangement.max_model_len:,} tokens."
+    return f"{text} There is room for a full context of {arrangement.max_model_len:,} tokens."
+
+
+def _report_choices(
+    target: Target, model: str, request: PlannedRequest, result: SearchResult, limits: list[str]
+) -> Report:
     best = result.choices[0]
     arrangement = best.arrangement
-    model = target.absolute_name  # Every machine must find it, whatever its working directory.
     report = Report(command="plan", target=str(target), skipped=result.refusals)
     report.setup = dict(
         estimated=True,
         prompt_tokens=request.prompt_tokens,
         reply_tokens=request.output_tokens,
         streams=request.num_streams,
-        network_bytes_per_second=owned.network.bandwidth,
-        network_latency_seconds=owned.network.latency_milliseconds / 1e3,
     )
     rows = [_choice_row(choice, request, model) for choice in result.choices]
     report.tables = dict(
@@ -46,7 +109,7 @@ def make_report(target: Target, owned: MachinesFile, request: PlannedRequest, re
         title=f"Estimated: on {rows[0]['machines']}, one stream decodes {units.number(1 / speeds.tpot_seconds)} tokens "
         f"a second, and a prompt prefills at {units.number(request.prompt_tokens / speeds.ttft_seconds)}",
         evidence=" ".join(_describe_evidence(best, request)),
-        limits=" ".join(_describe_limits(best, target, owned)),
+        limits=" ".join(limits),
         next=serve_command(model, arrangement),
     )
     report.findings.append(finding)
@@ -144,10 +207,9 @@ def _describe_evidence(choice: Choice, request: PlannedRequest) -> Iterator[str]
     yield f"One stream is limited by {describe_largest_cause(speeds.one_stream_step)}."
 
 
-def _describe_limits(choice: Choice, target: Target, owned: MachinesFile) -> Iterator[str]:
+def _describe_limits(choice: Choice, target: Target) -> Iterator[str]:
     arrangement = choice.arrangement
     machines = [stage.machine for stage in arrangement.stages]
-    yield "Every speed is an estimate from a cost model, without drafts, and nothing was measured on these machines."
     if arrangement.is_on_gpu:
         yield "Headrace has never been timed on a GPU, so those figures are the least certain."
     if arrangement.options.quantization != target.options.quantization:
@@ -163,9 +225,6 @@ def _describe_limits(choice: Choice, target: Target, owned: MachinesFile) -> Ite
         yield "Start-up measures each machine's memory and speed, and may then move a layer to another stage."
         if not arrangement.is_on_gpu and not all(machine.instruction_set for machine in machines):
             yield "The CPUs are taken to have the same instruction set."
-    defaults = _keys_left_out(arrangement, owned)
-    if defaults:
-        yield f"The file leaves {', '.join(defaults)} to a default."
 
 
 def _keys_left_out(arrangement: Arrangement, owned: MachinesFile) -> list[str]:

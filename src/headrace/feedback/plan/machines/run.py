@@ -1,25 +1,31 @@
-"""The entry point of `headrace plan --machines`."""
+"""The entry points of `headrace plan` for this machine, and for those of `--machines`."""
 
 from collections.abc import Set
+from functools import partial
 from pathlib import Path
 
 from headrace.core.errors import LoadError
 from headrace.core.options import Options
+from headrace.core.sizes import format_size
 from headrace.core.system import resident_memory
 from headrace.feedback.bench.workload import Workload
+from headrace.feedback.plan.disk import measure_bandwidth_for
 from headrace.feedback.plan.machines import reporting
 from headrace.feedback.plan.machines.arrangement import ProcessSizes
-from headrace.feedback.plan.machines.description import MachinesFile
-from headrace.feedback.plan.machines.search import search
+from headrace.feedback.plan.machines.description import MachinesFile, OwnedMachine
+from headrace.feedback.plan.machines.search import SearchResult, search
 from headrace.feedback.plan.machines.speeds import PlannedRequest, Speeds
+from headrace.feedback.plan.machines.this_machine import measure_this_machine, time_ops_here
 from headrace.feedback.plan.runtime import measure_runtime_bytes
 from headrace.feedback.plan.traffic import Traffic
 from headrace.feedback.report import Report
 from headrace.feedback.target import Target
 from headrace.models.registry import Architecture
 from headrace.service.model_files import find_model
+from headrace.weights.folder import ModelFolder
 
 DEFAULT_REQUEST = PlannedRequest(prompt_tokens=4096, output_tokens=256, num_streams=16)
+SERVICE_FIELDS = {"request_rate", "slo_ttft", "slo_tpot"}  # These workload flags matter only to a simulated service.
 
 
 def plan_machines(
@@ -31,21 +37,64 @@ def plan_machines(
     _check_flags(target, workload, owned, path)
     folder = find_model(target.name)
     request = _planned_request(workload, options, Architecture.read(folder.path).config.max_position_embeddings)
-    if processes is None:
-        stage_bytes = resident_memory()
-        processes = ProcessSizes(server_bytes=measure_runtime_bytes(folder), stage_bytes=stage_bytes)
-
-    def seconds_of(speeds: Speeds) -> float:
-        """With --concurrency, it is the time for each of many requests, and otherwise the time of one alone."""
-        if workload.concurrency is None:
-            return reporting.request_seconds(speeds, request)
-        return speeds.ttft_seconds + request.output_tokens * speeds.streams_step_seconds / speeds.num_streams
-
-    result = search(folder, options, fixed_options, owned, request, processes, seconds_of)
+    processes = processes or _measure_processes(folder)
+    result = search(folder, options, fixed_options, owned, request, processes, partial(_seconds, workload, request))
     if not result.choices:
         reason = f"for {result.last_refusal}: {result.refusals[result.last_refusal]}"
         raise LoadError(f"no choice of the machines in {path} can run it; {reason}")
     return reporting.make_report(target, owned, request, result)
+
+
+def is_one_plain_server(target: Target, workload: Workload) -> bool:
+    """Returns whether these flags are within what `plan_this_machine` plans: one rank, and no latency targets."""
+    options = target.options
+    backends = {"cpu": ("auto", "native"), "cuda": ("auto", "triton", "torch")}.get(
+        options.device.partition(":")[0], ()
+    )
+    has_workers = target.disagg.is_enabled or target.disagg.ray_address
+    sizes_a_service = workload.model_fields_set & SERVICE_FIELDS
+    return options.backend in backends and options.world_size == 1 and not has_workers and not sizes_a_service
+
+
+def plan_this_machine(target: Target, workload: Workload, fixed_options: Set[str]) -> Report:
+    """Plans as `plan_machines` does, for one machine whose description is measured here."""
+    options = target.options
+    folder = find_model(target.name)
+    context_length = Architecture.read(folder.path).config.max_position_embeddings
+    request = _planned_request(workload, options, context_length)
+    processes = _measure_processes(folder)
+    machine = measure_this_machine(options, processes.server_bytes)
+    if (options.device != "cpu" or options.host_memory) and not machine.gpu:
+        raise LoadError("these flags need a GPU, and PyTorch finds none here; --machines FILE plans for other machines")
+    local_ops = time_ops_here(machine, request.prompt_tokens)
+    seconds_of = partial(_seconds, workload, request)
+
+    def search_on(machine: OwnedMachine) -> SearchResult:
+        owned = MachinesFile(machines=[machine])
+        return search(folder, options, fixed_options, owned, request, processes, seconds_of, local_ops)
+
+    result = search_on(machine)
+    if not result.choices:
+        raise LoadError(
+            f"on {result.last_refusal}, {result.refusals[result.last_refusal]}. {format_size(machine.free_bytes)} of "
+            f"its {format_size(machine.memory)} is free now; --machines FILE plans for other machines"
+        )
+    if any(choice.arrangement.is_streaming for choice in result.choices):  # Only now is the disk worth measuring.
+        machine = machine.model_copy(update=dict(disk_bandwidth=round(measure_bandwidth_for(folder))))
+        result = search_on(machine)
+    return reporting.make_local_report(target, machine, request, result, context_length)
+
+
+def _measure_processes(folder: ModelFolder) -> ProcessSizes:
+    stage_bytes = resident_memory()
+    return ProcessSizes(server_bytes=measure_runtime_bytes(folder), stage_bytes=stage_bytes)
+
+
+def _seconds(workload: Workload, request: PlannedRequest, speeds: Speeds) -> float:
+    """With --concurrency, it is the time for each of many requests, and otherwise the time of one alone."""
+    if workload.concurrency is None:
+        return reporting.request_seconds(speeds, request)
+    return speeds.ttft_seconds + request.output_tokens * speeds.streams_step_seconds / speeds.num_streams
 
 
 def _check_flags(target: Target, workload: Workload, owned: MachinesFile, path: Path) -> None:
@@ -64,7 +113,7 @@ def _check_flags(target: Target, workload: Workload, owned: MachinesFile, path: 
             f"--machines plans one stage on each machine, and {path} has {len(owned.machines)} for "
             f"--pipeline-parallel-size {options.pipeline_parallel_size}"
         )
-    unused = sorted(workload.model_fields_set & {"request_rate", "slo_ttft", "slo_tpot"})
+    unused = sorted(workload.model_fields_set & SERVICE_FIELDS)
     if unused:
         raise LoadError(f"--{unused[0].replace('_', '-')} sizes a service, so it does not go with --machines")
 

@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
+from functools import partial
 
 from headrace.core.errors import LoadError
 from headrace.core.options import Options
@@ -11,6 +12,7 @@ from headrace.feedback.plan.machines.arrangement import Arrangement, ProcessSize
 from headrace.feedback.plan.machines.description import MachinesFile, OwnedMachine
 from headrace.feedback.plan.machines.sizing import ModelSizer
 from headrace.feedback.plan.machines.speeds import PlannedRequest, SpeedEstimator, Speeds
+from headrace.feedback.plan.timings import MeasuredOps
 from headrace.weights.folder import ModelFolder
 
 log = logging.getLogger(__name__)
@@ -50,12 +52,18 @@ def search(
     request: PlannedRequest,
     processes: ProcessSizes,
     seconds_of: Callable[[Speeds], float],
+    local_ops: MeasuredOps | None = None,
 ) -> SearchResult:
-    """The options named in `fixed_options` are not varied. `seconds_of` gives the time that is to be least."""
+    """The options named in `fixed_options` are not varied. `seconds_of` gives the time that is to be least.
+
+    With `local_ops`, the only machine is this one. Its free memory changes from minute to minute, so the choices
+    leave --memory to `serve`.
+    """
+    arrange_on = partial(arrange, processes=processes, sets_memory=local_ops is None)
     devices = _device_options(options, fixed_options, owned)
     num_stages = options.pipeline_parallel_size if "pipeline_parallel_size" in fixed_options else None
     quantizations = [options.quantization]
-    if "quantization" not in fixed_options and not folder.gguf:
+    if "quantization" not in fixed_options and options.quantization != "w4a8" and not folder.gguf:
         quantizations.append("w4a8")
 
     result = SearchResult()
@@ -73,7 +81,7 @@ def search(
                 try:
                     if is_on_gpu and weight_format == "GGUF":
                         raise LoadError(GGUF_ON_GPU)
-                    arrangement = arrange(sizer, with_format.model_copy(update=changes), machines, processes)
+                    arrangement = arrange_on(sizer, with_format.model_copy(update=changes), machines)
                     _require_context(arrangement, request)
                 except LoadError as error:
                     result.refusals[description] = str(error)
@@ -84,12 +92,12 @@ def search(
                 if "speculate" not in fixed_options and _nearly_fits(arrangement, sizer):
                     with contextlib.suppress(LoadError):
                         lighter_options = sizer_without_mtp.options.model_copy(update=changes)
-                        lighter = arrange(sizer_without_mtp, lighter_options, machines, processes)
+                        lighter = arrange_on(sizer_without_mtp, lighter_options, machines)
                         _require_context(lighter, request)
                         if not lighter.is_streaming:
                             found.append((sizer_without_mtp, lighter))
                 for its_sizer, each in found:
-                    speeds = SpeedEstimator(its_sizer.outline, each, owned.network).estimate(request)
+                    speeds = SpeedEstimator(its_sizer.outline, each, owned.network, local_ops).estimate(request)
                     result.choices.append(Choice(each, speeds, weight_format, its_sizer is sizer_without_mtp))
 
     _rank(result.choices, options, seconds_of)

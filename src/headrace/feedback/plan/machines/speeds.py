@@ -9,6 +9,7 @@ from headrace.feedback.outline import ModelOutline, StepCall
 from headrace.feedback.plan.cost_model import ExpertStreaming, SecondsByCause, StepCostModel
 from headrace.feedback.plan.machines.arrangement import Arrangement, PlacedStage, gpu_profile
 from headrace.feedback.plan.machines.description import Network
+from headrace.feedback.plan.timings import MeasuredOps
 from headrace.offload.estimates import ExpertReads
 from headrace.worker.runner import FLOAT32_BYTES
 
@@ -44,7 +45,9 @@ class Speeds:
 class _StageTimer:
     """The time of one stage's steps, on its CPU, its GPU, or both."""
 
-    def __init__(self, outline: ModelOutline, options: Options, stage: PlacedStage) -> None:
+    def __init__(
+        self, outline: ModelOutline, options: Options, stage: PlacedStage, cpu_ops: MeasuredOps | None
+    ) -> None:
         self._stage = stage
         self._hidden_size = outline.config.hidden_size
         placement = stage.placement
@@ -62,7 +65,7 @@ class _StageTimer:
 
         self._split: tuple[StepCostModel, StepCostModel] | None = None  # The device's part and the host's.
         if options.device == "cpu":
-            self._whole = StepCostModel(outline.with_calls(calls), options, stage.cpu, None, streaming)
+            self._whole = StepCostModel(outline.with_calls(calls), options, stage.cpu, cpu_ops, streaming)
             return
         gpu = gpu_profile(stage.machine)
         if placement.host or options.backend != "triton":
@@ -78,7 +81,7 @@ class _StageTimer:
             on_host = [_without_shared_experts(call, sizes.num_routed) for call, sizes in offloaded]
             self._split = (
                 StepCostModel(outline.with_calls(on_device), options, gpu, None, None),
-                StepCostModel(outline.with_calls(on_host), options, stage.cpu, None, streaming),
+                StepCostModel(outline.with_calls(on_host), options, stage.cpu, cpu_ops, streaming),
             )
 
     def step_seconds(self, num_decodes: int, context: float, num_prefill_tokens: int) -> SecondsByCause:
@@ -109,8 +112,11 @@ def _without_shared_experts(call: StepCall, num_routed: int) -> StepCall:
 
 
 class SpeedEstimator:
-    def __init__(self, outline: ModelOutline, arrangement: Arrangement, network: Network) -> None:
-        self._timers = [_StageTimer(outline, arrangement.options, stage) for stage in arrangement.stages]
+    def __init__(
+        self, outline: ModelOutline, arrangement: Arrangement, network: Network, cpu_ops: MeasuredOps | None
+    ) -> None:
+        """`cpu_ops` times the CPU's ops, if the arrangement is for this machine."""
+        self._timers = [_StageTimer(outline, arrangement.options, stage, cpu_ops) for stage in arrangement.stages]
         self._num_stages = len(self._timers)
         self._latency_seconds = network.latency_milliseconds / 1e3 if self._num_stages > 1 else 0.0
         self._token_transfer_seconds = FLOAT32_BYTES * outline.model.residual_width / network.bandwidth
