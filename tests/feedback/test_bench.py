@@ -151,7 +151,7 @@ def test_bad_scenarios(tmp_path, text, message):
 
 def test_a_variant_becomes_the_flags_that_serve_it():
     target = Target("a model", Options(threads=2)).with_settings({"prefix-cache": "false", "memory": "1GB"})
-    assert target.command("trace") == "headrace trace 'a model' --memory 1000000000 --threads 2 --no-prefix-cache"
+    assert target.command("trace") == "headrace trace 'a model' --memory 1GB --threads 2 --no-prefix-cache"
     assert str(target.with_settings({"url": "http://127.0.0.1:1"})) == "http://127.0.0.1:1"
     with pytest.raises(LoadError, match="speculat: Extra"):
         target.with_settings({"speculat": "off"})
