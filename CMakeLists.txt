@@ -11,7 +11,7 @@ find_package(Threads REQUIRED)
 # results would then depend on the batch.
 add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno -fno-strict-aliasing)
 
-add_library(headrace SHARED native/library.cpp native/pool.cpp)
+add_library(headrace SHARED native/library.cpp native/pool.cpp native/read_rows.cpp)
 target_link_libraries(headrace PRIVATE Threads::Threads)
 set_target_properties(headrace PROPERTIES SUFFIX .so)
 

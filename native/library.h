@@ -40,6 +40,10 @@ HEADRACE_EXPORT bool headrace_run(headrace::Runtime* runtime, const int64_t* pro
 // flag before its next kernel.
 HEADRACE_EXPORT void headrace_set_interrupt_flag(headrace::Runtime* runtime, const uint8_t* flag);
 
+// Reads `row_bytes` at each of `count` offsets, each in the open file beside it, into `out`. Returns 0 or an errno.
+HEADRACE_EXPORT int headrace_read_rows(const int32_t* files, const int64_t* offsets, int64_t count, int64_t row_bytes,
+                                       char* out);
+
 // Sleeps, and returns the time at which it woke. By reading the clock afterwards, a Python caller learns how long it
 // waited for the GIL.
 HEADRACE_EXPORT int64_t headrace_sleep(int64_t nanoseconds);

@@ -13,6 +13,7 @@ from headrace.weights.schema import TensorSpec
 
 # A gain of 4 takes about 1% of the MLPs' activations past the clamp at 10.
 GAINS = {"gate_proj": 4.0, "up_proj": 4.0, "down_proj": 0.01, "o_proj": 0.3, "out_proj": 0.3, "lm_head": 3.0}
+GAINS |= {"input_mix_weight_down": 4.0, "input_mix_weight_up": 2.0, "block_inject_weight": 4.0}
 # Tensors with these suffixes are drawn from a normal distribution with this standard deviation, or from a range.
 NORMAL_STDS = {
     "A_log": 0.2,

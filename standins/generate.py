@@ -1,4 +1,4 @@
-"""Write a checkpoint of GLM-5.3-Flash's or Qwen3.5's architecture with random weights, under the released tensor names.
+"""Write a checkpoint of GLM-5.3-Flash's or a Qwen hybrid's design with random weights, under the released tensor names.
 
 The size `full` is written as a packed copy, and the others as safetensors.
 """
@@ -12,10 +12,11 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from headrace.models.qwen4_exp.config import Qwen4ExpConfig
 from headrace.models.registry import Architecture
 from headrace.weights.schema import TensorSpec
 from headrace.weights.shards import INDEX_FILE
-from standins import qwen
+from standins import qwen, qwen4
 from standins.distributions import random_tensor
 from standins.files import load_tokenizer, write_small_files
 from standins.full import FULL, generate_packed
@@ -81,7 +82,7 @@ SIZES: dict[str, Json] = {
     ),
     "slice": dict(layers=4, dense=1, text=dict(n_routed_experts=24), vision=dict(depth=2)),
 }
-SIZES |= qwen.SIZES
+SIZES |= qwen.SIZES | qwen4.SIZES
 
 
 def generate(size: Json, out: Path, seed: int = 0, tokenizer_file: Path | None = None) -> Path:
@@ -92,7 +93,8 @@ def generate(size: Json, out: Path, seed: int = 0, tokenizer_file: Path | None =
         qwen.write_small_files(size, tokenizer, out)
     else:
         write_small_files(size, tokenizer, out)
-    schema = Architecture.read(out).schema
+    architecture = Architecture.read(out)
+    schema = architecture.schema
     shards: dict[str | None, dict[str, TensorSpec]] = defaultdict(dict)
     for name, spec in schema.tensors.items():
         if name == "lm_head.weight" and schema.tied:
@@ -100,11 +102,16 @@ def generate(size: Json, out: Path, seed: int = 0, tokenizer_file: Path | None =
         layer = re.search(r"\.layers\.(\d+)\.", name)
         shards[layer[1] if layer else None][name] = spec
     generator = torch.Generator().manual_seed(seed)
+    config = architecture.config
+    constants = qwen4.hash_constants(config, generator) if isinstance(config, Qwen4ExpConfig) else {}
     weight_map = {}
     total_size = 0
     for number, specs in enumerate(shards.values(), 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        tensors = {name: random_tensor(name, spec, generator) for name, spec in specs.items()}
+        tensors = {
+            name: constants[name] if name in constants else random_tensor(name, spec, generator)
+            for name, spec in specs.items()
+        }
         if is_qwen:
             tensors = qwen.as_released(tensors, schema)
         save_file(tensors, out / file, metadata={"format": "pt"})

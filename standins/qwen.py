@@ -109,11 +109,14 @@ VISION_TOKENS = dict(vision_start="vision_start", vision_end="vision_end", image
 ADDED_TOKENS = [f"<{slash}{tag}>" for tag in ("think", "tool_call", "tool_response") for slash in ("", "/")]
 
 
-def configuration(changes: Json) -> Json:
+def configuration(changes: Json, vision: Json = VISION) -> Json:
     text = TEXT | changes
-    is_moe = "num_experts" in text
-    model_type = "qwen3_5_moe" if is_moe else "qwen3_5"
-    class_prefix = "Qwen3_5Moe" if is_moe else "Qwen3_5"
+    if "hc_count" in text:
+        model_type, class_prefix = "qwen4_exp", "Qwen4Exp"
+    elif "num_experts" in text:
+        model_type, class_prefix = "qwen3_5_moe", "Qwen3_5Moe"
+    else:
+        model_type, class_prefix = "qwen3_5", "Qwen3_5"
     is_full = ((layer + 1) % text["full_attention_interval"] == 0 for layer in range(text["num_hidden_layers"]))
     layer_types = ["full_attention" if each else "linear_attention" for each in is_full]
     return dict(
@@ -121,7 +124,7 @@ def configuration(changes: Json) -> Json:
         model_type=model_type,
         tie_word_embeddings=text["tie_word_embeddings"],
         text_config=text | dict(model_type=f"{model_type}_text", layer_types=layer_types),
-        vision_config=VISION | dict(out_hidden_size=text["hidden_size"]),
+        vision_config=vision | dict(out_hidden_size=text["hidden_size"]),
     )
 
 
@@ -130,7 +133,8 @@ def write_small_files(size: Json, tokenizer: Tokenizer, out: Path) -> None:
     tokenizer.add_special_tokens(SPECIAL_TOKENS + [f"<|{name}|>" for name in VISION_TOKENS.values()])
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in ADDED_TOKENS])
     tokenizer.save(str(out / "tokenizer.json"))
-    (out / "chat_template.jinja").write_text(released_template("qwen3_5_think"), "utf-8")
+    template = "qwen3_8" if "hc_count" in size["qwen"] else "qwen3_5_think"
+    (out / "chat_template.jinja").write_text(released_template(template), "utf-8")
 
     text = size["qwen"] | dict(eos_token_id=tokenizer.token_to_id(SPECIAL_TOKENS[0]))
     if text.get("vocab_size") == 0:
@@ -159,7 +163,7 @@ def as_released(tensors: dict[str, torch.Tensor], schema: Schema) -> dict[str, t
         if tensor.dim() == 1 and "norm" in name and not name.startswith(VISION_PREFIX) and ".linear_attn." not in name:
             tensor -= 1
     for name, alias in schema.aliases.items():
-        if name.startswith(LANGUAGE_MODEL_PREFIX) and alias.parts[0] in tensors:
+        if name.startswith(LANGUAGE_MODEL_PREFIX) and ".experts." in name and alias.parts[0] in tensors:
             tensors[name] = torch.cat([tensors.pop(part) for part in alias.parts]).view(alias.shape)
     # A tied embedding is also lm_head. Unless it is scaled down, the model is certain to repeat its last token.
     table = f"{LANGUAGE_MODEL_PREFIX}.embed_tokens.weight"

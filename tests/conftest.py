@@ -104,6 +104,11 @@ def qwen_moe(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def qwen4(tmp_path_factory):
+    return generate(SIZES["qwen4-tiny"], tmp_path_factory.mktemp("qwen4"), tokenizer_file=TOY / "tokenizer.json")
+
+
+@pytest.fixture(scope="session")
 def smollm():
     return model_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
 

@@ -43,6 +43,32 @@ void pool_keys(ThreadPool& thread_pool, Rows x, const float* norm_weight, const 
   remember(thread_pool, x, window, batch);
 }
 
+// A row that completes a pool stores the mean of the pool's `size` keys, normed and then rotated by the angles of the
+// pool's first token.
+void pool_mean_keys(ThreadPool& thread_pool, Rows keys, Rows angles, const float* norm_weight, double eps, int64_t size,
+                    SlotState key_window, SlotState angle_window, PagedCache pooled, Batch batch) {
+  const int64_t width = pooled.width;
+  for_each(thread_pool, keys.count, 2 * width, [&](int64_t row, char* scratch) {
+    const Span& span = batch.span(row);
+    const int64_t end = batch.position(row) + 1;
+    const int64_t tokens = end - pooled.lag;
+    if (tokens == 0 || tokens % size || !pooled.owns(tokens / size - 1)) return;
+    float* mean = thread_scratch(scratch).allocate<float>(width);
+    __builtin_memset(mean, 0, 4 * width);
+    for (int64_t position = end - size; position < end; ++position) {
+      const WindowRow key(keys, key_window, batch, span, position, 0);
+      for (int64_t i = 0; i < width; i += LANES) store(mean + i, load(mean + i) + key[i] / float(size));
+    }
+    normalize(mean, norm_weight, width, eps, mean);
+    // The angles' window is float32, so its rows can be read as they are.
+    const WindowRow first_angles(angles, angle_window, batch, span, end - size, 0);
+    rotate_head(mean, reinterpret_cast<const float*>(first_angles.data), angles.width / 2);
+    encode_entry(pooled.format, mean, width, mean, pooled.entry(batch, span, 0, tokens / size - 1));
+  });
+  remember(thread_pool, keys, key_window, batch);
+  remember(thread_pool, angles, angle_window, batch);
+}
+
 // A streaming top-k: the best `budget` pools pushed so far, in the order in which they were pushed. Of equal scores,
 // the earliest wins.
 //

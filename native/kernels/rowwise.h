@@ -97,15 +97,16 @@ INLINE void rotate_pairs(float* x, const float* angle, int64_t half) {
   store(x + half, b * cos + a * sin);
 }
 
-// Applies RoPE in place. In every head of `dim` values it rotates the pairs (i, i + half), for each i below `half`.
+// Rotates the pairs (i, i + half) of one head, for each i below `half`.
+INLINE void rotate_head(float* head, const float* angle, int64_t half) {
+  int64_t i = 0;
+  for (; i + LANES <= half; i += LANES) rotate_pairs<Floats>(head + i, angle + i, half);
+  for (; i < half; ++i) rotate_pairs<float>(head + i, angle + i, half);
+}
+
+// Applies RoPE in place, to every head of `dim` values.
 void rotate(ThreadPool& thread_pool, Rows x, Rows angles, int64_t dim) {
-  const int64_t half = angles.width / 2;
   for_each(thread_pool, x.count, x.width, [&](int64_t row, char*) {
-    const float* angle = angles[row];
-    for (float *head = x[row], *end = head + x.width; head < end; head += dim) {
-      int64_t i = 0;
-      for (; i + LANES <= half; i += LANES) rotate_pairs<Floats>(head + i, angle + i, half);
-      for (; i < half; ++i) rotate_pairs<float>(head + i, angle + i, half);
-    }
+    for (int64_t first = 0; first < x.width; first += dim) rotate_head(x[row] + first, angles[row], angles.width / 2);
   });
 }

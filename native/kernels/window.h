@@ -73,6 +73,20 @@ void place_tokens(ThreadPool& thread_pool, const int32_t* tokens, Rows input_pos
   remember(thread_pool, out, window, batch);
 }
 
+// Writes each row's token id, and then the ids before it in its sequence, the nearest first. The other columns are -1.
+// An image's tokens are stored as their complements.
+void token_history(ThreadPool& thread_pool, const int32_t* tokens, int64_t lookback, SlotState window, Batch batch,
+                   Rows out) {
+  for (int64_t row = 0; row < out.count; ++row) {
+    const Span& span = batch.span(row);
+    for (int64_t i = 0; i < out.width; ++i) out[row][i] = -1;
+    out[row][0] = float(tokens[row] < 0 ? ~tokens[row] : tokens[row]);
+    for (int64_t back = 1; back <= min(lookback, batch.position(row)); ++back)
+      out[row][back] = load<float>(WindowRow(out, window, batch, span, batch.position(row) - back, 0).data);
+  }
+  remember(thread_pool, out, window, batch);
+}
+
 constexpr int MAX_TAPS = 16;
 
 // Writes SiLU of the sum of `count` inputs times their weights, and prefetches `next`. SiLU is a long chain of

@@ -34,13 +34,14 @@ PARAMS = scored(prompt_logprobs=None)
 
 
 def token_type_ids(folder, prompt, decoded):
-    """Returns transformers' `mm_token_type_ids`, which are 1 for an image's tokens and 0 for text."""
-    pad = AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids("<|image_pad|>")
-    return (torch.tensor([prompt + [0] * (decoded - 1)]) == pad).long()
+    """Returns transformers' `mm_token_type_ids`, which are 0 for text, 1 for an image's tokens and 2 for a video's."""
+    image, video = AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids(["<|image_pad|>", "<|video_pad|>"])
+    tokens = torch.tensor([prompt + [0] * (decoded - 1)])
+    return (tokens == image) + 2 * (tokens == video)
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
-@pytest.mark.parametrize("name", ["qwen", "qwen_moe"])
+@pytest.mark.parametrize("name", ["qwen", "qwen_moe", "qwen4"])
 def test_images_and_the_text_after_them(request, name, backend):
     folder = request.getfixturevalue(name)
     pixels = AutoImageProcessor.from_pretrained(folder)(IMAGES, return_tensors="pt")
@@ -56,21 +57,22 @@ def test_images_and_the_text_after_them(request, name, backend):
     assert error_with_pixels(folder, output, prompt, mm_token_type_ids=type_ids, **pixels) < TOLERANCE
 
 
-def test_video(qwen):
-    """Three frames make two pairs, each an image after its time."""
+@pytest.mark.parametrize("name", ["qwen", "qwen4"])
+def test_video(request, name):
+    """Three frames make two pairs, each after its time. The n-gram embedding tells a video's tokens from an image's."""
+    folder = request.getfixturevalue(name)
     data = video_file([noise(96, 64, seed) for seed in range(5)], 4)
     frames = list(Video(data, 2).frames())
-    stills = AutoImageProcessor.from_pretrained(qwen)([*frames, frames[-1]], return_tensors="pt")
+    stills = AutoImageProcessor.from_pretrained(folder)([*frames, frames[-1]], return_tensors="pt")
     # The processor gives each frame twice over, as [frames, patches, colours, 2, pixels].
     pairs = stills.pixel_values.view(2, 2, -1, 3, 2, 256)[:, :, :, :, 0].permute(0, 2, 3, 1, 4).reshape(-1, 1536)
-    each = f"{VISION_START}{'<|image_pad|>' * 6}{VISION_END}"
-    prompt = prompt_of(qwen, f"<0.2 seconds>{each}<1.0 seconds>{each}What?")
-    with LLM(qwen, **FLOAT32) as llm:
+    each = f"{VISION_START}{'<|video_pad|>' * 6}{VISION_END}"
+    prompt = prompt_of(folder, f"<0.2 seconds>{each}<1.0 seconds>{each}What?")
+    with LLM(folder, **FLOAT32) as llm:
         output = llm.chat(shown(data, "What?"), scored())
-    pixels = dict(pixel_values=pairs, image_grid_thw=torch.tensor([[1, 4, 6]] * 2))
-    assert (
-        error_with_pixels(qwen, output, prompt, mm_token_type_ids=token_type_ids(qwen, prompt, 8), **pixels) < TOLERANCE
-    )
+    pixels = dict(pixel_values_videos=pairs, video_grid_thw=torch.tensor([[2, 4, 6]]))
+    type_ids = token_type_ids(folder, prompt, 8)
+    assert error_with_pixels(folder, output, prompt, mm_token_type_ids=type_ids, **pixels) < TOLERANCE
 
 
 @settings(max_examples=60)

@@ -25,8 +25,9 @@ PARAMS = [
         ("llama", {}),
         ("qwen", {}),
         ("qwen_moe", dict(quantization="w4a8")),
+        ("qwen4", {}),
     ],
-    ids=["glm-w8a8", "glm-bf16", "glm-float32", "llama-w8a8", "qwen-w8a8", "qwen-moe-w4a8"],
+    ids=["glm-w8a8", "glm-bf16", "glm-float32", "llama-w8a8", "qwen-w8a8", "qwen-moe-w4a8", "qwen4-w8a8"],
 )
 def setup(request):
     model, options = request.param

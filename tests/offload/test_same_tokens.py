@@ -18,8 +18,8 @@ PARAMS = [scored(max_tokens=12, temperature=0.9, seed=seed) for seed in range(le
 
 @pytest.fixture(
     scope="module",
-    params=[("glm", {}), ("glm", FLOAT32), ("qwen_moe", dict(quantization="w4a8"))],
-    ids=["glm-w8a8", "glm-float32", "qwen-w4a8"],
+    params=[("glm", {}), ("glm", FLOAT32), ("qwen4", dict(quantization="w4a8"))],
+    ids=["glm-w8a8", "glm-float32", "qwen4-w4a8"],
 )
 def model(request):
     name, options = request.param

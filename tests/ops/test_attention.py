@@ -182,6 +182,25 @@ def test_the_indexer_chooses_the_reference_pools_in_any_chunks(backend, format, 
     assert not backend.same_tokens or torch.equal(run(backend, CHUNKED), run(backend, WHOLE))
 
 
+@pytest.mark.parametrize(("format", "size", "lag"), [(Format.FLOAT32, 4, 0), (Format.INT8, 2, 1)])
+def test_mean_keys_choose_the_reference_pools_in_any_chunks(backend, format, size, lag):
+    window = PerWindow("window", 1, size - 1, 48, format.for_windows)
+    angle_window = PerWindow("angles", 1, size - 1, 16, Format.FLOAT32)
+    pooled = PerToken("pooled", 1, 48, format, size, lag)
+    norm = Norm(torch.randn(48), 0.01)
+    inputs = torch.randn(280, 48), torch.randn(280, 16), torch.randn(280, 4 * 48)
+
+    def step(ops, batch, keys, angles, q):
+        ops.pool_mean_keys(keys, angles, norm, window, angle_window, pooled, batch)
+        return ops.select_pools(q, torch.ones(4).as_strided((len(q), 4), (0, 1)), pooled, 8, batch).pools
+
+    def run(ops, steps):
+        chosen = in_steps([window, angle_window, pooled], steps, partial(step, ops), *inputs)
+        return chosen[(POSITIONS + 1 - lag) // size > 8]
+
+    assert torch.equal(run(backend, CHUNKED), run(REFERENCE, WHOLE))
+
+
 def test_equal_scores_choose_the_earliest_pools(backend):
     chosen = indexer(Format.FLOAT32, heads=4, weights=torch.zeros)(backend, WHOLE)
     assert chosen.unique(dim=0).tolist() == [list(range(8))]

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from headrace.core.plan import Span
-from headrace.core.state import Format, PerToken, StateLayout
+from headrace.core.state import MAX_UNCOMMITTED_TOKENS, Format, PerToken, PerWindow, StateLayout
 from headrace.ops.batch import StatePool, StepTables
 from headrace.ops.types import Activation, Norm, Router, StreamGates
 from tests.ops.support import CPU, matches_reference
@@ -106,6 +106,49 @@ def test_streams(backend, iterations, columns):
         return x, mix, written, ops.merge_streams(written, norm)
 
     matches_reference(backend, run)
+
+
+@pytest.mark.parametrize(("rows", "num_streams", "width"), [(70, 4, 48), (1, 3, 1200)])
+def test_gated_residual_streams(backend, rows, num_streams, width):
+    streams, gates = 2 * torch.randn(2, rows, num_streams * width)
+    update = torch.randn(rows, width)
+    inject = torch.randn(rows, 16)[:, 3 : 3 + num_streams]
+    norm = Norm(torch.randn(num_streams * width), EPS)
+
+    def run(ops):
+        added = streams.clone()
+        ops.add_to_streams(added, update, inject)
+        ops.add_to_streams(added, update, None)
+        ops.add_to_streams(added, gates, None)
+        normed = ops.grouped_rms_norm(streams, norm, num_streams)
+        return (
+            added,
+            normed,
+            ops.mix_streams(streams, gates, num_streams),
+            ops.gate_by_similarity(streams, gates, update),
+        )
+
+    matches_reference(backend, run)
+
+
+def test_token_history_runs_across_steps_and_sees_through_an_image(backend):
+    window = PerWindow("tokens", 1, 2 + MAX_UNCOMMITTED_TOKENS, 16, Format.FLOAT32)
+    layout = StateLayout([window])
+    tables = StepTables(layout, 1)
+    pool = StatePool(layout, torch.full((2, layout.block_bytes), 0xFF, dtype=torch.uint8))
+
+    def step(*spans, image_row=None):
+        batch = tables.fill([Span(start, tokens, (slot,), ()) for slot, start, tokens in spans], pool)
+        if image_row is not None:
+            tables.set_input_embeddings(image_row, torch.zeros(1, 1))
+        history = backend.token_history(window, batch)
+        assert (history[:, 3:] == -1).all()
+        return history[:, :3].tolist()
+
+    assert step((0, 0, (0, 248319)), (1, 0, (7,)), image_row=1) == [[0, -1, -1], [248319, 0, -1], [7, -1, -1]]
+    # The last five of these are drafts, and all are rejected.
+    assert step((1, 1, (8,)), (0, 2, (3, 4, 4, 4, 4, 4)))[:3] == [[8, 7, -1], [3, 248319, 0], [4, 3, 248319]]
+    assert step((0, 3, (5,))) == [[5, 3, 248319]]
 
 
 def test_writing_a_row_of_streams_in_pieces(backend):

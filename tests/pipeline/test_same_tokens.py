@@ -44,7 +44,7 @@ def granite(tmp_path_factory):
     return save(GraniteMoeForCausalLM(config), tmp_path_factory.mktemp("granite"))
 
 
-@pytest.fixture(scope="module", params=["glm", "toy", "granite", "qwen_moe"])
+@pytest.fixture(scope="module", params=["glm", "toy", "granite", "qwen_moe", "qwen4"])
 def model(request):
     folder = request.getfixturevalue(request.param)
     with LLM(folder, prefix_cache=False, speculate="off") as llm:
@@ -79,7 +79,7 @@ def test_after_preemption(model):
         assert llm._service.engine.scheduler.preemptions > 0
 
 
-@pytest.mark.parametrize("name", ["toy", "qwen"])
+@pytest.mark.parametrize("name", ["toy", "qwen4"])
 def test_images_and_a_disk_cache_that_one_process_shares(name, request, tmp_path):
     folder = request.getfixturevalue(name)
 

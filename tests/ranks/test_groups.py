@@ -71,7 +71,7 @@ def test_a_group_matches_one_rank_and_its_stored_prefixes_restore_there(
     assert_close([restored], alone[3:4])
 
 
-@pytest.mark.parametrize(("name", "layout"), [("qwen", ranks(2)), ("qwen_moe", ranks(2, 2))], ids=["dense", "moe"])
+@pytest.mark.parametrize(("name", "layout"), [("qwen", ranks(2)), ("qwen4", ranks(2, 2, True))], ids=["dense", "qwen4"])
 def test_qwen_matches_one_rank_and_its_stored_prefixes_restore_there(
     request, name, layout, tmp_path, any_ranks_restore
 ):

@@ -14,6 +14,7 @@ from headrace.core.state import Format, PerSequence, PerToken, ReplayBuffer, Sta
 from headrace.feedback.gguf_matrices import type_names
 from headrace.feedback.places import source_of
 from headrace.feedback.report import Place
+from headrace.layers.ngram_table import NGramTable
 from headrace.ops import costs
 from headrace.ops.matrix import Matrix, MatrixShape
 from headrace.ops.native.ops import NativeOps
@@ -25,7 +26,7 @@ OP_PARAMETERS = {op: list(inspect.signature(getattr(Ops, op)).parameters)[1:] fo
 # These ops belong to no decoder layer.
 _OUTSIDE_LAYERS = ("embed", "take_rows", "copy_blocks", "rotary_angles", "axial_angles", "sample", "log_probabilities")
 # Arguments of these types carry the name of a weight or of a state.
-_NAMED_TYPES = (Matrix, Norm, PerToken, PerSequence)
+_NAMED_TYPES = (Matrix, Norm, PerToken, PerSequence, NGramTable)
 
 Argument = TypeVar("Argument")
 

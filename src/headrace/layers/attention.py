@@ -1,5 +1,7 @@
 """Grouped-query attention (GQA) with rotary positions. Tensor parallelism splits it by KV heads."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -7,8 +9,11 @@ from headrace.core.sizes import ceil_div
 from headrace.layers.build_context import BuildContext, head_channels, nth_range
 from headrace.layers.rotary import RotaryEmbedding
 from headrace.ops.batch import Batch
-from headrace.ops.types import Activation, Norm
+from headrace.ops.types import Activation, Norm, Selection
 from headrace.weights.checkpoint import WeightSlice
+
+# Takes the layer's input, and returns the tokens that each query attends to.
+SelectTopK = Callable[[Tensor, Batch], Selection]
 
 
 class Attention:
@@ -16,7 +21,7 @@ class Attention:
 
     `q_norm` and `k_norm` are applied to each head before RoPE. With `output_gate`, as in Qwen3.5, q_proj also gives a
     gate whose sigmoid multiplies the attention's output. `lag` is 1 in an MTP layer, as `PerToken` explains.
-    `scaling` multiplies the scores, and is 1 / sqrt(head_dim) by default.
+    `scaling` multiplies the scores, and is 1 / sqrt(head_dim) by default. With `select_topk`, attention is sparse.
     """
 
     def __init__(
@@ -32,6 +37,7 @@ class Attention:
         q_norm: Norm | None = None,
         k_norm: Norm | None = None,
         output_gate: bool = False,
+        select_topk: SelectTopK | None = None,
         lag: int = 0,
     ) -> None:
         self.ops = ctx.ops
@@ -42,6 +48,7 @@ class Attention:
         self.q_norm = q_norm
         self.k_norm = k_norm
         self.output_gate = output_gate
+        self.select_topk = select_topk
 
         heads, kv_heads = _shard_heads(ctx, num_heads, num_kv_heads)
         q_channels = head_channels(heads, head_dim)
@@ -73,11 +80,12 @@ class Attention:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """Maps [tokens, hidden] to [tokens, hidden]."""
+        selection = self.select_topk(x, batch) if self.select_topk else None
         q, gate = self.write_cache(x, batch)
         if self.q_norm:
             q = self.ops.rms_norm(q, self.q_norm)
         self.ops.rotate(q, self.rotary_emb.cos_sin, self.head_dim)
-        y = self.ops.attention(q, self.k_cache, self.v_cache, self.scaling, None, batch)  # [tokens, heads * head_dim]
+        y = self.ops.attention(q, self.k_cache, self.v_cache, self.scaling, selection, batch)
         if self.output_gate:
             y = self.ops.sigmoid_gate(y, gate)
         return self.all_reduce(self.ops.linear(y, self.o_proj))

@@ -1,5 +1,6 @@
 """The context in which a layer is built: it supplies the layer's weights and records the state that the layer keeps."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -25,6 +26,8 @@ from headrace.ops.types import Norm
 from headrace.ranks.kv_owners import owners_of_per_head_cache, owners_of_shared_cache
 from headrace.weights.checkpoint import WeightSlice
 from headrace.weights.weights import Weights
+
+MAX_PART_WIDTH = 512
 
 
 @dataclass(frozen=True)
@@ -168,6 +171,11 @@ class BuildContext:
         )
         self.states.append(window)
         return window
+
+    def wide_window(self, name: str, width: int, *, lookback: int) -> PerWindow:
+        """Declares a window whose rows every rank keeps whole. They are cut into parts that fit within a block."""
+        part_width = math.gcd(width, MAX_PART_WIDTH)
+        return self.window(name, range(width // part_width), part_width, lookback=lookback)
 
     def recurrent_state(self, name: str, heads: range, head_dim: int) -> ReplayBuffer:
         """Declares a delta rule's state for this rank's heads. Returns its replay buffer, which refers to the state."""

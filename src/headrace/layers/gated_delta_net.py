@@ -10,9 +10,15 @@ from headrace.weights.checkpoint import WeightSlice
 
 
 class GatedDeltaNet:
-    """Linear attention with one decay rate for each value head. Several value heads may share a query and a key."""
+    """Linear attention with one decay rate for each value head. Several value heads may share a query and a key.
 
-    def __init__(self, ctx: BuildContext, *, num_v_heads: int, num_k_heads: int, head_dim: int, eps: float) -> None:
+    Its output is multiplied by SiLU(z) with `silu_gate`, and otherwise by sigmoid(z).
+    """
+
+    def __init__(
+        self, ctx: BuildContext, *, num_v_heads: int, num_k_heads: int, head_dim: int, eps: float, silu_gate: bool
+    ) -> None:
+        self.silu_gate = silu_gate
         self.ops = ctx.ops
         self.all_reduce = ctx.all_reduce
         weights = ctx.weights
@@ -59,6 +65,5 @@ class GatedDeltaNet:
         qkv, z = self.ops.linear(x, self.in_proj_qkvz).split(self.split_sizes, 1)  # z: [tokens, v_heads * head_dim]
         qkv = self.ops.short_conv(qkv, self.conv_weight, self.conv_state, batch)
         y = self.ops.delta_rule(qkv, forget, beta, self.decay, self.recurrent_state, batch)
-        silu = True  # The output gate is SiLU(z), not sigmoid(z).
-        y = self.ops.gated_norm(y, z, self.norm, silu)  # [tokens, v_heads * head_dim]
+        y = self.ops.gated_norm(y, z, self.norm, self.silu_gate)  # [tokens, v_heads * head_dim]
         return self.all_reduce(self.ops.linear(y, self.out_proj))

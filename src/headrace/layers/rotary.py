@@ -21,12 +21,12 @@ class RotaryEmbedding:
     def __init__(self, ctx: BuildContext, inv_freq: Tensor, attention_factor: float) -> None:
         self.ops = ctx.ops
         self.inv_freq = inv_freq.to(ctx.ops.device)
+        self.rotary_dim = 2 * inv_freq.shape[-1]
         self._scaling: Norm | None = None
         if attention_factor != 1:
             # No op multiplies by a constant, but RMSNorm does so here. Since cos^2 + sin^2 = 1, every row has the root
             # mean square sqrt(1/2), and the weight cancels the division by that.
-            rotary_dim = 2 * inv_freq.shape[-1]
-            weight = torch.full((rotary_dim,), attention_factor * math.sqrt(0.5), device=ctx.ops.device)
+            weight = torch.full((self.rotary_dim,), attention_factor * math.sqrt(0.5), device=ctx.ops.device)
             self._scaling = Norm(weight, eps=1e-12, name=f"{ctx.weights.prefix}rotary_emb")
 
     def update(self, batch: Batch) -> None:

@@ -37,10 +37,11 @@ class MultimodalProcessor(Protocol):
 
     @property
     def placeholders(self) -> Mapping[str, str]:
-        """The text that the chat template writes for an `image` and, if the model takes video, for a `video`.
+        """The text that the chat template writes for an `image` and, if the model takes video, for a `video`."""
 
-        The image placeholder is also the token whose embedding is replaced by the vision tower's output.
-        """
+    @property
+    def pad_tokens(self) -> Mapping[str, str]:
+        """For each of those, the token whose embedding is replaced by the vision tower's output."""
 
     @property
     def max_image_tokens(self) -> int:

@@ -15,11 +15,14 @@ from headrace.models.glm5_next import model as glm5_next
 from headrace.models.idefics3 import model as idefics3
 from headrace.models.multimodal import MultimodalProcessor, VisionTower
 from headrace.models.qwen3_5 import model as qwen3_5
+from headrace.models.qwen4_exp import model as qwen4_exp
 from headrace.weights.quantization_config import read_fp8_block
 from headrace.weights.schema import Schema
 
 FAMILIES: dict[str, ModelFamily[Any]] = {
     "glm5_next": glm5_next.FAMILY,
+    "qwen4_exp": qwen4_exp.FAMILY,
+    "qwen4_exp_text": qwen4_exp.TEXT,
     "qwen3_5": qwen3_5.DENSE,
     "qwen3_5_moe": qwen3_5.MOE,
     "qwen3_5_text": qwen3_5.DENSE_TEXT,

@@ -122,7 +122,7 @@ class StepTables:
         """
         rows = slice(row, row + len(embeddings))
         hidden = self.given.shape[1]
-        self.tokens[rows] = -1
+        self.tokens[rows].bitwise_not_()  # They become negative, and `token_history` can still tell their ids.
         self.given[rows] = embeddings[:, :hidden]
         if embeddings.shape[1] > hidden:
             self.places[rows] = embeddings[:, hidden:]

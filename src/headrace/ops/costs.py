@@ -19,6 +19,7 @@ IN_PLACE_ARGUMENTS = {
     "add_layer_norm": "residual",
     "rotate": "x",
     "write_streams": "streams",
+    "add_to_streams": "streams",
 }
 
 _EXP = 24  # An exponential costs as much as this many multiplications and additions.
@@ -37,8 +38,13 @@ _OPERATIONS_PER_VALUE = {
     "read_streams": 5,
     "write_streams": 10,
     "merge_streams": 2,
+    "grouped_rms_norm": 4,
+    "mix_streams": 4 + _EXP,
+    "add_to_streams": 2,
+    "gate_by_similarity": 3,
     "short_conv": 10 + _EXP,
     "pool_keys": 5 + _EXP // 2,
+    "pool_mean_keys": 3,
     "route": 2 + _EXP,
     "merge_stripes": 2,
     "merge_shortlists": 4,
@@ -103,7 +109,7 @@ def _op_specific_terms(op: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
                 experts=num_experts,
                 chosen=chosen,
             )
-        case "short_conv" | "remember" | "previous_rows" | "place_tokens" | "pool_keys":
+        case _ if "window" in arguments:
             window = arguments["window"]
             row_bytes = window.parts * window.part_bytes // window.entries
             window_rows = len(arguments["taps"]) if "taps" in arguments else 1

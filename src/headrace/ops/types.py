@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.ops.batch import Batch
@@ -95,6 +98,19 @@ class Selection:
 
     pools: Tensor  # int32 [rows, budget]
     pool_size: int
+
+
+class EmbeddingLookup(Protocol):
+    """An embedding table that stays on disk. Its embedding of a token depends only on that token's row of `keys`."""
+
+    name: str
+    width: int
+
+    def prefetch(self, keys: NDArray[np.float32], /) -> None:
+        """Starts the reads that `read` needs for these keys, and does not wait for them."""
+
+    def read(self, keys: NDArray[np.float32], out: NDArray[np.float32], /) -> None:
+        """Fills `out`, [tokens, width]."""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 After the pass, every rank has the KV cache and the recurrent state of the whole span.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -70,6 +71,20 @@ class ContextParallelOps:
         x, batch = self._whole_span(x, batch)
         self._ops.pool_keys(x, norm, norm_bias, gate_bias, window, pooled, batch)
 
+    def pool_mean_keys(
+        self,
+        keys: Tensor,
+        angles: Tensor,
+        norm: Norm,
+        window: PerWindow,
+        angle_window: PerWindow,
+        pooled: PerToken,
+        batch: Batch,
+    ) -> None:
+        keys, _ = self._whole_span(keys, batch)
+        angles, batch = self._whole_span(angles, batch)
+        self._ops.pool_mean_keys(keys, angles, norm, window, angle_window, pooled, batch)
+
     def short_conv(self, x: Tensor, taps: Tensor, window: PerWindow, batch: Batch) -> Tensor:
         """Starts the convolution from the previous shard's last rows, and leaves the last shard's in the window."""
         if not isinstance(batch, ContextShard):
@@ -87,11 +102,10 @@ class ContextParallelOps:
         return self._ops.previous_rows(x, window, batch)
 
     def place_tokens(self, window: PerWindow, batch: Batch) -> Tensor:
-        """Computes the whole span's positions, since each depends on those before, and returns this rank's."""
-        if not isinstance(batch, ContextShard):
-            return self._ops.place_tokens(window, batch)
-        rows = self._group.shard_range(batch.full_batch.rows)
-        return self._ops.place_tokens(window, batch.full_batch)[rows.start : rows.stop]
+        return self._own_rows(self._ops.place_tokens, window, batch)
+
+    def token_history(self, window: PerWindow, batch: Batch) -> Tensor:
+        return self._own_rows(self._ops.token_history, window, batch)
 
     def remember(self, x: Tensor, window: PerWindow, batch: Batch) -> None:
         if isinstance(batch, ContextShard):
@@ -150,6 +164,13 @@ class ContextParallelOps:
         padded = F.pad(x, (0, 0, 0, max(row_counts) - len(x)))  # all_gather needs the same shape from every rank.
         gathered = self._all_gather(padded)
         return torch.cat([rows[:count] for rows, count in zip(gathered, row_counts, strict=True)])
+
+    def _own_rows(self, op: Callable[[PerWindow, Batch], Tensor], window: PerWindow, batch: Batch) -> Tensor:
+        """Runs an op on the whole span's tokens, since each row depends on those before, and returns this rank's."""
+        if not isinstance(batch, ContextShard):
+            return op(window, batch)
+        rows = self._group.shard_range(batch.full_batch.rows)
+        return op(window, batch.full_batch)[rows.start : rows.stop]
 
     def _whole_span(self, x: Tensor, batch: Batch) -> tuple[Tensor, Batch]:
         if isinstance(batch, ContextShard):

@@ -76,6 +76,22 @@ class KVOwnerOps:
         else:
             self._ops.remember(x, window, batch)
 
+    def pool_mean_keys(
+        self,
+        keys: Tensor,
+        angles: Tensor,
+        norm: Norm,
+        window: PerWindow,
+        angle_window: PerWindow,
+        pooled: PerToken,
+        batch: Batch,
+    ) -> None:
+        if _acquire_for_writing(pooled, batch):
+            self._ops.pool_mean_keys(keys, angles, norm, window, angle_window, pooled, batch)
+        else:
+            self._ops.remember(keys, window, batch)
+            self._ops.remember(angles, angle_window, batch)
+
     def select_pools(self, q: Tensor, head_weights: Tensor, pooled: PerToken, budget: int, batch: Batch) -> Selection:
         """Each owner finds the top `budget` of its own indexer keys, and every rank merges those shortlists."""
         owners = pooled.keepers

@@ -31,10 +31,12 @@ class MultimodalPrompts:
         self._processor = processor
         self._connector = connector
         self._encoder_cache_tokens = encoder_cache_tokens
-        self._image_token = processor.placeholders["image"]
-        self._image_token_id = tokenizer.token_id(self._image_token)
-        if self._image_token_id is None:
-            raise LoadError(f"the model has a vision tower, and its tokenizer has no {self._image_token}")
+        self._pad_token_ids = []
+        for token in processor.pad_tokens.values():
+            token_id = tokenizer.token_id(token)
+            if token_id is None:
+                raise LoadError(f"the model has a vision tower, and its tokenizer has no {token}")
+            self._pad_token_ids.append(token_id)
         self._decode_permits = threading.Semaphore(MAX_CONCURRENT_DECODES)
 
     def expand_placeholders(self, rendered: RenderedChat, max_tokens: int) -> tuple[str, list[ImageInput]]:
@@ -60,7 +62,7 @@ class MultimodalPrompts:
                         num_image_tokens += item.tokens
                         self._check_limits(item, num_image_tokens, max_tokens)
                         images.append(item)
-                        pieces.append(self._image_token * item.tokens)
+                        pieces.append(self._processor.pad_tokens[media.kind] * item.tokens)
             except ContextLengthError:
                 raise
             except RequestError as error:
@@ -71,7 +73,7 @@ class MultimodalPrompts:
 
     def locate_images(self, images: Sequence[ImageInput], tokens: Tokens) -> list[ImagePlaceholder]:
         """Finds where each image starts, once the text from `expand_placeholders` has been tokenized."""
-        image_positions = np.flatnonzero(np.frombuffer(tokens, np.int32) == self._image_token_id)
+        image_positions = np.flatnonzero(np.isin(np.frombuffer(tokens, np.int32), self._pad_token_ids))
         placeholders = []
         num_earlier_tokens = 0
         for image in images:

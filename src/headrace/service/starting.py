@@ -228,6 +228,9 @@ def _report(
         memory = host_budget.total
     if shard.disk_table_config:
         log.info("The tied embedding table is read from a temporary file in %s", shard.disk_table_config.folder)
+    if placement.weights.ngram_table_bytes:
+        table_size = format_size(placement.weights.ngram_table_bytes)
+        log.info("The n-gram table (%s) stays on disk, and each token reads a few of its rows", table_size)
     if shard.expert_cache:
         path = next(iter(shard.expert_cache.reader.files))
         if path.name == BLOBS_FILE:

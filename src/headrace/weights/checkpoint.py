@@ -9,6 +9,7 @@ from torch import Tensor
 
 from headrace.ops.matrix import STRIP
 from headrace.weights.gguf.tensor import StoredSlice
+from headrace.weights.stored_rows import RowFormat, StoredRows
 
 # Checkpoints are read this many values at a time, which bounds the memory that loading adds to the packed size.
 READ_VALUES = 1 << 20
@@ -61,7 +62,15 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def read(self, name: str, rows: range) -> Tensor:
-        """Reads a range of a tensor's first dimension, in BF16 if it is stored so, and otherwise in float32."""
+        """Reads a range of a tensor's first dimension, in BF16 or int64 if it is stored so, and else in float32."""
+
+    @abstractmethod
+    def row_format(self, name: str) -> RowFormat:
+        """Returns how a matrix's rows are stored. This needs only the files' headers."""
+
+    @abstractmethod
+    def stored_rows(self, name: str) -> StoredRows:
+        """Returns where the rows of a matrix lie, so that they can be read one at a time."""
 
 
 class QuantizedCheckpoint(Checkpoint):

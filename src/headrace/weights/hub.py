@@ -17,6 +17,7 @@ from headrace.core.errors import LoadError
 from headrace.weights.folder import ModelFolder, assets_folder, save_asset
 from headrace.weights.hub_errors import hub_errors
 from headrace.weights.shards import INDEX_FILE, StoredTensor, merge_headers, read_header, shard_names
+from headrace.weights.stored_rows import StoredRows
 from headrace.weights.stores import Fill, ForwardingStore, TensorFill, WeightStore
 
 log = logging.getLogger(__name__)
@@ -114,6 +115,9 @@ class DownloadingStore(ForwardingStore):
 
     def chunks(self, key: str, size: int, fill: TensorFill) -> Iterator[memoryview]:
         return self._download().chunks(key, size, fill)
+
+    def stored_rows(self, name: str, count: int, columns: int) -> StoredRows | None:
+        return self._download().stored_rows(name, count, columns)
 
 
 def _matches(path: Path, expected: HubFile) -> bool:

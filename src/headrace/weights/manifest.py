@@ -93,6 +93,8 @@ class ManifestHeader(BaseModel):
 class Manifest(ManifestHeader):
     blobs: dict[str, BlobEntry] = {}
     experts: dict[str, ExpertTable] = {}
+    # The blobs that stay on disk, with the type of each one's values. Every row of these has a checksum of its own.
+    row_types: dict[str, str] = {}
     files: dict[str, str] = {}  # The checksum of each of CHECKSUMMED_FILES that the source had.
     # A hash of the weights, if they come from a version 1 copy that was never compared with its checkpoint.
     unverified: str | None = None

@@ -23,6 +23,7 @@ from headrace.weights.manifest import (
     checksum_of,
     new_digest,
 )
+from headrace.weights.stored_rows import RowFormat, StoredRows
 from headrace.weights.stores import Fill, MatrixFill, TensorFill, WeightStore
 
 READ_THREADS = 8
@@ -71,6 +72,17 @@ class PackedCopy(WeightStore):
         if table is None or len(table.offsets) != gate_up.groups or table.record_size != record_size([gate_up, down]):
             raise self._damaged(f"the experts of {key} are not what its config.json calls for")
         return table
+
+    def row_format(self, name: str, columns: int) -> RowFormat:
+        if name not in self.manifest.row_types:
+            raise self._damaged(f"{name} is not what its config.json calls for")
+        return RowFormat(self.manifest.row_types[name], columns, has_checksums=True)
+
+    def stored_rows(self, name: str, count: int, columns: int) -> StoredRows:
+        """Each row is verified when it is read."""
+        format = self.row_format(name, columns)
+        entry = self._entry(name, format.packed_bytes(count))
+        return StoredRows.in_packed_copy(self.blobs_path, entry.offset, count, format)
 
     def has_tensor(self, name: str) -> bool:
         return name in self.manifest.blobs

@@ -4,17 +4,20 @@ With that plan, the matrices can be packed in any order, and a layer's experts o
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import BinaryIO
+
+import torch
+from torch import Tensor
 
 from headrace.core.state import CACHE_LINE
 from headrace.ops.memory import reserve
 from headrace.weights.checkpoint import Checkpoint, WeightSlice
 from headrace.weights.manifest import RECORD_ALIGNMENT, BlobEntry, ExpertTable, Manifest, checksum_of
 from headrace.weights.packed import READ_BYTES, record_size
-from headrace.weights.stores import Fill, MatrixFill, PackingStore, WeightStore
+from headrace.weights.stores import Fill, MatrixFill, PackingStore, TensorFill, WeightStore
 from headrace.weights.weights import Weights
 
 
@@ -28,9 +31,13 @@ class Piece:
     make_fill: Callable[[], Fill]
 
     def write(self, file: BinaryIO, checkpoint: Checkpoint) -> None:
-        blob = reserve(self.size, huge=self.size > READ_BYTES)
-        self.make_fill().write(blob, checkpoint)
+        fill = self.make_fill()
         file.seek(self.offset)
+        if isinstance(fill, TensorFill):
+            file.writelines(chunk.numpy().data for chunk in fill.chunks(checkpoint))
+            return
+        blob = reserve(self.size, huge=self.size > READ_BYTES)
+        fill.write(blob, checkpoint)
         file.write(blob.numpy().data)
 
 
@@ -101,6 +108,14 @@ class PackingPlan(WeightStore):
             self.entries.append(Entry(key, tuple(pieces)))
         self.manifest.experts[key] = table
         return None, None
+
+    def stored_rows(self, name: str, count: int, columns: int) -> None:
+        def read(checkpoint: Checkpoint) -> Iterator[Tensor]:
+            return map(torch.from_numpy, checkpoint.stored_rows(name).packed_chunks())
+
+        format = self._origin.row_format(name, columns)
+        self.manifest.row_types[name] = format.type
+        self.blob(name, format.packed_bytes(count), TensorFill(torch.uint8, read))
 
     def has_tensor(self, name: str) -> bool:
         return self._origin.has_tensor(name)

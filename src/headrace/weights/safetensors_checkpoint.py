@@ -9,8 +9,9 @@ from torch import Tensor
 from headrace.core.errors import LoadError
 from headrace.core.sizes import ceil_div
 from headrace.weights.checkpoint import Checkpoint, describe_mismatches
-from headrace.weights.schema import Alias, Schema
+from headrace.weights.schema import Alias, Schema, TensorSpec
 from headrace.weights.shards import DTYPES, StoredTensor
+from headrace.weights.stored_rows import RowFormat, StoredRows
 
 EIGHT_BIT_DTYPES = ("F8_E4M3", "I8")
 SCALE_DTYPES = ("F32", "F16", "BF16")
@@ -75,7 +76,21 @@ class SafetensorsCheckpoint(Checkpoint):
         # The sum is not finite if any value is not, and it needs no mask as large as the values.
         if not values.sum(dtype=torch.float32).isfinite():
             raise LoadError(f"{name} holds values that are not finite: {location.stored.path} is damaged")
-        return values if values.dtype == torch.bfloat16 else values.float()
+        return values if values.dtype in (torch.bfloat16, torch.int64) else values.float()
+
+    def row_format(self, name: str) -> RowFormat:
+        location = self._locations[name]
+        if location.scales and math.prod(location.scales.shape) != 1:
+            raise LoadError(f"{name} stays on disk, so it must have one scale, not {list(location.scales.shape)}")
+        return RowFormat(location.stored.dtype, self._schema.tensors[name].columns)
+
+    def stored_rows(self, name: str) -> StoredRows:
+        location = self._locations[name]
+        stored = location.stored
+        offset = stored.offset + location.first_element * DTYPES[stored.dtype].itemsize
+        format = self.row_format(name)
+        scale = float(location.scales.read()) if location.scales else 1.0
+        return StoredRows(stored.path, offset, self._schema.tensors[name].shape[0], format, scale)
 
     def _register(self, name: str, fp8_block: tuple[int, int] | None) -> str | None:
         """Records which of the schema's tensors a stored tensor holds. Returns what is wrong with it, if anything."""
@@ -88,22 +103,24 @@ class SafetensorsCheckpoint(Checkpoint):
             if part in self._locations:
                 return f"{part} is stored under two spellings"
 
-        scale_name = self._scale_name(name)
+        scale_name = self._scale_name(name, self._schema.tensors[alias.parts[0]])
         scales = self._stored[scale_name] if scale_name else None
         group_shape = _group_shape(stored, scales, fp8_block) if scales and len(stored.shape) > 1 else None
-        part_size = math.prod(alias.shape) // len(alias.parts)
-        for index, part in enumerate(alias.parts):
+        first_element = 0
+        for part in alias.parts:
             self._locations[part] = _TensorLocation(
                 stored,
-                first_element=index * part_size,
+                first_element=first_element,
                 scales=scales,
                 group_shape=group_shape or (1, 1),
                 stored_names=(name, scale_name) if scale_name else (name,),
             )
+            first_element += math.prod(self._schema.tensors[part].shape)
 
         if stored.shape != alias.shape:
             return f"{name} has shape {list(stored.shape)}, not {list(alias.shape)}"
-        if stored.dtype not in DTYPES:
+        holds_integers = self._schema.tensors[alias.parts[0]].dtype == "I64"
+        if stored.dtype not in DTYPES or (stored.dtype == "I64") != holds_integers:
             return f"{name} has the type {stored.dtype}"
         if stored.dtype in EIGHT_BIT_DTYPES and not scales:
             return f"{name} is {stored.dtype} but has no scale"
@@ -111,13 +128,14 @@ class SafetensorsCheckpoint(Checkpoint):
             return f"{scale_name} ({scales.dtype} {list(scales.shape)}) is not a float for each tensor, row or block"
         return None
 
-    def _scale_name(self, name: str) -> str | None:
+    def _scale_name(self, name: str, spec: TensorSpec) -> str | None:
         """Returns the name of the stored tensor that holds an 8-bit tensor's scales."""
-        if self._stored[name].dtype in EIGHT_BIT_DTYPES:
-            for suffix in SCALE_SUFFIXES:
-                if name + suffix in self._stored:
-                    return name + suffix
-        return None
+        if self._stored[name].dtype not in EIGHT_BIT_DTYPES:
+            return None
+        candidates = [name + suffix for suffix in SCALE_SUFFIXES]
+        if spec.shared_scale:
+            candidates.append(f"{name.rsplit('.', 2)[0]}.{spec.shared_scale}")
+        return next((candidate for candidate in candidates if candidate in self._stored), None)
 
     def _missing_tensors(self) -> list[str]:
         """An optional module's tensors count as missing only if the checkpoint has some of that module's others."""

@@ -13,6 +13,7 @@ class TensorSpec:
     shape: tuple[int, ...]
     dtype: str = "BF16"  # This is the type in the official release. Another checkpoint may use another type.
     optional_module: str | None = None  # The module that it belongs to, if a checkpoint may leave all of that out.
+    shared_scale: str | None = None  # In 8 bits, it may have a scale of this name in common with its module's siblings.
 
     @property
     def columns(self) -> int:

@@ -16,6 +16,7 @@ from headrace.ops.expert_stream import ExpertStream
 from headrace.ops.matrix import MatrixShape
 from headrace.weights.checkpoint import Checkpoint, QuantizedCheckpoint
 from headrace.weights.manifest import RECORD_ALIGNMENT
+from headrace.weights.stored_rows import RowFormat, StoredRows
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,7 @@ class WeightSizes:
     total_bytes: int = 0
     moe_layers: tuple[ExpertSizes, ...] = ()  # In the order in which they run. The MTP layer's is the last.
     largest_blob_bytes: int = 0  # Experts are left out of this.
+    ngram_table_bytes: int = 0  # These stay on disk, and are no part of `total_bytes`.
 
     @property
     def num_routed_experts(self) -> int:
@@ -153,6 +155,14 @@ class WeightStore(ABC):
         """Returns a stream if the layer's experts stay on disk. If it returns None, `experts` is called next."""
         return None
 
+    def row_format(self, name: str, columns: int) -> RowFormat:
+        """Returns how the rows of a tensor that stays on disk are stored."""
+        raise NotImplementedError(f"{type(self).__name__} has no tensors that stay on disk")
+
+    def stored_rows(self, name: str, count: int, columns: int) -> StoredRows | None:
+        """Returns where a tensor that stays on disk lies. A store whose model will never be run returns None."""
+        raise NotImplementedError(f"{type(self).__name__} has no tensors that stay on disk")
+
     @abstractmethod
     def has_tensor(self, name: str) -> bool:
         """Returns whether the checkpoint has this tensor, which must be one that is stored under its own name."""
@@ -179,6 +189,7 @@ class CountingStore(WeightStore):
         self.bytes = 0
         self._moe_layers: list[ExpertSizes] = []
         self._largest_blob_bytes = 0
+        self._ngram_table_bytes = 0
 
     @property
     def gguf(self) -> QuantizedCheckpoint | None:
@@ -186,7 +197,7 @@ class CountingStore(WeightStore):
 
     @property
     def sizes(self) -> WeightSizes:
-        return WeightSizes(self.bytes, tuple(self._moe_layers), self._largest_blob_bytes)
+        return WeightSizes(self.bytes, tuple(self._moe_layers), self._largest_blob_bytes, self._ngram_table_bytes)
 
     def expert_stream(self, key: str, shapes: ExpertShapes) -> None:
         self._moe_layers.append(replace(shapes.sizes, name=key))
@@ -202,6 +213,14 @@ class CountingStore(WeightStore):
         blobs = super().experts(key, gate_up, down)
         self._largest_blob_bytes = largest_other_bytes
         return blobs
+
+    def row_format(self, name: str, columns: int) -> RowFormat:
+        if self._store:
+            return self._store.row_format(name, columns)
+        return self._gguf.row_format(name) if self._gguf else RowFormat("BF16", columns)
+
+    def stored_rows(self, name: str, count: int, columns: int) -> None:
+        self._ngram_table_bytes += count * self.row_format(name, columns).stride
 
     def has_tensor(self, name: str) -> bool:
         return self._store is None or self._store.has_tensor(name)
@@ -225,6 +244,12 @@ class ForwardingStore(WeightStore):
 
     def expert_stream(self, key: str, shapes: ExpertShapes) -> ExpertStream | None:
         return self._store.expert_stream(key, shapes)
+
+    def row_format(self, name: str, columns: int) -> RowFormat:
+        return self._store.row_format(name, columns)
+
+    def stored_rows(self, name: str, count: int, columns: int) -> StoredRows | None:
+        return self._store.stored_rows(name, count, columns)
 
     def has_tensor(self, name: str) -> bool:
         return self._store.has_tensor(name)
@@ -252,7 +277,10 @@ class ProgressStore(ForwardingStore):
 
 
 class RankStore(ForwardingStore):
-    """One tensor-parallel rank's view of a store that has all ranks' blobs. The keys of rank r > 0 begin with `r/`."""
+    """One tensor-parallel rank's view of a store that has all ranks' blobs. The keys of rank r > 0 begin with `r/`.
+
+    All ranks read the same `stored_rows`.
+    """
 
     def __init__(self, store: WeightStore, rank: int) -> None:
         super().__init__(store)
@@ -292,6 +320,12 @@ class PackingStore(WeightStore):
 
     def chunks(self, key: str, size: int, fill: TensorFill) -> Iterator[memoryview]:
         return (chunk.numpy().data for chunk in fill.chunks(self._checkpoint))
+
+    def row_format(self, name: str, columns: int) -> RowFormat:
+        return self._checkpoint.row_format(name)
+
+    def stored_rows(self, name: str, count: int, columns: int) -> StoredRows:
+        return self._checkpoint.stored_rows(name)
 
     def has_tensor(self, name: str) -> bool:
         return name in self._checkpoint

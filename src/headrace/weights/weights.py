@@ -4,16 +4,18 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.core.errors import LoadError
 from headrace.core.state import Format
 from headrace.ops.gguf_matrix import GgufType, block_size
 from headrace.ops.matrix import STRIP, Matrix, MatrixShape, Table
-from headrace.ops.memory import DTYPES
 from headrace.ops.reference import Ops
 from headrace.weights.checkpoint import Checkpoint, ResolvedSlice, WeightSlice, row_chunks
+from headrace.weights.disk_rows import DiskRows
 from headrace.weights.gguf.experts import ConvertedExperts, GgufExperts
 from headrace.weights.gguf.layout import GgufFill, lay_out
 from headrace.weights.gguf.tensor import StoredSlice
@@ -65,7 +67,20 @@ class Weights:
 
     def floats(self, name: str) -> Tensor:
         """Loads a small tensor, such as a bias or a norm's weight, in float32."""
-        return self._plain_tensor(name, Format.FLOAT32)
+        return self._plain_tensor(name, torch.float32, self.ops.device)
+
+    def integers(self, name: str) -> NDArray[np.int64]:
+        """Loads a small tensor of 64-bit integers, for the host's use."""
+        return self._plain_tensor(name, torch.int64, torch.device("cpu")).numpy()
+
+    def disk_rows(self, label: str, names: Sequence[str]) -> DiskRows | None:
+        """Opens an embedding table that stays on disk, and has the rows of these tensors one after another.
+
+        It returns None for a model that will never be run.
+        """
+        shards = [self.store.stored_rows(self.prefix + name, *self.shape(name)) for name in names]
+        found = [shard for shard in shards if shard]
+        return DiskRows(self.prefix + label, found) if found else None
 
     def block_size(self, name: str) -> int:
         """Returns how many of a matrix's columns share a quantisation block, and so cannot be divided among ranks."""
@@ -85,7 +100,7 @@ class Weights:
             self.gguf_tables[stored.tensor.name] = table
             return table
         needs_float32 = self.dtype is Format.FLOAT32 and not self.store.fits_bfloat16(key, [key])
-        return self._plain_tensor(name, Format.FLOAT32 if needs_float32 else Format.BFLOAT16)
+        return self._plain_tensor(name, torch.float32 if needs_float32 else torch.bfloat16, self.ops.device)
 
     def matrix(self, label: str, *slices: str | WeightSlice, **options: bool) -> Matrix:
         """Loads one matrix that has the slices' rows one after another. It takes the options of `grouped`."""
@@ -243,19 +258,18 @@ class Weights:
             return Matrix(shape, torch.empty(0), None, None, key)
         return replace(self.ops.place(Matrix.from_buffer(blob, shape)), name=key)
 
-    def _plain_tensor(self, name: str, format: Format) -> Tensor:
+    def _plain_tensor(self, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
         key = self.prefix + name
         shape = self.shape(name)
-        dtype = DTYPES[format]
 
         def read(checkpoint: Checkpoint) -> Iterator[Tensor]:
             for rows in row_chunks(range(shape[0]), math.prod(shape[1:])):
                 yield checkpoint.read(key, rows)
 
-        blob = self.store.blob(key, math.prod(shape) * format.bytes, TensorFill(dtype, read))
+        blob = self.store.blob(key, math.prod(shape) * dtype.itemsize, TensorFill(dtype, read))
         if blob is None:
             return torch.zeros((), dtype=dtype).expand(shape)  # This has the shape, and takes no memory.
-        return blob.view(dtype).view(shape).to(self.ops.device)
+        return blob.view(dtype).view(shape).to(device)
 
 
 def _check_widths(key: str, group: list[ResolvedSlice], gated: bool) -> None:

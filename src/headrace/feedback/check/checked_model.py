@@ -31,6 +31,7 @@ from headrace.service.placement import bytes_in_memory
 from headrace.service.progress import progress
 from headrace.text.tokenizer import Tokenizer
 from headrace.weights.checkpoint import ResolvedSlice, WeightSlice
+from headrace.weights.disk_rows import DiskRows
 from headrace.weights.manifest import is_packed
 from headrace.weights.stores import CountingStore, ProgressStore, WeightSizes
 from headrace.weights.weights import Weights
@@ -72,7 +73,14 @@ class StreamedExperts(NamedTuple):
     ops: Ops
 
 
-LoadedWeight = LoadedTensor | LoadedMatrix | StreamedExperts
+class TableOnDisk(NamedTuple):
+    """An embedding table whose rows the model reads from disk."""
+
+    shard_names: list[str]
+    rows: DiskRows
+
+
+LoadedWeight = LoadedTensor | LoadedMatrix | StreamedExperts | TableOnDisk
 
 
 @dataclass(frozen=True)
@@ -93,6 +101,12 @@ class _RecordingWeights(Weights):
         else:
             self.loaded.append(LoadedTensor(self.prefix + name, table))
         return table
+
+    def disk_rows(self, label: str, names: Sequence[str]) -> DiskRows | None:
+        rows = super().disk_rows(label, names)
+        if rows:
+            self.loaded.append(TableOnDisk([self.prefix + name for name in names], rows))
+        return rows
 
     def grouped(self, label: str, groups: Any, **kwargs: bool) -> Matrix:
         matrix = super().grouped(label, groups, **kwargs)

@@ -47,6 +47,8 @@ LARGE_EXPERTS_BYTES = 16 << 20
 STREAMED_CALL_INTERVAL = 20
 # These ops take a list of row numbers, so a case of theirs cannot be cut down to some of its rows.
 _OPS_WITH_ROW_LISTS = ("take_rows", "sample", "log_probabilities")
+# These only move bytes. The last two call the same code on every back end, and the `weights` stage checks its rows.
+UNCHECKED_OPS = ("copy_blocks", "prefetch_embeddings", "look_up_embeddings")
 _DUMMY_IMAGE_KEY = b""
 
 # Which ops of a step are checked: all, those that use no KV cache or recurrent state, or none.
@@ -98,7 +100,7 @@ def check_ops(checked: CheckedModel, report: Report, only: str | None, folder: P
         is_due = calls_in_step[kind] % interval == 0
         calls_in_step[kind] += 1
         is_wanted = is_due and (which_ops == "all" or not call.states)
-        if not is_wanted or only not in (None, call.op) or call.op == "copy_blocks":
+        if not is_wanted or only not in (None, call.op) or call.op in UNCHECKED_OPS:
             return run(*call.arguments.values())
         place = call.place
         result, case, verdict = run_and_judge(call, run)

@@ -24,6 +24,7 @@ from headrace.feedback.check.precision import FLOAT32_MODULE_TOLERANCE, ROUNDOFF
 from headrace.feedback.check.top_k import TOP_K_OPS, tie_margins
 from headrace.feedback.report import Finding, Place, Report
 from headrace.models.granitemoe import GraniteMoeConfig
+from headrace.models.qwen4_exp.tensors import MIXER
 from headrace.ops.batch import single_span_batch
 from headrace.service.loading import Loader
 
@@ -35,6 +36,9 @@ TRANSFORMERS_BYTES_PER_PARAMETER = 6  # It holds each weight in float32, and a 1
 GGUF_BYTES_PER_PARAMETER = 8  # It is given the weights in float32, and copies those that it fuses.
 # transformers builds a vision tower even for a GGUF model without an mmproj. This one takes no time or memory.
 UNUSED_VISION_CONFIG = dict(depth=0, hidden_size=64, out_hidden_size=64, num_heads=1, projection_intermediate_size=64)
+# The names of these modules end so. A gated residual's `hc_norm` is left out, because Headrace folds a factor into it.
+COMPARED_MODULES = ("norm", "self_attn", "linear_attn", "mlp", "moe", "hyper_connection", MIXER, "ple_embedding")
+MTP_INPUT = "the MTP layer's input"
 GGUF_LIMITS = (
     "transformers was given the configuration and the weights as Headrace reads them from the GGUF file, so a "
     "mistake in reading either does not show."
@@ -170,9 +174,9 @@ class _ModuleComparison:
         elif call.arguments.get("selection"):
             self._excused_rows = self._tied_rows["select_pools"]
         if call.op == "previous_rows":
-            # transformers has no MTP layer, but that layer's input must equal the output of the model's last module.
+            # The MTP layer is not compared, but its input is.
             last_module = self.module_after_call[max(self.module_after_call)]
-            self.compare(call, last_module, call.arguments["x"], self._expected[last_module][rows], start)
+            self.compare(call, last_module, call.arguments["x"], self._expected[MTP_INPUT][rows], start)
 
         result = run(*call.arguments.values())
         module = self.module_after_call.get(self._call_index)
@@ -202,12 +206,14 @@ def _run_transformers(checked: CheckedModel) -> dict[str, Tensor]:
     def save_output(name: str, module: Any, inputs: Any, output: Any) -> None:
         hidden = output[0] if isinstance(output, tuple) else output
         outputs[name] = hidden.reshape(len(checked.tokens), -1).clone()
+        # The MTP layer reads the last module's output, or the streams that go into the final mixer.
+        outputs[MTP_INPUT] = inputs[0][0] if name.endswith(MIXER) else outputs[name]
 
     try:
         with warnings.catch_warnings(action="ignore"):
             model = _load_gguf(checked.loader) if checked.is_gguf else _load_checkpoint(checked.loader)
             for name, module in model.named_modules():
-                if name.endswith(("norm", "self_attn", "linear_attn", "mlp", "moe")) and ".indexer" not in name:
+                if name.endswith(COMPARED_MODULES) and not name.endswith("hc_norm") and ".indexer" not in name:
                     module.register_forward_hook(partial(save_output, name))
             output = model(torch.tensor([checked.tokens]), logits_to_keep=NUM_LOGIT_ROWS, use_cache=False)
     except Exception as error:  # For example, it reads some checkpoint formats only on a GPU.

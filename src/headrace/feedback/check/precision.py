@@ -50,9 +50,9 @@ def tolerance(call: OpCall) -> float:
     allowed = MARGIN / 2 * ROUNDOFF[Format.FLOAT32] * math.sqrt(max(num_terms, 64))
     if working_format(call) is Format.BFLOAT16:
         allowed += MARGIN / 2 * ROUNDOFF[Format.BFLOAT16]
-    # These two ops round a value that they have computed, and its last bit can tip that rounding the other way.
+    # These ops round a value that they have computed, and its last bit can tip that rounding the other way.
     if call.op == "experts":
         allowed += ROUNDOFF[call.arguments["down"].shape.precision]
-    if call.op == "pool_keys":
+    if call.op in ("pool_keys", "pool_mean_keys"):
         allowed += max(ROUNDOFF[spec.format] for spec in call.states if isinstance(spec, PerToken))
     return allowed

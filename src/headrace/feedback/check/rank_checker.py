@@ -15,7 +15,7 @@ from headrace.comm.worker_main import WorkerContext
 from headrace.core.plan import Span
 from headrace.core.state import Format, ReplayBuffer
 from headrace.feedback.calls import OpCall, intercept
-from headrace.feedback.check.ops import run_and_judge
+from headrace.feedback.check.ops import UNCHECKED_OPS, run_and_judge
 from headrace.feedback.check.precision import MARGIN, ROUNDOFF, row_errors
 from headrace.feedback.check.states import state_after, state_name
 from headrace.feedback.report import Place
@@ -27,7 +27,7 @@ from headrace.worker.hooks import RunnerListener
 from headrace.worker.rank import ParallelModelRunner
 
 # These ops only move data, or choose among near-ties. Comparing the whole group with a single rank covers them.
-_NOT_COMPARED = (*COLLECTIVES, "copy_blocks", "shortlist_pools", "merge_shortlists")
+_NOT_COMPARED = (*COLLECTIVES, *UNCHECKED_OPS, "shortlist_pools", "merge_shortlists")
 # These ops carry state from one context-parallel rank's tokens to the next rank's. Each is listed with the number of
 # activations that its arguments begin with.
 _SEQUENTIAL_OPS = {"short_conv": 1, "previous_rows": 1, "delta_rule": 3}

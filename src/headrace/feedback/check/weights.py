@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from headrace.core.state import Format
-from headrace.feedback.check.checked_model import CheckedModel, LoadedMatrix, StreamedExperts
+from headrace.feedback.check.checked_model import CheckedModel, LoadedMatrix, StreamedExperts, TableOnDisk
 from headrace.feedback.check.precision import FLOAT32_MODULE_TOLERANCE, MARGIN, ROUNDOFF, row_errors
 from headrace.feedback.report import Finding, Place, Report
 from headrace.ops.matrix import Matrix, load_experts
@@ -19,6 +20,7 @@ from headrace.weights.checkpoint import ResolvedSlice
 NUM_PROBE_ROWS = 4  # A packed matrix is checked by multiplying it by this many random rows.
 # One INT4 step, relative to the largest value of its group. That is so coarse that it is allowed once, with no margin.
 INT4_STEP = 2 / 15
+NUM_DISK_ROWS = 16  # This many rows are compared in each shard of a table that stays on disk.
 CHUNK_VALUES = 1 << 22  # A large tensor is read from the checkpoint about this many values at a time.
 
 
@@ -39,6 +41,8 @@ def check_weights(checked: CheckedModel, report: Report) -> str:
                 gate_up, down = load_experts(loaded.gate_up, loaded.down, [expert])
                 compared += _compare_matrix(checked, loaded.ops, [slices[:2]], loaded.ops.place(gate_up))
                 compared += _compare_matrix(checked, loaded.ops, [slices[2:]], loaded.ops.place(down))
+        elif isinstance(loaded, TableOnDisk):
+            compared += _compare_rows_on_disk(checked, loaded)
         else:
             compared.append(_compare_tensor(checked, loaded.name, loaded.tensor))
     wrong = [weight for weight in compared if weight.error > weight.tolerance]
@@ -72,6 +76,18 @@ def _compare_tensor(checked: CheckedModel, name: str, tensor: Tensor) -> _Weight
             error = max(error, _relative_error(actual, expected))
     tolerance = 0.0 if FORMATS[tensor.dtype] is Format.FLOAT32 else ROUNDOFF[Format.BFLOAT16]
     return _WeightResult(name, error, tolerance)
+
+
+def _compare_rows_on_disk(checked: CheckedModel, table: TableOnDisk) -> Iterator[_WeightResult]:
+    """Such a table is too large to read whole, so this compares a few rows from all over each shard."""
+    first_row = 0
+    for name in table.shard_names:
+        num_rows = checked.loader.architecture.schema.tensors[name].shape[0]
+        rows = np.linspace(0, num_rows - 1, NUM_DISK_ROWS, dtype=np.int64)
+        expected = torch.cat([checked.loader.checkpoint.read(name, range(row, row + 1)) for row in rows.tolist()])
+        actual = torch.from_numpy(table.rows.read(first_row + rows))
+        yield _WeightResult(name, _relative_error(actual, expected), 0.0)
+        first_row += num_rows
 
 
 def _compare_matrix(

@@ -32,6 +32,7 @@ class GlmVideoProcessorConfig(GlmImageProcessorConfig):
 
 class GlmProcessor:
     placeholders: ClassVar = {"image": "<|image|>", "video": "<|video|>"}
+    pad_tokens: ClassVar = {"image": "<|image|>", "video": "<|image|>"}
 
     def __init__(self, config: GlmConfig, folder: Path) -> None:
         assert config.vision

@@ -6,7 +6,7 @@ from headrace.layers.delta_attention import KimiDeltaAttention
 from headrace.layers.hyper_connection import HyperConnection
 from headrace.layers.latent_attention import Indexer, MLAAttention, SelectTopK
 from headrace.layers.mlp import FusedMoE
-from headrace.layers.mtp import MTPLayer
+from headrace.layers.mtp import MTPLayer, PreNormMTPLayer
 from headrace.models.glm5_next.config import GlmConfig
 from headrace.ops.matrix import Table
 from headrace.ops.types import Router
@@ -61,7 +61,7 @@ def build_mtp_layer(config: GlmConfig, ctx: BuildContext, embed_tokens: Table) -
     hnorm = ctx.norm("hnorm", eps)
     norm = ctx.norm("shared_head.norm", eps)
     mlp = build_moe(config, ctx.child("mlp"))
-    return MTPLayer(
+    return PreNormMTPLayer(
         ctx,
         embed_tokens=embed_tokens,
         enorm=enorm,

@@ -31,6 +31,7 @@ class Idefics3ImageProcessorConfig(ImageNormalization):
 
 class Idefics3Processor:
     placeholders: ClassVar = {"image": "<image>"}
+    pad_tokens: ClassVar = placeholders
 
     def __init__(self, config: Idefics3Config, folder: Path) -> None:
         self._config = config

@@ -81,6 +81,11 @@ class QwenConfig(RopeModelConfig):
     def rotary_dim(self) -> int:
         return int(self.head_dim * self.rope_parameters.partial_rotary_factor)
 
+    @property
+    def has_silu_output_gate(self) -> bool:
+        """Whether Gated DeltaNet's output gate is SiLU. If not, it is the sigmoid."""
+        return True
+
     def attention_multiplications(self, layer: int, context: int) -> int:
         return 0 if self.is_linear_attention(layer) else self.num_attention_heads * context * 2 * self.head_dim
 

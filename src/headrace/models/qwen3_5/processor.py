@@ -41,6 +41,7 @@ class QwenVideoProcessorConfig(QwenImageProcessorConfig):
 
 class QwenProcessor:
     placeholders: ClassVar = {"image": "<|image_pad|>", "video": f"{VISION_START}<|video_pad|>{VISION_END}"}
+    pad_tokens: ClassVar = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
 
     def __init__(self, config: QwenConfig, folder: Path) -> None:
         assert config.vision

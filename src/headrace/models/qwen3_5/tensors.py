@@ -25,24 +25,26 @@ def language_model_prefix(config: AnyQwenConfig) -> str:
 
 
 def schema(config: AnyQwenConfig) -> Schema:
+    body = weight_specs({"norm": (config.hidden_size,)})
+    for index in range(config.num_hidden_layers):
+        body |= with_prefix(f"layers.{index}", _decoder_layer(config, config.is_linear_attention(index)))
+    return schema_with(config, body, _mtp_layer(config), {})
+
+
+def schema_with(config: AnyQwenConfig, body: Tensors, mtp_layer: Tensors, aliases: dict[str, Alias]) -> Schema:
+    """Adds the embedding table, the LM head and the vision tower to the rest of a language model's tensors."""
     prefix = language_model_prefix(config)
-    tensors = weight_specs(
-        {
-            f"{prefix}.embed_tokens": (config.vocab_size, config.hidden_size),
-            f"{prefix}.norm": (config.hidden_size,),
-            "lm_head": (config.vocab_size, config.hidden_size),
-        }
-    )
+    table_shape = (config.vocab_size, config.hidden_size)
+    tensors = weight_specs({f"{prefix}.embed_tokens": table_shape, "lm_head": table_shape})
+    tensors |= with_prefix(prefix, body)
     layer_prefixes = [f"{prefix}.layers.{index}" for index in range(config.num_hidden_layers)]
-    for index, layer_prefix in enumerate(layer_prefixes):
-        tensors |= with_prefix(layer_prefix, _decoder_layer(config, config.is_linear_attention(index)))
     if config.mtp_num_hidden_layers:
         layer_prefixes.append(f"{MTP_PREFIX}.layers.0")
-        tensors |= with_prefix(MTP_PREFIX, as_optional("MTP layer", _mtp_layer(config)))
+        tensors |= with_prefix(MTP_PREFIX, as_optional("MTP layer", mtp_layer))
     if config.vision:
         tensors |= with_prefix(VISION_PREFIX, as_optional("vision tower", _vision_tower(config.vision)))
 
-    aliases: dict[str, Alias] = {}
+    aliases = dict(aliases)
     if isinstance(config, QwenMoeConfig):
         for layer_prefix in layer_prefixes:
             aliases |= fused_expert_aliases(
@@ -58,10 +60,15 @@ def schema(config: AnyQwenConfig) -> Schema:
 def _decoder_layer(config: AnyQwenConfig, is_linear_attention: bool) -> Tensors:
     norm_shape = (config.hidden_size,)
     tensors = weight_specs({"input_layernorm": norm_shape, "post_attention_layernorm": norm_shape})
+    return tensors | sublayers(config, is_linear_attention)
+
+
+def sublayers(config: AnyQwenConfig, is_linear_attention: bool) -> Tensors:
+    """Returns the tensors of a layer's attention and its MLP."""
     if is_linear_attention:
-        tensors |= with_prefix("linear_attn", _gated_delta_net(config))
+        tensors = with_prefix("linear_attn", _gated_delta_net(config))
     else:
-        tensors |= with_prefix("self_attn", _attention(config))
+        tensors = with_prefix("self_attn", _attention(config))
     mlp = _moe(config) if isinstance(config, QwenMoeConfig) else _mlp(config, config.intermediate_size)
     return tensors | with_prefix("mlp", mlp)
 

@@ -46,6 +46,7 @@ def _load() -> ctypes.CDLL:
         (library.headrace_task_log, ctypes.POINTER(ctypes.c_int64), [ctypes.c_void_p, ctypes.POINTER(ctypes.c_int64)]),
         (library.headrace_run, ctypes.c_bool, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p]),
         (library.headrace_set_interrupt_flag, None, [ctypes.c_void_p, ctypes.c_void_p]),
+        (library.headrace_read_rows, ctypes.c_int, [*[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2, ctypes.c_void_p]),
         (library.headrace_sleep, ctypes.c_int64, [ctypes.c_int64]),
     ]
     for function, result_type, argument_types in signatures:
@@ -70,6 +71,11 @@ def native_sleep() -> Callable[[int], int]:
     That time is read before the thread asks for the GIL again, so the caller can tell how long it then waited.
     """
     return _load().headrace_sleep
+
+
+def native_row_reader() -> Callable[[int, int, int, int, int], int]:
+    """Returns `headrace_read_rows` of native/library.h. It takes addresses for its arrays."""
+    return _load().headrace_read_rows
 
 
 class Runtime:

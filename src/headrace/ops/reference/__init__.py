@@ -15,6 +15,7 @@ from headrace.core.plan import DEFAULT_STEP_TOKENS
 from headrace.ops.batch import Batch
 from headrace.ops.reference.attention import AttentionOps
 from headrace.ops.reference.distributed import DistributedOps
+from headrace.ops.reference.gated_residual import GatedResidualOps
 from headrace.ops.reference.matrices import MatrixOps
 from headrace.ops.reference.recurrent import RecurrentOps
 from headrace.ops.reference.rows import RowOps
@@ -36,7 +37,7 @@ class OpInterceptor(Protocol):
         """`op` is the op's name, and `run(*arguments)` makes the real call. Returns the result for the op's caller."""
 
 
-class Ops(MatrixOps, RowOps, RecurrentOps, AttentionOps, DistributedOps, SamplingOps):
+class Ops(MatrixOps, RowOps, GatedResidualOps, RecurrentOps, AttentionOps, DistributedOps, SamplingOps):
     """All the ops that models are made of. Another back end subclasses this and overrides those that it implements.
 
     Activations are float32 [rows, width], with contiguous rows. A forward pass may pass them to ops and slice their

@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from headrace.core.plan import Span
 from headrace.core.state import Format, PerToken, PerWindow
 from headrace.ops.batch import Batch
+from headrace.ops.reference.rows import normalize, rotate_heads
 from headrace.ops.reference.state_access import change_basis, read_entries, read_window, update_window, write_entries
 from headrace.ops.types import Norm, Selection
 
@@ -52,17 +54,32 @@ class AttentionOps:
         Each row of `x` is a token's key and then its gate. A pool's key is the sum of its tokens' layer-normed keys,
         weighted in each channel by a softmax of gate + `gate_bias`. The incomplete pool's rows wait in `window`.
         """
-        size = pooled.tokens_per_entry
         for span, rows in batch:
-            start = span.start - pooled.lag
-            first_pool, num_waiting = divmod(max(start, 0), size)
-            # A lagging cache has no entry for the sequence's first token.
-            num_skipped = max(-start, 0)
-            tokens = read_window(batch.pool, window, span, x[rows], num_waiting)[num_skipped:]
-            update_window(batch.pool, window, span, x[rows])
-            keys, gates = tokens[: len(tokens) // size * size].unflatten(0, (-1, size)).chunk(2, -1)
+            first_pool, members = _completed_pools(x[rows], window, pooled, span, batch)
+            keys, gates = members.chunk(2, -1)
             keys = F.layer_norm(keys, (pooled.width,), norm.weight, norm_bias, norm.eps)
             pools = ((gates + gate_bias).softmax(1) * keys).sum(1)
+            write_entries(batch.pool, pooled, span, first_pool, pools)
+
+    def pool_mean_keys(
+        self,
+        keys: Tensor,
+        angles: Tensor,
+        norm: Norm,
+        window: PerWindow,
+        angle_window: PerWindow,
+        pooled: PerToken,
+        batch: Batch,
+    ) -> None:
+        """Like `pool_keys`, but a pool's key is RMSNorm of the mean of its tokens' keys.
+
+        That is then rotated by the `angles` of the pool's first token. `angle_window` is float32.
+        """
+        for span, rows in batch:
+            first_pool, members = _completed_pools(keys[rows], window, pooled, span, batch)
+            _, member_angles = _completed_pools(angles[rows], angle_window, pooled, span, batch)
+            pools = normalize(members.mean(1), norm)
+            rotate_heads(pools, member_angles[:, 0], pooled.width)
             write_entries(batch.pool, pooled, span, first_pool, pools)
 
     def select_pools(self, q: Tensor, head_weights: Tensor, pooled: PerToken, budget: int, batch: Batch) -> Selection:
@@ -74,6 +91,20 @@ class AttentionOps:
         for row, scores in indexer_scores(q, head_weights, pooled, budget, batch):
             chosen[row] = scores.argsort(descending=True, stable=True)[:budget].sort().values
         return Selection(chosen, pooled.tokens_per_entry)
+
+
+def _completed_pools(x: Tensor, window: PerWindow, pooled: PerToken, span: Span, batch: Batch) -> tuple[int, Tensor]:
+    """Returns the first pool that a span completes, and the rows of all those that it does: [pools, tokens, width].
+
+    It leaves the rows of the incomplete pool in the window.
+    """
+    size = pooled.tokens_per_entry
+    start = span.start - pooled.lag
+    first_pool, num_waiting = divmod(max(start, 0), size)
+    num_skipped = max(-start, 0)  # A lagging cache has no entry for the sequence's first token.
+    tokens = read_window(batch.pool, window, span, x, num_waiting)[num_skipped:]
+    update_window(batch.pool, window, span, x)
+    return first_pool, tokens[: len(tokens) // size * size].unflatten(0, (-1, size))
 
 
 def attend_with_statistics(

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.core.plan import Span
-from headrace.core.state import PerWindow, ReplayBuffer
+from headrace.core.state import MAX_UNCOMMITTED_TOKENS, PerWindow, ReplayBuffer
 from headrace.ops.batch import MROPE_AXES, MROPE_COLUMNS, Batch, StatePool
 from headrace.ops.reference.state_access import read_slot, read_window, update_window, write_slot
 from headrace.ops.types import Decay
@@ -48,6 +48,22 @@ class RecurrentOps:
             advance = offsets[rows, MROPE_AXES:]
             counter = read_window(batch.pool, window, span, out[:0], 1)[0, MROPE_AXES] + advance.cumsum(0) - advance
             out[rows, :MROPE_COLUMNS] = counter + offsets[rows]
+        self.remember(out, window, batch)
+        return out
+
+    def token_history(self, window: PerWindow, batch: Batch) -> Tensor:
+        """Returns each row's token id and then the ids before it in its sequence, the nearest first: [rows, 16].
+
+        It goes as far back as `window`, which is float32, keeps rows. The other columns, and those before the start of
+        the sequence, are -1.
+        """
+        lookback = window.entries - MAX_UNCOMMITTED_TOKENS
+        out = torch.full((batch.rows, window.width), -1.0, device=self.device)
+        for span, rows in batch:
+            out[rows, 0] = torch.tensor(span.tokens, device=self.device)
+            ids = read_window(batch.pool, window, span, out[rows], lookback)[:, 0]
+            ids[: max(0, lookback - span.start)] = -1
+            out[rows, : lookback + 1] = ids.unfold(0, lookback + 1, 1).flip(1)
         self.remember(out, window, batch)
         return out
 

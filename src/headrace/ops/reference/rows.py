@@ -9,7 +9,7 @@ from headrace.ops.gguf_matrix import GgufShape
 from headrace.ops.matrix import Matrix, Table
 from headrace.ops.reference.gguf import look_up_gguf_rows
 from headrace.ops.reference.matrices import clamped_swiglu
-from headrace.ops.types import STREAM_GATES, STREAMS, Activation, Norm, StreamGates
+from headrace.ops.types import STREAM_GATES, STREAMS, Activation, EmbeddingLookup, Norm, StreamGates
 
 
 class RowOps:
@@ -31,6 +31,16 @@ class RowOps:
         if len(given_rows):
             x[given_rows.to(self.device)] = batch.tables.given[given_rows].to(self.device)
         return x.repeat(1, copies)
+
+    def prefetch_embeddings(self, keys: Tensor, lookup: EmbeddingLookup) -> None:
+        """Says that `look_up_embeddings` will be called with the same arguments, later in this forward pass."""
+        lookup.prefetch(keys.cpu().numpy())
+
+    def look_up_embeddings(self, keys: Tensor, lookup: EmbeddingLookup) -> Tensor:
+        """Returns each row's embedding from a table on disk, [rows, lookup.width]."""
+        out = torch.empty(len(keys), lookup.width)
+        lookup.read(keys.cpu().numpy(), out.numpy())
+        return out.to(self.device)
 
     def take_rows(self, x: Tensor, rows: list[int]) -> Tensor:
         return x[rows]
@@ -86,10 +96,7 @@ class RowOps:
 
         If `dim` is given, heads are that wide, and their columns past the width of `angles` stay as they are.
         """
-        cos, sin = angles[:, None].chunk(2, -1)
-        rotary_part = x.unflatten(1, (-1, dim or angles.shape[1]))[..., : angles.shape[1]]
-        a, b = rotary_part.chunk(2, -1)
-        rotary_part.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], -1))
+        rotate_heads(x, angles, dim or angles.shape[1])
 
     def read_streams(self, streams: Tensor, partials: Tensor, gates: StreamGates, norm: Norm) -> tuple[Tensor, Tensor]:
         """Returns a sublayer's normed input from the mHC streams, and the `mix` that `write_streams` needs afterwards.
@@ -118,6 +125,13 @@ class RowOps:
     def merge_streams(self, streams: Tensor, norm: Norm) -> Tensor:
         """Returns RMSNorm of the streams' mean: [rows, 4 * hidden] -> [rows, hidden]."""
         return normalize(streams.unflatten(1, (STREAMS, -1)).mean(1), norm)
+
+
+def rotate_heads(x: Tensor, angles: Tensor, dim: int) -> None:
+    cos, sin = angles[:, None].chunk(2, -1)
+    rotary_part = x.unflatten(1, (x.shape[1] // dim, dim))[..., : angles.shape[1]]
+    a, b = rotary_part.chunk(2, -1)
+    rotary_part.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], -1))
 
 
 def inverse_rms(x: Tensor, eps: float) -> Tensor:

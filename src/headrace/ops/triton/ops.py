@@ -1,11 +1,13 @@
 """The `triton` back end's `Ops` class. An op that has no Triton kernel runs in torch, on the same device."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from headrace.comm.mesh import RankGroup
+from headrace.core.state import PerWindow
 from headrace.ops.batch import Batch
 from headrace.ops.triton.attention import TritonAttentionOps
 from headrace.ops.triton.delta import TritonDeltaOps
@@ -48,6 +50,16 @@ class TritonOps(
     def to_host(self, x: Tensor) -> Tensor:
         self._waits_for_device = True
         return super().to_host(x)
+
+    # The reference reads the spans of these two on the host, which a captured graph would not do again.
+
+    def token_history(self, window: PerWindow, batch: Batch) -> Tensor:
+        self._waits_for_device = True
+        return super().token_history(window, batch)
+
+    def pool_mean_keys(self, *arguments: Any, **named: Any) -> None:
+        self._waits_for_device = True
+        super().pool_mean_keys(*arguments, **named)
 
     # The collectives go through the host.
 

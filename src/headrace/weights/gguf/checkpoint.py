@@ -14,6 +14,7 @@ from headrace.weights.checkpoint import QuantizedCheckpoint, ResolvedSlice, desc
 from headrace.weights.gguf.sources import Rows, Shape, Source, StoredTensors
 from headrace.weights.gguf.tensor import GgufTensor, StoredSlice
 from headrace.weights.schema import Schema
+from headrace.weights.stored_rows import RowFormat, StoredRows
 
 # The converter widens routers and some other small tensors from BF16 to F32. A tensor of up to this many values is read
 # to see whether that can be undone, which halves the bytes that each token reads of it.
@@ -73,6 +74,15 @@ class GgufCheckpoint(QuantizedCheckpoint):
             names = " or ".join(tensor.name for tensor in tensors)
             raise LoadError(f"{names} gives values that are not finite: {tensors[0].path} is damaged")
         return values
+
+    def row_format(self, name: str) -> RowFormat:
+        return self.stored_rows(name).format
+
+    def stored_rows(self, name: str) -> StoredRows:
+        source = self._sources[name]
+        assert isinstance(source, Rows) and source == Rows(source.name), "the converter must have only renamed it"
+        tensor = self._stored[source.name]
+        return StoredRows(tensor.path, tensor.offset, tensor.rows, RowFormat(tensor.type.name, tensor.columns))
 
     def locate(self, weight_slice: ResolvedSlice) -> StoredSlice | None:
         name = weight_slice.name
