@@ -139,12 +139,12 @@ REJECTED = {"vllm:spec_decode_num_accepted_tokens_total": 1, "vllm:spec_decode_n
 @pytest.mark.parametrize(
     ("model", "shares", "counters", "flags"),
     [
-        ({}, dict(linear=0.3, attention=0.1), QUEUED | REJECTED, []),
+        ({}, dict(linear=0.7, swiglu=0.2, attention=0.1), QUEUED | REJECTED, []),
         (dict(backend="torch", threads=8), {}, {}, ["--backend native", "--threads 4"]),
         (dict(quantization="none"), {}, {}, ["--quantization w8a8"]),
-        ({}, dict(linear=0.3, experts=0.3), {}, ["--quantization w4a8"]),
-        (dict(is_gguf=True), dict(linear=0.9), {}, []),
-        (dict(is_packed=True), dict(linear=0.9), {}, []),
+        ({}, dict(swiglu=0.2, experts=0.2), {}, ["--quantization w4a8"]),
+        (dict(is_gguf=True), dict(swiglu=0.9), {}, []),
+        (dict(is_packed=True), dict(swiglu=0.9), {}, []),
         (dict(memory="30GB"), dict(disk=0.3), {}, ["--memory 80GB", "--quantization w4a8"]),
         (dict(memory="30GB", max_memory_bytes=32 * 10**9, quantization="w4a8"), dict(disk=0.3), {}, []),
         (dict(memory="2GB"), {}, PREEMPTED, ["--memory 4000MB", "--kv-cache-dtype int8"]),

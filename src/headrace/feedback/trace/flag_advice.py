@@ -8,11 +8,10 @@ from headrace.core.system import usable_threads
 from headrace.feedback.report import Row
 from headrace.feedback.trace.attribution import EXPERT_READS, MEMORY, NO_REQUESTS
 from headrace.feedback.trace.capture import ServedModel
-from headrace.feedback.trace.op_findings import PRODUCT_OPS
 
 # These three are fractions of the time in which the engine had requests.
 MIN_EXPERT_WAIT_SHARE = 0.1
-MIN_WEIGHT_READING_SHARE = 0.5
+MIN_WEIGHT_READING_SHARE = 0.3
 MIN_KV_READING_SHARE = 0.25
 MIN_QUEUED_SHARE = 0.2  # Of the requests' whole time.
 MIN_MEMORY_GROWTH = 1.2  # A smaller rise of --memory is not worth a restart.
@@ -115,9 +114,9 @@ def _quantization(observed: Observed) -> Iterator[Suggestion]:
         yield "--quantization w8a8", "INT8 products are faster and the weights smaller, for a small loss of accuracy."
     if served.options.quantization != "w8a8" or served.is_gguf:
         return
-    share = observed.expert_wait_share + observed.memory_bound_share(*PRODUCT_OPS)
+    share = observed.expert_wait_share + observed.memory_bound_share("swiglu", "experts")  # The rest stays INT8.
     if share >= MIN_WEIGHT_READING_SHARE:
-        reason = f"reading the weights limited {share:.0%} of the time. It is less accurate, about as Q4_K_M is."
+        reason = f"reading MLP weights limited {share:.0%} of the time. It is less accurate, about as Q4_K_M is."
         yield "--quantization w4a8", reason
 
 

@@ -69,7 +69,9 @@ def make_local_report(
     if "disk_bandwidth" in machine.model_fields_set:
         report.setup["disk_bytes_per_second"] = machine.disk_bandwidth
         hardware += f". The disk reads {format_size(machine.disk_bandwidth)}/s"
-    report.summary = [_describe_fit(best, target, context_length), f"{hardware}."]
+    state = format_size(int(report.tables["memories"][0]["state_bytes"] or 0))
+    growth = f"The KV cache may grow to {state}, and --memory limits the total."
+    report.summary = [_describe_fit(best, target, context_length), f"{hardware}. {growth}"]
     return report
 
 
