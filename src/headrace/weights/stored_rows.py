@@ -55,8 +55,10 @@ class RowFormat:
         stored = np.ascontiguousarray(records[:, : self.row_bytes])
         with np.errstate(invalid="ignore", over="ignore"):  # The caller reports values that are not finite.
             if self.type in EIGHT_BIT_VALUES:
-                return np.multiply(EIGHT_BIT_VALUES[self.type].take(stored), scales[:, None], dtype=np.float32)
-            return np.asarray(dequantize(stored, self._gguf_type), np.float32)
+                values = EIGHT_BIT_VALUES[self.type].take(stored) * scales[:, None]
+            else:
+                values = dequantize(stored, self._gguf_type)
+        return np.asarray(values, np.float32)
 
     def matches_checksums(
         self, records: NDArray[np.uint8], indices: NDArray[np.int64], scales: NDArray[np.float32]
