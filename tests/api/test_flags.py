@@ -1,5 +1,6 @@
 """The command line's flags are derived from the fields of pydantic models."""
 
+import re
 from typing import Annotated
 
 import pytest
@@ -9,6 +10,7 @@ from typer.testing import CliRunner
 
 from headrace import LoadError
 from headrace.cli.flags import with_flags
+from headrace.cli.main import app as headrace_app
 from headrace.core.disagg import DisaggConfig
 from headrace.core.options import Options, Size
 from headrace.feedback.bench.workload import Workload
@@ -52,3 +54,12 @@ def test_a_fields_constraint_is_reported_under_the_flags_name():
 @pytest.mark.parametrize("model", [Options, DisaggConfig, Workload])
 def test_every_flag_has_help(model):
     assert [name for name, field in model.model_fields.items() if not field.description] == []
+
+
+def test_help_puts_everyday_flags_first_and_cuts_no_name_short():
+    output = CliRunner().invoke(headrace_app, ["serve", "-h"], terminal_width=80).output
+    everyday, rest = output.split("Everyday flags:")[1].split("\n\n", 1)
+    expected = "--host --port --api-key --served-model-name --max-model-len --memory --threads --config -h,"
+    assert re.findall(r"^  (-\S+)", everyday, re.MULTILINE) == expected.split()
+    for name in (Options.model_fields | DisaggConfig.model_fields).keys() - {"max_model_len", "memory", "threads"}:
+        assert f"\n  --{name.replace('_', '-')} " in rest

@@ -13,7 +13,7 @@ WEIGHT_SUFFIXES = (".safetensors", ".gguf")
 
 
 class MockHub(ThreadingHTTPServer):
-    """Serves the newest commit as `main`.
+    """Serves the newest commit as `main`, and those in `branches` by their names.
 
     Before it sends a whole shard, it calls `on_download` with the shard's name and contents. If that returns bytes,
     they are sent instead, under the true length.
@@ -23,6 +23,7 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits = {}
+        self.branches = {}
         self.downloads = Counter()
         self.on_download = lambda name, content: None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -40,8 +41,12 @@ class MockHub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = self.path.partition("?")[0]
-        named = re.search("[0-9a-f]{40}", path)
-        commit = named[0] if named else list(self.server.commits)[-1]
+        named = re.search("/(?:revision|resolve|tree)/([^/]+)", path)
+        revision = unquote(named[1]) if named else "main"
+        commit = (self.server.branches | {"main": list(self.server.commits)[-1]}).get(revision, revision)
+        if commit not in self.server.commits:
+            self._send(404, b"", {"X-Error-Code": "RevisionNotFound"})
+            return
         files = self.server.commits[commit]
         name = unquote(path.partition("/resolve/")[2].partition("/")[2])
         if "/tree/" in path:

@@ -54,7 +54,7 @@ class OptimizationRun:
         if record.entries:
             self._check_can_resume()
 
-        model = find_model(target.name)
+        model = find_model(target.name, target.options.revision)
         config = Architecture.read(model.path).config
         sandbox = self._open_sandbox(model, context.environment)
         self.repository = self._open_repository(context.checkout, sandbox.search_path)

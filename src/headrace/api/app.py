@@ -88,17 +88,17 @@ def _add_post_routes(app: FastAPI, service: Service) -> dict[str, type[BaseModel
 
 
 def _add_get_routes(app: FastAPI, service: Service, admission: AdmissionControl, reporter: StatusReporter) -> None:
-    model_card = _model_card(service)
+    model_cards = {name: _model_card(service, name) for name in service.names}
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [model_card], "has_more": False})
+        return json_response({"object": "list", "data": list(model_cards.values()), "has_more": False})
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        if name != service.name:
-            raise UnknownModelError(service.name)
-        return json_response(model_card)
+        if name not in model_cards:
+            raise UnknownModelError(", ".join(service.names))
+        return json_response(model_cards[name])
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
@@ -126,11 +126,11 @@ def _add_get_routes(app: FastAPI, service: Service, admission: AdmissionControl,
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
-def _model_card(service: Service) -> Json:
+def _model_card(service: Service, name: str) -> Json:
     """Returns the model's entry in /v1/models. Both OpenAI's and Anthropic's clients read that route."""
     created = int(time.time())
     return {
-        "id": service.name,
+        "id": name,
         "object": "model",
         "created": created,
         "owned_by": "headrace",
@@ -138,7 +138,7 @@ def _model_card(service: Service) -> Json:
         "vocab_size": service.input_processor.vocab_size,
         # The remaining fields are Anthropic's.
         "type": "model",
-        "display_name": service.name,
+        "display_name": name,
         "max_input_tokens": service.max_model_len,
         "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created)),
     }

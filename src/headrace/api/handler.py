@@ -96,8 +96,8 @@ class GenerationHandler(ABC, Generic[Body]):
         # Parsing, fetching, rendering and tokenising can take seconds, so they run on threads and block no stream.
         body = await asyncio.to_thread(parse_body, cls.body_type, raw_body)
         del raw_body  # It may be large, and this coroutine lasts until an unstreamed response is complete.
-        if body.model not in (None, "", service.name):
-            raise UnknownModelError(service.name)
+        if body.model not in (None, "", *service.names):
+            raise UnknownModelError(", ".join(service.names))
         return await cls(service, body).respond(request)
 
     async def respond(self, request: Request) -> Response:

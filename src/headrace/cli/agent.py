@@ -11,7 +11,8 @@ import typer
 from headrace.agent.change import BudgetExhaustedError
 from headrace.agent.objective import Objective
 from headrace.cli.extras import require, require_for
-from headrace.cli.flags import Model, with_options
+from headrace.cli.flags import ENGINE_OPTIONS, Model, with_options
+from headrace.cli.help import GroupedHelp
 from headrace.cli.instruments import JsonFlag, run_and_report
 from headrace.core.errors import LoadError
 from headrace.core.imports import gc_paused_for_imports
@@ -26,16 +27,18 @@ log = logging.getLogger(__name__)
 
 commands = typer.Typer()
 
+PANEL = "Improve Headrace itself"
+
 ObjectiveFile = Annotated[Path | None, typer.Option(help="A TOML file with the goal, the limits and the budget.")]
 OutputFolder = Annotated[
     Path, typer.Option("--output", "-o", help="The folder for the run. If it holds a run already, that is resumed.")
 ]
 DEFAULT_OUTPUT = Path("headrace-optimize")
 # The disk cache's flags are left out, because no candidate change may write there.
-with_baseline_options = with_options(*(name for name in Options.model_fields if not name.startswith("cache_dir")))
+with_baseline_options = with_options(*(name for name in ENGINE_OPTIONS if not name.startswith("cache_dir")))
 
 
-@commands.command()
+@commands.command(cls=GroupedHelp, rich_help_panel=PANEL)
 @with_baseline_options
 def optimize(
     context: typer.Context,
@@ -92,7 +95,7 @@ def optimize(
     run_and_report(run_optimization, as_json, html=None)
 
 
-@commands.command()
+@commands.command(cls=GroupedHelp, rich_help_panel=PANEL)
 @with_baseline_options
 def mcp(
     context: typer.Context,

@@ -22,7 +22,7 @@ def copies(context: typer.Context) -> None:
     for copy in listed:
         state = "" if copy.is_finished else ", unfinished"
         print(f"{copy.path.name}: {format_size(copy.disk_bytes)}{state}")
-        print(f"  model  {copy.model}")
+        print(f"  model  {copy.model}" + (f" --revision {copy.commit}" if copy.commit else ""))
         print(f"  flags  {copy.flags or 'unknown'}")
         print(f"  path   {copy.path}")
 

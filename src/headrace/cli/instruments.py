@@ -10,7 +10,8 @@ import typer
 from pydantic import ValidationError
 
 from headrace.cli.extras import require_for
-from headrace.cli.flags import Model, with_disagg_config, with_flags, with_options
+from headrace.cli.flags import ApiKey, Model, ModelOrUrl, with_disagg_config, with_flags, with_options
+from headrace.cli.help import WORKLOAD, GroupedHelp
 from headrace.core.disagg import DisaggConfig
 from headrace.core.errors import LoadError, describe_validation_error
 from headrace.core.imports import gc_paused_for_imports
@@ -22,16 +23,14 @@ from headrace.feedback.target import Target
 
 commands = typer.Typer()
 
-ModelOrUrl = Annotated[
-    str, typer.Argument(metavar="MODEL|URL", help="A folder, GGUF file, hub name or running server.")
-]
+PANEL = "Measure and plan"
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the whole report as JSON.")]
 HtmlFile = Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the report as a page with plots.")]
-ApiKey = Annotated[str | None, typer.Option(envvar="HEADRACE_API_KEY", help="The API key of a running server.")]
-with_workload = with_flags("workload", Workload, panel="Workload")
+with_workload = with_flags("workload", Workload, panel=WORKLOAD)
 
 
-@commands.command()
+@commands.command(cls=GroupedHelp, rich_help_panel=PANEL)
 @with_options()
 def check(
     context: typer.Context,
@@ -70,7 +69,7 @@ def check(
     run_and_report(lambda: run.check(Target(model, options, drill=context.obj), check_options), as_json, html)
 
 
-@commands.command()
+@commands.command(cls=GroupedHelp, rich_help_panel=PANEL)
 @with_options()
 @with_disagg_config
 @with_workload
@@ -96,7 +95,7 @@ def trace(
     run_and_report(lambda: run.trace(target, workload, seconds, timeline), as_json, html)
 
 
-@commands.command()
+@commands.command(cls=GroupedHelp, rich_help_panel=PANEL)
 @with_options()
 @with_disagg_config
 @with_workload
@@ -147,7 +146,7 @@ def bench(
         run_and_report(lambda: bench_serving(target, merged, _command_line()), as_json, html)
 
 
-@commands.command()
+@commands.command(cls=GroupedHelp, rich_help_panel=PANEL)
 @with_options()
 @with_disagg_config
 @with_workload
@@ -199,7 +198,7 @@ def plan(
         run_and_report(lambda: run.plan(target, workload, request), as_json, html)
 
 
-@commands.command()
+@commands.command(cls=GroupedHelp, rich_help_panel=PANEL)
 def report(
     reports: Annotated[list[Path], typer.Argument(help="Files with what other commands printed with --json.")],
     html: Annotated[Path, typer.Option(dir_okay=False, help="The page to write.")] = Path("headrace-report.html"),

@@ -12,15 +12,17 @@ import typer
 from typer.core import TyperGroup
 
 from headrace.cli import copies
-from headrace.cli.config import apply_config
 from headrace.cli.extras import require_for
-from headrace.cli.flags import Model, with_disagg_config, with_options
+from headrace.cli.flags import ApiKey, Model, ModelOrUrl, is_url, with_all_options, with_disagg_config, with_options
+from headrace.cli.help import GroupedHelp
 from headrace.core.disagg import DisaggConfig
 from headrace.core.errors import HeadraceError, LoadError
 from headrace.core.imports import gc_paused_for_imports
 from headrace.core.options import Options
 from headrace.core.sampling import SamplingParams
 from headrace.core.sizes import format_size
+from headrace.core.text import without_control_characters
+from headrace.text.conversation import Effort
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +53,7 @@ app = typer.Typer(
     cls=_LazyCommands,
     help="An inference service for GLM-5.3-Flash and other hybrid linear-attention models.",
     no_args_is_help=True,
+    context_settings={"help_option_names": ["-h", "--help"]},
     add_completion=False,
     pretty_exceptions_enable=False,
 )
@@ -80,36 +83,44 @@ def _main(
     log.warning("The fault %s is planted", drill)
 
 
-@app.command()
-@with_options()
+@app.command(cls=GroupedHelp)
+@with_all_options
 @with_disagg_config
 def serve(
     context: typer.Context,
     model: Model,
     options: Options,
     disagg: DisaggConfig,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on. 0 takes any free port.")] = 8000,
-    served_model_name: Annotated[str | None, typer.Option(help="The model's name in the API. Default: MODEL.")] = None,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="The address to listen on. 0.0.0.0 lets other machines in.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="PORT", help="The port to listen on. 0 takes any free port.")
+    ] = 8000,
     api_key: Annotated[
-        str | None, typer.Option(envvar="HEADRACE_API_KEY", help="Answer only requests that carry this key.")
+        str | None,
+        typer.Option(envvar="HEADRACE_API_KEY", metavar="KEY", help="Answer only requests that carry this key."),
+    ] = None,
+    served_model_name: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="The model's name in the API. Repeat it to accept several. Default: MODEL."),
     ] = None,
     allowed_media_domains: Annotated[
-        list[str] | None, typer.Option(help="A host that images and videos may be fetched from. May be repeated.")
+        list[str] | None,
+        typer.Option(metavar="HOST", help="A host that images and videos may be fetched from. May be repeated."),
     ] = None,
     allowed_origins: Annotated[
         list[str] | None,
-        typer.Option(help="A CORS origin that may call the server, beside local ones, or *. May be repeated."),
+        typer.Option(
+            metavar="ORIGIN", help="A CORS origin that may call the server, beside local ones, or *. May be repeated."
+        ),
     ] = None,
     max_queued_requests: Annotated[
-        int, typer.Option(min=1, help="When this many requests are waiting, answer new ones with 429.")
+        int, typer.Option(min=1, metavar="N", help="When this many requests are waiting, answer new ones with 429.")
     ] = 1024,
     shutdown_timeout: Annotated[
-        float, typer.Option(min=0, help="The seconds that running requests get to finish after SIGTERM.")
+        float, typer.Option(min=0, metavar="SECONDS", help="How long running requests get to finish after SIGTERM.")
     ] = 25,
-    config: Annotated[
-        Path | None, typer.Option(is_eager=True, callback=apply_config, help="A TOML file with MODEL and any flags.")
-    ] = None,
     # This is the file descriptor of a bound socket. A sandbox passes one, because it gives this process no network.
     listener: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
@@ -129,7 +140,7 @@ def serve(
     media_hosts = allowed_media_domains or ()
     with (
         server.bind(host, port) if listener is None else socket.socket(fileno=listener) as bound_socket,
-        open_service(model, options, disagg, served_model_name, media_hosts, drill=context.obj) as service,
+        open_service(model, options, disagg, served_model_name or (), media_hosts, drill=context.obj) as service,
     ):
         gc.freeze()  # Otherwise each full collection would stall the streams while it walks torch's objects.
         admission = AdmissionControl(service, api_key, max_queued_requests)
@@ -137,29 +148,42 @@ def serve(
         server.ApiServer(asgi_app, service, admission, shutdown_timeout).listen(bound_socket)
 
 
-@app.command()
-@with_options()
+@app.command(cls=GroupedHelp)
+@with_all_options
 def chat(
-    model: Model,
+    model: ModelOrUrl,
     options: Options,
-    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
     temperature: Annotated[
         float | None, typer.Option(help="The sampling temperature. 0 is greedy. Default: the model's own.")
     ] = None,
+    reasoning_effort: Annotated[
+        Effort | None, typer.Option(help="How much the model reasons before it answers. Default: its own choice.")
+    ] = None,
+    api_key: ApiKey = None,
+    history: Annotated[bool, typer.Option(help="Save what you type, so that later chats can recall it.")] = True,
 ) -> None:
-    """Chat with a model in the terminal."""
+    """Chat in the terminal with a model, or with a server that is already running, such as http://127.0.0.1:8000."""
+    params = SamplingParams(temperature=temperature)
+    from headrace.cli.chat import ChatSession
+    from headrace.cli.chat_models import LocalModel, RemoteModel
+
+    if is_url(model):
+        if options.model_fields_set:
+            flag = min(options.model_fields_set).replace("_", "-")
+            raise LoadError(f"--{flag} cannot change a server that is already running")
+        ChatSession(RemoteModel(model, api_key, params, reasoning_effort), system).run(history)
+        return
     require_for(options)
     with gc_paused_for_imports():
-        from headrace.cli.chat import run_chat
         from headrace.service.llm import LLM
 
-    params = SamplingParams(temperature=temperature)
     with LLM(model, **options.model_dump()) as llm:
-        run_chat(llm, system, params)
+        ChatSession(LocalModel(llm, model, params, reasoning_effort), system).run(history)
 
 
-@app.command()
-@with_options("quantization", "dtype", "threads", "tensor_parallel_size")
+@app.command(cls=GroupedHelp)
+@with_options("revision", "quantization", "dtype", "threads", "tensor_parallel_size")
 def quantize(
     model: Model,
     options: Options,
@@ -191,4 +215,4 @@ def main() -> None:
     try:
         app()
     except HeadraceError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(without_control_characters(f"error: {error}"))  # It may quote a server or a model's files.

@@ -1,6 +1,7 @@
 """Opens the service that `serve`'s flags ask for: an engine in this process, or a front end to Ray workers."""
 
 import contextlib
+import logging
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -15,13 +16,33 @@ from headrace.service.memory_budget import MemoryContext
 from headrace.service.model_files import find_model
 from headrace.service.pipeline_service import open_engine_service
 from headrace.service.service import Service
+from headrace.service.startup_report import describe_sampling, describe_template
+
+log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
 def open_service(
-    model: str, options: Options, disagg: DisaggConfig, name: str | None, media_hosts: Sequence[str], drill: str | None
+    model: str,
+    options: Options,
+    disagg: DisaggConfig,
+    served_names: Sequence[str],
+    media_hosts: Sequence[str],
+    drill: str | None,
 ) -> Iterator[Service]:
-    """Yields the service, and closes it afterwards. `name` is the served model name, if that is not `model`."""
+    """Yields the service, and closes it afterwards. Without `served_names`, its name is `model`."""
+    name, *aliases = dict.fromkeys(filter(None, served_names)) or [model]
+    with _open(model, options, disagg, name, media_hosts, drill) as service:
+        service.aliases = aliases
+        log.info("%s", describe_sampling(service.generation_defaults))
+        log.info("%s", describe_template(service.input_processor.template, options.chat_template is not None))
+        yield service
+
+
+@contextlib.contextmanager
+def _open(
+    model: str, options: Options, disagg: DisaggConfig, name: str, media_hosts: Sequence[str], drill: str | None
+) -> Iterator[Service]:
     if not disagg.is_enabled:
         with _stage_launcher(disagg.ray_address) as launcher:
             memory = MemoryContext(owns_process=True)
@@ -30,7 +51,6 @@ def open_service(
                 yield service
         return
 
-    name = name or model
     cluster_config = _cluster_config(model, options, disagg, drill)
     with ray_session(disagg.ray_address) as environment:
         from headrace.cluster.ray_client import RayClient
@@ -52,7 +72,7 @@ def _stage_launcher(ray_address: str | None) -> Iterator[StageLauncher | None]:
 
 
 def _cluster_config(model: str, options: Options, disagg: DisaggConfig, drill: str | None) -> ClusterConfig:
-    folder = find_model(model)
+    folder = find_model(model, options.revision)
     Architecture.read(folder.path)  # This refuses an unsupported model at once, without the wait for Ray.
     inject_fault = None
     if drill:

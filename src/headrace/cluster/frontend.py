@@ -40,7 +40,9 @@ class FrontEnd(Service):
         """Returns once every worker has loaded and has answered over its link."""
         folder = find_model(cluster_config.model, cluster_config.revision)
         architecture = Architecture.read(folder.path)
-        super().__init__(name or cluster_config.model, folder.path, architecture.config, media_hosts)
+        super().__init__(
+            name or cluster_config.model, folder.path, architecture.config, cluster_config.options, media_hosts
+        )
         self.cluster_client = cluster_client
         self._lock = threading.RLock()  # Guards the dispatcher, which each link's thread and the API's threads call.
         self._closed = threading.Event()

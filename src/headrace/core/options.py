@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
 
+from headrace.core.overrides import generation_config_text, json_object_text, load_chat_template
 from headrace.core.plan import DEFAULT_MAX_NUM_SEQS
 from headrace.core.sizes import parse_size
 
@@ -22,17 +23,43 @@ Dtype = Literal["bfloat16", "float32"]
 CacheDtype = Literal["auto", "float32", "bfloat16", "fp8", "int8", "mixed"]
 Speculation = Literal["auto", "off", "mtp", "lookup"]
 Size = Annotated[PositiveInt, BeforeValidator(_parse_size_if_text)]  # A number of bytes, or text such as "8GB".
+TemplateSource = Annotated[str, BeforeValidator(load_chat_template)]  # Given as a file or as text, and kept as text.
+JsonObject = Annotated[str, BeforeValidator(json_object_text)]  # Given as a mapping or as JSON, and kept as JSON.
+GenerationConfig = Annotated[str, BeforeValidator(generation_config_text)]
 
 
 class Options(BaseModel):
     """The engine's arguments. A value of None is worked out from the model and the machine.
 
-    Each field is also a flag and a key of `serve --config`: cli/flags.py takes the flag's name, type, default and help
-    from the field.
+    Each field is also a flag and a key of `--config`: cli/flags.py takes the flag's name, type, default and help from
+    the field.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
+    revision: str | None = Field(
+        default=None,
+        min_length=1,
+        description="The branch, tag or commit of a model on the hub. Default: main.",
+    )
+    chat_template: TemplateSource | None = Field(
+        default=None,
+        description="A Jinja chat template to use instead of the model's: a file, or the template's text.",
+    )
+    override_generation_config: GenerationConfig | None = Field(
+        default=None,
+        description=(
+            'Sampling defaults to use instead of the model\'s, such as {"temperature": 0.6}. max_new_tokens limits '
+            "every reply."
+        ),
+    )
+    default_chat_template_kwargs: JsonObject | None = Field(
+        default=None,
+        description=(
+            'Template variables for requests that do not set them, such as {"reasoning_effort": "low"} or '
+            '{"enable_thinking": false}.'
+        ),
+    )
     max_model_len: int | None = Field(
         default=None,
         ge=2,
@@ -41,8 +68,8 @@ class Options(BaseModel):
     memory: Size | None = Field(
         default=None,
         description=(
-            "All the memory for one rank on its device, such as 8GB. Experts that do not fit are read from disk, or "
-            "beside a GPU run on the CPU. Default: the model, and about half of what is left."
+            "All the memory to use, such as 8GB. Experts that do not fit are read from disk, or beside a GPU run on "
+            "the CPU. With several ranks, it is for each. Default: the model, and about half of what is left."
         ),
     )
     host_memory: Size | None = Field(
@@ -56,7 +83,7 @@ class Options(BaseModel):
         default=None,
         ge=1,
         le=1024,
-        description="Compute threads for each rank. Default: its share of the usable physical cores.",
+        description="The threads that compute. With several ranks, it is for each. Default: one for each core.",
     )
     max_num_batched_tokens: int | None = Field(
         default=None,
@@ -111,7 +138,7 @@ class Options(BaseModel):
         default=1,
         ge=1,
         le=MAX_RANKS,
-        description="The number of ranks among which the weights are sharded.",
+        description="The number of ranks (processes, or GPUs) among which each layer's weights are divided.",
     )
     pipeline_parallel_size: int = Field(
         default=1,

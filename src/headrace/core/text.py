@@ -1,4 +1,13 @@
-"""Repairs text that cannot be encoded as UTF-8."""
+"""Repairs text that cannot be encoded as UTF-8, or that is not safe to print."""
+
+import re
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def without_control_characters(text: str) -> str:
+    """Removes all but tabs and newlines, so that a terminal finds no escape sequence in the text."""
+    return _CONTROL_CHARACTERS.sub("", text)
 
 
 def replace_surrogates(text: str) -> str:

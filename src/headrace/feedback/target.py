@@ -78,7 +78,7 @@ class Target:
         # A running server has its own options, so a URL inherits none.
         inherited = {} if "url" in settings else dict(self.options) | dict(self.disagg)
         if name != self.name:
-            inherited |= packed_flags(name)
+            inherited |= packed_flags(name) | {"revision": None}  # A revision belongs to one repository.
         values = inherited | changes
         disagg_values = {key: value for key, value in values.items() if key in DisaggConfig.model_fields}
         option_values = {key: value for key, value in values.items() if key not in DisaggConfig.model_fields}

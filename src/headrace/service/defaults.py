@@ -1,5 +1,6 @@
-"""A model's own sampling defaults and EOS tokens, from its generation_config.json."""
+"""A model's sampling defaults and EOS tokens, from its generation_config.json and `--override-generation-config`."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +23,18 @@ class GenerationDefaults(BaseModel):
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
+    max_new_tokens: int | None = None  # A limit on every request's output. Only the operator sets it.
 
     @staticmethod
-    def read(folder: Path) -> "GenerationDefaults":
+    def read(folder: Path, overrides: str | None = None) -> "GenerationDefaults":
+        """`overrides` is a JSON object that `Options` has validated. Its fields replace those of the file."""
         path = folder / "generation_config.json"
-        defaults = validate_file_contents(GenerationDefaults, read_json(path, optional=True), path)
+        fields = read_json(path, optional=True)
+        fields.pop("max_new_tokens", None)  # Models ship values such as 2,048, which would cut their own reasoning.
+        fields |= json.loads(overrides or "{}")
+        defaults = validate_file_contents(GenerationDefaults, fields, path)
         try:
-            SamplingParams(**defaults._sampling_fields())
+            SamplingParams(**defaults.sampling_fields())
         except RequestError as error:
             raise LoadError(f"{path}: {error}") from error
         return defaults
@@ -46,8 +52,8 @@ class GenerationDefaults(BaseModel):
 
     def fill(self, params: SamplingParams) -> SamplingParams:
         """Returns `params` with these defaults in the fields that the request left as None."""
-        missing = {name: value for name, value in self._sampling_fields().items() if getattr(params, name) is None}
+        missing = {name: value for name, value in self.sampling_fields().items() if getattr(params, name) is None}
         return params.with_checked(**missing)
 
-    def _sampling_fields(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"eos_token_id"}, exclude_none=True)
+    def sampling_fields(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"eos_token_id", "max_new_tokens"}, exclude_none=True)

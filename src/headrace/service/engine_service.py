@@ -69,7 +69,7 @@ class EngineService(Service):
         self.options = options
         if isinstance(model, ModelFolder):
             model = model.location
-        super().__init__(name or str(model), loader.folder.path, loader.architecture.config, media_hosts)
+        super().__init__(name or str(model), loader.folder.path, loader.architecture.config, options, media_hosts)
         self._cache_files = _open_cache_dir(options)  # An unusable folder is refused before the model loads.
 
     @property

@@ -1,5 +1,6 @@
 """Renders, tokenises and validates prompts. This can be slow, so it runs on the caller's thread, not the engine's."""
 
+import json
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
@@ -12,6 +13,7 @@ from headrace.core.errors import ContextLengthError, LoadError, RequestError
 from headrace.core.hooks import Hooks
 from headrace.core.json_input import check_json_size, check_text_length
 from headrace.core.multimodal import ImagePlaceholder
+from headrace.core.options import Options
 from headrace.core.tokens import Tokens
 from headrace.service.multimodal_prompts import MultimodalPrompts
 from headrace.text.chat import render_chat
@@ -36,10 +38,11 @@ class TokenizedPrompt:
 class InputProcessor:
     """Turns text, token ids and conversations into prompts that are valid for one model."""
 
-    def __init__(self, folder: Path, vocab_size: int, max_model_len: int, hooks: Hooks) -> None:
+    def __init__(self, folder: Path, vocab_size: int, max_model_len: int, hooks: Hooks, options: Options) -> None:
         self._hooks = hooks
         self.tokenizer = Tokenizer(folder)
-        self.template = ChatTemplate(folder)
+        default_kwargs = json.loads(options.default_chat_template_kwargs or "{}")
+        self.template = ChatTemplate(folder, options.chat_template, default_kwargs)
         self.vocab_size = vocab_size
         self._max_model_len = max_model_len
         self.multimodal: MultimodalPrompts | None = None

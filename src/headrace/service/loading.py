@@ -74,7 +74,7 @@ class Loader:
         stage: PipelineStage = WHOLE_MODEL,
     ) -> None:
         self.stage = stage
-        self.folder = model if isinstance(model, ModelFolder) else find_model(model)
+        self.folder = model if isinstance(model, ModelFolder) else find_model(model, options.revision)
         if self.folder.gguf and options.quantization == "w4a8":
             raise LoadError(
                 "--quantization w4a8 would round a GGUF file's weights a second time; leave it out, and they keep "

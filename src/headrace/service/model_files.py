@@ -39,6 +39,15 @@ def find_model(model: str | Path, revision: str | None = None) -> ModelFolder:
 
     `revision` is a branch, tag or commit of a hub model.
     """
+    folder = _find(model, revision)
+    if revision and folder.commit is None:
+        log.warning("--revision has no effect, because %s is on this disk and not on the hub", model)
+    elif revision and revision != folder.commit:
+        log.info("Revision %s is commit %s", revision, folder.commit)
+    return folder
+
+
+def _find(model: str | Path, revision: str | None) -> ModelFolder:
     source = find_gguf(model, revision)
     if source is None:
         return ModelFolder.find(without_hub_address(model) if isinstance(model, str) else model, revision)

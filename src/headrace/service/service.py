@@ -12,6 +12,7 @@ from headrace.core.errors import ContextLengthError, EngineError, RequestError
 from headrace.core.fields import Json
 from headrace.core.hooks import Hooks
 from headrace.core.load import MemoryUse
+from headrace.core.options import Options
 from headrace.core.request import EngineOutput, GrammarSpec, Request
 from headrace.core.sampling import SamplingParams
 from headrace.engine.metrics import Metrics
@@ -59,15 +60,20 @@ class Service(ABC):
 
     metrics: Metrics
 
-    def __init__(self, name: str, folder: Path, config: ModelConfig, media_hosts: Sequence[str]) -> None:
-        self.name = name
+    def __init__(
+        self, name: str, folder: Path, config: ModelConfig, options: Options, media_hosts: Sequence[str]
+    ) -> None:
+        self.name = name  # The name in responses and metrics.
+        self.aliases: Sequence[str] = ()  # Other names by which a request may ask for the model.
         self.hooks = Hooks()
-        self.input_processor = InputProcessor(folder, config.vocab_size, config.max_position_embeddings, self.hooks)
+        self.input_processor = InputProcessor(
+            folder, config.vocab_size, config.max_position_embeddings, self.hooks, options
+        )
         self.tokenizer = self.input_processor.tokenizer
         template = self.input_processor.template
         self._media_connector = MediaConnector(media_hosts)
-        self._defaults = GenerationDefaults.read(folder)
-        self._eos_token_ids = self._defaults.eos_token_ids(config, template, self.tokenizer)
+        self.generation_defaults = GenerationDefaults.read(folder, options.override_generation_config)
+        self._eos_token_ids = self.generation_defaults.eos_token_ids(config, template, self.tokenizer)
         self.structured_output_manager = StructuredOutputManager(self.tokenizer, config.vocab_size, self._eos_token_ids)
         self._tool_call_format = template.tool_call_format or HERMES
         self._output_processor = OutputProcessor()
@@ -77,6 +83,10 @@ class Service(ABC):
     @abstractmethod
     def status(self) -> str:
         """The status that /health reports, such as `ready` or `busy`."""
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name, *self.aliases]
 
     @property
     def is_alive(self) -> bool:
@@ -201,10 +211,11 @@ class Service(ABC):
 
     def _build_request(self, job: GenerationJob, call: _SharedJobState, outputs: RequestParser) -> Request:
         prompt = job.prompt
-        params = self._defaults.fill(job.params)
+        params = self.generation_defaults.fill(job.params)
         room = self.max_model_len - len(prompt.tokens)
         if room == 0 and params.max_tokens != 0:
             raise ContextLengthError(len(prompt.tokens), self.max_model_len)
+        room = min(room, self.generation_defaults.max_new_tokens or room)
         if id(params.logit_bias) not in call.checked_biases:
             self.input_processor.token_ids(params.logit_bias, "logit_bias")
             call.checked_biases.add(id(params.logit_bias))

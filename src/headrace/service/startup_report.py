@@ -1,5 +1,6 @@
-"""The lines that start-up prints about where the weights live and how the memory is divided."""
+"""The lines that start-up prints about where the weights live, how the memory is divided, and the defaults."""
 
+import json
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -9,9 +10,20 @@ from headrace.core.state import StateLayout
 from headrace.offload.estimates import ExpertReads
 from headrace.ops.native.ops import NativeOps
 from headrace.ops.reference import Ops
+from headrace.service.defaults import GenerationDefaults
 from headrace.service.memory_budget import HostBudget, MemoryBudget
 from headrace.service.placement import HostPlacement, Placement, bytes_in_memory
+from headrace.text.template import ChatTemplate
+from headrace.text.tools.formats import GLM, GRANITE, HERMES, QWEN
 from headrace.weights.gguf.source import GgufSource
+
+_TOOL_CALL_FORMATS = {
+    GLM: "tool calls in GLM's format",
+    QWEN: "tool calls in Qwen's XML format",
+    HERMES: "tool calls in Hermes's JSON format",
+    GRANITE: "tool calls in Granite's JSON format",
+    None: "it has no known tool-call format, so tools are described in the prompt and called in Hermes's JSON",
+}
 
 
 def describe_gguf(source: GgufSource) -> str:
@@ -89,6 +101,28 @@ def describe_streaming(placement: Placement, memory: int, path: Path, disk_bytes
         doubled = f"With {flag} {_as_flag(2 * memory)}, it would allow about {decode_rate(cached_fraction)} in decode"
         more = f"{doubled}. {more}"
     return [*lines, more]
+
+
+def describe_sampling(defaults: GenerationDefaults) -> str:
+    values = {"temperature": 1.0} | defaults.sampling_fields()
+    text = "Sampling defaults: " + ", ".join(f"{name} {value:g}" for name, value in values.items())
+    if defaults.max_new_tokens:
+        text += f"; every reply ends after at most {defaults.max_new_tokens:,} tokens"
+    return text
+
+
+def describe_template(template: ChatTemplate, is_replaced: bool) -> str:
+    if not template.source:
+        return "The model has no chat template, so it takes only plain prompts. --chat-template can give it one"
+    facts = [
+        "from --chat-template" if is_replaced else "the model's own",
+        _TOOL_CALL_FORMATS[template.tool_call_format],
+    ]
+    if template.supported_efforts:
+        facts.append(f"reasoning efforts {', '.join(template.supported_efforts)}")
+    if template.default_kwargs:
+        facts.append(f"by default {json.dumps(template.default_kwargs)}")
+    return f"Chat template: {'; '.join(facts)}"
 
 
 def _format_rate(bytes_per_second: float, num_bytes: float) -> str:

@@ -11,24 +11,12 @@ from headrace.core.errors import RequestError
 from headrace.core.fields import Json
 from headrace.text.conversation import Content, Conversation, Media, Message, ToolCall, check_template_value
 from headrace.text.history import place_injected_messages, sort_tool_results, split_off_reasoning
-from headrace.text.template import EFFORTS, ChatTemplate
+from headrace.text.template import EFFORTS, REASONING_KWARGS, RESERVED_KWARGS, ChatTemplate
 from headrace.text.tokenizer import Tokenizer
 from headrace.text.tools.arguments import parse_arguments
 from headrace.text.tools.fallback import describe_tools_in_messages
 from headrace.text.tools.formats import GRANITE
 from headrace.text.tools.granite import rename_tool_role, write_calls_as_text
-
-# These are arguments of transformers' renderer itself, which a request's `chat_template_kwargs` must not set.
-_RESERVED_KWARGS = {
-    "messages",
-    "conversations",
-    "tools",
-    "documents",
-    "chat_template",
-    "add_generation_prompt",
-    "continue_final_message",
-    "return_assistant_tokens_mask",
-}
 
 
 @dataclass(frozen=True)
@@ -93,8 +81,8 @@ def _template_kwargs(conversation: Conversation, template: ChatTemplate) -> dict
     The caller's `chat_template_kwargs` win over the request's other fields. A model that cannot stop reasoning gets
     its lowest effort when reasoning is switched off.
     """
-    kwargs = dict(conversation.template_kwargs)
-    reserved = _RESERVED_KWARGS.intersection(kwargs)
+    kwargs = _with_defaults(conversation, template.default_kwargs)
+    reserved = RESERVED_KWARGS.intersection(kwargs)
     if reserved:
         raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs")
     effort = conversation.reasoning_effort
@@ -109,6 +97,26 @@ def _template_kwargs(conversation: Conversation, template: ChatTemplate) -> dict
     elif conversation.enable_thinking:
         kwargs.setdefault("enable_thinking", True)
     return kwargs
+
+
+def _with_defaults(conversation: Conversation, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the request's variables, and the operator's defaults for those that it leaves out or sets to null.
+
+    What a request says about reasoning wins, in whichever field it says it. One that only switches reasoning on still
+    gets the default effort.
+    """
+    given = conversation.template_kwargs
+    requested = {name: value for name, value in given.items() if value is not None or name not in defaults}
+    defaults = dict(defaults)
+    names_effort = conversation.reasoning_effort or requested.get("reasoning_effort")
+    if names_effort or requested.get("enable_thinking") is False:
+        for name in REASONING_KWARGS:
+            defaults.pop(name, None)
+    elif conversation.enable_thinking or requested.get("enable_thinking"):
+        defaults.pop("enable_thinking", None)
+        if defaults.get("reasoning_effort") == "none":
+            del defaults["reasoning_effort"]
+    return defaults | requested
 
 
 class _MessageWriter:

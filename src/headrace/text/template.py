@@ -1,5 +1,6 @@
 """Loads a model's Jinja chat template, and finds out what it supports by rendering small test conversations."""
 
+import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,24 +15,47 @@ from headrace.core.files import read_json, read_text
 from headrace.text.conversation import Effort
 from headrace.text.tools.formats import detect_tool_call_format
 
+log = logging.getLogger(__name__)
+
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
 # A message that some templates skip. Put before tool results, it keeps such a template from matching them to calls.
 SEPARATOR: Json = {"role": "separator", "content": ""}
+REASONING_KWARGS = ("enable_thinking", "reasoning_effort")
+# These are arguments of transformers' renderer itself, and so cannot be set as variables of the template.
+RESERVED_KWARGS = {
+    "messages",
+    "conversations",
+    "tools",
+    "documents",
+    "chat_template",
+    "add_generation_prompt",
+    "continue_final_message",
+    "return_assistant_tokens_mask",
+}
 _QUESTION: Json = {"role": "user", "content": "?"}
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path) -> None:
+    """The template of the model in `folder`, or `source` in its place.
+
+    `default_kwargs` are the operator's variables, for requests that do not set them.
+    """
+
+    def __init__(self, folder: Path, source: str | None = None, default_kwargs: Json | None = None) -> None:
         settings = read_json(folder / "special_tokens_map.json", optional=True)
         settings |= read_json(folder / "tokenizer_config.json", optional=True)
-        self._folder = folder
+        self._location = "--chat-template" if source else f"the chat template in {folder}"
         self.special_tokens = _read_special_tokens(folder, settings)
-        self.source = _read_source(folder, settings)
+        self.source = source or _read_source(folder, settings)
+        self.default_kwargs = default_kwargs or {}
         self.tool_call_format = detect_tool_call_format(self.source)  # None if the template does not support tools.
         self.supported_efforts = self._find_supported_efforts()
         self.sorts_tool_results = self._probe_sorts_tool_results()
         self.supports_late_system_messages = self._probe_late_system_messages()
         self.needs_content_parts = self._probe_needs_content_parts()
+        self._check_default_kwargs()
+        if source:
+            self._check_writes_messages()
 
     def render(self, messages: list[Json], kwargs: Mapping[str, Any]) -> str:
         """Returns the prompt for the assistant's next turn. `kwargs` are the template's variables."""
@@ -54,6 +78,37 @@ class ChatTemplate:
         tool_loop = [_QUESTION, _tool_call_message("a") | {"reasoning_content": "pondered"}, _tool_result_message("a")]
         writes_reasoning = "pondered" in self._probe(tool_loop, kwargs)
         return writes_reasoning and "pondered" not in self._probe([*tool_loop, _QUESTION], kwargs)
+
+    def _check_default_kwargs(self) -> None:
+        flag = "--default-chat-template-kwargs"
+        kwargs = self.default_kwargs
+        reserved = RESERVED_KWARGS.intersection(kwargs)
+        if reserved:
+            raise LoadError(f"{flag} cannot set {min(reserved)}")
+        if not isinstance(kwargs.get("enable_thinking", True), bool):
+            raise LoadError(f"{flag}: enable_thinking must be true or false")
+        effort = kwargs.get("reasoning_effort", "none")
+        is_templates_own = f"'{effort}'" in self.source or f'"{effort}"' in self.source
+        if effort not in EFFORTS and not is_templates_own:
+            raise LoadError(f"{flag}: reasoning_effort must be one of {', '.join(EFFORTS)}")
+        for name in kwargs:
+            # Either variable about reasoning is translated into the other.
+            spellings = REASONING_KWARGS if name in REASONING_KWARGS else (name,)
+            if not any(spelling in self.source for spelling in spellings):
+                log.warning("%s sets %s, which the chat template does not read", flag, name)
+
+    def _check_writes_messages(self) -> None:
+        """Refuses a template that would fail every chat, or show the model none of it."""
+        content = [{"type": "text", "text": "first"}] if self.needs_content_parts else "first"
+        question = {"role": "user", "content": content}
+        if "first" in self._probe([{"role": "system", "content": "?"}, question], self.default_kwargs):
+            return
+        try:
+            prompt = self._render([question], self.default_kwargs)
+        except Exception as error:
+            raise LoadError(f"{self._location} fails on a single user message: {error}") from error
+        if "first" not in prompt:
+            raise LoadError(f"{self._location} does not write the `content` of its `messages`")
 
     def _find_supported_efforts(self) -> list[Effort]:
         """An effort is supported if its prompt names it, or differs from the prompt for a meaningless effort."""
@@ -104,8 +159,7 @@ class ChatTemplate:
         try:
             return self._render(messages, kwargs or {})
         except jinja2.TemplateSyntaxError as error:
-            location = f"the chat template in {self._folder}"
-            raise LoadError(f"{location} has an error at line {error.lineno}: {error}") from error
+            raise LoadError(f"{self._location} has an error at line {error.lineno}: {error}") from error
         except Exception:
             return ""
 

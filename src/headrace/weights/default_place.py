@@ -37,6 +37,7 @@ class Note(BaseModel):
 class ListedCopy:
     path: Path
     model: str
+    commit: str | None  # Of a model on the hub.
     flags: PackingFlags | None  # None if neither the manifest nor a note can be read.
     disk_bytes: int
     is_finished: bool
@@ -123,6 +124,7 @@ def list_copies() -> list[ListedCopy]:
             ListedCopy(
                 place,
                 model=note.model if note else _model_name(place),
+                commit=note.weights_version if note and not Path(note.model).is_absolute() else None,
                 flags=header.flags if header else None,
                 disk_bytes=disk_bytes(place) + disk_bytes(Staging(place).work),
                 is_finished=is_packed(place),

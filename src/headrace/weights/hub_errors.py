@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
 from headrace.core.errors import LoadError
 
@@ -19,5 +19,7 @@ def hub_errors(name: str) -> Iterator[None]:
         raise LoadError(f"{name} is gated: accept its terms on the hub, then run `hf auth login`") from error
     except (HFValidationError, RepositoryNotFoundError) as error:
         raise LoadError(f"{name} is neither a folder nor a model on the Hugging Face hub") from error
+    except RevisionNotFoundError as error:
+        raise LoadError(f"{name} has no branch, tag or commit of the name that --revision gives") from error
     except Exception as error:  # The hub's client lets its HTTP library's errors through.
         raise LoadError(f"{name} is not a folder, and fetching it from the hub failed: {error}") from error

@@ -56,7 +56,7 @@ def plan(target: Target, workload: Workload, request: PlanRequest) -> Report:
     if as_given and (demand or request.image_tokens):
         raise LoadError("--demand and --picture-tokens size a service, so they do not go with --as-given or --decode")
     profile = DeviceProfile.read(request.profile) if request.profile else None
-    folder = find_model(target.name)
+    folder = find_model(target.name, target.options.revision)
     min_requests = None if as_given else workload.requests or DEFAULT_SEARCH_REQUESTS
     traffic = Traffic(workload.conversations(), min_requests)
     summary = traffic.summarize(options.prefix_cache)

@@ -35,7 +35,7 @@ def plan_machines(
     options = target.options
     owned = MachinesFile.read(path)
     _check_flags(target, workload, owned, path)
-    folder = find_model(target.name)
+    folder = find_model(target.name, target.options.revision)
     request = _planned_request(workload, options, Architecture.read(folder.path).config.max_position_embeddings)
     processes = processes or _measure_processes(folder)
     result = search(folder, options, fixed_options, owned, request, processes, partial(_seconds, workload, request))
