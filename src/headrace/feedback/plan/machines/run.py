@@ -59,7 +59,7 @@ def is_one_plain_server(target: Target, workload: Workload) -> bool:
 def plan_this_machine(target: Target, workload: Workload, fixed_options: Set[str]) -> Report:
     """Plans as `plan_machines` does, for one machine whose description is measured here."""
     options = target.options
-    folder = find_model(target.name)
+    folder = find_model(target.name, target.options.revision)
     context_length = Architecture.read(folder.path).config.max_position_embeddings
     request = _planned_request(workload, options, context_length)
     processes = _measure_processes(folder)
