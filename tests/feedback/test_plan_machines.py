@@ -263,6 +263,8 @@ def test_a_bare_plan_says_what_fits_this_machine_and_with_which_flags(plan_here)
     assert tight.summary[0].startswith("Serve it with --quantization w4a8.") and "cuts its context" in tight.summary[0]
     assert "--quantization w4a8" in tight.findings[0].next and tight.setup["disk_bytes_per_second"] == 1e7
     assert "Serve it with --quantization w4a8" in render([tight])
+    streaming = plan_here(TIGHT_BYTES, "--quantization", "w8a8")
+    assert streaming.outcome == "it runs with experts from disk" and "a packed copy of about" in streaming.summary[-1]
     with pytest.raises(LoadError, match=r"does not fit: it needs at least.*1\.0 MB of its .* is free now"):
         plan_here(1e6)
 

@@ -70,7 +70,10 @@ class Report(BaseModel):
             return "1 alarm" if len(self.alarms) == 1 else f"{len(self.alarms)} alarms"
         if self.command == "check":
             return "healthy" if self.tables.get("stages") else "nothing was checked"
-        return "it fits" if self.tables.get("choices") else "no alarm"
+        if self.tables.get("memories"):
+            is_streaming = any(row["on_disk_bytes"] for row in self.tables["memories"])
+            return "it runs with experts from disk" if is_streaming else "it fits"
+        return "no alarm"
 
     def sort_findings(self) -> None:
         """Moves alarms to the front. The sort is stable, so it keeps the instrument's own order of importance."""

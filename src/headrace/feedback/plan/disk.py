@@ -3,6 +3,7 @@
 import logging
 import mmap
 import os
+import shutil
 import tempfile
 import time
 from collections.abc import Sequence
@@ -41,7 +42,7 @@ def measure_disk_bandwidth(model_folder: Path) -> float:
     """Return bytes a second. Any packed copy on the same disk will do, and without one a temporary file is read."""
     default_place = assets_folder("packed")
     is_own_copy = is_packed(model_folder)
-    place = model_folder if is_own_copy else next(p for p in (default_place, *default_place.parents) if p.exists())
+    place = model_folder if is_own_copy else _nearest_existing(default_place)
     log.info("Measuring the disk under %s", place)
     try:
         copies = [model_folder] if is_own_copy else filter(is_packed, sorted(default_place.glob("*")))
@@ -59,6 +60,14 @@ def measure_disk_bandwidth(model_folder: Path) -> float:
         raise LoadError(
             f"cannot measure the disk under {place}: {error.strerror}; give a --profile with disk_bandwidth"
         ) from error
+
+
+def free_bytes_for_packed_copies() -> int:
+    return shutil.disk_usage(_nearest_existing(assets_folder("packed"))).free
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(each for each in (folder, *folder.parents) if each.exists())
 
 
 def _read_bandwidth(path: Path) -> float:

@@ -9,7 +9,7 @@ from headrace.core.options import Options
 from headrace.core.sizes import format_size
 from headrace.core.system import resident_memory
 from headrace.feedback.bench.workload import Workload
-from headrace.feedback.plan.disk import measure_bandwidth_for
+from headrace.feedback.plan.disk import free_bytes_for_packed_copies, measure_bandwidth_for
 from headrace.feedback.plan.machines import reporting
 from headrace.feedback.plan.machines.arrangement import ProcessSizes
 from headrace.feedback.plan.machines.description import MachinesFile, OwnedMachine
@@ -23,6 +23,7 @@ from headrace.feedback.target import Target
 from headrace.models.registry import Architecture
 from headrace.service.model_files import find_model
 from headrace.weights.folder import ModelFolder
+from headrace.weights.manifest import is_packed
 
 DEFAULT_REQUEST = PlannedRequest(prompt_tokens=4096, output_tokens=256, num_streams=16)
 SERVICE_FIELDS = {"request_rate", "slo_ttft", "slo_tpot"}  # These workload flags matter only to a simulated service.
@@ -82,7 +83,13 @@ def plan_this_machine(target: Target, workload: Workload, fixed_options: Set[str
     if any(choice.arrangement.is_streaming for choice in result.choices):  # Only now is the disk worth measuring.
         machine = machine.model_copy(update=dict(disk_bandwidth=round(measure_bandwidth_for(folder))))
         result = search_on(machine)
-    return reporting.make_local_report(target, machine, request, result, context_length)
+    report = reporting.make_local_report(target, machine, request, result, context_length)
+    best = result.choices[0].arrangement
+    if best.is_streaming and not folder.gguf and not is_packed(folder.path):
+        size = format_size(best.stages[0].placement.weights.total_bytes)
+        free = format_size(free_bytes_for_packed_copies())
+        report.summary.append(f"The first start writes a packed copy of about {size}, to a disk that has {free} free.")
+    return report
 
 
 def _measure_processes(folder: ModelFolder) -> ProcessSizes:
