@@ -70,7 +70,7 @@ def test_every_kind_of_flag_comes_back_from_its_command(folder, monkeypatch):
         layer_split=True,
     )
     disagg = DisaggConfig(prefill="1-2", decode=3, ray_address="[::1]:6379")
-    workload = Workload(trace=folder / "-trace", request_rate=1e-7, slo_tpot=0.25)
+    workload = Workload(trace=folder / "-trace", request_rate=1e-7, slo_tpot=0.25, slo_ttft=Workload().slo_ttft)
     received = []
     monkeypatch.setattr(instruments, "require_for", lambda *arguments: None)
     monkeypatch.setattr("headrace.feedback.trace.run.trace", lambda *arguments: received.append(arguments[:2]) or empty)
@@ -78,7 +78,9 @@ def test_every_kind_of_flag_comes_back_from_its_command(folder, monkeypatch):
     for each in (options, Options(prefix_cache=False)):
         target = Target(str(folder / "toy"), each, disagg=disagg).with_workload(workload)
         run(*shell_arguments(target.command("trace")))
-        assert received.pop() == (target, workload)
+        received_target, received_workload = received.pop()
+        assert (received_target, received_workload) == (target, workload)
+        assert received_workload.model_fields_set == workload.model_fields_set  # Even one at its default value.
 
 
 def test_plans_commands_keep_the_profile_and_the_workload(folder):
@@ -103,7 +105,9 @@ def test_checks_command_keeps_the_text(folder):
 
 
 def test_a_trace_of_a_url_names_the_servers_own_model(folder):
-    with serve_in_thread(LocalService(folder / "toy", Options(quantization="none", threads=1))) as url:
+    only_for_serve = dict(chat_template="{{ messages }}", override_generation_config={"temperature": 1})
+    options = Options(quantization="none", threads=1, cache_dir=folder / "cache", **only_for_serve)
+    with serve_in_thread(LocalService(folder / "toy", options)) as url:
         report = run("trace", url, *LOAD)
     commands = {tuple(command) for command in printed_commands(report)}
     benches = {command for command in commands if command[0] == "bench"}

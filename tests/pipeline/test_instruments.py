@@ -155,7 +155,7 @@ def test_check_demands_the_same_bits_only_where_the_back_end_promises_them(monke
 
     monkeypatch.setattr(ModelRunner, "read_stage_output", rounded)
     (alarm,) = check_pipeline().alarms
-    assert alarm.kind == "pipeline" and alarm.next.endswith("--pipeline-parallel-size 2 --only pipeline")
+    assert alarm.kind == "pipeline" and alarm.next.endswith("--pipeline-parallel-size 2 --length 256 --only pipeline")
     if request.config.getoption("--thorough"):
         assert not check_pipeline(backend="torch").alarms
         monkeypatch.setattr(ModelRunner, "read_stage_output", lambda runner: -read_output(runner))

@@ -60,13 +60,12 @@ def with_flags(
                 ignored_sources.add("DEFAULT_MAP")  # A configuration file says how that server was started.
             given = {name: value for name, value in flags.items() if _source(context, name) not in ignored_sources}
             try:
-                if model is Options:
-                    # A flag that is given at its default value still counts, since a packed copy may have another.
-                    values[parameter] = options_for(model_name, given) if model_name else Options(**given)
+                # A flag that is given at its default value still counts. A packed copy may have another default, and so
+                # may a scenario or `plan`.
+                if model is Options and model_name:
+                    values[parameter] = options_for(model_name, given)
                 else:
-                    # A flag at its default is left out, so that `model_fields_set` tells which ones were changed.
-                    changed = {name: value for name, value in given.items() if value != fields[name].default}
-                    values[parameter] = model(**changed)
+                    values[parameter] = model(**given)
             except ValidationError as error:
                 subject, colon, cause = describe_validation_error(error, max_faults=1).partition(": ")
                 raise LoadError("--" + subject.replace("_", "-") + colon + cause) from error

@@ -1,6 +1,5 @@
 """The model or server that an instrument runs on, and the command lines that run other instruments on the same one."""
 
-import json
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -128,8 +127,6 @@ def _as_flags(values: Mapping[str, Any]) -> list[str]:
             flags.append(_flag_name(name if value else f"no_{name}"))
         elif name.endswith(("memory", "cache_dir_size")) and value:
             flags += [_flag_name(name), _exact_size(value)]
-        elif isinstance(value, Mapping):
-            flags += [_flag_name(name), json.dumps(value)]
         else:
             flags += [_flag_name(name), str(value)]
     return flags

@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
+from headrace.core.options import Options
 from headrace.core.system import available_memory, resident_memory
 from headrace.feedback.trace.capture import ENGINE, MAX_OP_CALLS, Capture, HttpRequestTimes, Interval, ServedModel, now
 from headrace.feedback.trace.gil_monitor import GilMonitor
@@ -14,6 +15,9 @@ from headrace.service.local import LocalService
 from headrace.service.memory_budget import DEFAULT_MEMORY_UTILIZATION
 from headrace.service.pipeline_service import PipelineService
 from headrace.weights.manifest import is_packed
+
+# A report's next command must not have these. `bench` takes none of the first three, and the server holds its cache.
+UNTRACED_OPTIONS = {"chat_template", "override_generation_config", "default_chat_template_kwargs", "cache_dir"}
 
 
 class ServiceRecorder:
@@ -111,7 +115,7 @@ def _describe_model(service: EngineService) -> ServedModel:
     folder = service.loader.folder
     return ServedModel(
         location=folder.location,
-        options=service.options,
+        options=Options(**service.options.model_dump(exclude=UNTRACED_OPTIONS)),
         is_gguf=folder.gguf is not None,
         is_packed=is_packed(folder.path),
         supports_int8_kv_cache=service.loader.architecture.config.supports_int8_kv_cache,

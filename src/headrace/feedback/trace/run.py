@@ -68,8 +68,7 @@ def _with_served_model(target: Target, captures: dict[str, Capture]) -> Target:
     served = next((capture.served for capture in captures.values() if capture.served), None)
     if not (served and target.is_url):
         return target
-    options = served.options.model_copy(update=dict(cache_dir=None))  # The running server has that folder.
-    return replace(target, served_model=Target(served.location, options, command_flags=target.command_flags))
+    return replace(target, served_model=Target(served.location, served.options, command_flags=target.command_flags))
 
 
 def read_counters(server: ServerClient) -> dict[str, float]:
