@@ -15,7 +15,8 @@ from headrace.core.disagg import ROLES, DisaggConfig
 from headrace.core.options import Options
 from headrace.feedback.servers import ServerClient
 from headrace.feedback.target import Target
-from headrace.feedback.trace.run import start, stop
+from headrace.feedback.trace.run import read_counters, start, stop
+from headrace.feedback.trace.summary import add_summary
 from headrace.feedback.trace.workers import analyze_workers
 from headrace.service.memory_budget import MemoryContext
 from standins import TOY
@@ -156,7 +157,11 @@ def test_a_trace_covers_every_worker_and_its_sending():
         server = ServerClient(str(http.base_url))
         start(server, 60)
         server.post("/v1/completions", LONG | dict(max_tokens=20))
-        report = analyze_workers(stop(server), Target("toy"))
+        captures = stop(server)
+        report = analyze_workers(captures, Target("toy"))
+        add_summary(report, captures, read_counters(server), seconds=1)
+    (speed,) = report.tables["speed"]
+    assert speed["all_streams_per_second"] == 20 and min(speed.values()) > 0
     rows = {row["worker"]: row for row in report.tables["workers"]}
     assert rows["prefill-0"]["passes"] == 1
     assert rows["prefill-0"]["sending_seconds"] > 0
