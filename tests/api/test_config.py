@@ -42,6 +42,12 @@ def test_a_file_as_an_editor_saves_it_and_flags_that_override_it(settings, tmp_p
         assert (model, options.prefix_cache) == ("other/name", False)
 
 
+def test_a_folder_with_a_tag_is_relative_to_the_file(settings, tmp_path):
+    (tmp_path / "models").mkdir()
+    assert settings('model = "models:Q8_0"')[0] == f"{tmp_path}/models:Q8_0"
+    assert settings('model = "org/model:Q8_0"')[0] == "org/model:Q8_0"
+
+
 def test_overrides_as_a_file_beside_it_and_as_tables(settings, tmp_path):
     (tmp_path / "mine.jinja").write_text("{{ messages }}\n", encoding="utf-16", newline="\r\n")
     text = 'chat-template = "mine.jinja"\ndefault-chat-template-kwargs = \'{"enable_thinking": false}\'\n'

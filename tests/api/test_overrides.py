@@ -118,6 +118,7 @@ def test_a_server_with_several_names_says_what_is_in_force(caplog):
         ("default_chat_template_kwargs", {"tools": []}, "cannot set tools"),
         ("default_chat_template_kwargs", {"enable_thinking": "false"}, "true or false"),
         ("default_chat_template_kwargs", {"reasoning_effort": "hihg"}, "must be one of none, minimal"),
+        ("default_chat_template_kwargs", {"reasoning_effort": ""}, "must be one of none, minimal"),
     ],
 )
 def test_a_wrong_override_stops_the_start(name, value, cause):

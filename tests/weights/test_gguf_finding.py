@@ -8,7 +8,6 @@ import pytest
 from gguf import Keys
 
 from headrace import LLM
-from headrace.cli.config import _resolve_path
 from headrace.core.errors import LoadError
 from headrace.core.options import Options
 from headrace.core.state import StateLayout
@@ -121,12 +120,6 @@ def test_a_folder_needs_a_tag_only_if_it_has_several_models(tmp_path):
 def test_a_folder_with_a_tag_may_have_a_colon_of_its_own(tmp_path):
     path = place(tmp_path / "smb-share:server=nas" / "toy-Q8_0.gguf")
     assert found(f"{path.parent}:Q8_0") == [path]
-
-
-def test_a_folder_with_a_tag_is_relative_to_the_config_file(tmp_path):
-    (tmp_path / "models").mkdir()
-    assert _resolve_path("model", "models:Q8_0", tmp_path) == f"{tmp_path}/models:Q8_0"
-    assert _resolve_path("model", "org/model:Q8_0", tmp_path) == "org/model:Q8_0"
 
 
 def test_safetensors_come_before_a_gguf_file_beside_them(toy_copy):

@@ -13,10 +13,10 @@ from pydantic import BaseModel, BeforeValidator, ValidationError
 from pydantic.fields import FieldInfo
 
 from headrace.cli.config import apply_config
-from headrace.cli.help import GROUPS, METAVARS, REPLIES, WORKERS
+from headrace.cli.help import METAVARS, WORKERS
 from headrace.core.disagg import DisaggConfig
 from headrace.core.errors import LoadError, describe_validation_error
-from headrace.core.options import Options
+from headrace.core.options import REQUEST_OPTIONS, Options
 from headrace.service.model_options import options_for
 
 MODEL_HELP = "A folder, a GGUF file, or a name on the Hugging Face hub, such as owner/repo or owner/repo:Q4_K_M."
@@ -30,7 +30,7 @@ ApiKey = Annotated[
 Command = Callable[..., None]
 
 # The options of the commands that only measure a model. They send it token ids, with their own sampling parameters.
-ENGINE_OPTIONS = tuple(name for name in Options.model_fields if name not in GROUPS[REPLIES])
+ENGINE_OPTIONS = tuple(name for name in Options.model_fields if name not in REQUEST_OPTIONS)
 
 
 def is_url(model: str | None) -> bool:

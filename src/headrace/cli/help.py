@@ -4,16 +4,17 @@ from typing import Any
 
 from typer.core import TyperCommand
 
+from headrace.core.options import REQUEST_OPTIONS
+
 EVERYDAY = "Everyday flags"  # A command's own flags are here, unless they are listed below.
 WORKLOAD = "Workload"
-REPLIES = "Chat template and sampling"
 WORKERS = "Ray clusters, and prefill and decode workers"
 
 # The headings in the order in which they are printed, each with the parameters that it lists.
 GROUPS: dict[str, tuple[str, ...]] = {
     EVERYDAY: (),
     WORKLOAD: (),
-    REPLIES: ("chat_template", "override_generation_config", "default_chat_template_kwargs"),
+    "Chat template and sampling": REQUEST_OPTIONS,
     "Weights": ("revision", "quantization", "dtype"),
     "Access and load": ("allowed_media_domains", "allowed_origins", "max_queued_requests", "shutdown_timeout"),
     "Caches": ("kv_cache_dtype", "prefix_cache", "cache_dir", "cache_dir_size"),

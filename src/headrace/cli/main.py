@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import re
 import socket
 import sys
 from importlib import metadata
@@ -168,6 +169,8 @@ def chat(
     from headrace.cli.chat import ChatSession
     from headrace.cli.chat_models import LocalModel, RemoteModel
 
+    if re.fullmatch(r"(localhost|[0-9.]+):[0-9]+(/v1)?/?", model):
+        raise LoadError(f"a server's URL needs its scheme, as in http://{model}")
     if is_url(model):
         if options.model_fields_set:
             flag = min(options.model_fields_set).replace("_", "-")

@@ -12,6 +12,8 @@ from headrace.core.sizes import parse_size
 MAX_RANKS = 64
 MAX_STAGES = 64
 MAX_CONTEXT_RANKS = 16  # With more context-parallel ranks, each would get too few of a step's tokens.
+# These options concern only prompts and sampling, and not how the model runs.
+REQUEST_OPTIONS = ("chat_template", "override_generation_config", "default_chat_template_kwargs")
 
 
 def _parse_size_if_text(size: Any) -> Any:

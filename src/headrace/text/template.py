@@ -88,7 +88,7 @@ class ChatTemplate:
         if not isinstance(kwargs.get("enable_thinking", True), bool):
             raise LoadError(f"{flag}: enable_thinking must be true or false")
         effort = kwargs.get("reasoning_effort", "none")
-        is_templates_own = f"'{effort}'" in self.source or f'"{effort}"' in self.source
+        is_templates_own = effort in re.findall(r"""['"](\w+)['"]""", self.source)
         if effort not in EFFORTS and not is_templates_own:
             raise LoadError(f"{flag}: reasoning_effort must be one of {', '.join(EFFORTS)}")
         for name in kwargs:
