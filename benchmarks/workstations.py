@@ -1,5 +1,6 @@
-"""Prints what `headrace plan` predicts for GLM-5.3-Flash on typical workstations. It loads no weights."""
+"""Prints what `headrace plan` predicts for a released model on typical workstations. It loads no weights."""
 
+import argparse
 import json
 import tempfile
 from pathlib import Path
@@ -10,12 +11,18 @@ from headrace.feedback import units
 from headrace.feedback.bench.workload import Workload
 from headrace.feedback.plan.run import PlanRequest, plan
 from headrace.feedback.target import Target
-from standins import release
+from standins import qwen4, release
 
 INT8_TOPS_PER_CORE = 0.4  # A little under the least that docs/performance.md measures for a core with AVX-512 VNNI.
 AGENT_TURN = Workload(input_len=2000, output_len=200, concurrency=1, requests=1)
 # Each has the gigabytes of RAM and of --memory, the cores, and the gigabytes a second of memory and of the disk.
 MACHINES = [(32, 26, 8, 60, 3.5), (64, 56, 16, 80, 7), (128, 116, 32, 150, 7), (256, 240, 32, 150, 7)]
+SMALL_FILES = {
+    "GLM-5.3-Flash": dict(
+        config=release.configuration(), processor_config=dict(image_processor=release.IMAGE_PROCESSOR)
+    ),
+    "Qwen3.8-Flash-Next": dict(config=qwen4.released_configuration(), preprocessor_config={}),
+}
 
 
 def predict(folder: Path, machine: tuple[int, int, int, int, float], quantization: str) -> list[str]:
@@ -47,11 +54,14 @@ def predict(folder: Path, machine: tuple[int, int, int, int, float], quantizatio
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", choices=SMALL_FILES, default="GLM-5.3-Flash")
+    arguments = parser.parse_args()
     header = ["Machine", "Flags", "Experts in memory", "Context", "Step", "Prefill", "Decode", "A turn of 2,000 + 200"]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "config.json").write_text(json.dumps(release.configuration()))
-        (folder / "processor_config.json").write_text(json.dumps(dict(image_processor=release.IMAGE_PROCESSOR)))
+        for file, fields in SMALL_FILES[arguments.model].items():
+            (folder / f"{file}.json").write_text(json.dumps(fields))
         print_table(header, (predict(folder, machine, each) for machine in MACHINES for each in ("w4a8", "w8a8")))
 
 

@@ -146,6 +146,9 @@ def test_the_released_configuration_accounts_for_the_releases_tensors():
     assert total() == 359_999_963_128
     fused = [name for name in schema.aliases if ".experts." in name]
     assert len([name for name in sizes if ".experts." not in name]) + len(fused) == 1658
+    # The FP8 release has each expert by itself with its scales, and one scale for the table.
+    language_model = [name for name in sizes if "visual." not in name]
+    assert len(language_model) + sum(".experts." in name for name in sizes) + 1 == 151_756
     assert architecture.config.ngram_shard_sizes(1) == [2_500_012] * 128
     assert architecture.config.ngram_head_sizes(1)[::15] == [20_000_003, 20_000_171]
 
