@@ -18,7 +18,8 @@ from headrace.weights.disk_rows import DiskRows
 from headrace.weights.shards import INDEX_FILE
 from headrace.weights.stored_rows import RowFormat, StoredRows
 from tests.support import fingerprint, random_tokens, scored
-from tests.weights.support import read_manifest
+from tests.weights.support import read_manifest, store
+from tests.weights.test_hub_packing import contents, reshard
 
 EMBEDDING = "model.language_model.layers.2.ple.ple_embedding"
 TABLE = f"{EMBEDDING}.ngram_embedding"
@@ -50,10 +51,17 @@ def test_fp8_rows_keep_their_values_in_the_checkpoint_and_in_a_packed_copy(qwen4
     fp8 = edited(qwen4, tmp_path / "fp8", to_fp8)
     expected = fingerprint(edited(qwen4, tmp_path / "float32", to_fp8_and_back))
     assert fingerprint(fp8) == expected != fingerprint(qwen4)
-    packed = Loader(fp8, Options()).store_packed(tmp_path / "packed")
+    packed = store(fp8, tmp_path / "packed")
     shutil.rmtree(fp8)
     assert fingerprint(packed) == expected
     assert read_manifest(packed)["row_types"] == dict.fromkeys(SHARDS, "F8_E4M3")
+
+
+def test_a_hub_model_is_packed_while_it_downloads_or_served_from_the_hubs_cache(qwen4, hub, tmp_path):
+    source = reshard(edited(qwen4, tmp_path / "fp8", to_fp8), tmp_path / "shuffled", shuffle=True)
+    hub.commit(source)
+    assert contents(store("org/model", tmp_path / "packed")) == contents(store(source, tmp_path / "local"))
+    assert fingerprint("org/model") == fingerprint(tmp_path / "packed")
 
 
 def test_the_table_takes_no_memory_and_ranks_share_one_copy(qwen4, tmp_path):

@@ -99,6 +99,10 @@ class WeightSizes:
     ngram_table_bytes: int = 0  # These stay on disk, and are no part of `total_bytes`.
 
     @property
+    def packed_copy_bytes(self) -> int:
+        return self.total_bytes + self.ngram_table_bytes
+
+    @property
     def num_routed_experts(self) -> int:
         return sum(layer.num_routed for layer in self.moe_layers)
 

@@ -221,8 +221,11 @@ def _describe_limits(choice: Choice, target: Target) -> Iterator[str]:
     if arrangement.is_streaming:
         yield "It assumes a warm expert cache, and a trained router, which often repeats its recent choices."
         if choice.weight_format != "GGUF":
-            size = format_size(sum(stage.placement.weights.total_bytes for stage in arrangement.stages))
+            size = format_size(sum(stage.placement.weights.packed_copy_bytes for stage in arrangement.stages))
             yield f"A machine that reads experts from disk needs about {size} there for a packed copy."
+    table_bytes = sum(stage.placement.weights.ngram_table_bytes for stage in arrangement.stages)
+    if table_bytes:
+        yield f"The n-gram table of {format_size(table_bytes)} stays on disk, and its reads are not counted."
     if len(machines) > 1:
         yield "Start-up measures each machine's memory and speed, and may then move a layer to another stage."
         if not arrangement.is_on_gpu and not all(machine.instruction_set for machine in machines):

@@ -86,7 +86,7 @@ def plan_this_machine(target: Target, workload: Workload, fixed_options: Set[str
     report = reporting.make_local_report(target, machine, request, result, context_length)
     best = result.choices[0].arrangement
     if best.is_streaming and not folder.gguf and not is_packed(folder.path):
-        size = format_size(best.stages[0].placement.weights.total_bytes)
+        size = format_size(best.stages[0].placement.weights.packed_copy_bytes)
         free = format_size(free_bytes_for_packed_copies())
         report.summary.append(f"The first start writes a packed copy of about {size}, to a disk that has {free} free.")
     return report
