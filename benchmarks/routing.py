@@ -54,7 +54,7 @@ def main() -> None:
     rows = []
     for disagg, routers in ((DisaggConfig(), one_process), (DisaggConfig(prefill=2, decode=1), split)):
         with (
-            open_service(str(model_folder(arguments.model)), Options(), disagg, None, (), None) as service,
+            open_service(str(model_folder(arguments.model)), Options(), disagg, (), (), None) as service,
             serve_in_thread(service) as url,
             connect_to(Target(url)) as server,
         ):
