@@ -7,22 +7,36 @@ import { requestFields } from "./settings.js";
 import { tabStore } from "./storage.js";
 import { addChunk, createTurnView, messagesOf, newTurn, updateTurnView } from "./turn.js";
 
-const FOLLOW_PIXELS = 60; // The view follows a growing reply unless the user has scrolled further up than this.
+const END_PIXELS = 8; // A view that is this close to the end counts as being there.
 
 const scroller = byId("scroller");
 const views = byId("turns"); // It has a child for each of `turns`.
 const turns = tabStore.load("turns") ?? [];
 let running = null; // The AbortController of the reply that is being generated.
+let isFollowing = true;
 
 const save = () => tabStore.save("turns", turns);
-const scrollToEnd = () => (scroller.scrollTop = scroller.scrollHeight);
+
+/** Keeps the end in view as a reply grows or the window shrinks, until the user scrolls up. */
+function followEnd() {
+  let lastTop = 0;
+  scroller.onscroll = () => {
+    const isAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < END_PIXELS;
+    if (isAtEnd || scroller.scrollTop < lastTop) isFollowing = isAtEnd;
+    lastTop = scroller.scrollTop;
+  };
+  const observer = new ResizeObserver(() => isFollowing && (scroller.scrollTop = scroller.scrollHeight));
+  observer.observe(scroller);
+  observer.observe(views);
+}
 
 async function send(text, images) {
   const turn = newTurn(text, images);
   const view = createTurnView(turn);
   turns.push(turn);
   views.append(view);
-  scrollToEnd();
+  isFollowing = true;
+  scroller.scrollTop = scroller.scrollHeight;
   running = new AbortController();
   const { signal } = running;
   setRunning(true);
@@ -32,9 +46,7 @@ async function send(text, images) {
   const draw = () => {
     cancelAnimationFrame(frame);
     frame = null;
-    const isFollowing = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < FOLLOW_PIXELS;
     updateTurnView(view, turn);
-    if (isFollowing) scrollToEnd();
   };
   try {
     for await (const chunk of streamChat(requestFields(turns.flatMap(messagesOf)), signal)) {
@@ -85,12 +97,14 @@ export function startChat() {
     if (turn.state === "running") turn.state = "stopped"; // The page was reloaded in the middle of this reply.
     views.append(createTurnView(turn));
   }
-  scrollToEnd();
+  followEnd();
   startComposer(send);
 
   views.onclick = (event) => {
     const button = event.target.closest("button[data-action]");
     if (button) actions[button.dataset.action](button);
+    // Whoever unfolds an ended reply's reasoning wants to read it from its start.
+    if (event.target.closest("summary") && !running) isFollowing = false;
   };
   byId("stop").onclick = () => running?.abort();
   document.onkeydown = (event) => {

@@ -21,7 +21,7 @@ export function size(bytes) {
 }
 
 export function duration(seconds) {
-  if (seconds < 1) return `${seconds.toFixed(2)} s`;
+  if (seconds < 1) return `${Math.round(1000 * seconds)} ms`;
   if (seconds < 10) return `${seconds.toFixed(1)} s`;
   const whole = Math.round(seconds);
   if (whole < 60) return `${whole} s`;
@@ -30,12 +30,7 @@ export function duration(seconds) {
   return `${Math.floor(whole / 86400)} d ${Math.floor(whole / 3600) % 24} h`;
 }
 
-/** Describes a `prompt_progress`. The time left is at the mean speed so far. */
-export function prefill({ total, cache, processed, time_ms: milliseconds }) {
-  const tokensPerSecond = milliseconds ? (1000 * (processed - cache)) / milliseconds : 0;
-  return joined(
-    `${count(processed)} of ${counted(total, "token")}`,
-    cache && `${count(cache)} cached`,
-    tokensPerSecond && `about ${duration((total - processed) / tokensPerSecond)} left`,
-  );
+/** Describes a `prompt_progress`. */
+export function processedTokens({ total, cache, processed }) {
+  return joined(`${count(processed)} of ${counted(total, "token")}`, cache && `${count(cache)} cached`);
 }

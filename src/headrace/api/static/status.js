@@ -26,8 +26,10 @@ export function showStatus(status) {
   const setText = (id, text) => updateChildren(byId(id), [new Text(text)]);
   const { totals, queue } = status;
   showHealth(status.status);
-  setText("model", status.model);
-  document.title = `${status.model} · Headrace`;
+  byId("server").classList.remove("empty");
+  const shortName = status.model.replace(/^.*\/(?=.)/, ""); // Without its owner or its folders.
+  setText("model", shortName);
+  document.title = `${shortName} · Headrace`;
 
   const means = {
     prefill: (totals.prompt_tokens - totals.cached_tokens) / totals.prefill_seconds,
@@ -35,7 +37,7 @@ export function showStatus(status) {
   };
   for (const [phase, mean] of Object.entries(means)) {
     setText(`${phase}-speed`, status.speed[phase] ? format.speed(status.speed[phase]) : "–");
-    setText(`${phase}-mean`, Number.isFinite(mean) ? `mean ${format.speed(mean)} a request` : "none yet");
+    setText(`${phase}-mean`, Number.isFinite(mean) ? `${format.speed(mean)} on average` : "none yet");
   }
 
   const numRunning = queue.prefill + queue.decode;
@@ -54,7 +56,7 @@ export function showStatus(status) {
   updateChildren(byId("totals"), totalRows(totals));
   updateChildren(byId("workers"), status.workers.map(workerCard));
   const context = `context of ${format.counted(status.max_model_len, "token")}`;
-  setText("about", format.joined(`Headrace ${status.version}`, context));
+  setText("about", format.joined(status.model, context, `Headrace ${status.version}`));
 }
 
 function row(name, value, memoryUse) {
@@ -80,8 +82,10 @@ function requestCard(request) {
   const speed = request.tokens_per_second && `${format.speed(request.tokens_per_second)} tokens/s`;
   if (state === "prefill") {
     const bar = element("progress", { max: progress.total, value: progress.processed, ariaLabel: "Prefill" });
-    const details = element("small", {}, format.prefill(progress));
-    return card(state, id, format.percent(progress.processed, progress.total), bar, details);
+    const timeLeft = request.seconds_left && `about ${format.duration(request.seconds_left)} left`;
+    const lines = [format.processedTokens(progress), format.joined(speed, timeLeft)];
+    const details = lines.map((line) => element("small", {}, line));
+    return card(state, id, format.percent(progress.processed, progress.total), bar, ...details);
   }
   const output = state === "decode" && `${format.count(request.output_tokens)} out`;
   const details = format.joined(`${format.counted(request.prompt_tokens, "token")} in`, output, speed);

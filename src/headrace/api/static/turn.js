@@ -57,7 +57,7 @@ export function updateTurnView(view, turn) {
   if (turn.progress) {
     const { total, processed } = turn.progress;
     Object.assign(part("progress"), { max: total, value: processed });
-    showText(part(".prefill span"), `Reading the prompt: ${format.prefill(turn.progress)}`);
+    showText(part(".prefill span"), describeProgress(turn.progress));
   } else {
     showText(part(".prefill span"), "Waiting for the server");
   }
@@ -78,6 +78,13 @@ function noticeOf(turn) {
   if (turn.state === "stopped") return "Stopped.";
   if (turn.state === "length") return "The reply was cut short by the token limit, or by the end of the context.";
   return "";
+}
+
+function describeProgress(progress) {
+  const { total, cache, processed, time_ms: milliseconds } = progress;
+  const secondsLeft = processed > cache && ((total - processed) / (processed - cache)) * (milliseconds / 1000);
+  const timeLeft = secondsLeft && `about ${format.duration(secondsLeft)} left`;
+  return format.joined(`Reading the prompt: ${format.processedTokens(progress)}`, timeLeft);
 }
 
 function describeTimings(timings) {
