@@ -50,7 +50,7 @@ class ServerProcess:
     def is_idle(self) -> bool:
         """Whether every worker is ready, and has no request and no block in use."""
         for worker in self.workers():
-            has_load = any(value for name, value in worker["load"].items() if name != "blocks")
+            has_load = any(worker["load"][name] for name in ("running", "waiting", "backlog", "used_blocks"))
             if worker["state"] != "ready" or has_load:
                 return False
         return True

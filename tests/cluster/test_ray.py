@@ -32,6 +32,11 @@ def test_two_nodes_and_two_front_ends_give_the_bits_of_one_process_though_a_work
                 assert cached_tokens[1:3] == [223, 256]
                 assert first.metric("headrace:handoffs_total") >= 6
                 assert first.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
+                status = first.http.get("/status").json()
+                assert status["memory"]["weights"] == 2 * first.metric("headrace:weight_bytes")
+                assert status["memory"]["prefix_cache"] > 0 and len(status["workers"]) == 3
+                body = {"prompt": [7] * 700, "max_tokens": 2, "timings_per_token": True}
+                assert first.http.post("/v1/completions", json=body).json()["timings"]["prompt_n"] == 700
                 assert [worker["pid"] for worker in second.connect().workers()] == [each["pid"] for each in workers]
 
             # The workers outlive the front end that started them.
