@@ -19,8 +19,10 @@ from benchmarks import peer
 from benchmarks.report import print_table
 from headrace import LLM, SamplingParams
 from headrace.models.gguf import config_files, open_checkpoint
+from headrace.models.qwen4_exp.config import Qwen4ExpConfig
 from headrace.models.registry import Architecture
 from headrace.models.rope import RopeModelConfig
+from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.folder import ModelFolder
 from headrace.weights.gguf.container import GgufFile
 from headrace.weights.gguf.tensor import GgufTensor
@@ -31,10 +33,11 @@ from standins.gguf import GgufContents
 from standins.media import data_url, encode_image
 
 # These models are converted a second time, with the options that fuse projections.
-FUSED = ("qwen3.5-moe", "qwen2", "llama3")
+FUSED = ("qwen4", "qwen3.5-moe", "qwen3-next", "qwen2", "llama3")
 FUSING_OPTIONS = ["--fuse-qkv", "--fuse-gate-up-exps"]
 # A file has these in another form. The frequencies and sizes that follow from them are compared instead.
 DERIVED_FIELDS = {"rope_theta", "rope_parameters", "rope_freq_factors", "head_dim", "eos_token_id"}
+DERIVED_FIELDS |= {"ngram_vocab_size_base", "make_ngram_vocab_size_divisible_by", "split_ngram_parts"}
 # The converter computes these tensors in float32, so they are only close: A_log is stored as -exp(A_log), for example.
 COMPUTED_SUFFIXES = ("A_log", "rope_freqs.weight")
 MAX_LOGPROB_ERROR = 1e-4
@@ -81,17 +84,22 @@ def differences_from_original(folder: Path, model: GgufFile, mmproj: GgufFile | 
     original = Architecture.read(folder)
     converted = Architecture.parse(config_files(model, mmproj)["config.json"], model.paths[0])
     differences = _differing_keys(_settings(original), _settings(converted))
-    differences += sorted(original.schema.tensors.keys() ^ converted.schema.tensors.keys())
     if differences:
         return differences
 
     original_checkpoint = SafetensorsCheckpoint(list_tensors(ModelFolder(folder).shards()), original.schema, None)
-    checkpoint = open_checkpoint(converted, model, mmproj)
-    for name, spec in original.schema.tensors.items():
-        rows = range(spec.shape[0])
-        if not _are_equal(name, checkpoint.read(name, rows), original_checkpoint.read(name, rows)):
-            differences.append(name)
-    return differences
+    expected = _read_all(original, original_checkpoint)
+    actual = _read_all(converted, open_checkpoint(converted, model, mmproj))
+    differences = sorted(expected.keys() ^ actual.keys())
+    return differences or [name for name in expected if not _are_equal(name, actual[name], expected[name])]
+
+
+def _read_all(architecture: Architecture, checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+    """Joins the shards of an n-gram table, as the converter does."""
+    parts: dict[str, list[torch.Tensor]] = {}
+    for name, spec in architecture.schema.tensors.items():
+        parts.setdefault(name.partition(".shard_")[0], []).append(checkpoint.read(name, range(spec.shape[0])))
+    return {name: torch.cat(each) for name, each in parts.items()}
 
 
 def differences_between_files(ours: GgufFile, theirs: GgufFile) -> list[str]:
@@ -128,6 +136,9 @@ def _settings(architecture: Architecture) -> dict[str, Any]:
         inv_freq, attention_factor = config.rope_frequencies()
         settings["rope"] = [f"{value:.5g}" for value in (*inv_freq.tolist(), attention_factor)]
         settings["mrope_section"] = getattr(config.rope_parameters, "mrope_section", None)
+    if isinstance(config, Qwen4ExpConfig):
+        settings["ngram_eos_token_id"] = config.ngram_eos_token_id
+        settings["ngram_head_sizes"] = [config.ngram_head_sizes(layer) for layer in config.ple_layers]
     return settings
 
 
@@ -138,6 +149,8 @@ def _differing_keys(expected: dict[str, Any], actual: dict[str, Any]) -> list[st
 def _are_equal(name: str, first: torch.Tensor, second: torch.Tensor) -> bool:
     if first.shape != second.shape:
         return False
+    if not second.is_floating_point():
+        return torch.equal(first, second)
     tolerance = 1e-6 if name.endswith(COMPUTED_SUFFIXES) else 0.0
     return torch.allclose(first.float(), second.float(), rtol=tolerance, atol=tolerance)
 
@@ -163,10 +176,11 @@ def write_toy() -> None:
     run_converter([[str(TOY), "--mmproj", "--outtype", "f16", "--outfile", str(mmproj)]])
 
 
-def check_conversions(work: Path) -> bool:
-    folders = {name: small_models.write_small_model(name, work / name) for name in small_models.NAMES} | {"toy": TOY}
+def check_conversions(work: Path, names: list[str]) -> bool:
+    folders = {name: TOY if name == "toy" else small_models.write_small_model(name, work / name) for name in names}
     conversions = {name: Conversion(folder, work / f"{name}-gguf") for name, folder in folders.items()}
-    conversions |= {f"{name}, fused": Conversion(folders[name], work / f"{name}-fused", True) for name in FUSED}
+    fused = [name for name in names if name in FUSED]
+    conversions |= {f"{name}, fused": Conversion(folders[name], work / f"{name}-fused", True) for name in fused}
     for conversion in conversions.values():
         conversion.out.mkdir()
     run_converter([command for conversion in conversions.values() for command in conversion.commands()])
@@ -183,6 +197,8 @@ def check_conversions(work: Path) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    names = [*small_models.NAMES, "toy"]
+    parser.add_argument("--models", nargs="+", choices=names, default=names)
     parser.add_argument("--write-toy", action="store_true", help="convert the toy into standins/toy-gguf instead")
     arguments = parser.parse_args()
     peer.binary("llama-quantize")  # This also fetches the converter's source.
@@ -190,7 +206,7 @@ def main() -> None:
         write_toy()
         return
     with tempfile.TemporaryDirectory() as work:
-        if not check_conversions(Path(work)):
+        if not check_conversions(Path(work), arguments.models):
             raise SystemExit("A converted model differs from its original.")
 
 

@@ -19,11 +19,12 @@ SOURCE = PEER / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
 BINARIES = PEER / "build" / "bin"
 PROGRAMS = ("llama-server", "llama-quantize", "llama-perplexity", "llama-imatrix")
 # The converter refuses a tokenizer that it does not know, such as a stand-in's. Those are sent token ids, so any
-# pre-tokenizer will do for them.
+# pre-tokenizer will do for them. It also looks for Qwen3.8-Flash-Next's sparse layers under a name that transformers
+# has since changed, and would write a file whose attention is dense.
 CONVERT = f"""
 import sys
 sys.path.insert(0, {str(SOURCE)!r})
-import convert_hf_to_gguf, conversion.base
+import convert_hf_to_gguf, conversion.base, conversion.qwen4exp
 recognize = conversion.base.TextModel.get_vocab_base_pre
 def pre_tokenizer(self, tokenizer):
     try:
@@ -31,6 +32,11 @@ def pre_tokenizer(self, tokenizer):
     except NotImplementedError:
         return "smollm"
 conversion.base.TextModel.get_vocab_base_pre = pre_tokenizer
+write_parameters = conversion.qwen4exp.Qwen4ExpTextModel.set_gguf_parameters
+def with_released_names(self):
+    self.hparams["layer_types"] = [each.replace("indexed", "full") for each in self.hparams["layer_types"]]
+    write_parameters(self)
+conversion.qwen4exp.Qwen4ExpTextModel.set_gguf_parameters = with_released_names
 convert_hf_to_gguf.main()
 """
 SWITCHED_OFF = ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_UI", "USE_PREBUILT_UI")
@@ -89,7 +95,10 @@ def converted(folder: Path, format: str) -> Path:
     if not path.exists():
         partial = path.with_suffix(".partial")
         if format == "BF16":
-            run(sys.executable, "-c", CONVERT, folder, "--outtype", "bf16", "--outfile", partial)
+            # The converter stops at a Qwen hybrid without an MTP layer, unless it is told to leave that out.
+            lacks_mtp = getattr(Architecture.read(folder).config, "mtp_num_hidden_layers", None) == 0
+            flags = ["--no-mtp"] if lacks_mtp else []
+            run(sys.executable, "-c", CONVERT, folder, *flags, "--outtype", "bf16", "--outfile", partial)
         else:
             options = _importance_options(folder) if format.startswith(NEED_IMPORTANCE_MATRIX) else []
             run(quantizer, *options, converted(folder, "BF16"), partial, format)

@@ -19,10 +19,19 @@ from standins.release import Json
 
 Types = GgufType | Callable[[str], GgufType]  # One type for every matrix, or a function of its name in the file.
 
-ARCHITECTURES = {"glm5_next": "glm5-next", "qwen3_5": "qwen35", "qwen3_5_moe": "qwen35moe", "idefics3": "llama"}
+# The values of `general.architecture` that differ from the `model_type`.
+ARCHITECTURES = {
+    "glm5_next": "glm5-next",
+    "qwen4_exp": "qwen4exp",
+    "qwen3_5": "qwen35",
+    "qwen3_5_moe": "qwen35moe",
+    "qwen3_next": "qwen3next",
+    "qwen3_moe": "qwen3moe",
+    "idefics3": "llama",
+}
 TOWER_PREFIXES = ("model.visual.", "model.vision_model.", "model.connector.")
 # As in llama.cpp's files, matrices whose names contain these are always F32.
-FLOAT32_NAMES = ("ffn_gate_inp", "ssm_conv1d", "hc_", "indexer_compressor", "indexer.proj", "position_embd")
+FLOAT32_NAMES = ("ffn_gate_inp", "_conv1d", "_fn.", "indexer_compressor", "indexer.proj", "position_embd")
 
 
 @dataclass
@@ -40,9 +49,10 @@ class GgufContents:
         original = _read_tensors(folder, architecture, modules=(None, "MTP layer") if mtp else (None,), tower=False)
         if architecture.schema.tied:
             del original["lm_head.weight"]
+        integers = {each: original.pop(each) for each in list(original) if not original[each].is_floating_point()}
         tensors = gguf_tensors.model_tensors(name, config, original)
         has_mtp = any(".nextn." in each for each in tensors)
-        metadata = gguf_metadata.model_metadata(name, config, int(has_mtp))
+        metadata = gguf_metadata.model_metadata(name, config, int(has_mtp)) | gguf_metadata.hash_metadata(integers)
         return GgufContents(metadata | gguf_metadata.tokenizer_metadata(folder, config), tensors)
 
     @staticmethod
@@ -87,7 +97,9 @@ def start_writer(path: Path, metadata: Json, max_split_tensors: int = 0) -> GGUF
     path.parent.mkdir(parents=True, exist_ok=True)
     writer = GGUFWriter(path, metadata["general.architecture"], split_max_tensors=max_split_tensors)
     for key, value in metadata.items():
-        if key != "general.architecture":
+        if key in gguf_metadata.HASH_KEYS.values():
+            writer.add_key_value(key, value, GGUFValueType.ARRAY, GGUFValueType.UINT64)
+        elif key != "general.architecture":
             is_unsigned = type(value) is int and value >= 0
             writer.add_key_value(key, value, GGUFValueType.UINT32 if is_unsigned else GGUFValueType.get_type(value))
     return writer
@@ -96,11 +108,12 @@ def start_writer(path: Path, metadata: Json, max_split_tensors: int = 0) -> GGUF
 def _read_tensors(folder: Path, architecture: Architecture, modules: tuple[str | None, ...], tower: bool) -> Tensors:
     schema = architecture.schema
     checkpoint = SafetensorsCheckpoint(list_tensors(ModelFolder(folder).shards()), schema, architecture.fp8_block)
-    return {
-        name: checkpoint.read(name, range(spec.shape[0])).float()
+    tensors = {
+        name: checkpoint.read(name, range(spec.shape[0]))
         for name, spec in schema.tensors.items()
         if name in checkpoint and spec.optional_module in modules and name.startswith(TOWER_PREFIXES) == tower
     }
+    return {name: values.float() if values.is_floating_point() else values for name, values in tensors.items()}
 
 
 def choose_type(name: str, shape: tuple[int, ...], types: Types) -> GgufType:

@@ -11,12 +11,22 @@ from headrace.models.glm5_next.config import GlmConfig
 from headrace.models.granitemoe import GraniteMoeConfig
 from headrace.models.idefics3.config import Idefics3Config
 from headrace.models.llama import Qwen2Config, Qwen3Config
+from headrace.models.moe import MoeConfig
 from headrace.models.qwen3_5.config import QwenConfig, QwenMoeConfig
+from headrace.models.qwen3_moe import Qwen3MoeConfig
+from headrace.models.qwen4_exp.config import Qwen4ExpConfig
+from standins.gguf_tensors import Tensors
 from standins.release import Json
 
 # The names under `general.sampling`, by those in generation_config.json.
 SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p"}
 GLM_TOKEN_ROLES = {"bos": "[gMASK]", "eot": "<|user|>", "eom": "<|observation|>", "unknown": "<|endoftext|>"}
+# The keys that hold the n-gram hash's integers, by the last part of their tensors' names.
+HASH_KEYS = {
+    "layer_multipliers": "qwen4exp.ple.layer_multipliers",
+    "ngram_heads_offsets": "qwen4exp.ple.head_offsets",
+    "ngram_heads_vocab_sizes": "qwen4exp.ple.head_vocab_sizes",
+}
 
 
 def model_metadata(architecture: str, config: Any, num_mtp_layers: int) -> Json:
@@ -29,7 +39,7 @@ def model_metadata(architecture: str, config: Any, num_mtp_layers: int) -> Json:
     }
     if num_mtp_layers:
         keys["nextn_predict_layers"] = num_mtp_layers
-    if not isinstance(config, QwenMoeConfig):
+    if hasattr(config, "intermediate_size"):
         keys["feed_forward_length"] = config.intermediate_size
     if isinstance(config, GlmConfig):
         keys |= _glm_keys(config, num_mtp_layers)
@@ -37,6 +47,12 @@ def model_metadata(architecture: str, config: Any, num_mtp_layers: int) -> Json:
         keys |= _attention_keys(config)
     if isinstance(config, QwenConfig):
         keys |= _qwen_keys(config, num_mtp_layers)
+    if isinstance(config, MoeConfig):
+        keys["expert_count"] = config.num_experts
+        keys["expert_used_count"] = config.num_experts_per_tok
+        keys["expert_feed_forward_length"] = config.moe_intermediate_size
+    if isinstance(config, Qwen4ExpConfig):
+        keys |= _qwen4_keys(config, num_mtp_layers)
     if isinstance(config, GraniteMoeConfig):
         keys |= _granite_keys(config)
     general = {"general.architecture": architecture, "general.type": "model"}
@@ -51,7 +67,7 @@ def _attention_keys(config: Any) -> Json:
     }
     if config.head_dim:
         keys |= {"attention.key_length": config.head_dim, "attention.value_length": config.head_dim}
-    if not isinstance(config, Qwen2Config | Qwen3Config):
+    if not isinstance(config, Qwen2Config | Qwen3Config | Qwen3MoeConfig):
         keys["rope.dimension_count"] = config.rotary_dim
     if rope.rope_type in ("linear", "yarn"):
         keys |= {"rope.scaling.type": rope.rope_type, "rope.scaling.factor": rope.factor}
@@ -76,7 +92,6 @@ def _granite_keys(config: GraniteMoeConfig) -> Json:
 def _qwen_keys(config: QwenConfig, num_mtp_layers: int) -> Json:
     is_recurrent = [config.is_linear_attention(layer) for layer in range(config.num_hidden_layers)]
     keys: Json = {
-        "rope.dimension_sections": [*config.rope_parameters.mrope_section, 0],
         "ssm.conv_kernel": config.linear_conv_kernel_dim,
         "ssm.state_size": config.linear_key_head_dim,
         "ssm.group_count": config.linear_num_key_heads,
@@ -85,12 +100,34 @@ def _qwen_keys(config: QwenConfig, num_mtp_layers: int) -> Json:
         "attention.recurrent_layers": is_recurrent + [False] * num_mtp_layers,
         "full_attention_interval": config.full_attention_interval,
     }
+    if config.has_multimodal_form:
+        keys["rope.dimension_sections"] = [*config.rope_parameters.mrope_section, 0]
     if isinstance(config, QwenMoeConfig):
-        keys["expert_count"] = config.num_experts
-        keys["expert_used_count"] = config.num_experts_per_tok
-        keys["expert_feed_forward_length"] = config.moe_intermediate_size
         keys["expert_shared_feed_forward_length"] = config.shared_expert_intermediate_size
     return keys
+
+
+def _qwen4_keys(config: Qwen4ExpConfig, num_mtp_layers: int) -> Json:
+    ratio = config.indexer_compress_ratio
+    ratios = [0 if config.is_linear_attention(layer) else ratio for layer in range(config.num_hidden_layers)]
+    return {
+        "hyper_connection.count": config.hc_count,
+        "hyper_connection.low_rank": config.hc_lowrank,
+        "attention.indexer.head_count": config.indexer_n_heads,
+        "attention.indexer.key_length": config.indexer_head_dim,
+        "attention.indexer.top_k": config.indexer_budget,
+        "attention.compress_ratios": ratios + [ratio] * num_mtp_layers,
+        "ple.layers": config.ple_layers,
+        "ple.ngram_size": config.ngram_size,
+        "ple.heads_per_ngram": config.heads_per_ngram,
+        "ple.conv_kernel": config.ple_conv_kernel_size,
+        "ple.eos_token_id": config.ngram_eos_token_id,
+        "embedding_length_per_layer_input": config.ngram_embedding_width // config.ngram_heads,
+    }
+
+
+def hash_metadata(integers: Tensors) -> Json:
+    return {HASH_KEYS[name.rpartition(".")[2]]: values.tolist() for name, values in integers.items()}
 
 
 def _glm_keys(config: GlmConfig, num_mtp_layers: int) -> Json:

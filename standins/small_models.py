@@ -9,8 +9,10 @@ from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
+from headrace.models.registry import Architecture
 from standins import TOY, generate
 from standins.release import Json
 
@@ -26,6 +28,7 @@ GENERATED: dict[str, Json] = {
     ),
     "qwen3.5": dict(qwen=generate.SIZES["qwen-tiny"]["qwen"] | _QWEN),
     "qwen3.5-moe": dict(qwen=generate.SIZES["qwen-tiny-moe"]["qwen"] | _QWEN),
+    "qwen4": dict(qwen=generate.SIZES["qwen4-tiny"]["qwen"] | _QWEN | dict(ple_layer_ids=[2], ple_embed_dim=256)),
 }
 TEXT: Json = dict(
     vocab_size=576,
@@ -46,6 +49,17 @@ _GRANITE: Json = dict(
     residual_multiplier=0.22,
     logits_scaling=1.7,
 )
+_EXPERTS: Json = dict(num_experts=6, num_experts_per_tok=3, moe_intermediate_size=64, norm_topk_prob=True)
+_QWEN3_NEXT: Json = dict(
+    layer_types=["linear_attention", "full_attention"],
+    head_dim=64,
+    linear_num_key_heads=2,
+    linear_num_value_heads=6,
+    linear_key_head_dim=32,
+    linear_value_head_dim=32,
+    shared_expert_intermediate_size=128,
+    rope_parameters=_SCALING | dict(rope_type="yarn", partial_rotary_factor=0.5),
+)
 # transformers builds these. Each has its `model_type`, and the fields in which it differs from TEXT.
 BUILT: dict[str, tuple[str, Json]] = {
     "llama3": (
@@ -60,6 +74,8 @@ BUILT: dict[str, tuple[str, Json]] = {
         "qwen3",
         dict(head_dim=32, tie_word_embeddings=True, rope_parameters=_SCALING | dict(rope_type="yarn", beta_fast=8.0)),
     ),
+    "qwen3-moe": ("qwen3_moe", _EXPERTS | dict(head_dim=32)),
+    "qwen3-next": ("qwen3_next", _EXPERTS | _QWEN3_NEXT),
     "granite": ("granitemoe", _GRANITE | dict(tie_word_embeddings=True)),
     "smolvlm": ("idefics3", {}),
 }
@@ -73,7 +89,8 @@ SMOLVLM_TEMPLATE = (
 )
 
 
-def write_small_model(name: str, out: Path) -> Path:
+def write_small_model(name: str, out: Path, **changes: object) -> Path:
+    """`changes` are fields of the configuration, for a model that transformers builds."""
     if name in GENERATED:
         return generate.generate(GENERATED[name], out, tokenizer_file=TOY / "tokenizer.json")
     model_type, fields = BUILT[name]
@@ -83,7 +100,7 @@ def write_small_model(name: str, out: Path) -> Path:
         config = transformers.Idefics3Config(text_config=text, vision_config=SIGLIP)
         model = transformers.Idefics3ForConditionalGeneration(config)
     else:
-        config = transformers.AutoConfig.for_model(model_type, **TEXT | fields)
+        config = transformers.AutoConfig.for_model(model_type, **TEXT | fields | changes)
         model = transformers.AutoModelForCausalLM.from_config(config)
     for weight in model.parameters():
         weight.data += 0.2 * torch.randn_like(weight)
@@ -92,7 +109,18 @@ def write_small_model(name: str, out: Path) -> Path:
         shutil.copyfile(TOY / file, out / file)
     if model_type == "idefics3":
         _write_smolvlm_processor(out)
+    if model_type == "qwen3_next":
+        _add_mtp_layer(out)
     return out
+
+
+def _add_mtp_layer(out: Path) -> None:
+    """transformers leaves this layer out."""
+    tensors = load_file(out / "model.safetensors")
+    for name, spec in Architecture.read(out).schema.tensors.items():
+        if spec.optional_module:
+            tensors[name] = 0.2 * torch.randn(spec.shape).bfloat16()
+    save_file(tensors, out / "model.safetensors", metadata={"format": "pt"})
 
 
 def _write_smolvlm_processor(out: Path) -> None:

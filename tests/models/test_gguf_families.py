@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,8 @@ from benchmarks.gguf_conversion import differences_between_files, differences_fr
 from headrace import LLM, LoadError, SamplingParams
 from headrace.comm.mesh import Mesh
 from headrace.core.options import Options
+from headrace.feedback.check.run import CheckOptions, check
+from headrace.feedback.target import Target
 from headrace.models.gguf import config_files, open_checkpoint
 from headrace.models.registry import Architecture
 from headrace.ops.gguf_matrix import GgufType
@@ -20,16 +23,18 @@ from headrace.service.loading import Loader
 from headrace.weights.gguf.checkpoint import GgufCheckpoint
 from headrace.weights.gguf.container import GgufFile
 from headrace.weights.stores import CountingStore
-from standins import TOY, TOY_GGUF, dialogues, small_models
+from standins import TOY, TOY_GGUF, dialogues, gguf_tensors, small_models
 from standins.generate import generate
 from standins.gguf import GgufContents, convert
 from standins.media import image_file
 from tests.models.support import shown
-from tests.support import counter, fingerprint
+from tests.offload.support import streamed
+from tests.support import counter, fingerprint, random_tokens, scored
 
 GREEDY = SamplingParams(temperature=0, max_tokens=200)
 TOY_MMPROJ = TOY_GGUF.with_name("mmproj-toy-F16.gguf")
-WITH_TOWERS = ("glm", "qwen3.5", "qwen3.5-moe", "smolvlm")
+NGRAM_TABLE = "model.language_model.layers.1.ple.ple_embedding.ngram_embedding.shard_0.weight"
+WITH_TOWERS = ("glm", "qwen4", "qwen3.5", "qwen3.5-moe", "smolvlm")
 
 
 @pytest.fixture(scope="module")
@@ -73,13 +78,96 @@ def test_every_field_and_tensor_reads_as_in_the_original(original, converted, na
     assert differences_from_original(original(name), *converted(name)) == []
 
 
-@pytest.mark.parametrize("name", ["llama3", "qwen2", "qwen3.5-moe", "glm"])
+@pytest.mark.parametrize("name", ["llama3", "qwen2", "qwen3.5-moe", "qwen3-next", "glm"])
 def test_fused_projections_read_as_in_the_original(original, converted, tmp_path, name):
     contents = GgufContents.of_model(original(name))
     contents.fuse_projections()
     model = GgufFile.open(contents.write(tmp_path / "fused.gguf"))
     assert not any("attn_q.weight" in each or "ffn_up_exps" in each for each in model.tensors)
     assert differences_from_original(original(name), model, converted(name)[1]) == []
+
+
+def older_qwen4(folder):
+    """Returns the contents of a file whose projections are all separate, as in the first published files."""
+    contents = GgufContents.of_model(folder)
+    parts = {
+        "_down_inject": ("_down", "_inject", -4),
+        "attn_qkv_gate": ("attn_qkv", "attn_gate", -6 * 32),
+        "ssm_beta_alpha": ("ssm_beta", "ssm_alpha", -6),
+    }
+    for merged, (first, second, boundary) in parts.items():
+        for name in [name for name in contents.tensors if merged in name]:
+            halves = contents.tensors.pop(name).tensor_split([boundary])
+            contents.tensors |= dict(
+                zip([name.replace(merged, first), name.replace(merged, second)], halves, strict=True)
+            )
+    return contents
+
+
+def test_an_older_qwen4_file_has_separate_projections(original, converted, tmp_path):
+    model = GgufFile.open(older_qwen4(original("qwen4")).write(tmp_path / "model.gguf"))
+    assert differences_from_original(original("qwen4"), model, converted("qwen4")[1]) == []
+
+
+def test_a_forks_qwen4_file_has_only_the_norm_of_the_mtp_layers_mixer(original, converted):
+    model, mmproj = converted("qwen4")
+    norm = {"blk.3.nextn.shared_head_norm.weight": model.tensors["blk.3.nextn.hc_head_norm.weight"]}
+    forked = without_tensors(replace(model, tensors=model.tensors | norm), "blk.3.nextn.hc_head_")
+    borrowed = [f"mtp.hyper_connection_mixer.input_mix_weight_{x}.weight" for x in ("down", "up")]
+    assert differences_from_original(original("qwen4"), forked, mmproj) == borrowed
+
+
+def test_an_older_qwen3_next_file_keeps_its_interleaved_projection(original, tmp_path, monkeypatch):
+    monkeypatch.setattr(gguf_tensors, "_split_qkvz", lambda *arguments: None)
+    model = GgufFile.open(GgufContents.of_model(original("qwen3-next")).write(tmp_path / "model.gguf"))
+    assert "blk.0.ssm_in.weight" in model.tensors
+    assert differences_from_original(original("qwen3-next"), model, None) == []
+
+
+def test_a_qwen4_file_of_mixed_types_passes_check_and_gives_the_same_tokens(original, tmp_path):
+    """The types are mixed as in the published files."""
+    types = {
+        "_inject": GgufType.F32,
+        "indexer": GgufType.BF16,
+        "per_layer": GgufType.IQ4_NL,
+        "down_exps": GgufType.Q5_1,
+    }
+    path = older_qwen4(original("qwen4")).write(
+        tmp_path / "model.gguf", lambda name: next((types[part] for part in types if part in name), GgufType.Q8_0)
+    )
+    report = check(Target(str(path)), CheckOptions(("weights", "oracle"), length=256, folder=tmp_path))
+    assert not report.alarms and not report.skipped
+
+    params = scored(max_tokens=20, temperature=1, seed=0, prompt_logprobs=None)
+    with LLM(path, prefix_cache=False, speculate="off") as llm:
+        expected = llm.generate(random_tokens(150), params)
+    with streamed(path, 0.3, speculate="mtp") as llm:
+        llm._service.engine.speculator._min_draft_tokens = 3
+        assert [llm.generate(random_tokens(150), params) for _ in ("cold", "warm")] == [expected] * 2
+
+
+def test_reading_a_row_of_the_released_ngram_table_takes_little_memory(converted, tmp_path):
+    model, _ = converted("qwen4")
+    table = model.tensors[gguf_tensors.NGRAM_TABLE]
+    table = replace(table, path=tmp_path / "sparse", offset=0, shape=(320_001_536, table.columns))
+    with table.path.open("wb") as file:
+        file.seek(table.size - table.row_bytes)
+        file.write(np.ones(table.columns, np.float32).tobytes())
+    _, checkpoint = opened(replace(model, tensors=model.tensors | {table.name: table}))
+    tracemalloc.start()
+    last_row = checkpoint.read(NGRAM_TABLE, range(table.rows - 1, table.rows))
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert last_row.tolist() == [[1] * table.columns] and peak_bytes < 1 << 20
+
+
+def test_a_qwen4_file_without_its_table_or_with_a_scale_for_it_is_refused(converted):
+    model, _ = converted("qwen4")
+    with pytest.raises(LoadError, match="converted without --no-ple"):
+        opened(without_tensors(model, "per_layer_token_embd"))
+    scale = {"per_layer_token_embd.scale": model.tensors["output_hc_norm.weight"]}
+    with pytest.raises(LoadError, match=r"1 unsupported tensor \(per_layer_token_embd.scale\)"):
+        opened(replace(model, tensors=model.tensors | scale))
 
 
 def test_the_stand_in_writer_agrees_with_llama_cpp_on_the_toy(tmp_path):
@@ -89,7 +177,7 @@ def test_the_stand_in_writer_agrees_with_llama_cpp_on_the_toy(tmp_path):
         assert differences_between_files(GgufFile.open(ours), theirs) == []
 
 
-@pytest.mark.parametrize("name", ["glm", "qwen3.5", "qwen3.5-moe", "llama3", "granite"])
+@pytest.mark.parametrize("name", ["glm", "qwen4", "qwen3.5", "qwen3.5-moe", "qwen3-next", "llama3", "granite"])
 def test_every_slice_that_a_layer_asks_for_is_found_in_the_file(converted, monkeypatch, name):
     located = {}
     locate = GgufCheckpoint.locate
@@ -239,6 +327,12 @@ def test_a_float32_tensor_counts_as_bfloat16_only_if_no_bit_would_be_lost(origin
         ("glm", {".expert_gating_func": 1}, "such a router"),
         ("glm", {".swiglu_clamp_shexp": 7.0}, "different SwiGLU limits"),
         ("qwen3.5", {".nextn_predict_layers": 4}, "must be a whole number from 0 to 3"),
+        ("qwen4", {".attention.compress_ratios": [0] * 4}, "compress ratio of 0, which turns its indexer off"),
+        ("qwen4", {".ple.layers": [0, 1]}, "ple.layers is"),
+        ("qwen4", {".ple.head_offsets": [0]}, "must be a list of 4 entries"),
+        ("qwen4", {".ple.layer_multipliers": [1, 3, 1 << 63]}, "whole numbers below"),
+        ("qwen4", {".ple.head_vocab_sizes": [9000] * 4}, "per_layer_token_embd.weight has shape"),
+        ("qwen3-moe", {".expert_count": 4096}, "ffn_gate_inp.weight chooses among 6"),
     ],
 )
 def test_metadata_that_cannot_be_run_is_refused(converted, name, metadata, cause):

@@ -12,11 +12,20 @@ from headrace.weights.checkpoint import WeightSlice
 class GatedDeltaNet:
     """Linear attention with one decay rate for each value head. Several value heads may share a query and a key.
 
-    Its output is multiplied by SiLU(z) with `silu_gate`, and otherwise by sigmoid(z).
+    Its output is multiplied by SiLU(z) with `silu_gate`, and otherwise by sigmoid(z). With `interleaved`, the
+    checkpoint has the input projections as Qwen3-Next's does.
     """
 
     def __init__(
-        self, ctx: BuildContext, *, num_v_heads: int, num_k_heads: int, head_dim: int, eps: float, silu_gate: bool
+        self,
+        ctx: BuildContext,
+        *,
+        num_v_heads: int,
+        num_k_heads: int,
+        head_dim: int,
+        eps: float,
+        silu_gate: bool,
+        interleaved: bool = False,
     ) -> None:
         self.silu_gate = silu_gate
         self.ops = ctx.ops
@@ -35,18 +44,18 @@ class GatedDeltaNet:
             qkv_heads += [2 * num_k_heads + k_head * group_size + section for k_head in k_heads]
         qkv_rows = [nth_range(head, head_dim) for head in qkv_heads]
 
-        self.in_proj_qkvz = weights.matrix(
-            "project",
-            *(WeightSlice("in_proj_qkv.weight", rows) for rows in qkv_rows),
-            WeightSlice("in_proj_z.weight", v_channels),
-        )
+        if interleaved:
+            qkvz_slices, ab_slices = _interleaved_slices(k_heads, group_size, head_dim)
+        else:
+            qkvz_slices = [WeightSlice("in_proj_qkv.weight", rows) for rows in qkv_rows]
+            qkvz_slices.append(WeightSlice("in_proj_z.weight", v_channels))
+            ab_slices = [WeightSlice("in_proj_a.weight", v_heads), WeightSlice("in_proj_b.weight", v_heads)]
+        self.in_proj_qkvz = weights.matrix("project", *qkvz_slices)
         self.split_sizes = [len(qkv_heads) * head_dim, len(v_channels)]
         stored_conv = weights.floats("conv1d.weight")
         conv_weights = [stored_conv[rows.start : rows.stop, 0] for rows in qkv_rows]
         self.conv_weight = torch.cat(conv_weights).T.contiguous()  # [kernel size, channels of q, k and v]
-        self.in_proj_ab = weights.matrix(
-            "rates", WeightSlice("in_proj_a.weight", v_heads), WeightSlice("in_proj_b.weight", v_heads), float32=True
-        )
+        self.in_proj_ab = weights.matrix("rates", *ab_slices, float32=True)
         self.decay = Decay(
             log_rate=weights.floats("A_log")[v_heads.start : v_heads.stop],
             bias=weights.floats("dt_bias")[v_heads.start : v_heads.stop],
@@ -67,3 +76,21 @@ class GatedDeltaNet:
         y = self.ops.delta_rule(qkv, forget, beta, self.decay, self.recurrent_state, batch)
         y = self.ops.gated_norm(y, z, self.norm, self.silu_gate)  # [tokens, v_heads * head_dim]
         return self.all_reduce(self.ops.linear(y, self.out_proj))
+
+
+def _interleaved_slices(k_heads: range, group_size: int, head_dim: int) -> tuple[list[WeightSlice], list[WeightSlice]]:
+    """Returns the slices of q, k, v and z, and those of a and b, in the order that the ops take.
+
+    For each key head in turn, in_proj_qkvz has its query, its key, its value heads, and then their output gates.
+    Likewise, in_proj_ba has the b of each of those value heads, and then their a.
+    """
+    num_qkv_heads = 2 + group_size
+    first_heads = [k_head * (num_qkv_heads + group_size) for k_head in k_heads]
+    heads = [first + section for section in range(num_qkv_heads) for first in first_heads]
+    heads += [first + num_qkv_heads + gate for first in first_heads for gate in range(group_size)]
+    a_rows = [nth_range(2 * k_head + 1, group_size) for k_head in k_heads]
+    b_rows = [nth_range(2 * k_head, group_size) for k_head in k_heads]
+    return (
+        [WeightSlice("in_proj_qkvz.weight", nth_range(head, head_dim)) for head in heads],
+        [WeightSlice("in_proj_ba.weight", rows) for rows in a_rows + b_rows],
+    )

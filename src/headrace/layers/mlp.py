@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
+import torch
 from torch import Tensor
 
 from headrace.layers.build_context import BuildContext
@@ -87,6 +88,12 @@ class FusedMoE:
 
     def _route(self, x: Tensor) -> Routing:
         return self.ops.route(self.ops.linear(x, self.gate), self.router)
+
+
+def softmax_router(ctx: BuildContext, num_experts: int, top_k: int, num_shared: int = 0) -> Router:
+    """Returns a router that picks the experts with the highest logits, and weights them by a softmax over those."""
+    bias = torch.zeros(num_experts, device=ctx.ops.device)
+    return Router(bias, chosen=top_k, shared=num_shared, normalized=True, scale=1.0, softmax=True)
 
 
 def link_look_ahead(mlps: Iterable[object]) -> None:

@@ -8,19 +8,17 @@ stream, and they give the same result if their epsilon is divided by the multipl
 from dataclasses import replace
 from typing import Annotated, Self
 
-import torch
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from headrace.layers.attention import Attention
 from headrace.layers.build_context import BuildContext
 from headrace.layers.decoder_layer import DecoderLayer
-from headrace.layers.mlp import FusedMoE
+from headrace.layers.mlp import FusedMoE, softmax_router
 from headrace.layers.rotary import RotaryEmbedding
 from headrace.models import llama
 from headrace.models.base import MAX_EXPERTS, ModelFamily
 from headrace.models.decoder import DecoderModel
-from headrace.ops.types import Router
-from headrace.weights.schema import Alias, Schema, fused_expert_aliases, weight_specs, with_prefix
+from headrace.weights.schema import Alias, Schema, fused_expert_aliases, mlp_specs, weight_specs, with_prefix
 
 
 class GraniteMoeConfig(llama.LlamaConfig):
@@ -56,7 +54,7 @@ def schema(config: GraniteMoeConfig) -> Schema:
     router_shape = (config.num_local_experts, config.hidden_size)
     moe = weight_specs({"router": router_shape})
     for index in range(config.num_local_experts):
-        moe |= with_prefix(f"experts.{index}", llama.mlp_tensors(config))
+        moe |= with_prefix(f"experts.{index}", mlp_specs(config.hidden_size, config.intermediate_size))
 
     aliases: dict[str, Alias] = {}
     for index in range(config.num_hidden_layers):
@@ -68,7 +66,8 @@ def schema(config: GraniteMoeConfig) -> Schema:
         aliases[f"{prefix}.input_linear.weight"] = aliases[f"{prefix}.experts.gate_up_proj"]
         aliases[f"{prefix}.output_linear.weight"] = aliases[f"{prefix}.experts.down_proj"]
         aliases[f"{prefix}.router.layer.weight"] = Alias((f"{prefix}.router.weight",), router_shape)
-    return replace(llama.schema_with_mlp(config, with_prefix("block_sparse_moe", moe)), aliases=aliases)
+    mlps = [with_prefix("block_sparse_moe", moe)] * config.num_hidden_layers
+    return replace(llama.schema_with_mlps(config, mlps), aliases=aliases)
 
 
 def build(config: GraniteMoeConfig, ctx: BuildContext) -> DecoderModel:
@@ -103,14 +102,7 @@ def _decoder_layer(config: GraniteMoeConfig, ctx: BuildContext, rotary_emb: Rota
         head_dim=config.head_size,
         scaling=config.attention_multiplier,
     )
-    router = Router(
-        bias=torch.zeros(config.num_local_experts, device=ctx.ops.device),
-        chosen=config.num_experts_per_tok,
-        shared=0,
-        normalized=True,
-        scale=1.0,
-        softmax=True,
-    )
+    router = softmax_router(ctx, config.num_local_experts, config.num_experts_per_tok)
     return DecoderLayer(
         ctx.ops,
         input_layernorm=ctx.norm("input_layernorm", config.residual_norm_eps),

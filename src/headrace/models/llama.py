@@ -1,19 +1,23 @@
 """Llama, and the families that differ from it only in details: SmolLM2, Qwen2 and dense Qwen3."""
 
+from collections.abc import Callable, Sequence
 from typing import ClassVar, Literal, Self
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from headrace.layers.attention import Attention
 from headrace.layers.build_context import BuildContext
-from headrace.layers.decoder_layer import DecoderLayer
+from headrace.layers.decoder_layer import DecoderLayer, Sublayer
 from headrace.layers.mlp import MLP
 from headrace.layers.rotary import RotaryEmbedding
 from headrace.models.base import ModelFamily
 from headrace.models.decoder import DecoderModel
 from headrace.models.multimodal import VisionTower
 from headrace.models.rope import RopeModelConfig
-from headrace.weights.schema import Schema, Tensors, TensorSpec, weight_specs, with_prefix
+from headrace.weights.schema import Schema, Tensors, TensorSpec, mlp_specs, weight_specs, with_prefix
+
+# Takes the context of a layer's `mlp`, and the layer's index.
+BuildMLP = Callable[[BuildContext, int], Sublayer]
 
 
 class LlamaConfig(RopeModelConfig):
@@ -67,21 +71,12 @@ class Qwen3Config(LlamaConfig):
 
 def schema(config: LlamaConfig, prefix: str = "model") -> Schema:
     """Lists the checkpoint's tensors. `prefix` is the name of the language model among transformers' modules."""
-    return schema_with_mlp(config, with_prefix("mlp", mlp_tensors(config)), prefix)
+    mlp = with_prefix("mlp", mlp_specs(config.hidden_size, config.intermediate_size))
+    return schema_with_mlps(config, [mlp] * config.num_hidden_layers, prefix)
 
 
-def mlp_tensors(config: LlamaConfig) -> Tensors:
-    return weight_specs(
-        {
-            "gate_proj": (config.intermediate_size, config.hidden_size),
-            "up_proj": (config.intermediate_size, config.hidden_size),
-            "down_proj": (config.hidden_size, config.intermediate_size),
-        }
-    )
-
-
-def schema_with_mlp(config: LlamaConfig, mlp: Tensors, prefix: str = "model") -> Schema:
-    """Lists the tensors of a model that has Llama's attention and norms, and in each layer the tensors of `mlp`."""
+def schema_with_mlps(config: LlamaConfig, mlps: Sequence[Tensors], prefix: str = "model") -> Schema:
+    """Lists the tensors of a model that has Llama's attention and norms. `mlps` has each layer's other tensors."""
     hidden_size = config.hidden_size
     q_size = config.num_attention_heads * config.head_size
     kv_size = config.num_kv_heads * config.head_size
@@ -95,32 +90,36 @@ def schema_with_mlp(config: LlamaConfig, mlp: Tensors, prefix: str = "model") ->
             "post_attention_layernorm": (hidden_size,),
         }
     )
-    layer |= mlp
+    extras: Tensors = {}
     if config.has_qk_norm:
-        layer["self_attn.q_norm.weight"] = TensorSpec((config.head_size,))
-        layer["self_attn.k_norm.weight"] = TensorSpec((config.head_size,))
+        extras["self_attn.q_norm.weight"] = TensorSpec((config.head_size,))
+        extras["self_attn.k_norm.weight"] = TensorSpec((config.head_size,))
     if config.has_qkv_bias:
-        layer["self_attn.q_proj.bias"] = TensorSpec((q_size,))
-        layer["self_attn.k_proj.bias"] = TensorSpec((kv_size,))
-        layer["self_attn.v_proj.bias"] = TensorSpec((kv_size,))
+        extras["self_attn.q_proj.bias"] = TensorSpec((q_size,))
+        extras["self_attn.k_proj.bias"] = TensorSpec((kv_size,))
+        extras["self_attn.v_proj.bias"] = TensorSpec((kv_size,))
 
     tensors = {f"{prefix}.embed_tokens.weight": TensorSpec((config.vocab_size, hidden_size))}
-    for index in range(config.num_hidden_layers):
-        tensors |= with_prefix(f"{prefix}.layers.{index}", layer)
+    for index, mlp in enumerate(mlps):
+        tensors |= with_prefix(f"{prefix}.layers.{index}", layer | mlp | extras)
     tensors[f"{prefix}.norm.weight"] = TensorSpec((hidden_size,))
     tensors["lm_head.weight"] = TensorSpec((config.vocab_size, hidden_size))
     return Schema(tensors, ignored_suffixes=("rotary_emb.inv_freq",), tied=config.tied_tensors(prefix))
 
 
 def build(
-    config: LlamaConfig, ctx: BuildContext, prefix: str = "model", vision_tower: VisionTower | None = None
+    config: LlamaConfig,
+    ctx: BuildContext,
+    prefix: str = "model",
+    vision_tower: VisionTower | None = None,
+    build_mlp: BuildMLP = lambda ctx, layer: MLP(ctx),
 ) -> DecoderModel:
     model_ctx = ctx.child(prefix)
     embed_tokens = model_ctx.embed_tokens()
     inv_freq, attention_factor = config.rope_frequencies()
     rotary_emb = RotaryEmbedding(model_ctx, inv_freq, attention_factor)
     layers = [
-        _decoder_layer(config, model_ctx.child(f"layers.{index}"), rotary_emb)
+        _decoder_layer(config, model_ctx.child(f"layers.{index}"), index, rotary_emb, build_mlp)
         for index in ctx.stage.layers(config.num_hidden_layers)
     ]
     return DecoderModel(
@@ -135,7 +134,9 @@ def build(
     )
 
 
-def _decoder_layer(config: LlamaConfig, ctx: BuildContext, rotary_emb: RotaryEmbedding) -> DecoderLayer:
+def _decoder_layer(
+    config: LlamaConfig, ctx: BuildContext, index: int, rotary_emb: RotaryEmbedding, build_mlp: BuildMLP
+) -> DecoderLayer:
     eps = config.rms_norm_eps
     attention_ctx = ctx.child("self_attn")
     self_attn = Attention(
@@ -153,7 +154,7 @@ def _decoder_layer(config: LlamaConfig, ctx: BuildContext, rotary_emb: RotaryEmb
         input_layernorm=ctx.norm("input_layernorm", eps),
         self_attn=self_attn,
         post_attention_layernorm=ctx.norm("post_attention_layernorm", eps),
-        mlp=MLP(ctx.child("mlp")),
+        mlp=build_mlp(ctx.child("mlp"), index),
     )
 
 

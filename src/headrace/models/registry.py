@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from headrace.core.errors import LoadError, describe_validation_error
 from headrace.core.files import read_json
 from headrace.layers.build_context import BuildContext
-from headrace.models import granitemoe, llama
+from headrace.models import granitemoe, llama, qwen3_moe, qwen3_next
 from headrace.models.base import Model, ModelConfig, ModelFamily
 from headrace.models.glm5_next import model as glm5_next
 from headrace.models.idefics3 import model as idefics3
@@ -27,6 +27,8 @@ FAMILIES: dict[str, ModelFamily[Any]] = {
     "qwen3_5_moe": qwen3_5.MOE,
     "qwen3_5_text": qwen3_5.DENSE_TEXT,
     "qwen3_5_moe_text": qwen3_5.MOE_TEXT,
+    "qwen3_next": qwen3_next.FAMILY,
+    "qwen3_moe": qwen3_moe.FAMILY,
     "qwen3": llama.QWEN3,
     "qwen2": llama.QWEN2,
     "llama": llama.LLAMA,

@@ -68,6 +68,17 @@ def bias_specs(shapes: Mapping[str, tuple[int, ...]]) -> Tensors:
     return {f"{name}.bias": TensorSpec(shape[:1]) for name, shape in shapes.items()}
 
 
+def mlp_specs(hidden_size: int, intermediate_size: int) -> Tensors:
+    """Returns the three matrices of a SwiGLU MLP, or of one expert."""
+    return weight_specs(
+        {
+            "gate_proj": (intermediate_size, hidden_size),
+            "up_proj": (intermediate_size, hidden_size),
+            "down_proj": (hidden_size, intermediate_size),
+        }
+    )
+
+
 def with_prefix(prefix: str, tensors: Tensors) -> Tensors:
     return {f"{prefix}.{name}": spec for name, spec in tensors.items()}
 

@@ -248,8 +248,9 @@ def _load_gguf(loader: Loader) -> Any:
         fields.setdefault("vision_config", UNUSED_VISION_CONFIG)
     config = AutoConfig.for_model(**fields)
     tensors = {
-        name: loader.checkpoint.read(name, range(spec.shape[0])).float().reshape(spec.shape)
+        name: loader.checkpoint.read(name, range(spec.shape[0])).reshape(spec.shape)
         for name, spec in loader.architecture.schema.tensors.items()
         if name in loader.checkpoint
     }
+    tensors = {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
     return model_classes[type(config)].from_pretrained(None, config=config, state_dict=tensors, dtype=torch.float32)

@@ -45,12 +45,16 @@ def num_layers(metadata: Metadata) -> int:
     """Returns the number of decoder layers. `block_count` also counts MTP layers."""
     block_count = metadata.integer("block_count", maximum=MAX_LAYERS)
     count = block_count - metadata.integer("nextn_predict_layers", 0, minimum=0, maximum=block_count - 1)
-    tensors = metadata.file.tensors
-    if "blk.0.attn_norm.weight" not in tensors and f"blk.{count}.nextn.eh_proj.weight" in tensors:
+    if not _has_block(metadata, 0) and f"blk.{count}.nextn.eh_proj.weight" in metadata.file.tensors:
         metadata.refuse("it holds only an MTP layer; give the file of the model itself")
-    if f"blk.{count - 1}.attn_norm.weight" not in tensors:
+    if not _has_block(metadata, count - 1):
         metadata.refuse(f"{metadata.prefix}block_count is {block_count}, but it has no layer blk.{count - 1}")
     return count
+
+
+def _has_block(metadata: Metadata, index: int) -> bool:
+    prefix = f"blk.{index}."
+    return any(name.startswith(prefix) for name in metadata.file.tensors)
 
 
 def num_mtp_layers(metadata: Metadata) -> int:
@@ -65,6 +69,21 @@ def num_experts(metadata: Metadata) -> int:
     if router.rows != count:
         metadata.refuse(f"{metadata.prefix}expert_count is {count}, but {router.name} chooses among {router.rows}")
     return count
+
+
+def routed_expert_fields(metadata: Metadata) -> Json:
+    """Returns the fields of `MoeConfig`."""
+    return {
+        "num_experts": num_experts(metadata),
+        "num_experts_per_tok": metadata.integer("expert_used_count"),
+        "moe_intermediate_size": metadata.integer("expert_feed_forward_length"),
+    }
+
+
+def all_moe_layer_fields(metadata: Metadata) -> Json:
+    """Returns the fields that `MixedMoeConfig` adds. In llama.cpp, every layer of such a family has experts."""
+    unused_size = metadata.integer("feed_forward_length", 1)
+    return {"intermediate_size": unused_size, "mlp_only_layers": [], "norm_topk_prob": True}
 
 
 def attention_fields(metadata: Metadata) -> Json:

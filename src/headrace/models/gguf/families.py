@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.models.gguf import glm5_next, llama, qwen3_5, vision
+from headrace.models.gguf import glm5_next, llama, qwen3_5, qwen3_next, qwen4_exp, vision
 from headrace.models.gguf.metadata import Json, Metadata
 from headrace.models.gguf.tensor_map import TensorMap
 from headrace.models.registry import Architecture
@@ -42,15 +42,18 @@ FAMILIES = {
     "glm5-next": GgufFamily("glm5_next", glm5_next.config, glm5_next.map_tensors, GLM_TOWER),
     # Unsloth's files come from its fork of llama.cpp, which has the same layout under this name.
     "glm5next": GgufFamily("glm5_next", glm5_next.config, glm5_next.map_tensors, GLM_TOWER),
+    "qwen4exp": GgufFamily("qwen4_exp", qwen4_exp.config, qwen4_exp.map_tensors, QWEN_TOWER),
     "qwen35": GgufFamily("qwen3_5", qwen3_5.dense_config, qwen3_5.map_tensors, QWEN_TOWER),
     "qwen35moe": GgufFamily("qwen3_5_moe", qwen3_5.moe_config, qwen3_5.map_tensors, QWEN_TOWER),
+    "qwen3next": GgufFamily("qwen3_next", qwen3_next.config, qwen3_next.map_tensors),
+    "qwen3moe": GgufFamily("qwen3_moe", llama.qwen_moe_config, llama.map_qwen_moe),
     "qwen3": GgufFamily("qwen3", llama.dense_config, llama.map_qwen),
     "qwen2": GgufFamily("qwen2", llama.dense_config, llama.map_qwen),
     "llama": GgufFamily("llama", llama.dense_config, llama.map_llama, IDEFICS3_TOWER),
     "granitemoe": GgufFamily("granitemoe", llama.granite_config, llama.map_granite),
 }
 # The config.json of these types has the language model's fields in `text_config`.
-NESTED_MODEL_TYPES = ("glm5_next", "qwen3_5", "qwen3_5_moe", "idefics3")
+NESTED_MODEL_TYPES = ("glm5_next", "qwen4_exp", "qwen3_5", "qwen3_5_moe", "idefics3")
 
 
 def config_files(model: GgufFile, mmproj: GgufFile | None) -> dict[str, Any]:
@@ -76,9 +79,9 @@ def config_files(model: GgufFile, mmproj: GgufFile | None) -> dict[str, Any]:
 
 def open_checkpoint(architecture: Architecture, model: GgufFile, mmproj: GgufFile | None) -> QuantizedCheckpoint:
     """`architecture` must be the one that `config_files` gave for the same files."""
-    family, _ = _find_family(model)
+    family, metadata = _find_family(model)
     stored = mmproj.tensors | model.tensors if mmproj else model.tensors
-    tensors = TensorMap(architecture.schema, stored)
+    tensors = TensorMap(architecture.schema, stored, metadata)
     family.map_tensors(architecture.config, tensors)
     if mmproj and family.tower:
         family.tower.map_tensors(architecture.config, tensors)

@@ -1,4 +1,4 @@
-"""Llama, Qwen2, Qwen3 and Granite MoE in GGUF files. SmolVLM's language model is stored as a Llama."""
+"""Llama, Qwen2, Qwen3, Qwen3 MoE and Granite MoE in GGUF files. SmolVLM's language model is stored as a Llama."""
 
 import numpy as np
 
@@ -7,6 +7,7 @@ from headrace.models.gguf.metadata import Json, Metadata
 from headrace.models.gguf.tensor_map import TensorMap
 from headrace.models.granitemoe import GraniteMoeConfig
 from headrace.models.llama import LlamaConfig
+from headrace.models.qwen3_moe import Qwen3MoeConfig
 from headrace.weights.gguf.sources import AxisSwap
 
 ROPE_FACTORS = "rope_freqs.weight"
@@ -15,6 +16,10 @@ ROPE_FACTORS = "rope_freqs.weight"
 def dense_config(metadata: Metadata) -> Json:
     metadata.require("expert_count", [0], "this architecture with experts, such as Mixtral")
     return _config(metadata)
+
+
+def qwen_moe_config(metadata: Metadata) -> Json:
+    return _config(metadata) | decoder.routed_expert_fields(metadata) | decoder.all_moe_layer_fields(metadata)
 
 
 def granite_config(metadata: Metadata) -> Json:
@@ -50,6 +55,12 @@ def map_qwen(config: LlamaConfig, tensors: TensorMap, prefix: str = "model") -> 
     tensors.ignored.add(ROPE_FACTORS)  # The configuration has its values.
     for index in range(config.num_hidden_layers):
         decoder.map_layer(tensors, f"{prefix}.layers.{index}.", f"blk.{index}.", {})
+
+
+def map_qwen_moe(config: Qwen3MoeConfig, tensors: TensorMap) -> None:
+    map_qwen(config, tensors)
+    for index in range(config.num_hidden_layers):
+        tensors.stack_experts(f"model.layers.{index}.mlp.experts.", f"blk.{index}.", config.num_experts)
 
 
 def map_llama(config: LlamaConfig, tensors: TensorMap, prefix: str = "model") -> None:

@@ -94,8 +94,8 @@ class Metadata:
         return value[:count]
 
     def _whole(self, key: str, value: object) -> int:
-        if not isinstance(value, int):
-            self._refuse_value(key, "a list of whole numbers")
+        if not isinstance(value, int) or value >= 1 << 63:
+            self._refuse_value(key, "a list of whole numbers below 2^63")
         return int(value)
 
     def _decimal(self, key: str, value: object) -> float:

@@ -1,4 +1,4 @@
-"""Qwen3.5's language model, dense or with experts, in a GGUF file."""
+"""Qwen3.5's language model, dense or with experts, in a GGUF file. The other Qwen hybrids share most of it."""
 
 from torch import Tensor
 
@@ -6,11 +6,10 @@ from headrace.models.gguf import decoder
 from headrace.models.gguf.metadata import Json, Metadata
 from headrace.models.gguf.tensor_map import TensorMap
 from headrace.models.qwen3_5.config import AnyQwenConfig, QwenMoeConfig
-from headrace.models.qwen3_5.tensors import LANGUAGE_MODEL_PREFIX, MTP_PREFIX
+from headrace.models.qwen3_5.tensors import LANGUAGE_MODEL_PREFIX, MTP_PREFIX, language_model_prefix
 from headrace.weights.gguf.sources import AxisSwap
 
 LAYER_NAMES = {
-    "post_attention_layernorm": "post_attention_norm",
     "linear_attn.in_proj_qkv": "attn_qkv",
     "linear_attn.in_proj_z": "attn_gate",
     "linear_attn.in_proj_a": "ssm_alpha",
@@ -24,7 +23,12 @@ LAYER_NAMES = {
     **{f"mlp.shared_expert.{x}_proj": f"ffn_{x}_shexp" for x in ("gate", "up", "down")},
 }
 MTP_NORM_NAMES = {"pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "norm": "shared_head_norm"}
-ZERO_CENTERED_NORMS = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
+LAYER_NORM_NAMES = {
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "post_attention_norm",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+}
 
 
 def dense_config(metadata: Metadata) -> Json:
@@ -32,17 +36,26 @@ def dense_config(metadata: Metadata) -> Json:
 
 
 def moe_config(metadata: Metadata) -> Json:
-    return _config(metadata) | {
-        "num_experts": decoder.num_experts(metadata),
-        "num_experts_per_tok": metadata.integer("expert_used_count"),
-        "moe_intermediate_size": metadata.integer("expert_feed_forward_length"),
-        "shared_expert_intermediate_size": metadata.integer("expert_shared_feed_forward_length"),
-    }
+    return _config(metadata) | expert_fields(metadata)
+
+
+def expert_fields(metadata: Metadata) -> Json:
+    shared_size = metadata.integer("expert_shared_feed_forward_length")
+    return decoder.routed_expert_fields(metadata) | {"shared_expert_intermediate_size": shared_size}
 
 
 def _config(metadata: Metadata) -> Json:
+    metadata.require("rope.section_order", ["tyxz"], "M-RoPE with its axes in that order")
+    fields = hybrid_fields(metadata)
+    fields["rope_parameters"]["mrope_section"] = metadata.integers("rope.dimension_sections", 3)
+    return fields
+
+
+def hybrid_fields(metadata: Metadata) -> Json:
+    """Returns the fields of config.json that every Qwen hybrid has."""
     fields = decoder.decoder_fields(metadata) | decoder.attention_fields(metadata)
     num_v_heads = metadata.integer("ssm.time_step_rank")
+    rotary_factor = metadata.integer("rope.dimension_count", fields["head_dim"]) / fields["head_dim"]
     return fields | {
         "mtp_num_hidden_layers": decoder.num_mtp_layers(metadata),
         "layer_types": _layer_types(metadata, fields["num_hidden_layers"]),
@@ -51,7 +64,7 @@ def _config(metadata: Metadata) -> Json:
         "linear_key_head_dim": metadata.integer("ssm.state_size"),
         "linear_value_head_dim": metadata.integer("ssm.inner_size") // num_v_heads,
         "linear_conv_kernel_dim": metadata.integer("ssm.conv_kernel"),
-        "rope_parameters": _mrope_parameters(metadata, fields["head_dim"]),
+        "rope_parameters": decoder.rope_parameters(metadata) | {"partial_rotary_factor": rotary_factor},
     }
 
 
@@ -64,34 +77,38 @@ def _layer_types(metadata: Metadata, num_layers: int) -> list[str]:
     return ["linear_attention" if each else "full_attention" for each in is_linear]
 
 
-def _mrope_parameters(metadata: Metadata, head_dim: int) -> Json:
-    metadata.require("rope.section_order", ["tyxz"], "M-RoPE with its axes in that order")
-    return decoder.rope_parameters(metadata) | {
-        "partial_rotary_factor": metadata.integer("rope.dimension_count", head_dim) / head_dim,
-        "mrope_section": metadata.integers("rope.dimension_sections", 3),
-    }
-
-
 def map_tensors(config: AnyQwenConfig, tensors: TensorMap) -> None:
+    map_without_reordering(config, tensors)
+    for index in range(config.num_hidden_layers):
+        _map_gated_delta_net(config, tensors, f"{LANGUAGE_MODEL_PREFIX}.layers.{index}.linear_attn.", f"blk.{index}.")
+
+
+def map_without_reordering(config: AnyQwenConfig, tensors: TensorMap) -> None:
+    """Maps every tensor as if the value heads of Gated DeltaNet were in the checkpoint's order."""
     num_layers = config.num_hidden_layers
-    decoder.map_embeddings(tensors, LANGUAGE_MODEL_PREFIX)
-    tensors.update(f"{LANGUAGE_MODEL_PREFIX}.norm.weight", unfold=_unfold_norm)
+    prefix = language_model_prefix(config)
+    decoder.map_embeddings(tensors, prefix)
+    map_zero_centered_norms(tensors, f"{prefix}.", "", {"norm": "output_norm"})
     for index in range(num_layers):
-        _map_layer(config, tensors, f"{LANGUAGE_MODEL_PREFIX}.layers.{index}.", f"blk.{index}.")
+        _map_layer(config, tensors, f"{prefix}.layers.{index}.", f"blk.{index}.")
 
     # The file has the MTP layer as one more block.
     _map_layer(config, tensors, f"{MTP_PREFIX}.layers.0.", f"blk.{num_layers}.")
-    tensors.rename(f"{MTP_PREFIX}.", f"blk.{num_layers}.nextn.", MTP_NORM_NAMES | {"fc": "eh_proj"})
-    for name in MTP_NORM_NAMES:
-        tensors.update(f"{MTP_PREFIX}.{name}.weight", unfold=_unfold_norm)
+    tensors.rename(f"{MTP_PREFIX}.", f"blk.{num_layers}.nextn.", {"fc": "eh_proj"})
+    map_zero_centered_norms(tensors, f"{MTP_PREFIX}.", f"blk.{num_layers}.nextn.", MTP_NORM_NAMES)
     decoder.ignore_mtp_copies(tensors, num_layers)
+
+
+def map_zero_centered_norms(tensors: TensorMap, prefix: str, stored_prefix: str, names: dict[str, str]) -> None:
+    tensors.rename(prefix, stored_prefix, names)
+    for name in names:
+        tensors.update(f"{prefix}{name}.weight", unfold=_unfold_norm)
 
 
 def _map_layer(config: AnyQwenConfig, tensors: TensorMap, prefix: str, block: str) -> None:
     decoder.map_layer(tensors, prefix, block, LAYER_NAMES)
-    for name in ZERO_CENTERED_NORMS:
-        tensors.update(f"{prefix}{name}.weight", unfold=_unfold_norm)
-    _map_gated_delta_net(config, tensors, f"{prefix}linear_attn.", block)
+    map_zero_centered_norms(tensors, prefix, block, LAYER_NORM_NAMES)
+    tensors.update(f"{prefix}linear_attn.A_log", unfold=decoder.unfold_decay)
     if isinstance(config, QwenMoeConfig):
         tensors.stack_experts(f"{prefix}mlp.experts.", block, config.num_experts)
 
@@ -110,7 +127,6 @@ def _map_gated_delta_net(config: AnyQwenConfig, tensors: TensorMap, prefix: str,
         tensors.update(prefix + name, row_order=qkv_channels)
     tensors.update(f"{prefix}in_proj_z.weight", row_order=channels)
     tensors.update(f"{prefix}out_proj.weight", column_order=channels)
-    tensors.update(f"{prefix}A_log", unfold=decoder.unfold_decay)
 
     # Recent converters join the projections that have the same input.
     tensors.fuse_if_stored(f"{block}attn_qkv_gate.weight", [f"{prefix}in_proj_{x}.weight" for x in ("qkv", "z")])

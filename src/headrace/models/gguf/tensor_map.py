@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from headrace.models.gguf.metadata import Metadata
 from headrace.weights.gguf.sources import Rows, Source, StoredTensors
 from headrace.weights.schema import Schema
 
@@ -14,6 +15,7 @@ class TensorMap:
 
     schema: Schema
     stored: StoredTensors
+    metadata: Metadata
     sources: dict[str, Source] = field(default_factory=dict)
     ignored: set[str] = field(default_factory=set)  # The file may have these tensors, which no layer reads.
 

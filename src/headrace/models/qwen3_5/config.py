@@ -1,13 +1,13 @@
 """The fields of Qwen3.5's config.json that decide the forward pass."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
-from headrace.models.base import MAX_EXPERTS
+from headrace.models.moe import MoeConfig
 from headrace.models.multimodal import DynamicResolutionVisionConfig
 from headrace.models.rope import RopeModelConfig, RopeParameters
 from headrace.ops.batch import MROPE_AXES, MROPE_COLUMNS
@@ -33,6 +33,9 @@ class QwenVisionConfig(DynamicResolutionVisionConfig):
 
 
 class QwenConfig(RopeModelConfig):
+    has_multimodal_form: ClassVar[bool] = True  # Such a family has M-RoPE even in a checkpoint without a vision tower.
+    has_interleaved_projections: ClassVar[bool] = False  # `GatedDeltaNet` explains these.
+
     mtp_num_hidden_layers: Literal[0, 1] = 1
     mtp_use_dedicated_embeddings: Literal[False] = False
     layer_types: list[Literal["linear_attention", "full_attention"]] | None = None
@@ -75,7 +78,7 @@ class QwenConfig(RopeModelConfig):
 
     @property
     def image_embedding_size(self) -> int:
-        return self.hidden_size + MROPE_COLUMNS
+        return self.hidden_size + (MROPE_COLUMNS if self.has_multimodal_form else 0)
 
     @property
     def rotary_dim(self) -> int:
@@ -93,6 +96,10 @@ class QwenConfig(RopeModelConfig):
         if self.layer_types is None:
             return (layer + 1) % self.full_attention_interval != 0
         return self.layer_types[layer] == "linear_attention"
+
+    def dense_mlp_size(self, layer: int) -> int | None:
+        """Returns the intermediate size of a layer's MLP, or None if the layer has experts."""
+        return None
 
     def mrope_axes(self) -> Tensor:
         """Returns the axis that each frequency follows, [rotary_dim / 2]: 0 for time, 1 for height and 2 for width.
@@ -128,21 +135,15 @@ class QwenConfig(RopeModelConfig):
 class QwenDenseConfig(QwenConfig):
     intermediate_size: PositiveInt
 
+    def dense_mlp_size(self, layer: int) -> int | None:
+        return self.intermediate_size
 
-class QwenMoeConfig(QwenConfig):
-    moe_intermediate_size: PositiveInt
+
+class QwenMoeConfig(MoeConfig, QwenConfig):
     shared_expert_intermediate_size: PositiveInt
-    num_experts: Annotated[int, Field(gt=0, le=MAX_EXPERTS)]
-    num_experts_per_tok: PositiveInt
-
-    @property
-    def active_expert_fraction(self) -> float:
-        return self.num_experts_per_tok / self.num_experts
 
     @model_validator(mode="after")
-    def _check_experts(self) -> Self:
-        if self.num_experts_per_tok > self.num_experts:
-            raise ValueError("num_experts_per_tok must not exceed num_experts")
+    def _check_shared_expert(self) -> Self:
         if self.shared_expert_intermediate_size % self.moe_intermediate_size:
             raise ValueError("shared_expert_intermediate_size must be a multiple of moe_intermediate_size")
         return self

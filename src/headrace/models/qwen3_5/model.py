@@ -35,7 +35,7 @@ def build(config: AnyQwenConfig, ctx: BuildContext) -> DecoderModel:
             self_attn = build_gated_delta_net(config, layer_ctx.child("linear_attn"))
         else:
             self_attn = build_attention(config, layer_ctx.child("self_attn"), rotary_emb)
-        layers.append(_decoder_layer(config, layer_ctx, self_attn))
+        layers.append(_decoder_layer(config, layer_ctx, index, self_attn))
     return DecoderModel(
         ops=ctx.ops,
         stage=ctx.stage,
@@ -57,9 +57,13 @@ def build_vision_tower(config: AnyQwenConfig, ctx: BuildContext) -> QwenVisionTo
     return None
 
 
-def _decoder_layer(config: AnyQwenConfig, ctx: BuildContext, self_attn: Sublayer) -> DecoderLayer:
+def _decoder_layer(config: AnyQwenConfig, ctx: BuildContext, index: int, self_attn: Sublayer) -> DecoderLayer:
     mlp_ctx = ctx.child("mlp")
-    mlp = build_moe(config, mlp_ctx) if isinstance(config, QwenMoeConfig) else MLP(mlp_ctx)
+    mlp: Sublayer
+    if isinstance(config, QwenMoeConfig) and config.dense_mlp_size(index) is None:
+        mlp = build_moe(config, mlp_ctx)
+    else:
+        mlp = MLP(mlp_ctx)
     return DecoderLayer(
         ctx.ops,
         input_layernorm=zero_centered_norm(config, ctx, "input_layernorm"),
@@ -79,7 +83,7 @@ def _mtp_layer(config: AnyQwenConfig, ctx: BuildContext, embed_tokens: Table, ro
         hnorm=zero_centered_norm(config, ctx, "pre_fc_norm_hidden"),
         norm=zero_centered_norm(config, ctx, "norm"),
         eh_proj_name="fc.weight",
-        mtp_block=_decoder_layer(config, layer_ctx, self_attn),
+        mtp_block=_decoder_layer(config, layer_ctx, 0, self_attn),
         cache_writers=[self_attn.write_cache],
         rotary_emb=rotary_emb,
     )

@@ -2,15 +2,13 @@
 
 from dataclasses import replace
 
-import torch
-
 from headrace.layers.attention import Attention, SelectTopK
 from headrace.layers.build_context import BuildContext
 from headrace.layers.gated_delta_net import GatedDeltaNet
-from headrace.layers.mlp import FusedMoE
+from headrace.layers.mlp import FusedMoE, softmax_router
 from headrace.layers.rotary import MRotaryEmbedding, RotaryEmbedding
 from headrace.models.qwen3_5.config import QwenConfig, QwenMoeConfig
-from headrace.ops.types import Norm, Router
+from headrace.ops.types import Norm
 
 
 def zero_centered_norm(config: QwenConfig, ctx: BuildContext, name: str) -> Norm:
@@ -21,6 +19,8 @@ def zero_centered_norm(config: QwenConfig, ctx: BuildContext, name: str) -> Norm
 
 def build_rotary_emb(config: QwenConfig, ctx: BuildContext) -> RotaryEmbedding:
     inv_freq, attention_factor = config.rope_frequencies()
+    if not config.has_multimodal_form:
+        return RotaryEmbedding(ctx, inv_freq, attention_factor)
     return MRotaryEmbedding(ctx, inv_freq, attention_factor, config.mrope_axes())
 
 
@@ -32,6 +32,7 @@ def build_gated_delta_net(config: QwenConfig, ctx: BuildContext) -> GatedDeltaNe
         head_dim=config.linear_key_head_dim,
         eps=config.rms_norm_eps,
         silu_gate=config.has_silu_output_gate,
+        interleaved=config.has_interleaved_projections,
     )
 
 
@@ -57,14 +58,8 @@ def build_attention(
 
 
 def build_moe(config: QwenMoeConfig, ctx: BuildContext) -> FusedMoE:
-    router = Router(
-        bias=torch.zeros(config.num_experts, device=ctx.ops.device),
-        chosen=config.num_experts_per_tok,
-        shared=config.shared_expert_intermediate_size // config.moe_intermediate_size,
-        normalized=True,
-        scale=1.0,
-        softmax=True,
-    )
+    num_shared = config.shared_expert_intermediate_size // config.moe_intermediate_size
+    router = softmax_router(ctx, config.num_experts, config.num_experts_per_tok, num_shared)
     return FusedMoE(
         ctx, router, shared_expert_name="shared_expert", gate_names=["gate.weight", "shared_expert_gate.weight"]
     )

@@ -9,6 +9,7 @@ from headrace.weights.schema import (
     as_optional,
     bias_specs,
     fused_expert_aliases,
+    mlp_specs,
     weight_specs,
     with_alias_prefix,
     with_prefix,
@@ -27,7 +28,7 @@ def language_model_prefix(config: AnyQwenConfig) -> str:
 def schema(config: AnyQwenConfig) -> Schema:
     body = weight_specs({"norm": (config.hidden_size,)})
     for index in range(config.num_hidden_layers):
-        body |= with_prefix(f"layers.{index}", _decoder_layer(config, config.is_linear_attention(index)))
+        body |= with_prefix(f"layers.{index}", _decoder_layer(config, index, config.is_linear_attention(index)))
     return schema_with(config, body, _mtp_layer(config), {})
 
 
@@ -46,31 +47,34 @@ def schema_with(config: AnyQwenConfig, body: Tensors, mtp_layer: Tensors, aliase
 
     aliases = dict(aliases)
     if isinstance(config, QwenMoeConfig):
-        for layer_prefix in layer_prefixes:
+        moe_prefixes = [each for each in layer_prefixes if f"{each}.mlp.gate.weight" in tensors]
+        for layer_prefix in moe_prefixes:
             aliases |= fused_expert_aliases(
                 f"{layer_prefix}.mlp.experts", config.num_experts, config.hidden_size, config.moe_intermediate_size
             )
     result = Schema(tensors, aliases, tied=config.tied_tensors(prefix))
-    if config.is_text_only:
+    if config.is_text_only and config.has_multimodal_form:
         # transformers saves a text model that it loaded from a multimodal checkpoint under that checkpoint's names.
         return with_alias_prefix(result, prefix, LANGUAGE_MODEL_PREFIX)
     return result
 
 
-def _decoder_layer(config: AnyQwenConfig, is_linear_attention: bool) -> Tensors:
+def _decoder_layer(config: AnyQwenConfig, index: int, is_linear_attention: bool) -> Tensors:
     norm_shape = (config.hidden_size,)
     tensors = weight_specs({"input_layernorm": norm_shape, "post_attention_layernorm": norm_shape})
-    return tensors | sublayers(config, is_linear_attention)
+    return tensors | sublayers(config, is_linear_attention, config.dense_mlp_size(index))
 
 
-def sublayers(config: AnyQwenConfig, is_linear_attention: bool) -> Tensors:
-    """Returns the tensors of a layer's attention and its MLP."""
+def sublayers(config: AnyQwenConfig, is_linear_attention: bool, dense_mlp_size: int | None = None) -> Tensors:
+    """Returns the tensors of a layer's attention and its MLP, which has experts unless `dense_mlp_size` is given."""
     if is_linear_attention:
         tensors = with_prefix("linear_attn", _gated_delta_net(config))
     else:
         tensors = with_prefix("self_attn", _attention(config))
-    mlp = _moe(config) if isinstance(config, QwenMoeConfig) else _mlp(config, config.intermediate_size)
-    return tensors | with_prefix("mlp", mlp)
+    if dense_mlp_size:
+        return tensors | with_prefix("mlp", mlp_specs(config.hidden_size, dense_mlp_size))
+    assert isinstance(config, QwenMoeConfig)
+    return tensors | with_prefix("mlp", _moe(config))
 
 
 def _mtp_layer(config: AnyQwenConfig) -> Tensors:
@@ -82,7 +86,7 @@ def _mtp_layer(config: AnyQwenConfig) -> Tensors:
             "fc": (config.hidden_size, 2 * config.hidden_size),
         }
     )
-    return tensors | with_prefix("layers.0", _decoder_layer(config, is_linear_attention=False))
+    return tensors | with_prefix("layers.0", _decoder_layer(config, 0, is_linear_attention=False))
 
 
 def _gated_delta_net(config: AnyQwenConfig) -> Tensors:
@@ -90,15 +94,17 @@ def _gated_delta_net(config: AnyQwenConfig) -> Tensors:
     num_v_heads = config.linear_num_value_heads
     head_dim = config.linear_value_head_dim
     conv_dim = (2 * config.linear_num_key_heads + num_v_heads) * head_dim
+    value_size = num_v_heads * head_dim
+    if config.has_interleaved_projections:
+        projections = {"qkvz": conv_dim + value_size, "ba": 2 * num_v_heads}
+    else:
+        projections = {"qkv": conv_dim, "z": value_size, "a": num_v_heads, "b": num_v_heads}
     tensors = weight_specs(
         {
-            "in_proj_qkv": (conv_dim, hidden_size),
-            "in_proj_z": (num_v_heads * head_dim, hidden_size),
-            "in_proj_a": (num_v_heads, hidden_size),
-            "in_proj_b": (num_v_heads, hidden_size),
+            **{f"in_proj_{name}": (rows, hidden_size) for name, rows in projections.items()},
             "conv1d": (conv_dim, 1, config.linear_conv_kernel_dim),
             "norm": (head_dim,),
-            "out_proj": (hidden_size, num_v_heads * head_dim),
+            "out_proj": (hidden_size, value_size),
         }
     )
     tensors["A_log"] = TensorSpec((num_v_heads,), "F32")
@@ -121,23 +127,13 @@ def _attention(config: AnyQwenConfig) -> Tensors:
     )
 
 
-def _mlp(config: AnyQwenConfig, intermediate_size: int) -> Tensors:
-    return weight_specs(
-        {
-            "gate_proj": (intermediate_size, config.hidden_size),
-            "up_proj": (intermediate_size, config.hidden_size),
-            "down_proj": (config.hidden_size, intermediate_size),
-        }
-    )
-
-
 def _moe(config: QwenMoeConfig) -> Tensors:
     hidden_size = config.hidden_size
     tensors = weight_specs({"gate": (config.num_experts, hidden_size), "shared_expert_gate": (1, hidden_size)})
-    expert = _mlp(config, config.moe_intermediate_size)
+    expert = mlp_specs(hidden_size, config.moe_intermediate_size)
     for index in range(config.num_experts):
         tensors |= with_prefix(f"experts.{index}", expert)
-    return tensors | with_prefix("shared_expert", _mlp(config, config.shared_expert_intermediate_size))
+    return tensors | with_prefix("shared_expert", mlp_specs(hidden_size, config.shared_expert_intermediate_size))
 
 
 def _vision_tower(config: QwenVisionConfig) -> Tensors:

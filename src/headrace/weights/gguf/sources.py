@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
@@ -15,6 +15,8 @@ from headrace.weights.gguf.tensor import GgufTensor, Indices, StoredSlice
 
 Shape = tuple[int, ...]
 StoredTensors = Mapping[str, GgufTensor]
+
+MAX_SHARED_INDICES = 1 << 22  # A stack of experts has fewer rows than this, and an n-gram table has far more.
 
 
 class Source(ABC):
@@ -85,6 +87,78 @@ class Rows(Source):
 
 
 @dataclass(frozen=True)
+class Columns(Source):
+    """The matrix is some of the columns of a stored one, from `first_column` on."""
+
+    name: str
+    first_column: int
+    stored_columns: int
+
+    def stored_shapes(self, shape: Shape) -> dict[str, Shape]:
+        return {self.name: (shape[0], self.stored_columns)}
+
+    def read(self, stored: StoredTensors, shape: Shape, rows: range) -> Tensor:
+        return stored[self.name].read(_indices(rows))[:, self.first_column : self.first_column + shape[1]]
+
+    def locate(self, stored: StoredTensors, shape: Shape, weight_slice: ResolvedSlice) -> StoredSlice | None:
+        if weight_slice.transposed or weight_slice.columns.stop > shape[1]:
+            return None
+        columns = _indices(weight_slice.columns, start=self.first_column)
+        return StoredSlice(stored[self.name], _indices(weight_slice.rows), columns)
+
+
+@dataclass(frozen=True)
+class JoinedRows(Source):
+    """The matrix has the rows of several `parts`, one after another. `sizes` has each part's number of rows.
+
+    With `num_groups`, every part is cut into that many equal pieces. The matrix has each part's first piece, then each
+    part's second piece, and so on.
+    """
+
+    parts: tuple[Source, ...]
+    sizes: tuple[int, ...]
+    num_groups: int = 1
+
+    def stored_shapes(self, shape: Shape) -> dict[str, Shape]:
+        shapes: dict[str, Shape] = {}
+        for part, size in zip(self.parts, self.sizes, strict=True):
+            shapes |= part.stored_shapes((size, shape[1]))
+        return shapes
+
+    def read(self, stored: StoredTensors, shape: Shape, rows: range) -> Tensor:
+        return torch.cat([part.read(stored, (size, shape[1]), run) for part, size, run in self._runs(rows)])
+
+    def locate(self, stored: StoredTensors, shape: Shape, weight_slice: ResolvedSlice) -> StoredSlice | None:
+        (part, size, run), *others = self._runs(weight_slice.rows)
+        return None if others else part.locate(stored, (size, shape[1]), replace(weight_slice, rows=run))
+
+    def _runs(self, rows: range) -> Iterator[tuple[Source, int, range]]:
+        """Yields each part that these rows run through, with its size and the rows within it."""
+        piece_start = 0
+        for group in range(self.num_groups):
+            for part, size in zip(self.parts, self.sizes, strict=True):
+                piece_rows = size // self.num_groups
+                piece = range(group * piece_rows, (group + 1) * piece_rows)
+                run = piece[max(rows.start - piece_start, 0) : max(rows.stop - piece_start, 0)]
+                if run:
+                    yield part, size, run
+                piece_start += piece_rows
+
+
+@dataclass(frozen=True)
+class Integers(Source):
+    """A vector of 64-bit integers, which the file has in its metadata."""
+
+    values: tuple[int, ...]
+
+    def stored_shapes(self, shape: Shape) -> dict[str, Shape]:
+        return {}
+
+    def read(self, stored: StoredTensors, shape: Shape, rows: range) -> Tensor:
+        return torch.tensor(self.values[rows.start : rows.stop], dtype=torch.int64)
+
+
+@dataclass(frozen=True)
 class SplitKeysAndValues(Source):
     """MLA's kv_b_proj, which has each head's key rows and then its value rows.
 
@@ -149,6 +223,8 @@ def _indices(original: range, order: AxisSwap | None = None, start: int = 0) -> 
     if order:
         return start + order.stored_indices[original.start : original.stop]
     stop = start + original.stop
+    if stop >= MAX_SHARED_INDICES:
+        return np.arange(start + original.start, stop)
     return _shared_arange(1 << stop.bit_length())[start + original.start : stop]
 
 
