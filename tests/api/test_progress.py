@@ -2,6 +2,11 @@
 
 import pytest
 
+from headrace import SamplingParams
+from headrace.api.generation_stats import GenerationStats
+from headrace.core.request import PromptProgress
+from headrace.service.service import GenerationJob
+from headrace.text.output import Output
 from tests.support import random_tokens
 
 
@@ -36,3 +41,14 @@ def test_a_batchs_progress_covers_all_its_prompts_and_is_sent_only_on_request(cl
     last = [chunk["prompt_progress"] for chunk in chunks if "prompt_progress" in chunk][-1]
     assert (last["total"], last["processed"]) == (750, 750)
     assert [chunk.model_extra for chunk in client.completions.create(**request)] == [{}, {}]
+
+
+def test_progress_follows_the_furthest_choice_and_a_request_that_resumes_on_another_worker(service):
+    job = GenerationJob(service.input_processor.process_prompt([1] * 100), SamplingParams())
+    stats = GenerationStats([job, job])
+    seen = []
+    # Choice 0 passes choice 1, loses its worker, and finds some of its own work in another one's cache.
+    for index, cache, processed in (1, 0, 30), (0, 0, 60), (1, 0, 40), (0, 50, 50), (0, 50, 100), (1, 99, 99):
+        stats.record(index, Output(prompt_progress=PromptProgress(100, cache, processed, 0)))
+        seen.append((stats.progress.cache, stats.progress.processed))
+    assert seen == [(0, 30), (0, 60), (0, 60), (0, 50), (0, 100), (0, 100)]

@@ -3,8 +3,10 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from headrace.core.request import PromptProgress
+from headrace.service.input_processor import TokenizedPrompt
 from headrace.service.service import GenerationJob
 from headrace.text.output import Output
 
@@ -22,7 +24,7 @@ class GenerationStats:
         self.last_token_at = 0.0
         self.finish_reasons = Counter[str]()
         self._prefill_started_at = 0.0
-        self._progress_by_prompt: dict[int, PromptProgress] = {}  # The keys are the ids of the prompts.
+        self._progress_by_prompt: dict[TokenizedPrompt, tuple[int, PromptProgress]] = {}  # Each has its job's index.
 
     @property
     def num_unfinished(self) -> int:
@@ -47,7 +49,7 @@ class GenerationStats:
     def record(self, index: int, delta: Output) -> None:
         now = time.monotonic()
         if delta.prompt_progress:
-            self._record_progress(id(self._jobs[index].prompt), delta.prompt_progress, now)
+            self._record_progress(index, delta.prompt_progress, now)
             return
         self.num_output_tokens += len(delta.token_ids)
         if delta.token_ids:
@@ -55,11 +57,16 @@ class GenerationStats:
         if delta.finish_reason:
             self.finish_reasons[delta.finish_reason] += 1
 
-    def _record_progress(self, prompt_id: int, new: PromptProgress, now: float) -> None:
-        old = self._progress_by_prompt.get(prompt_id, PromptProgress(new.total, 0, 0, 0))
-        if old.processed == old.total or (prompt_id in self._progress_by_prompt and new.cache > old.cache):
-            return  # This is another choice, which finds in the prefix cache what the first has computed.
-        self._progress_by_prompt[prompt_id] = new
+    def _record_progress(self, index: int, new: PromptProgress, now: float) -> None:
+        """A prompt's progress is that of its furthest choice, and its cache hit is the shortest that any reports."""
+        prompt = self._jobs[index].prompt
+        old = PromptProgress(new.total, 0, 0, 0)
+        if prompt in self._progress_by_prompt:
+            furthest_index, old = self._progress_by_prompt[prompt]
+            if index != furthest_index and new.processed <= old.processed:
+                return
+            new = replace(new, cache=min(new.cache, old.cache))
+        self._progress_by_prompt[prompt] = index, new
         if self.progress is None:
             self._prefill_started_at = now - new.time_ms / 1000
         whole = self.progress or PromptProgress(self.num_prompt_tokens, 0, 0, 0)

@@ -49,10 +49,13 @@ async function send(text, images) {
     updateTurnView(view, turn);
   };
   try {
+    let finishReason = null;
     for await (const chunk of streamChat(requestFields(turns.flatMap(messagesOf)), signal)) {
       addChunk(turn, chunk);
+      finishReason = chunk.choices[0].finish_reason;
       frame ??= requestAnimationFrame(draw);
     }
+    turn.state = finishReason; // Only now, since an ended turn offers Retry.
   } catch (error) {
     turn.state = signal.aborted ? "stopped" : "failed";
     // `fetch` reports every failure of the network as a TypeError, whose message differs between browsers.

@@ -20,13 +20,12 @@ export function newTurn(text, images) {
 }
 
 export function addChunk(turn, chunk) {
-  const { delta, finish_reason: finishReason } = chunk.choices[0];
+  const { delta } = chunk.choices[0];
   turn.progress = chunk.prompt_progress ?? turn.progress;
   turn.timings = chunk.timings ?? turn.timings;
   turn.reasoning += delta.reasoning_content ?? "";
   turn.answer += delta.content ?? "";
   if (delta.reasoning_content) turn.reasoningMs = turn.timings.predicted_ms;
-  turn.state = finishReason ?? turn.state;
 }
 
 /** Returns the turn as the API's messages. The reasoning is sent back, so that the prefix cache has the reply. */
