@@ -47,6 +47,14 @@ SIZES: dict[str, Json] = {
         | dict(full_attention_interval=2, hc_lowrank=32, indexer_n_heads=24, indexer_head_dim=32, indexer_budget=32)
         | dict(ple_layer_ids=[3], ple_embed_dim=128, heads_per_ngram=2, ngram_vocab_size_base=500, split_ngram_parts=3)
     ),
+    # llama.cpp runs this one. As in the release, only some of its widths are multiples of the K-quants' 256.
+    "qwen4-256": dict(
+        qwen=TEXT
+        | qwen.SIZES["qwen-256"]["qwen"]
+        | dict(num_hidden_layers=4, moe_intermediate_size=320, shared_expert_intermediate_size=320, hc_lowrank=160)
+        | dict(indexer_n_heads=24, indexer_head_dim=32, indexer_budget=64)
+        | dict(ple_embed_dim=256, heads_per_ngram=4, ngram_vocab_size_base=500, split_ngram_parts=3)
+    ),
     # This has the released widths, a twelfth of the layers, half of the experts, and a smaller vocabulary and table.
     "qwen4-slice": dict(
         qwen=TEXT

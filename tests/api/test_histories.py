@@ -213,16 +213,57 @@ def test_the_reasoning_of_a_message_to_continue_is_kept_where_the_model_opens_it
     assert prompt(body, "qwen3").endswith("assistant\n<think>\nThird.\n</think>\n\nTen.")
 
 
-@pytest.mark.parametrize(("effort", "own"), [("minimal", "low"), ("medium", "medium"), ("high", "xhigh")])
-def test_an_effort_that_a_template_writes_as_no_instruction(prompt, effort, own):
+@pytest.mark.parametrize("name", ["qwen3_8", "qwen3_8_v2"])
+@pytest.mark.parametrize(
+    ("effort", "variables"),
+    [
+        ("none", {"enable_thinking": False}),
+        ("minimal", {"reasoning_effort": "low"}),
+        ("medium", {"reasoning_effort": "medium"}),  # The template writes this one as no instruction.
+        ("high", {"reasoning_effort": "xhigh"}),
+        ("max", {"reasoning_effort": "xhigh"}),
+    ],
+)
+def test_every_effort_becomes_one_that_qwen3_8_accepts(prompt, name, effort, variables):
     bodies = [
         as_chat([QUESTION], reasoning_effort=effort),
+        as_chat([QUESTION], chat_template_kwargs={"reasoning_effort": effort}),
         as_messages([QUESTION], output_config={"effort": effort}),
         as_responses([QUESTION], reasoning={"effort": effort}),
     ]
-    assert {prompt(body, "qwen3_8") for body in bodies} == {
-        by_transformers("qwen3_8", [QUESTION], reasoning_effort=own)
-    }
+    assert {prompt(body, name) for body in bodies} == {by_transformers(name, [QUESTION], **variables)}
+
+
+@each_api
+@pytest.mark.parametrize("name", ["qwen3_8", "qwen3_8_v2"])
+@pytest.mark.parametrize("preserves", [True, False])
+def test_qwen3_8_keeps_earlier_reasoning_unless_it_is_told_not_to(prompt, api, name, preserves):
+    ours = prompt(api(LOOP + NEXT_TURN, chat_template_kwargs={"preserve_thinking": preserves}), name)
+    assert ours == by_transformers(name, LOOP + NEXT_TURN, preserve_thinking=preserves)
+    assert ("First reasoning_part." in ours) == preserves
+
+
+@each_api
+@pytest.mark.parametrize("variable", ["reasoning_effort", "enable_thinking"])
+def test_a_null_for_a_variable_about_reasoning_leaves_the_templates_default(prompt, api, variable):
+    ours = prompt(api(LOOP + NEXT_TURN, chat_template_kwargs={variable: None}), "qwen3_8")
+    assert ours == by_transformers("qwen3_8", LOOP + NEXT_TURN)
+
+
+@pytest.mark.parametrize("name", ["qwen3_8", "qwen3_8_v2"])
+def test_images_in_a_question_and_in_a_tools_result(prompt, name):
+    def history(image, text_type="text"):
+        content = [image, {"type": text_type, "text": "Look."}]
+        return [QUESTION | {"content": content}, calling("So.", "", x={}), result("x", content)]
+
+    url = "data:image/png;base64,AAAA"
+    in_result = as_messages([QUESTION, *history({"type": "image", "source": {"type": "url", "url": url}})[1:]])
+    bodies = [
+        as_chat(history({"type": "image_url", "image_url": {"url": url}})),
+        as_responses(history({"type": "input_image", "image_url": url}, "input_text")),
+    ]
+    assert {prompt(body, name) for body in bodies} == {by_transformers(name, history({"type": "image"}))}
+    assert prompt(in_result, name) == by_transformers(name, [QUESTION, *history({"type": "image"})[1:]])
 
 
 @each_api

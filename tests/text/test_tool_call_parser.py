@@ -12,12 +12,12 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from headrace.text.conversation import Conversation, Message, Tool
 from headrace.text.grammar import candidate_grammars
 from headrace.text.tokenizer import Tokenizer
-from headrace.text.tools.formats import GLM, HERMES, QWEN, TOOL_CALL_TAGS, detect_tool_call_format
+from headrace.text.tools.formats import GLM, HERMES, QWEN, QWEN_CODER, TOOL_CALL_TAGS, detect_tool_call_format
 from headrace.text.tools.parser import ToolCallParser
 from standins import TOY
 from standins.templates import released_template
 
-FORMATS = {"glm5_3_flash": GLM, "qwen3_5_think": QWEN, "qwen3": HERMES}
+FORMATS = {"glm5_3_flash": GLM, "qwen3_5_think": QWEN, "qwen3_coder_next": QWEN_CODER, "qwen3": HERMES}
 SCHEMAS = {
     "text": {"type": "string"},
     "maybe": {"anyOf": [{"$ref": "#/$defs/word"}, {"type": "null"}]},
@@ -182,6 +182,16 @@ def test_ordinary_tokens_that_spell_a_tag_stay_text():
 def test_calls_as_models_stray_into_writing_them(format, text, arguments):
     ((name, recorded),) = parse(format, text)
     assert (name, json.loads(recorded)) == ("run", arguments)
+
+
+@pytest.mark.parametrize("size", [1, 1000])
+def test_only_qwen3_coder_may_leave_out_the_opening_tag_and_only_for_an_offered_tool(size):
+    text = "Here.\n\n<function=run>\n<parameter=count>\n7\n</parameter>\n</function>\n</tool_call>"
+    sizes = [size] * 100
+    assert parse(QWEN_CODER, text, sizes=sizes) == [[None, "Here."], ["run", '{"count": 7}']]
+    assert parse(QWEN, text, sizes=sizes) == [[None, text]]
+    for other in (text.replace("=run", "=walk"), "#include <functional>\n", "Write <function=run> first."):
+        assert parse(QWEN_CODER, other, sizes=sizes) == [[None, other]]
 
 
 def test_a_call_without_its_closing_tag_does_not_swallow_the_next():

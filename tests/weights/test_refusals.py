@@ -48,7 +48,7 @@ def test_wrong_tensors(toy_copy, change, cause):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda c: c.update(model_type="mamba"), "model_type 'mamba'; Headrace runs glm5_next, qwen3_5"),
+        (lambda c: c.update(model_type="mamba"), "model_type 'mamba'; Headrace runs glm5_next, qwen4_exp"),
         (lambda c: c["text_config"].pop("index_kpool"), "index_kpool: Field required"),
         (lambda c: c["text_config"].update(qk_rope_head_dim=64), "qk_rope_head_dim"),
         (lambda c: c["text_config"].update(num_hidden_layers=5), "an entry for each of the 5 layers"),

@@ -14,12 +14,13 @@ from headrace.service.defaults import GenerationDefaults
 from headrace.service.memory_budget import HostBudget, MemoryBudget
 from headrace.service.placement import HostPlacement, Placement, bytes_in_memory
 from headrace.text.template import ChatTemplate
-from headrace.text.tools.formats import GLM, GRANITE, HERMES, QWEN
+from headrace.text.tools.formats import GLM, GRANITE, HERMES, QWEN, QWEN_CODER
 from headrace.weights.gguf.source import GgufSource
 
 _TOOL_CALL_FORMATS = {
     GLM: "tool calls in GLM's format",
     QWEN: "tool calls in Qwen's XML format",
+    QWEN_CODER: "tool calls in Qwen3-Coder's XML format",
     HERMES: "tool calls in Hermes's JSON format",
     GRANITE: "tool calls in Granite's JSON format",
     None: "it has no known tool-call format, so tools are described in the prompt and called in Hermes's JSON",

@@ -106,7 +106,8 @@ def _with_defaults(conversation: Conversation, defaults: Mapping[str, Any]) -> d
     gets the default effort.
     """
     given = conversation.template_kwargs
-    requested = {name: value for name, value in given.items() if value is not None or name not in defaults}
+    unset_by_null = {*defaults, *REASONING_KWARGS}  # Qwen3.8's template would refuse an effort of null.
+    requested = {name: value for name, value in given.items() if value is not None or name not in unset_by_null}
     defaults = dict(defaults)
     names_effort = conversation.reasoning_effort or requested.get("reasoning_effort")
     if names_effort or requested.get("enable_thinking") is False:

@@ -1,7 +1,7 @@
 """The formats in which models write a tool call. Each starts with <tool_call>, and most end with </tool_call>."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 TOOL_CALL_START = "<tool_call>"
 TOOL_CALL_END = "</tool_call>"
@@ -32,6 +32,7 @@ class TaggedFormat:
     after_value: str
     end: str
     between_calls: str = ""
+    may_omit_start: bool = False  # Whether a call of an offered tool counts without its <tool_call>.
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ QWEN = TaggedFormat(
     end=f"</function>\n{TOOL_CALL_END}",
     between_calls="\n",
 )
+QWEN_CODER = replace(QWEN, may_omit_start=True)  # Qwen3-Coder often leaves that tag out after some text.
 HERMES = JsonFormat()
 GRANITE = JsonListFormat()
 
@@ -90,7 +92,7 @@ def detect_tool_call_format(template_source: str) -> ToolCallFormat | None:
     if "<arg_key>" in template_source:
         return GLM
     if "<function=" in template_source:
-        return QWEN
+        return QWEN if "<think>" in template_source else QWEN_CODER
     return HERMES
 
 

@@ -106,6 +106,8 @@ class ToolCallParser:
         opening = self._pattern(TOOL_CALL_START)
         if is_list:
             opening = rf"(?:{opening}|{self._pattern(GRANITE_CALLS_START)}){SPACE}\["
+        if isinstance(self._format, TaggedFormat) and self._format.may_omit_start:
+            opening = f"(?:{opening}|(?P<bare>{self._before_name_pattern(self._format)}))"
         comma: Match | None = None  # In a list of calls, the comma that begins the next one.
         while True:
             match = comma or (yield from reader.read_until(f"{SPACE}{opening}|{END}", self._emit_text))
@@ -114,7 +116,7 @@ class ToolCallParser:
                 return
             reader.recorded = [match[0]]
             if isinstance(self._format, TaggedFormat):
-                yield from self._parse_tagged_call(self._format)
+                yield from self._parse_tagged_call(self._format, is_bare=bool(match.groupdict().get("bare")))
             else:
                 yield from self._parse_json_call()
             source = self._restore_tags("".join(reader.recorded))
@@ -132,11 +134,14 @@ class ToolCallParser:
             yield from reader.try_read(f"{SPACE}(?={END})")  # The white space after the last call is dropped.
             self._in_call = False
 
-    def _parse_tagged_call(self, format: TaggedFormat) -> Parsing[None]:
-        """Parses what follows <tool_call> in GLM's or Qwen's format, and streams the arguments as JSON."""
+    def _parse_tagged_call(self, format: TaggedFormat, is_bare: bool) -> Parsing[None]:
+        """Parses what follows <tool_call> in GLM's or Qwen's format, and streams the arguments as JSON.
+
+        A bare call lacks that tag, and has been read up to its name.
+        """
         reader = self._reader
         emit = self._listener.on_arguments
-        before_name = self._pattern(format.before_name.removeprefix(TOOL_CALL_START))
+        before_name = "" if is_bare else self._before_name_pattern(format)
         after_name = self._pattern(format.after_name)
         # A name or a value ends only where the next key or the end of the call follows. So a value can contain a
         # closing tag. In each pattern here, the group `more` matches if an argument comes next.
@@ -145,6 +150,8 @@ class ToolCallParser:
         if not match or match["name"] in self._forbidden:
             return
         name = match["name"]
+        if is_bare and all(tool.name != name for tool in self._tools):
+            return
         self._start_call(name)
 
         has_newlines = format.after_value.startswith("\n")  # Qwen puts each value on lines of its own.
@@ -169,6 +176,9 @@ class ToolCallParser:
             match = yield from reader.read_until(value_end, value.add)
             value.end()
         emit("}" if has_arguments else "{}")
+
+    def _before_name_pattern(self, format: TaggedFormat) -> str:
+        return self._pattern(format.before_name.removeprefix(TOOL_CALL_START))
 
     def _unclosed_end_pattern(self, format: TaggedFormat) -> str:
         """Returns a pattern for an output that ends in a value, with any of the call's closing tags left out."""
