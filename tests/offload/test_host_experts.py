@@ -99,16 +99,16 @@ def test_glm_matches_transformers_with_a_prefill_on_the_device_and_drafts_on_the
     assert set(uploads) == {40}
 
 
-def test_qwen_matches_transformers_on_an_image_with_experts_from_disk(qwen_moe):
+def test_qwen_matches_transformers_on_an_image_with_experts_from_disk(qwen4):
     image = noise(30, 45)
-    pixels = AutoImageProcessor.from_pretrained(qwen_moe)([image], return_tensors="pt")
+    pixels = AutoImageProcessor.from_pretrained(qwen4)([image], return_tensors="pt")
     padding = "<|image_pad|>" * (int(pixels.image_grid_thw.prod()) // 4)
-    prompt = prompt_of(qwen_moe, f"{VISION_START}{padding}{VISION_END}What?")
-    with splitting(1, num_slots=4), LLM(qwen_moe, **STAND_IN, **FLOAT32) as llm:
+    prompt = prompt_of(qwen4, f"{VISION_START}{padding}{VISION_END}What?")
+    with splitting(1, num_slots=4), LLM(qwen4, **STAND_IN, **FLOAT32) as llm:
         output = llm.chat(shown(image, "What?"), scored(max_tokens=3))
         assert counter(llm._service.metrics.registry, "headrace:expert_read_bytes_total") > 0
-    type_ids = token_type_ids(qwen_moe, prompt, 3)
-    assert error_with_pixels(qwen_moe, output, prompt, mm_token_type_ids=type_ids, **pixels) < TOLERANCE
+    type_ids = token_type_ids(qwen4, prompt, 3)
+    assert error_with_pixels(qwen4, output, prompt, mm_token_type_ids=type_ids, **pixels) < TOLERANCE
 
 
 def test_tritons_interpreter_matches_transformers_and_captures_no_graph(request, uploads, monkeypatch):
@@ -248,7 +248,7 @@ def test_a_simulated_gpu_and_its_host_keep_to_their_figures(granite, request):
     """Only there can a tensor be on the wrong side. With --thorough, GLM and Qwen run too, with an image."""
     folders = [granite]
     if request.config.getoption("--thorough"):
-        folders += [request.getfixturevalue("small"), request.getfixturevalue("qwen_moe")]
+        folders += [request.getfixturevalue("small"), request.getfixturevalue("qwen4")]
     command = [sys.executable, "-m", "tests.offload.simulated_serving", *map(str, folders)]
     output = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
     resident, streamed, *others = runs = [json.loads(line) for line in output.splitlines()]
