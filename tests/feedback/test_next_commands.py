@@ -107,8 +107,8 @@ def test_checks_command_keeps_the_text(folder):
 def test_a_trace_of_a_url_names_the_servers_own_model(folder):
     only_for_serve = dict(chat_template="{{ messages }}", override_generation_config={"temperature": 1})
     options = Options(quantization="none", threads=1, cache_dir=folder / "cache", **only_for_serve)
-    with serve_in_thread(LocalService(folder / "toy", options)) as url:
-        report = run("trace", url, *LOAD)
+    with serve_in_thread(LocalService(folder / "toy", options), api_key="clé") as url:
+        report = run("trace", url, *LOAD, "--api-key", "clé")
     commands = {tuple(command) for command in printed_commands(report)}
     benches = {command for command in commands if command[0] == "bench"}
     model = str(folder / "toy"), "--threads", "1", "--quantization", "none"

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import re
 import subprocess
 import sys
@@ -35,7 +36,7 @@ class ServerClient:
     @property
     def client_options(self) -> dict[str, Any]:
         """The arguments for an httpx client. It ignores proxy variables, or a proxy would be measured too."""
-        headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        headers = {b"Authorization": os.fsencode(f"Bearer {self.api_key.strip()}")} if self.api_key else {}
         return dict(base_url=self.url, headers=headers, timeout=REQUEST_TIMEOUT, trust_env=False)
 
     def post(self, route: str, body: dict[str, Any]) -> bytes:
