@@ -134,7 +134,9 @@ def _spawn(name: str, log_level: int, socket_fd: int, inherited_fds: Sequence[in
         "OMP_WAIT_POLICY": "PASSIVE",  # Torch's idle threads must not spin on the cores that the kernels use.
         **os.environ,
         "PYTHONPATH": os.pathsep.join(sys.path),  # The worker must find the same modules as this process.
-        "TTY_COMPATIBLE": "0",  # Several processes cannot draw progress bars on one terminal, so they log instead.
+        # Several processes cannot draw progress bars on one terminal, so they log instead.
+        "TTY_COMPATIBLE": "0",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     }
     # The worker inherits this mask, so these signals cannot end it before it has started to ignore them.
     previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))

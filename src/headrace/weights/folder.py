@@ -125,6 +125,7 @@ class ModelFolder:
             return self.gguf.paths
         names = shard_names(self.path)
         if self.hub_name and not self.has_shards():
+            log.info("Downloading the weights of %s", self.hub_name)
             # In the hub's cache, a model's folder is named after its commit.
             _download(self.hub_name, names, revision=self.path.name)
         return [self.path / name for name in names]
