@@ -11,7 +11,7 @@ from headrace.feedback import units
 from headrace.feedback.bench.workload import Workload
 from headrace.feedback.plan.run import PlanRequest, plan
 from headrace.feedback.target import Target
-from standins import qwen4, release
+from standins import qwen, qwen4, release
 
 INT8_TOPS_PER_CORE = 0.4  # A little under the least that docs/performance.md measures for a core with AVX-512 VNNI.
 AGENT_TURN = Workload(input_len=2000, output_len=200, concurrency=1, requests=1)
@@ -22,6 +22,8 @@ SMALL_FILES = {
         config=release.configuration(), processor_config=dict(image_processor=release.IMAGE_PROCESSOR)
     ),
     "Qwen3.8-Flash-Next": dict(config=qwen4.released_configuration(), preprocessor_config={}),
+    "Qwen3-Coder-Next": dict(config=qwen.RELEASED_NEXT | dict(mtp_num_hidden_layers=0)),
+    "Qwen3-Coder-30B-A3B": dict(config=qwen.RELEASED_MOE),
 }
 
 

@@ -56,6 +56,34 @@ LARGE_MOE: Json = dict(
     shared_expert_intermediate_size=512,
     tie_word_embeddings=False,
 )
+# These are the fields that decide the tensors of Qwen3-Next-80B-A3B and Qwen3-Coder-Next, and of Qwen3-30B-A3B and
+# Qwen3-Coder-30B-A3B.
+_QWEN3: Json = dict(vocab_size=151936, hidden_size=2048, num_hidden_layers=48, max_position_embeddings=262144)
+_QWEN3 |= dict(intermediate_size=5120, decoder_sparse_step=1, mlp_only_layers=[], norm_topk_prob=True)
+RELEASED_NEXT = _QWEN3 | dict(
+    model_type="qwen3_next",
+    num_attention_heads=16,
+    num_key_value_heads=2,
+    head_dim=256,
+    linear_conv_kernel_dim=4,
+    linear_num_key_heads=16,
+    linear_num_value_heads=32,
+    linear_key_head_dim=128,
+    linear_value_head_dim=128,
+    num_experts=512,
+    num_experts_per_tok=10,
+    moe_intermediate_size=512,
+    shared_expert_intermediate_size=512,
+)
+RELEASED_MOE = _QWEN3 | dict(
+    model_type="qwen3_moe",
+    num_attention_heads=32,
+    num_key_value_heads=4,
+    head_dim=128,
+    num_experts=128,
+    num_experts_per_tok=8,
+    moe_intermediate_size=768,
+)
 # This vision tower is small. Like those of the larger releases, its heads are not a multiple of 16 wide.
 VISION: Json = dict(
     depth=2,

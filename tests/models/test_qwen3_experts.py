@@ -16,6 +16,7 @@ from headrace.feedback.check.run import CheckOptions, check
 from headrace.feedback.target import Target
 from headrace.models.registry import Architecture
 from headrace.ops.gguf_matrix import GgufType
+from standins.qwen import RELEASED_MOE, RELEASED_NEXT
 from standins.small_models import write_small_model
 from tests.models.support import TOLERANCE, errors, first_drafts, oracle
 from tests.offload.support import streamed
@@ -23,35 +24,6 @@ from tests.support import FLOAT32, counter, edit_json, fingerprint, random_token
 
 NAMES = ["qwen3-next", "qwen3-moe"]
 each_family = pytest.mark.parametrize("name", NAMES)
-
-# These are the fields that decide the tensors of Qwen3-Next-80B-A3B and Qwen3-Coder-Next, and of Qwen3-30B-A3B and
-# Qwen3-Coder-30B-A3B.
-RELEASED = dict(vocab_size=151936, hidden_size=2048, num_hidden_layers=48, max_position_embeddings=262144)
-RELEASED |= dict(intermediate_size=5120, decoder_sparse_step=1, mlp_only_layers=[], norm_topk_prob=True)
-RELEASED_NEXT = RELEASED | dict(
-    model_type="qwen3_next",
-    num_attention_heads=16,
-    num_key_value_heads=2,
-    head_dim=256,
-    linear_conv_kernel_dim=4,
-    linear_num_key_heads=16,
-    linear_num_value_heads=32,
-    linear_key_head_dim=128,
-    linear_value_head_dim=128,
-    num_experts=512,
-    num_experts_per_tok=10,
-    moe_intermediate_size=512,
-    shared_expert_intermediate_size=512,
-)
-RELEASED_MOE = RELEASED | dict(
-    model_type="qwen3_moe",
-    num_attention_heads=32,
-    num_key_value_heads=4,
-    head_dim=128,
-    num_experts=128,
-    num_experts_per_tok=8,
-    moe_intermediate_size=768,
-)
 
 
 @pytest.fixture(scope="module")
