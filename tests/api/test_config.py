@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from headrace import LoadError
 from headrace.cli.main import app
 from headrace.core.options import Options
+from headrace.feedback.target import Target
 
 
 class StartedError(Exception):
@@ -97,6 +98,19 @@ def test_a_servers_file_works_with_the_other_commands(target, command):
 def test_a_running_server_takes_only_the_key_from_its_file(target):
     _, options, keywords = target("bench", "http://127.0.0.1:1234", text=SERVER_FILE + "decode = 2")
     assert (options, keywords["api_key"], keywords["disagg"].is_enabled) == (Options(), "secret", False)
+
+
+def test_a_models_address_on_the_hub_is_not_a_running_server(settings, target, monkeypatch):
+    address = "https://huggingface.co/org/name"
+    assert settings(f'model = "{address}"\nmemory = "8GB"')[1].memory == 8 * 10**9
+    assert not Target(address, target("bench", address)[1]).is_url
+
+    def start(model, **options):
+        raise StartedError(model, options["memory"])
+
+    monkeypatch.setattr("headrace.service.llm.LLM", start)
+    monkeypatch.setattr("headrace.cli.chat_models.RemoteModel", None)
+    assert target("chat", address) == (address, 8 * 10**9)
 
 
 def test_a_commands_own_flags_go_by_their_spelling_and_paths_start_from_the_file(target, tmp_path, monkeypatch):

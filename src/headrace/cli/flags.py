@@ -16,6 +16,7 @@ from headrace.cli.config import apply_config
 from headrace.cli.help import METAVARS, WORKERS
 from headrace.core.disagg import DisaggConfig
 from headrace.core.errors import LoadError, describe_validation_error
+from headrace.core.model_names import is_server_url
 from headrace.core.options import REQUEST_OPTIONS, Options
 from headrace.service.model_options import options_for
 
@@ -31,10 +32,6 @@ Command = Callable[..., None]
 
 # The options of the commands that only measure a model. They send it token ids, with their own sampling parameters.
 ENGINE_OPTIONS = tuple(name for name in Options.model_fields if name not in REQUEST_OPTIONS)
-
-
-def is_url(model: str | None) -> bool:
-    return model is not None and model.startswith(("http://", "https://"))
 
 
 def with_flags(
@@ -56,7 +53,7 @@ def with_flags(
             flags = {name: values.pop(name) for name in fields}
             model_name = context.params.get("model")
             ignored_sources = {"DEFAULT"}
-            if is_url(model_name) and model in (Options, DisaggConfig):
+            if is_server_url(model_name) and model in (Options, DisaggConfig):
                 ignored_sources.add("DEFAULT_MAP")  # A configuration file says how that server was started.
             given = {name: value for name, value in flags.items() if _source(context, name) not in ignored_sources}
             try:

@@ -15,6 +15,7 @@ from headrace.cli.help import WORKLOAD, GroupedHelp
 from headrace.core.disagg import DisaggConfig
 from headrace.core.errors import LoadError, describe_validation_error
 from headrace.core.imports import gc_paused_for_imports
+from headrace.core.model_names import is_server_url
 from headrace.core.options import Options
 from headrace.feedback.bench.scenario import Scenario
 from headrace.feedback.bench.workload import Workload
@@ -253,7 +254,7 @@ def _require_room_for_several_pipelines(variant: Target) -> None:
 def _parse_setting(text: str) -> tuple[str, Any]:
     """Parses one value of --against into a setting's name and value."""
     if text.startswith(("http://", "https://")):
-        return "url", text
+        return "url" if is_server_url(text) else "model", text
     name, equals, value = text.partition("=")
     if not equals:
         raise LoadError(f"--against takes a URL or a setting such as speculate=off, not {text!r}")

@@ -14,11 +14,12 @@ from typer.core import TyperGroup
 
 from headrace.cli import copies
 from headrace.cli.extras import require_for
-from headrace.cli.flags import ApiKey, Model, ModelOrUrl, is_url, with_all_options, with_disagg_config, with_options
+from headrace.cli.flags import ApiKey, Model, ModelOrUrl, with_all_options, with_disagg_config, with_options
 from headrace.cli.help import GroupedHelp
 from headrace.core.disagg import DisaggConfig
 from headrace.core.errors import HeadraceError, LoadError
 from headrace.core.imports import gc_paused_for_imports
+from headrace.core.model_names import is_server_url
 from headrace.core.options import Options
 from headrace.core.sampling import SamplingParams
 from headrace.core.sizes import format_size
@@ -171,7 +172,7 @@ def chat(
 
     if re.fullmatch(r"(localhost|[0-9.]+):[0-9]+(/v1)?/?", model):
         raise LoadError(f"a server's URL needs its scheme, as in http://{model}")
-    if is_url(model):
+    if is_server_url(model):
         if options.model_fields_set:
             flag = min(options.model_fields_set).replace("_", "-")
             raise LoadError(f"--{flag} cannot change a server that is already running")

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from headrace.core.disagg import DisaggConfig
 from headrace.core.errors import LoadError, describe_validation_error
+from headrace.core.model_names import is_server_url
 from headrace.core.options import Options
 from headrace.feedback.bench.workload import Workload
 from headrace.service.model_options import packed_flags
@@ -36,7 +37,7 @@ class Target:
 
     @property
     def is_url(self) -> bool:
-        return self.name.startswith(("http://", "https://"))
+        return is_server_url(self.name)
 
     @property
     def absolute_name(self) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 from gguf import Keys
 
 from headrace.core.errors import LoadError
+from headrace.core.model_names import HUB_ADDRESS
 from headrace.weights.gguf.container import GgufFile
 from headrace.weights.gguf.header import has_gguf_magic
 from headrace.weights.gguf.hub import HubSnapshot, has_cached_safetensors
@@ -29,7 +29,6 @@ from headrace.weights.shards import INDEX_FILE
 log = logging.getLogger(__name__)
 
 MMPROJ_ARCHITECTURE = "clip"
-_HUB_ADDRESS = re.compile(r"^(https?://)?(hf|huggingface)\.co/")
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,7 @@ def _find(model: str | Path, revision: str | None) -> GgufSource | None:
     if path.exists():
         return _open_file(path)
 
-    name, tag = split_tag(_HUB_ADDRESS.sub("", str(model)))
+    name, tag = split_tag(HUB_ADDRESS.sub("", str(model)))
     folder = Path(name).expanduser()
     if name and tag and folder.is_dir():
         source = _find_in_folder(folder, tag)
@@ -117,7 +116,7 @@ def _find(model: str | Path, revision: str | None) -> GgufSource | None:
 
 def without_hub_address(model: str) -> str:
     """Drops the `hf.co/` with which Ollama writes a hub name, or the start of the model's address in a browser."""
-    return model if Path(model).exists() else _HUB_ADDRESS.sub("", model)
+    return model if Path(model).exists() else HUB_ADDRESS.sub("", model)
 
 
 def _find_in_folder_unless_safetensors(folder: Path) -> GgufSource | None:
