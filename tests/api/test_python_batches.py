@@ -1,10 +1,15 @@
 """Batches, the async forms and pydantic classes in the Python interface."""
 
 import asyncio
+import base64
+import gc
+import io
 import itertools
+import weakref
 from typing import Literal
 
 import pytest
+from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from headrace import (
@@ -100,6 +105,32 @@ def test_a_bad_conversation_is_named(llm):
     with pytest.raises(BatchError, match=r"prompt 1: messages\.0") as raised:
         llm.chat_batch([CONVERSATIONS[0], [{"role": "nobody"}]], scored())
     assert raised.value.outputs == [llm.chat(CONVERSATIONS[0], scored()), None]
+
+
+def test_a_batch_holds_only_a_few_decoded_images_and_its_errors_hold_none(llm, added, monkeypatch):
+    png = io.BytesIO()
+    Image.new("RGB", (56, 56), "red").save(png, "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+    conversation = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+    processor = llm._service.input_processor
+    process_chat = processor.process_chat
+    prompts = weakref.WeakSet()
+
+    def note(conversation):
+        prompt = process_chat(conversation)
+        prompts.add(prompt)
+        return prompt
+
+    monkeypatch.setattr(processor, "process_chat", note)
+    with pytest.raises(BatchError) as raised:
+        llm.chat_batch([conversation, [{"role": "nobody"}], conversation] * 3, scored(max_tokens=2))
+    gc.collect()
+    assert len(prompts) <= 2  # The engine may still have those of its last step.
+
+    monkeypatch.setattr("headrace.service.job_runner.MAX_IMAGE_BYTES", 1)
+    added.clear()
+    assert llm.chat_batch([conversation] * 4, scored(max_tokens=2)) == raised.value.outputs[:1] * 4
+    assert [num_earlier for _, num_earlier in added] == [0] * 4
 
 
 def test_closing_the_model_keeps_what_a_batch_had_finished(alone):

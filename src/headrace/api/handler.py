@@ -104,7 +104,7 @@ class GenerationHandler(ABC, Generic[Body]):
         context: RequestContext = request.scope["request_context"]
         record: RequestRecord = request.scope["request_record"]
         self.jobs = await asyncio.to_thread(self.make_jobs)
-        context.hold(sum(placeholder.image.patches.nbytes for placeholder in self.jobs[0].prompt.images))
+        context.hold(self.jobs[0].prompt.image_bytes)
         collector = OutputCollector(self.jobs, self.body.stream, self.streams_progress)
         self.stats = collector.stats
         context.num_unfinished_jobs = lambda: collector.stats.num_unfinished

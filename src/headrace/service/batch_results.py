@@ -76,7 +76,10 @@ class BatchResults:
             self._num_tokens += len(delta.token_ids)
             has_ended = delta.finish_reason is not None
         else:
-            self._errors[index] = delta
+            # A traceback's frames would keep all the prompts of this one's group in memory, with their images.
+            delta.__cause__ = None
+            delta.__context__ = None
+            self._errors[index] = delta.with_traceback(None)
             has_ended = True
             if len(self._errors) <= MAX_NAMED_ERRORS and len(self._outputs) > 1:
                 # The batch may run for hours yet, so its owner is told now.

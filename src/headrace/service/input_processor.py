@@ -34,6 +34,11 @@ class TokenizedPrompt:
     conversation: Conversation | None = None  # None for a completion.
     images: Sequence[ImagePlaceholder] = ()
 
+    @property
+    def image_bytes(self) -> int:
+        """The memory that its decoded images take."""
+        return sum(placeholder.image.patches.nbytes for placeholder in self.images)
+
 
 class InputProcessor:
     """Turns text, token ids and conversations into prompts that are valid for one model."""

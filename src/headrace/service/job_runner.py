@@ -19,6 +19,9 @@ MakeJob = Callable[[], GenerationJob]  # It tokenises a prompt, and raises Reque
 JobError = RequestError | EngineError
 JobEvent = tuple[int, Output | JobError]  # A job's index, with its next delta or the error that has ended it.
 
+# No more jobs start while the unfinished ones hold this much. One decoded photograph can take 100 MB.
+MAX_IMAGE_BYTES = 1_000_000_000
+
 
 class JobRunner:
     """A job that fails affects no other.
@@ -36,6 +39,7 @@ class JobRunner:
         self._num_started = 0
         self._num_finished = 0
         self._prompts_to_report: dict[int, GenerationJob] = {}  # The jobs whose first delta has not been seen.
+        self._image_bytes: dict[int, int] = {}  # For each unfinished job that has images, their size.
         self._aborts: dict[int, Callable[[], None]] = {}  # For each unfinished job, what aborts its group.
         self._lock = threading.Lock()  # A task may be cancelled while a worker thread is starting its jobs.
         self._is_aborted = False
@@ -69,20 +73,28 @@ class JobRunner:
     def _should_start_more(self) -> bool:
         """A group fills the engine. The next one is queued as soon as no more than that are unfinished."""
         num_unfinished = self._num_started - self._num_finished
-        return self._num_started < self._num_jobs and num_unfinished <= self._group_size
+        return self._num_started < self._num_jobs and num_unfinished <= self._group_size and self._has_room_for_images()
+
+    def _has_room_for_images(self) -> bool:
+        return sum(self._image_bytes.values()) < MAX_IMAGE_BYTES
 
     def _start_more(self, put: Callable[[JobEvent], None]) -> None:
         """Starts the next group of jobs. It blocks while it tokenises their prompts and compiles their grammars."""
         group = range(self._num_started, min(self._num_jobs, self._num_started + self._group_size))
-        self._num_started = group.stop
         jobs: dict[int, GenerationJob] = {}
         for index in group:
             if self._is_aborted:
                 return
+            if not self._has_room_for_images():
+                break
+            self._num_started += 1
             try:
                 jobs[index] = self._job_makers[index]()
             except (RequestError, EngineError) as error:
                 put((index, error))
+                continue
+            if jobs[index].prompt.images:
+                self._image_bytes[index] = jobs[index].prompt.image_bytes
         indices = list(jobs)
         self._prompts_to_report |= jobs
 
@@ -117,6 +129,7 @@ class JobRunner:
             delta.prompt_logprobs = list(delta.prompt_logprobs)
         if not isinstance(delta, Output) or delta.finish_reason is not None:
             self._num_finished += 1
+            self._image_bytes.pop(index, None)
             self._aborts.pop(index, None)
         return event
 
