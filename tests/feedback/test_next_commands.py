@@ -4,12 +4,14 @@ import io
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 from rich.console import Console
 from typer.testing import CliRunner
 
 from benchmarks.hosting import serve_in_thread
+from headrace import LoadError
 from headrace.cli import instruments
 from headrace.cli.main import app
 from headrace.core.disagg import DisaggConfig
@@ -19,6 +21,7 @@ from headrace.feedback.report import Report
 from headrace.feedback.summary import show
 from headrace.feedback.target import Target
 from headrace.service.local import LocalService
+from headrace.weights.disk_rows import DiskRows
 from standins import TOY
 
 LOAD = "--requests", 2, "--input-len", 40, "--output-len", 8
@@ -119,6 +122,18 @@ def test_a_trace_of_a_url_names_the_servers_own_model(folder):
     (speed,) = report.tables["speed"]
     assert report.summary[0].startswith("Tokens a second:") and min(speed.values()) > 0
     assert "--quantization w8a8" in [row["flag"] for row in report.tables["flags"]]
+
+
+def test_a_slow_ngram_table_is_no_kernels_fault_and_is_not_timed_on_dummy_inputs(qwen4, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    read = DiskRows.read
+    monkeypatch.setattr(DiskRows, "read", lambda *arguments: time.sleep(0.03) or read(*arguments))
+    with serve_in_thread(LocalService(qwen4, Options(threads=1))) as url:
+        report = run("trace", url, *LOAD)
+    reads = [finding for finding in report.findings if finding.place and finding.place.op == "look_up_embeddings"]
+    assert {(finding.severity, finding.next.split()[1]) for finding in reads} == {("note", "trace")}
+    with pytest.raises(LoadError, match="dummy inputs cannot time it"):
+        run("bench", qwen4, "--op", "look_up_embeddings")
 
 
 @pytest.mark.parametrize("key_flag", [["--api-key", "1"], ["--api-key=1"]])

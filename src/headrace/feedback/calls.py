@@ -23,6 +23,8 @@ from headrace.ops.types import Norm
 
 # The names of each op's parameters, without `self`.
 OP_PARAMETERS = {op: list(inspect.signature(getattr(Ops, op)).parameters)[1:] for op in OPS}
+# These ops read an n-gram table from disk. Every back end calls the same Python for them, and they have no kernel.
+DISK_OPS = ("prefetch_embeddings", "look_up_embeddings")
 # These ops belong to no decoder layer.
 _OUTSIDE_LAYERS = ("embed", "take_rows", "copy_blocks", "rotary_angles", "axial_angles", "sample", "log_probabilities")
 # Arguments of these types carry the name of a weight or of a state.

@@ -50,9 +50,7 @@ class Report(BaseModel):
     version: Literal[1] = 1
     command: Literal["check", "trace", "bench", "plan", "optimize"]
     target: str
-    summary: list[
-        str
-    ] = []  # What a user wants to know first, in a few plain sentences. It is shown before the findings.
+    summary: list[str] = []  # A few plain sentences that are shown before the findings.
     setup: Row = {}
     findings: list[Finding] = []  # The most important finding comes first.
     tables: dict[str, list[Row]] = {}

@@ -16,7 +16,7 @@ from headrace.feedback import dummy_inputs, units
 from headrace.feedback.bench.comparison import CONFIDENCE, CONTROL, A, B, Comparison, interleave
 from headrace.feedback.bench.scenario import Scenario
 from headrace.feedback.bench.shapes import StepShape, representative_steps, simulate_steps
-from headrace.feedback.calls import ListedCall
+from headrace.feedback.calls import DISK_OPS, ListedCall
 from headrace.feedback.dummy_inputs import Arena, DummyInputs
 from headrace.feedback.machine import measure_machine, time_call
 from headrace.feedback.outline import SAMPLED_ROW_OPS, ModelOutline, OpKey, without_shape
@@ -133,7 +133,9 @@ def compare_ops(target: Target, a: ModelOutline, b: ModelOutline | None, scenari
 def matching_ops(pattern: str, a: ModelOutline, b: ModelOutline | None) -> list[OpKey]:
     """Return the (op, layer) pairs that match the pattern and that both variants run."""
     wanted_op, _, layer_suffix = pattern.partition(":")
-    places = {key: without_shape(key) for key in a.calls}
+    if wanted_op in DISK_OPS:
+        raise LoadError(f"{wanted_op} reads the model's files, so dummy inputs cannot time it; `trace` does")
+    places = {key: without_shape(key) for key in a.calls if key[0] not in DISK_OPS}
     keys = [key for key, (op, layer) in places.items() if wanted_op in ("all", op) and layer.endswith(layer_suffix)]
     if b is not None:
         keys = [key for key in keys if places[key] in b.calls]

@@ -19,7 +19,7 @@ from PIL import Image
 from headrace.core.errors import LoadError
 from headrace.core.multimodal import ImageInput
 from headrace.core.plan import DEFAULT_STEP_TOKENS, SamplingMetadata, SnapshotSave, Span, StepPlan
-from headrace.feedback.calls import OpCall, intercept
+from headrace.feedback.calls import DISK_OPS, OpCall, intercept
 from headrace.feedback.check import reproducer
 from headrace.feedback.check.case import OpCase, outputs_and_state
 from headrace.feedback.check.checked_model import CheckedModel, SkippedError
@@ -47,8 +47,8 @@ LARGE_EXPERTS_BYTES = 16 << 20
 STREAMED_CALL_INTERVAL = 20
 # These ops take a list of row numbers, so a case of theirs cannot be cut down to some of its rows.
 _OPS_WITH_ROW_LISTS = ("take_rows", "sample", "log_probabilities")
-# These only move bytes. The last two call the same code on every back end, and the `weights` stage checks its rows.
-UNCHECKED_OPS = ("copy_blocks", "prefetch_embeddings", "look_up_embeddings")
+# These only move bytes. The `weights` stage checks the rows that are read from disk.
+UNCHECKED_OPS = ("copy_blocks", *DISK_OPS)
 _DUMMY_IMAGE_KEY = b""
 
 # Which ops of a step are checked: all, those that use no KV cache or recurrent state, or none.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from headrace.core.costs import Machine
 from headrace.feedback import units
+from headrace.feedback.calls import DISK_OPS
 from headrace.feedback.places import in_any_layer
 from headrace.feedback.report import Finding, Place, Row
 from headrace.feedback.target import Target
@@ -27,6 +28,7 @@ LIMITS = (
     "It does not say why the op falls short."
 )
 GGUF_LIMITS = " The roofline leaves out decoding a GGUF file's blocks and applying their scales, so less is to be won."
+DISK_LIMITS = "This op waits for the disk and for Python, which the roofline leaves out. A faster disk may shorten it."
 
 
 def op_findings(attribution: TimeAttribution, capture: Capture, target: Target) -> Iterator[tuple[OpTotals, Finding]]:
@@ -46,6 +48,8 @@ def op_findings(attribution: TimeAttribution, capture: Capture, target: Target) 
 
 
 def _is_alarm(totals: OpTotals, attribution: TimeAttribution) -> bool:
+    if totals.site.place.op in DISK_OPS:
+        return False
     is_far = totals.roofline_share < FAR_FROM_ROOFLINE and totals.seconds > LONG_CALL_SECONDS * totals.calls
     return is_far and totals.winnable_seconds > OP_ALARM_SHARE * attribution.busy_seconds
 
@@ -107,6 +111,8 @@ def _name_with_types(totals: OpTotals) -> str:
 
 
 def _limits(totals: OpTotals) -> str:
+    if totals.site.place.op in DISK_OPS:
+        return DISK_LIMITS
     return LIMITS + GGUF_LIMITS if totals.site.is_gguf else LIMITS
 
 
@@ -131,7 +137,7 @@ def _evidence(totals: OpTotals, capture: Capture) -> str:
     )
     if capture.is_native and capture.core_share < MIN_QUIET_CORE_SHARE:
         evidence += f" The machine was busy, and gave the engine a core for only {capture.core_share:.0%} of the time."
-    if totals.gain_seconds and totals.least_seconds:
+    if totals.gain_seconds and totals.least_seconds and totals.site.place.op not in DISK_OPS:
         evidence += (
             f" A tuned kernel should reach about {totals.least_seconds / totals.tuned_seconds:.0%}, "
             f"which is {units.number(totals.seconds / totals.tuned_seconds)} times as fast."
@@ -141,7 +147,7 @@ def _evidence(totals: OpTotals, capture: Capture) -> str:
 
 def _next_command(totals: OpTotals, target: Target) -> str:
     op = totals.site.place.op
-    if totals.phase not in ("prefill", "decode") or op in ("take_rows", "log_probabilities"):
+    if totals.phase not in ("prefill", "decode") or op in ("take_rows", "log_probabilities", *DISK_OPS):
         return target.command("trace")  # `bench --op` cannot time these.
     model = target.served_model if target.is_url else target.single_process
     if model is None:

@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from headrace.core.options import Options
+from headrace.core.options import REQUEST_OPTIONS, Options
 from headrace.core.system import available_memory, resident_memory
 from headrace.feedback.trace.capture import ENGINE, MAX_OP_CALLS, Capture, HttpRequestTimes, Interval, ServedModel, now
 from headrace.feedback.trace.gil_monitor import GilMonitor
@@ -16,8 +16,8 @@ from headrace.service.memory_budget import DEFAULT_MEMORY_UTILIZATION
 from headrace.service.pipeline_service import PipelineService
 from headrace.weights.manifest import is_packed
 
-# A report's next command must not have these. `bench` takes none of the first three, and the server holds its cache.
-UNTRACED_OPTIONS = {"chat_template", "override_generation_config", "default_chat_template_kwargs", "cache_dir"}
+# A report's next command must not have these. `bench` takes no REQUEST_OPTIONS, and the server holds its cache folder.
+UNTRACED_OPTIONS = {*REQUEST_OPTIONS, "cache_dir"}
 
 
 class ServiceRecorder:

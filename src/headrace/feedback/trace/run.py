@@ -12,7 +12,6 @@ from pydantic import TypeAdapter, ValidationError
 
 from headrace.api.tracing import MAX_TRACE_SECONDS, TOKEN_BYTES, TOKEN_PORT_SECONDS
 from headrace.core.errors import LoadError
-from headrace.core.options import REQUEST_OPTIONS
 from headrace.feedback.bench.load import send_workload, summarize_timings
 from headrace.feedback.bench.workload import Workload
 from headrace.feedback.report import Report
@@ -69,8 +68,7 @@ def _with_served_model(target: Target, captures: dict[str, Capture]) -> Target:
     served = next((capture.served for capture in captures.values() if capture.served), None)
     if not (served and target.is_url):
         return target
-    options = served.options.model_copy(update=dict.fromkeys(REQUEST_OPTIONS))  # The instruments have no such flags.
-    return replace(target, served_model=Target(served.location, options, command_flags=target.command_flags))
+    return replace(target, served_model=Target(served.location, served.options, command_flags=target.command_flags))
 
 
 def read_counters(server: ServerClient) -> dict[str, float]:
