@@ -125,7 +125,7 @@ def test_a_batch_holds_only_a_few_decoded_images_and_its_errors_hold_none(llm, a
     with pytest.raises(BatchError) as raised:
         llm.chat_batch([conversation, [{"role": "nobody"}], conversation] * 3, scored(max_tokens=2))
     gc.collect()
-    assert len(prompts) <= 2  # The engine may still have those of its last step.
+    assert not prompts
 
     monkeypatch.setattr("headrace.service.job_runner.MAX_IMAGE_BYTES", 1)
     added.clear()
