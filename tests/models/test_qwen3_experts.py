@@ -137,9 +137,11 @@ def test_the_same_tokens_warm_with_drafts_and_with_experts_from_disk(saved, as_g
             assert llm.generate_batch(prompts, params) == [llm.generate(prompt, params) for prompt in prompts]
 
 
-def test_two_ranks_share_out_the_interleaved_projections(saved, request):
-    for name in NAMES if request.config.getoption("--thorough") else ["qwen3-next"]:
-        assert errors(saved(name), random_tokens(70), 4, **FLOAT32, **ranks(2)).max() < TOLERANCE
+@each_family
+def test_two_ranks_match_transformers(saved, request, name):
+    if not request.config.getoption("--thorough"):
+        pytest.skip("starts another process: use --thorough")
+    assert errors(saved(name), random_tokens(70), 4, **FLOAT32, **ranks(2)).max() < TOLERANCE
 
 
 @each_family
