@@ -176,7 +176,7 @@ def test_unequal_machines_get_their_own_memory_and_one_instruction_set(run_plan)
     assert "Arm and x86" in report.skipped["small + large + mac with w8a8 weights"]
 
     *ray_lines, serve = [row["command"] for row in report.tables["commands"]]
-    documented = (ROOT / "docs/cluster.md").read_text().replace("HEAD", "10.0.0.7").splitlines()
+    documented = (ROOT / "docs/scaling.md").read_text().replace("HEAD", "10.0.0.7").splitlines()
     assert [line for line in ray_lines if line not in documented] == [
         "mkdir -p ~/.ray && scp 10.0.0.7:.ray/auth_token ~/.ray/"
     ]

@@ -1,4 +1,4 @@
-"""The append-only log of everything that a run has tried, in JSON Lines. docs/agent.md has the format."""
+"""The append-only log of everything that a run has tried, in JSON Lines. docs/formats.md has the format."""
 
 import codecs
 import fcntl

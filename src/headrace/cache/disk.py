@@ -1,4 +1,4 @@
-"""The disk cache. A stored prefix is a file for each page and one for the snapshot; docs/caching.md has the format."""
+"""The disk cache. A stored prefix is a file for each page and one for the snapshot; docs/formats.md has the format."""
 
 import hashlib
 from collections.abc import Callable, Iterable

@@ -1,4 +1,4 @@
-"""The report that every instrument returns. This is the schema of `--json`, which docs/reports.md describes."""
+"""The report that every instrument returns. This is the schema of `--json`, which docs/formats.md describes."""
 
 from pathlib import Path
 from typing import Literal

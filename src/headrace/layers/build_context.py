@@ -67,7 +67,7 @@ class BuildContext:
         return replace(self, weights=self.weights.child(name))
 
     def unquantized(self) -> "BuildContext":
-        """Returns a context whose matrices stay in --dtype. Vision towers need it, as docs/pictures.md measures."""
+        """Returns a context whose matrices stay in --dtype. Vision towers need it, as docs/design.md measures."""
         return replace(self, weights=replace(self.weights, precision=self.weights.dtype))
 
     def norm(self, name: str, eps: float) -> Norm:

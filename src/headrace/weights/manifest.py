@@ -1,4 +1,4 @@
-"""The manifest of a packed copy: where each weight lies, and its checksum. docs/models.md describes the format."""
+"""The manifest of a packed copy: where each weight lies, and its checksum. docs/formats.md describes the format."""
 
 import json
 import os

@@ -1,6 +1,6 @@
 """Saves and loads `.case` files: failing op calls that `headrace check FILE` runs without the model.
 
-docs/reports.md describes the format.
+docs/formats.md describes the format.
 """
 
 import pickle

@@ -1,4 +1,4 @@
-"""Turns the planner's results into a report's tables and findings. docs/reports.md has the columns."""
+"""Turns the planner's results into a report's tables and findings. docs/formats.md has the columns."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The shell commands that start an arrangement, as docs/cluster.md gives them."""
+"""The shell commands that start an arrangement, as docs/scaling.md gives them."""
 
 from typing import NamedTuple
 

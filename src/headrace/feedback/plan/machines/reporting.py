@@ -1,4 +1,4 @@
-"""Turns the ranked choices into a report. docs/reports.md has the columns."""
+"""Turns the ranked choices into a report. docs/formats.md has the columns."""
 
 import shlex
 from collections.abc import Iterator
