@@ -52,8 +52,8 @@ STREAMS = Measure("16 streams", streams=16, prompt=16, decoded=32)
 MEASURES = PREFILL, DECODE, STREAMS
 
 
-def llama_cpp(folder: Path, threads: int, quantization: str) -> Iterator[AbstractContextManager[servers.Server]]:
-    for format, attention in product(PEER_FORMATS.get(quantization, [quantization]), PEER_ATTENTION):
+def llama_cpp(folder: Path, threads: int, formats: Sequence[str]) -> Iterator[AbstractContextManager[servers.Server]]:
+    for format, attention in product(formats, PEER_ATTENTION):
         for repacking in repacking_flags(format):
             yield servers.llama_cpp(folder, threads, format, "-fa", attention, *repacking, *PEER_FLAGS)
 
@@ -63,7 +63,7 @@ def repacking_flags(format: str) -> list[tuple[str, ...]]:
     return [(), ("--no-repack",)] if "_K" in format else [()]
 
 
-def openvino(folder: Path, threads: int, _: str) -> Iterator[AbstractContextManager[openvino_peer.Pipeline]]:
+def openvino(folder: Path, threads: int, _: Sequence[str]) -> Iterator[AbstractContextManager[openvino_peer.Pipeline]]:
     return (openvino_peer.pipeline(folder, threads, setting) for setting in openvino_peer.SETTINGS)
 
 
@@ -71,7 +71,13 @@ PEERS = {"llama.cpp": llama_cpp, "OpenVINO": openvino}
 
 
 def compare(
-    model: str, against: str, quantization: str, threads: int, rounds: int, measures: Sequence[Measure]
+    model: str,
+    against: str,
+    quantization: str,
+    formats: Sequence[str],
+    threads: int,
+    rounds: int,
+    measures: Sequence[Measure],
 ) -> dict[str, list[float]]:
     """Returns each server's tokens a second on each measure. Headrace is the first server.
 
@@ -83,7 +89,7 @@ def compare(
         ours = servers.headrace(folder, threads, "--quantization", quantization, *OUR_FLAGS)
     else:
         ours = servers.headrace(peer.converted(folder, quantization), threads, *OUR_FLAGS)
-    return time_servers(model, [ours, *PEERS[against](folder, threads, quantization)], vocabulary, rounds, measures)
+    return time_servers(model, [ours, *PEERS[against](folder, threads, formats)], vocabulary, rounds, measures)
 
 
 def time_servers(
@@ -120,10 +126,10 @@ def print_rates(model: str, against: str, rates: dict[str, list[float]], measure
     print_table([model, *(measure.name for measure in measures)], [*rows, last])
 
 
-def print_sizes(folder: Path, quantization: str) -> None:
+def print_sizes(folder: Path, quantization: str, formats: Sequence[str]) -> None:
     """Prints the bytes of Headrace's text model without its MTP layer, and the size of llama.cpp's file."""
     weights, _ = Loader(folder, Options.model_validate(dict(quantization=quantization))).rank_sizes(lean=True)
-    theirs = {format: peer.converted(folder, format).stat().st_size for format in PEER_FORMATS[quantization]}
+    theirs = {format: peer.converted(folder, format).stat().st_size for format in formats}
     print_table(
         ["Weights", "MB"],
         [[name, f"{size / 1e6:,.0f}"] for name, size in ({quantization: weights[0].total_bytes} | theirs).items()],
@@ -135,6 +141,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=["mini", SMOLLM2], help="stand-in sizes, hub names or folders")
     parser.add_argument("--against", choices=PEERS, default="llama.cpp")
     parser.add_argument("--quantization", default="w8a8", help="w8a8, w4a8, or a GGUF format such as Q4_K_M")
+    parser.add_argument("--peer-formats", nargs="+", help="llama.cpp's, if memory is too small for all the usual ones")
     parser.add_argument("--threads", type=int, default=usable_threads())
     parser.add_argument("--rounds", type=int, default=3, help="each time is the best of this many")
     parser.add_argument("--only", choices=[measure.name for measure in MEASURES], help="take only this measure")
@@ -142,17 +149,19 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="an SVG file to write")
     arguments = parser.parse_args()
     measures = [measure for measure in MEASURES if arguments.only in (None, measure.name)]
+    quantization = arguments.quantization
+    formats = arguments.peer_formats or PEER_FORMATS.get(quantization, [quantization])
     bars = []
     for model in arguments.models:
-        rates = compare(model, arguments.against, arguments.quantization, arguments.threads, arguments.rounds, measures)
+        rates = compare(model, arguments.against, quantization, formats, arguments.threads, arguments.rounds, measures)
         for measure, gain in zip(measures, gains(rates), strict=True):
             bars.append((f"{Path(model).name}: {measure.name.lower()}", gain, model))
         if arguments.json:
             print(json.dumps({"model": model, "measures": [measure.name for measure in measures], "rates": rates}))
             continue
         print_rates(model, arguments.against, rates, measures)
-        if arguments.against == "llama.cpp" and arguments.quantization in PEER_FORMATS:
-            print_sizes(model_folder(model), arguments.quantization)
+        if arguments.against == "llama.cpp" and quantization in PEER_FORMATS:
+            print_sizes(model_folder(model), quantization, formats)
     if arguments.plot:
         save_bars(arguments.plot, f"Tokens a second, over {arguments.against}'s best", bars)
 
