@@ -24,7 +24,8 @@ from headrace.service.loading import Loader
 # llama.cpp runs with every combination of these formats and flash attention settings. Its best on each measure counts.
 PEER_FORMATS = {"w8a8": ("Q8_0", "BF16"), "w4a8": ("Q4_0",)}
 PEER_ATTENTION = ("on", "off")
-PEER_FLAGS = ("-np", "16", "-c", "8192", "-kvu")
+# Some machines evict idle pages of a mapped file, which llama.cpp would then read again while it is timed.
+PEER_FLAGS = ("-np", "16", "-c", "8192", "-kvu", "--load-mode", "none")
 OUR_FLAGS = ("--speculate", "off", "--no-prefix-cache")
 PAUSE_SECONDS = 0.3  # This lets the previous server's threads stop spinning.
 
