@@ -167,6 +167,8 @@ def test_flags_that_cannot_be_met_are_named(flags, message, tmp_path):
 
 def test_a_file_that_is_not_a_reproducer_is_refused(tmp_path):
     path = tmp_path / "x.case"
+    with pytest.raises(LoadError, match="No such file"):
+        reproducer.load(path)
     for stored, message in (({"version": 2}, "has version 2"), ([1], "not a case"), (Options(), "not a case")):
         torch.save(stored, path)
         with pytest.raises(LoadError, match=message):

@@ -71,6 +71,8 @@ def load(path: Path) -> OpCase:
         case: OpCase = _decode(stored["case"])
         if case.call.op not in OP_PARAMETERS:
             raise LoadError(f"{path} is not a case that this Headrace can run: it has no op {case.call.op!r}")
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise LoadError(f"cannot read {path}: {error.strerror}") from error
     except (OSError, RuntimeError, EOFError, pickle.UnpicklingError, LookupError, TypeError, AttributeError) as error:
         raise LoadError(f"{path} is not a case that `headrace check` saved: {type(error).__name__}") from error
     return case
