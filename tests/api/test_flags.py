@@ -63,3 +63,19 @@ def test_help_puts_everyday_flags_first_and_cuts_no_name_short():
     assert re.findall(r"^  (-\S+)", everyday, re.MULTILINE) == expected.split()
     for name in (Options.model_fields | DisaggConfig.model_fields).keys() - {"max_model_len", "memory", "threads"}:
         assert f"\n  --{name.replace('_', '-')} " in rest
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("model -c 4096", "-c is another server's flag: use --max-model-len"),
+        ("model --ctx-size=4096", "use --max-model-len"),
+        ("model -ctk q8_0 -c 4096", "-ctk is another server's flag: use --kv-cache-dtype"),
+        ("-hf owner/repo", "as the first argument"),
+        ("model --api-key -t --colour", "No such option: --colour"),
+    ],
+)
+def test_a_flag_of_llama_cpp_is_answered_with_ours(arguments, words):
+    result = CliRunner().invoke(headrace_app, ["serve", *arguments.split()])
+    assert result.exit_code == 2
+    assert words in " ".join(result.output.replace("│", " ").split())

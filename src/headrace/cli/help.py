@@ -4,6 +4,7 @@ from typing import Any
 
 from typer.core import TyperCommand
 
+from headrace.cli.other_flags import explain_unknown_flag
 from headrace.core.options import REQUEST_OPTIONS
 
 EVERYDAY = "Everyday flags"  # A command's own flags are here, unless they are listed below.
@@ -41,6 +42,16 @@ METAVARS = {
 
 class GroupedHelp(TyperCommand):
     """Prints plain text, because Typer's tables cut long flags short in a terminal of 80 columns."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        typed = list(args)  # The parser empties the list.
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:  # Typer does not export the class of its errors about flags.
+            explanation = explain_unknown_flag(getattr(error, "option_name", ""), typed)
+            if explanation:
+                ctx.fail(explanation)
+            raise
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
         self.format_usage(ctx, formatter)

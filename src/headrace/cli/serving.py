@@ -20,6 +20,8 @@ from headrace.service.startup_report import describe_sampling, describe_template
 
 log = logging.getLogger(__name__)
 
+MIN_AGENT_CONTEXT = 32768
+
 
 @contextlib.contextmanager
 def open_service(
@@ -36,6 +38,8 @@ def open_service(
         service.aliases = aliases
         log.info("%s", describe_sampling(service.generation_defaults))
         log.info("%s", describe_template(service.input_processor.template, options.chat_template is not None))
+        if service.max_model_len < MIN_AGENT_CONTEXT:
+            log.info("This context suits chat, and is too short for a coding agent: see docs/clients.md")
         yield service
 
 
