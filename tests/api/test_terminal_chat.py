@@ -125,7 +125,8 @@ def chat_in_terminal(url, state_folder):
     ours, theirs = pty.openpty()
     environment = os.environ | {"XDG_STATE_HOME": str(state_folder), "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
     # setsid makes the terminal the controlling one, so that Ctrl-C becomes a signal.
-    command = ["setsid", "--ctty", HEADRACE, "chat", url, "--temperature", "0"]
+    # A shell starts background jobs with that signal ignored, which env undoes.
+    command = ["env", "--default-signal=INT", "setsid", "--ctty", HEADRACE, "chat", url, "--temperature", "0"]
     with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment) as process:
         try:
             yield Terminal(ours)

@@ -41,8 +41,11 @@ def test_a_right_model_passes_every_stage(small, tmp_path):
     stages = [row["stage"] for row in report.tables["stages"]]
     assert stages == [name for name in STAGES if name not in ("ranks", "pipeline")]
     unchecked = OP_PARAMETERS.keys() - vars(DistributedOps).keys() - {row["op"] for row in report.tables["op_errors"]}
-    # The `splits` stage covers `copy_blocks`, and only other model families use the other five ops.
-    assert unchecked == {"copy_blocks", "rotary_angles", "place_tokens", "axial_angles", "sigmoid_gate", "scale"}
+    # The `splits` stage covers `copy_blocks`, and only other model families use the other ops.
+    others = "rotary_angles place_tokens axial_angles sigmoid_gate scale"
+    qwen4_layers = "grouped_rms_norm mix_streams add_to_streams gate_by_similarity pool_mean_keys"
+    qwen4_ngrams = "token_history prefetch_embeddings look_up_embeddings"
+    assert unchecked == set(f"copy_blocks {others} {qwen4_layers} {qwen4_ngrams}".split())
     assert [row["error"] for row in report.tables["splits"]] == [0] * 8
     assert sum(row["share"] for row in report.tables["layer_errors"]) == pytest.approx(1)
 

@@ -64,13 +64,13 @@ class Checkpoint(ABC):
     def read(self, name: str, rows: range) -> Tensor:
         """Reads a range of a tensor's first dimension, in BF16 or int64 if it is stored so, and else in float32."""
 
-    @abstractmethod
     def row_format(self, name: str) -> RowFormat:
         """Returns how a matrix's rows are stored. This needs only the files' headers."""
+        raise NotImplementedError(f"{type(self).__name__} has no tensors that stay on disk")
 
-    @abstractmethod
     def stored_rows(self, name: str) -> StoredRows:
         """Returns where the rows of a matrix lie, so that they can be read one at a time."""
+        raise NotImplementedError(f"{type(self).__name__} has no tensors that stay on disk")
 
 
 class QuantizedCheckpoint(Checkpoint):

@@ -117,7 +117,7 @@ class Manifest(ManifestHeader):
         return offset
 
     def serialize(self) -> bytes:
-        contents = self.model_dump(mode="json")
+        contents = self.model_dump(mode="json", exclude=None if self.row_types else {"row_types"})
         return json.dumps(contents | {"checksum": _json_checksum(contents)}, separators=(",", ":")).encode()
 
 
