@@ -5,7 +5,6 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor
@@ -14,7 +13,7 @@ from headrace import LLM, EngineError, RequestError, SamplingParams
 from headrace.media.video import Video
 from headrace.models.glm5_next.processor import resize_and_pad
 from headrace.scheduler.config import SchedulerConfig
-from headrace.weights.folder import SMALL_FILES
+from headrace.weights.folder import ModelFolder
 from standins import TOY
 from standins.media import encode_image, image_file, video_file
 from tests.models.support import TOLERANCE, error_with_pixels, noise, prompt_of, shown
@@ -65,7 +64,7 @@ def test_an_image_of_any_size_is_resized_as_transformers_does(width, height, max
 def small_vlm(tmp_path_factory):
     """SmolVLM's own tokenizer, template and processor, around small random weights and tiles."""
     folder = tmp_path_factory.mktemp("vlm")
-    source = snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=SMALL_FILES)
+    source = ModelFolder.find("HuggingFaceTB/SmolVLM-256M-Instruct").path
     shutil.copytree(source, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
     config = AutoConfig.from_pretrained(folder)
     config.text_config.update(dict(num_hidden_layers=2, hidden_size=144, intermediate_size=128))

@@ -15,6 +15,8 @@ WEIGHT_SUFFIXES = (".safetensors", ".gguf")
 class MockHub(ThreadingHTTPServer):
     """Serves the newest commit as `main`, and those in `branches` by their names.
 
+    A mirror's API may name a commit whose files it does not have yet. Setting `announced_commit` imitates that.
+
     Before it sends a whole shard, it calls `on_download` with the shard's name and contents. If that returns bytes,
     they are sent instead, under the true length.
     """
@@ -24,6 +26,7 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits = {}
         self.branches = {}
+        self.announced_commit = None
         self.downloads = Counter()
         self.on_download = lambda name, content: None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -52,7 +55,7 @@ class _Handler(BaseHTTPRequestHandler):
         if "/tree/" in path:
             self._send(200, json.dumps([_tree_entry(*each) for each in files.items()]).encode())
         elif path.startswith("/api/models/"):
-            self._send(200, json.dumps({"id": "org/model", "sha": commit}).encode())
+            self._send(200, json.dumps({"id": "org/model", "sha": self.server.announced_commit or commit}).encode())
         elif "/resolve/" in path and name in files:
             self._send_file(commit, name, files[name])
         else:

@@ -281,3 +281,18 @@ def test_a_hub_name_without_a_tag_means_safetensors_if_there_are_any(hub, toy_co
     hub.commit(toy_copy)
     assert find_model("hf.co/org/model").hub_name == "org/model"
     assert find_model("org/model:Q8_0").gguf
+
+
+def test_a_mirror_that_lacks_the_newest_commit_serves_the_one_that_it_has(hub, toy_copy):
+    commit = hub.commit(toy_copy)
+    hub.announced_commit = "f" * 40
+    folder = find_model("org/model")
+    assert folder.commit == commit
+    assert [path.read_bytes() for path in folder.shards()] == [(toy_copy / "model.safetensors").read_bytes()]
+
+
+def test_a_repository_that_holds_no_model_is_refused(hub, toy_copy):
+    (toy_copy / "config.json").unlink()
+    hub.commit(toy_copy)
+    with pytest.raises(LoadError, match=r"org/model has no config\.json"):
+        find_model("org/model")

@@ -7,7 +7,8 @@ import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import constants, snapshot_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
+from huggingface_hub.errors import RemoteEntryNotFoundError
 from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
 from headrace.core.errors import LoadError
@@ -57,7 +58,7 @@ class ModelFolder:
         if isinstance(model, Path) or model.startswith((".", "/", "~")):
             raise LoadError(f"there is no folder {model}")
         with disable_progress_bars():
-            return ModelFolder(_download(model, [*SMALL_FILES, INDEX_FILE], revision), model)
+            return ModelFolder(_download(model, [*SMALL_FILES, INDEX_FILE], _find_commit(model, revision)), model)
 
     @property
     def location(self) -> str:
@@ -127,7 +128,7 @@ class ModelFolder:
         if self.hub_name and not self.has_shards():
             log.info("Downloading the weights of %s", self.hub_name)
             # In the hub's cache, a model's folder is named after its commit.
-            _download(self.hub_name, names, revision=self.path.name)
+            _download(self.hub_name, names, commit=self.path.name)
         return [self.path / name for name in names]
 
     def _describe_weights_and(self, other_files: list[str]) -> str:
@@ -172,6 +173,15 @@ def _describe_file(path: Path) -> tuple[str, int, int, int, int]:
     return str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _download(name: str, files: list[str], revision: str | None = None) -> Path:
+def _find_commit(name: str, revision: str | None) -> str:
+    """Returns the commit that config.json comes from. A mirror's API may name a newer one, whose files it lacks."""
     with hub_errors(name):
-        return Path(snapshot_download(name, allow_patterns=files, revision=revision))
+        try:
+            return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+        except RemoteEntryNotFoundError as error:
+            raise LoadError(f"{name} has no config.json on the hub") from error
+
+
+def _download(name: str, files: list[str], commit: str) -> Path:
+    with hub_errors(name):
+        return Path(snapshot_download(name, allow_patterns=files, revision=commit))
