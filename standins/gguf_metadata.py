@@ -122,7 +122,7 @@ def _qwen4_keys(config: Qwen4ExpConfig, num_mtp_layers: int) -> Json:
         "ple.heads_per_ngram": config.heads_per_ngram,
         "ple.conv_kernel": config.ple_conv_kernel_size,
         "ple.eos_token_id": config.ngram_eos_token_id,
-        "embedding_length_per_layer_input": config.ngram_embedding_width // config.ngram_heads,
+        "embedding_length_per_layer_input": config.ngram_head_dim,
     }
 
 

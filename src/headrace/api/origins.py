@@ -63,7 +63,7 @@ class OriginMiddleware:
         except ValueError:
             return False
         host = url.hostname or ""
-        # A reverse proxy may replace `Host`. Only a browser can set the second header, and it does so over HTTPS.
+        # A reverse proxy may replace `Host`. Browsers send Sec-Fetch-Site over HTTPS, and no page can forge it.
         is_own_page = url.netloc == headers.get("host") or headers.get("sec-fetch-site") == "same-origin"
         try:
             address = ipaddress.ip_address(host)

@@ -52,7 +52,7 @@ def _describe_request(record: RequestRecord, stats: GenerationStats) -> Json:
     if progress is None:
         state = "waiting"
         speed = None
-    elif progress.processed < progress.total:
+    elif not stats.is_prefilled:
         state = "prefill"
         speed = progress.tokens_per_second
     else:

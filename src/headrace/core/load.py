@@ -41,7 +41,7 @@ class MemoryUse:
         return MemoryUse(*(getattr(self, name) + getattr(other, name) for name in self.__slots__))
 
     def under_load(self, load: SchedulerStats) -> "MemoryUse":
-        """Divides the block pool of an idle engine as that engine's scheduler has."""
+        """Splits an idle engine's `free` bytes among requests, the prefix cache and free blocks, as in `load`."""
         requests = self.free * load.used_blocks // max(1, load.blocks)
         prefix_cache = self.free * load.cached_blocks // max(1, load.blocks)
         return replace(self, requests=requests, prefix_cache=prefix_cache, free=self.free - requests - prefix_cache)

@@ -113,5 +113,5 @@ class Request:
     resumed_output: Sequence[int] = ()  # The tokens that another worker generated before it failed.
     kv_transfer_params: KVTransferParams = KVTransferParams()
     parent_id: int | None = None  # Shared by the requests of one call: its `n` choices, or its batch of prompts.
-    # This is called as the prefill begins and after each of its chunks, before any output. It must be quick too.
+    # This is called as the prefill begins and after each of its chunks, before any output. It must not block.
     on_progress: Callable[[PromptProgress], None] | None = None

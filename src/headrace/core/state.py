@@ -132,6 +132,11 @@ class PerSequence:
 class PerWindow(PerSequence):
     """A ring buffer of the last `entries` tokens' rows, such as a convolution's state."""
 
+    @property
+    def lookback(self) -> int:
+        """How many earlier rows a token may read. The other entries are for tokens that may yet be rejected."""
+        return self.entries - MAX_UNCOMMITTED_TOKENS
+
 
 @dataclass(frozen=True)
 class ReplayBuffer(PerSequence):

@@ -24,7 +24,7 @@ class LayerGroup:
 
     start_layer: int
     weight_bytes: int
-    work: float  # This stands for one token's time: the bytes of the weights that it uses, plus attention's products.
+    work: float  # An estimate of a token's time: the bytes of weights that it reads, plus attention's products.
     page_bytes: int
     slot_bytes: int
 

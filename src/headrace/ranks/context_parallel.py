@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.comm.mesh import RankGroup
-from headrace.core.state import MAX_UNCOMMITTED_TOKENS, PerToken, PerWindow, ReplayBuffer
+from headrace.core.state import PerToken, PerWindow, ReplayBuffer
 from headrace.ops.batch import Batch, StepTables
 from headrace.ops.reference import Ops
 from headrace.ops.reference.state_access import read_slot, write_slot
@@ -185,7 +185,7 @@ class ContextParallelOps:
 
     def _all_gather_tails(self, x: Tensor, window: PerWindow) -> tuple[Tensor, ...]:
         """Returns the last rows of every shard: as many as a later token looks back over in this window."""
-        num_rows = window.entries - MAX_UNCOMMITTED_TOKENS
+        num_rows = window.lookback
         return self._all_gather(x[-num_rows:])
 
     def _load_previous_tail(self, tails: tuple[Tensor, ...], window: PerWindow, shard: ContextShard) -> None:

@@ -71,7 +71,7 @@ class JobRunner:
             self._abort()
 
     def _should_start_more(self) -> bool:
-        """A group fills the engine. The next one is queued as soon as no more than that are unfinished."""
+        """Jobs start in groups of --max-num-seqs. The next group starts once at most one group's worth is left."""
         num_unfinished = self._num_started - self._num_finished
         return self._num_started < self._num_jobs and num_unfinished <= self._group_size and self._has_room_for_images()
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from headrace.core.plan import Span
-from headrace.core.state import MAX_UNCOMMITTED_TOKENS, PerToken, PerWindow, ReplayBuffer, StateSpec
+from headrace.core.state import PerToken, PerWindow, ReplayBuffer, StateSpec
 from headrace.ops.batch import StatePool
 from headrace.ops.reference.recurrent import replay_state
 from headrace.ops.reference.state_access import read_entries, read_slot
@@ -24,7 +24,7 @@ def state_after(pool: StatePool, spec: StateSpec, span: Span) -> Tensor | None:
         return read_entries(pool, spec, span, entries).flatten(1).cpu()
     if isinstance(spec, PerWindow):
         # The window's other entries may hold rejected draft tokens, and no layer reads them.
-        first_position = max(0, span.end - spec.entries + MAX_UNCOMMITTED_TOKENS)
+        first_position = max(0, span.end - spec.lookback)
         positions = torch.arange(first_position, span.end, device=device)
         return read_slot(pool, spec, span.slot)[positions % spec.entries].float().cpu()
     if isinstance(spec, ReplayBuffer):

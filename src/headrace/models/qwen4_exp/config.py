@@ -70,6 +70,10 @@ class Qwen4ExpConfig(QwenMoeConfig):
         return self.ple_embed_dim or self.hidden_size
 
     @property
+    def ngram_head_dim(self) -> int:
+        return self.ngram_embedding_width // self.ngram_heads
+
+    @property
     def ngram_eos_token_id(self) -> int:
         """No n-gram reaches back past this token."""
         assert self.eos_token_id is not None

@@ -23,16 +23,15 @@ def schema(config: Qwen4ExpConfig) -> Schema:
         # In an FP8 checkpoint, all the shards have one scale.
         body |= {name: replace(spec, shared_scale="weight_scale") for name, spec in shards.items()}
         # transformers can also save the table whole.
-        shape = (sum(spec.shape[0] for spec in shards.values()), config.ngram_embedding_width // config.ngram_heads)
+        shape = (sum(spec.shape[0] for spec in shards.values()), config.ngram_head_dim)
         aliases[f"{prefix}.{table}.weight"] = Alias(tuple(with_prefix(prefix, shards)), shape)
     return qwen3_5.schema_with(config, body, _mtp_layer(config), aliases)
 
 
 def ngram_shards(config: Qwen4ExpConfig, layer: int) -> Tensors:
     """Returns the consecutive parts of a layer's n-gram table."""
-    head_dim = config.ngram_embedding_width // config.ngram_heads
     sizes = config.ngram_shard_sizes(layer)
-    return weight_specs({f"shard_{index}": (rows, head_dim) for index, rows in enumerate(sizes)})
+    return weight_specs({f"shard_{index}": (rows, config.ngram_head_dim) for index, rows in enumerate(sizes)})
 
 
 def _decoder_layer(config: Qwen4ExpConfig, is_linear_attention: bool) -> Tensors:

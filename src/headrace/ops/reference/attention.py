@@ -94,7 +94,7 @@ class AttentionOps:
 
 
 def _completed_pools(x: Tensor, window: PerWindow, pooled: PerToken, span: Span, batch: Batch) -> tuple[int, Tensor]:
-    """Returns the first pool that a span completes, and the rows of all those that it does: [pools, tokens, width].
+    """Returns the first pool that a span completes, and the rows of each completed pool: [pools, tokens, width].
 
     It leaves the rows of the incomplete pool in the window.
     """

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.core.plan import Span
-from headrace.core.state import MAX_UNCOMMITTED_TOKENS, PerWindow, ReplayBuffer
+from headrace.core.state import PerWindow, ReplayBuffer
 from headrace.ops.batch import MROPE_AXES, MROPE_COLUMNS, Batch, StatePool
 from headrace.ops.reference.state_access import read_slot, read_window, update_window, write_slot
 from headrace.ops.types import Decay
@@ -57,7 +57,7 @@ class RecurrentOps:
         It goes as far back as `window`, which is float32, keeps rows. The other columns, and those before the start of
         the sequence, are -1.
         """
-        lookback = window.entries - MAX_UNCOMMITTED_TOKENS
+        lookback = window.lookback
         out = torch.full((batch.rows, window.width), -1.0, device=self.device)
         for span, rows in batch:
             out[rows, 0] = torch.tensor(span.tokens, device=self.device)

@@ -51,7 +51,7 @@ class TritonOps(
         self._waits_for_device = True
         return super().to_host(x)
 
-    # The reference reads the spans of these two on the host, which a captured graph would not do again.
+    # These two use the reference, which reads the batch on the host. So a CUDA graph cannot capture them.
 
     def token_history(self, window: PerWindow, batch: Batch) -> Tensor:
         self._waits_for_device = True
