@@ -107,7 +107,9 @@ def test_checks_command_keeps_the_text(folder):
     assert [row["text"] for row in run(*command).tables["quality"]] == ["text", "all"]
 
 
-def test_a_trace_of_a_url_names_the_servers_own_model(folder):
+def test_a_trace_of_a_url_names_the_servers_own_model(folder, monkeypatch):
+    # On a busy machine, none of the toy's ops takes 1% of the time, and the report would list no op.
+    monkeypatch.setattr("headrace.feedback.trace.findings.MIN_FINDING_SHARE", 1e-9)
     only_for_serve = dict(chat_template="{{ messages }}", override_generation_config={"temperature": 1})
     options = Options(quantization="none", threads=1, cache_dir=folder / "cache", **only_for_serve)
     with serve_in_thread(LocalService(folder / "toy", options), api_key="clé") as url:
