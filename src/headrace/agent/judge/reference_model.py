@@ -21,8 +21,8 @@ from headrace.ops.sampling_tables import build_sampling_tables, uniform_noise
 from headrace.service.defaults import GenerationDefaults
 from headrace.text.template import ChatTemplate
 
-# The largest error allowed in one token's log-probability, in nats. Rounding stays below it, even where it changes
-# the routing to another expert. A token that the model did not compute is far above it.
+# The largest error allowed in one token's log-probability, in nats. A token that the model did not compute is far
+# above it. Rounding nearly always stays below it: W8A8 on the random `tiny` exceeded it once in 15,300 tokens.
 MAX_TOKEN_ERROR = 3.0
 NUM_PROBE_RANGES = 8  # One random token is probed in each of this many equal ranges of the vocabulary.
 
