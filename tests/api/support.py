@@ -22,10 +22,19 @@ def eventually(condition):
 
 @contextlib.contextmanager
 def stepped(service):
-    """Within this context, the engine takes only the steps that it is allowed. It yields a function to allow more."""
+    """Within this context, the engine takes only the steps that it is allowed. It yields a function to allow more.
+
+    The MTP layer's passes do not count as steps, because how many of them run depends on timing.
+    """
     allowed = threading.Semaphore(0)
     run = service.runner.run
-    with mock.patch.object(service.runner, "run", lambda plan: allowed.acquire() and run(plan)):
+
+    def run_when_allowed(plan):
+        if not plan.drafting:
+            allowed.acquire()
+        return run(plan)
+
+    with mock.patch.object(service.runner, "run", run_when_allowed):
         try:
             yield allowed.release
         finally:
