@@ -55,7 +55,9 @@ class _Handler(BaseHTTPRequestHandler):
         if "/tree/" in path:
             self._send(200, json.dumps([_tree_entry(*each) for each in files.items()]).encode())
         elif path.startswith("/api/models/"):
-            self._send(200, json.dumps({"id": "org/model", "sha": self.server.announced_commit or commit}).encode())
+            siblings = [{"rfilename": each} for each in sorted(files)]
+            info = {"id": "org/model", "sha": self.server.announced_commit or commit, "siblings": siblings}
+            self._send(200, json.dumps(info).encode())
         elif "/resolve/" in path and name in files:
             self._send_file(commit, name, files[name])
         else:

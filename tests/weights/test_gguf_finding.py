@@ -291,6 +291,14 @@ def test_a_mirror_that_lacks_the_newest_commit_serves_the_one_that_it_has(hub, t
     assert [path.read_bytes() for path in folder.shards()] == [(toy_copy / "model.safetensors").read_bytes()]
 
 
+def test_such_a_mirror_serves_gguf_files_too(hub, repository):
+    commit = hub.commit(repository)
+    hub.announced_commit = "f" * 40
+    folder = find_model("org/model:Q4_K_M")
+    assert folder.commit == commit
+    assert [path.read_bytes() for path in folder.shards()] == [TOY_GGUF.read_bytes(), TOY_MMPROJ.read_bytes()]
+
+
 def test_a_repository_that_holds_no_model_is_refused(hub, toy_copy):
     (toy_copy / "config.json").unlink()
     hub.commit(toy_copy)

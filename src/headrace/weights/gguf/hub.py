@@ -1,12 +1,19 @@
 """The GGUF files of a repository on the Hugging Face hub. Their headers can be read before they are downloaded."""
 
-import glob
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, get_session, hf_hub_url, snapshot_download, try_to_load_from_cache
+from huggingface_hub import (
+    HfApi,
+    constants,
+    get_hf_file_metadata,
+    get_session,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
@@ -36,9 +43,8 @@ class HubSnapshot:
     def fetch(repo: str, revision: str | None) -> "HubSnapshot":
         """Asks the hub for the list of files."""
         with hub_errors(repo):
-            api = HfApi()
-            commit = str(api.repo_info(repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha)
-            entries = api.list_repo_tree(repo, revision=commit, recursive=True)
+            commit = _find_commit(repo, revision)
+            entries = HfApi().list_repo_tree(repo, revision=commit, recursive=True)
             sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
             return _snapshot(repo, revision, _cache_folder(repo) / "snapshots" / commit, sizes)
 
@@ -68,7 +74,8 @@ class HubSnapshot:
         log.info("Downloading %s from %s", format_size(sum(self.sizes[name] for name in names)), self.repo)
         # Asking for the branch, and not for its commit, lets the cache record that the branch uses these files.
         with hub_errors(self.repo):
-            snapshot_download(self.repo, allow_patterns=list(map(glob.escape, names)), revision=self.revision)
+            for name in names:
+                hf_hub_download(self.repo, name, revision=self.revision)
         if not all(path.exists() for path in paths):
             raise LoadError(f"{self.repo} changed on the hub while it was being loaded; start again")
 
@@ -95,6 +102,16 @@ def has_cached_safetensors(repo: str, revision: str | None) -> bool:
     with hub_errors(repo):
         found = (try_to_load_from_cache(repo, name, revision=revision) for name in (INDEX_FILE, SINGLE_FILE))
         return any(isinstance(path, str) for path in found)
+
+
+def _find_commit(repo: str, revision: str | None) -> str:
+    """Returns the commit that the files come from. A mirror's API may name a newer one, whose files it lacks."""
+    timeout = constants.HF_HUB_ETAG_TIMEOUT
+    files = HfApi().repo_info(repo, revision=revision, timeout=timeout).siblings
+    if not files:
+        raise LoadError(f"{repo} has no files on the hub")
+    url = hf_hub_url(repo, files[0].rfilename, revision=revision)
+    return str(get_hf_file_metadata(url, timeout=timeout).commit_hash)
 
 
 def _snapshot(repo: str, revision: str | None, path: Path, sizes: dict[str, int]) -> HubSnapshot:
