@@ -107,7 +107,7 @@ def has_cached_safetensors(repo: str, revision: str | None) -> bool:
 def _find_commit(repo: str, revision: str | None) -> str:
     """Returns the commit that the files come from. A mirror's API may name a newer one, whose files it lacks."""
     timeout = constants.HF_HUB_ETAG_TIMEOUT
-    files = HfApi().repo_info(repo, revision=revision, timeout=timeout).siblings
+    files = HfApi().model_info(repo, revision=revision, timeout=timeout).siblings
     if not files:
         raise LoadError(f"{repo} has no files on the hub")
     url = hf_hub_url(repo, files[0].rfilename, revision=revision)
