@@ -291,7 +291,7 @@ def test_a_mirror_that_lacks_the_newest_commit_serves_the_one_that_it_has(hub, t
     assert [path.read_bytes() for path in folder.shards()] == [(toy_copy / "model.safetensors").read_bytes()]
 
 
-def test_such_a_mirror_serves_gguf_files_too(hub, repository):
+def test_a_mirror_that_lacks_the_newest_commit_serves_the_gguf_files_that_it_has(hub, repository):
     commit = hub.commit(repository)
     hub.announced_commit = "f" * 40
     folder = find_model("org/model:Q4_K_M")

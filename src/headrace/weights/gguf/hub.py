@@ -73,6 +73,7 @@ class HubSnapshot:
             return
         log.info("Downloading %s from %s", format_size(sum(self.sizes[name] for name in names)), self.repo)
         # Asking for the branch, and not for its commit, lets the cache record that the branch uses these files.
+        # snapshot_download would take the branch's commit from the API, and a mirror may lack that commit's files.
         with hub_errors(self.repo):
             for name in names:
                 hf_hub_download(self.repo, name, revision=self.revision)
